@@ -1,0 +1,1 @@
+"""Sound robustness proofs for sequence and audio classifiers."""

@@ -1,0 +1,1 @@
+"""What every other folder needs: types, errors, rounding, compilation and the clock."""

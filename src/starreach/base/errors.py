@@ -1,0 +1,9 @@
+"""Errors that are the input's fault. The command line prints them as one line and exits with 2."""
+
+
+class InputError(ValueError):
+    """A file, an array or an option cannot be used. The message is one line and names the cause."""
+
+
+class UnsupportedError(InputError):
+    """The input is valid, but is past a stated limit or uses something without a sound bound."""

@@ -1,0 +1,1 @@
+"""The methods that bound, attack and decide. They know primitives, never layers."""

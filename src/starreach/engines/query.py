@@ -1,0 +1,52 @@
+"""One question to an engine, and its answer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from starreach.base.arrays import Array
+from starreach.graph.nodes import Graph
+from starreach.specs.box import Box
+from starreach.specs.property import Property
+
+
+@dataclass(frozen=True, eq=False)
+class Query:
+    """Does `prop` hold for every input in `box`?
+
+    The property is about the graph's logits, or about its output if `logits` is false. `violates`
+    runs the deployed model on an input of type `dtype` and says whether the property fails there.
+    """
+
+    graph: Graph
+    box: Box
+    prop: Property
+    violates: Callable[[Array], bool]
+    dtype: type[np.floating] = np.float32
+    logits: bool = True
+
+    def witness(self, x: Array) -> Array | None:
+        """x as a counterexample in the model's own type, if it is one when replayed."""
+        point = self.box.snap(x, self.dtype)
+        return point if point is not None and self.violates(point) else None
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """A proved lower bound on the margin (−inf if none, never NaN), and any counterexample.
+
+    `stage` names what decided the query, or what gave the bound if nothing did.
+    """
+
+    margin_lower: float
+    stage: str
+    counterexample: Array | None = None
+    timed_out: bool = False
+
+    @property
+    def verdict(self) -> str:
+        # A replayed counterexample outranks a proof over the reals: the deployed model is wrong.
+        if self.counterexample is not None:
+            return "falsified"
+        return "verified" if self.margin_lower > 0 else "unknown"

@@ -1,0 +1,1 @@
+"""The primitive operations that every model is unrolled into."""

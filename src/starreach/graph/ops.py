@@ -1,0 +1,87 @@
+"""The fused operations that engines run. `graph.lowering.lower` makes them from a graph.
+
+A program numbers its slots afresh: operation i writes slots first[i] to first[i + 1] and reads only
+earlier ones. Operations are about one time step wide and come in time order.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from starreach.base.arrays import Floats, Ints
+from starreach.graph.nodes import Binary, Unary
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    """out[i] = the flattened input at positions[i]."""
+
+    positions: Ints
+
+    @property
+    def size(self) -> int:
+        return len(self.positions)
+
+
+@dataclass(frozen=True, eq=False)
+class Affine:
+    """out = bias + Σ weight @ slot[x] over the terms (weight, x). A 1-D weight is a diagonal.
+
+    `bias_size` is the sum of the magnitudes of the biases that were merged into `bias`.
+    """
+
+    terms: tuple[tuple[Floats, Ints], ...]
+    bias: Floats
+    bias_size: Floats
+
+    @property
+    def size(self) -> int:
+        return len(self.bias)
+
+
+@dataclass(frozen=True, eq=False)
+class Bands:
+    """The quadratic forms Eⱼ(x) = Σₖ gain[j, k] · (matrix @ x + offset)ₖ², with gain ≥ 0.
+
+    Row k of the true map differs from the stored one by at most drift[k]·(‖x‖₁ + 1). For every
+    δ, Σₖ gain[j, k] · (matrix @ δ)ₖ² ≤ Σᵢ majorant[j, i] · δᵢ².
+    """
+
+    matrix: Floats
+    offset: Floats
+    gain: Floats
+    drift: Floats
+    majorant: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Energy:
+    """out[j] = Eⱼ(slot[x]): the band energies of one frame."""
+
+    bands: Bands
+    x: Ints
+
+    @property
+    def size(self) -> int:
+        return len(self.bands.gain)
+
+
+Op = Load | Affine | Unary | Binary | Energy
+
+
+def reads(op: Op) -> Ints:
+    """Every slot that an operation reads, once for each use."""
+    if isinstance(op, Load) or (isinstance(op, Affine) and not op.terms):
+        return np.empty(0, np.int64)
+    return np.concatenate([x for _, x in op.terms]) if isinstance(op, Affine) else op.x.ravel()
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Operations in order. `outputs` holds the slots of the result, in its own shape."""
+
+    input_shape: tuple[int, ...]
+    ops: tuple[Op, ...]
+    sources: tuple[str, ...]
+    first: Ints
+    outputs: Ints

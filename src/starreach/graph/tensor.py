@@ -1,0 +1,274 @@
+"""Symbolic tensors: numpy-like arithmetic that records primitive nodes.
+
+>>> builder = Builder((1, 3))
+>>> graph = builder.finish((builder.input.linear(np.ones((2, 3))) + 1).relu())
+>>> graph.evaluate(np.array([[1.0, 2.0, 3.0]]))
+array([[7., 7.]])
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.errors import InputError, UnsupportedError
+from starreach.graph.nodes import Binary, Graph, Linear, Node, Sum, Unary
+from starreach.relaxations.functions import Fn, Fn2
+
+MAX_SLOTS = 50_000_000
+MAX_NODES = 500_000
+#: Longer sums are chained, so that an engine can forget each step's values as it goes.
+WIDEST_SUM = 8
+
+Operand: TypeAlias = "Tensor | Array | float"
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+class Builder:
+    """Collects the nodes of one graph. Set `source` to the layer or ONNX node being traced."""
+
+    def __init__(self, input_shape: Sequence[int]) -> None:
+        self.source = "input"
+        self._nodes: list[Node] = []
+        self._sources: list[str] = []
+        self._matrices: dict[Any, tuple[Array, Floats]] = {}
+        self._size = 0
+        self.input = Tensor(self, self._reserve(int(np.prod(input_shape))).reshape(input_shape))
+
+    def _reserve(self, size: int) -> Ints:
+        if self._size + size > MAX_SLOTS or len(self._nodes) >= MAX_NODES:
+            raise UnsupportedError(
+                f"{self.source}: the unrolled model is past the limit of {MAX_SLOTS:,} values or "
+                f"{MAX_NODES:,} operations; use shorter sequences"
+            )
+        self._size += size
+        return np.arange(self._size - size, self._size)
+
+    def add(self, node: Node) -> Ints:
+        """Append a node and return its slots."""
+        slots = self._reserve(node.size)
+        if node.size:
+            self._nodes.append(node)
+            self._sources.append(self.source)
+        return slots
+
+    def finite(self, values: Array | float) -> Floats:
+        array = np.asarray(values, np.float64)
+        if not np.isfinite(array).all():
+            raise InputError(f"{self.source}: a weight or constant is NaN or infinite")
+        return array
+
+    def matrix(self, weight: Array) -> Floats:
+        """`weight` in float64. Views of the same memory give one object, which steps share."""
+        key = (weight.ctypes.data, weight.shape, weight.strides, weight.dtype)
+        if key not in self._matrices:
+            self._matrices[key] = weight, np.ascontiguousarray(self.finite(weight))
+        return self._matrices[key][1]
+
+    def tensor(self, value: Operand) -> Tensor:
+        """A tensor as it is; anything else as a constant."""
+        if isinstance(value, Tensor):
+            return value
+        bias = self.finite(value)
+        node = Sum(np.empty((0, bias.size)), np.empty((0, bias.size), np.int64), bias.ravel())
+        return Tensor(self, self.add(node).reshape(bias.shape))
+
+    def move(self, function: Callable[..., Any], *operands: Operand) -> Tensor:
+        """Apply a numpy function that only moves data, such as np.where with a fixed mask."""
+        return Tensor(self, np.asarray(function(*(self.tensor(x).slots for x in operands))))
+
+    def concatenate(self, parts: Sequence[Operand], axis: int = 0) -> Tensor:
+        return self.move(lambda *slots: np.concatenate(slots, axis), *parts)
+
+    def stack(self, parts: Sequence[Operand], axis: int = 0) -> Tensor:
+        return self.move(lambda *slots: np.stack(slots, axis), *parts)
+
+    def elementwise(self, make: Callable[..., Node], first: Ints, *others: Array) -> Tensor:
+        """Add `make(*flat arrays)`, with outputs in the order of the slots of `first`.
+
+        Keeping that order keeps each time step's values together, whatever the axes' order.
+        """
+        arrays = np.broadcast_arrays(first, *others)
+        order = np.argsort(arrays[0], axis=None, kind="stable")
+        slots = np.empty(len(order), np.int64)
+        slots[order] = self.add(make(*(array.ravel()[order] for array in arrays)))
+        return Tensor(self, slots.reshape(arrays[0].shape))
+
+    def combine(
+        self, terms: Sequence[tuple[Array | float, Tensor]], bias: Array | float = 0.0
+    ) -> Tensor:
+        """bias + Σ scale·tensor over the terms, with broadcasting."""
+        k = len(terms)
+        return self.elementwise(
+            lambda *flat: Sum(np.array(flat[k:-1]), np.array(flat[:k]), flat[-1]),
+            *(tensor.slots for _, tensor in terms),
+            *(self.finite(scale) for scale, _ in terms),
+            self.finite(bias),
+        )
+
+    def finish(self, output: Operand) -> Graph:
+        """The graph so far, with this output. The builder can go on afterwards."""
+        result = self.tensor(output)
+        head, logits = (result.head, result.logits) if result.logits is not None else (None, None)
+        return Graph(
+            self.input.shape,
+            tuple(self._nodes),
+            tuple(self._sources),
+            result.slots,
+            result.slots if logits is None else logits,
+            head,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """An array of slots. The result of a softmax or sigmoid also remembers its `logits`."""
+
+    builder: Builder
+    slots: Ints
+    head: str | None = None
+    logits: Ints | None = None
+
+    __array_ufunc__ = None  # so that `array * tensor` comes here
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.slots.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.slots.ndim
+
+    def move(self, function: Callable[[Ints], Any]) -> Tensor:
+        """Apply a numpy function that only moves or copies this tensor's elements."""
+        logits = None if self.logits is None else np.asarray(function(self.logits))
+        return Tensor(self.builder, np.asarray(function(self.slots)), self.head, logits)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.move(lambda slots: slots[index])
+
+    def reshape(self, *shape: int) -> Tensor:
+        return self.move(lambda slots: slots.reshape(shape))
+
+    def transpose(self, *axes: int) -> Tensor:
+        return self.move(lambda slots: slots.transpose(*axes))
+
+    def linear(self, weight: Array, bias: Array | None = None) -> Tensor:
+        """x ↦ weight @ x + bias along the last axis; weight is [out, in]."""
+        if weight.ndim != 2 or self.shape[-1:] != weight.shape[1:]:
+            raise InputError(
+                f"{self.builder.source}: weights of shape {list(weight.shape)} (outputs, inputs) "
+                f"do not fit a value of shape {list(self.shape)}"
+            )
+        node = Linear(self.builder.matrix(weight), self.slots.reshape(-1, self.shape[-1]))
+        result = Tensor(self.builder, self.builder.add(node).reshape(*self.shape[:-1], len(weight)))
+        return result if bias is None else result + bias
+
+    def __add__(self, other: Operand) -> Tensor:
+        if isinstance(other, Tensor):
+            return self.builder.combine([(1.0, self), (1.0, other)])
+        return self.builder.combine([(1.0, self)], other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        if isinstance(other, Tensor):
+            return self.builder.combine([(1.0, self), (-1.0, other)])
+        return self + -np.asarray(other, np.float64)
+
+    def __rsub__(self, other: Array | float) -> Tensor:
+        return self.builder.combine([(-1.0, self)], other)
+
+    def __neg__(self) -> Tensor:
+        return self.builder.combine([(-1.0, self)])
+
+    def __mul__(self, other: Operand) -> Tensor:
+        if isinstance(other, Tensor):
+            return self._binary(Fn2.PRODUCT, other)
+        return self.builder.combine([(other, self)])
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        if isinstance(other, Tensor):
+            return self * other.apply(Fn.RECIPROCAL)
+        with np.errstate(all="ignore"):
+            return self * (1 / np.asarray(other, np.float64))
+
+    def __rtruediv__(self, other: Array | float) -> Tensor:
+        return self.apply(Fn.RECIPROCAL) * other
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def _binary(self, function: Fn2, other: Tensor) -> Tensor:
+        return self.builder.elementwise(
+            lambda x, y: Binary(function, np.array([x, y])), self.slots, other.slots
+        )
+
+    def apply(self, function: Fn, p: float = 0.0, q: float = 0.0) -> Tensor:
+        result = self.builder.elementwise(
+            lambda x: Unary(function, x, float(p), float(q)), self.slots
+        )
+        return result._after("sigmoid", self) if function == Fn.SIGMOID else result
+
+    def _after(self, head: str, logits: Tensor) -> Tensor:
+        return Tensor(self.builder, self.slots, head, logits.slots)
+
+    def relu(self) -> Tensor:
+        return self.apply(Fn.LEAKY_RELU)
+
+    def sigmoid(self) -> Tensor:
+        return self.apply(Fn.SIGMOID)
+
+    def tanh(self) -> Tensor:
+        return self.apply(Fn.TANH)
+
+    def maximum(self, other: Operand) -> Tensor:
+        if not isinstance(other, Tensor) and np.ndim(other) == 0:
+            return self.apply(Fn.CLIP, float(other), np.inf)
+        return self._binary(Fn2.MAXIMUM, self.builder.tensor(other))
+
+    def _reduce(self, axis: Axes, keepdims: bool, last: Callable[[Tensor], Tensor]) -> Tensor:
+        """Merge the given axes into a new last one, for `last` to remove."""
+        axes = normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim)
+        kept = [k for k in range(self.ndim) if k not in axes]
+        merged = self.slots.transpose(*kept, *axes).reshape(*(self.shape[k] for k in kept), -1)
+        result = last(Tensor(self.builder, merged))
+        return result.move(lambda slots: np.expand_dims(slots, axes)) if keepdims else result
+
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return self._reduce(axis, keepdims, _sum_last)
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return self._reduce(axis, keepdims, lambda x: _sum_last(x) / x.shape[-1])
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return self._reduce(axis, keepdims, _max_last)
+
+    def softmax(self, axis: int = -1, *, log: bool = False) -> Tensor:
+        """1 / Σⱼ exp(xⱼ − xᵢ): differences keep what the logits have in common out of the bound."""
+        x = self.move(lambda slots: np.moveaxis(slots, axis, -1))
+        total = (x[..., None, :] - x[..., :, None]).apply(Fn.EXP).sum(-1)
+        result = -total.apply(Fn.LOG) if log else total.apply(Fn.RECIPROCAL)
+        moved = result.move(lambda slots: np.moveaxis(slots, -1, axis))
+        return moved._after("log-softmax" if log else "softmax", self)
+
+
+def _sum_last(x: Tensor) -> Tensor:
+    n = x.shape[-1]
+    if n > WIDEST_SUM and (np.diff(x.slots) == 1).all():
+        return x.linear(np.ones((1, n)))[..., 0]
+    total = x[..., 0]
+    for start in range(1, n, WIDEST_SUM - 1):
+        terms = [x[..., k] for k in range(start, min(start + WIDEST_SUM - 1, n))]
+        total = x.builder.combine([(1.0, term) for term in (total, *terms)])
+    return total
+
+
+def _max_last(x: Tensor) -> Tensor:
+    while (n := x.shape[-1]) > 1:
+        pairs = x[..., 0 : n - 1 : 2].maximum(x[..., 1:n:2])
+        x = x.builder.concatenate([pairs, x[..., n - n % 2 :]], -1)
+    return x[..., 0]
