@@ -1,0 +1,116 @@
+"""Which output of a model each label of a data set means."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from starreach.base.arrays import Ints
+from starreach.base.errors import InputError
+from starreach.datasets.dataset import Dataset
+
+_FIX = "list the labels in the order of the outputs with --classes (classes= in Python)"
+
+
+@dataclass(frozen=True, eq=False)
+class LabelMap:
+    """`labels` has each sample's output, and `names` each output's label. It prints as one line.
+
+    `warning` is set where the data allows another reading.
+    """
+
+    labels: Ints
+    names: tuple[str, ...]
+    reason: str
+    warning: str | None = None
+
+    def __str__(self) -> str:
+        pairs = ", ".join(f"{name} -> {output}" for output, name in enumerate(self.names))
+        return f"labels -> outputs ({self.reason}): {pairs}"
+
+
+def map_labels(
+    data: Dataset,
+    outputs: int,
+    *,
+    classes: str | Sequence[object] | None = None,
+    model_classes: Sequence[str] | None = None,
+) -> LabelMap:
+    """Match the labels of `data` to a classifier of `outputs` classes (2 for a single logit).
+
+    `classes` lists the labels in the order of the outputs, also as "no,yes" or "1..9", and
+    settles the matter. `model_classes` are the names that the model states. Names are matched by
+    position only where there is one for every output, so an absent class shifts nothing.
+
+    >>> print(map_labels(Dataset(np.zeros((2, 4, 1)), [3, 1]), 3))
+    labels -> outputs (numbered from 1): 1 -> 0, 2 -> 1, 3 -> 2
+    """
+    if data.labels is None:
+        raise InputError("the data has no labels")
+    present, inverse = np.unique(data.labels, return_inverse=True)
+    used = [str(i) if data.class_names is None else data.class_names[i] for i in present]
+    warning = None
+    if classes is not None:
+        names, reason = _listed(classes, outputs), "as given"
+    elif data.class_names is not None:
+        names, reason = _by_name(data.class_names, used, outputs, model_classes)
+    elif present[0] == 1 and present[-1] == outputs:
+        names, reason = _numbered(1, outputs)
+    else:
+        names, reason = _numbered(0, outputs)
+        if present[0] > 0:
+            warning = (
+                f"no label is 0 or {outputs}, so they may count from either; they are taken to "
+                f"count from 0, and --classes 1..{outputs} counts them from 1"
+            )
+    output = {name: i for i, name in enumerate(names)}
+    for k, name in enumerate(used):
+        if name not in output:
+            raise InputError(
+                f"sample {np.argmax(inverse == k)} has the label {name}, which is out of range for "
+                f"the model's {outputs} classes ({_some(names)}); correct it, or {_FIX}"
+            )
+    labels = np.array([output[name] for name in used], np.int64)[inverse]
+    return LabelMap(labels, names, reason, warning)
+
+
+def _by_name(
+    declared: tuple[str, ...], used: list[str], outputs: int, stated: Sequence[str] | None
+) -> tuple[tuple[str, ...], str]:
+    numeric = all(re.fullmatch(r"-?\d+", name) for name in declared)
+    if stated is not None and len(stated) == outputs:
+        spelling = {name.casefold(): name for name in used}
+        matched = tuple(n if n in used else spelling.get(n.casefold(), n) for n in stated)
+        # Numbers that overlap may only count from another start; shared words are no accident.
+        shared = set(declared if numeric else used) & set(matched)
+        if len(shared) == len(declared) if numeric else shared:
+            return matched, "by the model's class names"
+    if len(declared) == outputs:
+        return declared, "in the data's order of classes"
+    if numeric and "-1" not in declared:
+        return _numbered(0 if "0" in declared else 1, outputs)
+    raise InputError(
+        f"the data has {len(declared)} classes ({_some(declared)}) and the model has {outputs}, "
+        f"so the labels cannot be matched by position; {_FIX}"
+    )
+
+
+def _numbered(first: int, outputs: int) -> tuple[tuple[str, ...], str]:
+    return tuple(map(str, range(first, first + outputs))), f"numbered from {first}"
+
+
+def _listed(classes: str | Sequence[object], outputs: int) -> tuple[str, ...]:
+    if isinstance(classes, str):
+        span = re.fullmatch(r"(\d{1,9})\.\.(\d{1,9})", classes.strip())
+        classes = range(int(span[1]), int(span[2]) + 1) if span else classes.split(",")
+    if len(classes) != outputs:
+        raise InputError(f"{len(classes)} classes are listed, but the model has {outputs}")
+    names = tuple(str(name).strip() for name in classes)
+    if len(set(names)) < outputs:
+        raise InputError(f"a class is listed twice in {_some(names)}")
+    return names
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names if len(names) <= 10 else [*names[:4], "...", names[-1]])
