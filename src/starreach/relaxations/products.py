@@ -1,0 +1,275 @@
+"""Planes around a function of two variables. docs/relaxations.md has the derivations.
+
+A product is S(x)·T(y), with S the identity or σ and T the identity or tanh. The residual
+g = S(x)·T(y) − a·x − b·y takes its extremes on the region's edges, or at one point inside.
+"""
+
+import math
+
+import numpy as np
+
+from starreach.base.arrays import Floats
+from starreach.base.jit import kernel
+from starreach.base.rounding import TINY, UNIT
+from starreach.relaxations.curves import VALUE_ERROR, finite_or_all, sigmoid
+from starreach.relaxations.functions import Fn2
+from starreach.relaxations.polygon import Region, outline
+
+#: Edges are bisected until the bound is within this share of the residual's sampled width.
+TOLERANCE = 0.004
+MAX_POINTS = 48
+#: The largest |σ″| and |tanh″|, rounded up.
+SIGMOID_BEND, TANH_BEND = 0.09622504487, 0.76980035892
+# Columns of the workspace: a point with its factors and residual, and a queue of segments.
+X, Y, S, T, G, START, END = range(7)
+
+
+@kernel
+def workspace() -> Floats:
+    return np.empty((2 * MAX_POINTS, 7))
+
+
+@kernel
+def left(f: int, x: float) -> float:
+    return x if f == Fn2.PRODUCT else sigmoid(x)
+
+
+@kernel
+def right(f: int, y: float) -> float:
+    """T(y). This tanh is three times faster than the library's, but its error is absolute."""
+    return 2.0 * sigmoid(2.0 * y) - 1.0 if f == Fn2.GATE_TANH else y
+
+
+@kernel
+def value(f: int, x: float, y: float) -> float:
+    return max(x, y) if f == Fn2.MAXIMUM else left(f, x) * right(f, y)
+
+
+@kernel
+def _value_error(f: int, s: float, t: float) -> float:
+    """The error of a computed product whose factors are at most s and t in magnitude."""
+    return VALUE_ERROR * s * (1.0 if f == Fn2.GATE_TANH else t) + TINY * (1.0 + t)
+
+
+@kernel
+def _times(al: float, au: float, bl: float, bu: float) -> tuple[float, float]:
+    return min(al * bl, al * bu, au * bl, au * bu), max(al * bl, al * bu, au * bl, au * bu)
+
+
+@kernel
+def _curvature(
+    f: int, dx: float, dy: float, s0: float, s1: float, t0: float, t1: float
+) -> tuple[float, float]:
+    """Bounds on S″T·dx² + 2S′T′·dx·dy + ST″·dy², given S and T at a segment's two ends."""
+    cross = 2.0 * dx * dy
+    if f == Fn2.PRODUCT:
+        return cross - VALUE_ERROR * abs(cross), cross + VALUE_ERROR * abs(cross)
+    s0, s1, t0, t1 = min(s0, s1), max(s0, s1), min(t0, t1), max(t0, t1)
+    v0, v1 = s0 * (1.0 - s0), s1 * (1.0 - s1)
+    rate_l, rate_u = min(v0, v1), 0.25 if s0 <= 0.5 <= s1 else max(v0, v1)
+    v0, v1 = v0 * (1.0 - 2.0 * s0), v1 * (1.0 - 2.0 * s1)
+    bend_l = -SIGMOID_BEND if s0 <= 0.7886751345948129 <= s1 else min(v0, v1)
+    bend_u = SIGMOID_BEND if s0 <= 0.21132486540518713 <= s1 else max(v0, v1)
+    low, high = _times(bend_l, bend_u, t0, t1)
+    low, high = low * dx * dx, high * dx * dx
+    size = dx * dx * max(-t0, t1) + abs(cross)
+    if f == Fn2.GATE_TANH:
+        v0, v1 = 1.0 - t0 * t0, 1.0 - t1 * t1
+        rate_l *= min(v0, v1)
+        rate_u *= 1.0 if t0 <= 0.0 <= t1 else max(v0, v1)
+        v0, v1 = -2.0 * t0 * v0, -2.0 * t1 * v1
+        bend_l = -TANH_BEND if t0 <= 0.5773502691896258 <= t1 else min(v0, v1)
+        bend_u = TANH_BEND if t0 <= -0.5773502691896258 <= t1 else max(v0, v1)
+        bend_l, bend_u = _times(bend_l, bend_u, s0, s1)
+        low, high = low + bend_l * dy * dy, high + bend_u * dy * dy
+        size += dx * dx + dy * dy
+    low += min(cross * rate_l, cross * rate_u)
+    high += max(cross * rate_l, cross * rate_u)
+    return low - 16 * VALUE_ERROR * size, high + 16 * VALUE_ERROR * size
+
+
+@kernel
+def _bulge(bend: float, rise: float) -> float:
+    """How far a curve on [0, 1] with g″ ≥ −bend and |g(1) − g(0)| = rise passes its higher end."""
+    excess = bend - 2.0 * rise
+    return excess * (excess / bend) * (0.125 + VALUE_ERROR) if excess > 0 else 0.0
+
+
+@kernel
+def _inner_extreme(region: Region, a: float, b: float) -> float:
+    """A bound on the one local extreme of σ(x)·tanh(y) − a·x − b·y; NaN if the region has none.
+
+    It is a maximum for a > 0 and a minimum for a < 0, at the w = 1 − σ(x) in (0, peak] with
+    ψ(w) = w²(1 − w)(1 − b − w) = a². ψ rises on that interval, so bisection brackets the root.
+    """
+    xl, xu, yl, yu, kx, ky, sl, su, dl, du = region
+    if a == 0 or not 0 < b < 1 or xu < 0 or (yu < 0 if a > 0 else yl > 0):
+        return math.nan
+    if abs(a) < 1e-140:
+        return math.copysign(math.inf, a)  # a² would underflow
+    loose = 1.0 + 1e-12
+    peak = 4.0 * (1.0 - b) / (6.0 - 3.0 * b + math.sqrt(9.0 * b * b - 4.0 * b + 4.0))
+    w0, w1 = max(sigmoid(-xu), abs(a)) / loose, min(sigmoid(-xl), peak) * loose
+    below, above = a * a / loose, a * a * loose
+    if w0 > w1 or w1 * w1 * (1 - w1) * (1 - b - w1) < below:
+        return math.nan
+    if w0 * w0 * (1 - w0) * (1 - b - w0) > above:
+        return math.nan
+    while w1 > w0 * 1.001:
+        w = math.sqrt(w0 * w1)
+        psi = w * w * (1 - w) * (1 - b - w)
+        if psi < below:
+            w0 = w
+        elif psi > above:
+            w1 = w
+        else:
+            break
+    # There eˣ = (1 − w)/w and cosh²y = (1 − w)/b. Both fall as w rises.
+    x0, x1 = math.log((1 - w1) / w1), math.log((1 - w0) / w0)
+    y0 = math.acosh(max(math.sqrt((1 - w1) / b) / loose, 1.0))
+    y1 = math.acosh(max(math.sqrt((1 - w0) / b) * loose, 1.0))
+    x, y = (x0 + x1) / 2, math.copysign((y0 + y1) / 2, a)
+    rx, ry = (x1 - x0) / 2 + 1e-9, (y1 - y0) / 2 + 1e-9
+    p, q, reach = kx * x, ky * y, 2.0 * (kx * rx + ky * ry)
+    if y + ry < yl or y - ry > yu or p + q + reach < sl or p + q - reach > su:
+        return math.nan
+    if p - q + reach < dl or p - q - reach > du:
+        return math.nan
+    # The gradient vanishes at the extreme, so the distance to it enters only squared.
+    gap = (SIGMOID_BEND * rx * rx + 0.5 * rx * ry + TANH_BEND * ry * ry) / 2
+    gap += VALUE_ERROR * (1.0 + abs(a * x) + abs(b * y))
+    if not math.isfinite(gap):
+        return math.copysign(math.inf, a)
+    return sigmoid(x) * math.tanh(y) - a * x - b * y + math.copysign(gap, a)
+
+
+@kernel
+def _maximum_residual(work: Floats, a: float, b: float) -> tuple[float, float]:
+    """max(x, y) is convex, and above λx + (1 − λ)y for λ in [0, 1]: corners bound both sides."""
+    low, high = -math.inf, -math.inf
+    for share in (0.0, 1.0, min(max(a, 0.0), 1.0)):
+        least = math.inf
+        for k in range(8):
+            x, y = work[k, X], work[k, Y]
+            least = min(least, share * x + (1.0 - share) * y - a * x - b * y)
+            high = max(high, max(x, y) - a * x - b * y)
+        low = max(low, least)
+    return low, high
+
+
+@kernel
+def _edge_residual(f: int, work: Floats, a: float, b: float) -> tuple[float, float]:
+    """Bounds on g along the closed path in work[:8], up to the error of evaluating g."""
+    seen_low, seen_high, queued = math.inf, -math.inf, 0
+    for k in range(8):
+        x, y = work[k, X], work[k, Y]
+        work[k, S] = work[k - 1, S] if k and x == work[k - 1, X] else left(f, x)
+        work[k, T] = work[k - 1, T] if k and y == work[k - 1, Y] else right(f, y)
+        g = work[k, G] = work[k, S] * work[k, T] - a * x - b * y
+        seen_low, seen_high = min(seen_low, g), max(seen_high, g)
+        if x != work[(k + 1) % 8, X] or y != work[(k + 1) % 8, Y]:
+            work[queued, START], work[queued, END] = k, (k + 1) % 8
+            queued += 1
+    low, high, points, done = seen_low, seen_high, 8, 0
+    while done < queued:
+        i, j = int(work[done, START]), int(work[done, END])
+        done += 1
+        dx, dy = work[j, X] - work[i, X], work[j, Y] - work[i, Y]
+        bend_l, bend_u = _curvature(f, dx, dy, work[i, S], work[j, S], work[i, T], work[j, T])
+        if not math.isfinite(bend_u - bend_l):
+            return -math.inf, math.inf
+        rise = abs(work[j, G] - work[i, G])
+        bottom = min(work[i, G], work[j, G]) - _bulge(bend_u, rise)
+        top = max(work[i, G], work[j, G]) + _bulge(-bend_l, rise)
+        allowed = TOLERANCE * (seen_high - seen_low) + 1e-12
+        settled = bottom >= seen_low - allowed and top <= seen_high + allowed
+        if settled or points == MAX_POINTS or f == Fn2.PRODUCT:
+            low, high = min(low, bottom), max(high, top)
+            continue
+        x, y = work[i, X] + dx / 2, work[i, Y] + dy / 2
+        work[points, X], work[points, Y] = x, y
+        work[points, S] = left(f, x) if dx != 0 else work[i, S]
+        work[points, T] = right(f, y) if dy != 0 else work[i, T]
+        g = work[points, G] = work[points, S] * work[points, T] - a * x - b * y
+        seen_low, seen_high = min(seen_low, g), max(seen_high, g)
+        work[queued, START], work[queued, END] = i, points
+        work[queued + 1, START], work[queued + 1, END] = points, j
+        queued += 2
+        points += 1
+    return low, high
+
+
+@kernel
+def residual(f: int, region: Region, a: float, b: float, work: Floats) -> tuple[float, float]:
+    """Bounds on f(x, y) − a·x − b·y over the region."""
+    off_x, off_y = outline(region, work)
+    size_x, size_y = abs(region[0]) + abs(region[1]), abs(region[2]) + abs(region[3])
+    for k in range(8):
+        size_x, size_y = max(size_x, abs(work[k, X])), max(size_y, abs(work[k, Y]))
+    # Each bisection moves a point off its segment by a rounding error.
+    off_x += 4 * MAX_POINTS * UNIT * size_x + TINY
+    off_y += 4 * MAX_POINTS * UNIT * size_y + TINY
+    s = size_x + off_x if f == Fn2.PRODUCT else 1.0
+    t = 1.0 if f == Fn2.GATE_TANH else size_y + off_y
+    error = VALUE_ERROR * (abs(a) * size_x + abs(b) * size_y) + abs(a) * off_x + abs(b) * off_y
+    if f == Fn2.MAXIMUM:
+        low, high = _maximum_residual(work, a, b)
+        error += VALUE_ERROR * (size_x + size_y) + off_x + off_y
+    else:
+        low, high = _edge_residual(f, work, a, b)
+        error += _value_error(f, s, t) + t * off_x + s * off_y
+    if f == Fn2.GATE_TANH:
+        inner = _inner_extreme(region, a, b)
+        if not math.isnan(inner):
+            low, high = min(low, inner), max(high, inner)
+    # An overflow or a NaN in g shows in these sizes, whatever min and max did with it.
+    error += 0.0 * (4 * (s * t + abs(a) * size_x + abs(b) * size_y))
+    return finite_or_all(low - error, high + error)
+
+
+@kernel
+def _secant(u0: float, u1: float, v0: float, v1: float, tangent: float) -> float:
+    return (v1 - v0) / (u1 - u0) if u1 - u0 > 1e-6 else tangent
+
+
+@kernel
+def slopes_and_image(f: int, region: Region, work: Floats) -> tuple[float, float, float, float]:
+    """Slopes (a, b) that make the residual narrow, and an interval around f's values."""
+    xl, xu, yl, yu = region[0], region[1], region[2], region[3]
+    if not math.isfinite(xl + xu + yl + yu):
+        return 0.0, 0.0, -math.inf, math.inf
+    if f == Fn2.MAXIMUM:
+        outline(region, work)
+        ahead = behind = 0.0
+        for k in range(8):
+            ahead = max(ahead, work[k, X] - work[k, Y])
+            behind = max(behind, work[k, Y] - work[k, X])
+        a = ahead / (ahead + behind) if behind > 0 else 1.0
+        return a, 1.0 - a, max(xl, yl), max(xu, yu)
+    s0, s1, t0, t1 = left(f, xl), left(f, xu), right(f, yl), right(f, yu)
+    s, t = s0 / 2 + s1 / 2, t0 / 2 + t1 / 2
+    a = t * (1.0 if f == Fn2.PRODUCT else _secant(xl, xu, s0, s1, s * (1.0 - s)))
+    b = s * (_secant(yl, yu, t0, t1, 1.0 - t * t) if f == Fn2.GATE_TANH else 1.0)
+    low, high = _times(s0, s1, t0, t1)
+    error = _value_error(f, max(abs(s0), abs(s1)), max(abs(t0), abs(t1)))
+    low, high = finite_or_all(low - error, high + error)
+    return a, b, low, high
+
+
+@kernel
+def tangent_strip(
+    f: int, x: float, rx: float, y: float, ry: float
+) -> tuple[float, float, float, float]:
+    """(v, a, b, e) with |f(x + dx, y + dy) − v − a·dx − b·dy| ≤ e for |dx| ≤ rx and |dy| ≤ ry.
+
+    Taylor's theorem for a gate: ten times cheaper than `residual`, and as good on tiny ranges.
+    """
+    s, t = sigmoid(x), right(f, y)
+    size = 1.0 if f == Fn2.GATE_TANH else abs(y) + ry
+    error = SIGMOID_BEND * size * rx * rx + 0.5 * rx * ry
+    b = s
+    if f == Fn2.GATE_TANH:
+        error += TANH_BEND * ry * ry
+        b *= 1.0 - t * t
+    error = error * (0.5 + VALUE_ERROR) + _value_error(f, 1.0 + rx, size) + 2 * VALUE_ERROR * ry
+    return s * t, s * (1.0 - s) * t, b, error
