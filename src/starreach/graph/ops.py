@@ -43,15 +43,20 @@ class Affine:
 class Bands:
     """The quadratic forms Eⱼ(x) = Σₖ gain[j, k] · (matrix @ x + offset)ₖ², with gain ≥ 0.
 
-    Row k of the true map differs from the stored one by at most drift[k]·(‖x‖₁ + 1). For every
-    δ, Σₖ gain[j, k] · (matrix @ δ)ₖ² ≤ Σᵢ majorant[j, i] · δᵢ².
+    For every δ, Σₖ gain[j, k] · (matrix @ δ)ₖ² ≤ Σᵢ majorant[j, i] · δᵢ².
+
+    Both matrices are products of the model's own, each entry through at most `roundings`
+    operations. With every factor replaced by its magnitude, row k of the affine map would be at
+    most row_size[k]·‖x‖₁ + offset_size[k].
     """
 
     matrix: Floats
     offset: Floats
     gain: Floats
-    drift: Floats
     majorant: Floats
+    row_size: Floats
+    offset_size: Floats
+    roundings: int
 
 
 @dataclass(frozen=True, eq=False)

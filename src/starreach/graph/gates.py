@@ -1,0 +1,94 @@
+"""Identities that turn sigmoids and products into gates, which have tighter relaxations."""
+
+import numpy as np
+
+from starreach.base.arrays import Ints
+from starreach.graph.draft import Draft
+from starreach.graph.nodes import Binary, Linear, Node, Sum, Unary
+from starreach.relaxations.functions import Fn, Fn2
+
+
+def _argument(draft: Draft, slots: Ints, function: Fn) -> Ints | None:
+    """x, if the slots hold function(x)."""
+    node, places = draft.producer(slots)
+    return node.x[places] if isinstance(node, Unary) and node.function == function else None
+
+
+def _signed_sum(signs: list[float], *terms: Ints) -> Sum:
+    x = np.array(terms)
+    return Sum(np.repeat(np.array(signs)[:, None], x.shape[1], axis=1), x, np.zeros(x.shape[1]))
+
+
+def _gate(draft: Draft, x: Ints, y: Ints) -> Binary:
+    inner = _argument(draft, y, Fn.TANH)
+    if inner is None:
+        return Binary(Fn2.GATE, np.array([x, y]))
+    return Binary(Fn2.GATE_TANH, np.array([x, inner]))
+
+
+def _is_sum_of_squares(draft: Draft, slots: Ints) -> bool:
+    node, _ = draft.producer(slots)
+    if isinstance(node, Sum) and len(node.x) and (node.scale >= 0).all() and (node.bias >= 0).all():
+        return all(_is_sum_of_squares(draft, x) for x in node.x)
+    if isinstance(node, Linear) and (node.weight >= 0).all():
+        return _is_sum_of_squares(draft, node.x)
+    return isinstance(node, Unary) and node.function == Fn.SQUARE
+
+
+def _square(draft: Draft, x: Ints) -> Node:
+    """(√e)² = e where e cannot be negative: a magnitude spectrum, squared."""
+    e = _argument(draft, x, Fn.SQRT)
+    if e is not None and _is_sum_of_squares(draft, e):
+        return _signed_sum([1.0], e)
+    return Unary(Fn.SQUARE, x)
+
+
+def _product(draft: Draft, node: Binary) -> Node:
+    if (node.x[0] == node.x[1]).all():
+        return _square(draft, node.x[0])
+    for gate, y in (node.x, node.x[::-1]):
+        if (x := _argument(draft, gate, Fn.SIGMOID)) is not None:
+            return _gate(draft, x, y)
+    return node
+
+
+def _complement(draft: Draft, node: Sum) -> Node:
+    """1 − σ(z) = σ(−z)."""
+    if (node.bias == 1).all() and (node.scale == -1).all():
+        z = _argument(draft, node.x[0], Fn.SIGMOID)
+        if z is not None:
+            return Unary(Fn.SIGMOID, draft.add(_signed_sum([-1.0], z)))
+    return node
+
+
+def _interpolation(draft: Draft, node: Sum) -> Node:
+    """n + σ(z)·(h − n) = σ(z)·h + σ(−z)·n: a GRU's update, as PyTorch unrolls it."""
+    if node.bias.any() or (node.scale != 1).any():
+        return node
+    for n, step in (node.x, node.x[::-1]):
+        gate, places = draft.producer(step)
+        if not isinstance(gate, Binary) or gate.function != Fn2.GATE:
+            continue
+        z, y = gate.x[:, places]
+        gap, places = draft.producer(y)
+        if not isinstance(gap, Sum) or len(gap.x) != 2 or gap.bias.any():
+            continue
+        if (gap.scale.T == [1, -1]).all() and (gap.x[1, places] == n).all():
+            kept = draft.add(_gate(draft, z, gap.x[0, places]))
+            new = draft.add(_gate(draft, draft.add(_signed_sum([-1.0], z)), n))
+            return _signed_sum([1.0, 1.0], kept, new)
+    return node
+
+
+def fuse_gates(draft: Draft, node: Node) -> Node:
+    """A node with the same values. Any nodes that it needs are added to the draft."""
+    match node:
+        case Binary(function=Fn2.PRODUCT):
+            return _product(draft, node)
+        case Unary(function=Fn.SQUARE):
+            return _square(draft, node.x)
+        case Sum() if len(node.x) == 1:
+            return _complement(draft, node)
+        case Sum() if len(node.x) == 2:
+            return _interpolation(draft, node)
+    return node
