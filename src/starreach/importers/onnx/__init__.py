@@ -1,0 +1,1 @@
+"""ONNX import by partial evaluation: constants are computed, the rest becomes primitives."""

@@ -1,0 +1,173 @@
+"""Arithmetic and activations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from starreach.base.arrays import Array
+from starreach.base.errors import UnsupportedError
+from starreach.graph.tensor import Tensor
+from starreach.importers.onnx.registry import ANY, operator
+from starreach.layers.activations import FUNCTIONS, clip, elu, hard_sigmoid, leaky_relu, selu
+from starreach.relaxations.functions import Fn
+
+if TYPE_CHECKING:
+    from starreach.importers.onnx.walker import Call
+
+MAX_POWER = 16
+
+#: Functions of one tensor, with their attributes' defaults in the order of their parameters.
+UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
+    "Relu": (Tensor.relu, {}),
+    "Sigmoid": (Tensor.sigmoid, {}),
+    "Tanh": (Tensor.tanh, {}),
+    "LeakyRelu": (leaky_relu, {"alpha": 0.01}),
+    "HardSigmoid": (hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
+    "Elu": (elu, {"alpha": 1.0}),
+    "Selu": (selu, {"alpha": 1.6732632423543772, "gamma": 1.0507009873554805}),
+    "Celu": (lambda x, alpha: x.relu() + alpha * elu(clip(x, high=0) / alpha), {"alpha": 1.0}),
+    "Swish": (lambda x, alpha: scaled(x, alpha).sigmoid() * x, {"alpha": 1.0}),
+    "HardSwish": (FUNCTIONS["hard_swish"], {}),
+    "Mish": (FUNCTIONS["mish"], {}),
+    "Softplus": (FUNCTIONS["softplus"], {}),
+    "Softsign": (FUNCTIONS["softsign"], {}),
+    "Abs": (partial(leaky_relu, alpha=-1.0), {}),
+    "Neg": (Tensor.__neg__, {}),
+    "Exp": (partial(Tensor.apply, function=Fn.EXP), {}),
+    "Log": (partial(Tensor.apply, function=Fn.LOG), {}),
+    "Sqrt": (partial(Tensor.apply, function=Fn.SQRT), {}),
+    "Erf": (partial(Tensor.apply, function=Fn.ERF), {}),
+    "Reciprocal": (partial(Tensor.apply, function=Fn.RECIPROCAL), {}),
+}
+
+
+@operator(*UNARY)
+def _unary(call: Call, x: Tensor) -> Tensor:
+    function, defaults = UNARY[call.node.op]
+    # Attributes are float32, and so are their defaults.
+    return function(x, *(float(np.float32(call.get(*item))) for item in defaults.items()))
+
+
+@operator("Gelu")
+def _gelu(call: Call, x: Tensor) -> Tensor:
+    return FUNCTIONS["gelu_tanh" if call.get("approximate") == "tanh" else "gelu"](x)
+
+
+def _leaves_alone(x: Tensor, constant: Array | float, neutral: float) -> bool:
+    return bool(np.all(constant == neutral)) and (
+        np.broadcast_shapes(x.shape, np.shape(constant)) == x.shape
+    )
+
+
+def scaled(x: Tensor, factor: Any) -> Tensor:
+    """x · factor. Exporters multiply by constant ones, which need no node."""
+    if isinstance(factor, Tensor):
+        return x.apply(Fn.SQUARE) if np.array_equal(x.slots, factor.slots) else x * factor
+    return x if _leaves_alone(x, factor, 1) else x * factor
+
+
+def shifted(x: Tensor, term: Any) -> Tensor:
+    if term is None or (not isinstance(term, Tensor) and _leaves_alone(x, term, 0)):
+        return x
+    return x + term
+
+
+def _variable_first(*operands: Any) -> list[Any]:
+    return sorted(operands, key=lambda operand: not isinstance(operand, Tensor))
+
+
+@operator("Add", "Sum", variable=ANY)
+def _add(call: Call, *terms: Any) -> Any:
+    return reduce(shifted, _variable_first(*terms))
+
+
+@operator("Mean", variable=ANY)
+def _mean(call: Call, *terms: Any) -> Any:
+    return _add(call, *terms) / len(terms)
+
+
+@operator("Sub", variable=ANY)
+def _subtract(call: Call, a: Any, b: Any) -> Any:
+    return a - b
+
+
+@operator("Mul", variable=ANY)
+def _multiply(call: Call, a: Any, b: Any) -> Tensor:
+    return scaled(*_variable_first(a, b))
+
+
+@operator("Div", variable=ANY)
+def _divide(call: Call, a: Any, b: Any) -> Any:
+    if not isinstance(b, Tensor) and not b.all():
+        raise UnsupportedError("divides by a constant zero; check the model's normalisation")
+    return a / b
+
+
+@operator("Pow", variable=ANY)
+def _pow(call: Call, x: Any, exponent: Any) -> Tensor:
+    if isinstance(exponent, Tensor):
+        if isinstance(x, Tensor) or (x <= 0).any():
+            raise UnsupportedError(
+                "an exponent that depends on the input needs a constant base > 0"
+            )
+        return (exponent * np.log(x.astype(np.float64))).apply(Fn.EXP)
+    if len(np.unique(exponent)) != 1:
+        raise UnsupportedError("only one exponent for the whole tensor is supported")
+    shape = np.broadcast_shapes(x.shape, exponent.shape)
+    return power(x, float(exponent.flat[0])).move(lambda slots: np.broadcast_to(slots, shape))
+
+
+def power(x: Tensor, p: float) -> Tensor:
+    if p == 0:
+        return x.builder.tensor(np.ones(x.shape))
+    if p < 0:
+        return power(x, -p).apply(Fn.RECIPROCAL)
+    if p == 0.5:
+        return x.apply(Fn.SQRT)
+    if not p.is_integer():
+        return (x.apply(Fn.LOG) * p).apply(Fn.EXP)
+    if p > MAX_POWER:
+        raise UnsupportedError(f"powers above {MAX_POWER} are not supported")
+    if p == 1:
+        return x
+    return power(x, p - 1) * x if p % 2 else power(x, p / 2).apply(Fn.SQUARE)
+
+
+def _larger(x: Tensor, other: Any) -> Tensor:
+    if not isinstance(other, Tensor) and other.size == 1 and other.ndim <= x.ndim:
+        return clip(x, low=other.item())
+    return x.maximum(other)
+
+
+def _smaller(x: Tensor, other: Any) -> Tensor:
+    if not isinstance(other, Tensor) and other.size == 1 and other.ndim <= x.ndim:
+        return clip(x, high=other.item())
+    return -(-x).maximum(-other)
+
+
+@operator("Max", "Min", variable=ANY)
+def _extreme(call: Call, *operands: Any) -> Any:
+    return reduce(_larger if call.node.op == "Max" else _smaller, _variable_first(*operands))
+
+
+@operator("Clip", variable=ANY)
+def _clip(call: Call, x: Any, low: Any = None, high: Any = None) -> Tensor:
+    low = np.array(call.get("min", -np.inf)) if low is None else low
+    high = np.array(call.get("max", np.inf)) if high is None else high
+    if isinstance(low, Tensor) or isinstance(high, Tensor):
+        return _smaller(_larger(call.builder.tensor(x), low), high)
+    return clip(x, low.item(), high.item())
+
+
+@operator("PRelu")
+def _parametric_relu(call: Call, x: Tensor, slope: Array) -> Tensor:
+    slopes = np.broadcast_to(slope, x.shape)
+    slots = np.empty(x.shape, np.int64)
+    for value in np.unique(call.builder.finite(slope)):
+        chosen = slopes == value
+        slots[chosen] = leaky_relu(x[chosen], value).slots
+    return Tensor(x.builder, slots)

@@ -1,0 +1,122 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from starreach.base.arrays import Array, Floats
+from starreach.base.errors import UnsupportedError
+from starreach.graph.tensor import Tensor
+from starreach.importers.onnx.elementwise import scaled, shifted
+from starreach.importers.onnx.registry import ANY, operator
+from starreach.layers.windows import check_size
+
+if TYPE_CHECKING:
+    from starreach.importers.onnx.walker import Call
+
+
+def _matrices(weight: Array, transposed: bool) -> Floats:
+    matrices = np.atleast_2d(weight) if weight.ndim < 2 or not transposed else weight.mT
+    return np.array(matrices, np.float64, order="C")
+
+
+def _swap(x: Tensor) -> Tensor:
+    return x.move(lambda slots: slots.mT)
+
+
+def _apply(x: Tensor, weights: Floats) -> Tensor:
+    """x [..., rows, inputs] times weights [..., outputs, inputs], with broadcasting."""
+    lead = np.broadcast_shapes(x.shape[:-2], weights.shape[:-2])
+    check_size([*lead, x.shape[-2], weights.shape[-2]])
+    x = x.move(lambda slots: np.broadcast_to(slots, lead + slots.shape[-2:]))
+    if weights.size == np.prod(weights.shape[-2:]):
+        return x.linear(weights.reshape(weights.shape[-2:]))
+    weights = np.broadcast_to(weights, lead + weights.shape[-2:])
+    parts = [x[index].linear(weights[index]) for index in np.ndindex(lead)]
+    return x.builder.stack(parts).reshape(*lead, *parts[0].shape)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"shapes {list(a.shape)} and {list(b.shape)} do not multiply")
+    if a.shape[-2] > 1 and b.shape[-1] > 1:
+        raise UnsupportedError(
+            "multiplies two matrices that both depend on the input, as self-attention does; "
+            "Transformers are not supported, but recurrent layers and attention pooling are"
+        )
+    check_size(np.broadcast_shapes((*a.shape, 1), (*b.shape[:-2], 1, *b.shape[-2:])))
+    return (a[..., None] * b[..., None, :, :]).sum(-2)
+
+
+@operator("MatMul", variable=ANY)
+def matmul(call: Call, a: Any, b: Any) -> Tensor:
+    rows = a[None] if a.ndim == 1 else a
+    columns = b[:, None] if b.ndim == 1 else b
+    if not isinstance(b, Tensor):
+        result = _apply(rows, call.walker.prepared(b, _matrices, True))
+    elif not isinstance(a, Tensor):
+        result = _swap(_apply(_swap(columns), call.walker.prepared(a, _matrices, False)))
+    else:
+        result = _product(rows, columns)
+    return result[..., 0 if a.ndim == 1 else slice(None), 0 if b.ndim == 1 else slice(None)]
+
+
+@operator("Gemm", variable=ANY)
+def _gemm(call: Call, a: Any, b: Any, c: Any = None) -> Tensor:
+    if a.ndim != 2 or b.ndim != 2:
+        raise ValueError(f"it takes matrices, not shapes {list(a.shape)} and {list(b.shape)}")
+    a = a.transpose(1, 0) if call.get("transA") else a
+    if isinstance(b, Tensor):
+        product = matmul(call, a, _swap(b) if call.get("transB") else b)
+    else:
+        weight = call.walker.prepared(b, _matrices, not call.get("transB"))
+        product = _apply(call.builder.tensor(a), weight)
+    beta = call.get("beta", 1.0)
+    if c is not None and beta != 1:
+        c = c * np.float64(beta)
+    return shifted(scaled(product, call.get("alpha", 1.0)), c)
+
+
+@operator("Einsum", variable=ANY)
+def _einsum(call: Call, *operands: Any) -> Tensor:
+    if len(operands) > 2:
+        raise UnsupportedError("more than two operands are not supported")
+    terms, result = _subscripts(call.get("equation"), [x.ndim for x in operands])
+    a, b = (*operands, np.ones(()))[:2]
+    left, right = (*terms, "")[:2]
+    # As a batched matrix product, in which an axis that only one side sums stays until the end.
+    both = [k for k in dict.fromkeys(left) if k in right]
+    batch = "".join(k for k in both if k in result)
+    inner = "".join(k for k in both if k not in result)
+    rows, columns = ("".join(k for k in dict.fromkeys(t) if k not in both) for t in (left, right))
+    a, b = _arranged(a, left, batch + rows + inner), _arranged(b, right, batch + inner + columns)
+    n, sizes = len(batch), (*a.shape[len(batch) : a.ndim - len(inner)],)
+    sizes += b.shape[n + len(inner) :]
+    depth = int(np.prod(b.shape[n : n + len(inner)]))
+    product = matmul(call, a.reshape(*a.shape[:n], -1, depth), b.reshape(*b.shape[:n], depth, -1))
+    names = batch + rows + columns
+    summed = "".join(k for k in names if k not in result)
+    y: Tensor = _arranged(product.reshape(*product.shape[:n], *sizes), names, result + summed)
+    return y.sum(range(len(result), y.ndim)) if summed else y
+
+
+def _arranged(x: Any, have: str, want: str) -> Any:
+    def arrange(array: Array) -> Array:
+        return np.asarray(np.einsum(f"{have}->{want}", array))
+
+    return x.move(arrange) if isinstance(x, Tensor) else arrange(x)
+
+
+def _subscripts(equation: str, ranks: list[int]) -> tuple[list[str], str]:
+    """The operands' and the result's letters, with any ellipsis spelled out."""
+    inputs, arrow, result = equation.replace(" ", "").partition("->")
+    terms = inputs.split(",")
+    spare = "".join(k for k in "ZYXWVUTSRQPONMLKJIHGFEDCBA" if k not in equation)
+    hidden = [rank - len(t.replace("...", "")) for t, rank in zip(terms, ranks, strict=True)]
+    dots = spare[: max(hidden)]
+    if not arrow:
+        result = "..." + "".join(sorted(k for k in inputs if k.isalpha() and inputs.count(k) == 1))
+    spelled = [t.replace("...", dots[len(dots) - n :]) for t, n in zip(terms, hidden, strict=True)]
+    return spelled, result.replace("...", dots)

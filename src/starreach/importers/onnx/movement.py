@@ -1,0 +1,131 @@
+"""Operators that only move data: the same numpy call, on slots instead of numbers."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+
+from starreach.base.arrays import Array, Ints
+from starreach.base.errors import UnsupportedError
+from starreach.graph.tensor import Operand, Tensor
+from starreach.importers.onnx.registry import ANY, axes_of, operator
+from starreach.layers.windows import check_size, zero_filled
+
+if TYPE_CHECKING:
+    from starreach.importers.onnx.walker import Call
+
+#: These keep every element exactly once.
+RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+SELECTING = (
+    *("Gather", "GatherElements", "GatherND", "Slice", "Compress", "Expand", "Tile"),
+    *("DepthToSpace", "SpaceToDepth", "ReverseSequence"),
+)
+
+
+@operator("Reshape", "Flatten", "Transpose", *SELECTING)
+def _move(call: Call, x: Tensor, *options: Array | None) -> Tensor:
+    return x.move(lambda slots: call.reference(slots, *options)[0])
+
+
+@operator("Squeeze", "Unsqueeze", always=True)
+def _unit_axes(call: Call, x: Tensor | Array, axes: Array | None = None) -> Tensor | Array:
+    function: Any = np.squeeze if call.node.op == "Squeeze" else np.expand_dims
+    change = partial(function, axis=axes_of(call, axes))
+    return x.move(change) if isinstance(x, Tensor) else np.asarray(change(x))
+
+
+@operator("Split")
+def _split(call: Call, x: Tensor, *options: Array | None) -> tuple[Tensor, ...]:
+    return tuple(Tensor(x.builder, slots) for slots in call.reference(x.slots, *options))
+
+
+@operator("Concat", variable=ANY)
+def _concat(call: Call, *parts: Operand) -> Tensor:
+    return call.builder.concatenate(parts, call.get("axis"))
+
+
+@operator("Where", variable=(1, 2))
+def _where(call: Call, mask: Array, yes: Operand, no: Operand) -> Tensor:
+    return call.builder.move(lambda a, b: np.where(mask, a, b), yes, no)
+
+
+@operator("ScatterND", "ScatterElements", variable=(0, 2))
+def _scatter(call: Call, data: Operand, indices: Array, updates: Operand) -> Tensor:
+    if call.get("reduction", "none") != "none":
+        raise UnsupportedError(f"reduction={call.get('reduction')!r} is not supported")
+    return call.builder.move(lambda a, b: call.reference(a, indices, b)[0], data, updates)
+
+
+@operator("Trilu")
+def _triangle(call: Call, x: Tensor, *options: Array | None) -> Tensor:
+    return zero_filled(x, call.reference(x.slots + 1, *options)[0] - 1)
+
+
+@operator("Pad", always=True)
+def _pad(
+    call: Call, x: Any, pads: Array | None = None, value: Any = None, axes: Array | None = None
+) -> Any:
+    listed = np.reshape(call.get("pads") if pads is None else pads, (2, -1)).T
+    widths = np.zeros((x.ndim, 2), np.int64)
+    widths[list(axes_of(call, axes) or range(x.ndim))] = listed
+    check_size(np.add(x.shape, widths.sum(axis=1)).tolist())
+    # A negative width crops.
+    cuts = np.maximum(-widths, 0)
+    x = x[tuple(slice(a, n - b) for (a, b), n in zip(cuts, x.shape, strict=True))]
+    mode = call.get("mode", "constant")
+    fill = call.get("value", 0.0) if value is None or not value.size else value.reshape(())
+
+    def pad(array: Ints, filler: Any = None) -> Array:
+        options = {"constant_values": filler} if mode == "constant" else {}
+        return np.asarray(np.pad(array, widths + cuts, mode, **options))
+
+    if not isinstance(x, Tensor):
+        return pad(x, fill)
+    return call.builder.move(pad, x, *([fill] if mode == "constant" else []))
+
+
+@operator("Shape", always=True)
+def _shape(call: Call, x: Tensor | Array) -> Ints:
+    return np.array(x.shape[call.get("start", 0) : call.get("end")], np.int64)
+
+
+@operator("Size", always=True)
+def _size(call: Call, x: Tensor | Array) -> Ints:
+    return np.array(np.prod(x.shape), np.int64)
+
+
+@operator("Constant", always=True)
+def _constant(call: Call) -> Array:
+    value = call.get("value")
+    return call.fold(())[0] if value is None else np.asarray(value)
+
+
+@operator("Cast")
+def _cast(call: Call, x: Tensor) -> Tensor:
+    return _converted(call, x, onnx.helper.tensor_dtype_to_np_dtype(call.get("to")))
+
+
+@operator("CastLike", variable=(0, 1))
+def _cast_like(call: Call, x: Tensor | Array, like: Tensor | Array) -> Tensor | Array:
+    dtype = np.dtype(call.walker.dtype) if isinstance(like, Tensor) else like.dtype
+    return _converted(call, x, dtype) if isinstance(x, Tensor) else x.astype(dtype)
+
+
+def _converted(call: Call, x: Tensor, dtype: np.dtype[Any]) -> Any:
+    own = np.dtype(call.walker.dtype)
+    if dtype not in (np.float16, np.float32, np.float64) or dtype.itemsize < own.itemsize:
+        raise UnsupportedError(
+            f"casting from {own} to {dtype} loses precision, which a proof would not cover; export "
+            "the model in one floating-point type"
+        )
+    return x
+
+
+@operator("Dropout", always=True)
+def _dropout(call: Call, x: Any, ratio: Any = 0.5, training: Any = False) -> tuple[Any, ...]:
+    if training and (ratio is None or ratio > 0):
+        raise UnsupportedError("is in training mode; call model.eval() before exporting")
+    return x, np.ones(x.shape, bool)

@@ -1,0 +1,44 @@
+"""Every supported operator, and what to tell the user about the others."""
+
+from starreach.importers.onnx import (  # noqa: F401 (importing them fills the table)
+    control,
+    elementwise,
+    linear,
+    logic,
+    movement,
+    recurrent,
+    reductions,
+    windows,
+)
+from starreach.importers.onnx.registry import OPERATORS
+
+__all__ = ["OPERATORS", "refusal"]
+
+RANDOM = ("Random", "Bernoulli", "Multinomial")
+QUANTISED = ("Quant", "quant", "Integer", "QLinear", "NBits")
+ADVICE = {
+    **dict.fromkeys(
+        ["ArgMax", "ArgMin", "TopK", "Hardmax"],
+        "picks a class, which has no useful bound; export the scores as the first output",
+    ),
+    **dict.fromkeys(
+        ["Floor", "Ceil", "Round", "Sign", "Mod", "ThresholdedRelu", "Shrink"],
+        "is discontinuous; move it out of the model, into the preparation of the data",
+    ),
+    "Attention": "is self-attention, and Transformers are not supported",
+}
+
+
+def refusal(op: str, variable: bool) -> str | None:
+    """Why an operator that is not in the table cannot be used. On constants, most can."""
+    if op.startswith(RANDOM):
+        return "is random, so the model has no one answer; export it in evaluation mode"
+    if any(word in op for word in QUANTISED) and (variable or "." in op):
+        return "quantised models are not supported; export the float model, before quantisation"
+    if "." in op:
+        return "is not a standard ONNX operator; export with standard operators and no optimiser"
+    if variable:
+        return ADVICE.get(
+            op, "is not supported on values that depend on the input; see docs/models.md"
+        )
+    return None

@@ -1,0 +1,104 @@
+"""An ONNX graph parsed once: weights as arrays, attributes as values, dead nodes dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import onnx
+from onnx import helper, numpy_helper
+
+from starreach.base.arrays import Array
+from starreach.base.errors import InputError
+from starreach.layers.windows import check_size
+
+
+@dataclass(eq=False)
+class Node:
+    """One node. `op` has its domain in front unless that is ONNX's own."""
+
+    op: str
+    label: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+    opset: int
+    proto: onnx.NodeProto
+    #: The last constant inputs and their results, so that weights are folded once for all lengths.
+    folded: tuple[Sequence[Any], Sequence[Any]] | None = field(default=None, repr=False)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.attributes.get(name, default)
+
+    @cached_property
+    def bodies(self) -> list[Body]:
+        return [value for value in self.attributes.values() if isinstance(value, Body)]
+
+    @property
+    def reads(self) -> set[str]:
+        """The names that the node uses, those in its subgraphs included."""
+        return {name for name in self.inputs if name}.union(*(b.captured for b in self.bodies))
+
+    @cached_property
+    def reference(self) -> Any:
+        """The `onnx` package's own numpy implementation of this node."""
+        from onnx.reference import ReferenceEvaluator
+
+        graph = helper.make_graph([self.proto], "node", [], [])
+        graph.node[0].domain = ""
+        return ReferenceEvaluator(graph, opsets={"": self.opset}).rt_nodes_[0]
+
+
+@dataclass(eq=False)
+class Body:
+    """A graph or subgraph. `captured` holds the names that it does not define itself."""
+
+    inputs: list[str]
+    outputs: list[str]
+    constants: dict[str, Array]
+    nodes: list[Node]
+    captured: set[str]
+
+
+def parse(graph: onnx.GraphProto, opset: int, outputs: int | None = None) -> Body:
+    """Parse what the first `outputs` outputs need, or all of them."""
+    names = [value.name for value in graph.output][:outputs]
+    inputs = [value.name for value in graph.input]
+    needed, nodes = set(names), []
+    for proto in reversed(graph.node):
+        if needed.intersection(proto.output):
+            nodes.append(_node(proto, opset))
+            needed = needed.difference(proto.output) | nodes[-1].reads
+    constants = {t.name: _array(t) for t in graph.initializer if t.name in needed}
+    return Body(inputs, names, constants, nodes[::-1], needed.difference(inputs, constants))
+
+
+def _node(proto: onnx.NodeProto, opset: int) -> Node:
+    op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
+    attributes = {a.name: _value(helper.get_attribute_value(a), opset) for a in proto.attribute}
+    label = f"{op} node {proto.name or next(filter(None, proto.output))!r}"
+    return Node(op, label, list(proto.input), list(proto.output), attributes, opset, proto)
+
+
+def _value(value: Any, opset: int) -> Any:
+    if isinstance(value, onnx.GraphProto):
+        return parse(value, opset)
+    if isinstance(value, onnx.TensorProto):
+        return _array(value)
+    if isinstance(value, list):
+        return [_value(item, opset) for item in value]
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _array(tensor: onnx.TensorProto) -> Array:
+    if tensor.data_location == onnx.TensorProto.EXTERNAL:
+        raise InputError(f"the weight {tensor.name!r} is in another file; load the model by path")
+    check_size(tensor.dims)
+    try:
+        return numpy_helper.to_array(tensor)
+    except (ValueError, TypeError, KeyError) as error:
+        raise InputError(
+            f"the weight {tensor.name!r} is damaged; export the model again"
+        ) from error

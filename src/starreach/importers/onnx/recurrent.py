@@ -1,0 +1,140 @@
+"""LSTM, GRU and RNN nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from starreach.base.arrays import Array, Floats
+from starreach.base.errors import InputError, UnsupportedError
+from starreach.graph.tensor import Tensor
+from starreach.importers.onnx.elementwise import UNARY
+from starreach.importers.onnx.registry import operator
+from starreach.layers import cells
+from starreach.layers.activations import clip
+
+if TYPE_CHECKING:
+    from starreach.importers.onnx.walker import Call
+
+
+@dataclass(frozen=True)
+class Kind:
+    step: cells.Step
+    #: Where each of the cell's gates is in ONNX's order (iofc for an LSTM, zrh for a GRU).
+    order: tuple[int, ...]
+    activations: tuple[str, ...]
+    states: int = 1
+
+
+KINDS = {
+    "LSTM": Kind(cells.lstm_step, (0, 2, 3, 1), ("Sigmoid", "Tanh", "Tanh"), states=2),
+    "GRU": Kind(cells.gru_step, (1, 0, 2), ("Sigmoid", "Tanh")),
+    "RNN": Kind(cells.rnn_step, (0,), ("Tanh",)),
+}
+NAMED = "Relu Tanh Sigmoid LeakyRelu HardSigmoid Elu Softsign Softplus"
+ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
+    **{name.lower(): UNARY[name] for name in NAMED.split()},
+    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1.0, "beta": 0.0}),
+    "scaledtanh": (lambda x, alpha, beta: (x * beta).tanh() * alpha, {"alpha": 1.0, "beta": 1.0}),
+}
+
+
+def _activations(call: Call, kind: Kind, directions: int) -> Iterator[cells.Function]:
+    # Each activation that has an alpha or a beta takes the next of the list.
+    given = {name: iter(call.get(f"activation_{name}", ())) for name in ("alpha", "beta")}
+    for position, name in enumerate(call.get("activations", kind.activations * directions)):
+        if name.lower() not in ACTIVATIONS:
+            raise UnsupportedError(f"the activation {name!r} is not supported")
+        function, defaults = ACTIVATIONS[name.lower()]
+        values = [float(np.float32(next(given[key], value))) for key, value in defaults.items()]
+        # `clip` limits the gates' inputs, but not the cell state on its way out.
+        limit = None if position % len(kind.activations) == 2 else call.get("clip")
+        yield _bound(function, values, limit)
+
+
+def _bound(function: Callable[..., Tensor], values: list[float], limit: Any) -> cells.Function:
+    return lambda x: function(x if limit is None else clip(x, -limit, limit), *values)
+
+
+def _reordered(weight: Array, order: tuple[int, ...]) -> Floats:
+    blocks = weight.reshape(len(weight), len(order), -1)[:, order]
+    return np.array(blocks, np.float64, order="C").reshape(weight.shape)
+
+
+def _cells(call: Call, kind: Kind, directions: int, *weights: Any) -> Iterator[cells.Cell]:
+    weight, recurrence, bias, peepholes = weights
+    units = call.get("hidden_size", recurrence.shape[-1])
+    rows = len(kind.order) * units
+    if weight.shape[:-1] != (directions, rows) or recurrence.shape != (directions, rows, units):
+        raise UnsupportedError(
+            f"its weights of shapes {list(weight.shape)} and {list(recurrence.shape)} do not fit "
+            f"{units} units, as when nn.LSTM(proj_size=...) is exported; ONNX has no projection, "
+            "so write the cell out or leave proj_size at 0"
+        )
+    weight, recurrence = (call.walker.prepared(w, _reordered, kind.order) for w in weights[:2])
+    functions, each = list(_activations(call, kind, directions)), len(kind.activations)
+    for d in range(directions):
+        biases = np.zeros((2, rows)) if bias is None else bias[d].reshape(2, rows)
+        first, second = (b if b.any() else None for b in _reordered(biases, kind.order))
+        yield cells.Cell(
+            weight[d],
+            recurrence[d],
+            first,
+            second,
+            functions[d * each : (d + 1) * each],
+            peepholes=None if peepholes is None else peepholes[d].reshape(3, units)[[0, 2, 1]],
+            coupled=bool(call.get("input_forget")),
+            reset_after=bool(call.get("linear_before_reset")),
+        )
+
+
+@operator(*KINDS, variable=(0, 5, 6), always=True)
+def _recurrent(call: Call, x: Any, *rest: Any) -> tuple[Tensor, ...]:
+    weight, recurrence, bias, lengths, h, c, peepholes = (*rest, *[None] * 7)[:7]
+    kind, builder, batch_first = KINDS[call.node.op], call.builder, bool(call.get("layout"))
+    directions = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+    reverses = directions[call.get("direction", "forward")]
+    x = builder.tensor(x).transpose(*((0, 1, 2) if batch_first else (1, 0, 2)))
+    if x.shape[2] != weight.shape[-1]:
+        raise InputError(f"takes {weight.shape[-1]} features a step, not {x.shape[2]}")
+    initial = [s if s is None or not batch_first else s.transpose(1, 0, 2) for s in (h, c)]
+    runs = []
+    for d, cell in enumerate(
+        _cells(call, kind, len(reverses), weight, recurrence, bias, peepholes)
+    ):
+        expected = (len(reverses), x.shape[0], recurrence.shape[-1])
+        if wrong := [s.shape for s in initial if s is not None and s.shape != expected]:
+            raise ValueError(f"its initial state has shape {list(wrong[0])}, not {list(expected)}")
+        state = tuple(
+            builder.tensor(s[d]) if isinstance(s, Tensor) or (s is not None and s.any()) else None
+            for s in initial[: kind.states]
+        )
+        runs.append(_run(kind, cell, x, state, lengths, reverses[d]))
+    every = builder.stack([run[0] for run in runs], 2)
+    final = [
+        builder.stack([run[1][k] for run in runs], int(batch_first)) for k in range(kind.states)
+    ]
+    return every if batch_first else every.transpose(1, 2, 0, 3), *final
+
+
+def _run(
+    kind: Kind, cell: cells.Cell, x: Tensor, state: cells.State, lengths: Any, reverse: bool
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """`cells.unroll`, where each row stops at its own length and gives zeros after it."""
+    batch, steps = x.shape[:2]
+    if lengths is not None and (
+        lengths.shape != (batch,) or not 0 < min(lengths) <= max(lengths) <= steps
+    ):
+        raise InputError(f"its sequence_lens {lengths.tolist()} do not fit {steps} steps")
+    if lengths is None or (lengths == steps).all():
+        return cells.unroll(kind.step, cell, x, state, reverse=reverse)
+    rows, finals = [], []
+    for b, n in enumerate(lengths):
+        own = tuple(None if s is None else s[b] for s in state)
+        every, final = cells.unroll(kind.step, cell, x[b, :n], own, reverse=reverse)
+        rows.append(x.builder.concatenate([every, np.zeros((steps - n, every.shape[1]))]))
+        finals.append(final)
+    return x.builder.stack(rows), tuple(map(x.builder.stack, zip(*finals, strict=True)))

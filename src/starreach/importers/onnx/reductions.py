@@ -1,0 +1,115 @@
+"""Reductions, softmax and normalisation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from starreach.base.arrays import Array
+from starreach.base.errors import UnsupportedError
+from starreach.graph.tensor import Tensor
+from starreach.importers.onnx.elementwise import scaled, shifted
+from starreach.importers.onnx.registry import axes_of, operator
+from starreach.layers.activations import leaky_relu
+from starreach.layers.windows import check_size
+from starreach.relaxations.functions import Fn
+
+if TYPE_CHECKING:
+    from starreach.importers.onnx.walker import Call
+
+EPSILON = float(np.float32(1e-5))
+
+#: Each takes a tensor and its axes, and keeps those axes.
+REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
+    "ReduceSum": lambda x, axes: x.sum(axes, True),
+    "ReduceMean": lambda x, axes: x.mean(axes, True),
+    "ReduceMax": lambda x, axes: x.max(axes, True),
+    "ReduceMin": lambda x, axes: -(-x).max(axes, True),
+    "ReduceSumSquare": lambda x, axes: x.apply(Fn.SQUARE).sum(axes, True),
+    "ReduceL1": lambda x, axes: leaky_relu(x, -1).sum(axes, True),
+    "ReduceL2": lambda x, axes: x.apply(Fn.SQUARE).sum(axes, True).apply(Fn.SQRT),
+    "ReduceLogSum": lambda x, axes: x.sum(axes, True).apply(Fn.LOG),
+    "ReduceLogSumExp": lambda x, axes: x.apply(Fn.EXP).sum(axes, True).apply(Fn.LOG),
+}
+
+
+@operator(*REDUCTIONS)
+def _reduce(call: Call, x: Tensor, axes: Array | None = None) -> Tensor:
+    chosen = axes_of(call, axes) or (() if call.get("noop_with_empty_axes") else range(x.ndim))
+    result = REDUCTIONS[call.node.op](x, chosen)
+    return result if call.get("keepdims", 1) else result.move(lambda s: s.squeeze(tuple(chosen)))
+
+
+@operator("GlobalAveragePool", "GlobalMaxPool")
+def _global_pool(call: Call, x: Tensor) -> Tensor:
+    return (x.max if call.node.op == "GlobalMaxPool" else x.mean)(range(2, x.ndim), True)
+
+
+@operator("CumSum")
+def _cumulative_sum(call: Call, x: Tensor, axis: Array) -> Tensor:
+    along, order = axis.item(), -1 if call.get("reverse") else 1
+    moved = x.move(lambda slots: np.moveaxis(slots, along, 0))
+    sums: list[Any] = list(accumulate(moved[k] for k in range(moved.shape[0])[::order]))
+    if call.get("exclusive"):
+        sums = [np.zeros(sums[0].shape), *sums[:-1]]
+    return x.builder.stack(sums[::order], along)
+
+
+@operator("Softmax", "LogSoftmax")
+def _softmax(call: Call, x: Tensor) -> Tensor:
+    # Before opset 13, all the axes from `axis` on were taken as one.
+    old = call.node.opset < 13
+    axis = call.get("axis", 1 if old else -1)
+    rows, axis = (x.reshape(*x.shape[:axis], -1), -1) if old else (x, axis)
+    check_size([*rows.shape, rows.shape[axis]])
+    return rows.softmax(axis, log=call.node.op == "LogSoftmax").reshape(*x.shape)
+
+
+def _per_channel(values: Array, x: Tensor) -> Array:
+    return np.asarray(values, np.float64).reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _unit_power(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    """x / √(mean x² + epsilon)."""
+    return x / (x.apply(Fn.SQUARE).mean(axes, True) + epsilon).apply(Fn.SQRT)
+
+
+def _standardised(call: Call, x: Tensor, axes: Sequence[int]) -> Tensor:
+    return _unit_power(x - x.mean(axes, True), axes, call.get("epsilon", EPSILON))
+
+
+@operator("BatchNormalization")
+def _batch_norm(call: Call, x: Tensor, *parameters: Array) -> Tensor:
+    if call.get("training_mode") or any(call.node.outputs[1:]):
+        raise UnsupportedError("is in training mode; call model.eval() before exporting")
+    scale, bias, mean, variance = (_per_channel(values, x) for values in parameters)
+    with np.errstate(all="ignore"):
+        gain = scale / np.sqrt(variance + call.get("epsilon", EPSILON))
+    return x.builder.combine([(gain, x - mean)], bias)
+
+
+@operator("LayerNormalization", "RMSNormalization", variable=(0, 1, 2))
+def _layer_norm(call: Call, x: Any, scale: Any, bias: Any = None) -> Tensor:
+    x = call.builder.tensor(x)
+    axes = range(call.get("axis", -1) % x.ndim, x.ndim)
+    centred = x if call.node.op == "RMSNormalization" else x - x.mean(axes, True)
+    return shifted(scaled(_unit_power(centred, axes, call.get("epsilon", EPSILON)), scale), bias)
+
+
+@operator("InstanceNormalization", "GroupNormalization")
+def _group_norm(call: Call, x: Tensor, scale: Array, bias: Array) -> Tensor:
+    batch, channels = x.shape[:2]
+    groups = x.reshape(batch, call.get("num_groups", channels), -1)
+    normal = _standardised(call, groups, [2]).reshape(*x.shape)
+    # Opset 18 has one scale for each group, and later ones have one for each channel.
+    scale, bias = (_per_channel(v.repeat(channels // len(v)), x) for v in (scale, bias))
+    return shifted(scaled(normal, scale), bias)
+
+
+@operator("LpNormalization")
+def _lp_norm(call: Call, x: Tensor) -> Tensor:
+    norm = REDUCTIONS["ReduceL1" if call.get("p", 2) == 1 else "ReduceL2"]
+    return x / norm(x, [call.get("axis", -1)])

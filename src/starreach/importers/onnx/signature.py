@@ -1,0 +1,96 @@
+"""What a graph says before it is run: its inputs, its trailing activation, what it cannot do."""
+
+import onnx
+
+from starreach.base.errors import InputError, UnsupportedError
+from starreach.importers.onnx.logic import COMPARISONS
+from starreach.importers.onnx.movement import RESHAPING, SELECTING
+from starreach.importers.onnx.operators import OPERATORS, refusal
+from starreach.importers.onnx.parsed import Body, Node
+from starreach.layers.model import Declared
+
+HEADS = ("Softmax", "LogSoftmax", "Sigmoid")
+PASSING = (*RESHAPING, "Identity", "Cast", "Dropout")
+#: Where each operator takes an initial state.
+STATE_INPUTS = {"LSTM": slice(5, 7), "GRU": slice(5, 6), "RNN": slice(5, 6), "Loop": slice(2, None)}
+FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> Declared | None:
+    kind = value.type.tensor_type
+    if not kind.HasField("shape"):
+        return None
+    return tuple(d.dim_value if d.dim_value > 0 else d.dim_param or None for d in kind.shape.dim)
+
+
+def _fixed(value: onnx.ValueInfoProto) -> tuple[int, ...]:
+    return tuple(n if isinstance(n, int) else 1 for n in declared_shape(value) or ())
+
+
+def split_inputs(
+    graph: onnx.GraphProto, body: Body
+) -> tuple[onnx.ValueInfoProto, list[onnx.ValueInfoProto]]:
+    """The input that carries the data, and the recurrent states, which start at zero."""
+    weights = {tensor.name for tensor in graph.initializer}
+    inputs = [value for value in graph.input if value.name not in weights]
+    if not inputs:
+        raise InputError("the model has no input")
+    starts = {name for n in body.nodes for name in n.inputs[STATE_INPUTS.get(n.op, slice(0))]}
+    for node in reversed(body.nodes):
+        if node.op in (*PASSING, *SELECTING, "Split", "Concat") and starts & set(node.outputs):
+            starts.update(node.inputs if node.op == "Concat" else node.inputs[:1])
+    # A streaming model hands each state back as a further output of the same shape.
+    returned = [_fixed(value) for value in graph.output[1:]]
+    others = [v for v in inputs if v.name not in starts and _fixed(v) not in returned]
+    data = (others or [v for v in inputs if v.name not in starts] or inputs)[0]
+    used = set(body.outputs).union(*(node.reads for node in body.nodes))
+    if extra := [repr(v.name) for v in others if v is not data and v.name in used]:
+        raise UnsupportedError(
+            f"besides {data.name!r} the model has the inputs {', '.join(extra)}, which are not "
+            "recurrent states; store them in the file as constants (Keras 3 exports the mean and "
+            "variance of a Normalization layer as inputs: use Rescaling instead)"
+        )
+    if data.type.tensor_type.elem_type not in FLOATS:
+        kind = onnx.TensorProto.DataType.Name(data.type.tensor_type.elem_type).lower()
+        readers = [f", read by {n.label}," for n in body.nodes if data.name in n.inputs]
+        raise UnsupportedError(
+            f"the input {data.name!r}{''.join(readers[:1])} has type {kind}, and noise is defined "
+            "on floats only; for integer tokens, export the part after the embedding"
+        )
+    return data, [value for value in inputs if value is not data]
+
+
+def trailing_head(body: Body) -> Node | None:
+    """The softmax, log-softmax or sigmoid that the output only rearranges."""
+    name = _origin(body, body.outputs[0], (*PASSING, "Gather", "Slice"))
+    node = next((node for node in body.nodes if name in node.outputs), None)
+    if node is None or node.op not in HEADS:
+        return None
+    # A part of a softmax is not the softmax of that part of the logits.
+    return node if node.op == "Sigmoid" or name == _origin(body, body.outputs[0], PASSING) else None
+
+
+def _origin(body: Body, name: str, through: tuple[str, ...]) -> str:
+    for node in reversed(body.nodes):
+        if name == node.outputs[0]:
+            if node.op in through:
+                name = node.inputs[0]
+            elif node.op == "If":
+                ends = {_origin(branch, branch.outputs[0], through) for branch in node.bodies}
+                name = ends.pop() if len(ends) == 1 else name
+    return name
+
+
+def unsupported(body: Body, variable: set[str]) -> list[str]:
+    """A line for each node that no input shape can make work, given the input-dependent names."""
+    variable, lines = set(variable), []
+    for node in body.nodes:
+        depends = bool(variable & node.reads)
+        if node.op not in OPERATORS and (reason := refusal(node.op, depends)):
+            lines.append(f"{node.label}: {reason}")
+        for inner in node.bodies:
+            lines += unsupported(inner, variable)
+        # A loop's outputs may be counters, and a cast may make a mask: tracing will tell.
+        if depends and node.op not in (*COMPARISONS, "Shape", "Size", "Loop", "If", "CastLike"):
+            variable.update(node.outputs)
+    return lines

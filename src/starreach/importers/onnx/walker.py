@@ -1,0 +1,120 @@
+"""The partial evaluator: runs an ONNX graph on values that are constant or depend on the input."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from starreach.base.arrays import Array
+from starreach.base.errors import InputError, UnsupportedError
+from starreach.graph.tensor import Builder, Tensor
+from starreach.importers.onnx.file import first_line
+from starreach.importers.onnx.limits import MAX_STEPS, check_growth
+from starreach.importers.onnx.logic import Undecided, propagate
+from starreach.importers.onnx.operators import OPERATORS, refusal
+from starreach.importers.onnx.parsed import Body, Node
+from starreach.importers.onnx.registry import Prepared
+
+
+class Walker:
+    """One trace. A value is an array, a `Tensor`, an `Undecided` mask or a list (a sequence)."""
+
+    def __init__(self, builder: Builder, dtype: type[np.floating], prepared: Prepared) -> None:
+        self.builder = builder
+        self.dtype = dtype
+        self.prepared = prepared
+        self.steps = 0
+        self.trips = 0
+
+    def run(self, body: Body, inputs: Mapping[str, Any], outer: Mapping[str, Any]) -> list[Any]:
+        scope = {**{name: outer[name] for name in body.captured}, **body.constants, **inputs}
+        for node in body.nodes:
+            self.steps += 1
+            self.builder.source = node.label
+            try:
+                if self.steps > MAX_STEPS:
+                    raise UnsupportedError(
+                        f"the unrolled model is past the limit of {MAX_STEPS:,} ONNX nodes; use "
+                        "shorter sequences"
+                    )
+                values = [scope[name] if name else None for name in node.inputs]
+                scope.update(zip(node.outputs, self._apply(node, values, scope), strict=False))
+            except InputError as error:
+                if str(error).startswith(self.builder.source):
+                    raise
+                raise type(error)(f"{self.builder.source}: {error}") from error
+            except MISFITS as error:
+                raise InputError(
+                    f"{node.label} cannot run on an input of shape "
+                    f"{list(self.builder.input.shape)}: {first_line(error)}"
+                ) from error
+        return [scope[name] for name in body.outputs]
+
+    def _apply(self, node: Node, values: list[Any], scope: Mapping[str, Any]) -> Sequence[Any]:
+        call = Call(self, node, scope)
+        entry = OPERATORS.get(node.op)
+        if any(isinstance(value, Undecided) for value in values):
+            return propagate(call, values)
+        variable = [k for k, value in enumerate(values) if isinstance(value, Tensor)]
+        if entry is None and (reason := refusal(node.op, bool(variable))):
+            raise UnsupportedError(reason)
+        if entry is None or not (variable or entry.always):
+            return call.fold(values)
+        if wrong := [k for k in variable if k not in entry.variable]:
+            raise UnsupportedError(
+                f"its input {node.inputs[wrong[0]]!r} depends on the model's input, and only a "
+                "constant is supported there"
+            )
+        check_growth(node, values)
+        results = entry.handler(call, *values)
+        return results if isinstance(results, tuple) else (results,)
+
+
+#: What numpy and the reference operators raise when a node does not fit its inputs.
+MISFITS = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    RuntimeError,
+    AssertionError,
+)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A node being evaluated, as its handler sees it."""
+
+    walker: Walker
+    node: Node
+    scope: Mapping[str, Any]
+
+    @property
+    def builder(self) -> Builder:
+        return self.walker.builder
+
+    def get(self, attribute: str, default: Any = None) -> Any:
+        return self.node.get(attribute, default)
+
+    def run(self, attribute: str, inputs: Sequence[Any]) -> list[Any]:
+        """Evaluate the subgraph in this attribute."""
+        body = self.node.attributes[attribute]
+        outputs = self.walker.run(body, dict(zip(body.inputs, inputs, strict=True)), self.scope)
+        self.builder.source = self.node.label
+        return outputs
+
+    def reference(self, *values: Array | None) -> list[Array]:
+        """The node's outputs on concrete inputs."""
+        check_growth(self.node, values)
+        with np.errstate(all="ignore"):
+            return [np.asarray(result) for result in self.node.reference.run(*values)]
+
+    def fold(self, values: Sequence[Array | None]) -> Sequence[Array]:
+        last = self.node.folded
+        if last is None or any(a is not b for a, b in zip(last[0], values, strict=True)):
+            last = self.node.folded = values, self.reference(*values)
+        return last[1]

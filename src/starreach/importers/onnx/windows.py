@@ -1,0 +1,113 @@
+"""Convolution, pooling and resizing."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.errors import UnsupportedError
+from starreach.graph.tensor import Tensor
+from starreach.importers.onnx.elementwise import shifted
+from starreach.importers.onnx.registry import operator
+from starreach.layers import windows
+from starreach.layers.windows import Window
+
+if TYPE_CHECKING:
+    from starreach.importers.onnx.walker import Call
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return x.move(lambda slots: np.moveaxis(slots, 1, -1))
+
+
+def _channels_first(x: Tensor) -> Tensor:
+    return x.move(lambda slots: np.moveaxis(slots, -1, 1))
+
+
+def _halves(total: int, mode: str) -> tuple[int, int]:
+    before = total // 2 if mode == "SAME_UPPER" else total - total // 2
+    return before, total - before
+
+
+def _windows(call: Call, x: Tensor, sizes: tuple[int, ...]) -> list[Window]:
+    rank, mode = len(sizes), call.get("auto_pad", "NOTSET")
+    pads = call.get("pads", [0] * 2 * rank) if mode != "VALID" else [0] * 2 * rank
+    strides, dilations = (call.get(name, [1] * rank) for name in ("strides", "dilations"))
+    found = []
+    for k, (size, length) in enumerate(zip(sizes, x.shape[2:], strict=True)):
+        ceil = bool(call.get("ceil_mode"))
+        window = Window(size, strides[k], dilations[k], pads[k], pads[rank + k], ceil)
+        if mode.startswith("SAME"):
+            before, after = _halves(window.same_padding(length), mode)
+            window = replace(window, before=before, after=after)
+        found.append(window)
+    return found
+
+
+@operator("Conv")
+def _conv(call: Call, x: Tensor, weight: Array, bias: Array | None = None) -> Tensor:
+    matrix = call.walker.prepared(weight, windows.kernel_matrix)
+    shape = _windows(call, x, weight.shape[2:])
+    y = windows.convolve(_channels_last(x), matrix, shape, call.get("group", 1))
+    return _channels_first(shifted(y, bias))
+
+
+def _transposed_matrix(weight: Array, groups: int) -> Floats:
+    kernel = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
+    kernel = kernel.reshape(-1, *kernel.shape[2:])
+    return windows.kernel_matrix(np.flip(kernel, tuple(range(2, kernel.ndim))))
+
+
+@operator("ConvTranspose")
+def _conv_transpose(call: Call, x: Tensor, weight: Array, bias: Array | None = None) -> Tensor:
+    """A convolution with the flipped kernel, over the input spread out by the stride."""
+    groups, mode = call.get("group", 1), call.get("auto_pad", "NOTSET")
+    slots, plain = _channels_last(x).slots, []
+    for k, window in enumerate(_windows(call, x, weight.shape[2:])):
+        n = x.shape[2 + k]
+        full = (n - 1) * window.stride + window.span + call.get("output_padding", [0] * x.ndim)[k]
+        before, length = window.before, full - window.before - window.after
+        if mode.startswith("SAME") or call.get("output_shape"):
+            asked = call.get("output_shape")
+            length = asked[k - len(weight.shape[2:])] if asked else n * window.stride
+            before = _halves(max(full - length, 0), mode)[0]
+        windows.check_size([slots.size // n, length + window.span])
+        source, off = np.divmod(np.arange(1 - window.span, length) + before, window.stride)
+        real = (off == 0) & (source >= 0) & (source < n)
+        spread = np.moveaxis(slots, 1 + k, -1)[..., np.where(real, source, 0)]
+        slots = np.moveaxis(np.where(real, spread, -1), -1, 1 + k)
+        plain.append(Window(window.size, dilation=window.dilation))
+    matrix = call.walker.prepared(weight, _transposed_matrix, groups)
+    y = windows.convolve(Tensor(x.builder, slots), matrix, plain, groups)
+    return _channels_first(shifted(y, bias))
+
+
+@operator("MaxPool", always=True)
+def _max_pool(call: Call, operand: Tensor | Array) -> Tensor:
+    x = call.builder.tensor(operand)
+    shape = _windows(call, x, call.get("kernel_shape"))
+    return _channels_first(windows.max_pool(_channels_last(x), shape))
+
+
+@operator("AveragePool", always=True)
+def _average_pool(call: Call, operand: Tensor | Array) -> Tensor:
+    x = call.builder.tensor(operand)
+    shape, padding = _windows(call, x, call.get("kernel_shape")), call.get("count_include_pad")
+    return _channels_first(windows.average_pool(_channels_last(x), shape, count_padding=padding))
+
+
+@operator("Resize", "Upsample")
+def _resize(call: Call, x: Tensor, *options: Array | None) -> Tensor:
+    cropping = call.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if call.get("mode", "nearest") != "nearest" or cropping:
+        raise UnsupportedError("only mode='nearest' is supported, with no cropping")
+    wanted = next((v for v in options[::-1] if v is not None and v.size), call.get("scales"))
+    windows.check_size(wanted if wanted.dtype.kind == "i" else [x.slots.size * np.prod(wanted)])
+
+    def resize(slots: Ints) -> Ints:
+        return call.reference(slots.astype(np.float64), *options)[0].round().astype(np.int64)
+
+    return x.move(resize)

@@ -1,0 +1,94 @@
+"""The maths of recurrent cells, shared by the layers and the ONNX importer.
+
+Gates are stacked in PyTorch's order: input, forget, cell, output for an LSTM, and reset, update,
+new for a GRU. A state of None is zero.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from starreach.base.arrays import Array
+from starreach.graph.tensor import Tensor
+
+Function: TypeAlias = Callable[[Tensor], Tensor]
+State: TypeAlias = tuple[Tensor | None, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    """Weights [gates · units, inputs] and [gates · units, units], and their biases."""
+
+    weight: Array
+    recurrence: Array
+    bias: Array | None
+    recurrent_bias: Array | None
+    activations: Sequence[Function]
+    #: LSTM: [3, units], for the input, forget and output gates.
+    peepholes: Array | None = None
+    #: LSTM: the forget gate is 1 − the input gate.
+    coupled: bool = False
+    #: GRU: the reset gate multiplies R·h + b, not h.
+    reset_after: bool = True
+
+    def gates(self, x: Tensor, h: Tensor | None, rows: slice = slice(None)) -> Tensor:
+        """W·x + b + R·h + b′ for these rows."""
+        terms = [(1.0, x.linear(self.weight[rows]))]
+        if h is not None:
+            terms.append((1.0, h.linear(self.recurrence[rows])))
+        total = x.builder.combine(terms, 0.0 if self.bias is None else self.bias[rows])
+        return total if self.recurrent_bias is None else total + self.recurrent_bias[rows]
+
+    def split(self, gates: Tensor) -> list[Tensor]:
+        n = self.recurrence.shape[1]
+        return [gates[..., start : start + n] for start in range(0, gates.shape[-1], n)]
+
+
+def rnn_step(cell: Cell, x: Tensor, state: State) -> tuple[Tensor, ...]:
+    return (cell.activations[0](cell.gates(x, state[0])),)
+
+
+def lstm_step(cell: Cell, x: Tensor, state: State) -> tuple[Tensor, ...]:
+    gate, candidate, read = cell.activations
+    h, c = state
+    i, f, g, o = cell.split(cell.gates(x, h))
+    if cell.peepholes is not None and c is not None:
+        i, f = i + c * cell.peepholes[0], f + c * cell.peepholes[1]
+    new = gate(i) * candidate(g)
+    if c is not None:
+        new = (1 - gate(i) if cell.coupled else gate(f)) * c + new
+    if cell.peepholes is not None:
+        o = o + new * cell.peepholes[2]
+    return gate(o) * read(new), new
+
+
+def gru_step(cell: Cell, x: Tensor, state: State) -> tuple[Tensor, ...]:
+    gate, candidate = cell.activations
+    (h,) = state
+    units = cell.recurrence.shape[1]
+    last = slice(2 * units, None)
+    r, z = map(gate, cell.split(cell.gates(x, h, slice(2 * units))))
+    if cell.reset_after:
+        n = x.linear(cell.weight[last], None if cell.bias is None else cell.bias[last])
+        bias = None if cell.recurrent_bias is None else cell.recurrent_bias[last]
+        carried = bias if h is None else h.linear(cell.recurrence[last], bias)
+        n = n if carried is None else n + r * carried
+    else:
+        n = cell.gates(x, None if h is None else r * h, last)
+    new = (1 - z) * candidate(n)
+    return (new if h is None else new + z * h,)
+
+
+Step: TypeAlias = Callable[[Cell, Tensor, State], tuple[Tensor, ...]]
+
+
+def unroll(
+    step: Step, cell: Cell, x: Tensor, state: State, *, reverse: bool = False
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """Run over x [..., time, inputs]: every h as [..., time, units], and the final state."""
+    order = -1 if reverse else 1
+    states = []
+    for t in range(x.shape[-2])[::order]:
+        state = step(cell, x[..., t, :], state)
+        states.append(state)
+    return x.builder.stack([new[0] for new in states[::order]], -2), states[-1]

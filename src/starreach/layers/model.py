@@ -1,0 +1,180 @@
+"""The base class of every layer and imported model, and their composition."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from starreach.base.arrays import Array, Floats
+from starreach.base.errors import InputError
+from starreach.graph.nodes import Graph
+from starreach.graph.tensor import Tensor
+from starreach.layers.agreement import check_agreement, probe
+from starreach.layers.tracer import Tracer
+from starreach.specs.box import Box
+
+if TYPE_CHECKING:
+    from starreach.sets.star import Star
+    from starreach.sets.union import StarUnion
+
+Shape: TypeAlias = tuple[int, ...]
+Declared: TypeAlias = tuple[int | str | None, ...]
+
+#: A model keeps its most recent graphs, up to this many and this many operand indices in all.
+KEPT_GRAPHS = 64
+KEPT_INDICES = 4_000_000
+
+
+class Model(ABC):
+    """A function of one array. A subclass writes `build`, and inherits the rest.
+
+    Attributes whose names start with an underscore are caches: they are neither pickled nor hashed.
+
+    >>> class Double(Model):
+    ...     def build(self, x):
+    ...         return 2 * x
+    >>> Double()([1.0, 3.0])
+    array([2., 6.])
+    """
+
+    #: The declared shape, with None or a name for a free axis; None if the rank is free too.
+    input_shape: Declared | None = None
+    dtype: type[np.floating] = np.float64
+    sample_rate: int | None = None
+    class_names: Sequence[str] | None = None
+    #: Whether `replay` runs an outside runtime, against which each new graph is then checked.
+    has_runtime = False
+
+    @abstractmethod
+    def build(self, x: Tensor) -> Tensor:
+        """Write the model's maths on a symbolic input."""
+
+    def graph(self, shape: Sequence[int], box: Box | None = None) -> Graph:
+        """The model unrolled at this input shape.
+
+        A model that masks steps needs `box`, and its graph is valid for that box only.
+        """
+        if box is not None and box.lower.shape != tuple(shape):
+            raise InputError(f"the box has shape {list(box.lower.shape)}, not {list(shape)}")
+        return self._trace(tuple(map(int, shape)), box, concrete=False)
+
+    def graph_at(self, x: Array) -> Graph:
+        """The graph that computes the model at the point x."""
+        return self._trace(x.shape, Box(x, x), concrete=True)
+
+    def _trace(self, shape: Shape, box: Box | None, *, concrete: bool) -> Graph:
+        if 0 in shape:
+            raise InputError(f"the input is empty: its shape is {list(shape)}")
+        graphs: OrderedDict[Any, tuple[Graph, int]] = vars(self).setdefault(
+            "_graphs", OrderedDict()
+        )
+        key: tuple[Any, ...] = (shape,)
+        if key not in graphs:
+            tracer = Tracer(shape, box, concrete=concrete)
+            graph = tracer.finish(self.build(tracer.input))
+            key = (shape, *tracer.decisions)
+            if key not in graphs:
+                if self.has_runtime:
+                    inside = box if tracer.decisions else None
+                    x = inside.snap(inside.centre, self.dtype) if inside else probe(shape)
+                    if x is not None:
+                        check_agreement(graph, x.astype(self.dtype), self.replay)
+                graphs[key] = graph, sum(node.x.size for node in graph.nodes)
+                while len(graphs) > KEPT_GRAPHS or (
+                    len(graphs) > 1 and sum(size for _, size in graphs.values()) > KEPT_INDICES
+                ):
+                    graphs.popitem(last=False)
+        graphs.move_to_end(key)
+        return graphs[key][0]
+
+    def __call__(self, x: ArrayLike) -> Floats:
+        """The output in float64, with any trailing softmax or sigmoid."""
+        point = real_array(x, "the input")
+        return self.graph_at(point).evaluate(point)
+
+    def replay(self, x: Array, logits: bool = True) -> Array:
+        """The deployed model's answer in its own precision, before a trailing softmax or sigmoid
+        unless `logits` is false."""
+        point = real_array(x, "the input")
+        return self.graph_at(point).evaluate(point, logits=logits)
+
+    def reach(self, star: Star, method: str = "star", **options: Any) -> Star | StarUnion:
+        """A set that contains the output for every input in `star`."""
+        from starreach.engines.reach import reach
+        from starreach.engines.settings import Settings
+
+        settings = Settings(method=method, **options)
+        return reach(self.graph(star.shape, Box(*star.bounds())), star, settings)
+
+    def digest(self) -> str:
+        """The SHA-256 of the model's content."""
+        total = hashlib.sha256()
+        for part in _content([type(self).__name__, self.__getstate__()]):
+            total.update(len(part).to_bytes(8, "little") + part)
+        return total.hexdigest()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+
+class Sequential(Model):
+    """Models applied one after another.
+
+    >>> from starreach.layers.dense import Dense
+    >>> Sequential(Dense([[1.0, 1.0]]), Dense([[2.0]], [1.0]))([1.0, 2.0])
+    array([7.])
+    """
+
+    def __init__(self, *models: Model) -> None:
+        if not models or not all(isinstance(model, Model) for model in models):
+            raise InputError("Sequential takes one or more layers or models, as separate arguments")
+        self.models = models
+        self.input_shape, self.dtype = models[0].input_shape, models[0].dtype
+        self.sample_rate, self.class_names = models[0].sample_rate, models[-1].class_names
+        self.has_runtime = any(model.has_runtime for model in models)
+
+    def build(self, x: Tensor) -> Tensor:
+        for position, model in enumerate(self.models, 1):
+            x.builder.source = f"layer {position} ({type(model).__name__})"
+            # Only the last model's softmax or sigmoid is a trailing one.
+            x = model.build(Tensor(x.builder, x.slots))
+        return x
+
+    def replay(self, x: Array, logits: bool = True) -> Array:
+        if not self.has_runtime:
+            return super().replay(x, logits)
+        for model in self.models[:-1]:
+            x = model.replay(x, False)
+        return self.models[-1].replay(x, logits)
+
+
+def real_array(values: ArrayLike, name: str, ndim: int | None = None) -> Floats:
+    """A finite float64 copy of what a user passed as `name`."""
+    try:
+        array = np.asarray(values).astype(np.float64, order="C", casting="same_kind")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be an array of real numbers") from error
+    if ndim is not None and array.ndim != ndim:
+        raise InputError(f"{name} must have {ndim} axes, but its shape is {list(array.shape)}")
+    if not np.isfinite(array).all():
+        raise InputError(f"{name} holds a NaN or an infinite value")
+    return array
+
+
+def _content(value: object) -> Iterator[bytes]:
+    if isinstance(value, Model):
+        yield value.digest().encode()
+    elif isinstance(value, np.ndarray):
+        yield from (f"{value.dtype}{value.shape}".encode(), value.tobytes())
+    elif isinstance(value, dict | list | tuple):
+        yield f"[{len(value)}]".encode()
+        for item in sorted(value.items()) if isinstance(value, dict) else value:
+            yield from _content(item)
+    else:
+        yield value if isinstance(value, bytes) else repr(value).encode()

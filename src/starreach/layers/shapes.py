@@ -1,0 +1,33 @@
+"""Fitting an array's shape to a model's declared one."""
+
+from collections.abc import Sequence
+from itertools import combinations
+
+from starreach.base.errors import InputError
+from starreach.layers.model import Declared, Shape
+
+
+def show(shape: Sequence[int | str | None]) -> str:
+    return f"[{', '.join('?' if n is None else str(n) for n in shape)}]"
+
+
+def fits(shape: Shape, declared: Declared) -> bool:
+    return len(shape) == len(declared) and all(
+        n == want or not isinstance(want, int) for n, want in zip(shape, declared, strict=True)
+    )
+
+
+def conform(shape: Shape, declared: Declared | None) -> Shape:
+    """`shape` with the unit axes that it lacks, or without leading ones that it has too many."""
+    if declared is None:
+        return shape
+    given = shape
+    while len(shape) > len(declared) and shape[0] == 1:
+        shape = shape[1:]
+    for units in combinations(range(len(declared)), max(len(declared) - len(shape), 0)):
+        sizes = list(shape)
+        for axis in units:
+            sizes.insert(axis, 1)
+        if fits(tuple(sizes), declared):
+            return tuple(sizes)
+    raise InputError(f"the model takes an input of shape {show(declared)}, not {show(given)}")
