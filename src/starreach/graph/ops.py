@@ -5,6 +5,7 @@ earlier ones. Operations are about one time step wide and come in time order.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -57,6 +58,10 @@ class Bands:
     row_size: Floats
     offset_size: Floats
     roundings: int
+
+    @cached_property
+    def magnitudes(self) -> Floats:
+        return np.abs(self.matrix)
 
 
 @dataclass(frozen=True, eq=False)

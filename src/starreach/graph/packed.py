@@ -25,11 +25,9 @@ def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
 
 
 #: `reads`, `terms` and `curves` are where the operation's rows start in those tables. An ENERGY
-#: has its Bands in `weights` from `bands` on, and one term: the gradient that each pass works out.
+#: has one term, whose weights are the gradient that each pass works out.
 OP = _record(
-    "kind first size reads read_count terms term_count last_use function curves "
-    "bands bins roundings",
-    "p q",
+    "kind first size reads read_count terms term_count dense last_use function curves", "p q"
 )
 #: `width` is 0 for a diagonal. `signed` is 0 if no weight is negative.
 TERM = _record("reads width weights signed")
@@ -44,6 +42,7 @@ class Packed(NamedTuple):
     reads: Ints  # operand slots; for a LOAD, positions in the input
     weights: Floats
     outputs: Ints
+    work: Ints  # multiplications, for one column, in the operations before each
     curve_count: int
     gradient_size: int
 
@@ -56,13 +55,13 @@ class _Weights:
         self._found: dict[int, tuple[int, bool]] = {}
         self._size = 1
 
-    def place(self, key: object, *arrays: Floats) -> tuple[int, bool]:
-        """Where the arrays start, and whether the first has a negative entry."""
-        if id(key) not in self._found:
-            self._found[id(key)] = self._size, bool(arrays[0].min() < 0)
-            self.parts += [array.ravel() for array in arrays]
-            self._size += sum(array.size for array in arrays)
-        return self._found[id(key)]
+    def place(self, weight: Floats) -> tuple[int, bool]:
+        """Where the array starts, and whether it has a negative entry."""
+        if id(weight) not in self._found:
+            self._found[id(weight)] = self._size, bool(weight.min() < 0)
+            self.parts.append(weight.ravel())
+            self._size += weight.size
+        return self._found[id(weight)]
 
 
 def _pack(program: Program) -> Packed:
@@ -74,27 +73,26 @@ def _pack(program: Program) -> Packed:
     for i, op in enumerate(program.ops):
         x = op.positions if isinstance(op, Load) else reads(op)
         kind, function, p, q = Kind.LOAD, 0, 0.0, 0.0
-        first_term, first_curve, bands = len(terms), curves, (0, 0, 0)
+        first_term, first_curve = len(terms), curves
         if isinstance(op, Affine):
             kind, term_at = Kind.AFFINE, at
             slots["bias"][first[i] : first[i + 1]] = op.bias
             slots["bias_size"][first[i] : first[i + 1]] = op.bias_size
             for weight, operand in op.terms:
                 width = len(operand) if weight.ndim == 2 else 0
-                terms.append((term_at, width, *weights.place(weight, weight)))
+                terms.append((term_at, width, *weights.place(weight)))
                 term_at += len(operand)
                 spread += [operand] * (width > 0 and op.size > 1)
         elif isinstance(op, Energy):
-            kind, b = Kind.ENERGY, op.bands
-            arrays = b.matrix, b.offset, b.row_size, b.offset_size, b.gain, b.majorant
-            bands = weights.place(b, *arrays)[0], len(b.matrix), b.roundings
+            kind = Kind.ENERGY
             terms.append((at, len(x), gradients, True))
             gradients += op.size * len(x)
         elif isinstance(op, Unary | Binary):
             kind, function, curves = Kind.CURVE, code(op.function), curves + op.size
             p, q = (op.p, op.q) if isinstance(op, Unary) else (p, q)
-        counts = at, len(x), first_term, len(terms) - first_term
-        rows.append((kind, first[i], op.size, *counts, i, function, first_curve, *bands, p, q))
+        dense = any(width for _, width, _, _ in terms[first_term:])
+        counts = at, len(x), first_term, len(terms) - first_term, dense
+        rows.append((kind, first[i], op.size, *counts, i, function, first_curve, p, q))
         operands.append(x)
         at += len(x)
     ops, flat = np.array(rows, OP), np.concatenate(operands)
@@ -106,7 +104,8 @@ def _pack(program: Program) -> Packed:
     uses = np.concatenate([flat[is_slot], outputs, *spread])
     slots["shared"] = np.bincount(uses, minlength=len(slots)) > 1
     table = np.concatenate(weights.parts)
-    return Packed(ops, np.array(terms, TERM), slots, flat, table, outputs, curves, gradients)
+    work = np.r_[0, np.cumsum(ops["size"] * np.where(ops["dense"], ops["read_count"], 4))]
+    return Packed(ops, np.array(terms, TERM), slots, flat, table, outputs, work, curves, gradients)
 
 
 _packed: WeakKeyDictionary[Program, Packed] = WeakKeyDictionary()

@@ -1,0 +1,41 @@
+"""Ranges from one pass, for the engines and importers that build on them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from starreach.base.arrays import Floats
+from starreach.base.clock import Deadline
+from starreach.engines.star.passes import finished_pass
+from starreach.graph.lowering import lower
+from starreach.graph.nodes import Graph
+from starreach.graph.ops import Program
+from starreach.specs.box import Box
+
+
+class Ranges(NamedTuple):
+    """For each slot: its range, and how far the model's value may be from its operation's formula.
+
+    All three are infinite if the pass overflowed.
+    """
+
+    lower: Floats
+    upper: Floats
+    slack: Floats
+
+
+def star_ranges(
+    program: Program, box: Box, arithmetic: str = "real", *, variables: bool = True
+) -> Ranges:
+    result = finished_pass(program, box, arithmetic, Deadline(), variables=variables)
+    if result is None:
+        infinite = np.full(program.first[-1], np.inf)
+        return Ranges(-infinite, infinite, infinite)
+    return Ranges(*(result.state.values[name].copy() for name in Ranges._fields))
+
+
+def interval_bounds(graph: Graph, box: Box, logits: bool = False) -> tuple[Floats, Floats]:
+    """Interval arithmetic's bounds on a graph's output, in its shape."""
+    program = lower(graph, logits=logits)
+    ranges = star_ranges(program, box, variables=False)
+    return ranges.lower[program.outputs], ranges.upper[program.outputs]

@@ -1,0 +1,1 @@
+"""The star pass: centres, generators and intervals, pushed through a program by fused kernels."""

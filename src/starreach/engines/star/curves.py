@@ -1,0 +1,132 @@
+"""The star through a non-linear function, one element at a time while its rows are in cache."""
+
+import math
+
+import numpy as np
+
+from starreach.base.arrays import Array
+from starreach.base.jit import kernel
+from starreach.base.rounding import TINY, UNIT
+from starreach.engines.star.rows import combine, diagonal_norms, inflation, settle, spread
+from starreach.engines.star.state import State
+from starreach.graph.packed import Packed
+from starreach.relaxations.functions import Fn, Fn2
+from starreach.relaxations.polygon import Region, region_at
+from starreach.relaxations.products import tangent_strip, workspace
+from starreach.relaxations.strips import TWO, narrow_strip
+
+#: Below this half-width, Taylor's bound on a gate is as good as the polygon's.
+NARROW = 1e-4
+#: A float32 activation is taken to be within this many units of roundoff: docs/guarantees.md.
+ACTIVATION = 16.0
+
+
+@kernel
+def _execution_error(f: int, p: float, y: float, out: float) -> float:
+    """In units of roundoff, for a second operand and a result of at most these magnitudes."""
+    if f == Fn.CLIP or f == TWO + Fn2.MAXIMUM or (f == Fn.LEAKY_RELU and p == 0):
+        return 0.0
+    if f == Fn.LEAKY_RELU or f == Fn.SQUARE or f == TWO + Fn2.PRODUCT:
+        return ACTIVATION * out
+    if f == TWO + Fn2.GATE:
+        return 3 * ACTIVATION * y
+    if f == TWO + Fn2.GATE_TANH:
+        return 6 * ACTIVATION
+    if f == Fn.SQRT or f == Fn.RECIPROCAL:
+        return ACTIVATION * out
+    return ACTIVATION * (1 + abs(p) + out)
+
+
+@kernel
+def _measure(
+    f: int, values: Array, i: int, j: int, xs: Array, ys: Array, unit: float, tiny: float
+) -> Region:
+    """The joint range of the values in slots i and j, whose whole rows are xs and ys."""
+    x, y, inf = values[i], values[j], math.inf
+    if f < TWO:
+        return x.lower, x.upper, 0.0, 0.0, 1.0, 1.0, -inf, inf, -inf, inf
+    kx, ky = 2 / (x.upper - x.lower), 2 / (y.upper - y.lower)
+    if f == TWO + Fn2.MAXIMUM:
+        kx = ky = min(kx, ky)
+    if not (1e-30 < min(kx, ky) and max(kx, ky) < 1e30):
+        return x.lower, x.upper, y.lower, y.upper, 1.0, 1.0, -inf, inf, -inf, inf
+    plus, minus = diagonal_norms(xs, ys, kx, ky)
+    p, q, grow = kx * x.centre, ky * y.centre, inflation(len(xs), unit)
+    rest = kx * (x.error + 8 * unit * x.radius) + ky * (y.error + 8 * unit * y.radius)
+    rest += 8 * UNIT * (abs(p) + abs(q)) + 4 * (len(xs) + 1) * tiny * (1 + kx + ky)
+    plus, minus = (plus + rest) * grow, (minus + rest) * grow
+    if not math.isfinite(plus + minus):
+        return x.lower, x.upper, y.lower, y.upper, kx, ky, -inf, inf, -inf, inf
+    s, d = p + q, p - q
+    return x.lower, x.upper, y.lower, y.upper, kx, ky, s - plus, s + plus, d - minus, d + minus
+
+
+@kernel
+def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
+    """Measure the operands' regions and, if `relax`, fill in the results. False on overflow."""
+    ops, slots, reads = program.ops, program.slots, program.reads
+    control, op, values, blocks = state.control[0], ops[i], state.values, state.blocks
+    arena, regions, unit = state.arena, state.regions, control.unit
+    f, start, width = op.function, blocks[i].start, blocks[i].width
+    gate = f == TWO + Fn2.GATE or f == TWO + Fn2.GATE_TANH
+    rows, work = np.empty((2, width), arena.dtype), workspace()
+    xs, ys = rows[0], rows[1 if f >= TWO else 0]
+    for r in range(op.size):
+        x_slot = reads[op.reads + r]
+        y_slot = reads[op.reads + op.size + r] if f >= TWO else x_slot
+        for side in range(2 if f >= TWO else 1):
+            slot = y_slot if side else x_slot
+            owner = slots[slot].owner
+            block = blocks[owner]
+            at = block.offset + (slot - ops[owner].first) * block.width
+            row = arena[at : at + block.width]
+            if not settle(values, slot, row, unit):
+                return False
+            if width:
+                spread(rows[side], block.start - start, row)
+                if values[slot].own != 0:
+                    rows[side, values[slot].own_column - start] += values[slot].own
+        x, y, v = values[x_slot], values[y_slot], values[op.first + r]
+        rx, ry = (
+            max(x.upper - x.centre, x.centre - x.lower),
+            max(y.upper - y.centre, y.centre - y.lower),
+        )
+        narrow = gate and max(rx, ry) < NARROW
+        if control.measured == i:
+            region = region_at(regions, op.curves + r)
+        elif narrow:
+            region = x.lower, x.upper, y.lower, y.upper, 1.0, 1.0, -1e300, 1e300, -1e300, 1e300
+        else:
+            region = _measure(f, values, x_slot, y_slot, xs, ys, unit, control.tiny)
+        if control.keep_regions:
+            for k in range(10):
+                regions[op.curves + r, k] = region[k]
+        if not relax:
+            continue
+        if narrow:
+            rx, ry = rx * (1 + 4 * UNIT), ry * (1 + 4 * UNIT)
+            v.centre, a, b, error = tangent_strip(f - TWO, x.centre, rx, y.centre, ry)
+            reach = (abs(a) * rx + abs(b) * ry + error) * (1 + 8 * UNIT) + 2 * UNIT * abs(v.centre)
+            v.lower, v.upper = v.centre - reach, v.centre + reach
+        else:
+            a, b, low, high, v.lower, v.upper = narrow_strip(f, region, op.p, op.q, work)
+            v.centre = a * x.centre + b * y.centre + (low / 2 + high / 2)
+            size = abs(a * x.centre) + abs(b * y.centre) + abs(low) + abs(high)
+            error = (high - low) / 2 + 8 * UNIT * size
+        v.mass, v.slack = max(-v.lower, v.upper), 0.0
+        if control.model_unit:
+            units = _execution_error(f, op.p, max(-y.lower, y.upper), v.mass)
+            v.slack = control.model_unit * units + (control.model_tiny if units else 0.0)
+            floor = (
+                0.0
+                if v.lower >= 0 and (f == Fn.SQUARE or f == Fn.SQRT or f == Fn.EXP)
+                else -math.inf
+            )
+            v.lower, v.upper = max(v.lower - 1.01 * v.slack, floor), v.upper + 1.01 * v.slack
+        error += abs(a) * (x.error + 4 * unit * x.radius) + abs(b) * (y.error + 4 * unit * y.radius)
+        error += control.tiny * (4 * width * (1 + abs(a) + abs(b)) + x.radius + y.radius)
+        v.error = (error + v.slack) * (1 + 16 * UNIT) + TINY
+        if width:
+            at = blocks[i].offset + r * width
+            combine(arena[at : at + width], a, xs, b, ys)
+    return True

@@ -1,0 +1,62 @@
+"""What a pass knows. Each value, for some α in [−1, 1]ᵐ shared by all, satisfies
+
+    |value − centre − row·α − own·α[own_column]| ≤ error    and    lower ≤ value ≤ upper.
+
+The rows of one operation form a dense block over a range of columns. `own` is the value's fresh
+variable, kept out of the blocks so that no matrix product spends time on a diagonal. `error`
+stays private, as an interval, until the value is shared and the error is worth a variable.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from starreach.base.arrays import Array, Floats, Ints
+
+#: `radius` bounds Σ|row| + |own|, or is PENDING. The model's value is within `slack` of its
+#: operation's formula. `mass` bounds the sum of the magnitudes of that formula's terms.
+VALUE = np.dtype(
+    [(name, "f8") for name in ("centre", "error", "own", "radius", "lower", "upper")]
+    + [("slack", "f8"), ("mass", "f8"), ("own_column", np.int64)]
+)
+PENDING = -1.0
+#: A block holds columns `start` to `start + width`, from `offset` in the arena.
+BLOCK = np.dtype([(name, np.int64) for name in ("offset", "start", "width")])
+#: Each input: its interval, and its centre, own generator and error as in VALUE.
+SOURCE = np.dtype([(name, "f8") for name in ("centre", "own", "error", "lower", "upper")])
+
+CONTROL = np.dtype(
+    [
+        ("op", np.int64),  # the next operation
+        ("columns", np.int64),
+        ("live", np.int64),  # entries of State.live in use
+        ("needed", np.int64),  # the arena size that the next operation needs
+        ("fold_at", np.int64),  # pause for folding at this many columns
+        ("measured", np.int64),  # the operation whose regions or bands are already filled in
+        ("squared", np.int64),  # entries of State.squared in use
+        ("variables", np.bool_),  # false for the interval method
+        ("keep_regions", np.bool_),
+        ("unit", "f8"),  # unit roundoff and underflow of the generators
+        ("tiny", "f8"),
+        ("model_unit", "f8"),  # the same for the model's execution; 0 over the reals
+        ("model_tiny", "f8"),
+    ],
+    align=True,
+)
+DONE, FAILED, FULL, FOLD, BANDS = range(5)
+FRESH = -1
+
+
+class State(NamedTuple):
+    control: Array  # one CONTROL
+    values: Array  # a VALUE for each slot
+    blocks: Array  # a BLOCK for each operation
+    live: Ints  # operations whose blocks are in the arena, by offset
+    arena: Array
+    weights: Array  # the program's weights in the generators' type
+    sources: Array  # a SOURCE for each input
+    source_rows: Array  # the inputs' dense generators, [input, column]
+    origins: Ints  # for each column: FRESH, an input's position, or inputs + a source column
+    regions: Floats  # for each element of a CURVE, as in relaxations.polygon
+    gradients: Floats  # each ENERGY's linear part
+    energies: Floats  # for each slot of an ENERGY, the rest of its EnergyStrip
