@@ -1,0 +1,1 @@
+"""Bounds on linear programs. A solver only suggests multipliers; the proof is rebuilt from them."""

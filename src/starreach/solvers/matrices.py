@@ -1,0 +1,80 @@
+"""Matrices that are dense, or sparse where they are large and mostly zero."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from starreach.base import clock
+from starreach.base.arrays import Floats, Ints
+
+#: A 2-D numpy array or a scipy.sparse.csr_array.
+Matrix: TypeAlias = Any
+
+#: Up to this many entries, dense is faster whatever the pattern.
+SMALL = 2**16
+
+
+def sparse() -> Any:
+    with clock.paused():
+        import scipy.sparse
+
+    return scipy.sparse
+
+
+def dense(matrix: Matrix) -> Floats:
+    return matrix if isinstance(matrix, np.ndarray) else np.asarray(matrix.toarray())
+
+
+def stored(matrix: Matrix) -> int:
+    """How many numbers the matrix holds."""
+    return int(matrix.size)
+
+
+def _suits_dense(shape: tuple[int, int], entries: int) -> bool:
+    return shape[0] * shape[1] <= max(SMALL, 8 * entries)
+
+
+def packed(matrix: Matrix) -> Matrix:
+    """The result of a sparse operation, in the form that suits it."""
+    if isinstance(matrix, np.ndarray) or _suits_dense(matrix.shape, matrix.size):
+        return dense(matrix)
+    return sparse().csr_array(matrix)
+
+
+def diagonal(values: Floats, rows: Ints, height: int) -> Matrix:
+    """The matrix whose column j holds values[j] in row rows[j], and nothing else."""
+    shape, columns = (height, len(rows)), np.arange(len(rows))
+    if not _suits_dense(shape, len(rows)):
+        return sparse().csr_array((values, (rows, columns)), shape)
+    matrix = np.zeros(shape)
+    matrix[rows, columns] = values
+    return matrix
+
+
+def scale_rows(matrix: Matrix, factors: Floats) -> Matrix:
+    if isinstance(matrix, np.ndarray):
+        return matrix * factors[:, None]
+    return sparse().csr_array(matrix.multiply(factors[:, None]))
+
+
+def row_sizes(matrix: Matrix) -> Floats:
+    """Σⱼ |matrix[i, j]|, rounded to nearest."""
+    return np.asarray(abs(matrix) @ np.ones(matrix.shape[1]))
+
+
+def assemble(shape: tuple[int, int], parts: Sequence[tuple[int, Ints, Matrix]]) -> Matrix:
+    """The sum of the parts (first row, columns, block), each put in its place among zeros."""
+    if _suits_dense(shape, sum(block.size for _, _, block in parts)):
+        matrix = np.zeros(shape)
+        for top, columns, block in parts:
+            run = len(columns) and (np.diff(columns) == 1).all()
+            where = slice(columns[0], columns[-1] + 1) if run else columns
+            matrix[top : top + block.shape[0], where] += dense(block)
+        return matrix
+    pieces = [(top, columns, sparse().coo_array(block)) for top, columns, block in parts]
+    values = np.concatenate([np.empty(0), *(block.data for _, _, block in pieces)])
+    none = np.empty(0, np.int64)
+    i = np.concatenate([none, *(top + block.row for top, _, block in pieces)])
+    j = np.concatenate([none, *(columns[block.col] for _, columns, block in pieces)])
+    return sparse().csr_array((values, (i, j)), shape)
