@@ -47,7 +47,11 @@ def map_labels(
     labels -> outputs (numbered from 1): 1 -> 0, 2 -> 1, 3 -> 2
     """
     if data.labels is None:
-        raise InputError("the data has no labels")
+        if data.targets is not None:
+            raise InputError(
+                "the data has a regression's targets; labels are whole numbers or names"
+            )
+        raise InputError("the data has no labels; give them with --labels (labels= in Python)")
     present, inverse = np.unique(data.labels, return_inverse=True)
     used = [str(i) if data.class_names is None else data.class_names[i] for i in present]
     warning = None

@@ -1,0 +1,117 @@
+"""MATLAB files: cell arrays of features × time, as NNV's users keep them."""
+
+import struct
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from starreach.base.arrays import Array
+from starreach.base.errors import InputError, UnsupportedError
+from starreach.datasets.arrays import find_parts, from_named
+from starreach.datasets.dataset import Dataset
+from starreach.datasets.options import Options, damaged
+
+# The types of data elements in a level 5 MAT-file.
+_MATRIX, _COMPRESSED = 14, 15
+_PLAIN = {1, 2, 3, 4, 5, 6, 7, 9, 12, 13, 16, 17, 18}
+_MAX_NESTING = 16
+
+
+def read_mat(path: Path, options: Options) -> Dataset:
+    from scipy.io import matlab
+
+    options.check_size(path.stat().st_size)
+    with damaged("a MATLAB file"):
+        version = matlab.matfile_version(path)[0]
+        if version == 2:
+            raise UnsupportedError("this is a version 7.3 file; save it again with '-v7'")
+        if version == 1:
+            _check_elements(memoryview(path.read_bytes()), options)
+        loaded: dict[str, Any] = dict(matlab.loadmat(path))
+    objects = [name for name, value in loaded.items() if isinstance(value, matlab.MatlabOpaque)]
+    named = {k: v for k, v in loaded.items() if k not in objects and not k.startswith("__")}
+    names = find_parts(named, options.split)
+    if objects and not {"y", "targets"} & set(names):
+        raise UnsupportedError(
+            "it holds a categorical, string or table, which only MATLAB can read; save the labels "
+            "as double(Y) or cellstr(Y)"
+        )
+    parts = {part: _plain(named[name]) for part, name in names.items() if part != "x"}
+    y = parts.get("y", parts.get("targets"))
+    parts["x"] = _sequences(named[names["x"]], y)
+    if isinstance(y, np.ndarray) and y.ndim == 2 and len(y) != len(parts["x"]):
+        parts["y" if "y" in parts else "targets"] = y = y.T
+    counted_from_1 = (
+        isinstance(y, np.ndarray)
+        and y.dtype.kind in "iuf"
+        and y.size == len(parts["x"])
+        and np.isin(y, np.arange(1, 10_000)).all()
+    )
+    if counted_from_1 and "y" in parts and not options.regression:
+        labels = parts["y"].astype(np.int64)
+        parts.setdefault("class_names", np.arange(1, labels.max() + 1))
+        parts["y"] = labels - 1
+    return from_named(parts, Options(None, options.regression, None, options.max_bytes))
+
+
+def _sequences(x: Any, y: Any) -> Any:
+    """[sample, time, feature] from cells, or from a numeric array with one label a sample."""
+    if not isinstance(x, np.ndarray) or x.dtype.names:
+        raise InputError("the sequences must be a cell array of features × time matrices")
+    if x.dtype == object:
+        cells = [np.asarray(cell) for cell in x.ravel(order="F")]
+        # trainnet takes time × features, which shows where only the numbers of rows differ.
+        rows_differ = len({cell.shape[:1] for cell in cells}) > 1
+        if rows_differ and len({cell.shape[1:] for cell in cells}) == 1:
+            return cells
+        return [cell.T for cell in cells]
+    counts = np.shape(y) if isinstance(y, np.ndarray) else ()
+    first, last = x.shape[0] in counts, x.shape[-1] in counts
+    if first == last:
+        raise InputError(
+            f"the labels do not tell which axis of the {list(x.shape)} array holds the samples; "
+            "save a cell array of features × time matrices"
+        )
+    return x if first else x.T
+
+
+def _plain(value: Array) -> Any:
+    """Cells of text or of single numbers as one array; cells of sequences as a list."""
+    if value.dtype != object:
+        return value.ravel() if value.ndim == 2 and 1 in value.shape else value
+    cells = [np.asarray(cell) for cell in value.ravel(order="F")]
+    if all(cell.size == 1 for cell in cells):
+        return np.array([cell.item() for cell in cells])
+    return [cell.T for cell in cells]
+
+
+def _check_elements(content: memoryview, options: Options) -> None:
+    """Walk the file's tags first: scipy trusts them, with no limit on what it inflates."""
+    order = "<" if bytes(content[126:128]) == b"IM" else ">"
+    inflated = 0
+
+    def walk(block: memoryview, depth: int) -> None:
+        nonlocal inflated
+        at = 0
+        while at < len(block):
+            kind, size = struct.unpack_from(order + "II", block, at)
+            if kind >> 16:  # a small element, which keeps its data inside the tag
+                kind, size = kind & 0xFFFF, 0
+            body = block[at + 8 : at + 8 + size]
+            at += 8 + size + (0 if kind == _COMPRESSED else -size % 8)
+            if len(body) < size:
+                raise ValueError("it ends early")
+            if kind == _COMPRESSED and depth == 0:
+                tag = zlib.decompressobj().decompress(body, 8)
+                size = 8 + struct.unpack(order + "II", tag)[1]
+                inflated += size
+                options.check_size(inflated)
+                walk(memoryview(zlib.decompressobj().decompress(body, size)), 1)
+            elif kind == _MATRIX and depth < _MAX_NESTING:
+                walk(body, depth + 1)
+            elif kind not in _PLAIN:
+                raise ValueError(f"an element of type {kind} at depth {depth}")
+
+    walk(content[128:], 0)
