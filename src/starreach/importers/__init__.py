@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from starreach.base.errors import InputError
@@ -29,6 +30,10 @@ def load_model(source: Any, example: Any = None) -> Model:
         model = OnnxModel(read_onnx(source))
     elif isinstance(source, onnx.ModelProto):
         model = OnnxModel(source)
+    elif "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
+        from starreach.importers.pytorch import from_module
+
+        model, example = from_module(source, example)
     else:
         raise InputError(
             f"cannot load a model from a {type(source).__name__}; pass the path of an ONNX file "

@@ -8,8 +8,9 @@ from starreach.base.arrays import Array, Floats
 from starreach.base.errors import UnsupportedError
 from starreach.graph.nodes import Graph
 
-#: Two results agree within this many machine epsilons of the largest output: 1.2e-4 in float32.
-EPSILONS = {2: 16, 4: 1024, 8: 2**29}
+#: Two results agree within this many machine epsilons of the largest output: 1.2e-4, or 1.6e-2 in
+#: float16.
+EPSILONS = {2: 16, 4: 1024, 8: 2**39}
 #: Or within this many times what one rounding error in every node does to the output.
 CONDITIONING = 64
 

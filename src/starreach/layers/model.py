@@ -84,7 +84,7 @@ class Model(ABC):
                     inside = box if tracer.decisions else None
                     x = inside.snap(inside.centre, self.dtype) if inside else probe(shape)
                     if x is not None:
-                        check_agreement(graph, x.astype(self.dtype), self.replay)
+                        check_agreement(graph, x.astype(self.dtype), self.run_outside)
                 graphs[key] = graph, sum(node.x.size for node in graph.nodes)
                 while len(graphs) > KEPT_GRAPHS or (
                     len(graphs) > 1 and sum(size for _, size in graphs.values()) > KEPT_INDICES
@@ -104,6 +104,10 @@ class Model(ABC):
         point = real_array(x, "the input")
         return self.graph_at(point).evaluate(point, logits=logits)
 
+    def run_outside(self, x: Array, logits: bool) -> Array:
+        """The outside runtime's answer, for a model that has one."""
+        return self.replay(x, logits)
+
     def reach(self, star: Star, method: str = "star", **options: Any) -> Star | StarUnion:
         """A set that contains the output for every input in `star`."""
         from starreach.engines.reach import reach
@@ -111,6 +115,12 @@ class Model(ABC):
 
         settings = Settings(method=method, **options)
         return reach(self.graph(star.shape, Box(*star.bounds())), star, settings)
+
+    def layouts(self) -> list[str]:
+        """The layouts of the input that the graph allows, such as "btf", the likeliest first."""
+        from starreach.layers.layout import model_layouts
+
+        return [layout.axes for layout in model_layouts(self)]
 
     def digest(self) -> str:
         """The SHA-256 of the model's content."""

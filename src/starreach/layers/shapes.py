@@ -6,6 +6,9 @@ from itertools import combinations
 from starreach.base.errors import InputError
 from starreach.layers.model import Declared, Shape
 
+#: Lengths to try for a free axis when there is no data.
+TRIAL_LENGTHS = (8, 64, 1024)
+
 
 def show(shape: Sequence[int | str | None]) -> str:
     return f"[{', '.join('?' if n is None else str(n) for n in shape)}]"

@@ -2,16 +2,22 @@
 
 import os
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import onnx
+import onnx.inliner
+import onnx.version_converter
 from google.protobuf.message import DecodeError
 from onnx.external_data_helper import load_external_data_for_model
 
 from starreach.base.errors import InputError, UnsupportedError
+from starreach.graph.tensor import MAX_NODES
 
 #: The file and its external data together.
 MAX_BYTES = 2**30
+OLDEST_OPSET = 7
 #: Formats that people mistake for ONNX. Several are pickles, which are never opened.
 EXPORT_FIRST = {
     **dict.fromkeys([".pt", ".pth", ".pt2", ".ckpt", ".safetensors"], "torch.onnx.export"),
@@ -57,6 +63,46 @@ def read_onnx(source: str | os.PathLike[str]) -> onnx.ModelProto:
         raise InputError(f"{path} is not an ONNX model{fix}")
     _load_external_data(model, path)
     return model
+
+
+def opset(model: onnx.ModelProto) -> int:
+    return max((e.version for e in model.opset_import if e.domain in ("", "ai.onnx")), default=1)
+
+
+def normalised(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with its own functions written out, in an opset that onnxruntime runs."""
+    try:
+        if model.functions:
+            _check_inlined_size(model)
+            model = onnx.inliner.inline_local_functions(model)
+        if opset(model) < OLDEST_OPSET:
+            model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
+    except (
+        RuntimeError,
+        onnx.checker.ValidationError,
+        onnx.version_converter.ConvertError,
+    ) as error:
+        raise UnsupportedError(
+            f"the model is damaged or too old; export it again: {first_line(error)}"
+        ) from error
+    return model
+
+
+def _check_inlined_size(model: onnx.ModelProto) -> None:
+    """Functions that call functions can double the graph at each level."""
+    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+
+    def nodes(graph: Any) -> int:
+        return sum(size((n.domain, n.op_type, n.overload)) for g in graphs(graph) for n in g.node)
+
+    @cache
+    def size(key: tuple[str, str, str]) -> int:
+        return nodes(functions[key]) if key in functions else 1
+
+    if nodes(model.graph) > MAX_NODES:
+        raise UnsupportedError(
+            f"the model's functions expand past the limit of {MAX_NODES:,} nodes"
+        )
 
 
 def _check_bytes(path: Path, size: int) -> None:

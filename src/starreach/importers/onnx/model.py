@@ -4,47 +4,59 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import onnx
-import onnx.inliner
 
 from starreach.base import clock
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
+from starreach.graph.nodes import Graph
 from starreach.graph.tensor import Tensor
 from starreach.importers.onnx import signature
+from starreach.importers.onnx.file import normalised
 from starreach.importers.onnx.logic import decided
-from starreach.importers.onnx.parsed import Body, parse
+from starreach.importers.onnx.parsed import Body, parse_model
 from starreach.importers.onnx.registry import Prepared
 from starreach.importers.onnx.runtime import Runtime
 from starreach.importers.onnx.walker import Walker
 from starreach.layers.agreement import probe
+from starreach.layers.axes import batch_axis
 from starreach.layers.model import Model, Shape, real_array
-from starreach.layers.shapes import conform
+from starreach.layers.shapes import TRIAL_LENGTHS, conform, fits
 
-#: Lengths to try for a free axis when checking a model at load.
-TRIAL_LENGTHS = (8, 64, 1024)
+Result = TypeVar("Result")
+
+
+class Batch(NamedTuple):
+    """A batch whose size, above 1, is fixed in the file."""
+
+    size: int
+    input_axis: int
+    output_axis: int
 
 
 class OnnxModel(Model):
-    """The first output of an ONNX graph, as a function of its data input."""
+    """The first output of an ONNX graph, as a function of its data input.
+
+    `input_shape` is the file's `declared` shape, but with 1 for a fixed batch.
+    """
 
     has_runtime = True
 
     def __init__(self, proto: onnx.ModelProto) -> None:
-        if proto.functions:
-            proto = onnx.inliner.inline_local_functions(proto)
-        self._body = body = _parse(proto)
+        proto = normalised(proto)
+        self._body = body = parse_model(proto)
         self.content: bytes = proto.SerializeToString()
         data, states = signature.split_inputs(proto.graph, body)
         if lines := signature.unsupported(body, {data.name}):
             raise UnsupportedError(lines[0])
         self.input_name: str = data.name
-        self.input_shape = signature.declared_shape(data)
+        self.input_shape = self.declared = signature.declared_shape(data)
+        self.batch: Batch | None = None
         self.dtype = _dtype(data).type
         self.states = {v.name: (signature.declared_shape(v) or (), _dtype(v)) for v in states}
         head = signature.trailing_head(body)
@@ -71,7 +83,7 @@ class OnnxModel(Model):
     @cached_property
     def _body(self) -> Body:
         with clock.paused():
-            return _parse(onnx.load_model_from_string(self.content))
+            return parse_model(onnx.load_model_from_string(self.content))
 
     @cached_property
     def _prepared(self) -> Prepared:
@@ -82,51 +94,85 @@ class OnnxModel(Model):
         return {}
 
     def _feeds(self, x: Any) -> dict[str, Any]:
-        sizes = dict(zip(self.input_shape or (), x.shape, strict=False))
+        sizes = dict(zip(self.declared or (), x.shape, strict=False))
         feeds = {self.input_name: x}
         for name, (declared, dtype) in self.states.items():
             shape = [n if isinstance(n, int) else sizes.get(n or "", 1) for n in declared]
             feeds[name] = np.zeros(shape, dtype)
         return feeds
 
-    def build(self, x: Tensor) -> Tensor:
-        x = x.reshape(*conform(x.shape, self.input_shape))
-        walker = Walker(x.builder, self.dtype, self._prepared)
-        y = x.builder.tensor(decided(walker.run(self._body, self._feeds(x), {})[0]))
-        return y if self.head else Tensor(y.builder, y.slots)
+    def _run(self, x: Array, evaluate: Callable[[Array], Result]) -> Result:
+        """Evaluate on x in the declared shape. One sample is repeated to fill a fixed batch."""
+        if self.batch is None or (self.declared and fits(x.shape, self.declared)):
+            return evaluate(x.reshape(conform(x.shape, self.declared)))
+        one = x.reshape(conform(x.shape, self.input_shape))
+        y: Any = evaluate(one.repeat(self.batch.size, self.batch.input_axis))
+        first: Result = y[(*[slice(None)] * self.batch.output_axis, slice(1))]
+        return first
 
-    def replay(self, x: Array, logits: bool = True) -> Array:
+    def build(self, x: Tensor) -> Tensor:
+        def evaluate(slots: Array) -> Tensor:
+            walker = Walker(x.builder, self.dtype, self._prepared)
+            (y,) = walker.run(self._body, self._feeds(Tensor(x.builder, slots)), {})
+            if isinstance(y, list):
+                raise UnsupportedError("the first output is a sequence, not a tensor; stack it")
+            result = x.builder.tensor(decided(y))
+            return result if self.head else Tensor(x.builder, result.slots)
+
+        return self._run(x.slots, evaluate)
+
+    def _runtime(self, logits: bool) -> Runtime:
         skip = self.head if logits else None
         if skip not in self._runtimes:
             self._runtimes[skip] = Runtime(self.content, skip)
-        x = np.asarray(x, self.dtype, order="C")
-        return self._runtimes[skip](self._feeds(x.reshape(conform(x.shape, self.input_shape))))
+        return self._runtimes[skip]
+
+    def run_outside(self, x: Array, logits: bool) -> Array:
+        runtime = self._runtime(logits)
+        return self._run(np.asarray(x, self.dtype, order="C"), lambda v: runtime(self._feeds(v)))
+
+    def replay(self, x: Array, logits: bool = True) -> Array:
+        if self._runtime(logits).narrowed:  # Only our own evaluation is in the model's precision.
+            return super().replay(x, logits)
+        return self.run_outside(x, logits)
 
     def digest(self) -> str:
         return hashlib.sha256(self.content).hexdigest()
 
-    def check(self, example: Any = None) -> None:
-        """Trace the model, and so compare it with onnxruntime, at a shape that it accepts."""
-        if example is not None:
-            self.graph_at(real_array(example, "the example"))
-            return
-        shapes = list(self._trial_shapes())
-        for shape in shapes:
+    def check(self, example: Any = None) -> Shape | None:
+        """Trace the model, and so compare it with onnxruntime. Gives the shape used, if one fits."""
+        trials = list(self._trial_shapes())
+        for x in map(probe, trials) if example is None else [real_array(example, "the example")]:
             try:
-                self.graph_at(probe(shape))
-                return
-            except UnsupportedError:
-                raise
-            except InputError:
+                graph = self.graph_at(x)
+            except InputError as error:
                 # A free axis may need a length that only the data knows.
-                if len(shapes) == 1:
+                if isinstance(error, UnsupportedError) or example is not None or len(trials) == 1:
                     raise
+            else:
+                self._find_fixed_batch(graph)
+                return x.shape
+        self._runtime(False)
+        return None
+
+    def _find_fixed_batch(self, graph: Graph) -> None:
+        declared = self.declared or ()
+        if len(declared) != len(graph.input_shape):
+            return
+        # A batch comes first, or second after time.
+        for axis, size in enumerate(graph.input_shape[: min(len(declared) - 1, 2)]):
+            output_axis = batch_axis(graph, axis) if size > 1 else None
+            if output_axis is not None and isinstance(declared[axis], int):
+                self.batch = Batch(size, axis, output_axis)
+                self.input_shape = (*declared[:axis], 1, *declared[axis + 1 :])
+            if output_axis is not None or size == 1:
+                return
 
     def _trial_shapes(self) -> Iterator[Shape]:
-        if self.input_shape is None:
+        if self.declared is None:
             return
-        base = tuple(n if isinstance(n, int) else 1 for n in self.input_shape)
-        free = [k for k, n in enumerate(self.input_shape) if not isinstance(n, int)]
+        base = tuple(n if isinstance(n, int) else 1 for n in self.declared)
+        free = [k for k, n in enumerate(self.declared) if not isinstance(n, int)]
         if not free:
             yield base
         for length in TRIAL_LENGTHS:
@@ -136,11 +182,3 @@ class OnnxModel(Model):
 
 def _dtype(value: onnx.ValueInfoProto) -> np.dtype[Any]:
     return onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-
-
-def _parse(proto: onnx.ModelProto) -> Body:
-    versions = [entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
-    body = parse(proto.graph, max(versions, default=1), outputs=1)
-    if body.captured or not body.outputs:
-        raise InputError(f"the model is damaged: it never defines {sorted(body.captured)[:3]}")
-    return body

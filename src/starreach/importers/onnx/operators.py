@@ -8,6 +8,7 @@ from starreach.importers.onnx import (  # noqa: F401 (importing them fills the t
     movement,
     recurrent,
     reductions,
+    spectral,
     windows,
 )
 from starreach.importers.onnx.registry import OPERATORS

@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
+from starreach.importers.onnx import file
 from starreach.layers.windows import check_size
 
 
@@ -60,6 +61,14 @@ class Body:
     constants: dict[str, Array]
     nodes: list[Node]
     captured: set[str]
+
+
+def parse_model(model: onnx.ModelProto) -> Body:
+    body = parse(model.graph, file.opset(model), outputs=1)
+    if body.captured or not body.outputs:
+        missing = min(body.captured, default="its output")
+        raise InputError(f"the model is damaged: no earlier node computes {missing!r}")
+    return body
 
 
 def parse(graph: onnx.GraphProto, opset: int, outputs: int | None = None) -> Body:

@@ -14,6 +14,7 @@ from starreach.graph.tensor import Tensor
 from starreach.importers.onnx.elementwise import scaled, shifted
 from starreach.importers.onnx.registry import axes_of, operator
 from starreach.layers.activations import leaky_relu
+from starreach.layers.norms import standardised, unit_power
 from starreach.layers.windows import check_size
 from starreach.relaxations.functions import Fn
 
@@ -72,23 +73,12 @@ def _per_channel(values: Array, x: Tensor) -> Array:
     return np.asarray(values, np.float64).reshape(-1, *[1] * (x.ndim - 2))
 
 
-def _unit_power(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
-    """x / √(mean x² + epsilon)."""
-    return x / (x.apply(Fn.SQUARE).mean(axes, True) + epsilon).apply(Fn.SQRT)
-
-
-def _standardised(call: Call, x: Tensor, axes: Sequence[int]) -> Tensor:
-    return _unit_power(x - x.mean(axes, True), axes, call.get("epsilon", EPSILON))
-
-
 @operator("BatchNormalization")
 def _batch_norm(call: Call, x: Tensor, *parameters: Array) -> Tensor:
     if call.get("training_mode") or any(call.node.outputs[1:]):
         raise UnsupportedError("is in training mode; call model.eval() before exporting")
     scale, bias, mean, variance = (_per_channel(values, x) for values in parameters)
-    with np.errstate(all="ignore"):
-        gain = scale / np.sqrt(variance + call.get("epsilon", EPSILON))
-    return x.builder.combine([(gain, x - mean)], bias)
+    return standardised(x, scale, bias, mean, variance, call.get("epsilon", EPSILON))
 
 
 @operator("LayerNormalization", "RMSNormalization", variable=(0, 1, 2))
@@ -96,17 +86,17 @@ def _layer_norm(call: Call, x: Any, scale: Any, bias: Any = None) -> Tensor:
     x = call.builder.tensor(x)
     axes = range(call.get("axis", -1) % x.ndim, x.ndim)
     centred = x if call.node.op == "RMSNormalization" else x - x.mean(axes, True)
-    return shifted(scaled(_unit_power(centred, axes, call.get("epsilon", EPSILON)), scale), bias)
+    return shifted(scaled(unit_power(centred, axes, call.get("epsilon", EPSILON)), scale), bias)
 
 
 @operator("InstanceNormalization", "GroupNormalization")
 def _group_norm(call: Call, x: Tensor, scale: Array, bias: Array) -> Tensor:
     batch, channels = x.shape[:2]
     groups = x.reshape(batch, call.get("num_groups", channels), -1)
-    normal = _standardised(call, groups, [2]).reshape(*x.shape)
+    normal = unit_power(groups - groups.mean(2, True), [2], call.get("epsilon", EPSILON))
     # Opset 18 has one scale for each group, and later ones have one for each channel.
     scale, bias = (_per_channel(v.repeat(channels // len(v)), x) for v in (scale, bias))
-    return shifted(scaled(normal, scale), bias)
+    return shifted(scaled(normal.reshape(*x.shape), scale), bias)
 
 
 @operator("LpNormalization")

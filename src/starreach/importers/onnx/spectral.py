@@ -1,0 +1,65 @@
+"""Fourier transforms, as matrices. Complex values have a last axis of (real, imaginary)."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.errors import UnsupportedError
+from starreach.graph.tensor import Tensor
+from starreach.importers.onnx.registry import operator
+from starreach.layers.windows import Window, check_size, patches
+
+if TYPE_CHECKING:
+    from starreach.importers.onnx.walker import Call
+
+
+def _sine(quarters: Ints, n: int) -> Floats:
+    """sin(π/2 · quarters/n). Reducing the angle in integers keeps the error relative near zeros."""
+    turn = (quarters + n) % (4 * n) - n
+    return np.asarray(np.sin(np.pi / 2 * (np.where(turn > n, 2 * n - turn, turn) / n)))
+
+
+@lru_cache(4)
+def _fourier(n: int, used: int, parts: int, bins: int, inverse: bool) -> Floats:
+    """[bins · 2, used · parts]: a DFT of length n, on its first `used` real or complex values."""
+    check_size([bins, 2, used, parts])
+    quarters = 4 * np.outer(np.arange(bins), np.arange(used))
+    cos, sin = _sine(quarters + n, n), _sine(quarters if inverse else -quarters, n)
+    matrix = np.array([[cos, -sin], [sin, cos]])[:, :parts].transpose(2, 0, 3, 1)
+    return matrix.reshape(2 * bins, -1) / (n if inverse else 1)
+
+
+def _windowed(window: Array, parts: int, bins: int) -> Floats:
+    return _fourier(len(window), len(window), parts, bins, False) * window.repeat(parts)
+
+
+@operator("STFT")
+def _stft(
+    call: Call, x: Tensor, step: Array, window: Array | None = None, length: Array | None = None
+) -> Tensor:
+    signal = x[..., None] if x.ndim == 2 else x
+    n, parts = length.item() if window is None else len(window), signal.shape[-1]  # type: ignore[union-attr]
+    bins = n // 2 + 1 if call.get("onesided", 1) else n
+    if window is None:
+        matrix = _fourier(n, n, parts, bins, False)
+    else:
+        matrix = call.walker.prepared(window, _windowed, parts, bins)
+    frames = Tensor(x.builder, patches(signal.slots, [Window(n, step.item())]))
+    return frames.reshape(*frames.shape[:2], -1).linear(matrix).reshape(*frames.shape[:2], bins, 2)
+
+
+@operator("DFT")
+def _dft(call: Call, x: Tensor, length: Array | None = None, axis: Array | None = None) -> Tensor:
+    if call.get("inverse") and call.get("onesided"):
+        raise UnsupportedError("the one-sided inverse transform is not supported")
+    along = call.get("axis", 1 if call.node.opset < 20 else -2) if axis is None else axis.item()
+    n = x.shape[along] if length is None else length.item()
+    signal = x.move(lambda slots: np.moveaxis(slots, along, -2))[..., :n, :]
+    *lead, used, parts = signal.shape
+    bins = n // 2 + 1 if call.get("onesided") else n
+    y = signal.reshape(*lead, -1).linear(_fourier(n, used, parts, bins, bool(call.get("inverse"))))
+    return y.reshape(*lead, bins, 2).move(lambda slots: np.moveaxis(slots, -2, along))

@@ -1,0 +1,71 @@
+"""What a graph's wiring says about the axes of its input."""
+
+import numpy as np
+
+from starreach.base.arrays import Bools, Ints
+from starreach.graph.nodes import Graph, Linear
+
+
+def depths(graph: Graph, slots: Ints) -> Ints:
+    """For each input, the most matrices on a path from it to these slots; −1 if there is none."""
+    starts = np.cumsum([graph.input_size, *(node.size for node in graph.nodes)])
+    depth = np.full(starts[-1], -1)
+    depth[slots] = 0
+    for node, start in zip(graph.nodes[::-1], starts[-2::-1], strict=True):
+        own = depth[start : start + node.size]
+        if isinstance(node, Linear):
+            # A single row of weights is a sum, which every path takes once or not at all.
+            own = own.reshape(len(node.x), -1).max(axis=1, keepdims=True)
+            own = own + ((own >= 0) & (len(node.weight) > 1))
+        np.maximum.at(depth, node.x.ravel(), np.broadcast_to(own, node.x.shape).ravel())
+    return depth[: graph.input_size].reshape(graph.input_shape)
+
+
+def _others(ndim: int, axis: int) -> tuple[int, ...]:
+    return tuple(k for k in range(ndim) if k != axis)
+
+
+def read_along(graph: Graph, slots: Ints, axis: int) -> Bools:
+    """For each index of this input axis, whether these slots depend on it."""
+    return np.asarray((depths(graph, slots) >= 0).any(_others(len(graph.input_shape), axis)))
+
+
+def couples(graph: Graph, axis: int) -> bool:
+    """Whether a value of the output joins two indices of this axis, as it never does in a batch."""
+    ends = graph.output.ravel()[[0, graph.output.size // 2, -1]]
+    return any(read_along(graph, end, axis).sum() > 1 for end in ends)
+
+
+def batch_axis(graph: Graph, axis: int) -> int | None:
+    """The axis of the output that goes row by row with this axis of the input, if there is one."""
+    size = graph.input_shape[axis]
+    for k in np.flatnonzero(np.equal(graph.output.shape, size)).tolist():
+        rows = [np.flatnonzero(read_along(graph, graph.output.take(i, k), axis)) for i in (0, -1)]
+        if [row.tolist() for row in rows] == [[0], [size - 1]]:
+            return int(k)
+    return None
+
+
+def time_axis(graph: Graph, pair: tuple[int, int]) -> int | None:
+    """Which of two input axes the model runs along, where the graph tells.
+
+    A recurrence makes paths longer from one end of time. Failing that, the first matrix of a
+    convolution or a cell reads all the features of only some of the steps.
+    """
+    depth = depths(graph, graph.output)
+    profiles = [depth.max(_others(depth.ndim, axis)) for axis in pair]
+    varies = [len(set(profile[profile >= 0])) > 2 for profile in profiles]
+    if varies[0] != varies[1]:
+        return pair[varies.index(True)]
+    whole = [is_dense(graph, axis) for axis in pair]
+    return pair[whole.index(False)] if whole[0] != whole[1] else None
+
+
+def is_dense(graph: Graph, axis: int) -> bool:
+    """Whether the first matrix reads all of this axis at once, as it does the features."""
+    for node in graph.nodes:
+        if isinstance(node, Linear) and len(node.weight) > 1:
+            read = read_along(graph, node.x[0], axis)
+            if read.any():
+                return bool(read.all())
+    return False

@@ -1,0 +1,255 @@
+"""How a sample's axes, [time, feature] or [samples], go into a model's input, and inferring that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import permutations, product
+
+import numpy as np
+
+from starreach.base.arrays import Array
+from starreach.base.errors import InputError, UnsupportedError
+from starreach.graph.nodes import Graph
+from starreach.graph.tensor import Tensor
+from starreach.layers.agreement import probe
+from starreach.layers.axes import couples, is_dense, time_axis
+from starreach.layers.model import Declared, Model, Shape
+from starreach.layers.shapes import TRIAL_LENGTHS, show
+
+AXIS_NAMES = {
+    "f": "features",
+    "t": "time steps",
+    "b": "values along its batch axis",
+    "1": "values along another axis",
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The axes of a model's input: `b`atch, `t`ime, `f`eature, and `1` for a unit axis.
+
+    `rank` is the number of a sample's own axes, which `from_model` gives back.
+
+    >>> Layout("b1ft").to_model(np.zeros((20, 3))).shape
+    (1, 1, 3, 20)
+    """
+
+    axes: str
+    rank: int = 2
+
+    def __post_init__(self) -> None:
+        axes = self.axes
+        if set(axes) - set("btf1") or max(map(axes.count, "btf")) > 1 or not set(axes) & set("tf"):
+            raise InputError(
+                f"the layout {axes!r} must name each axis of the input: b (batch), t (time) and "
+                "f (feature) at most once each, and 1 for a unit axis, as in btf, tbf or b1ft"
+            )
+
+    def __str__(self) -> str:
+        return self.axes
+
+    @property
+    def transposed(self) -> bool:
+        return 0 <= self.axes.find("f") < self.axes.find("t")
+
+    def shape(self, sample: Shape) -> Shape:
+        """The shape of the model's input for a sample of this shape."""
+        if len(sample) == 1:
+            sample = (*sample, 1) if "t" in self.axes else (1, *sample)
+        sizes = dict(zip("tf", sample, strict=True))
+        for letter, name in (("t", "steps"), ("f", "features")):
+            if letter not in self.axes and sizes[letter] != 1:
+                raise InputError(
+                    f"the layout {self} has no {letter} axis, but the data has {sizes[letter]} {name}"
+                )
+        return tuple(sizes.get(letter, 1) for letter in self.axes)
+
+    def to_model(self, sequence: Array) -> Array:
+        ordered = sequence.T if self.transposed else sequence
+        return np.ascontiguousarray(ordered).reshape(self.shape(sequence.shape))
+
+    def from_model(self, x: Array) -> Array:
+        sizes = dict(zip(self.axes, x.shape, strict=True))
+        steps, features = sizes.get("t", 1), sizes.get("f", 1)
+        sample = x.reshape(features, steps).T if self.transposed else x.reshape(steps, features)
+        return np.ascontiguousarray(sample.ravel() if self.rank == 1 else sample)
+
+
+def resolve_layout(model: Model, shapes: Iterable[Shape], layout: str | None = None) -> Layout:
+    """The layout in which the model takes samples of these shapes: `layout`, or else inferred.
+
+    A candidate must fit the declared shape, trace, and run along its own time axis. Of those, the
+    one with the fewest outputs wins, since time put on the batch axis gives a row for each step.
+    """
+    samples = sorted(set(map(tuple, shapes)))
+    if not samples or {len(sample) for sample in samples} not in ({1}, {2}):
+        raise InputError("every sample must be [time, feature], or every sample [samples]")
+    declared, rank, sample = model.input_shape, len(samples[0]), samples[len(samples) // 2]
+    if layout is not None:
+        chosen = Layout(layout.strip().lower(), rank)
+        if problem := _misfit(chosen, samples, declared):
+            raise InputError(problem)
+        return chosen
+    single = all(each[1:] in ((), (1,)) for each in samples)
+    if declared is None:
+        # Layers take [..., time, feature], and a front end takes [..., samples].
+        names = ["bt", "btf"] if rank == 1 else ["btf", "bt"][: 1 + single]
+        return next(iter(_traced(model, [Layout(name, rank) for name in names], sample)))
+    letters = "t" if single else "f" if samples[-1][0] == 1 else "tf"
+    fitting = [c for c in _candidates(declared, letters, rank) if not _misfit(c, samples, declared)]
+    graphs = _traced(model, fitting, sample)
+    sensible = {each: graph for each, graph in graphs.items() if _sensible(each, graph, declared)}
+    if not sensible:
+        raise InputError(_no_fit(model, samples, list(graphs)))
+    best = _finalists(sensible, declared)
+    # Layouts that give the same function are no choice at all.
+    outputs = [graphs[each].evaluate(each.to_model(probe(sample))).ravel() for each in best]
+    if not np.allclose(outputs, outputs[0], rtol=1e-9, atol=0, equal_nan=True):
+        raise InputError(
+            f"samples of shape {show(sample)} fit the model's input {show(declared)} in several "
+            f"ways; choose with --layout {' or '.join(map(str, best))}"
+        )
+    if single and isinstance(declared[axis := best[0].axes.index("t")], int):
+        own = [each for each in model_layouts(model) if each.axes[axis] == "f"]
+        if own and "t" in own[0].axes:  # The steps would be taken for one step's features.
+            raise InputError(_no_fit(model, samples, best))
+        if own and rank == 1:
+            return Layout(own[0].axes, rank)
+    return best[0]
+
+
+def model_layouts(model: Model) -> list[Layout]:
+    """The layouts that the graph allows when there is no data to go by, the likeliest first."""
+    declared = model.input_shape or ()
+    for length, letters in product(TRIAL_LENGTHS, ("tf", "t")):
+        graphs = {}
+        for layout in _candidates(declared, letters, len(letters)):
+            sizes = dict(zip(layout.axes, declared, strict=True))
+            sample = tuple(n if isinstance(n := sizes[k], int) else length + 1 for k in letters)
+            if 1 in sample or _misfit(layout, [sample], declared):
+                continue
+            with suppress(InputError):
+                graph = _traced(model, [layout], sample)[layout]
+                t = layout.axes.index("t")
+                if isinstance(sizes.get("f", 1), int) and couples(graph, t):
+                    if letters == "t" and isinstance(sizes["t"], int) and is_dense(graph, t):
+                        graphs[Layout(layout.axes.replace("t", "f"), 1)] = graph
+                    elif _sensible(layout, graph, declared):
+                        graphs[layout] = graph
+        if graphs:
+            return _finalists(graphs, declared)
+    return []
+
+
+def _candidates(declared: Declared, letters: str, rank: int) -> list[Layout]:
+    """Every placing of these letters, the commonest first."""
+    found = []
+    for places in permutations(range(len(declared)), len(letters)):
+        axes = dict(zip(places, letters, strict=True))
+        spare = [k for k in range(len(declared)) if k not in axes]
+        free = [k for k in spare if not isinstance(declared[k], int)]
+        axes.update(dict.fromkeys((free or spare)[:1], "b"))
+        found.append(Layout("".join(axes.get(k, "1") for k in range(len(declared))), rank))
+    return sorted(found, key=lambda each: (not each.axes.startswith("b"), each.transposed))
+
+
+def _misfit(layout: Layout, samples: list[Shape], declared: Declared | None) -> str | None:
+    """What is wrong with these samples in this layout, if anything."""
+    if declared is not None and len(declared) != len(layout.axes):
+        return (
+            f"the layout {layout} has {len(layout.axes)} axes, but the model's input "
+            f"{show(declared)} has {len(declared)}"
+        )
+    for sample in samples:
+        shape = layout.shape(sample)
+        for letter, name in AXIS_NAMES.items():
+            for own, n, want in zip(layout.axes, shape, declared or shape, strict=True):
+                if own == letter and isinstance(want, int) and n != want:
+                    return (
+                        f"the model takes {want} {name}, but the data has {n} (input "
+                        f"{show(declared or ())}, layout {layout})"
+                    )
+    return None
+
+
+def _no_fit(model: Model, samples: list[Shape], rejected: list[Layout]) -> str:
+    """Name the wrong feature count or length, in the layout that the graph itself suggests."""
+    names = "[time, features]" if len(samples[0]) == 2 else "[samples]"
+    problem = (
+        f"the model's input {show(model.input_shape or ())} does not fit the data, whose samples "
+        f"have the shape {names} = {show(samples[0])}"
+    )
+    for layout in model_layouts(model)[:1]:
+        with suppress(InputError):
+            problem = _misfit(layout, samples, model.input_shape) or problem
+        if rejected and layout.rank == 2:
+            problem += (
+                f"; if each sample is stored as features × time, transpose it (--layout "
+                f"{rejected[0]} takes it as it is)"
+            )
+    return problem
+
+
+def _traced(model: Model, layouts: list[Layout], sample: Shape) -> dict[Layout, Graph]:
+    graphs, errors = {}, []
+    for layout in layouts:
+        try:
+            graphs[layout] = model.graph_at(layout.to_model(probe(sample)))
+        except InputError as error:
+            errors.append(error)
+    if errors and not graphs:
+        raise next((e for e in errors if isinstance(e, UnsupportedError)), errors[0])
+    return graphs
+
+
+def _sensible(layout: Layout, graph: Graph, declared: Declared) -> bool:
+    t, f = map(layout.axes.find, "tf")
+    if min(t, f) < 0 or min(graph.input_shape[t], graph.input_shape[f]) == 1:
+        return True
+    # Without this, the channels of a stereo clip would pass for a batch of two.
+    if not isinstance(declared[f], int) and not (couples(graph, t) and couples(graph, f)):
+        return False
+    return time_axis(graph, (t, f)) != f
+
+
+def _finalists(graphs: dict[Layout, Graph], declared: Declared) -> list[Layout]:
+    def score(layout: Layout) -> tuple[int, bool, bool]:
+        graph, t, f = graphs[layout], layout.axes.find("t"), layout.axes.find("f")
+        free_features = f >= 0 and not isinstance(declared[f], int)
+        return graph.output.size, t >= 0 and not couples(graph, t), free_features
+
+    if len(graphs) == 1:
+        return list(graphs)
+    scores = {layout: score(layout) for layout in graphs}
+    return [layout for layout in graphs if scores[layout] == min(scores.values())]
+
+
+class Arranged(Model):
+    """A model in any layout, made to take one sequence [time, feature] or [1, time, feature].
+
+    It lets a model follow a front end in a `Sequential`. The layout is inferred unless given.
+    """
+
+    def __init__(self, model: Model, layout: str | None = None) -> None:
+        self.model, self.layout = model, layout
+        self.dtype, self.class_names = model.dtype, model.class_names
+        self.has_runtime = model.has_runtime
+
+    def _arrange(self, x: Array) -> Array:
+        if x.ndim < 2 or x.size != x.shape[-2] * x.shape[-1]:
+            raise InputError(f"expected one sequence [time, feature], not {show(x.shape)}")
+        sequence = x.reshape(x.shape[-2:])
+        # A single step says nothing of where time goes, so it is resolved apart.
+        key = (len(sequence) == 1, sequence.shape[1])
+        known: dict[tuple[bool, int], Layout] = vars(self).setdefault("_layouts", {})
+        if key not in known:
+            known[key] = resolve_layout(self.model, [sequence.shape], self.layout)
+        return known[key].to_model(sequence)
+
+    def build(self, x: Tensor) -> Tensor:
+        return self.model.build(x.move(self._arrange))
+
+    def replay(self, x: Array, logits: bool = True) -> Array:
+        return self.model.replay(self._arrange(np.asarray(x)), logits)

@@ -1,0 +1,78 @@
+"""Normalisation of the features, which are the last axis."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from starreach.base.arrays import Floats
+from starreach.base.errors import InputError
+from starreach.graph.tensor import Tensor
+from starreach.layers.model import Model, real_array
+from starreach.relaxations.functions import Fn
+
+
+def unit_power(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
+    """x / √(mean x² + epsilon)."""
+    return x / (x.apply(Fn.SQUARE).mean(axes, True) + epsilon).apply(Fn.SQRT)
+
+
+def standardised(
+    x: Tensor, scale: Floats, bias: Floats, mean: Floats, variance: Floats, epsilon: float
+) -> Tensor:
+    # Two nodes: one merged bias would be a coefficient computed with cancellation.
+    with np.errstate(all="ignore"):
+        gain = scale / np.sqrt(variance + epsilon)
+    return x.builder.combine([(gain, x - mean)], bias)
+
+
+def _check_features(x: Tensor, *vectors: Floats) -> None:
+    if wrong := [v.shape for v in vectors if v.shape not in ((), x.shape[-1:])]:
+        raise InputError(
+            f"parameters of shape {list(wrong[0])} do not fit an input of shape {list(x.shape)}"
+        )
+
+
+class BatchNorm(Model):
+    """scale · (x − mean) / √(variance + epsilon) + bias, with the statistics fixed.
+
+    >>> BatchNorm([1.0], [4.0], epsilon=0)([5.0])
+    array([2.])
+    """
+
+    def __init__(
+        self,
+        mean: ArrayLike,
+        variance: ArrayLike,
+        scale: ArrayLike = 1.0,
+        bias: ArrayLike = 0.0,
+        *,
+        epsilon: float = 1e-5,
+    ) -> None:
+        self.mean, self.variance = real_array(mean, "mean"), real_array(variance, "variance")
+        self.scale, self.bias = real_array(scale, "scale"), real_array(bias, "bias")
+        self.epsilon = epsilon
+        if not (self.variance + epsilon > 0).all():
+            raise InputError("variance + epsilon must be above 0")
+
+    def build(self, x: Tensor) -> Tensor:
+        parameters = self.scale, self.bias, self.mean, self.variance
+        _check_features(x, *parameters)
+        return standardised(x, *parameters, self.epsilon)
+
+
+class LayerNorm(Model):
+    """scale · (x − mean x) / √(var x + epsilon) + bias, over each step's features.
+
+    >>> LayerNorm(epsilon=0)([1.0, 5.0])
+    array([-1.,  1.])
+    """
+
+    def __init__(self, scale: ArrayLike = 1.0, bias: ArrayLike = 0.0, *, epsilon: float = 1e-5):
+        self.scale, self.bias = real_array(scale, "scale"), real_array(bias, "bias")
+        self.epsilon = epsilon
+
+    def build(self, x: Tensor) -> Tensor:
+        _check_features(x, self.scale, self.bias)
+        normal = unit_power(x - x.mean(-1, True), [-1], self.epsilon)
+        return x.builder.combine([(self.scale, normal)], self.bias)

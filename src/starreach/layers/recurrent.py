@@ -1,0 +1,132 @@
+"""Recurrent layers. They take [..., time, features], and weights as PyTorch stores them."""
+
+from typing import Any, ClassVar
+
+from numpy.typing import ArrayLike
+
+from starreach.base.errors import InputError
+from starreach.graph.tensor import Tensor
+from starreach.layers import cells
+from starreach.layers.activations import Activation
+from starreach.layers.dense import bias_vector
+from starreach.layers.model import Model, real_array
+
+
+class Recurrent(Model):
+    """What the three cells share.
+
+    `weight` is [gates · units, features] and `recurrence` is [gates · units, units]; each has its
+    own bias. The output is the last h, or with `sequences` every h, as [..., time, units]. With
+    `reverse` the steps are read from the end. States start at zero.
+    """
+
+    gates: ClassVar[int]
+    states: ClassVar[int] = 1
+    reset_after = True
+
+    def __init__(
+        self,
+        weight: ArrayLike,
+        recurrence: ArrayLike,
+        bias: ArrayLike | None = None,
+        recurrent_bias: ArrayLike | None = None,
+        *,
+        sequences: bool = False,
+        reverse: bool = False,
+        activation: str | Activation = "tanh",
+        gate_activation: str | Activation = "sigmoid",
+    ) -> None:
+        self.weight = real_array(weight, "weight", 2)
+        self.recurrence = real_array(recurrence, "recurrence", 2)
+        rows = self.gates * self.recurrence.shape[1]
+        if not len(self.weight) == len(self.recurrence) == rows > 0:
+            raise InputError(
+                f"{type(self).__name__} takes weights [{self.gates} · units, features] and "
+                f"[{self.gates} · units, units], not {list(self.weight.shape)} and "
+                f"{list(self.recurrence.shape)}; Keras stores their transposes"
+            )
+        self.bias = bias_vector(bias, "bias", rows)
+        self.recurrent_bias = bias_vector(recurrent_bias, "recurrent_bias", rows)
+        self.sequences, self.reverse = sequences, reverse
+        self.activation, self.gate_activation = (
+            Activation(f) if isinstance(f, str) else f for f in (activation, gate_activation)
+        )
+
+    def build(self, x: Tensor) -> Tensor:
+        features = self.weight.shape[1]
+        if x.ndim < 2 or x.shape[-1] != features:
+            raise InputError(
+                f"{type(self).__name__} takes {features} features a step, as [..., time, "
+                f"{features}], not an input of shape {list(x.shape)}"
+            )
+        gate, candidate = self.gate_activation.build, self.activation.build
+        step, functions = {
+            4: (cells.lstm_step, [gate, candidate, candidate]),
+            3: (cells.gru_step, [gate, candidate]),
+            1: (cells.rnn_step, [candidate]),
+        }[self.gates]
+        weights = self.weight, self.recurrence, self.bias, self.recurrent_bias
+        cell = cells.Cell(*weights, functions, reset_after=self.reset_after)
+        every, final = cells.unroll(step, cell, x, (None,) * self.states, reverse=self.reverse)
+        return every if self.sequences else Tensor(x.builder, final[0].slots)
+
+
+class LSTM(Recurrent):
+    """c′ = σ(f)·c + σ(i)·tanh(g) and h′ = σ(o)·tanh(c′), with (i, f, g, o) = W·x + b + R·h + b′.
+
+    See `Recurrent` for the arguments. Stack layers with `Sequential` and `sequences=True`.
+
+    >>> import numpy as np
+    >>> LSTM(np.ones((8, 3)), np.ones((8, 2)), sequences=True)(np.zeros((5, 3))).shape
+    (5, 2)
+    """
+
+    gates, states = 4, 2
+
+
+class GRU(Recurrent):
+    """h′ = (1 − z)·n + z·h, with rows in the order reset r, update z, new n.
+
+    n = tanh(Wₙ·x + bₙ + r·(Rₙ·h + b′ₙ)), or without `reset_after` tanh(Wₙ·x + bₙ + Rₙ·(r·h) + b′ₙ).
+    See `Recurrent` for the other arguments.
+
+    >>> import numpy as np
+    >>> GRU(np.ones((6, 3)), np.ones((6, 2)))(np.zeros((5, 3)))
+    array([0., 0.])
+    """
+
+    gates = 3
+
+    def __init__(self, *weights: Any, reset_after: bool = True, **options: Any) -> None:
+        super().__init__(*weights, **options)
+        self.reset_after = reset_after
+
+
+class RNN(Recurrent):
+    """h′ = activation(W·x + b + R·h + b′). See `Recurrent` for the arguments.
+
+    >>> RNN([[1.0]], [[1.0]], activation="relu")([[1.0], [2.0]])
+    array([3.])
+    """
+
+    gates = 1
+
+
+class Bidirectional(Model):
+    """Two recurrent layers side by side, the second made with `reverse=True`.
+
+    >>> forward, backward = (RNN([[1.0]], [[0.0]], activation="relu", reverse=r) for r in (False, True))
+    >>> Bidirectional(forward, backward)([[1.0], [2.0]])
+    array([2., 1.])
+    """
+
+    def __init__(self, forward: Recurrent, backward: Recurrent) -> None:
+        if forward.reverse or not backward.reverse or forward.sequences != backward.sequences:
+            raise InputError(
+                "Bidirectional takes a forward layer, then one with reverse=True, both with the "
+                "same `sequences`"
+            )
+        self.forward, self.backward = forward, backward
+
+    def build(self, x: Tensor) -> Tensor:
+        return x.builder.concatenate([self.forward.build(x), self.backward.build(x)], -1)
