@@ -1,1 +1,101 @@
-"""Sound robustness proofs for sequence and audio classifiers."""
+"""Sound robustness proofs for sequence and audio classifiers.
+
+The names here are the whole public surface (docs/api.md). Each is imported when first used.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "base.errors": "InputError UnsupportedError",
+    "datasets": "Dataset case_studies load_dataset",
+    "importers": "load_model",
+    "layers.activations": "Activation",
+    "layers.convolution": "AveragePool1D Conv1D Flatten GlobalAveragePool GlobalMaxPool MaxPool1D",
+    "layers.dense": "Dense",
+    "layers.mfcc": "MFCC",
+    "layers.model": "Model Sequential",
+    "layers.norms": "BatchNorm LayerNorm",
+    "layers.recurrent": "GRU LSTM RNN Bidirectional",
+    "sets.star": "Star",
+    "sets.union": "StarUnion",
+    "specs.perturbations": "MFAI MFSI SFAI SFSI Decibel Linf Perturbation UserBox",
+    "specs.property": "Property",
+    "studies.reach_plots": (
+        "plot_output_ranges plot_radius_map plot_reach_set plot_reach_tube radius_map"
+    ),
+    "studies.report": "Radii Report load_report",
+    "studies.run": "radius verify",
+}
+
+if TYPE_CHECKING:
+    from starreach.base.errors import InputError as InputError
+    from starreach.base.errors import UnsupportedError as UnsupportedError
+    from starreach.datasets import Dataset as Dataset
+    from starreach.datasets import case_studies as case_studies
+    from starreach.datasets import load_dataset as load_dataset
+    from starreach.importers import load_model as load_model
+    from starreach.layers.activations import Activation as Activation
+    from starreach.layers.convolution import AveragePool1D as AveragePool1D
+    from starreach.layers.convolution import Conv1D as Conv1D
+    from starreach.layers.convolution import Flatten as Flatten
+    from starreach.layers.convolution import GlobalAveragePool as GlobalAveragePool
+    from starreach.layers.convolution import GlobalMaxPool as GlobalMaxPool
+    from starreach.layers.convolution import MaxPool1D as MaxPool1D
+    from starreach.layers.dense import Dense as Dense
+    from starreach.layers.mfcc import MFCC as MFCC
+    from starreach.layers.model import Model as Model
+    from starreach.layers.model import Sequential as Sequential
+    from starreach.layers.norms import BatchNorm as BatchNorm
+    from starreach.layers.norms import LayerNorm as LayerNorm
+    from starreach.layers.recurrent import GRU as GRU
+    from starreach.layers.recurrent import LSTM as LSTM
+    from starreach.layers.recurrent import RNN as RNN
+    from starreach.layers.recurrent import Bidirectional as Bidirectional
+    from starreach.sets.star import Star as Star
+    from starreach.sets.union import StarUnion as StarUnion
+    from starreach.specs.perturbations import MFAI as MFAI
+    from starreach.specs.perturbations import MFSI as MFSI
+    from starreach.specs.perturbations import SFAI as SFAI
+    from starreach.specs.perturbations import SFSI as SFSI
+    from starreach.specs.perturbations import Decibel as Decibel
+    from starreach.specs.perturbations import Linf as Linf
+    from starreach.specs.perturbations import Perturbation as Perturbation
+    from starreach.specs.perturbations import UserBox as UserBox
+    from starreach.specs.property import Property as Property
+    from starreach.studies.reach_plots import plot_output_ranges as plot_output_ranges
+    from starreach.studies.reach_plots import plot_radius_map as plot_radius_map
+    from starreach.studies.reach_plots import plot_reach_set as plot_reach_set
+    from starreach.studies.reach_plots import plot_reach_tube as plot_reach_tube
+    from starreach.studies.reach_plots import radius_map as radius_map
+    from starreach.studies.report import Radii as Radii
+    from starreach.studies.report import Report as Report
+    from starreach.studies.report import load_report as load_report
+    from starreach.studies.run import radius as radius
+    from starreach.studies.run import verify as verify
+else:
+    # Out of a type checker's sight, so that it still reports a misspelt name.
+    _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
+    __all__ = sorted([*_MODULES, "reach"])
+
+    def __getattr__(name):
+        if name not in _MODULES:
+            raise AttributeError(f"module 'starreach' has no attribute {name!r}")
+        return getattr(__import__(f"starreach.{_MODULES[name]}", fromlist=[name]), name)
+
+    def __dir__():
+        return [*__all__, "__version__"]
+
+
+def reach(model: Model, star: Star, method: str = "star", **options: Any) -> Star | StarUnion:
+    """A set that contains `model(x)` for every x in `star`, in the output's shape.
+
+    >>> import starreach as sr
+    >>> low, high = sr.reach(sr.Dense([[1.0, -1.0]]), sr.Star.from_bounds([0, 0], [1, 2])).bounds()
+    >>> low.round(9).tolist(), high.round(9).tolist()
+    ([-2.0], [1.0])
+    """
+    return model.reach(star, method, **options)

@@ -1,0 +1,180 @@
+"""The arguments that verify, radius and plot share."""
+
+import argparse
+from decimal import Decimal
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from starreach.base.errors import InputError
+from starreach.engines.settings import ARITHMETICS, METHODS, SOLVERS, TRANSFORMERS
+from starreach.specs.perturbations import FRACTIONS, KINDS, Perturbation
+from starreach.studies.options import NAMES
+
+if TYPE_CHECKING:
+    from starreach.datasets import Dataset
+    from starreach.layers.model import Model
+
+#: The flags that shape a perturbation, and the kinds that take each.
+_SHAPING = {
+    "feature": ("sfsi", "sfai"),
+    "step": ("sfsi", "mfsi"),
+    "clip": ("linf", "db"),
+    "box": ("box",),
+    "relative": ("box",),
+}
+
+
+def _group(parser: argparse.ArgumentParser, title: str) -> Any:
+    """Flags that are not given stay absent, so each default is written once, in Python."""
+    return parser.add_argument_group(title, argument_default=argparse.SUPPRESS).add_argument
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="an ONNX file")
+    parser.add_argument(
+        "data", metavar="DATA", help=".npz, .npy, .mat, .ts, .tsv, .csv or a folder"
+    )
+    add = _group(parser, "reading the model and the data")
+    add("--layout", metavar="L", help="the input's axes: b(atch), t(ime), f(eature), 1; as in tbf")
+    add("--sample-rate", type=int, metavar="HZ", help="the rate that the model expects")
+    add("--front-end", metavar="FILE.toml", help="put this MFCC front end before the model")
+    add("--classes", metavar="LIST", help="the labels in the outputs' order: no,yes or 1..9")
+    add("--labels", metavar="FILE", help="the labels or targets, if they are not in DATA")
+    add("--features", metavar="LIST", help="a table's feature columns, in the model's order")
+    splits = ("train", "validation", "test", "all")
+    add("--split", choices=splits, help="of an FSDD or Speech Commands folder (default: test)")
+    add("--output-step", type=int, metavar="T", help="the step that counts, of per-step outputs")
+    add = _group(parser, "regression")
+    add("--tolerance", type=float, nargs="+", metavar="X", help="for all outputs, or for each")
+    add("--around", choices=("output", "target"), help="the tolerance's centre (default: output)")
+
+
+def add_perturbations(
+    parser: argparse.ArgumentParser, eps_help: str, required: bool = True
+) -> None:
+    add = _group(parser, "perturbations")
+    many = {"nargs": "+", "action": "extend"}
+    add("--perturb", type=str.lower, choices=KINDS, required=required, **many)
+    add("--eps", metavar="E", help=eps_help, **many)
+    add("--feature", type=int, metavar="F", help="of sfsi and sfai, from 0 (default: the first)")
+    add("--step", type=int, metavar="T", help="of sfsi and mfsi, from 0 (default: -1, the last)")
+    add("--clip", type=float, nargs=2, metavar=("LOW", "HIGH"), help="limits for linf and db")
+    add("--box", metavar="FILE.npz", help="for box: the arrays lower and upper")
+    add("--relative", action="store_true", help="for box: they are offsets from the sample")
+
+
+def add_settings(parser: argparse.ArgumentParser, method: str = "auto") -> None:
+    add = _group(parser, "the method")
+    add("--method", choices=METHODS, help=f"(default: {method})")
+    add("--timeout", type=float, metavar="SECONDS", help="for each query (default: 10)")
+    add("--arithmetic", choices=ARITHMETICS, help="float32 also covers a float32 execution")
+    add("--depth", type=int, metavar="STEPS", help="deeppoly: how far to substitute back")
+    add("--standalone", action="store_true", help="deeppoly: take no ranges from the star")
+    add("--transformers", choices=TRANSFORMERS, help="deeppoly: dac is the DAC paper's baseline")
+    add("--solver", choices=SOLVERS, help="star-lp and exact-star: the LP back end")
+    add("--max-stars", type=int, metavar="N", help="exact-star: the most stars to split into")
+    add("--split-gates", action="store_true", help="exact-star: split the gates' ranges too")
+
+
+def add_running(parser: argparse.ArgumentParser, out_required: bool) -> None:
+    add = _group(parser, "running")
+    add("--out", metavar="DIR", required=out_required, help="a results folder to start or resume")
+    add("--samples", type=_positions, metavar="LIST", help="only these, as in 3,7 or 0:100")
+    add("--jobs", type=int, metavar="N", help="worker processes (default: 1; -1 for every core)")
+    add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+
+
+def _positions(text: str) -> slice | list[int]:
+    try:
+        if ":" in text:
+            return slice(*(int(part) if part else None for part in text.split(":", 2)))
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 3,7 or 0:100") from None
+
+
+def parse_eps(text: str, kind: str) -> float:
+    """0.5 or 50% for a fraction of the mean, -80 or -80dB for decibels."""
+    unit = "%" if kind in FRACTIONS else "db" if kind == "db" else ""
+    word = text.strip().lower().replace("−", "-")
+    try:
+        # In decimal, so that 7% is the same number as 0.07.
+        number = Decimal(word.removesuffix(unit))
+        return float(number.scaleb(-2) if word.endswith("%") else number)
+    except (ArithmeticError, ValueError):
+        example = {"%": "a fraction, as in 0.5 or 50%", "db": "in decibels, as in -80"}
+        raise InputError(
+            f"cannot read --eps {text} for {kind}: it is {example.get(unit, 'a plain number')}"
+        ) from None
+
+
+def perturbations(arguments: argparse.Namespace, defaults: dict[str, float]) -> list[Perturbation]:
+    """Every kind at every ε. Without --eps, a kind takes its ε from `defaults`."""
+    given = vars(arguments)
+    for flag, kinds in _SHAPING.items():
+        if flag in given and not set(kinds) & set(arguments.perturb):
+            raise InputError(f"--{flag} applies only to --perturb {' and '.join(kinds)}")
+    made = []
+    for kind in arguments.perturb:
+        shape = {flag: given[flag] for flag in _SHAPING if flag in given and kind in _SHAPING[flag]}
+        if kind == "box":
+            shape |= _read_box(shape.pop("box", None))
+        if "eps" not in given and kind not in defaults:
+            raise InputError(f"--perturb {kind} needs --eps")
+        sizes = [parse_eps(text, kind) for text in given.get("eps", [])] or [defaults[kind]]
+        made += [KINDS[kind](**shape, eps=eps) for eps in sizes]  # type: ignore[call-arg]
+    return made
+
+
+def _read_box(path: str | None) -> dict[str, Any]:
+    import zipfile
+    import zlib
+
+    import numpy as np
+
+    if path is None:
+        raise InputError("--perturb box needs --box FILE.npz, with the arrays lower and upper")
+    try:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+            return {end: arrays[end] for end in ("lower", "upper")}
+    except (KeyError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is not an .npz with lower and upper: {error}") from error
+
+
+def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:
+    from starreach.datasets import load_dataset
+    from starreach.importers import load_model
+
+    given = vars(arguments)
+    data = load_dataset(
+        arguments.data,
+        given.get("labels"),
+        split=given.get("split"),
+        regression="tolerance" in given or given.get("plot") == "tube",
+        features=given.get("features"),
+    )
+    model = load_model(arguments.model)
+    if "front_end" in given:
+        model = _behind(arguments.front_end, model, given.get("layout"))
+    return model, data
+
+
+def _behind(path: str, model: "Model", layout: str | None) -> "Model":
+    from starreach.layers.layout import Arranged
+    from starreach.layers.mfcc import MFCC
+    from starreach.layers.model import Sequential
+
+    front_end = MFCC.from_toml(path)
+    if model.sample_rate not in (None, front_end.sample_rate):
+        raise InputError(
+            f"{path} has a sample rate of {front_end.sample_rate} Hz, but the model states "
+            f"{model.sample_rate} Hz"
+        )
+    return Sequential(front_end, Arranged(model, layout))
+
+
+def options(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {name: value for name, value in vars(arguments).items() if name in NAMES}
+    if "front_end" in arguments:
+        given["layout"] = "bt"  # --layout is then that of the model behind it.
+    return given | {"title": f"{Path(arguments.model).name} on {Path(arguments.data).name}"}

@@ -1,0 +1,53 @@
+"""starreach plot"""
+
+import argparse
+from pathlib import Path
+
+from starreach.base.errors import InputError
+from starreach.cli import arguments as shared
+from starreach.cli.verify import EPS_HELP
+
+_PLOTS = {
+    "ranges": "plot_output_ranges",
+    "set": "plot_reach_set",
+    "tube": "plot_reach_tube",
+    "map": "plot_radius_map",
+}
+_FORMATS = (".png", ".pdf", ".svg")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("plot", choices=_PLOTS)
+    parser.add_argument(
+        "--out", dest="file", type=Path, required=True, help=f"a {', '.join(_FORMATS)} file"
+    )
+    parser.add_argument("--sample", type=int, default=0, metavar="N", help="(default: 0)")
+    parser.add_argument(
+        "--outputs", type=int, nargs="+", metavar="K", help="two for a set, one for a tube"
+    )
+    shared.add_perturbations(parser, EPS_HELP, required=False)
+    shared.add_settings(parser, method="star")
+    shared.add_inputs(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    plot, outputs = arguments.plot, arguments.outputs
+    if arguments.file.suffix.lower() not in _FORMATS:
+        raise InputError(
+            f"cannot write {arguments.file}: its name must end in {', '.join(_FORMATS)}"
+        )
+    asked = shared.perturbations(arguments, {"box": 1.0}) if "perturb" in arguments else []
+    if len(asked) != (plot != "map"):
+        wanted = "no --perturb" if plot == "map" else "one --perturb and one --eps"
+        raise InputError(f"starreach plot {plot} takes {wanted}")
+    if outputs and len(outputs) != {"set": 2, "tube": 1}.get(plot):
+        raise InputError("--outputs takes two outputs for a set, and one for a tube")
+    from starreach.studies import reach_plots
+
+    model, data = shared.inputs(arguments)
+    options = shared.options(arguments) | {"sample": arguments.sample}
+    if outputs:
+        options |= {"outputs": tuple(outputs)} if plot == "set" else {"output": outputs[0]}
+    getattr(reach_plots, _PLOTS[plot])(model, data, *asked, **options).savefig(arguments.file)
+    print(f"wrote {arguments.file}")
+    return 0

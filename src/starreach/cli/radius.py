@@ -1,0 +1,31 @@
+"""starreach radius"""
+
+import argparse
+
+from starreach.cli import arguments as shared
+from starreach.cli.verify import show
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    shared.add_perturbations(parser, "the first guess (default: 10%%; 0.01 for linf; -80 for db)")
+    shared.add_running(parser, out_required=False)
+    shared.add_settings(parser)
+    shared.add_inputs(parser)
+    parser.add_argument(
+        "--precision",
+        type=float,
+        default=0.01,
+        metavar="P",
+        help="stop when the two radii are within the ratio 1 + P (default: 0.01)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from starreach.studies.run import FIRST_GUESS, radius
+
+    guesses = shared.perturbations(arguments, FIRST_GUESS)
+    model, data = shared.inputs(arguments)
+    options = shared.options(arguments) | {"precision": arguments.precision}
+    radii = radius(model, data, guesses, progress=True, isolate=True, **options)
+    print(f"\n{radii.table(by_sample=True).to_text()}")
+    return show(radii)

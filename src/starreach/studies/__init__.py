@@ -1,0 +1,1 @@
+"""Running many queries: results, folders, tables and plots."""

@@ -1,0 +1,78 @@
+"""Percentage robustness (PR), counted from rows."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from starreach.specs.perturbations import FRACTIONS, KINDS
+from starreach.studies.rows import VERDICTS, Row
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cell:
+    """The verdicts for one perturbation and ε. The true PR lies between `pr` and `pr_upper`."""
+
+    perturbation: str
+    options: str
+    eps: float
+    verified: int
+    falsified: int
+    unknown: int
+    error: int
+    misclassified: int
+    seconds: float
+
+    @property
+    def correct(self) -> int:
+        """The samples that are right without noise."""
+        return self.verified + self.falsified + self.unknown + self.error
+
+    @property
+    def pr(self) -> float:
+        """The percentage of those that are verified; NaN if there are none."""
+        return self._percent(self.verified)
+
+    @property
+    def pr_upper(self) -> float:
+        """The percentage of those that are not refuted."""
+        return self._percent(self.correct - self.falsified)
+
+    def _percent(self, count: int) -> float:
+        return 100 * count / self.correct if self.correct else math.nan
+
+
+def count_cells(rows: Iterable[Row]) -> list[Cell]:
+    groups: defaultdict[tuple[str, str, float], list[Row]] = defaultdict(list)
+    for row in rows:
+        groups[row.perturbation, row.options, row.eps].append(row)
+    cells = []
+    for key in sorted(groups, key=lambda key: (kind_order(key[0]), key)):
+        counts = Counter(row.verdict for row in groups[key])
+        seconds = math.fsum(row.seconds for row in groups[key])
+        verdicts = {verdict: counts[verdict] for verdict in VERDICTS}
+        cells.append(
+            Cell(perturbation=key[0], options=key[1], eps=key[2], seconds=seconds, **verdicts)
+        )
+    return cells
+
+
+def kind_order(perturbation: str) -> int:
+    return [*KINDS, perturbation].index(perturbation)
+
+
+def title(perturbation: str, options: str) -> str:
+    name = perturbation.upper() if perturbation in FRACTIONS else perturbation
+    return f"{name} {options}".strip()
+
+
+def eps_text(perturbation: str, eps: float, digits: int = 10) -> str:
+    if not math.isfinite(eps):
+        return "none"
+    if perturbation in FRACTIONS:
+        return f"{100 * eps:.{digits}g}%"
+    return f"{eps:.{digits}g}" + (" dB" if perturbation == "db" else "")
+
+
+def percent_text(percent: float) -> str:
+    return "n/a" if math.isnan(percent) else f"{percent:.2f}%"

@@ -1,0 +1,108 @@
+"""Lanes on a Dask cluster, through joblib's back end. They need no shared disk."""
+
+import threading
+import uuid
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from types import SimpleNamespace
+from typing import Any
+
+from starreach.base.errors import InputError
+from starreach.studies.cases import Context
+from starreach.studies.workers import Progress, Work, WorkerDied, advance, one_blas_thread
+
+try:
+    import distributed
+    from distributed.protocol import pickle
+except ImportError as error:
+    raise InputError(
+        "a scheduler needs Dask: install starreach with its `cluster` extra"
+    ) from error
+
+
+class _Carrier(distributed.WorkerPlugin):  # type: ignore[misc]
+    """Takes the context once to each worker, also to those that join or restart later."""
+
+    def __init__(self, context: Context) -> None:
+        self.name = f"starreach-{uuid.uuid4().hex}"
+        self._pickled = pickle.dumps(context)
+        self._copies: dict[int, Context] = {}
+
+    def context(self) -> Context:
+        # A model caches graphs and buffers, so each of a worker's threads gets its own.
+        thread = threading.get_ident()
+        if thread not in self._copies:
+            one_blas_thread()
+            self._copies[thread] = pickle.loads(self._pickled)
+        return self._copies[thread]
+
+
+def _advance_on_cluster(call: tuple[str, Work, float]) -> Progress:
+    name, work, seconds = call
+    return advance(distributed.get_worker().plugins[name].context(), work, seconds)
+
+
+class Cluster:
+    """Dask moves a dead worker's call elsewhere. One that keeps killing workers is given up."""
+
+    shared = True
+
+    def __init__(self, context: Context, address: str) -> None:
+        import joblib
+
+        self._address = address
+        with ExitStack() as stack:
+            try:
+                self._client = distributed.Client(address, set_as_default=False)
+                stack.callback(self._client.close)
+                # One tuple a call: the back end would scatter a large bare argument to one
+                # worker, and lose it with that worker.
+                config = joblib.parallel_config(backend="dask", client=self._client)
+                with config:
+                    self._backend, _ = joblib.parallel.get_active_backend()
+                # Two calls a thread hide the round trip.
+                self.count: int = 2 * self._backend.effective_n_jobs(-1)
+            except (OSError, ValueError) as error:
+                cause = str(error).splitlines()[0]
+                raise InputError(f"cannot use the Dask scheduler at {address}: {cause}") from error
+            carrier = _Carrier(context)
+            self._name = carrier.name
+            self._client.register_plugin(carrier)
+            stack.callback(self._unregister)
+            self._backend.start_call()
+            stack.callback(self._backend.stop_call)
+            self._stack = stack.pop_all()
+
+    def submit(self, lane: int, work: Work, seconds: float) -> Future[Any]:
+        # joblib.Parallel never hears of a call that killed its workers, so use the back end itself.
+        batch = SimpleNamespace(items=[(_advance_on_cluster, [(self._name, work, seconds)], {})])
+        future: Future[Any] = self._backend.submit(batch, callback=lambda _: None)
+        return future
+
+    def collect(self, lane: int, future: Future[Any]) -> Progress:
+        try:
+            answer = future.result()
+        except distributed.KilledWorker as error:
+            raise WorkerDied from error
+        if isinstance(answer, BaseException):  # The call was cancelled.
+            raise self._lost()
+        progress: Progress = self._backend.retrieve_result_callback(answer)[0]
+        return progress
+
+    def check(self) -> None:
+        if self._client.status != "running":
+            raise self._lost()
+
+    def _lost(self) -> InputError:
+        return InputError(
+            f"lost the Dask scheduler at {self._address}; restart it and run the same command, "
+            "which keeps every finished row"
+        )
+
+    def _unregister(self) -> None:
+        if self._client.status == "running":
+            with suppress(OSError):
+                self._client.unregister_worker_plugin(self._name)
+
+    def close(self) -> None:
+        self._stack.close()

@@ -1,0 +1,120 @@
+"""A report as one HTML page that needs no other file, no script and no network."""
+
+import base64
+import html
+from collections.abc import Iterator
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from starreach.base.errors import InputError
+from starreach.studies.cells import eps_text, title
+from starreach.studies.figures import png
+from starreach.studies.report import Report, Rows
+from starreach.studies.rows import one_line
+from starreach.studies.tables import Table
+
+_MOST_ROWS = 2000
+_MOST_COUNTEREXAMPLES = 4
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
+       max-width: 64rem; margin: 2rem auto; padding: 0 1rem; }
+h1 { font-size: 1.6rem; overflow-wrap: anywhere; }
+h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 2px solid #0072b2; }
+table { border-collapse: collapse; display: block; overflow-x: auto; font-size: 14px;
+        font-variant-numeric: tabular-nums; }
+th, td { padding: .25rem .7rem; border-bottom: 1px solid #dde3ea; vertical-align: top; }
+th { background: #eef3f8; }
+img { max-width: 100%; margin-top: 1rem; }
+summary { cursor: pointer; margin: .6rem 0; color: #0072b2; }
+"""
+_MEANING = (
+    "PR is the share of the samples that are right without noise and stay right under every "
+    "perturbation of that size. The true PR lies between those proved and those not refuted."
+)
+
+
+def page(report: Rows[Any]) -> str:
+    heading = _text(str(report.manifest.get("title")))
+    head = (
+        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{heading}</title><style>{_STYLE}</style>"
+    )
+    body = "\n".join([f"<h1>{heading}</h1>", *_sections(report)])
+    return (
+        f'<!doctype html>\n<html lang="en">\n<head>{head}</head>\n<body>\n{body}\n</body></html>\n'
+    )
+
+
+def _sections(report: Any) -> Iterator[str]:
+    yield f"<p>{_MEANING}</p>"
+    yield report.table().to_html()
+    remarks = [*report.manifest.get("remarks", []), *report.notes]
+    yield f"<ul>{''.join(f'<li>{_text(line)}</li>' for line in remarks)}</ul>"
+    if report.rows:
+        yield "<h2>Robustness</h2>" + _image(report.plot_pr(), "PR against epsilon")
+    if report.rows and isinstance(report, Report):
+        if any(row.label is not None for row in report.rows):
+            yield _folded("PR of each class", report.table(by_class=True))
+        yield "<h2>Runtime</h2>" + _image(report.plot_runtime(), "total runtime against epsilon")
+    if pictures := list(_counterexamples(report)):
+        yield "<h2>Counterexamples</h2>"
+        yield from pictures
+    yield "<h2>Samples</h2>"
+    for verdict in report.kind.verdicts:
+        if rows := [row for row in report.rows if row.verdict == verdict]:
+            cut = f" (the first {_MOST_ROWS} are listed)" if len(rows) > _MOST_ROWS else ""
+            yield _folded(f"{verdict}: {len(rows)} rows{cut}", _row_table(rows[:_MOST_ROWS]))
+    shown = ("remarks", "title")
+    facts = [[key, _fact(value)] for key, value in report.manifest.items() if key not in shown]
+    yield "<h2>The run</h2>" + Table(["field", "value"], facts, labels=2).to_html()
+
+
+def _counterexamples(report: Rows[Any]) -> Iterator[str]:
+    """For each perturbation, the one at the smallest ε."""
+    smallest: dict[tuple[str, str], Any] = {}
+    for row in sorted(filter(report.has_counterexample, report.rows), key=_refuted_at):
+        smallest.setdefault((row.perturbation, row.options), row)
+    for row in list(smallest.values())[:_MOST_COUNTEREXAMPLES]:
+        try:
+            yield _image(report.plot_counterexample(row), f"counterexample to sample {row.sample}")
+        except InputError as error:
+            yield f"<p>{_text(str(error))}</p>"
+
+
+def _refuted_at(row: Any) -> float:
+    return float(row.refuted if hasattr(row, "refuted") else row.eps)
+
+
+def _row_table(rows: list[Any]) -> Table:
+    radii = [name for name in ("eps", "proved", "refuted") if hasattr(rows[0], name)]
+    others = [name for name in ("margin_lower", "stage", "seconds") if hasattr(rows[0], name)]
+    others += ["note"] * any(row.note for row in rows)
+    lines = [
+        [row.name, row.class_name, title(row.perturbation, row.options), str(row.sample)]
+        + [eps_text(row.perturbation, getattr(row, name), 4) for name in radii]
+        + [_fact(getattr(row, name)) for name in others]
+        for row in rows
+    ]
+    return Table(["name", "class", "perturbation", "sample", *radii, *others], lines, labels=3)
+
+
+def _fact(value: object) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{name}: {_fact(each)}" for name, each in value.items())
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
+    return f"{value:.4g}" if isinstance(value, float) else "none" if value is None else str(value)
+
+
+def _text(text: str) -> str:
+    return html.escape(one_line(text))
+
+
+def _folded(summary: str, table: Table) -> str:
+    return f"<details><summary>{_text(summary)}</summary>{table.to_html()}</details>"
+
+
+def _image(figure: Figure, description: str) -> str:
+    data = base64.b64encode(png(figure)).decode()
+    return f'<div><img alt="{_text(description)}" src="data:image/png;base64,{data}"></div>'

@@ -1,0 +1,141 @@
+"""Plots of results. They need no model."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import cycle, groupby
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from starreach.base.arrays import Array
+from starreach.specs.perturbations import FRACTIONS
+from starreach.studies.cells import Cell, eps_text, title
+from starreach.studies.figures import BLUE, COLOURS, GREY, RED, panels, plain
+from starreach.studies.rows import RadiusRow, Row
+
+_UNITS = dict.fromkeys(FRACTIONS, "ε (share of the mean)") | {
+    "db": "ε (dB from the peak)",
+    "box": "ε (scale of the box)",
+}
+_MOST_FEATURES = 12
+
+
+def _by_unit(kinds: Iterable[str], ax: Axes | None) -> tuple[Figure, dict[str, Axes]]:
+    """A panel for each unit of ε, under every kind that uses it."""
+    unit_of = {kind: _UNITS.get(kind, "ε") for kind in kinds}
+    units = list(dict.fromkeys(unit_of.values()))
+    figure, axes = panels(1, max(len(units), 1), ax=ax)
+    panel_of = {kind: axes[units.index(unit)] for kind, unit in unit_of.items()}
+    for kind, panel in panel_of.items():
+        panel.set_xlabel(unit_of[kind])
+        if kind in FRACTIONS:
+            panel.xaxis.set_major_formatter(PercentFormatter(1))
+    return figure, panel_of
+
+
+def _series(cells: Sequence[Cell]) -> Iterator[tuple[list[Cell], str, dict[str, str]]]:
+    families = groupby(cells, lambda cell: (cell.perturbation, cell.options))
+    for (family, group), colour, marker in zip(families, cycle(COLOURS), cycle("os^Dv")):
+        yield list(group), colour, {"marker": marker, "label": plain(title(*family))}
+
+
+def _finish_pr(axes: Iterable[Axes]) -> None:
+    for ax in dict.fromkeys(axes):
+        ax.fill_between([], [], color=GREY, alpha=0.2, linewidth=0, label="undecided")
+        ax.set(ylabel="PR (%)", ylim=(-3, 103))
+        _legend(ax)
+
+
+def _legend(ax: Axes) -> None:
+    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+
+
+def pr(cells: Sequence[Cell], ax: Axes | None) -> Figure:
+    figure, panel_of = _by_unit((cell.perturbation for cell in cells), ax)
+    for line, colour, style in _series(cells):
+        panel = panel_of[line[0].perturbation]
+        eps, proved, upper = np.array([(cell.eps, cell.pr, cell.pr_upper) for cell in line]).T
+        panel.plot(eps, proved, color=colour, marker=style["marker"], label=style["label"])
+        if len(line) > 1:
+            panel.fill_between(eps, proved, upper, color=colour, alpha=0.2, linewidth=0)
+        else:
+            panel.vlines(eps, proved, upper, color=colour, alpha=0.2, linewidth=12)
+    _finish_pr(panel_of.values())
+    return figure
+
+
+def runtime(cells: Sequence[Cell], ax: Axes | None) -> Figure:
+    figure, panel_of = _by_unit((cell.perturbation for cell in cells), ax)
+    for line, colour, style in _series(cells):
+        eps, seconds = [cell.eps for cell in line], [cell.seconds for cell in line]
+        panel_of[line[0].perturbation].plot(
+            eps, seconds, color=colour, marker=style["marker"], label=style["label"]
+        )
+    times = [cell.seconds for cell in cells if cell.seconds > 0] or [1.0]
+    for panel in dict.fromkeys(panel_of.values()):
+        if max(times) > 30 * min(times):
+            # Not plain log: an ε that other answers settled took no time.
+            panel.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(min(times))))
+        panel.set(ylabel="total runtime (s)", ylim=(0, 1.2 * max(times)))
+        _legend(panel)
+    return figure
+
+
+def radii(groups: Mapping[tuple[str, str], Sequence[RadiusRow]], ax: Axes | None) -> Figure:
+    figure, panel_of = _by_unit((kind for kind, _ in groups), ax)
+    for (family, rows), colour in zip(groups.items(), cycle(COLOURS)):
+        proved, refuted = np.array([(row.proved, row.refuted) for row in rows]).reshape(-1, 2).T
+        ends = np.concatenate([proved, refuted])
+        if not (ends := ends[np.isfinite(ends)]).size:
+            continue
+        eps = np.unique([ends, np.nextafter(ends, np.inf)])
+        lower = 100 * (1 - np.searchsorted(np.sort(proved), eps, "left") / len(rows))
+        upper = 100 * (1 - np.searchsorted(np.sort(refuted), eps, "right") / len(rows))
+        panel = panel_of[family[0]]
+        panel.step(eps, lower, where="post", color=colour, label=plain(title(*family)))
+        panel.fill_between(eps, lower, upper, step="post", color=colour, alpha=0.2, linewidth=0)
+    for kind, panel in panel_of.items():
+        low, high = panel.dataLim.intervalx
+        if 0 < 30 * low < high:
+            panel.set_xscale("log")
+            if kind in FRACTIONS:
+                panel.xaxis.set_major_formatter(lambda eps, _: eps_text("sfsi", eps))
+    _finish_pr(panel_of.values())
+    return figure
+
+
+def counterexample(found: Array, original: Array, row: Row | RadiusRow, rate: int | None) -> Figure:
+    change = found.astype(float) - original
+    size = np.abs(change).max(axis=0)
+    # The features that moved most, in their own order.
+    shown = np.sort(
+        np.argsort(-size, kind="stable")[: np.clip((size > 0).sum(), 1, _MOST_FEATURES)]
+    )
+    time = np.arange(len(found)) / (rate or 1)
+    dot = "." if len(found) <= 60 else ""
+    columns = 1 + (len(shown) - 1) // 4
+    lone = len(shown) == 1
+    figure, axes = panels(
+        2 if lone else -(-len(shown) // columns), columns, height=1.5 + 0.6 * lone
+    )
+    figure.set_figwidth(6.8 + 1.6 * (columns - 1))
+    for ax, feature in zip(axes, shown, strict=False):
+        ax.plot(time, original[:, feature], dot + "-", color=BLUE, lw=1.6, label="original")
+        ax.plot(time, found[:, feature], dot + "-", color=RED, lw=0.8, label="counterexample")
+        ax.set_ylabel("amplitude" if rate else f"feature {feature}")
+    if lone:
+        axes[1].plot(time, change[:, shown[0]], dot + "-", color=RED, lw=0.8 if dot else 0.3)
+        axes[1].set_ylabel("difference")
+    for ax in axes[len(shown) + lone :]:
+        ax.set_visible(False)
+    for ax in axes:
+        ax.xaxis.set_major_locator(MaxNLocator(6, integer=not rate))
+    eps = row.eps if isinstance(row, Row) else row.refuted
+    name = "" if row.name == str(row.sample) else f" ({row.name})"
+    what = f"{title(row.perturbation, row.options)} at {eps_text(row.perturbation, eps, 4)}"
+    figure.suptitle(plain(f"Sample {row.sample}{name}: {what}"), fontsize="medium")
+    axes[len(shown) + lone - 1].set_xlabel("time (s)" if rate else "step")
+    handles, labels = axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
+    return figure

@@ -1,0 +1,248 @@
+"""What `verify` and `radius` return, and what a results folder opens as."""
+
+import html
+import math
+import statistics
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, astuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic
+
+import numpy as np
+
+from starreach.base.arrays import Array
+from starreach.base.errors import InputError
+from starreach.studies.cells import Cell, count_cells, eps_text, kind_order, percent_text, title
+from starreach.studies.folder import original_path, read_manifest, read_rows, time_first
+from starreach.studies.rows import (
+    AnyRow,
+    RadiusRow,
+    Result,
+    Row,
+    columns,
+    csv_line,
+    one_line,
+    to_line,
+)
+from starreach.studies.tables import Table
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MOST_NOTES = 8
+
+
+class Rows(ABC, Generic[AnyRow]):
+    """Rows in order of sample, with the manifest of their run and any folder that holds them.
+
+    Each `to_…` method that gives text also writes it, if given a path.
+    """
+
+    kind: type[AnyRow]
+
+    def __init__(
+        self,
+        rows: Iterable[AnyRow],
+        manifest: Mapping[str, Any],
+        folder: Path | None = None,
+        found: Mapping[tuple[Any, ...], Result[AnyRow]] | None = None,
+    ) -> None:
+        self.rows: list[AnyRow] = sorted(rows, key=lambda row: row.key)
+        self.manifest, self.folder = dict(manifest), folder
+        self._found: Mapping[tuple[Any, ...], Result[AnyRow]] = found or {}
+
+    @abstractmethod
+    def table(self) -> Table: ...
+
+    @property
+    def notes(self) -> list[str]:
+        """The rows' notes, most frequent first, and a note if some samples have no rows."""
+        notes = []
+        counts = Counter(row.key[1:] for row in self.rows)
+        if (fewest := min(counts.values(), default=0)) < self.manifest.get("samples", 0):
+            notes.append(f"some lines count only {fewest} of {self.manifest['samples']} samples")
+        # Errors first: they must not be crowded out.
+        texts = Counter((row.verdict != "error", row.note) for row in self.rows if row.note)
+        for (fine, text), count in sorted(texts.items(), key=lambda item: (item[0][0], -item[1])):
+            rows = "1 row" if count == 1 else f"{count} rows"
+            notes.append(f"{rows}: {text}" if fine else f"error in {rows}: {text}")
+        if len(notes) > _MOST_NOTES:
+            notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more notes are in the note column"]
+        return notes
+
+    def has_counterexample(self, row: AnyRow) -> bool:
+        return bool(row.counterexample) or row.key in self._found
+
+    def counterexample(self, row: AnyRow) -> Array:
+        """A row's counterexample, in the model's input shape."""
+        return self._pair(row)[0]
+
+    def _pair(self, row: AnyRow | None) -> tuple[Array, Array, AnyRow]:
+        """The counterexample and the original, of this row or the first with one."""
+        row = row or next(filter(self.has_counterexample, self.rows), None)
+        if row is None or not self.has_counterexample(row):
+            raise InputError("there is no counterexample to show")
+        if row.key in self._found:
+            _, counterexample, original = self._found[row.key]
+            return np.asarray(counterexample), np.asarray(original), row
+        return self._load(row.counterexample), self._load(original_path(row.sample)), row
+
+    def _load(self, name: str) -> Array:
+        folder = Path(self.folder or "").resolve()
+        try:
+            if not (path := (folder / name).resolve()).is_relative_to(folder):
+                raise ValueError("it is outside the folder")
+            return np.asarray(np.load(path))
+        except (OSError, ValueError, EOFError) as error:
+            raise InputError(f"cannot read {name} in {self.folder}: {error}") from error
+
+    def plot_counterexample(self, row: AnyRow | None = None) -> "Figure":
+        """A counterexample over its original: that of `row`, or the first."""
+        from starreach.studies import plots
+
+        *pair, row = self._pair(row)
+        found, original = (time_first(x, self.manifest["layout"]) for x in pair)
+        return plots.counterexample(found, original, row, self.manifest.get("sample_rate"))
+
+    def to_frame(self) -> "pd.DataFrame":
+        """Every row, with the columns of the CSV file."""
+        import pandas as pd
+
+        return pd.DataFrame(map(astuple, self.rows), columns=columns(self.kind))
+
+    def to_csv(self, path: str | Path | None = None) -> str:
+        """Every row, as in a results folder."""
+        return _written(csv_line(columns(self.kind)) + "".join(map(to_line, self.rows)), path)
+
+    def to_markdown(self, path: str | Path | None = None) -> str:
+        return _written(self.table().to_markdown(), path)
+
+    def to_latex(self, path: str | Path | None = None) -> str:
+        return _written(self.table().to_latex(), path)
+
+    def to_html(self, path: str | Path | None = None) -> str:
+        """One self-contained page, with the tables and plots."""
+        from starreach.studies.page import page
+
+        return _written(page(self), path)
+
+    def __repr__(self) -> str:
+        return "\n".join([self.table().to_text(), *self._small_print()])
+
+    def _small_print(self) -> list[str]:
+        notes: list[str] = [f"note: {note}" for note in self.notes]
+        return [one_line(str(line)) for line in self.manifest.get("remarks", []) + notes]
+
+    def _repr_html_(self) -> str:
+        lines = "<br>".join(map(html.escape, self._small_print()))
+        return f"{self.table().to_html()}<small>{lines}</small>"
+
+
+def _written(text: str, path: str | Path | None) -> str:
+    if path is not None:
+        Path(path).write_text(text, encoding="utf-8", newline="")
+    return text
+
+
+class Report(Rows[Row]):
+    """The verdicts of `verify`. It prints as the table of PR and runtime."""
+
+    kind = Row
+
+    @property
+    def cells(self) -> list[Cell]:
+        """The counts, PR and total runtime of each perturbation and ε."""
+        return count_cells(self.rows)
+
+    def summary(self) -> "pd.DataFrame":
+        """The cells as a data frame."""
+        import pandas as pd
+
+        return pd.DataFrame(asdict(c) | {"pr": c.pr, "pr_upper": c.pr_upper} for c in self.cells)
+
+    def table(self, *, by_class: bool = False) -> Table:
+        """The cells as text, over all samples or for each class. It has the same exports."""
+        groups: defaultdict[tuple[int | None, str], list[Row]] = defaultdict(list)
+        for row in self.rows:
+            groups[(row.label, row.class_name) if by_class else (None, "")].append(row)
+        verdicts = ["verified", "falsified", "unknown", "misclassified"]
+        verdicts += ["error"] * any(row.verdict == "error" for row in self.rows)
+        lines = [
+            [name] * by_class
+            + [title(cell.perturbation, cell.options), eps_text(cell.perturbation, cell.eps)]
+            + [percent_text(cell.pr), percent_text(cell.pr_upper)]
+            + [str(getattr(cell, verdict)) for verdict in verdicts]
+            + [f"{cell.seconds:.2f}"]
+            for (_, name), rows in sorted(groups.items(), key=lambda group: group[0][0] or 0)
+            for cell in count_cells(rows)
+        ]
+        header = ["perturbation", "eps", "PR proved", "not refuted", *verdicts, "seconds"]
+        return Table(["class"] * by_class + header, lines, labels=1 + by_class)
+
+    def plot_pr(self, ax: "Axes | None" = None) -> "Figure":
+        """Proved PR against ε, under a band that reaches up to the PR not refuted."""
+        from starreach.studies import plots
+
+        return plots.pr(self.cells, ax)
+
+    def plot_runtime(self, ax: "Axes | None" = None) -> "Figure":
+        """Total runtime against ε."""
+        from starreach.studies import plots
+
+        return plots.runtime(self.cells, ax)
+
+
+class Radii(Rows[RadiusRow]):
+    """The brackets that `radius` found. It prints as their medians."""
+
+    kind = RadiusRow
+
+    def _groups(self) -> dict[tuple[str, str], list[RadiusRow]]:
+        groups: dict[tuple[str, str], list[RadiusRow]] = {}
+        for row in sorted(self.rows, key=lambda row: kind_order(row.perturbation)):
+            group = groups.setdefault((row.perturbation, row.options), [])
+            if row.verdict != "misclassified":
+                group.append(row)
+        return groups
+
+    def table(self, *, by_sample: bool = False) -> Table:
+        """The medians over the samples that are right without noise, or each sample's radii."""
+        if by_sample:
+            lines = [
+                [row.name, title(row.perturbation, row.options), row.verdict]
+                + [eps_text(row.perturbation, eps, 4) for eps in (row.proved, row.refuted)]
+                for row in self.rows
+            ]
+            return Table(
+                ["sample", "perturbation", "verdict", "proved", "refuted"], lines, labels=3
+            )
+        lines = []
+        for (kind, options), rows in self._groups().items():
+            proved = [row.proved for row in rows] or [-math.inf]
+            refuted = [row.refuted for row in rows] or [math.inf]
+            radii = min(proved), statistics.median_low(proved), statistics.median_low(refuted)
+            counts = len(rows), sum(row.verdict == "tight" for row in rows)
+            seconds = f"{sum(row.seconds for row in rows):.2f}"
+            texts = (eps_text(kind, radius, 4) for radius in radii)
+            lines.append([title(kind, options), *texts, *map(str, counts), seconds])
+        header = ["least proved", "median proved", "median refuted", "correct", "tight", "seconds"]
+        return Table(["perturbation", *header], lines)
+
+    def plot_pr(self, ax: "Axes | None" = None) -> "Figure":
+        """Proved PR at every ε, under a band that reaches up to the PR not refuted."""
+        from starreach.studies import plots
+
+        return plots.radii(self._groups(), ax)
+
+
+def load_report(folder: str | Path) -> Report | Radii:
+    """Open a results folder, finished or not."""
+    folder = Path(folder)
+    manifest = read_manifest(folder)
+    if manifest["kind"] == "radius":
+        return Radii(read_rows(folder, RadiusRow), manifest, folder)
+    return Report(read_rows(folder, Row), manifest, folder)

@@ -1,0 +1,191 @@
+"""`verify` and `radius`: plan what a folder still lacks, have it done, and keep every result."""
+
+import math
+import sys
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from starreach.base.errors import InputError
+from starreach.specs.perturbations import FRACTIONS, KINDS, Decibel, Perturbation, UserBox
+from starreach.studies.cases import Case
+from starreach.studies.folder import open_folder
+from starreach.studies.options import split_options
+from starreach.studies.report import Radii, Report
+from starreach.studies.rows import AnyRow, RadiusRow, Result, Row
+from starreach.studies.search import Search
+from starreach.studies.study import Study
+from starreach.studies.sweep import Sweep
+from starreach.studies.workers import Processes, Work, run_here, run_on
+
+Key = tuple[Any, ...]
+FIRST_GUESS = dict.fromkeys(FRACTIONS, 0.1) | {"linf": 0.01, "db": -80.0, "box": 1.0}
+
+
+def verify(
+    model: Any, data: Any, perturbations: Perturbation | Iterable[Perturbation], **options: Any
+) -> Report:
+    """Give each sample a verdict under each perturbation, and count the percentage robustness.
+
+    `model` and `data` are what `load_model` and `load_dataset` take or give. The options are
+    `method`, `timeout`, `jobs`, `out` and the others that docs/api.md lists.
+
+    >>> import starreach as sr
+    >>> first_wins = sr.Dense([[1.0, -1.0], [0.0, 0.0]])
+    >>> data = sr.Dataset([[3.0, 1.0], [2.0, 1.0]], [0, 0])
+    >>> [row.verdict for row in sr.verify(first_wins, data, sr.Linf(0.75)).rows]
+    ['verified', 'falsified']
+    """
+    asked = {(p.name, p.options, p.eps): p for p in _listed(perturbations)}
+    study = Study(model, data, asked.values(), *split_options(options))
+    return Report(*_run(study, "verify", Row, asked, Sweep))
+
+
+def radius(
+    model: Any,
+    data: Any,
+    perturbations: Perturbation | type[Perturbation] | Iterable[Perturbation | type[Perturbation]],
+    *,
+    precision: float = 0.01,
+    **options: Any,
+) -> Radii:
+    """For each sample, the largest ε that is proved and the smallest that is refuted.
+
+    A perturbation's ε is the first guess; a class, such as `MFAI`, will do. A search ends when the
+    two radii are within the ratio 1 + `precision`, or after `timeout`. Options are `verify`'s.
+
+    >>> import starreach as sr
+    >>> first_wins = sr.Dense([[1.0, -1.0], [0.0, 0.0]])
+    >>> row = sr.radius(first_wins, sr.Dataset([[3.0, 1.0]], [0]), sr.Linf).rows[0]
+    >>> 0.99 < row.proved < 1 <= row.refuted < 1.01
+    True
+    """
+    if not 1e-9 <= precision < math.inf:
+        raise InputError(f"the precision must be at least 1e-9, not {precision}")
+    given = perturbations if isinstance(perturbations, Iterable) else [perturbations]
+    guesses = _listed([_as_guess(p) for p in given])
+    if any(p.eps == 0 and not isinstance(p, Decibel) for p in guesses):
+        raise InputError("the first guess at a radius must be above 0")
+    asked = {(p.name, p.options): p for p in guesses}
+    study = Study(model, data, guesses, *split_options(options))
+    return Radii(*_run(study, "radius", RadiusRow, asked, partial(Search, precision=precision)))
+
+
+def _as_guess(given: Any) -> Any:
+    is_kind = isinstance(given, type) and given in KINDS.values() and given is not UserBox
+    return given(FIRST_GUESS[given.name]) if is_kind else given
+
+
+def _listed(perturbations: Any) -> list[Perturbation]:
+    given = list(perturbations) if isinstance(perturbations, Iterable) else [perturbations]
+    if not given or not all(isinstance(p, Perturbation) for p in given):
+        raise InputError(f"give perturbations such as MFAI(0.1), not {perturbations!r}")
+    return given
+
+
+def _run(
+    study: Study,
+    command: str,
+    kind: type[AnyRow],
+    asked: Mapping[Any, Perturbation],
+    work: Callable[[Case, list[Perturbation]], Work],
+) -> tuple[list[AnyRow], dict[str, Any], Path | None, dict[Key, Result[AnyRow]]]:
+    options, manifest = study.options, study.manifest(command)
+    path = None if options.out is None else Path(options.out)
+    found: dict[Key, Result[AnyRow]] = {}
+    with ExitStack() as stack:
+        folder = path and stack.enter_context(open_folder(path, kind, manifest))
+        rows: dict[Key, AnyRow] = folder.rows if folder else {}
+        study.announce()
+        keys = _keys(study.cases, asked)
+        left = {key for key in keys if _lacks(rows.get(key), study.context.settings.timeout)}
+        if options.progress and len(left) < len(keys):
+            print(f"resuming: {len(keys) - len(left)} of {len(keys)} rows are done", flush=True)
+        tick = stack.enter_context(_progress(len(keys), options.progress))
+        tick(len(keys) - len(left))
+        # Equal lengths together share a graph, and the longest first leaves no worker a late one.
+        plans = [
+            (case, todo)
+            for case in sorted(study.cases, key=lambda case: -case.x.size)
+            if (todo := [asked[key[1:]] for key in _keys([case], asked) if key in left])
+        ]
+        for result in stack.enter_context(closing(_results(study, plans, work))):
+            key: Key = result.row.key
+            if key in rows:
+                result = result._replace(row=result.row.after(rows[key]))
+            if folder:
+                folder.add(result)
+            else:
+                rows[key] = result.row
+                if result.counterexample is not None:
+                    found[key] = result
+            left.discard(key)
+            tick(len(keys) - len(left))
+    return [rows[key] for key in keys], manifest, path, found
+
+
+def _keys(cases: list[Case], asked: Iterable[Key]) -> list[Key]:
+    return [(case.sample, *rest) for case in cases for rest in asked]
+
+
+def _lacks(row: Row | RadiusRow | None, timeout: float) -> bool:
+    if row is None or row.verdict == "error":
+        return True
+    return row.verdict == "unknown" and timeout > row.timeout
+
+
+def _results(
+    study: Study,
+    plans: list[tuple[Case, list[Perturbation]]],
+    work: Callable[[Case, list[Perturbation]], Work],
+) -> Generator[Result[Any]]:
+    options, context = study.options, study.context
+    for case, todo in plans:
+        if case.verdict is not None:
+            settled = work(case, todo)
+            while not settled.done:
+                yield from settled.step(context)
+    if not (count := sum(case.verdict is None for case, _ in plans)):
+        return
+    works = (work(case, todo) for case, todo in plans if case.verdict is None)
+    if options.scheduler is not None:
+        from starreach.studies.cluster import Cluster
+
+        yield from run_on(Cluster(context, options.scheduler), context, works)
+        return
+    jobs = options.jobs
+    if jobs == -1:
+        import joblib
+
+        jobs = joblib.cpu_count()
+    # Jobs beyond one a sample go to the methods that can share out a single query.
+    lanes = min(jobs, count)
+    context = replace(context, settings=replace(context.settings, jobs=jobs // lanes))
+    if lanes == 1 and not options.isolate:
+        yield from run_here(context, works)
+    else:
+        yield from run_on(Processes(context, lanes), context, works)
+
+
+@contextmanager
+def _progress(total: int, wanted: bool) -> Iterator[Callable[[int], None]]:
+    if not (wanted and sys.stderr.isatty()):
+        yield lambda _: None
+        return
+    from rich import console, progress
+
+    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
+    with progress.Progress(
+        "queries",
+        *columns,
+        progress.TimeRemainingColumn(),
+        console=console.Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+    ) as bar:
+        task = bar.add_task("", total=total)
+        yield lambda done: bar.update(task, completed=done)

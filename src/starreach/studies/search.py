@@ -1,0 +1,145 @@
+"""The search for one sample's robust radius, from both sides, under one deadline.
+
+It works on levels: level k is the first guess with its radius multiplied by 2ᵏ.
+"""
+
+import math
+from dataclasses import replace
+
+from starreach.base import clock
+from starreach.base.arrays import Array
+from starreach.specs.perturbations import Decibel, Perturbation
+from starreach.studies.cases import Answer, Case, Context
+from starreach.studies.rows import RadiusRow, Result
+
+LOWEST, HIGHEST = -24.0, 12.0
+_REFUTING = ("auto", "exact-star")
+
+
+class Bracket:
+    """The highest level proved and the lowest refuted."""
+
+    def __init__(self, context: Context, case: Case, guess: Perturbation, precision: float) -> None:
+        self._context, self._case, self._guess = context, case, guess
+        self._precision = math.log2(1 + precision)
+        # Noise ends at the clip's peak.
+        at_peak = -guess.eps / 20 * math.log2(10)
+        self._highest = at_peak if isinstance(guess, Decibel) else HIGHEST
+        self._deadline = clock.Deadline(context.settings.timeout)
+        self._slowest = 0.0
+        self.proved, self.refuted = -math.inf, math.inf
+        self.counterexample: Array | None = None
+        self.error, self.reason = False, ""
+
+    @property
+    def tight(self) -> bool:
+        return self.refuted - self.proved <= self._precision
+
+    def eps(self, level: float) -> float:
+        return self._guess.scaled(2.0**level).eps if math.isfinite(level) else level
+
+    def close(self) -> None:
+        """An undecided probe takes all its time, so probes start short and grow in rounds."""
+        settings = self._context.settings
+        if settings.method not in _REFUTING:
+            self._round(settings.method, math.inf, self._precision)
+        else:
+            self._round("star", math.inf, self._precision)
+            seconds = max(min(settings.timeout, 60) / 64, 3 * self._slowest)
+            while self._round(settings.method, seconds, self._coarse()):
+                seconds *= 4
+            self._round(settings.method, seconds, self._precision)
+        if self.proved >= self._highest:
+            self.reason = "it is proved at the largest eps tried"
+
+    def _coarse(self) -> float:
+        return max(self._precision, min((self.refuted - self.proved) / 8, 0.25))
+
+    def _round(self, method: str, seconds: float, width: float) -> bool:
+        """Bisect both edges of the undecided range. Says whether longer probes could do more."""
+        undecided: list[float] = []
+        hurried = False
+        while (left := self._deadline.left) > 0 and not self.error:
+            inside = [level for level in undecided if self.proved < level < self.refuted]
+            gaps = [(self.proved, min(inside, default=self.refuted))]
+            if method in _REFUTING:
+                gaps.append((max(inside, default=self.proved), self.refuted))
+            gaps = [(a, b) for a, b in gaps if b - a > width and a < self._highest and b > LOWEST]
+            if not gaps:
+                return hurried
+            level = self._between(*max(gaps, key=lambda gap: gap[1] - gap[0]))
+            answer = self._probe(level, method, min(seconds, left))
+            if answer.verdict == "unknown":
+                undecided.append(level)
+                hurried |= answer.timed_out
+        return False
+
+    def _between(self, low: float, high: float) -> float:
+        if math.isfinite(high - low):
+            return (low + high) / 2
+        if math.isfinite(low):
+            return min(low + max(1, low), self._highest)
+        return max(high - max(1, -high), LOWEST) if math.isfinite(high) else 0.0
+
+    def _probe(self, level: float, method: str, seconds: float) -> Answer:
+        settings = replace(self._context.settings, method=method, timeout=seconds)
+        answer = self._context.ask(self._case, self._guess.scaled(2.0**level), settings)
+        self.error, self.reason = answer.verdict == "error", answer.reason or self.reason
+        if method == "star":
+            self._slowest = max(self._slowest, answer.seconds)
+        if answer.verdict == "verified":
+            self.proved = level
+        elif answer.counterexample is not None:
+            self.refuted, self.counterexample = level, answer.counterexample
+            self._shrink(answer.counterexample)
+        return answer
+
+    def _shrink(self, found: Array) -> None:
+        """Pull a counterexample into smaller boxes for as long as it works: replays are cheap."""
+        violates = self._context.violates(self._case)
+        low = max(self.proved, self.refuted - 8)
+        while self.refuted - low > self._precision / 4:
+            level = (low + self.refuted) / 2
+            box = self._context.box(self._case, self._guess.scaled(2.0**level))
+            if (point := box.snap(found, found.dtype)) is not None and violates(point):
+                self.refuted, self.counterexample = level, point
+            else:
+                low = level
+
+
+class Search:
+    """One sample's brackets, a perturbation at a time."""
+
+    def __init__(self, case: Case, guesses: list[Perturbation], precision: float) -> None:
+        self._case, self._guesses, self._precision = case, list(guesses), precision
+
+    @property
+    def done(self) -> bool:
+        return not self._guesses
+
+    def step(self, context: Context) -> list[Result[RadiusRow]]:
+        case, guess, start = self._case, self._guesses.pop(0), clock.now()
+        row = RadiusRow(
+            **case.identity(guess, context.settings),
+            verdict=case.verdict or "unknown",
+            note=case.note(guess),
+        )
+        if case.verdict is not None:
+            return [Result(row)]
+        bracket = Bracket(context, case, guess, self._precision)
+        bracket.close()
+        proved = bracket.eps(bracket.proved)
+        note = case.note(guess.at(proved)) if math.isfinite(proved) else ""
+        row = replace(
+            row,
+            proved=proved,
+            refuted=bracket.eps(bracket.refuted),
+            verdict="error" if bracket.error else "tight" if bracket.tight else "unknown",
+            seconds=round(clock.now() - start, 6),
+            note=bracket.reason if bracket.error else note or bracket.reason,
+        )
+        return [Result(row, bracket.counterexample, context.layout.to_model(case.x))]
+
+    def fail(self, context: Context, message: str) -> list[Result[RadiusRow]]:
+        identity = self._case.identity(self._guesses.pop(0), context.settings)
+        return [Result(RadiusRow(**identity, verdict="error", note=message))]

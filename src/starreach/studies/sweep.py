@@ -1,0 +1,93 @@
+"""One sample under every perturbation and ε that is asked for."""
+
+from dataclasses import replace
+from itertools import groupby
+
+from starreach.specs.perturbations import Perturbation
+from starreach.studies.cases import Answer, Case, Context
+from starreach.studies.rows import Result, Row
+
+
+class Sweep:
+    """Under `auto`, a proof settles every smaller ε and a counterexample every larger one.
+
+    So the largest ε goes first and the smallest next: they are far from the threshold and cheap,
+    and often settle all the rest. The others are bisected.
+    """
+
+    def __init__(self, case: Case, perturbations: list[Perturbation]) -> None:
+        self._case = case
+        ordered = sorted(perturbations, key=lambda p: (p.name, p.options, p.eps))
+        self._families = [list(f) for _, f in groupby(ordered, lambda p: (p.name, p.options))]
+        self._turn = 0
+        #: This family's unknown rows, which a later answer may yet settle.
+        self._open: list[tuple[Perturbation, Row]] = []
+
+    @property
+    def done(self) -> bool:
+        return not self._families
+
+    def step(self, context: Context) -> list[Result[Row]]:
+        return self._next(
+            context, None if self._case.verdict is None else Answer(self._case.verdict)
+        )
+
+    def fail(self, context: Context, message: str) -> list[Result[Row]]:
+        return self._next(context, Answer("error", reason=message))
+
+    def _next(self, context: Context, given: Answer | None) -> list[Result[Row]]:
+        family = self._families[0]
+        asked = family.pop((-1, 0, len(family) // 2)[min(self._turn, 2)])
+        answer = given or context.ask(self._case, asked, context.settings)
+        results = [self._result(context, asked, answer)]
+        if answer.verdict == "unknown":
+            self._open.append((asked, results[0].row))
+        elif context.settings.method == "auto":
+            results += self._settle(context, asked, answer)
+        self._turn += 1
+        if not family:
+            self._families, self._turn, self._open = self._families[1:], 0, []
+        return results
+
+    def _settle(self, context: Context, asked: Perturbation, answer: Answer) -> list[Result[Row]]:
+        case, found = self._case, answer.counterexample
+
+        def covered(other: Perturbation) -> bool:
+            # On the boxes themselves, so that no verdict rests on how they round with ε.
+            box = context.box(case, other)
+            if found is not None:
+                return other.eps > asked.eps and box.contains(found)
+            proved = context.box(case, asked)
+            return proved.contains(box.lower) and proved.contains(box.upper)
+
+        if answer.verdict == "verified":
+            implied = Answer("verified", answer.margin_lower, stage=f"proof at eps {asked.eps!r}")
+        elif answer.verdict == "falsified":
+            stage = f"counterexample at eps {asked.eps!r}"
+            implied = Answer("falsified", stage=stage, counterexample=found)
+        else:
+            return []
+        results = []
+        for other in list(filter(covered, self._families[0])):
+            self._families[0].remove(other)
+            results.append(self._result(context, other, implied))
+        for other, row in [pair for pair in self._open if covered(pair[0])]:
+            self._open.remove((other, row))
+            result = self._result(context, other, implied)
+            results.append(result._replace(row=replace(result.row, seconds=row.seconds)))
+        return results
+
+    def _result(self, context: Context, perturbation: Perturbation, answer: Answer) -> Result[Row]:
+        case = self._case
+        row = Row(
+            **case.identity(perturbation, context.settings),
+            eps=perturbation.eps,
+            verdict=answer.verdict,
+            margin_lower=answer.margin_lower,
+            seconds=round(answer.seconds, 6),
+            stage=answer.stage,
+            note=answer.reason or case.note(perturbation),
+        )
+        if answer.counterexample is None:
+            return Result(row)
+        return Result(row, answer.counterexample, context.layout.to_model(case.x))

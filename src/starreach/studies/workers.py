@@ -1,0 +1,192 @@
+"""Doing each sample's work: in this process, or on lanes whose workers may die.
+
+A lane runs one call at a time, so a death has one suspect. Calls are short, so that rows come back
+as they finish. After a death the suspect goes on one query a call, which finds the query at fault.
+"""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Generator, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing
+from typing import Any, Protocol
+
+from threadpoolctl import threadpool_limits
+
+from starreach.base import clock
+from starreach.studies.cases import Context
+from starreach.studies.rows import Result
+
+#: A call to a worker starts no new query after this many seconds.
+SLICE = 0.1
+_ONE_THREAD = dict.fromkeys(
+    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
+)
+
+
+class Work(Protocol):
+    """What is left to do for one sample. It travels to a worker and back."""
+
+    @property
+    def done(self) -> bool: ...
+
+    def step(self, context: Context) -> list[Result[Any]]:
+        """Answer the next query, and any that its answer settles."""
+
+    def fail(self, context: Context, message: str) -> list[Result[Any]]:
+        """Give the next query up, with an error row."""
+
+
+Progress = tuple[list[Result[Any]], Work]
+
+
+class WorkerDied(Exception):
+    pass
+
+
+class Lanes(Protocol):
+    count: int
+    #: Whether one death can take several lanes' calls with it.
+    shared: bool
+
+    def submit(self, lane: int, work: Work, seconds: float) -> Future[Any]: ...
+
+    def collect(self, lane: int, future: Future[Any]) -> Progress:
+        """The result of a finished call. Raises WorkerDied, after which the lane works again."""
+
+    def check(self) -> None:
+        """Raise if calls can no longer finish."""
+
+    def close(self) -> None: ...
+
+
+def advance(context: Context, work: Work, seconds: float) -> Progress:
+    end = time.perf_counter() + seconds
+    results = work.step(context)
+    while not work.done and time.perf_counter() < end:
+        results += work.step(context)
+    return results, work
+
+
+def one_blas_thread() -> Any:
+    """A context manager. Small products run faster so, and times do not depend on --jobs."""
+    with clock.paused():
+        # The limit reaches only libraries that are loaded, and the engines load scipy's.
+        import starreach.engines.decide  # noqa: F401
+
+        return threadpool_limits(1)
+
+
+def run_here(context: Context, works: Iterable[Work]) -> Generator[Result[Any]]:
+    with one_blas_thread():
+        for work in works:
+            while not work.done:
+                yield from work.step(context)
+
+
+def run_on(lanes: Lanes, context: Context, works: Iterable[Work]) -> Generator[Result[Any]]:
+    waiting = iter(works)
+    running: dict[Future[Any], tuple[int, Work, bool]] = {}
+    deferred: list[Work] = []
+
+    def start(lane: int, work: Work | None, suspect: bool) -> None:
+        if work is None or work.done:
+            work, suspect = next(waiting, None), False
+        if work is not None:
+            running[lanes.submit(lane, work, 0.0 if suspect else SLICE)] = lane, work, suspect
+
+    with closing(lanes):
+        for lane in range(lanes.count):
+            start(lane, None, False)
+        while running or deferred:
+            if not running:
+                start(0, deferred.pop(), True)
+            finished, _ = wait(running, timeout=1.0, return_when=FIRST_COMPLETED)
+            lanes.check()
+            for future in finished:
+                lane, work, suspect = running.pop(future)
+                rest: Work | None
+                try:
+                    results, rest = lanes.collect(lane, future)
+                except WorkerDied:
+                    message = "the worker process died: it crashed or ran out of memory"
+                    results = work.fail(context, message) if suspect else []
+                    rest, suspect = work, not suspect
+                    if lanes.shared and not work.done:
+                        # Any call on that worker may be at fault, so each is tried alone, last.
+                        deferred.append(work)
+                        rest = None
+                start(lane, rest, suspect)
+                yield from results
+
+
+class Processes:
+    """One of joblib's process executors for each lane, so that a death stops no other lane."""
+
+    shared = False
+
+    def __init__(self, context: Context, count: int) -> None:
+        self.count, self._context = count, context
+        self._executors: dict[int, Any] = {}
+
+    def submit(self, lane: int, work: Work, seconds: float) -> Future[Any]:
+        from joblib.externals import loky
+
+        if lane in self._executors:
+            try:
+                return self._call(lane, None, work, seconds)
+            except loky.BrokenProcessPool:  # It died between two calls.
+                self._retire(lane)
+        self._executors[lane] = loky.ProcessPoolExecutor(
+            1, initializer=_serve, initargs=(os.getpid(),), env=_ONE_THREAD
+        )
+        return self._call(lane, self._context, work, seconds)
+
+    def _call(self, lane: int, *arguments: object) -> Future[Any]:
+        future: Future[Any] = self._executors[lane].submit(_advance_in_worker, *arguments)
+        return future
+
+    def collect(self, lane: int, future: Future[Any]) -> Progress:
+        from joblib.externals.loky.process_executor import TerminatedWorkerError
+
+        try:
+            progress: Progress = future.result()
+        except TerminatedWorkerError as error:
+            self._retire(lane)
+            raise WorkerDied from error
+        return progress
+
+    def check(self) -> None:
+        pass
+
+    def _retire(self, lane: int) -> None:
+        self._executors.pop(lane).shutdown(kill_workers=True)
+
+    def close(self) -> None:
+        for lane in list(self._executors):
+            self._retire(lane)
+
+
+_context: Context
+
+
+def _advance_in_worker(context: Context | None, work: Work, seconds: float) -> Progress:
+    """The context, with its model, comes with a worker's first call only."""
+    global _context
+    _context = context or _context
+    return advance(_context, work, seconds)
+
+
+def _serve(parent: int) -> None:
+    """Leave Ctrl-C to the parent, and do not outlive it."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if os.getppid() == parent:  # Not so under Windows' launcher for virtual environments.
+        threading.Thread(target=watch, daemon=True).start()

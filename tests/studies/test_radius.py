@@ -1,0 +1,60 @@
+import math
+
+import numpy as np
+import pytest
+
+import starreach as sr
+from tests.studies.models import Faulty, first_wins, pairs
+
+
+@pytest.mark.parametrize("true", [1e-6, 0.013, 7.0])
+def test_the_bracket_holds_the_true_radius(true):
+    radii = sr.radius(first_wins(), pairs(true), sr.Linf)
+    (row,) = radii.rows
+    assert row.verdict == "tight"
+    assert row.proved < true <= row.refuted <= 1.0101 * row.proved
+    found = radii.counterexample(row)
+    assert sr.Linf(row.refuted).box([2 * true, 0]).contains(found)
+    assert first_wins()(found).argmax() == 1
+
+
+def test_decibels_and_fractions():
+    model = sr.Sequential(sr.GlobalAveragePool(), first_wins())
+    rows = sr.radius(model, sr.Dataset([[[3.0, 2.0]] * 2], [0]), [sr.Decibel, sr.SFSI]).rows
+    for row, true in zip(rows, [20 * math.log10(0.5 / 3), 2 / 3], strict=True):
+        assert row.verdict == "tight"
+        assert row.proved < true <= row.refuted
+
+
+def test_one_pass_gives_only_the_proved_side():
+    (row,) = sr.radius(first_wins(), pairs(0.3), sr.Linf, method="star", precision=1e-4).rows
+    assert 0.3 / 1.0001 < row.proved < 0.3
+    assert (row.refuted, row.verdict) == (math.inf, "unknown")
+
+
+def test_searches_that_cannot_close_still_end():
+    (row,) = sr.radius(sr.Dense(np.zeros((2, 2)), [1, 0]), pairs(1), sr.Linf(1)).rows
+    assert (row.proved, row.refuted) == (4096, math.inf)
+    assert "largest eps tried" in row.note
+    rows = sr.radius(Faulty(KeyError("x"), trigger=7), pairs(3, -1, 1), sr.Linf(1)).rows
+    assert [row.verdict for row in rows] == ["error", "misclassified", "tight"]
+
+
+def test_radii_are_stored_and_resumed(tmp_path):
+    first = sr.radius(first_wins(), pairs(0.3, 2), sr.Linf, out=tmp_path)
+    assert sr.radius(first_wins(), pairs(0.3, 2), sr.Linf, out=tmp_path).rows == first.rows
+    opened = sr.load_report(tmp_path)
+    assert opened.rows == first.rows
+    assert first_wins()(opened.counterexample(opened.rows[1])).argmax() == 1
+    assert opened.to_html().count("<img") == 2
+    with pytest.raises(sr.InputError, match="another command"):
+        sr.verify(first_wins(), pairs(0.3, 2), sr.Linf(1), out=tmp_path)
+
+
+def test_the_map_has_each_values_own_radius():
+    weight = np.array([[1.0, 2.0], [4.0, 0.5], [8.0, 0.25]])
+    model = sr.Sequential(sr.Flatten(), sr.Dense([weight.ravel(), np.zeros(6)]))
+    radii = sr.radius_map(model, sr.Dataset(np.ones((1, 3, 2)), [0]))
+    true = weight.sum() / weight
+    assert (radii < true).all()
+    assert (radii > true / 1.051).all()
