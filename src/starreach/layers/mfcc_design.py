@@ -1,6 +1,8 @@
 """The settings of an MFCC front end, and the matrices that they define."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
+from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin
 
@@ -38,6 +40,7 @@ class Design:
     window: Literal["rectangular", "hann", "hamming", "blackman"] = "hamming"
     periodic: bool = True
     fft_size: int | None = None
+    pad_window: bool = False
     divide_power: bool = True
     filters: int = 10
     low_hz: float = 0.0
@@ -57,7 +60,7 @@ class Design:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            check_type(field.name, getattr(self, field.name), field.type)
+            _check_type(field.name, getattr(self, field.name), field.type)
         if max(self.n_fft, self.frame_step) > MAX_FFT_SIZE or self.filters > MAX_FILTERS:
             raise UnsupportedError(
                 f"MFCC: past the limit of {MAX_FFT_SIZE} samples a frame, step or FFT, "
@@ -80,6 +83,7 @@ class Design:
             "filters must be at least 1, and coefficients between 1 and filters": (
                 1 <= kept <= self.filters
             ),
+            "coefficients and lifter need dct": self.dct or not (self.coefficients or self.lifter),
             "lifter and dynamic_range must not be negative": (
                 min(self.lifter, self.dynamic_range or 0) >= 0
             ),
@@ -151,7 +155,70 @@ class Design:
         return matrix
 
 
-def check_type(name: str, value: Any, expected: Any) -> None:
+def _python_speech_features(rate: int, given: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        "preemphasis_scope": "signal",
+        "padding": "end",
+        "frame_length": int(0.025 * rate + 0.5),
+        "frame_step": int(0.01 * rate + 0.5),
+        "window": "rectangular",
+        "periodic": False,  # as numpy's windows, which its users pass
+        "fft_size": 512,
+        "filters": 26,
+        "floor": float(np.finfo(float).eps),
+        "floor_mode": "max",
+    } | ({"coefficients": 13, "lifter": 22, "energy_first": True} if given.get("dct", True) else {})
+
+
+def _librosa(rate: int, given: Mapping[str, Any]) -> dict[str, Any]:
+    fft_size = given.get("fft_size", 2048)
+    return {
+        "preemphasis": 0.0,
+        "preemphasis_scope": "signal",
+        "padding": "center",
+        "frame_length": fft_size,
+        "frame_step": 512,
+        "window": "hann",
+        "fft_size": fft_size,
+        "pad_window": True,
+        "divide_power": False,
+        "filters": 128,
+        "mel_scale": "slaney",
+        "snap_to_bins": False,
+        "unit_area": True,
+        "floor_mode": "max",
+        "decibels": True,
+        "dynamic_range": 80.0,
+        "lifter_start": 1,
+    } | ({"coefficients": 20} if given.get("dct", True) else {})
+
+
+#: Each library's defaults, where they differ from ours, given the sample rate and what was set.
+PRESETS: dict[str, Callable[[int, Mapping[str, Any]], dict[str, Any]]] = {
+    "dac": lambda rate, given: {},
+    "python_speech_features": _python_speech_features,
+    "librosa": _librosa,
+}
+
+
+def choose(preset: str, settings: Mapping[str, Any]) -> Design:
+    """A preset with some of its settings replaced."""
+    known = [field.name for field in fields(Design)]
+    for name in settings:
+        if name not in known:
+            close = get_close_matches(name.lower(), known, 1, 0.4)
+            hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+            raise InputError(f"MFCC: unknown setting {name!r}; {hint}")
+    if not isinstance(preset, str) or preset not in PRESETS:
+        raise InputError(f"MFCC: unknown preset {preset!r}; choose from {', '.join(PRESETS)}")
+    if "sample_rate" not in settings:
+        raise InputError("MFCC: sample_rate is missing; give it in Hz")
+    _check_type("sample_rate", settings["sample_rate"], int)
+    _check_type("fft_size", settings.get("fft_size"), int | None)
+    return Design(**PRESETS[preset](settings["sample_rate"], settings) | dict(settings))
+
+
+def _check_type(name: str, value: Any, expected: Any) -> None:
     """Refuse a setting that does not fit its annotation: settings come from users' files."""
     choices = get_args(expected) or (expected,)
     if get_origin(expected) is Literal:

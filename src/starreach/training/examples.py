@@ -15,6 +15,8 @@ from starreach.layers.mfcc_design import Design
 
 #: A clip is framed from this many starting points, and each epoch draws one.
 SHIFTS = 8
+#: Each epoch also scales a clip, and so its noise, by a factor whose log has this deviation.
+GAIN_SPREAD = 0.3
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,9 @@ class AudioBatch(Batch):
 class Examples:
     """Labelled sequences. Each has one or more `views`, of which the first is the unaltered one."""
 
+    #: How far augmentation moves a feature. Standardising by less would let it drown the data.
+    jitter = 0.0
+
     def __init__(self, data: Dataset) -> None:
         if data.labels is None:
             raise InputError("training needs data with labels")
@@ -80,14 +85,16 @@ class Examples:
 
     def split(self, size: int, rng: np.random.Generator | None = None) -> list[Ints]:
         """One epoch's batches. Similar lengths go together, so that little is padding."""
-        jitter = rng.lognormal(0, 0.2, len(self)) if rng else 1
-        order = np.argsort(self.lengths * jitter, kind="stable")
+        blur = rng.lognormal(0, 0.2, len(self)) if rng else 1
+        order = np.argsort(self.lengths * blur, kind="stable")
         starts = np.arange(0, len(self), size)
         return [order[i : i + size] for i in (rng.permutation(starts) if rng else starts)]
 
 
 class AudioExamples(Examples):
     """Clips behind a front end. It has no weights, so it is applied once, up to the log."""
+
+    jitter = 2 * GAIN_SPREAD
 
     def __init__(self, data: Dataset, design: Design) -> None:
         if data.sample_rate != design.sample_rate:
@@ -111,8 +118,10 @@ class AudioExamples(Examples):
 
     def batch(self, at: Ints, rng: np.random.Generator | None = None) -> Batch:
         plain = super().batch(at, rng)
-        reach = self._reach[at][:, None]
-        return AudioBatch(plain.values, plain.lengths, plain.labels, reach, self.design.floor)
+        gains = rng.lognormal(0, GAIN_SPREAD, len(at)) if rng else np.ones(len(at))
+        gain = torch.tensor(gains, dtype=torch.float32)[:, None, None]
+        values, reach = gain * plain.values, gain * self._reach[at][:, None]
+        return AudioBatch(values, plain.lengths, plain.labels, reach, self.design.floor)
 
 
 def noise_gain(design: Design) -> Floats:

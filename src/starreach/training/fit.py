@@ -79,7 +79,7 @@ def _initial(recipe: Recipe, examples: Examples, classes: int) -> Classifier:
         torch.default_generator.manual_seed(recipe.seed)
         network = Classifier(steps.shape[1], recipe.convolutions, recipe.units, classes)
     if recipe.standardise:
-        deviation = steps.std(0)
+        deviation = steps.std(0).clamp(min=examples.jitter)
         network.mean, network.deviation = steps.mean(0), deviation.where(deviation > 0, 1)
     return network
 

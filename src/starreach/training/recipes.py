@@ -65,14 +65,16 @@ _TABLE_3 = Recipe(
     learning_rate=0.001,
     anneal=False,
 )
-_DIGITS = replace(_TABLE_3, batch_size=32, learning_rate=0.01, weight_decay=0.01, anneal=True)
+_DIGITS = replace(
+    _TABLE_3, epochs=150, batch_size=32, learning_rate=0.01, weight_decay=0.01, anneal=True
+)
 
 RECIPES = {
     "noise_lstm": Recipe(data="noise", units=50, epochs=15, batch_size=64, learning_rate=0.01),
     "vowels_lstm": _VOWELS,
     "vowels_cnn_lstm": replace(_VOWELS, standardise=True, convolutions=((32, 3), (64, 3))),
     "fsdd_plain": _DIGITS,
-    "fsdd_defended": replace(_DIGITS, defence=Schedule(final_db=-60, stages=30)),
+    "fsdd_defended": replace(_DIGITS, defence=Schedule(final_db=-60, stages=40)),
     "dac_fsdd": _TABLE_3,
     "dac_speech_commands": replace(
         _TABLE_3, data="speech_commands", front_end=_front_end(16000, 512, 400), batch_size=50

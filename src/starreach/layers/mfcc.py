@@ -1,0 +1,137 @@
+"""The MFCC front end, from a waveform to features."""
+
+from __future__ import annotations
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from starreach.base.errors import InputError, UnsupportedError
+from starreach.graph.tensor import Tensor
+from starreach.layers.mfcc_design import choose
+from starreach.layers.model import Model, Sequential, real_array
+from starreach.layers.windows import Window, patches, zero_filled
+from starreach.relaxations.functions import Fn
+
+TOML_VERSION = 1
+MAX_TOML_BYTES = 2**20
+
+
+class MFCC(Model):
+    """Mel-frequency cepstral coefficients: [..., samples] to [..., frames, features].
+
+    A frame s gives D·log(Λ·|F·s|² + floor), where F is the DFT with the window and pre-emphasis, Λ
+    the mel filter bank and D the DCT with the lifter. Overlapping frames read the same samples,
+    so they share their noise. Proofs are about F, Λ and D as they are stored, in float64.
+
+    `preset` is "dac", "librosa" or "python_speech_features", and `settings` replace its values;
+    docs/audio.md lists them. With `mean` or `deviation`, each feature is standardised at the end.
+
+    >>> front_end = MFCC(preset="python_speech_features", sample_rate=8000, coefficients=12)
+    >>> front_end(np.sin(np.arange(8000))).shape
+    (99, 12)
+    """
+
+    def __init__(
+        self,
+        /,
+        *,
+        preset: str = "dac",
+        mean: ArrayLike = 0.0,
+        deviation: ArrayLike = 1.0,
+        **settings: Any,
+    ) -> None:
+        self.design = design = choose(preset, settings)
+        self.sample_rate = design.sample_rate
+        self.features = design.coefficients or design.filters
+        self.mean = real_array(mean, "MFCC: mean")
+        self.deviation = real_array(deviation, "MFCC: deviation")
+        if not {self.mean.shape, self.deviation.shape} <= {(), (self.features,)}:
+            raise InputError(f"MFCC: mean and deviation must each be 1 or {self.features} numbers")
+        if (self.deviation <= 0).any():
+            raise InputError("MFCC: deviation must be above 0")
+
+    @classmethod
+    def from_toml(cls, path: str | Path) -> MFCC:
+        """Read `version = 1` and the constructor's arguments from a TOML file."""
+        try:
+            if Path(path).stat().st_size > MAX_TOML_BYTES:
+                raise UnsupportedError(f"a front end's file may hold {MAX_TOML_BYTES:,} bytes")
+            settings = tomllib.loads(Path(path).read_text("utf-8-sig"))
+            version = settings.pop("version", None)
+            if version != TOML_VERSION:
+                found = "has no version" if version is None else f"has version {version!r}"
+                raise InputError(f"it {found}; this release reads `version = {TOML_VERSION}`")
+            if settings.get("dynamic_range") == "none":  # TOML has no null
+                settings["dynamic_range"] = None
+            return cls(**settings)
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}") from error
+        except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
+            raise InputError(f"{path}: not a TOML file in UTF-8 ({error})") from error
+        except InputError as error:
+            raise type(error)(f"{path}: {error}") from error
+
+    def before(self, model: Model, *, layout: str | None = None) -> Model:
+        """One model from the waveform to the output of `model`, which takes these features.
+
+        `layout` names the axes of that model's input, where they cannot be inferred.
+        """
+        from starreach.layers.layout import Arranged
+
+        if model.sample_rate not in (None, self.sample_rate):
+            raise InputError(
+                f"the front end is for {self.sample_rate} Hz audio, but the model states "
+                f"{model.sample_rate} Hz; correct its sample_rate"
+            )
+        return Sequential(self, Arranged(model, layout))
+
+    def build(self, x: Tensor) -> Tensor:
+        design = self.design
+        if "_matrices" not in vars(self):  # one copy for the graphs of every length
+            self._matrices = design.spectrum(), design.bands(), design.cepstrum()
+        spectrum, bands, cepstrum = self._matrices
+        parts = self._frames(x).linear(spectrum)
+        energy = parts.apply(Fn.SQUARE).linear(bands)
+        floored = (
+            energy + design.floor if design.floor_mode == "add" else energy.maximum(design.floor)
+        )
+        y = floored.apply(Fn.LOG)
+        if design.decibels:
+            y = y * (10 / np.log(10))
+        if design.dynamic_range is not None:
+            y = y.maximum(y.max((-2, -1), keepdims=True) - design.dynamic_range)
+        if design.dct or design.energy_first:
+            y = y.linear(cepstrum)
+        if self.mean.any() or (self.deviation != 1).any():
+            y = (y - self.mean) / self.deviation
+        return y
+
+    def _frames(self, x: Tensor) -> Tensor:
+        """[..., frames, frame_length]. Only indices move, so an overlap costs no operation."""
+        design = self.design
+        if x.ndim == 0:
+            raise InputError("MFCC: the input must be a waveform [..., samples], not one number")
+        samples = x.shape[-1]
+        if design.preemphasis and design.preemphasis_scope == "signal":
+            rest = x.builder.combine([(1.0, x[..., 1:]), (-design.preemphasis, x[..., :-1])])
+            x = x.builder.concatenate([x[..., :1], rest], -1)
+        span = design.n_fft if design.pad_window else design.frame_length
+        before = after = span // 2 if design.padding in ("center", "reflect") else 0
+        if design.padding == "end":
+            after = span - samples if samples < span else (span - samples) % design.frame_step
+        if before + samples + after < span:
+            raise InputError(
+                f"MFCC: a clip of {samples} samples is shorter than one frame of {span}; "
+                'lengthen it, or set padding = "end" if the model was trained that way'
+            )
+        if design.padding == "reflect":
+            widths = [(0, 0)] * (x.ndim - 1) + [(before, after)]
+            x, before, after = x.move(lambda slots: np.pad(slots, widths, "reflect")), 0, 0
+        window = Window(span, design.frame_step, before=before, after=after)
+        start = (span - design.frame_length) // 2
+        frames = patches(x.slots[..., None], [window])[..., start : start + design.frame_length, 0]
+        return zero_filled(x, frames)
