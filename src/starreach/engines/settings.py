@@ -33,6 +33,11 @@ class Settings:
     #: Worker processes for one query, where its method can share the work.
     jobs: int = 1
 
+    @property
+    def alone(self) -> bool:
+        """Whether deeppoly runs without the star. The baseline always does, as in its paper."""
+        return self.standalone or self.transformers == "dac"
+
     def __post_init__(self) -> None:
         choices = {
             "method": METHODS,

@@ -1,5 +1,6 @@
 """A program as flat tables, which compiled kernels can read."""
 
+from bisect import insort
 from enum import IntEnum
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -43,6 +44,7 @@ class Packed(NamedTuple):
     weights: Floats
     outputs: Ints
     work: Ints  # multiplications, for one column, in the operations before each
+    homes: Ints  # for each slot, a row that no other uses while it is alive
     curve_count: int
     gradient_size: int
 
@@ -62,6 +64,21 @@ class _Weights:
             self.parts.append(weight.ravel())
             self._size += weight.size
         return self._found[id(weight)]
+
+
+def _homes(ops: Array) -> Ints:
+    """First fit, keeping each operation's rows together."""
+    taken: list[tuple[int, int, int]] = []  # start, end and last use, by start
+    starts = []
+    for i, (size, last_use) in enumerate(ops[["size", "last_use"]].tolist()):
+        taken, at = [block for block in taken if block[2] >= i], 0
+        for start, end, _ in taken:
+            if start - at >= size:
+                break
+            at = end
+        insort(taken, (at, at + size, last_use))
+        starts.append(at)
+    return np.asarray(np.repeat(starts - ops["first"], ops["size"]) + np.arange(ops["size"].sum()))
 
 
 def _pack(program: Program) -> Packed:
@@ -105,7 +122,18 @@ def _pack(program: Program) -> Packed:
     slots["shared"] = np.bincount(uses, minlength=len(slots)) > 1
     table = np.concatenate(weights.parts)
     work = np.r_[0, np.cumsum(ops["size"] * np.where(ops["dense"], ops["read_count"], 4))]
-    return Packed(ops, np.array(terms, TERM), slots, flat, table, outputs, work, curves, gradients)
+    return Packed(
+        ops,
+        np.array(terms, TERM),
+        slots,
+        flat,
+        table,
+        outputs,
+        work,
+        _homes(ops),
+        curves,
+        gradients,
+    )
 
 
 _packed: WeakKeyDictionary[Program, Packed] = WeakKeyDictionary()

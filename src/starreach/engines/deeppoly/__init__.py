@@ -1,0 +1,1 @@
+"""DeepPoly: separate lower and upper planes, substituted back towards the input."""

@@ -1,0 +1,148 @@
+"""A DeepPoly pass. It runs in step with a star or interval pass, and each tightens the other."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from starreach.base.arrays import Floats, Ints
+from starreach.base.clock import Deadline
+from starreach.base.rounding import TINY, gamma
+from starreach.engines.deeppoly.substitution import substitute
+from starreach.engines.settings import Settings
+from starreach.engines.star.passes import Pass, generator_type
+from starreach.graph.nodes import Binary, Unary
+from starreach.graph.ops import Program
+from starreach.graph.packed import Kind
+from starreach.relaxations import dac, planes
+from starreach.relaxations.functions import Fn, Fn2
+from starreach.relaxations.planes import Strip
+from starreach.relaxations.polygon import DL, KX, KY, SL, XL, XU, YL, YU
+from starreach.specs.box import Box
+from starreach.specs.property import Property
+
+#: Forms substituted together: enough for BLAS, few enough to stay in cache.
+CHUNK = 192
+#: A value this narrow has nothing to gain from substitution.
+FLAT = 1e-5
+
+Transformer = Callable[[Fn | Fn2, Floats, float, float], tuple[Strip, Strip]]
+TRANSFORMERS: dict[str, Transformer] = {"joint": planes.planes, "dac": dac.planes}
+
+
+class OutOfTime(Exception):
+    pass
+
+
+class DeepPoly:
+    """Planes for every non-linear value of a program over a box."""
+
+    def __init__(
+        self, program: Program, box: Box, settings: Settings, dtype: type[np.floating] | None = None
+    ) -> None:
+        self._settings = settings
+        self.forward = Pass(
+            program,
+            box,
+            dtype=dtype or generator_type(program),
+            arithmetic=settings.arithmetic,
+            variables=not settings.alone,
+            keep_regions=True,
+        )
+        packed = self._packed = self.forward.packed
+        self.planes = np.empty((packed.curve_count, 2, 4))
+        self._flat = np.zeros(len(packed.ops), np.bool_)
+        self._seen, self._underflow = 0, 0.0
+        self._rounding = gamma(len(packed.reads) + 2 * len(packed.slots))
+        self._forms = np.zeros((packed.homes.max() + 1) * CHUNK)
+        # A time step starts where new inputs are loaded.
+        loads = packed.ops["kind"] == Kind.LOAD
+        self._step = np.cumsum(loads & ~np.r_[False, loads[:-1]])
+
+    def _catch_up(self) -> None:
+        """Note which of the newly finished operations are as good as constants."""
+        done, first = self.forward.op, self.forward.program.first
+        if done > self._seen:
+            v = self.forward.state.values[first[self._seen] : first[done]]
+            starts = first[self._seen : done] - first[self._seen]
+            size = np.maximum(-v["lower"], v["upper"])
+            widest = np.maximum.reduceat(v["upper"] - v["lower"], starts)
+            self._flat[self._seen : done] = widest <= 1e-9 * np.maximum.reduceat(size, starts)
+            self._underflow += TINY * float((size + 1).sum())
+            self._seen = done
+
+    def lower_bounds(self, slots: Ints, weights: Floats, deadline: Deadline) -> Floats:
+        """For each k, a lower bound on Σⱼ weights[j, k] · slot[slots[j, k]], of live values."""
+        packed, state, done = self._packed, self.forward.state, self.forward.op
+        self._catch_up()
+        opaque = self._flat[:done].copy()
+        if self._settings.depth is not None:
+            opaque |= self._step[:done] < self._step[done - 1] - self._settings.depth
+        bounds = np.full(slots.shape[1], -self._underflow)
+        chunks = -(-len(bounds) // CHUNK)
+        for part in np.array_split(np.arange(len(bounds)), chunks) if chunks else []:
+            if deadline.passed:
+                raise OutOfTime
+            forms = self._forms[: len(self._forms) // CHUNK * len(part)].reshape(-1, len(part))
+            np.add.at(forms, (packed.homes[slots[:, part]], part - part[0]), weights[:, part])
+            pending = np.zeros(done, np.bool_)
+            pending[packed.slots["owner"][slots[:, part]]] = True
+            tables = state.values, self.planes, state.gradients, state.energies
+            out = bounds[part[0] : part[-1] + 1]
+            substitute(packed, *tables, opaque, pending, forms, out, self._rounding)
+        with np.errstate(all="ignore"):
+            v = state.values[slots]
+            bounds -= self._rounding * (np.abs(weights) * np.maximum(-v["lower"], v["upper"])).sum(
+                0
+            )
+        return np.where(np.isfinite(bounds), bounds, -np.inf)
+
+    def _tighten(self, op: Unary | Binary, regions: Floats, deadline: Deadline) -> None:
+        """Substitute for each side of each region that can gain from it."""
+        values, x = self.forward.state.values, np.atleast_2d(op.x)
+        wide = regions[:, [XU, YU]] - regions[:, [XL, YL]] > FLAT
+        if op.function is Fn.LEAKY_RELU:
+            wide[:, 0] &= (regions[:, XL] < 0) & (regions[:, XU] > 0)
+        one, zero, kx, ky = np.ones(op.size), np.zeros(op.size), regions[:, KX], regions[:, KY]
+        sides = [(XL, wide[:, 0], one, zero), (YL, wide[:, 1], zero, one)]
+        if self._settings.transformers != "dac":
+            sides += [(SL, wide.all(axis=1), kx, ky), (DL, wide.all(axis=1), kx, -ky)]
+        rows = np.concatenate([np.flatnonzero(chosen) for _, chosen, _, _ in sides])
+        columns = np.concatenate([np.full(chosen.sum(), column) for column, chosen, _, _ in sides])
+        weights = np.hstack([np.array([a, b])[:, chosen] for _, chosen, a, b in sides])
+        slots = x[[0, -1]][:, rows]
+        bounds = self.lower_bounds(
+            np.hstack([slots, slots]), np.hstack([weights, -weights]), deadline
+        )
+        regions[rows, columns] = np.maximum(regions[rows, columns], bounds[: len(rows)])
+        regions[rows, columns + 1] = np.minimum(regions[rows, columns + 1], -bounds[len(rows) :])
+        for operand, column in zip(x, (XL, YL), strict=False):
+            np.maximum.at(values["lower"], operand, regions[:, column])
+            np.minimum.at(values["upper"], operand, regions[:, column + 1])
+
+    def run(self, deadline: Deadline, *, tighten: bool = True) -> bool:
+        """False on overflow or when time is up. Without `tighten`, ranges are the forward pass's."""
+        forward, transformer = self.forward, TRANSFORMERS[self._settings.transformers]
+        for i in np.flatnonzero(self._packed.ops["kind"] == Kind.CURVE).tolist():
+            op, at = forward.program.ops[i], self._packed.ops["curves"][i]
+            assert isinstance(op, Unary | Binary)
+            if deadline.passed or not forward.run(i, measure=True):
+                return False
+            regions = forward.state.regions[at : at + op.size]
+            try:
+                if tighten:
+                    self._tighten(op, regions, deadline)
+            except OutOfTime:
+                return False
+            parameters = (op.p, op.q) if isinstance(op, Unary) else (0.0, 0.0)
+            both = transformer(op.function, regions, *parameters)
+            self.planes[at : at + op.size] = np.transpose(both, (2, 0, 1))
+        return forward.finish(deadline)
+
+    def bound(self, prop: Property) -> Floats:
+        """After `run`: a lower bound on each atom."""
+        forward = self.forward.bound(prop).lower
+        if self.forward.failed:
+            return forward
+        slots = np.broadcast_to(self._packed.outputs[:, None], prop.weight.T.shape)
+        back = self.lower_bounds(slots, prop.weight.T, Deadline())
+        return np.maximum(forward, np.nextafter(back + prop.bias, -np.inf))

@@ -1,0 +1,72 @@
+"""Back-substitution: lower bounds on many linear forms at once.
+
+A form is a column of coefficients, with the one for slot s in row homes[s]. Each operation, last
+first, trades its own rows for rows of its operands and a constant.
+"""
+
+from starreach.base.arrays import Array, Bools, Floats
+from starreach.base.jit import kernel, summing_kernel
+from starreach.graph.matrices import apply_terms
+from starreach.graph.packed import Kind, Packed
+
+
+@summing_kernel
+def _add_by_sign(out: Floats, coefficients: Floats, if_positive: float, otherwise: float) -> None:
+    for k in range(len(out)):
+        out[k] += coefficients[k] * (if_positive if coefficients[k] > 0 else otherwise)
+
+
+@kernel
+def substitute(
+    program: Packed,
+    values: Array,
+    planes: Floats,
+    gradients: Floats,
+    energies: Floats,
+    opaque: Bools,
+    pending: Bools,
+    forms: Floats,
+    bounds: Floats,
+    rounding: float,
+) -> None:
+    """Add each form's lower bound to `bounds`, leaving `forms` zero.
+
+    `pending` marks the operations with rows in use. An `opaque` one is replaced by its intervals.
+    `rounding` is the relative error of the longest sum. An error in a coefficient matters only in
+    proportion to the value that it multiplies, so each value pays for it through its mass.
+    """
+    homes, reads, slots = program.homes, program.reads, program.slots
+    for i in range(len(pending) - 1, -1, -1):
+        if not pending[i]:
+            continue
+        op = program.ops[i]
+        stop = opaque[i] or op.kind == Kind.LOAD
+        if not stop:
+            for slot in reads[op.reads : op.reads + op.read_count]:
+                pending[slots[slot].owner] = True
+        if not stop and op.kind != Kind.CURVE:
+            matrices = gradients if op.kind == Kind.ENERGY else program.weights
+            apply_terms(program, i, matrices, forms, homes, True)
+        for r in range(op.size):
+            slot = op.first + r
+            v, row = values[slot], forms[homes[slot]]
+            mass, slack = v.mass, v.slack
+            if stop:
+                low, high, mass, slack = v.lower, v.upper, 0.0, 0.0
+            elif op.kind == Kind.AFFINE:
+                low = high = slots[slot].bias
+            elif op.kind == Kind.ENERGY:
+                low, high, slack = energies[slot, 0], energies[slot, 1], 0.0
+            else:
+                at = op.curves + r
+                low, high, mass = planes[at, 0, 2], planes[at, 1, 3], 0.0
+                for side in range(op.read_count // op.size):
+                    x = reads[op.reads + side * op.size + r]
+                    below, above = planes[at, 0, side], planes[at, 1, side]
+                    if below != 0 or above != 0:
+                        _add_by_sign(forms[homes[x]], row, below, above)
+                    mass += max(abs(below), abs(above)) * max(-values[x].lower, values[x].upper)
+            slack += rounding * (mass + slack + abs(low) + abs(high))
+            _add_by_sign(bounds, row, low - slack, high + slack)
+            for k in range(len(row)):
+                row[k] = 0.0

@@ -1,0 +1,63 @@
+"""The transformers of the DAC paper (sections 4 and 5), as a baseline.
+
+The slopes are the paper's. The offsets come from our rigorous residual: they equal the paper's
+wherever its plane is valid and touches the function, and correct it elsewhere.
+"""
+
+import numpy as np
+
+from starreach.base.arrays import Floats
+from starreach.relaxations import planes as joint
+from starreach.relaxations.functions import Fn, Fn2, apply, apply2
+from starreach.relaxations.planes import Strip, box_region, residual
+
+
+def _square_slopes(l: Floats, u: Floats) -> tuple[Floats, Floats]:
+    """The lower line is the best tangent that stays non-negative, so that a log can follow."""
+    cases = [(l <= 0) & (u >= 0), (l > 0) & (3 * l < u), (u < 0) & (3 * u > l)]
+    return np.select(cases, [0.0, 4 * l, 4 * u], l + u), l + u
+
+
+def _log_slopes(l: Floats, u: Floats) -> tuple[Floats, Floats]:
+    return np.where(u - l < 1e-4, 0.0, np.log(u / l) / (u - l)), 2 / (l + u)
+
+
+def _gate_plane(function: Fn2, region: Floats, upper: bool) -> Strip:
+    """Table 1: the better of two planes through an anchor, each parallel to one axis."""
+    xl, xu, yl, yu = region.T[:4]
+    positive, negative = yl >= 0, yu < 0
+    if upper:
+        x, y, other_y = np.where(negative, xl, xu), yu, yl
+        other_x, steepest = np.where(negative, xu, xl), negative
+        reference_x = np.where(positive, xu, xl)
+    else:
+        x, y, other_y = np.where(positive, xl, xu), yl, yu
+        other_x, steepest = np.where(positive, xu, xl), ~positive
+        reference_x = np.where(negative, xu, xl)
+    anchor, s = apply2(function, x, y), apply(Fn.SIGMOID, x)
+    secant = (anchor - apply2(function, other_x, y)) / (x - other_x)
+    a = np.where(steepest, np.fmax(anchor * (1 - s), secant), np.fmin(anchor * (1 - s), secant))
+    rate = s * (1 - np.tanh(y) ** 2) if function == Fn2.GATE_TANH else s
+    b = np.fmin(rate, (anchor - apply2(function, reference_x, other_y)) / (y - other_y))
+    along_x, along_y = residual(function, region, a, 0.0), residual(function, region, 0.0, b)
+    x_gain, y_gain = a * (xl + xu) / 2, b * (yl + yu) / 2
+    if upper:
+        better = along_x.high + x_gain <= along_y.high + y_gain
+    else:
+        better = along_x.low + x_gain >= along_y.low + y_gain
+    return Strip(*np.where(better, along_x, along_y))
+
+
+@np.errstate(all="ignore")
+def planes(
+    function: Fn | Fn2, region: Floats, p: float = 0.0, q: float = 0.0
+) -> tuple[Strip, Strip]:
+    """As `relaxations.planes.planes`, over the regions' boxes. Other functions get our planes."""
+    box = box_region(*region.T[:4])
+    if function is Fn2.GATE or function is Fn2.GATE_TANH:
+        return _gate_plane(function, box, False), _gate_plane(function, box, True)
+    if function is Fn.SQUARE or function is Fn.LOG:
+        slopes = (_square_slopes if function is Fn.SQUARE else _log_slopes)(*box.T[:2])
+        below, above = (residual(function, box, np.nan_to_num(a), 0.0) for a in slopes)
+        return below, above
+    return joint.planes(function, box, p, q)
