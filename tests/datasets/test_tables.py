@@ -34,6 +34,7 @@ CSV_ONLY = {
         .replace(",9,", ",2024-01-09 23:00,")
         .replace(",0,", ",2024-01-01T00:00Z,")
     ),
+    "remarks": lambda s: s.replace("\n", ",note\n"),
     "label once": lambda s: s.replace("4,yes", "4,"),
 }
 
@@ -114,6 +115,7 @@ def test_y_beside_x_is_a_feature(load):
         ("d.csv", LONG.replace("10", "01/02/2024"), "line 2 has the time"),
         ("d.csv", LONG.replace("4,yes", "4,no"), "'s2' has different labels"),
         ("d.csv", LONG.replace(",no", ",N/A"), "line 3 has no label"),
+        ("d.csv", LONG.replace("yes", "1"), "line 3 has the only label that is not a number"),
         ("d.csv", LONG.replace("s1", ""), "line 3 has no id"),
         ("d.csv", LONG + "Total,,6.75,2.6,\n", "line 5"),
         ("d.csv", LONG.replace("a,b", "f2,f1"), "not in the order"),

@@ -6,6 +6,7 @@ import numpy as np
 
 from starreach.base.errors import InputError
 from starreach.datasets import noise as coloured
+from starreach.datasets import synthesis
 from starreach.datasets.dataset import Dataset
 from starreach.datasets.load import load_dataset
 
@@ -53,6 +54,25 @@ def noise(split: str = "test", *, per_class: int | None = None, seed: int = 0) -
             sequences += list(coloured.features(clips))
         labels += [label] * per_class
     return Dataset(sequences, labels, class_names=coloured.COLOURS)
+
+
+def synthetic_digits(per_digit: int = 2, *, seed: int = 0) -> Dataset:
+    """The digits 0 to 9, again and again, from a formant synthesiser: 8 kHz, in 16-bit steps.
+
+    >>> data = synthetic_digits(1)
+    >>> data.labels.tolist(), data.sample_rate
+    ([0, 1, 2, 3, 4, 5, 6, 7, 8, 9], 8000)
+    """
+    rng = np.random.default_rng(seed)
+    digits = list(range(10)) * per_digit
+    return Dataset(
+        [synthesis.say(digit, rng) for digit in digits],
+        digits,
+        class_names="0123456789",
+        names=[f"{digit}_synthetic_{i // 10}" for i, digit in enumerate(digits)],
+        sample_rate=synthesis.RATE,
+        pcm_steps=[synthesis.PCM_STEP] * len(digits),
+    )
 
 
 def _checked(split: str) -> str:

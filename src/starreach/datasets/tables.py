@@ -108,7 +108,7 @@ def _read_long(table: _Table, label: int | None, options: Options) -> Dataset:
     """Samples come in the order of their first rows, and steps in the order of their times."""
     identity, time = table.column(_ID), table.column(_TIME)
     assert identity is not None  # the header was found by it
-    columns = _feature_columns(table, {identity, time, label}, options)
+    columns = _feature_columns(table, {identity, time, label}, label is not None, options)
     groups: dict[str, list[int]] = {}
     for i, (line, (name,)) in enumerate(table.cells(identity)):
         if not name:
@@ -129,7 +129,9 @@ def _read_long(table: _Table, label: int | None, options: Options) -> Dataset:
     return Dataset([values[at] for at in groups.values()], **answers, names=groups)
 
 
-def _feature_columns(table: _Table, taken: set[int | None], options: Options) -> list[int]:
+def _feature_columns(
+    table: _Table, taken: set[int | None], labelled: bool, options: Options
+) -> list[int]:
     if options.features is not None:
         folded = [name.casefold() for name in table.header]
         for name in options.features:
@@ -145,6 +147,8 @@ def _feature_columns(table: _Table, taken: set[int | None], options: Options) ->
         and (name or (c > 0 and any(cell for _, (cell,) in table.cells(c))))
     ]
     fix = "name the feature columns in order with --features (features= in Python)"
+    if labelled:  # otherwise a column of words may be the labels, under another name
+        columns = [c for c in columns if not _is_remarks(table.cells(c))]
     if not columns:
         raise InputError(f"there are no feature columns beside {', '.join(table.header)}")
     for c in columns:
@@ -160,6 +164,11 @@ def _feature_columns(table: _Table, taken: set[int | None], options: Options) ->
             names = ", ".join(table.header[c] for c in columns)
             raise InputError(f"the columns {names} are not in the order of their numbers; {fix}")
     return columns
+
+
+def _is_remarks(column: list[Row]) -> bool:
+    filled = [cell for _, (cell,) in column if cell.casefold() not in MISSING]
+    return bool(filled) and all(cell[0].isalpha() for cell in filled)
 
 
 def _times(cells: list[Row], separator: str) -> list[Any]:
@@ -186,20 +195,24 @@ def _answers(
     flat = [i for at in filled for i in at]
     values = text.parse_labels([cells[i] for i in flat], table.separator)
     each = np.split(values, np.cumsum([len(at) for at in filled])[:-1])
-    varying = [name for name, own in zip(groups, each, strict=True) if (own != own[0]).any()]
+    varying = [(name, own) for name, own in zip(groups, each, strict=True) if (own != own[0]).any()]
     if not varying:
         return options.answers([own[0] for own in each])
     if "targets" in options.answers(values) and len(flat) == len(cells):
         return {"targets": each}
-    raise InputError(f"sample {varying[0]!r} has different labels on its rows; give it one")
+    name, own = varying[0]
+    raise InputError(
+        f"sample {name!r} has different labels on its rows, {np.unique(own)[:3].tolist()}; "
+        "give it one"
+    )
 
 
 def _read_ucr(content: str, options: Options) -> Dataset:
     """A label and then one feature's values on each row; NaN pads the shorter ones."""
-    last = content.strip().rpartition("\n")[2]
-    separator = next((s for s in "\t;," if s in last), " ")
-    if separator == " ":
-        content = "\n".join(line.strip() for line in content.split("\n"))
+    lines = [line.strip(" ") for line in content.split("\n")]
+    numeric = [line for line in lines if re.match(r'"?[-+\d]', line)] or [content]
+    separator = next((s for s in "\t;," if s in numeric[-1]), " ")
+    content = "\n".join(lines)
     table = list(text.rows(content, separator))
     start = next((i for i, row in enumerate(table) if _is_ucr_row(row.cells)), len(table))
     titles, table = table[:start], table[start:]

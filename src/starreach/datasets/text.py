@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,7 +66,10 @@ def parse_numbers(table: Sequence[Row], separator: str) -> list[Floats]:
                     raise InputError(
                         f"line {line} has a missing value or NaN ({cell!r}); fill or remove it"
                     )
-                raise InputError(f"line {line} has {cell[:40]!r} where a plain number belongs")
+                raise InputError(
+                    f"line {line} has {cell[:40]!r} where a number belongs; write it like -1234.5, "
+                    "with no thousands separators"
+                )
             if mark := "." if "." in cell else "," if "," in cell else None:
                 marked.setdefault(mark, (line, cell))
                 ambiguous = ambiguous and _GROUPED.fullmatch(cell) is not None
@@ -87,11 +91,17 @@ def parse_numbers(table: Sequence[Row], separator: str) -> list[Floats]:
 def parse_labels(table: Sequence[Row], separator: str) -> Any:
     """The one cell of each row: numbers if all are, and names otherwise."""
     for line, (cell,) in table:
-        if cell.casefold() in MISSING:
-            raise InputError(f"line {line} has no label")
-    if all(is_number(cell) for _, (cell,) in table):
+        if cell.casefold() in MISSING or re.fullmatch(r"#[A-Z/0]+[!?]", cell):
+            raise InputError(f"line {line} has no label ({cell!r}); fill it or remove the row")
+    words = [row for row in table if not is_number(row.cells[0])]
+    if not words:
         return np.ravel(parse_numbers(table, separator))
-    return np.array([cell for _, (cell,) in table])
+    if len(words) == 1 and len(table) > 2:
+        raise InputError(
+            f"line {words[0].line} has the only label that is not a number, "
+            f"{words[0].cells[0][:40]!r}; correct it"
+        )
+    return np.array([unicodedata.normalize("NFC", cell) for _, (cell,) in table])
 
 
 def read_label_list(path: Path, options: Options) -> Any:
