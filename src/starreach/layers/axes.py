@@ -32,7 +32,7 @@ def read_along(graph: Graph, slots: Ints, axis: int) -> Bools:
 
 def couples(graph: Graph, axis: int) -> bool:
     """Whether a value of the output joins two indices of this axis, as it never does in a batch."""
-    ends = graph.output.ravel()[[0, graph.output.size // 2, -1]]
+    ends = graph.output.reshape(-1, 1)[[0, graph.output.size // 2, -1]]
     return any(read_along(graph, end, axis).sum() > 1 for end in ends)
 
 
@@ -40,7 +40,7 @@ def batch_axis(graph: Graph, axis: int) -> int | None:
     """The axis of the output that goes row by row with this axis of the input, if there is one."""
     size = graph.input_shape[axis]
     for k in np.flatnonzero(np.equal(graph.output.shape, size)).tolist():
-        rows = [np.flatnonzero(read_along(graph, graph.output.take(i, k), axis)) for i in (0, -1)]
+        rows = [np.flatnonzero(read_along(graph, graph.output.take([i], k), axis)) for i in (0, -1)]
         if [row.tolist() for row in rows] == [[0], [size - 1]]:
             return int(k)
     return None

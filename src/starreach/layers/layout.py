@@ -1,4 +1,4 @@
-"""How a sample's axes, [time, feature] or [samples], go into a model's input, and inferring that."""
+"""How a sample's axes, [time, feature] or [samples], go into a model's input."""
 
 from __future__ import annotations
 
@@ -62,7 +62,7 @@ class Layout:
         for letter, name in (("t", "steps"), ("f", "features")):
             if letter not in self.axes and sizes[letter] != 1:
                 raise InputError(
-                    f"the layout {self} has no {letter} axis, but the data has {sizes[letter]} {name}"
+                    f"the layout {self} has no {letter}, but the data has {sizes[letter]} {name}"
                 )
         return tuple(sizes.get(letter, 1) for letter in self.axes)
 
@@ -242,7 +242,7 @@ class Arranged(Model):
             raise InputError(f"expected one sequence [time, feature], not {show(x.shape)}")
         sequence = x.reshape(x.shape[-2:])
         # A single step says nothing of where time goes, so it is resolved apart.
-        key = (len(sequence) == 1, sequence.shape[1])
+        key = (len(sequence) == 1, x.shape[-1])
         known: dict[tuple[bool, int], Layout] = vars(self).setdefault("_layouts", {})
         if key not in known:
             known[key] = resolve_layout(self.model, [sequence.shape], self.layout)

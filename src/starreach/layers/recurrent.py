@@ -115,7 +115,8 @@ class RNN(Recurrent):
 class Bidirectional(Model):
     """Two recurrent layers side by side, the second made with `reverse=True`.
 
-    >>> forward, backward = (RNN([[1.0]], [[0.0]], activation="relu", reverse=r) for r in (False, True))
+    >>> forward = RNN([[1.0]], [[0.0]], activation="relu")
+    >>> backward = RNN([[1.0]], [[0.0]], activation="relu", reverse=True)
     >>> Bidirectional(forward, backward)([[1.0], [2.0]])
     array([2., 1.])
     """

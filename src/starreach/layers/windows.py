@@ -3,9 +3,10 @@
 Tensors here are [..., *space, channels], so that one position's values are adjacent.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class Window:
     def __post_init__(self) -> None:
         if min(self.size, self.stride, self.dilation) < 1 or min(self.before, self.after) < 0:
             raise InputError(
-                "a window's size, stride and dilation must be at least 1, and its padding at least 0"
+                "a window needs a size, stride and dilation of 1 or more, and padding of 0 or more"
             )
 
     @property
@@ -58,7 +59,7 @@ class Window:
         return np.asarray(starts[:, None] + np.arange(self.size) * self.dilation)
 
 
-def check_size(shape: Sequence[int]) -> None:
+def check_size(shape: Iterable[Any]) -> None:
     """Refuse a tensor past the limit before any memory is spent on it."""
     if (size := prod(map(int, shape))) > MAX_SLOTS:
         raise UnsupportedError(
@@ -76,13 +77,14 @@ def patches(slots: Ints, windows: Sequence[Window]) -> Ints:
     counts = [window.count(n) for window, n in zip(windows, space, strict=True)]
     check_size([*lead, *counts, *(window.size for window in windows), channels])
     padded = np.pad(slots, [(0, 0)] * len(lead) + [(0, 1)] * rank + [(0, 0)], constant_values=-1)
-    index = []
+    index: list[Any] = []
     for axis, (window, n) in enumerate(zip(windows, space, strict=True)):
         at = window.positions(n)
         shape = [1] * (2 * rank)
         shape[axis], shape[rank + axis] = at.shape
         index.append(np.where((at >= 0) & (at < n), at, n).reshape(shape))
-    return padded[(..., *index, slice(None))].reshape(*lead, *counts, -1, channels)
+    under: Ints = padded[(..., *index, slice(None))]
+    return under.reshape(*lead, *counts, -1, channels)
 
 
 def zero_filled(x: Tensor, slots: Ints) -> Tensor:

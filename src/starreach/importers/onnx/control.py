@@ -44,7 +44,8 @@ def _loop(call: Call, limit: Array | None, condition: Any, *state: Any) -> tuple
     if counted:
         _count_trips(call, int(min(last, MAX_TRIPS + 1)))
     going = np.array(True) if counted else condition
-    carried, rows = list(state), []
+    carried = list(state)
+    rows: list[list[Any]] = []
     while len(rows) < last and (counted or decided(going).item()):
         _count_trips(call, not counted)
         going, *outputs = call.run("body", [np.array(len(rows), np.int64), going, *carried])

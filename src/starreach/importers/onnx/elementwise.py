@@ -73,7 +73,8 @@ def scaled(x: Tensor, factor: Any) -> Tensor:
 def shifted(x: Tensor, term: Any) -> Tensor:
     if term is None or (not isinstance(term, Tensor) and _leaves_alone(x, term, 0)):
         return x
-    return x + term
+    total: Tensor = x + term
+    return total
 
 
 def _variable_first(*operands: Any) -> list[Any]:
@@ -108,17 +109,14 @@ def _divide(call: Call, a: Any, b: Any) -> Any:
 
 
 @operator("Pow", variable=ANY)
-def _pow(call: Call, x: Any, exponent: Any) -> Tensor:
+def _pow(call: Call, x: Any, exponent: Tensor | Array) -> Tensor:
     if isinstance(exponent, Tensor):
         if isinstance(x, Tensor) or (x <= 0).any():
             raise UnsupportedError(
                 "an exponent that depends on the input needs a constant base > 0"
             )
-        return (exponent * np.log(x.astype(np.float64))).apply(Fn.EXP)
-    if len(np.unique(exponent)) != 1:
-        raise UnsupportedError("only one exponent for the whole tensor is supported")
-    shape = np.broadcast_shapes(x.shape, exponent.shape)
-    return power(x, float(exponent.flat[0])).move(lambda slots: np.broadcast_to(slots, shape))
+        return scaled(exponent, np.log(x.astype(np.float64))).apply(Fn.EXP)
+    return _by_value(x, exponent, power)
 
 
 def power(x: Tensor, p: float) -> Tensor:
@@ -165,9 +163,14 @@ def _clip(call: Call, x: Any, low: Any = None, high: Any = None) -> Tensor:
 
 @operator("PRelu")
 def _parametric_relu(call: Call, x: Tensor, slope: Array) -> Tensor:
-    slopes = np.broadcast_to(slope, x.shape)
-    slots = np.empty(x.shape, np.int64)
-    for value in np.unique(call.builder.finite(slope)):
-        chosen = slopes == value
-        slots[chosen] = leaky_relu(x[chosen], value).slots
+    return _by_value(x, slope, leaky_relu)
+
+
+def _by_value(x: Tensor, parameter: Array, function: Callable[[Tensor, float], Tensor]) -> Tensor:
+    """function(x, parameter) with broadcasting: a node has one parameter, so one for each value."""
+    source, values = np.broadcast_arrays(x.slots, x.builder.finite(parameter))
+    slots = np.empty(source.shape, np.int64)
+    for value in np.unique(parameter).tolist():
+        chosen = values == value
+        slots[chosen] = function(Tensor(x.builder, source[chosen]), float(value)).slots
     return Tensor(x.builder, slots)

@@ -9,7 +9,7 @@ from typing import Any
 import onnx
 import onnx.inliner
 import onnx.version_converter
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx.external_data_helper import load_external_data_for_model
 
 from starreach.base.errors import InputError, UnsupportedError
@@ -43,7 +43,7 @@ def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
 
 
-def first_line(error: Exception) -> str:
+def first_line(error: BaseException) -> str:
     """Another library's message, short enough to quote in one of ours."""
     return " ".join(str(error).split())[:300] or type(error).__name__
 

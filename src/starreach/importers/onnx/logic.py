@@ -76,15 +76,25 @@ def compare(call: Call, op: str, a: Any, b: Any) -> Any:
         surely, possibly = au <= bl, ~(al > bu)
     else:
         surely, possibly = au < bl, ~(al >= bu)
+    earlier = [x.source for x in (a, b) if isinstance(x, Undecided)]
+    return _record(call, surely, possibly, earlier[0] if earlier else call.node.label)
+
+
+def _record(call: Call, surely: Array, possibly: Array, source: str) -> Any:
     if isinstance(call.builder, Tracer):
         call.builder.decisions.append(np.packbits([surely, possibly]).tobytes())
-    earlier = [x.source for x in (a, b) if isinstance(x, Undecided)]
-    return _between(surely, possibly, earlier[0] if earlier else call.node.label)
+    return _between(surely, possibly, source)
 
 
 @operator(*COMPARISONS, variable=ANY)
 def _compare(call: Call, a: Any, b: Any) -> Any:
     return compare(call, call.node.op, a, b)
+
+
+@operator("IsNaN", "IsInf")
+def _not_finite(call: Call, x: Tensor) -> Any:
+    low, high = _ends(x)
+    return _record(call, np.zeros(x.shape, bool), ~np.isfinite(low + high), call.node.label)
 
 
 def propagate(call: Call, values: Sequence[Any]) -> Sequence[Any]:

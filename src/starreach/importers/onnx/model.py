@@ -140,7 +140,7 @@ class OnnxModel(Model):
         return hashlib.sha256(self.content).hexdigest()
 
     def check(self, example: Any = None) -> Shape | None:
-        """Trace the model, and so compare it with onnxruntime. Gives the shape used, if one fits."""
+        """Trace the model, and so compare it with onnxruntime. Gives the shape used, if any."""
         trials = list(self._trial_shapes())
         for x in map(probe, trials) if example is None else [real_array(example, "the example")]:
             try:

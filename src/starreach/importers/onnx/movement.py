@@ -49,6 +49,11 @@ def _concat(call: Call, *parts: Operand) -> Tensor:
 
 @operator("Where", variable=(1, 2))
 def _where(call: Call, mask: Array, yes: Operand, no: Operand) -> Tensor:
+    # A fill value that is never chosen may be infinite, as in masked attention.
+    yes, no = (
+        x if isinstance(x, Tensor) else np.where(chosen, x, 0)
+        for x, chosen in ((yes, mask), (no, ~mask))
+    )
     return call.builder.move(lambda a, b: np.where(mask, a, b), yes, no)
 
 
@@ -114,7 +119,7 @@ def _cast_like(call: Call, x: Tensor | Array, like: Tensor | Array) -> Tensor | 
     return _converted(call, x, dtype) if isinstance(x, Tensor) else x.astype(dtype)
 
 
-def _converted(call: Call, x: Tensor, dtype: np.dtype[Any]) -> Any:
+def _converted(call: Call, x: Tensor, dtype: np.dtype[Any]) -> Tensor:
     own = np.dtype(call.walker.dtype)
     if dtype not in (np.float16, np.float32, np.float64) or dtype.itemsize < own.itemsize:
         raise UnsupportedError(

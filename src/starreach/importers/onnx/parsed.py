@@ -27,6 +27,8 @@ class Node:
     attributes: dict[str, Any]
     opset: int
     proto: onnx.NodeProto
+    #: The outputs that something reads.
+    used: set[str]
     #: The last constant inputs and their results, so that weights are folded once for all lengths.
     folded: tuple[Sequence[Any], Sequence[Any]] | None = field(default=None, repr=False)
 
@@ -77,18 +79,19 @@ def parse(graph: onnx.GraphProto, opset: int, outputs: int | None = None) -> Bod
     inputs = [value.name for value in graph.input]
     needed, nodes = set(names), []
     for proto in reversed(graph.node):
-        if needed.intersection(proto.output):
-            nodes.append(_node(proto, opset))
-            needed = needed.difference(proto.output) | nodes[-1].reads
+        if used := needed.intersection(proto.output):
+            nodes.append(_node(proto, opset, used))
+            needed -= used
+            needed |= nodes[-1].reads
     constants = {t.name: _array(t) for t in graph.initializer if t.name in needed}
     return Body(inputs, names, constants, nodes[::-1], needed.difference(inputs, constants))
 
 
-def _node(proto: onnx.NodeProto, opset: int) -> Node:
+def _node(proto: onnx.NodeProto, opset: int, used: set[str]) -> Node:
     op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
     attributes = {a.name: _value(helper.get_attribute_value(a), opset) for a in proto.attribute}
     label = f"{op} node {proto.name or next(filter(None, proto.output))!r}"
-    return Node(op, label, list(proto.input), list(proto.output), attributes, opset, proto)
+    return Node(op, label, list(proto.input), list(proto.output), attributes, opset, proto, used)
 
 
 def _value(value: Any, opset: int) -> Any:

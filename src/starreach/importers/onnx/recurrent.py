@@ -93,7 +93,8 @@ def _cells(call: Call, kind: Kind, directions: int, *weights: Any) -> Iterator[c
 
 @operator(*KINDS, variable=(0, 5, 6), always=True)
 def _recurrent(call: Call, x: Any, *rest: Any) -> tuple[Tensor, ...]:
-    weight, recurrence, bias, lengths, h, c, peepholes = (*rest, *[None] * 7)[:7]
+    given: list[Any] = [*rest, *[None] * 7]
+    weight, recurrence, bias, lengths, h, c, peepholes = given[:7]
     kind, builder, batch_first = KINDS[call.node.op], call.builder, bool(call.get("layout"))
     directions = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     reverses = directions[call.get("direction", "forward")]

@@ -102,4 +102,5 @@ def _group_norm(call: Call, x: Tensor, scale: Array, bias: Array) -> Tensor:
 @operator("LpNormalization")
 def _lp_norm(call: Call, x: Tensor) -> Tensor:
     norm = REDUCTIONS["ReduceL1" if call.get("p", 2) == 1 else "ReduceL2"]
-    return x / norm(x, [call.get("axis", -1)])
+    # The floor gives 0 for a vector of zeros, as the operator does.
+    return x / norm(x, [call.get("axis", -1)]).maximum(np.finfo(float).tiny)

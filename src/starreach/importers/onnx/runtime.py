@@ -1,16 +1,17 @@
 """The deployed model: the same file, run by onnxruntime."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
 
 from starreach.base import clock
 from starreach.base.arrays import Array
-from starreach.base.errors import InputError, UnsupportedError
-from starreach.importers.onnx.file import first_line, graphs, tensors
+from starreach.base.errors import UnsupportedError
+from starreach.importers.onnx.file import first_line
+from starreach.importers.onnx.stand_ins import narrow, restate
 
 
 class Runtime:
@@ -20,22 +21,25 @@ class Runtime:
     float32, which still checks the import.
     """
 
-    narrowed = False
-
-    def __init__(self, content: bytes, skip: str | None = None) -> None:
+    def __init__(self, content: bytes, skip: str | None) -> None:
         model = onnx.load_model_from_string(content)
         for node in model.graph.node:
             if skip in node.output:
                 node.op_type = "Identity"
                 node.ClearField("attribute")
         self._output = model.graph.output[0].name
-        with clock.paused():
+        for rewrite in (None, restate, narrow):
             try:
-                self._session = _session(model)
-            except UnsupportedError as error:
-                if "NOT_IMPLEMENTED" not in str(error) or not _narrow(model):
+                with clock.paused():
+                    if rewrite is not None:
+                        rewrite(model)
+                    self._session = _session(model)
+            except UnsupportedError:
+                if rewrite is narrow:
                     raise
-                self._session, self.narrowed = _session(model), True
+            else:
+                self.narrowed = rewrite is narrow
+                return
 
     def __call__(self, feeds: Mapping[str, Array]) -> Array:
         if self.narrowed:
@@ -43,25 +47,15 @@ class Runtime:
         try:
             result: Array = self._session.run([self._output], feeds)[0]
         except Exception as error:  # onnxruntime's errors share no narrower base class.
-            raise InputError(f"onnxruntime cannot run the model: {first_line(error)}") from error
+            raise UnsupportedError(f"onnxruntime cannot run the model: {_cause(error)}") from error
         return result
 
 
-def _narrow(model: onnx.ModelProto) -> bool:
-    """Turn float64 into float32 everywhere, and say whether there was any."""
-    found = False
-    for tensor in tensors(model):
-        if tensor.data_type == TensorProto.DOUBLE:
-            narrow = numpy_helper.to_array(tensor).astype(np.float32)
-            tensor.CopyFrom(numpy_helper.from_array(narrow, tensor.name))
-    for graph in graphs(model.graph):
-        for value in (*graph.input, *graph.output, *graph.value_info):
-            if value.type.tensor_type.elem_type == TensorProto.DOUBLE:
-                value.type.tensor_type.elem_type, found = TensorProto.FLOAT, True
-        for attribute in (a for node in graph.node for a in node.attribute):
-            if attribute.name == "to" and attribute.i == TensorProto.DOUBLE:
-                attribute.i = TensorProto.FLOAT
-    return found
+def _cause(error: Exception) -> str:
+    """The message without the C++ file and signature that lead it."""
+    return first_line(
+        Exception(re.sub(r"\S*[/\\]\w+\.(cc|h):\d+ .*?\)( const)? (\[.*?\] )?", "", str(error)))
+    )
 
 
 def _session(model: onnx.ModelProto) -> Any:
@@ -77,4 +71,4 @@ def _session(model: onnx.ModelProto) -> Any:
             model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
         )
     except Exception as error:
-        raise UnsupportedError(f"onnxruntime cannot load the model: {first_line(error)}") from error
+        raise UnsupportedError(f"onnxruntime cannot load the model: {_cause(error)}") from error

@@ -91,6 +91,15 @@ def unsupported(body: Body, variable: set[str]) -> list[str]:
         for inner in node.bodies:
             lines += unsupported(inner, variable)
         # A loop's outputs may be counters, and a cast may make a mask: tracing will tell.
-        if depends and node.op not in (*COMPARISONS, "Shape", "Size", "Loop", "If", "CastLike"):
+        if depends and node.op not in (
+            *COMPARISONS,
+            "IsNaN",
+            "IsInf",
+            "Shape",
+            "Size",
+            "Loop",
+            "If",
+            "CastLike",
+        ):
             variable.update(node.outputs)
     return lines

@@ -30,7 +30,7 @@ def _fourier(n: int, used: int, parts: int, bins: int, inverse: bool) -> Floats:
     quarters = 4 * np.outer(np.arange(bins), np.arange(used))
     cos, sin = _sine(quarters + n, n), _sine(quarters if inverse else -quarters, n)
     matrix = np.array([[cos, -sin], [sin, cos]])[:, :parts].transpose(2, 0, 3, 1)
-    return matrix.reshape(2 * bins, -1) / (n if inverse else 1)
+    return np.asarray(matrix.reshape(2 * bins, -1) / (n if inverse else 1))
 
 
 def _windowed(window: Array, parts: int, bins: int) -> Floats:

@@ -41,7 +41,10 @@ class Walker:
                         "shorter sequences"
                     )
                 values = [scope[name] if name else None for name in node.inputs]
-                scope.update(zip(node.outputs, self._apply(node, values, scope), strict=False))
+                results = self._apply(node, values, scope)
+                scope.update(zip(node.outputs, results, strict=False))
+                if missing := node.used.intersection(node.outputs[len(results) :]):
+                    raise UnsupportedError(f"its output {min(missing)!r} is not supported")
             except InputError as error:
                 if str(error).startswith(self.builder.source):
                     raise

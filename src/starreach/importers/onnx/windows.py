@@ -96,6 +96,12 @@ def _max_pool(call: Call, operand: Tensor | Array) -> Tensor:
 def _average_pool(call: Call, operand: Tensor | Array) -> Tensor:
     x = call.builder.tensor(operand)
     shape, padding = _windows(call, x, call.get("kernel_shape")), call.get("count_include_pad")
+    same = call.get("auto_pad", "").startswith("SAME")
+    if any(window.dilation > 1 and (same or (padding and window.ceil)) for window in shape):
+        raise UnsupportedError(
+            "onnxruntime and the ONNX standard disagree on dilations with SAME padding, or with "
+            "ceil_mode and count_include_pad; pad explicitly instead"
+        )
     return _channels_first(windows.average_pool(_channels_last(x), shape, count_padding=padding))
 
 
