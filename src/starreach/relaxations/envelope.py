@@ -52,6 +52,23 @@ def sample(
 
 
 @kernel
+def leaning_point(
+    f: int, samples: Floats, a: float, b: float, sign: float, lean: float
+) -> tuple[float, float]:
+    """A point `lean` of the way from the region's centre to where sign·f is largest."""
+    best, top = 0, -math.inf
+    for k in range(SAMPLES):
+        height = sign * (samples[k, 2] + a * samples[k, 0] + b * samples[k, 1])
+        if height > top:
+            best, top = k, height
+    centre = SAMPLES // 2 if f < TWO else SAMPLES - 1
+    # A little off the line between them, which often is an edge of the hull.
+    x = samples[centre, 0] + (lean + 1.3e-4) * (samples[best, 0] - samples[centre, 0])
+    y = samples[centre, 1] + (lean + 0.7e-4) * (samples[best, 1] - samples[centre, 1])
+    return x, y
+
+
+@kernel
 def _hull_slopes(
     samples: Floats, sign: float, x0: float, y0: float, rx: float, ry: float, floor: float
 ) -> tuple[float, float]:

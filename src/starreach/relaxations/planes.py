@@ -16,11 +16,15 @@ from numpy.typing import ArrayLike
 from starreach.base.arrays import Floats
 from starreach.base.jit import kernel
 from starreach.relaxations import strips
-from starreach.relaxations.envelope import SAMPLES, best_plane, sample, sample_space
+from starreach.relaxations.envelope import best_plane, leaning_point, sample, sample_space
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.polygon import region_at
 from starreach.relaxations.products import workspace
-from starreach.relaxations.strips import TWO, code, narrow_strip
+from starreach.relaxations.strips import code, narrow_strip
+
+
+#: Planes are best this far from the centre towards the extreme on their side, where bounds are met.
+LEAN = 0.4
 
 
 class Strip(NamedTuple):
@@ -60,7 +64,7 @@ def _residuals(f: int, regions: Floats, p: float, q: float, out: Floats) -> None
 
 
 @kernel
-def fill_planes(f: int, regions: Floats, p: float, q: float, out: Floats) -> None:
+def fill_planes(f: int, regions: Floats, p: float, q: float, lean: float, out: Floats) -> None:
     """Write the strips that are best under and over each region's centre to out[i, 0] and [i, 1]."""
     work, samples = workspace(), sample_space()
     for i in range(len(regions)):
@@ -69,14 +73,11 @@ def fill_planes(f: int, regions: Floats, p: float, q: float, out: Floats) -> Non
         bent = high - low > 1e-9
         if bent:
             sample(f, region, a, b, p, q, work, samples)
-        centre = SAMPLES // 2 if f < TWO else SAMPLES - 1
-        # Just off the centre, which often lies on an edge of the hull.
-        x0 = samples[centre, 0] + 1.3e-4 * (region[1] - region[0])
-        y0 = samples[centre, 1] + 0.7e-4 * (region[3] - region[2])
         for side in range(2):
-            plane = (a, b, low, high)
+            plane, sign = (a, b, low, high), 2.0 * side - 1
             if bent:
-                plane = best_plane(f, region, plane, 2.0 * side - 1, x0, y0, p, q, work, samples)
+                x0, y0 = leaning_point(f, samples, a, b, sign, lean)
+                plane = best_plane(f, region, plane, sign, x0, y0, p, q, work, samples)
             for k in range(4):
                 out[i, side, k] = plane[k]
 
@@ -115,5 +116,5 @@ def planes(
 ) -> tuple[Strip, Strip]:
     """Two strips: the first has the best lower side, the second the best upper side."""
     out = np.empty((len(region), 2, 4))
-    fill_planes(code(function), np.ascontiguousarray(region), float(p), float(q), out)
+    fill_planes(code(function), np.ascontiguousarray(region), float(p), float(q), LEAN, out)
     return Strip(*out[:, 0].T), Strip(*out[:, 1].T)
