@@ -11,7 +11,7 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "base.errors": "InputError UnsupportedError",
-    "datasets": "Dataset case_studies load_dataset",
+    "datasets": "Dataset case_studies load_dataset speech",
     "importers": "load_model",
     "layers.activations": "Activation",
     "layers.convolution": "AveragePool1D Conv1D Flatten GlobalAveragePool GlobalMaxPool MaxPool1D",
@@ -29,6 +29,7 @@ _EXPORTS = {
     ),
     "studies.report": "Radii Report load_report",
     "studies.run": "radius verify",
+    "studies.vnnlib": "VnnlibResult verify_vnnlib",
 }
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from starreach.datasets import Dataset as Dataset
     from starreach.datasets import case_studies as case_studies
     from starreach.datasets import load_dataset as load_dataset
+    from starreach.datasets import speech as speech
     from starreach.importers import load_model as load_model
     from starreach.layers.activations import Activation as Activation
     from starreach.layers.convolution import AveragePool1D as AveragePool1D
@@ -76,6 +78,8 @@ if TYPE_CHECKING:
     from starreach.studies.report import load_report as load_report
     from starreach.studies.run import radius as radius
     from starreach.studies.run import verify as verify
+    from starreach.studies.vnnlib import VnnlibResult as VnnlibResult
+    from starreach.studies.vnnlib import verify_vnnlib as verify_vnnlib
 else:
     # Out of a type checker's sight, so that it still reports a misspelt name.
     _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

@@ -137,11 +137,11 @@ def relax(
     *,
     region: Floats | None = None,
     slack: Floats | None = None,
-    max_entries: float = np.inf,
+    max_rows: float = np.inf,
 ) -> Enclosure:
     """Enclose function(*operands) ± slack, over the bounds that the operands carry.
 
-    The new constraints hold about `max_entries` numbers at most: the deepest cuts are kept.
+    Of the new constraints, the `max_rows` that cut deepest are kept.
     """
     planes = _planes()
     region = region_of(function, operands) if region is None else region
@@ -158,10 +158,10 @@ def relax(
     error = result.forms.error
     forms = result.forms.named(np.flatnonzero(np.isfinite(error) & (error > rounding)))
     bent = np.flatnonzero(np.isfinite(error) & (base.high - base.low > rounding))
-    if len(bent) and max_entries > 0:
+    if len(bent) and max_rows >= 1:
         bent_base = planes.Strip(*(column[bent] for column in base))
         faces = _faces(function, region[bent], bent_base, p, q)
-        count = int(min(len(faces[0]), max_entries / max(len(forms.variables), 1)))
+        count = int(min(len(faces[0]), max_rows))
         units, weights, limits = bent[faces[0][:count]], faces[1][:count], faces[2][:count]
         excess = Forms.constant(-limits, None if slack is None else slack[units])
         for weight, term in zip(weights.T, [forms, *(x.forms for x in operands)], strict=False):

@@ -73,7 +73,7 @@ class Piecewise:
     def halves(self, unit: int, at: float) -> list[Piecewise]:
         return [replace(self, switch=cut(self.switch, unit, at, sign)) for sign in (1.0, -1.0)]
 
-    def applied(self, slack: Floats | None = None, max_entries: float = np.inf) -> Enclosure:
+    def applied(self, slack: Floats | None = None, max_rows: float = np.inf) -> Enclosure:
         """The image: exact for the units that cross no bend, relaxed for the others."""
         operands, region = [self.switch], None
         if len(self.operands) == 2:
@@ -81,7 +81,7 @@ class Piecewise:
             region = region_of(self.function, operands)
             region[:, 8], region[:, 9] = self.switch.lower, self.switch.upper
         options = {"region": region, "slack": slack}
-        return relax(self.function, operands, self.p, self.q, max_entries=max_entries, **options)
+        return relax(self.function, operands, self.p, self.q, max_rows=max_rows, **options)
 
 
 def split(

@@ -44,9 +44,9 @@ class Splitter:
         self.walk, self._pass_seconds = walk, 0.0
         self.watched: set[int] = set()
         width, held = len(walk.source.forms.variables), 0
-        for i in walk.curved:
+        for i, errors in walk.errors.items():
             op = self._op(i)
-            width += op.size
+            width += errors
             if (settings.split_gates or is_piecewise(op)) and (
                 held < MAX_WATCHED or is_piecewise(op)
             ):

@@ -29,7 +29,7 @@ def passes(walk: Walk, deadline: Deadline) -> Iterator[tuple[Trace, Deadline]]:
     if walk.overflowed or (trace := walk.run(deadline)) is None:
         return
     cost, ranges = clock.now() - began, (trace.lower, trace.upper)
-    again = bool(walk.curved and trace.output.predicate.groups) and deadline.left > 3 * cost
+    again = bool(walk.errors and trace.output.predicate.groups) and deadline.left > 3 * cost
     yield trace, deadline.share(0.25 if again else 1.0)
     del trace
     spare = 0.6 * (deadline.left - 1.5 * cost)

@@ -26,7 +26,7 @@ from starreach.sets.splitting import Piecewise, cut
 from starreach.specs.box import Box
 
 #: All the constraints of one pass hold at most this many numbers, and so does any one value.
-MAX_ENTRIES = 4_000_000
+MAX_ENTRIES = 6_000_000
 #: Of a smooth function's units, the widest that make up this share of its error get LP ranges.
 SMOOTH_SHARE = 0.5
 
@@ -85,7 +85,18 @@ class Walk:
             moving[i] = moved.any()
         self._last_use[self._owners(program.outputs.ravel())] = len(program.ops)
         self.moving: list[int] = np.flatnonzero(moving).tolist()
-        self.curved = [i for i in self.moving if isinstance(program.ops[i], Unary | Binary)]
+        #: For each non-linear operation, about how many variables it adds.
+        self.errors = {
+            i: self._bent(op)
+            for i in self.moving
+            if isinstance(op := program.ops[i], Unary | Binary)
+        }
+
+    def _bent(self, op: Unary | Binary) -> int:
+        if isinstance(op, Binary) or not is_piecewise(op):
+            return op.size
+        bends = np.array(kinks(op.function, op.p, op.q))[:, None]
+        return int(((self.ranges.lower[op.x] < bends) & (bends < self.ranges.upper[op.x])).sum())
 
     @property
     def overflowed(self) -> bool:
@@ -163,7 +174,7 @@ class Walk:
         op, slack = self.program.ops[i], self.ranges.slack[self.slots(i)]
         assert isinstance(op, Unary | Binary)
         if not is_piecewise(op):
-            result = relax(op.function, operands, *parameters(op), slack=slack, max_entries=room)
+            result = relax(op.function, operands, *parameters(op), slack=slack, max_rows=room)
             return Site(i, operands, result, None)
         state = Piecewise.of(op.function, operands, *parameters(op))
         for c in cuts if op.function is Fn2.MAXIMUM else ():
@@ -185,7 +196,9 @@ class Walk:
         """
         lower, upper = (bound.copy() for bound in start or self.ranges[:2])
         values: Values = {}
-        known, sites, to_come = self.source.predicate, [], len(self.curved)
+        known, sites, to_come = self.source.predicate, [], len(self.errors)
+        errors = sum(self.errors.values())
+        rows = MAX_ENTRIES / max(errors + len(self.source.forms.variables), 1)
         for i in self.moving:
             if deadline.passed:
                 return None
@@ -203,9 +216,11 @@ class Walk:
                 for slots, x in zip(np.atleast_2d(op.x), operands, strict=True):
                     np.maximum.at(lower, slots, x.lower)
                     np.minimum.at(upper, slots, x.upper)
-                site = self._curve(i, operands, here, (MAX_ENTRIES - known.entries) / to_come)
+                room = rows * self.errors[i] / max(errors, 1)
+                site = self._curve(i, operands, here, room)
                 sites += [site] if i in watched else []
-                result, to_come = site.result, to_come - 1
+                result, to_come, errors = site.result, to_come - 1, errors - self.errors[i]
+                rows -= max(len(result.predicate) - len(known), 0)
             else:
                 result = self.linear(i, values)
             result = result.within(lower[self.slots(i)], upper[self.slots(i)])
