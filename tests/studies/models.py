@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 import numpy as np
@@ -38,6 +39,8 @@ class Faulty(sr.Dense):
             return super().graph(shape, box)
         if self.once:
             Path(self.once).touch()
+        if self.fault == "hang":
+            time.sleep(600)
         if self.fault == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         raise self.fault

@@ -204,7 +204,7 @@ def test_the_mapping_is_shown_and_chance_is_warned_of():
         ({"samples": [5]}, "among 0 to 0"),
         ({"tolerance": 0}, "tolerance"),
         ({"tolerance": [1, 2, 3]}, "3 tolerances"),
-        ({"tolerance": 1, "around": "target"}, "no targets"),
+        ({"tolerance": 1, "around": "target"}, "target has the shape"),
         ({"prop": sr.Property.classified_as(0, 3)}, "about 3 outputs"),
         ({"prop": sr.Property(np.eye(2), np.zeros(2), np.array([1, 0]))}, "clauses"),
         ({"output_step": 5}, "no output step 5"),

@@ -155,22 +155,10 @@ def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:
     )
     model = load_model(arguments.model)
     if "front_end" in given:
-        model = _behind(arguments.front_end, model, given.get("layout"))
+        from starreach.layers.mfcc import MFCC
+
+        model = MFCC.from_toml(arguments.front_end).before(model, layout=given.get("layout"))
     return model, data
-
-
-def _behind(path: str, model: "Model", layout: str | None) -> "Model":
-    from starreach.layers.layout import Arranged
-    from starreach.layers.mfcc import MFCC
-    from starreach.layers.model import Sequential
-
-    front_end = MFCC.from_toml(path)
-    if model.sample_rate not in (None, front_end.sample_rate):
-        raise InputError(
-            f"{path} has a sample rate of {front_end.sample_rate} Hz, but the model states "
-            f"{model.sample_rate} Hz"
-        )
-    return Sequential(front_end, Arranged(model, layout))
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:

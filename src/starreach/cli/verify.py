@@ -4,7 +4,6 @@ import argparse
 import sys
 from typing import TYPE_CHECKING, Any
 
-from starreach.base.errors import InputError
 from starreach.cli import arguments as shared
 
 if TYPE_CHECKING:
@@ -32,7 +31,7 @@ def _percent(text: str) -> float:
             return percent
     except ValueError:
         pass
-    raise InputError(f"--require-pr takes a percentage from 0 to 100, not {text}")
+    raise argparse.ArgumentTypeError(f"{text} is not a percentage from 0 to 100")
 
 
 def show(report: "Rows[Any]") -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Array, Ints
 from starreach.base.errors import UnsupportedError
-from starreach.engines.query import Query
+from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
 from starreach.layers.layout import Layout
 from starreach.layers.model import Model
@@ -72,6 +72,10 @@ class Case:
         return ""
 
 
+def describe(error: Exception) -> str:
+    return one_line(f"{type(error).__name__}: {error}")[:500].removesuffix(": ")
+
+
 class Answer(NamedTuple):
     verdict: str
     margin_lower: float = -math.inf
@@ -121,7 +125,13 @@ class Context:
         box = perturbation.box(case.x)
         return Box(self.layout.to_model(box.lower), self.layout.to_model(box.upper))
 
-    def ask(self, case: Case, perturbation: Perturbation, settings: Settings) -> Answer:
+    def ask(
+        self,
+        case: Case,
+        perturbation: Perturbation,
+        settings: Settings,
+        engine: Callable[[Query, Settings], Outcome] | None = None,
+    ) -> Answer:
         """Whatever goes wrong inside, the answer is then `unknown` or `error`."""
         start = clock.now()
         try:
@@ -132,14 +142,13 @@ class Context:
                 graph = self.model.graph(box.lower.shape, box)
             prop, dtype = self.prop(case), case.x.dtype.type
             query = Query(graph, box, prop, self.violates(case), dtype, self.goal.logits)
-            outcome = decide(query, settings)
+            outcome = (engine or decide)(query, settings)
             if math.isnan(outcome.margin_lower):
                 raise ArithmeticError(f"stage {outcome.stage} gave a bound of NaN")
         except UnsupportedError as error:
             return Answer("unknown", seconds=clock.now() - start, reason=one_line(str(error)))
         except Exception as error:
-            reason = one_line(f"{type(error).__name__}: {error}")[:500].removesuffix(": ")
-            return Answer("error", seconds=clock.now() - start, reason=reason)
+            return Answer("error", seconds=clock.now() - start, reason=describe(error))
         seconds, found = clock.now() - start, outcome.counterexample
         if found is not None:
             found = found.reshape(box.lower.shape)

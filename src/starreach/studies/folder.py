@@ -20,6 +20,7 @@ from filelock import FileLock, Timeout
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
 from starreach.datasets.audio import write_wav
+from starreach.engines.settings import Settings
 from starreach.studies.rows import AnyRow, Result, columns, csv_line, from_lines, to_line
 
 FORMAT = 1
@@ -98,6 +99,7 @@ class Folder(Generic[AnyRow]):
             before, now = stored[key], self._manifest[key]
             if key == "settings" and isinstance(before, dict):
                 # A setting that a later version added was at its default when these rows were made.
+                before = {name: getattr(Settings(), name) for name in now} | before
                 changed = [name for name in before if before[name] != now.get(name)]
                 before, now = ({name: s.get(name) for name in changed} for s in (before, now))
             if before != now:

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import cycle, groupby
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from starreach.base.arrays import Array
 from starreach.specs.perturbations import FRACTIONS
@@ -21,6 +22,10 @@ _UNITS = dict.fromkeys(FRACTIONS, "ε (share of the mean)") | {
 _MOST_FEATURES = 12
 
 
+def _percent(eps: float, _: object) -> str:
+    return eps_text(FRACTIONS[0], eps, 4)
+
+
 def _by_unit(kinds: Iterable[str], ax: Axes | None) -> tuple[Figure, dict[str, Axes]]:
     """A panel for each unit of ε, under every kind that uses it."""
     unit_of = {kind: _UNITS.get(kind, "ε") for kind in kinds}
@@ -30,14 +35,17 @@ def _by_unit(kinds: Iterable[str], ax: Axes | None) -> tuple[Figure, dict[str, A
     for kind, panel in panel_of.items():
         panel.set_xlabel(unit_of[kind])
         if kind in FRACTIONS:
-            panel.xaxis.set_major_formatter(PercentFormatter(1))
+            panel.xaxis.set_major_formatter(_percent)
     return figure, panel_of
 
 
-def _series(cells: Sequence[Cell]) -> Iterator[tuple[list[Cell], str, dict[str, str]]]:
+def _series(cells: Sequence[Cell]) -> Iterator[tuple[list[Cell], dict[str, Any]]]:
     families = groupby(cells, lambda cell: (cell.perturbation, cell.options))
-    for (family, group), colour, marker in zip(families, cycle(COLOURS), cycle("os^Dv")):
-        yield list(group), colour, {"marker": marker, "label": plain(title(*family))}
+    # Hollow markers of several sizes, as lines often coincide.
+    markers = cycle(zip("os^Dv", (10, 7, 6, 5, 7), strict=True))
+    for (family, group), colour, (marker, size) in zip(families, cycle(COLOURS), markers):
+        style = {"color": colour, "marker": marker, "markersize": size, "fillstyle": "none"}
+        yield list(group), style | {"label": plain(title(*family))}
 
 
 def _finish_pr(axes: Iterable[Axes]) -> None:
@@ -53,25 +61,23 @@ def _legend(ax: Axes) -> None:
 
 def pr(cells: Sequence[Cell], ax: Axes | None) -> Figure:
     figure, panel_of = _by_unit((cell.perturbation for cell in cells), ax)
-    for line, colour, style in _series(cells):
+    for line, style in _series(cells):
         panel = panel_of[line[0].perturbation]
         eps, proved, upper = np.array([(cell.eps, cell.pr, cell.pr_upper) for cell in line]).T
-        panel.plot(eps, proved, color=colour, marker=style["marker"], label=style["label"])
+        panel.plot(eps, proved, **style)
         if len(line) > 1:
-            panel.fill_between(eps, proved, upper, color=colour, alpha=0.2, linewidth=0)
+            panel.fill_between(eps, proved, upper, color=style["color"], alpha=0.2, linewidth=0)
         else:
-            panel.vlines(eps, proved, upper, color=colour, alpha=0.2, linewidth=12)
+            panel.vlines(eps, proved, upper, color=style["color"], alpha=0.2, linewidth=12)
     _finish_pr(panel_of.values())
     return figure
 
 
 def runtime(cells: Sequence[Cell], ax: Axes | None) -> Figure:
     figure, panel_of = _by_unit((cell.perturbation for cell in cells), ax)
-    for line, colour, style in _series(cells):
+    for line, style in _series(cells):
         eps, seconds = [cell.eps for cell in line], [cell.seconds for cell in line]
-        panel_of[line[0].perturbation].plot(
-            eps, seconds, color=colour, marker=style["marker"], label=style["label"]
-        )
+        panel_of[line[0].perturbation].plot(eps, seconds, **style)
     times = [cell.seconds for cell in cells if cell.seconds > 0] or [1.0]
     for panel in dict.fromkeys(panel_of.values()):
         if max(times) > 30 * min(times):
@@ -85,14 +91,15 @@ def runtime(cells: Sequence[Cell], ax: Axes | None) -> Figure:
 def radii(groups: Mapping[tuple[str, str], Sequence[RadiusRow]], ax: Axes | None) -> Figure:
     figure, panel_of = _by_unit((kind for kind, _ in groups), ax)
     for (family, rows), colour in zip(groups.items(), cycle(COLOURS)):
-        proved, refuted = np.array([(row.proved, row.refuted) for row in rows]).reshape(-1, 2).T
-        ends = np.concatenate([proved, refuted])
-        if not (ends := ends[np.isfinite(ends)]).size:
+        panel = panel_of[family[0]]
+        beside = [r for (kind, _), each in groups.items() if panel_of[kind] is panel for r in each]
+        ends = np.array([(row.proved, row.refuted) for row in beside])
+        if not (rows and (ends := ends[np.isfinite(ends)]).size):
             continue
         eps = np.unique([ends, np.nextafter(ends, np.inf)])
+        proved, refuted = np.array([(row.proved, row.refuted) for row in rows]).T
         lower = 100 * (1 - np.searchsorted(np.sort(proved), eps, "left") / len(rows))
         upper = 100 * (1 - np.searchsorted(np.sort(refuted), eps, "right") / len(rows))
-        panel = panel_of[family[0]]
         panel.step(eps, lower, where="post", color=colour, label=plain(title(*family)))
         panel.fill_between(eps, lower, upper, step="post", color=colour, alpha=0.2, linewidth=0)
     for kind, panel in panel_of.items():
@@ -100,7 +107,7 @@ def radii(groups: Mapping[tuple[str, str], Sequence[RadiusRow]], ax: Axes | None
         if 0 < 30 * low < high:
             panel.set_xscale("log")
             if kind in FRACTIONS:
-                panel.xaxis.set_major_formatter(lambda eps, _: eps_text("sfsi", eps))
+                panel.xaxis.set_major_formatter(_percent)
     _finish_pr(panel_of.values())
     return figure
 
@@ -126,16 +133,18 @@ def counterexample(found: Array, original: Array, row: Row | RadiusRow, rate: in
         ax.set_ylabel("amplitude" if rate else f"feature {feature}")
     if lone:
         axes[1].plot(time, change[:, shown[0]], dot + "-", color=RED, lw=0.8 if dot else 0.3)
+        axes[1].axhline(0, color=GREY, lw=0.5)
         axes[1].set_ylabel("difference")
     for ax in axes[len(shown) + lone :]:
         ax.set_visible(False)
     for ax in axes:
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=not rate))
+    for ax in axes[: len(shown) + lone][-columns:]:
+        ax.set_xlabel("time (s)" if rate else "step")
     eps = row.eps if isinstance(row, Row) else row.refuted
     name = "" if row.name == str(row.sample) else f" ({row.name})"
     what = f"{title(row.perturbation, row.options)} at {eps_text(row.perturbation, eps, 4)}"
     figure.suptitle(plain(f"Sample {row.sample}{name}: {what}"), fontsize="medium")
-    axes[len(shown) + lone - 1].set_xlabel("time (s)" if rate else "step")
     handles, labels = axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
     return figure

@@ -17,6 +17,8 @@ from starreach.base.errors import InputError
 from starreach.studies.cells import Cell, count_cells, eps_text, kind_order, percent_text, title
 from starreach.studies.folder import original_path, read_manifest, read_rows, time_first
 from starreach.studies.rows import (
+    COUNTEREXAMPLE_AT,
+    PROOF_AT,
     AnyRow,
     RadiusRow,
     Result,
@@ -68,8 +70,7 @@ class Rows(ABC, Generic[AnyRow]):
         # Errors first: they must not be crowded out.
         texts = Counter((row.verdict != "error", row.note) for row in self.rows if row.note)
         for (fine, text), count in sorted(texts.items(), key=lambda item: (item[0][0], -item[1])):
-            rows = "1 row" if count == 1 else f"{count} rows"
-            notes.append(f"{rows}: {text}" if fine else f"error in {rows}: {text}")
+            notes.append(f"{'' if fine else 'error in '}{_count(count)}: {text}")
         if len(notes) > _MOST_NOTES:
             notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more notes are in the note column"]
         return notes
@@ -142,6 +143,10 @@ class Rows(ABC, Generic[AnyRow]):
         return f"{self.table().to_html()}<small>{lines}</small>"
 
 
+def _count(rows: int) -> str:
+    return "1 row" if rows == 1 else f"{rows} rows"
+
+
 def _written(text: str, path: str | Path | None) -> str:
     if path is not None:
         Path(path).write_text(text, encoding="utf-8", newline="")
@@ -157,6 +162,12 @@ class Report(Rows[Row]):
     def cells(self) -> list[Cell]:
         """The counts, PR and total runtime of each perturbation and ε."""
         return count_cells(self.rows)
+
+    @property
+    def notes(self) -> list[str]:
+        carried = sum(row.stage.startswith((PROOF_AT, COUNTEREXAMPLE_AT)) for row in self.rows)
+        note = f"{_count(carried)}: settled at no cost by the answer at another eps"
+        return super().notes + [note] * (carried > 0)
 
     def summary(self) -> "pd.DataFrame":
         """The cells as a data frame."""
@@ -176,7 +187,7 @@ class Report(Rows[Row]):
             + [title(cell.perturbation, cell.options), eps_text(cell.perturbation, cell.eps)]
             + [percent_text(cell.pr), percent_text(cell.pr_upper)]
             + [str(getattr(cell, verdict)) for verdict in verdicts]
-            + [f"{cell.seconds:.2f}"]
+            + [f"{cell.seconds:.3f}"]
             for (_, name), rows in sorted(groups.items(), key=lambda group: group[0][0] or 0)
             for cell in count_cells(rows)
         ]

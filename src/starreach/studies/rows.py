@@ -12,6 +12,9 @@ from starreach.base.arrays import Array
 from starreach.base.errors import InputError
 
 VERDICTS = ("verified", "falsified", "unknown", "error", "misclassified")
+#: How the stage of a row starts when the answer at another ε settled it.
+PROOF_AT, COUNTEREXAMPLE_AT = "proof at eps", "counterexample at eps"
+_FORMULA = re.compile(r"\s*[=+\-@']")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -98,7 +101,7 @@ def one_line(text: str) -> str:
 
 def csv_line(values: Iterable[object]) -> str:
     """One line of CSV. Text that a spreadsheet would run as a formula gets a leading '."""
-    cells = (re.sub(r"^(?=\s*[=+\-@'])", "'", v) if isinstance(v, str) else v for v in values)
+    cells = ["'" + v if isinstance(v, str) and _FORMULA.match(v) else v for v in values]
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerow(cells)
     return text.getvalue()

@@ -6,14 +6,28 @@ It works on levels: level k is the first guess with its radius multiplied by 2áµ
 import math
 from dataclasses import replace
 
+import numpy as np
+
 from starreach.base import clock
 from starreach.base.arrays import Array
+from starreach.engines.query import Outcome, Query
+from starreach.engines.settings import Settings
 from starreach.specs.perturbations import Decibel, Perturbation
-from starreach.studies.cases import Answer, Case, Context
+from starreach.studies.cases import Answer, Case, Context, describe
 from starreach.studies.rows import RadiusRow, Result
 
 LOWEST, HIGHEST = -24.0, 12.0
-_REFUTING = ("auto", "exact-star")
+#: The methods that can take long and can refute, with the cheap means to try before each.
+_CHEAP = {"auto": ("star", "attack"), "exact-star": ("star",)}
+
+
+def _attack(query: Query, settings: Settings) -> Outcome:
+    with clock.paused():
+        from starreach.engines.attack import Attack
+
+    clauses = np.unique(query.prop.clause)
+    found = Attack(query).round(clauses, 15, clock.Deadline(settings.timeout))
+    return Outcome(-math.inf, "attack", found)
 
 
 class Bracket:
@@ -27,6 +41,8 @@ class Bracket:
         self._highest = at_peak if isinstance(guess, Decibel) else HIGHEST
         self._deadline = clock.Deadline(context.settings.timeout)
         self._slowest = 0.0
+        #: The levels that a means has left open, given that many seconds.
+        self._undecided: dict[tuple[str, float], list[float]] = {}
         self.proved, self.refuted = -math.inf, math.inf
         self.counterexample: Array | None = None
         self.error, self.reason = False, ""
@@ -39,36 +55,41 @@ class Bracket:
         return self._guess.scaled(2.0**level).eps if math.isfinite(level) else level
 
     def close(self) -> None:
-        """An undecided probe takes all its time, so probes start short and grow in rounds."""
-        settings = self._context.settings
-        if settings.method not in _REFUTING:
-            self._round(settings.method, math.inf, self._precision)
-        else:
-            self._round("star", math.inf, self._precision)
-            seconds = max(min(settings.timeout, 60) / 64, 3 * self._slowest)
-            while self._round(settings.method, seconds, self._coarse()):
+        """Cheap means first, and each coarsely first, so that any deadline leaves both ends."""
+        method, timeout = self._context.settings.method, self._context.settings.timeout
+        cheap = _CHEAP.get(method, (method,))
+        for width in (max(0.5, self._precision), self._precision):
+            for means in cheap:
+                self._round(means, math.inf, width)
+        if method in _CHEAP:
+            # An undecided probe takes all its time, so probes start short and grow.
+            seconds = max(min(timeout, 60) / 32, 3 * self._slowest)
+            while self._round(method, seconds, self._coarse()):
                 seconds *= 4
-            self._round(settings.method, seconds, self._precision)
+            self._round(method, seconds, self._precision)
         if self.proved >= self._highest:
             self.reason = "it is proved at the largest eps tried"
 
     def _coarse(self) -> float:
         return max(self._precision, min((self.refuted - self.proved) / 8, 0.25))
 
-    def _round(self, method: str, seconds: float, width: float) -> bool:
-        """Bisect both edges of the undecided range. Says whether longer probes could do more."""
-        undecided: list[float] = []
+    def _round(self, means: str, seconds: float, width: float) -> bool:
+        """Bisect each edge of the undecided range that `means` can move.
+
+        Says whether longer probes could do more.
+        """
+        undecided = self._undecided.setdefault((means, seconds), [])
         hurried = False
         while (left := self._deadline.left) > 0 and not self.error:
             inside = [level for level in undecided if self.proved < level < self.refuted]
-            gaps = [(self.proved, min(inside, default=self.refuted))]
-            if method in _REFUTING:
+            gaps = [(self.proved, min(inside, default=self.refuted))] * (means != "attack")
+            if means in ("attack", *_CHEAP):
                 gaps.append((max(inside, default=self.proved), self.refuted))
             gaps = [(a, b) for a, b in gaps if b - a > width and a < self._highest and b > LOWEST]
             if not gaps:
                 return hurried
             level = self._between(*max(gaps, key=lambda gap: gap[1] - gap[0]))
-            answer = self._probe(level, method, min(seconds, left))
+            answer = self._probe(level, means, min(seconds, left))
             if answer.verdict == "unknown":
                 undecided.append(level)
                 hurried |= answer.timed_out
@@ -78,14 +99,15 @@ class Bracket:
         if math.isfinite(high - low):
             return (low + high) / 2
         if math.isfinite(low):
-            return min(low + max(1, low), self._highest)
-        return max(high - max(1, -high), LOWEST) if math.isfinite(high) else 0.0
+            return min(low + max(2, low), self._highest)
+        return max(high - max(2, -high), LOWEST) if math.isfinite(high) else 0.0
 
-    def _probe(self, level: float, method: str, seconds: float) -> Answer:
+    def _probe(self, level: float, means: str, seconds: float) -> Answer:
+        method, engine = ("auto", _attack) if means == "attack" else (means, None)
         settings = replace(self._context.settings, method=method, timeout=seconds)
-        answer = self._context.ask(self._case, self._guess.scaled(2.0**level), settings)
+        answer = self._context.ask(self._case, self._guess.scaled(2.0**level), settings, engine)
         self.error, self.reason = answer.verdict == "error", answer.reason or self.reason
-        if method == "star":
+        if means == "star":
             self._slowest = max(self._slowest, answer.seconds)
         if answer.verdict == "verified":
             self.proved = level
@@ -127,7 +149,10 @@ class Search:
         if case.verdict is not None:
             return [Result(row)]
         bracket = Bracket(context, case, guess, self._precision)
-        bracket.close()
+        try:
+            bracket.close()
+        except Exception as error:
+            bracket.error, bracket.reason = True, describe(error)
         proved = bracket.eps(bracket.proved)
         note = case.note(guess.at(proved)) if math.isfinite(proved) else ""
         row = replace(

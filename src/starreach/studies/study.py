@@ -80,6 +80,9 @@ class Study:
                 raise InputError("give a tolerance or a property, not both")
             return Holds(options.prop)
         if options.tolerance is not None:
+            if self.data.targets is None and self.data.class_names is None:
+                # Whole numbers, such as cycles left, load as labels.
+                self.data = load_dataset(self.data, targets=self.data.labels)
             if options.around == "target" and self.data.targets is None:
                 raise InputError("the data has no targets for the tolerance to lie around")
             return Within(np.asarray(options.tolerance, np.float64), options.around)
@@ -135,7 +138,7 @@ class Study:
             x = self.data.sequences[i].astype(self.model.dtype, copy=False)
         if not np.isfinite(x).all():
             raise InputError(f"a value is too large for the model's input type, {x.dtype}")
-        return x
+        return x if x.ndim > 1 or "t" in self.layout.axes else x[None]
 
     def _replay(self, x: Array) -> Array:
         return np.asarray(self.model.replay(self.layout.to_model(x), logits=self.goal.logits))
@@ -151,7 +154,9 @@ class Study:
             # The length is fixed, so only the shape can tell.
             axes = [k for k, size in enumerate(y.shape) if size > 1]
             steps = [k for k in axes if y.shape[k] == len(x)]
-            lone_is_steps = self.options.output_step is not None or not self.goal.logits
+            lone_is_steps = self.options.output_step is not None or not (
+                self.goal.logits or x.ndim == 1
+            )
             return steps[0] if steps and (len(axes) > 1 or lone_is_steps) else None
 
     def watched(self, shape: tuple[int, ...]) -> Ints:

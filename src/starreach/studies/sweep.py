@@ -5,7 +5,7 @@ from itertools import groupby
 
 from starreach.specs.perturbations import Perturbation
 from starreach.studies.cases import Answer, Case, Context
-from starreach.studies.rows import Result, Row
+from starreach.studies.rows import COUNTEREXAMPLE_AT, PROOF_AT, Result, Row
 
 
 class Sweep:
@@ -61,9 +61,9 @@ class Sweep:
             return proved.contains(box.lower) and proved.contains(box.upper)
 
         if answer.verdict == "verified":
-            implied = Answer("verified", answer.margin_lower, stage=f"proof at eps {asked.eps!r}")
+            implied = Answer("verified", answer.margin_lower, stage=f"{PROOF_AT} {asked.eps!r}")
         elif answer.verdict == "falsified":
-            stage = f"counterexample at eps {asked.eps!r}"
+            stage = f"{COUNTEREXAMPLE_AT} {asked.eps!r}"
             implied = Answer("falsified", stage=stage, counterexample=found)
         else:
             return []

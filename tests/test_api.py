@@ -1,0 +1,81 @@
+"""The public surface is what the manual says that it is."""
+
+import argparse
+import doctest
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import starreach as sr
+from starreach import cli
+from starreach.studies.options import NAMES
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+def first_column(section):
+    text = (DOCS / "api.md").read_text("utf-8").split(f"\n## {section}\n")[1].split("\n## ")[0]
+    return {
+        name
+        for cell in re.findall(r"^\| (.*?) \|", text, re.M)
+        for name in re.findall(r"`(\w+)", cell)
+    }
+
+
+def flags(command):
+    parser = argparse.ArgumentParser()
+    importlib.import_module(f"starreach.cli.{command}").add_arguments(parser)
+    return set(re.findall(r"--[a-z-]+[a-z]", parser.format_usage()))
+
+
+def test_every_public_name_is_listed_and_exists():
+    assert first_column("Names") == set(sr.__all__)
+    assert all(getattr(sr, name).__doc__ for name in sr.__all__)
+
+
+def test_type_checkers_see_the_same_names():
+    seen = re.findall(r"import (\w+) as \1$", Path(sr.__file__).read_text("utf-8"), re.M)
+    assert sorted([*seen, "reach"]) == sr.__all__
+
+
+def test_every_option_is_listed_and_has_a_flag():
+    assert first_column("Options") == set(NAMES)
+    python_only = {"prop", "isolate", "progress", "title"}
+    assert {f"--{name.replace('_', '-')}" for name in set(NAMES) - python_only} <= flags("verify")
+
+
+@pytest.mark.parametrize("command", ["demo", "verify", "radius", "report", "plot"])
+def test_every_flag_is_in_the_manual(command):
+    assert flags(command) <= set(re.findall(r"--[a-z-]+", (DOCS / "cli.md").read_text("utf-8")))
+
+
+@pytest.mark.parametrize("command", cli.COMMANDS)
+def test_every_command_has_help(command, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([command, "--help"])
+    assert f"usage: starreach {command}" in capsys.readouterr().out
+
+
+def test_start_up_imports_nothing_heavy():
+    code = "import sys, starreach, starreach.cli.verify; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "starreach" in loaded
+    assert not {"numba", "scipy", "onnx", "onnxruntime", "matplotlib", "pandas"} & set(loaded)
+
+
+@pytest.mark.parametrize("module", ["", ".specs.perturbations", ".studies.run"])
+def test_the_docstrings_examples(module):
+    failed, attempted = doctest.testmod(importlib.import_module(f"starreach{module}"))
+    assert attempted > 0
+    assert failed == 0
+
+
+@pytest.mark.parametrize("page", ["api.md", "perturbations.md"])
+def test_the_manuals_examples(page):
+    failed, attempted = doctest.testfile(str(DOCS / page), module_relative=False, encoding="utf-8")
+    assert attempted > 0
+    assert failed == 0
