@@ -16,7 +16,7 @@ from starreach.specs.box import Box
 class Ranges(NamedTuple):
     """For each slot: its range, and how far the model's value may be from its operation's formula.
 
-    All three are infinite if the pass overflowed.
+    All three are infinite if the pass overflowed or ran out of time.
     """
 
     lower: Floats
@@ -25,9 +25,14 @@ class Ranges(NamedTuple):
 
 
 def star_ranges(
-    program: Program, box: Box, arithmetic: str = "real", *, variables: bool = True
+    program: Program,
+    box: Box,
+    arithmetic: str = "real",
+    *,
+    variables: bool = True,
+    deadline: Deadline | None = None,
 ) -> Ranges:
-    result = finished_pass(program, box, arithmetic, Deadline(), variables=variables)
+    result = finished_pass(program, box, arithmetic, deadline or Deadline(), variables=variables)
     if result is None:
         infinite = np.full(program.first[-1], np.inf)
         return Ranges(-infinite, infinite, infinite)

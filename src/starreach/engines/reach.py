@@ -81,7 +81,8 @@ def reach(graph: Graph, star: Star, settings: Settings) -> Star | StarUnion:
             f"the star has shape {star.shape}, but the model takes {graph.input_shape}"
         )
     method = "deeppoly" if settings.method == "auto" else settings.method
-    program, parts = program_for(graph, False, settings), star.parts.settled(settings.solver)
+    program, deadline = program_for(graph, False, settings), Deadline(settings.timeout)
+    parts = star.parts.settled(settings.solver, deadline.share(0.5))
     box, result = Box(parts.lower, parts.upper), None
     if method != "interval" and not (method == "deeppoly" and settings.alone):
         result = _star(program, parts, settings.arithmetic)
@@ -91,7 +92,7 @@ def reach(graph: Graph, star: Star, settings: Settings) -> Star | StarUnion:
     lower, upper = np.maximum(result.lower, lower), np.minimum(result.upper, upper)
     if method == "deeppoly":
         sides = Property.between(*np.zeros((2, len(result))))
-        bounds = deeppoly_bounds(program, box, sides, settings, Deadline(settings.timeout))
+        bounds = deeppoly_bounds(program, box, sides, settings, deadline)
         lower, upper = (
             np.maximum(lower, bounds[: len(lower)]),
             np.minimum(upper, -bounds[len(lower) :]),

@@ -12,6 +12,7 @@ from starreach.graph.packed import Kind, Packed
 
 #: An error under this share of the operation's values is rounding, and not yet worth a variable.
 NEGLIGIBLE = 1e-6
+FLOAT32_MAX = 3e38
 
 
 @kernel
@@ -69,6 +70,8 @@ def _finish(program: Packed, state: State, i: int) -> bool:
     for slot in range(op.first, op.first + op.size):
         v = values[slot]
         if not math.isfinite(v.centre + v.error + v.lower + v.upper):
+            return False
+        if control.model_unit and max(v.mass, -v.lower, v.upper) > FLOAT32_MAX:
             return False
         v.own, v.radius = 0.0, PENDING
         scale = max(scale, min(abs(v.lower), abs(v.upper)))
