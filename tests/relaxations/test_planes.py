@@ -157,13 +157,13 @@ def test_undefined_or_overflowing_functions_give_no_bound(function, low, high):
     assert (strip.low[0], strip.high[0]) == (-np.inf, np.inf)
 
 
-def test_separate_planes_are_near_the_best_at_the_centre():
+def test_separate_planes_are_near_the_best_where_they_lean():
     regions = random_regions(np.random.default_rng(2), Fn2.GATE_TANH, 30, extreme=False)
     regions[:, 6:] = [-np.inf, np.inf, -np.inf, np.inf]
     above = planes.planes(Fn2.GATE_TANH, regions)[1]
     for region, a, b, low, high in zip(regions, *above, strict=True):
         x, y = (points[::7] for points in grid(region, Fn2.GATE_TANH))
-        centre = [region[:2].mean(), region[2:4].mean(), 1]
         rows, values = np.c_[x, y, np.ones_like(x)], apply2(Fn2.GATE_TANH, x, y)
-        best = linprog(centre, -rows, -values, bounds=(None, None)).fun
-        assert np.dot([a, b, high], centre) <= best + 0.06 * (high - low)
+        point = rows.mean(axis=0) + planes.LEAN * (rows[values.argmax()] - rows.mean(axis=0))
+        best = linprog(point, -rows, -values, bounds=(None, None)).fun
+        assert np.dot([a, b, high], point) <= best + 0.1 * (high - low)

@@ -22,7 +22,7 @@ def decide(query: Query, settings: Settings) -> Outcome:
         return auto.decide(query, settings, deadline)
     program = program_for(query.graph, query.logits, settings)
     atoms = forward_bounds(program, query.box, prop, settings, deadline)
-    if method == "deeppoly" and (settings.alone or prop.clause_margins(atoms).min() <= 0):
+    if method == "deeppoly" and (not settings.uses_star or prop.clause_margins(atoms).min() <= 0):
         atoms = np.maximum(atoms, deeppoly_bounds(program, query.box, prop, settings, deadline))
     margin, counterexample = float(prop.clause_margins(atoms).min()), None
     if method in LP_ENGINES:

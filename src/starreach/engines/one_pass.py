@@ -5,7 +5,7 @@ import numpy as np
 from starreach.base.arrays import Floats
 from starreach.base.clock import Deadline
 from starreach.engines.settings import Settings
-from starreach.engines.star.passes import finished_pass, generator_type
+from starreach.engines.star.passes import finished_pass, generator_types
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Graph
 from starreach.graph.ops import Program
@@ -21,9 +21,10 @@ def program_for(graph: Graph, logits: bool, settings: Settings) -> Program:
 def forward_bounds(
     program: Program, box: Box, prop: Property, settings: Settings, deadline: Deadline
 ) -> Floats:
-    """Lower bounds on the atoms from the star, or from intervals if the settings ask for no star."""
-    star = settings.method != "interval" and not (settings.method == "deeppoly" and settings.alone)
-    result = finished_pass(program, box, settings.arithmetic, deadline, variables=star)
+    """Lower bounds on the atoms from the star, or from intervals if the settings say so."""
+    result = finished_pass(
+        program, box, settings.arithmetic, deadline, variables=settings.uses_star
+    )
     return np.full(len(prop.bias), -np.inf) if result is None else result.bound(prop).lower
 
 
@@ -32,7 +33,7 @@ def deeppoly_bounds(
 ) -> Floats:
     from starreach.engines.deeppoly.analysis import DeepPoly
 
-    for dtype in dict.fromkeys([generator_type(program), np.float64]):
+    for dtype in generator_types(program):
         analysis = DeepPoly(program, box, settings, dtype)
         if analysis.run(deadline):
             return analysis.bound(prop)

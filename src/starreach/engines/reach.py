@@ -84,12 +84,12 @@ def reach(graph: Graph, star: Star, settings: Settings) -> Star | StarUnion:
     program, deadline = program_for(graph, False, settings), Deadline(settings.timeout)
     parts = star.parts.settled(settings.solver, deadline.share(0.5))
     box, result = Box(parts.lower, parts.upper), None
-    if method != "interval" and not (method == "deeppoly" and settings.alone):
+    if settings.uses_star:
         result = _star(program, parts, settings.arithmetic)
     if result is None:
         result = _interval(program, box, settings.arithmetic)
-    lower, upper = CODOMAINS.get(graph.head or "", (-np.inf, np.inf))
-    lower, upper = np.maximum(result.lower, lower), np.minimum(result.upper, upper)
+    least, most = CODOMAINS.get(graph.head or "", (-np.inf, np.inf))
+    lower, upper = np.maximum(result.lower, least), np.minimum(result.upper, most)
     if method == "deeppoly":
         sides = Property.between(*np.zeros((2, len(result))))
         bounds = deeppoly_bounds(program, box, sides, settings, deadline)

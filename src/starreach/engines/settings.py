@@ -34,9 +34,11 @@ class Settings:
     jobs: int = 1
 
     @property
-    def alone(self) -> bool:
-        """Whether deeppoly runs without the star. The baseline always does, as in its paper."""
-        return self.standalone or self.transformers == "dac"
+    def uses_star(self) -> bool:
+        """The DAC baseline never does, as in its paper."""
+        if self.method == "deeppoly":
+            return not self.standalone and self.transformers != "dac"
+        return self.method != "interval"
 
     def __post_init__(self) -> None:
         choices = {

@@ -70,7 +70,7 @@ def _unwind(draft: Draft, slots: Ints) -> tuple[list[_Level], Ints] | None:
 def _compose(
     levels: list[_Level], first: Floats | None, entry: Callable[[Floats], Floats]
 ) -> tuple[Floats, Floats]:
-    """The matrix and offset of `first` after all the levels, with `entry` applied to each factor."""
+    """The matrix and offset of `first` times all the levels, with `entry` applied to each."""
     from scipy.sparse import coo_array
 
     product, offset = first, np.zeros(1)

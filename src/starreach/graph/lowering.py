@@ -20,7 +20,7 @@ def _fused(graph: Graph, bands: bool) -> Draft:
     draft, start = Draft(graph), graph.input_size
     digests: dict[int, Any] = {}
     squared = False
-    for node, draft.source in zip(graph.nodes, graph.sources, strict=True):  # noqa: B020
+    for node, draft.source in zip(graph.nodes, graph.sources, strict=True):
         if bands and squared and isinstance(node, Linear):
             parts = list(fuse_bands(draft, node, digests))
         else:

@@ -85,7 +85,8 @@ def _pack(program: Program) -> Packed:
     first, weights = program.first.tolist(), _Weights()
     slots = np.zeros(first[-1], SLOT)
     slots["owner"] = np.repeat(np.arange(len(program.ops)), np.diff(first))
-    rows, terms, operands, spread = [], [], [], [np.empty(0, np.int64)]
+    rows, operands, spread = [], [], [np.empty(0, np.int64)]
+    terms: list[tuple[int, int, int, bool]] = []
     at = curves = gradients = 0
     for i, op in enumerate(program.ops):
         x = op.positions if isinstance(op, Load) else reads(op)

@@ -22,7 +22,6 @@ from starreach.relaxations.polygon import region_at
 from starreach.relaxations.products import workspace
 from starreach.relaxations.strips import code, narrow_strip
 
-
 #: Planes are best this far from the centre towards the extreme on their side, where bounds are met.
 LEAN = 0.4
 
@@ -65,7 +64,7 @@ def _residuals(f: int, regions: Floats, p: float, q: float, out: Floats) -> None
 
 @kernel
 def fill_planes(f: int, regions: Floats, p: float, q: float, lean: float, out: Floats) -> None:
-    """Write the strips that are best under and over each region's centre to out[i, 0] and [i, 1]."""
+    """Write the strips that are best under and over the function to out[i, 0] and [i, 1]."""
     work, samples = workspace(), sample_space()
     for i in range(len(regions)):
         region = region_at(regions, i)

@@ -31,4 +31,4 @@ def diagonal_majorant(matrix: Floats) -> Floats:
     norms = np.maximum(np.linalg.norm(unit, axis=0), 1e-6)
     shapes = [norms**power for power in (1.0, 1.3, 1.6, 2.0)]
     candidates = [w * _top_eigenvalue(unit / np.sqrt(w)) for w in shapes]
-    return min(candidates, key=np.sum) * scale * scale
+    return np.asarray(min(candidates, key=np.sum) * scale * scale)

@@ -9,7 +9,7 @@ from starreach.base.clock import Deadline
 from starreach.base.rounding import TINY, gamma
 from starreach.engines.deeppoly.substitution import substitute
 from starreach.engines.settings import Settings
-from starreach.engines.star.passes import Pass, generator_type
+from starreach.engines.star.passes import Pass
 from starreach.graph.nodes import Binary, Unary
 from starreach.graph.ops import Program
 from starreach.graph.packed import Kind
@@ -37,15 +37,15 @@ class DeepPoly:
     """Planes for every non-linear value of a program over a box."""
 
     def __init__(
-        self, program: Program, box: Box, settings: Settings, dtype: type[np.floating] | None = None
+        self, program: Program, box: Box, settings: Settings, dtype: type[np.floating]
     ) -> None:
         self._settings = settings
         self.forward = Pass(
             program,
             box,
-            dtype=dtype or generator_type(program),
+            dtype=dtype,
             arithmetic=settings.arithmetic,
-            variables=not settings.alone,
+            variables=settings.uses_star,
             keep_regions=True,
         )
         packed = self._packed = self.forward.packed
@@ -105,7 +105,8 @@ class DeepPoly:
         one, zero, kx, ky = np.ones(op.size), np.zeros(op.size), regions[:, KX], regions[:, KY]
         sides = [(XL, wide[:, 0], one, zero), (YL, wide[:, 1], zero, one)]
         if self._settings.transformers != "dac":
-            sides += [(SL, wide.all(axis=1), kx, ky), (DL, wide.all(axis=1), kx, -ky)]
+            both = wide[:, 0] & wide[:, 1]
+            sides += [(SL, both, kx, ky), (DL, both, kx, -ky)]
         rows = np.concatenate([np.flatnonzero(chosen) for _, chosen, _, _ in sides])
         columns = np.concatenate([np.full(chosen.sum(), column) for column, chosen, _, _ in sides])
         weights = np.hstack([np.array([a, b])[:, chosen] for _, chosen, a, b in sides])
@@ -119,8 +120,8 @@ class DeepPoly:
             np.maximum.at(values["lower"], operand, regions[:, column])
             np.minimum.at(values["upper"], operand, regions[:, column + 1])
 
-    def run(self, deadline: Deadline, *, tighten: bool = True) -> bool:
-        """False on overflow or when time is up. Without `tighten`, ranges are the forward pass's."""
+    def run(self, deadline: Deadline) -> bool:
+        """False on overflow or when time is up."""
         forward, transformer = self.forward, TRANSFORMERS[self._settings.transformers]
         for i in np.flatnonzero(self._packed.ops["kind"] == Kind.CURVE).tolist():
             op, at = forward.program.ops[i], self._packed.ops["curves"][i]
@@ -129,8 +130,7 @@ class DeepPoly:
                 return False
             regions = forward.state.regions[at : at + op.size]
             try:
-                if tighten:
-                    self._tighten(op, regions, deadline)
+                self._tighten(op, regions, deadline)
             except OutOfTime:
                 return False
             parameters = (op.p, op.q) if isinstance(op, Unary) else (0.0, 0.0)

@@ -172,5 +172,5 @@ def affine(program: Packed, state: State, i: int) -> None:
         v.error = (v.error + exact * bias_size + v.slack) * (1 + exact)
         _add_interval(values, slot, bias - v.slack, bias + v.slack)
         if not signed:
-            # A sum of non-negative terms errs only in proportion to itself: log(E + floor) needs it.
+            # A sum of non-negative terms errs in proportion to itself, as log(E + floor) needs.
             v.lower = max(v.lower, floor * (1 - exact), 0.0)

@@ -48,7 +48,7 @@ def _measure(
     kx, ky = 2 / (x.upper - x.lower), 2 / (y.upper - y.lower)
     if f == TWO + Fn2.MAXIMUM:
         kx = ky = min(kx, ky)
-    if not (1e-30 < min(kx, ky) and max(kx, ky) < 1e30):
+    if not (min(kx, ky) > 1e-30 and max(kx, ky) < 1e30):
         return x.lower, x.upper, y.lower, y.upper, 1.0, 1.0, -inf, inf, -inf, inf
     plus, minus = diagonal_norms(xs, ys, kx, ky)
     p, q, grow = kx * x.centre, ky * y.centre, inflation(len(xs), unit)

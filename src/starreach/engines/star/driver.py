@@ -11,7 +11,8 @@ from starreach.engines.star.state import BANDS, DONE, FAILED, FOLD, FRESH, FULL,
 from starreach.graph.packed import Kind, Packed
 
 #: An error under this share of the operation's values is rounding, and not yet worth a variable.
-NEGLIGIBLE = 1e-6
+#: The second figure is for float32 generators.
+NEGLIGIBLE = (1e-9, 1e-6)
 FLOAT32_MAX = 3e38
 
 
@@ -66,7 +67,7 @@ def _load(program: Packed, state: State, i: int) -> None:
 def _finish(program: Packed, state: State, i: int) -> bool:
     """Turn the errors of shared values into variables. False on overflow."""
     op, control, values = program.ops[i], state.control[0], state.values
-    scale = 0.0
+    scale, share = 0.0, NEGLIGIBLE[int(state.arena.itemsize == 4)]
     for slot in range(op.first, op.first + op.size):
         v = values[slot]
         if not math.isfinite(v.centre + v.error + v.lower + v.upper):
@@ -77,7 +78,7 @@ def _finish(program: Packed, state: State, i: int) -> bool:
         scale = max(scale, min(abs(v.lower), abs(v.upper)))
     for slot in range(op.first, op.first + op.size if control.variables else 0):
         v = values[slot]
-        least = NEGLIGIBLE * scale + 256 * control.unit * (v.upper - v.lower) + 1e-30
+        least = share * scale + 256 * control.unit * (v.upper - v.lower) + 1e-30
         if program.slots[slot].shared and v.error > least:
             v.own, v.error = v.error * (1 + 4 * control.unit), 0.0
             v.own_column, state.origins[control.columns] = control.columns, FRESH

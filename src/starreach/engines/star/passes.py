@@ -63,8 +63,9 @@ def box_sources(lower: Floats, upper: Floats) -> Array:
     return sources
 
 
-def generator_type(program: Program) -> type[np.floating]:
-    return np.float32 if pack(program).work[-1] >= LARGE else np.float64
+def generator_types(program: Program) -> list[type[np.floating]]:
+    """The types to try, in order: float32 may overflow where float64 does not."""
+    return [np.float32, np.float64] if pack(program).work[-1] >= LARGE else [np.float64]
 
 
 class Pass:
@@ -193,17 +194,13 @@ def finished_pass(
     program: Program, box: Box, arithmetic: str, deadline: Deadline, *, variables: bool = True
 ) -> Pass | None:
     """The best pass that does not overflow: float32 generators, float64 ones, or none at all."""
-    fast = generator_type(program)
-    for dtype, star in dict.fromkeys(
-        [(fast, variables), (np.float64, variables), (np.float64, False)]
-    ):
+    attempts = [(dtype, variables) for dtype in generator_types(program)]
+    for dtype, star in attempts + [(np.float64, False)] * variables:
         result = Pass(program, box, dtype=dtype, arithmetic=arithmetic, variables=star)
-        if (
-            result.finish(deadline)
-            and result.rows(result.packed.outputs) is not None
-            and not result.failed
-        ):
-            return result
+        if result.finish(deadline):
+            result.rows(result.packed.outputs)  # the outputs' rows may be what overflows
+            if not result.failed:
+                return result
         if deadline.passed:
             break
     return None
