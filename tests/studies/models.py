@@ -39,6 +39,10 @@ class Faulty(sr.Dense):
             return super().graph(shape, box)
         if self.once:
             Path(self.once).touch()
+        if self.fault == "grow":
+            self._ballast = np.ones(2**29 // 8)
+            time.sleep(1.1)  # joblib looks once a second.
+            return super().graph(shape, box)
         if self.fault == "hang":
             time.sleep(600)
         if self.fault == "kill":

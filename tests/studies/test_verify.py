@@ -132,6 +132,14 @@ def test_a_single_logit(tmp_path, head):
     assert report.rows[1].margin_lower == pytest.approx(3)
 
 
+def test_a_mean_of_sigmoids_is_a_probability():
+    model = sr.Sequential(sr.Activation("sigmoid"), sr.GlobalAveragePool())
+    data = sr.Dataset([[[x]] * 3 for x in (2.0, -2.0, 0.5, -0.5)], [1, 0, 1, 1])
+    report = sr.verify(model, data, sr.Linf(1))
+    assert verdicts(report) == ["verified", "verified", "falsified", "misclassified"]
+    assert 0 < report.rows[1].margin_lower <= 1 / (1 + math.exp(-1)) - 0.5
+
+
 @pytest.mark.parametrize("steps", ["time", 3])
 def test_classes_at_every_step(tmp_path, steps):
     model = save_onnx(tmp_path / "m.onnx", [("MatMul", "x w", "y", {})], (1, steps, 2), w=np.eye(2))

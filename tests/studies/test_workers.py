@@ -27,6 +27,13 @@ def test_a_query_that_kills_its_worker_is_one_error_row():
     assert "worker process died" in str(report)
 
 
+def test_a_worker_that_joblib_replaces_gets_the_model_again(recwarn):
+    pytest.importorskip("psutil")
+    report = sr.verify(Faulty("grow", TRIGGER), DATA, SWEEP, method="star", isolate=True)
+    assert answers(report) == expected()
+    assert not recwarn
+
+
 def test_one_job_uses_one_blas_thread(monkeypatch):
     from threadpoolctl import threadpool_limits
 

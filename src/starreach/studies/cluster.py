@@ -7,6 +7,8 @@ from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 from typing import Any
 
+import joblib
+
 from starreach.base.errors import InputError
 from starreach.studies.cases import Context
 from starreach.studies.workers import Progress, Work, WorkerDied, advance, one_blas_thread
@@ -48,8 +50,6 @@ class Cluster:
     shared = True
 
     def __init__(self, context: Context, address: str) -> None:
-        import joblib
-
         self._address = address
         with ExitStack() as stack:
             try:

@@ -5,7 +5,7 @@ the centre of the tolerance, or nothing.
 """
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -25,22 +25,26 @@ class Goal(Protocol):
         """Whether y, which holds no NaN, is a wrong answer."""
 
 
-def answer(y: Array, threshold: float = 0.0) -> int:
+def answer(y: Array, threshold: float) -> int:
     """The class that outputs name. A single one names class 1 when it is above the threshold."""
     return int(y[0] > threshold) if y.size == 1 else int(np.argmax(y))
 
 
+@dataclass(frozen=True)
 class SameClass:
     logits: ClassVar[bool] = True
+    #: Where a single output passes from class 0 to class 1.
+    threshold: float = 0.0
 
     def __str__(self) -> str:
         return "the class stays the same"
 
     def prop(self, expected: int, outputs: int) -> Property:
-        return Property.classified_as(expected, outputs)
+        prop = Property.classified_as(expected, outputs)
+        return replace(prop, bias=-self.threshold * prop.weight[:, 0]) if self.threshold else prop
 
     def broken(self, expected: int, y: Array) -> bool:
-        return answer(y) != expected
+        return answer(y, self.threshold) != expected
 
 
 @dataclass(frozen=True, eq=False)

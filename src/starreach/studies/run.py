@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import joblib
+
 from starreach.base.errors import InputError
 from starreach.specs.perturbations import FRACTIONS, KINDS, Decibel, Perturbation, UserBox
 from starreach.studies.cases import Case
@@ -156,11 +158,7 @@ def _results(
 
         yield from run_on(Cluster(context, options.scheduler), context, works)
         return
-    jobs = options.jobs
-    if jobs == -1:
-        import joblib
-
-        jobs = joblib.cpu_count()
+    jobs = joblib.cpu_count() if options.jobs == -1 else options.jobs
     # Jobs beyond one a sample go to the methods that can share out a single query.
     lanes = min(jobs, count)
     context = replace(context, settings=replace(context.settings, jobs=jobs // lanes))

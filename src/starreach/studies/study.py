@@ -17,9 +17,11 @@ from starreach.base.errors import InputError
 from starreach.datasets import LabelMap, load_dataset, map_labels
 from starreach.datasets.audio import check_format
 from starreach.engines.settings import Settings
+from starreach.graph.nodes import Graph
 from starreach.importers import load_model
 from starreach.layers.layout import Layout, resolve_layout
 from starreach.layers.model import Model
+from starreach.specs.box import Box
 from starreach.specs.perturbations import Perturbation
 from starreach.studies.cases import Case, Context
 from starreach.studies.folder import FORMAT
@@ -53,13 +55,15 @@ class Study:
         # The longest sample meets any limit first.
         by_length = sorted(chosen, key=lambda i: len(self.data.sequences[i]))
         with self._naming(by_length[-1]):
-            head = self.model.graph_at(self.layout.to_model(self._cast(by_length[-1]))).head
+            graph = self.model.graph_at(self.layout.to_model(self._cast(by_length[-1])))
         with self._naming(by_length[0]):
             x = self._cast(by_length[0])
             y = self._replay(x)
-        self.context = Context(self.model, self.layout, self.goal, head, settings)
         #: The axis of the output that counts steps, if it has one.
         self.step_axis = self._find_step_axis(x, y)
+        if isinstance(self.goal, SameClass) and self.watched(y.shape).size == 1:
+            self.goal = SameClass(self._threshold(graph, y))
+        self.context = Context(self.model, self.layout, self.goal, graph.head, settings)
         self.labels = self._map_labels(y)
 
         largest = {(p.name, p.options): p for p in sorted(perturbations, key=lambda p: p.eps)}
@@ -181,13 +185,24 @@ class Study:
             )
         return positions.squeeze()
 
+    def _threshold(self, graph: Graph, y: Array) -> float:
+        """A single output is a logit, unless it cannot leave [0, 1], as a mean of sigmoids."""
+        what, threshold = "logit", 0.0
+        if graph.head is None and ((y >= 0) & (y <= 1)).all():
+            from starreach.engines.forward import interval_bounds
+
+            wide = np.full(graph.input_shape, 1e6)
+            lower, upper = interval_bounds(graph, Box(-wide, wide))
+            if lower.min() >= -1e-6 and upper.max() <= 1 + 1e-6:
+                what, threshold = "probability", 0.5
+        self.remarks.append(f"one {what}: above {threshold:g} is class 1, and the rest class 0")
+        return threshold
+
     def _map_labels(self, y: Array) -> LabelMap | None:
         outputs = self.watched(y.shape).size
         if not isinstance(self.goal, SameClass):
             self.remarks.append(f"property: {self.goal}")
             return None
-        if outputs == 1:
-            self.remarks.append("one logit: above 0 means output 1, and otherwise output 0")
         if self.data.labels is None:
             self.warnings.append("the data has no labels, so each sample's is the model's answer")
             return None
@@ -206,7 +221,7 @@ class Study:
         label = predicted = None
         expected: Any = None
         if isinstance(self.goal, SameClass):
-            predicted = answer(y) if finite else None
+            predicted = answer(y, self.goal.threshold) if finite else None
             expected = label = int(self.labels.labels[i]) if self.labels else predicted
         elif isinstance(self.goal, Within):
             own = self.goal.around == "output"

@@ -4,15 +4,19 @@ A lane runs one call at a time, so a death has one suspect. Calls are short, so 
 as they finish. After a death the suspect goes on one query a call, which finds the query at fault.
 """
 
+import gc
 import os
 import signal
 import threading
 import time
+import warnings
 from collections.abc import Generator, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import closing
+from functools import cache
 from typing import Any, Protocol
 
+from joblib.externals import loky
 from threadpoolctl import threadpool_limits
 
 from starreach.base import clock
@@ -129,54 +133,69 @@ class Processes:
 
     def __init__(self, context: Context, count: int) -> None:
         self.count, self._context = count, context
-        self._executors: dict[int, Any] = {}
+        self._lanes: dict[int, tuple[Any, Future[Any]]] = {}
+        #: The lanes whose workers have the context. It goes in a call, as starting a process with
+        #: a large argument would hold up the other lanes.
+        self._informed: set[int] = set()
+        # joblib replaces a worker that has grown by 300 MB, which loses nothing.
+        warnings.filterwarnings("ignore", "A worker stopped while some jobs", module="joblib")
 
     def submit(self, lane: int, work: Work, seconds: float) -> Future[Any]:
-        from joblib.externals import loky
-
-        if lane in self._executors:
+        if lane in self._lanes:
             try:
-                return self._call(lane, None, work, seconds)
+                return self._call(lane, self._lanes[lane][0], work, seconds)
             except loky.BrokenProcessPool:  # It died between two calls.
                 self._retire(lane)
-        self._executors[lane] = loky.ProcessPoolExecutor(
+        executor = loky.ProcessPoolExecutor(
             1, initializer=_serve, initargs=(os.getpid(),), env=_ONE_THREAD
         )
-        return self._call(lane, self._context, work, seconds)
+        return self._call(lane, executor, work, seconds)
 
-    def _call(self, lane: int, *arguments: object) -> Future[Any]:
-        future: Future[Any] = self._executors[lane].submit(_advance_in_worker, *arguments)
+    def _call(self, lane: int, executor: Any, work: Work, seconds: float) -> Future[Any]:
+        context = None if lane in self._informed else self._context
+        future: Future[Any] = executor.submit(_advance_in_worker, context, work, seconds)
+        self._informed.add(lane)
+        self._lanes[lane] = executor, future
         return future
 
     def collect(self, lane: int, future: Future[Any]) -> Progress:
-        from joblib.externals.loky.process_executor import TerminatedWorkerError
-
         try:
             progress: Progress = future.result()
-        except TerminatedWorkerError as error:
+        except loky.BrokenProcessPool as error:
             self._retire(lane)
             raise WorkerDied from error
+        if not progress[0]:  # A replaced worker.
+            self._informed.discard(lane)
         return progress
 
     def check(self) -> None:
         pass
 
     def _retire(self, lane: int) -> None:
-        self._executors.pop(lane).shutdown(kill_workers=True)
+        executor, last = self._lanes.pop(lane)
+        self._informed.discard(lane)
+        # The executor's own thread fails if it is shut down with a call not yet handed over.
+        while not (last.running() or last.done()):
+            time.sleep(0.001)
+        executor.shutdown(kill_workers=True)
 
     def close(self) -> None:
-        for lane in list(self._executors):
+        for lane in list(self._lanes):
             self._retire(lane)
 
 
-_context: Context
+_context: Context | None = None
+# joblib collects garbage every second, and need not walk what the first call has loaded.
+_freeze_once = cache(gc.freeze)
 
 
 def _advance_in_worker(context: Context | None, work: Work, seconds: float) -> Progress:
-    """The context, with its model, comes with a worker's first call only."""
     global _context
-    _context = context or _context
-    return advance(_context, work, seconds)
+    if (_context := context or _context) is None:
+        return [], work
+    progress = advance(_context, work, seconds)
+    _freeze_once()
+    return progress
 
 
 def _serve(parent: int) -> None:
@@ -188,5 +207,5 @@ def _serve(parent: int) -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if os.getppid() == parent:  # Not so under Windows' launcher for virtual environments.
+    if os.name == "posix":  # Elsewhere an orphan's parent does not change.
         threading.Thread(target=watch, daemon=True).start()
