@@ -66,6 +66,18 @@ class Attack:
             x = np.clip(x - size * (high - low) * np.sign(velocity), low, high)
         return None
 
+    def from_point(
+        self, start: Floats, clauses: Ints, steps: int, deadline: Deadline, box: Box
+    ) -> Array | None:
+        """One batch from this point, inside a part of the query's box, at the closest rivals."""
+        ranked = clauses[np.argsort(self.best[clauses], kind="stable")]
+        aims = ranked[np.arange(self._batch) // 2 % len(ranked)]
+        x = np.repeat(start[:, None], self._batch, axis=1)
+        x[:, 1::2] += (
+            self._rng.normal(size=x[:, 1::2].shape) * (box.upper - box.lower).reshape(-1, 1) / 2
+        )
+        return self.descend(x, aims, steps, deadline, box)
+
     def round(self, clauses: Ints, steps: int, deadline: Deadline) -> Array | None:
         """One batch. The first starts at the centre; later ones mix fresh starts with the best."""
         box, rng, batch = self.query.box, self._rng, self._batch

@@ -55,7 +55,7 @@ def _star(program: Program, parts: Enclosure, arithmetic: str) -> Enclosure | No
     if result.failed:
         return None
     origins, y = result.state.origins[: result.columns], result.state.values[result.packed.outputs]
-    variables = np.where(origins == FRESH, fresh(len(origins)), inherited[origins])
+    variables = np.where(origins <= FRESH, fresh(len(origins)), inherited[np.maximum(origins, 0)])
     used = rows.any(axis=0)
     forms = Forms(y["centre"].copy(), variables[used], rows[:, used], up(y["error"]))
     forms = forms.named(np.flatnonzero(forms.error > 1e-9 * (forms.spread + np.abs(forms.centre))))

@@ -28,7 +28,7 @@ def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
 #: `reads`, `terms` and `curves` are where the operation's rows start in those tables. An ENERGY
 #: has one term, whose weights are the gradient that each pass works out.
 OP = _record(
-    "kind first size reads read_count terms term_count dense last_use function curves", "p q"
+    "kind first size reads read_count terms term_count dense last_use function curves step", "p q"
 )
 #: `width` is 0 for a diagonal. `signed` is 0 if no weight is negative.
 TERM = _record("reads width weights signed")
@@ -110,10 +110,13 @@ def _pack(program: Program) -> Packed:
             p, q = (op.p, op.q) if isinstance(op, Unary) else (p, q)
         dense = any(width for _, width, _, _ in terms[first_term:])
         counts = at, len(x), first_term, len(terms) - first_term, dense
-        rows.append((kind, first[i], op.size, *counts, i, function, first_curve, p, q))
+        rows.append((kind, first[i], op.size, *counts, i, function, first_curve, 0, p, q))
         operands.append(x)
         at += len(x)
     ops, flat = np.array(rows, OP), np.concatenate(operands)
+    # A time step starts where new inputs are loaded.
+    loads = ops["kind"] == Kind.LOAD
+    ops["step"] = np.cumsum(loads & ~np.r_[False, loads[:-1]])
     reader = np.repeat(np.arange(len(ops)), ops["read_count"])
     is_slot = ops["kind"][reader] != Kind.LOAD
     outputs = np.ascontiguousarray(program.outputs.ravel())

@@ -250,7 +250,10 @@ class Tensor:
     def softmax(self, axis: int = -1, *, log: bool = False) -> Tensor:
         """1 / Σⱼ exp(xⱼ − xᵢ): differences keep what the logits have in common out of the bound."""
         x = self.move(lambda slots: np.moveaxis(slots, axis, -1))
-        total = (x[..., None, :] - x[..., :, None]).apply(Fn.EXP).sum(-1)
+        n = x.shape[-1]
+        others = (np.arange(n)[:, None] + np.arange(1, n)) % n
+        ratios = (x[..., others] - x[..., :, None]).apply(Fn.EXP)
+        total = ratios.sum(-1) + 1.0 if n > 1 else self.builder.tensor(np.ones(x.shape))
         result = -total.apply(Fn.LOG) if log else total.apply(Fn.RECIPROCAL)
         moved = result.move(lambda slots: np.moveaxis(slots, -1, axis))
         return moved._after("log-softmax" if log else "softmax", self)

@@ -54,9 +54,6 @@ class DeepPoly:
         self._seen, self._underflow = 0, 0.0
         self._rounding = gamma(len(packed.reads) + 2 * len(packed.slots))
         self._forms = np.zeros((packed.homes.max() + 1) * CHUNK)
-        # A time step starts where new inputs are loaded.
-        loads = packed.ops["kind"] == Kind.LOAD
-        self._step = np.cumsum(loads & ~np.r_[False, loads[:-1]])
 
     def _catch_up(self) -> None:
         """Note which of the newly finished operations are as good as constants."""
@@ -76,7 +73,8 @@ class DeepPoly:
         self._catch_up()
         opaque = self._flat[:done].copy()
         if self._settings.depth is not None:
-            opaque |= self._step[:done] < self._step[done - 1] - self._settings.depth
+            steps = packed.ops["step"][:done]
+            opaque |= steps < steps[-1] - self._settings.depth
         bounds = np.full(slots.shape[1], -self._underflow)
         chunks = -(-len(bounds) // CHUNK)
         for part in np.array_split(np.arange(len(bounds)), chunks) if chunks else []:
@@ -98,7 +96,7 @@ class DeepPoly:
 
     def _tighten(self, op: Unary | Binary, regions: Floats, deadline: Deadline) -> None:
         """Substitute for each side of each region that can gain from it."""
-        values, x = self.forward.state.values, np.atleast_2d(op.x)
+        x = np.atleast_2d(op.x)
         wide = regions[:, [XU, YU]] - regions[:, [XL, YL]] > FLAT
         if op.function is Fn.LEAKY_RELU:
             wide[:, 0] &= (regions[:, XL] < 0) & (regions[:, XU] > 0)
@@ -116,9 +114,6 @@ class DeepPoly:
         )
         regions[rows, columns] = np.maximum(regions[rows, columns], bounds[: len(rows)])
         regions[rows, columns + 1] = np.minimum(regions[rows, columns + 1], -bounds[len(rows) :])
-        for operand, column in zip(x, (XL, YL), strict=False):
-            np.maximum.at(values["lower"], operand, regions[:, column])
-            np.minimum.at(values["upper"], operand, regions[:, column + 1])
 
     def run(self, deadline: Deadline) -> bool:
         """False on overflow or when time is up."""
@@ -128,11 +123,12 @@ class DeepPoly:
             assert isinstance(op, Unary | Binary)
             if deadline.passed or not forward.run(i, measure=True):
                 return False
-            regions = forward.state.regions[at : at + op.size]
+            regions = forward.regions(i)
             try:
                 self._tighten(op, regions, deadline)
             except OutOfTime:
                 return False
+            forward.adopt_regions(i)
             parameters = (op.p, op.q) if isinstance(op, Unary) else (0.0, 0.0)
             both = transformer(op.function, regions, *parameters)
             self.planes[at : at + op.size] = np.transpose(both, (2, 0, 1))

@@ -81,7 +81,7 @@ def _finish(program: Packed, state: State, i: int) -> bool:
         least = share * scale + 256 * control.unit * (v.upper - v.lower) + 1e-30
         if program.slots[slot].shared and v.error > least:
             v.own, v.error = v.error * (1 + 4 * control.unit), 0.0
-            v.own_column, state.origins[control.columns] = control.columns, FRESH
+            v.own_column, state.origins[control.columns] = control.columns, FRESH - i
             control.columns += 1
     return True
 

@@ -1,6 +1,7 @@
 """One pass of the star, or of intervals, that can be paused, inspected and resumed."""
 
 import threading
+from copy import copy
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -18,6 +19,7 @@ from starreach.engines.star.state import (
     CONTROL,
     DONE,
     FOLD,
+    FRESH,
     FULL,
     SOURCE,
     VALUE,
@@ -25,6 +27,7 @@ from starreach.engines.star.state import (
 )
 from starreach.graph.ops import Energy, Program
 from starreach.graph.packed import pack
+from starreach.relaxations.polygon import XL, XU, YL, YU
 from starreach.specs.box import Box
 from starreach.specs.property import Property
 
@@ -34,6 +37,7 @@ LIMITS = {np.float32: (2.0**-24, 2.0**-125), np.float64: (UNIT, TINY)}
 LARGE = 20_000
 #: A pass looks at the clock after about this many multiplications of one column.
 STRIDE = 1_000_000
+CHANGING = ("control", "values", "blocks", "live", "origins", "gradients", "energies")
 
 
 class _Spare(threading.local):
@@ -83,7 +87,7 @@ class Pass:
         source_rows: Floats | None = None,
     ) -> None:
         packed = self.packed = pack(program)
-        self.program, self.failed = program, False
+        self.program, self.failed, self.folds = program, False, 0
         if isinstance(sources, Box):
             sources = box_sources(sources.lower, sources.upper)
         if not variables:
@@ -141,6 +145,7 @@ class Pass:
             elif status == FOLD:
                 with np.errstate(all="ignore"):
                     fold(self.packed, self.state)
+                self.folds += 1
             else:
                 self.failed = True
         return not self.failed
@@ -166,6 +171,35 @@ class Pass:
             if deadline.passed or not self.run(stop):
                 return False
         return self.run()
+
+    def fork(self) -> "Pass":
+        """An independent pass in the same state."""
+        twin, state, ops = copy(self), self.state, self.packed.ops
+        live = state.live[: state.control["live"][0]]
+        ends = state.blocks["offset"][live] + state.blocks["width"][live] * ops["size"][live]
+        arena = _spare.arenas.pop(state.arena.dtype.type, state.arena[:0])
+        arena = arena if len(arena) >= len(state.arena) else np.empty_like(state.arena)
+        used = ends.max(initial=0)
+        arena[:used] = state.arena[:used]
+        own = {name: getattr(state, name).copy() for name in CHANGING}
+        twin.state = state._replace(arena=arena, regions=np.empty_like(state.regions), **own)
+        return twin
+
+    def regions(self, i: int) -> Floats:
+        """The operands' joint ranges at a measured operation. Narrow them, then adopt them."""
+        op = self.packed.ops[i]
+        return self.state.regions[op["curves"] :][: op["size"]]
+
+    def adopt_regions(self, i: int) -> None:
+        """Narrow the operands' own intervals to their regions, for the sake of later uses."""
+        op, regions, values = self.packed.ops[i], self.regions(i), self.state.values
+        x = self.packed.reads[op["reads"] :][: op["read_count"]]
+        values["lower"][x] = np.fmax(values["lower"][x], regions[:, [XL, YL]].T.flat[: len(x)])
+        values["upper"][x] = np.fmin(values["upper"][x], regions[:, [XU, YU]].T.flat[: len(x)])
+
+    def makers(self, columns: Ints) -> Ints:
+        """The operations that made these fresh variables."""
+        return np.asarray(FRESH - self.state.origins[columns])
 
     def rows(self, slots: Ints) -> Array:
         """The generators of live values, one column for each variable. Their intervals narrow."""

@@ -56,7 +56,7 @@ class State(NamedTuple):
     weights: Array  # the program's weights in the generators' type
     sources: Array  # a SOURCE for each input
     source_rows: Array  # the inputs' dense generators, [input, column]
-    origins: Ints  # for each column: FRESH, an input's position, or inputs + a source column
+    origins: Ints  # each column's input position, inputs + source column, or FRESH − its maker
     regions: Floats  # for each element of a CURVE, as in relaxations.polygon
     gradients: Floats  # each ENERGY's linear part
     energies: Floats  # for each slot of an ENERGY, the rest of its EnergyStrip

@@ -1,0 +1,98 @@
+"""A star pass under cuts: limits on linear functions of the values alive at some point."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.rounding import TINY, gamma
+from starreach.engines.branching.duals import Slabs, tighten
+from starreach.engines.star.passes import Pass
+from starreach.relaxations.planes import box_region
+from starreach.relaxations.polygon import XL, XU
+
+#: Only the latest slabs are used. Forgetting one is sound.
+MAX_SLABS = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """lower ≤ weight @ slot[slots] ≤ upper, among values that are alive just before `op`.
+
+    It speaks of the model's values, not of variables, so it means the same in every pass.
+    """
+
+    op: int
+    slots: Ints
+    weight: Floats
+    lower: float
+    upper: float
+
+
+class Empty(Exception):
+    """No input meets the branch's cuts."""
+
+
+def column_metric(rows: Array) -> Array:
+    """Weights w for which √(Σ wⱼvⱼ²) is about proportional to ‖v‖₁ on rows like these."""
+    size = np.sqrt(np.einsum("ij,ij->j", rows, rows))
+    return np.asarray(1 / (size + 1e-6 * size.max(initial=0) + 1e-30))
+
+
+@np.errstate(all="ignore")
+def project(forward: Pass, slots: Ints, weight: Floats, rows: Array) -> tuple[Array, Floats]:
+    """For each row of `weight`, the generators of weight @ slot[slots], and (centre, error, radius)."""
+    v, size = forward.state.values[slots], np.abs(weight)
+    unit, tiny = forward.state.control[["unit", "tiny"]].item()
+    generators = weight.astype(rows.dtype) @ rows
+    rounding = 2 * (len(slots) + 4) * unit * v["radius"] + gamma(len(slots)) * np.abs(v["centre"])
+    error = (size @ (v["error"] + rounding)) * (1 + gamma(len(slots)))
+    error += tiny * (len(slots) * (rows.shape[1] + 1) * (1 + size.max()) + v["radius"].sum())
+    radius = np.abs(generators).sum(axis=1, dtype=np.float64) * (1 + gamma(rows.shape[1]))
+    return generators, np.array([weight @ v["centre"], error, radius]).T
+
+
+def with_cut(slabs: Slabs | None, forward: Pass, cut: Cut) -> Slabs | None:
+    """The slabs, and this cut written in the pass's variables."""
+    rows = forward.rows(cut.slots)
+    (normal,), ((centre, error, radius),) = project(forward, cut.slots, cut.weight[None], rows)
+    if not 1e-20 < radius < 1e20 or not np.isfinite(error):
+        return slabs
+    # A power of two scales exactly, but for underflow; the rest of the scaling is charged.
+    unit, tiny = forward.state.control[["unit", "tiny"]].item()
+    error += 4 * unit * radius + tiny * len(normal) * radius
+    error += gamma(4) * (abs(centre) + min(abs(cut.lower), abs(centre) + 2 * radius + error))
+    error += gamma(4) * min(abs(cut.upper), abs(centre) + 2 * radius + error) + TINY
+    limits = np.array([[cut.lower - centre - error, cut.upper - centre + error]]) / radius
+    normals, limits = (normal / radius).astype(normal.dtype)[None], np.clip(limits, -2, 2)
+    if slabs is not None:
+        padding = (0, 0), (0, len(normal) - slabs.normals.shape[1])
+        normals = np.vstack([np.pad(slabs.normals, padding), normals])[-MAX_SLABS:]
+        limits = np.vstack([slabs.limits, limits])[-MAX_SLABS:]
+    metric = column_metric(np.vstack([rows / np.abs(rows).sum(axis=1).max(), normals / 100]))
+    return Slabs(normals, limits, metric, ((normals * metric) @ normals.T).astype(np.float64))
+
+
+def narrow(
+    slabs: Slabs, forward: Pass, rows: Array, facts: Floats, regions: Floats, directions: int
+) -> None:
+    """Tighten the regions of operands with these rows and facts: all the x, then any y."""
+    n = len(regions)
+    with np.errstate(all="ignore"):
+        along = rows[:, : len(slabs.metric)] @ (slabs.normals * slabs.metric).T
+    along, facts = (np.array([a[:n], a[-n:]], np.float64) for a in (along, facts))
+    limits = forward.state.control[["unit", "tiny"]].item()
+    tighten(slabs, rows[:n], rows[-n:], facts, along, regions, directions, *limits)
+    if (regions[:, [0, 2, 6, 8]] > regions[:, [1, 3, 7, 9]]).any():
+        raise Empty
+
+
+def ranges(slabs: Slabs | None, forward: Pass, slots: Ints, weight: Floats, rows: Array) -> Floats:
+    """The lower and upper bounds of each row of weight @ slot[slots], as two columns."""
+    generators, facts = project(forward, slots, weight, rows)
+    centre, error, radius = facts.T
+    reach = (error + radius) * (1 + gamma(2)) + gamma(2) * np.abs(centre)
+    regions = box_region(centre - reach, centre + reach)
+    if slabs is not None:
+        narrow(slabs, forward, generators, facts, regions, 1)
+    return regions[:, [XL, XU]]
