@@ -62,7 +62,7 @@ class Enclosure:
     def polytope(cls, matrix: Floats, limit: Floats) -> Enclosure:
         """{x : matrix @ x ≤ limit}, rescaled outward so that its variables lie in [−1, 1]."""
         if (box := bounding_box(matrix, limit)) is None:
-            raise InputError("Cα ≤ d does not bound α; add rows that bound every variable")
+            raise InputError("Cα ≤ d does not bound α; give each variable bounds of its own")
         whole = cls.box(np.minimum(*box), np.maximum(*box))
         return whole.given(
             Predicate.nonpositive(whole.forms.mapped(matrix) - Forms.constant(limit))

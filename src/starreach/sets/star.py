@@ -183,19 +183,19 @@ class Star:
 
     def relu(self) -> Star:
         """One star around max(x, 0): a triangle for each coordinate that takes both signs."""
-        return self.leaky_relu(0.0)
+        return self.leaky_relu(0.0).within(0.0, np.inf)
 
     def leaky_relu(self, slope: float = 0.01) -> Star:
         return self._relax(Fn.LEAKY_RELU, p=float(numbers(slope, "the slope")))
 
     def clip(self, low: float = -np.inf, high: float = np.inf) -> Star:
-        return self._relax(Fn.CLIP, **_limits(low, high))
+        return self._relax(Fn.CLIP, **_limits(low, high)).within(low, high)
 
     def sigmoid(self) -> Star:
-        return self._relax(Fn.SIGMOID)
+        return self._relax(Fn.SIGMOID).within(0.0, 1.0)
 
     def tanh(self) -> Star:
-        return self._relax(Fn.TANH)
+        return self._relax(Fn.TANH).within(-1.0, 1.0)
 
     def maximum(self, other: Operand) -> Star:
         x, y = self._paired(other)

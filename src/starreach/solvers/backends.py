@@ -47,7 +47,8 @@ class Highs:
             "threads": 1,
             "solver": "simplex",
             "presolve": "off",  # it would discard the basis, and the ray
-            "simplex_scale_strategy": 0,
+            # Variables with bounds come already scaled by them.
+            "simplex_scale_strategy": 0 if np.isfinite(upper - lower).all() else 2,
             "small_matrix_value": 1e-12,
             "primal_feasibility_tolerance": TOLERANCE,
             "dual_feasibility_tolerance": TOLERANCE,

@@ -53,7 +53,7 @@ def _graph(model: Model, case: Case, outputs: int) -> Graph:
     free = [k for k, n in enumerate(declared) if not isinstance(n, int)]
     shapes = [(*base[:k], case.inputs // max(prod(base), 1), *base[k + 1 :]) for k in free[::-1]]
     problem = InputError(
-        f"the property has {case.inputs} inputs, but the model's input has the shape {list(declared)}"
+        f"the property has {case.inputs} inputs, but the model takes the shape {list(declared)}"
     )
     for shape in (s for s in shapes or [base] if prod(s) == case.inputs):
         try:

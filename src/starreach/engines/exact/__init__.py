@@ -1,5 +1,6 @@
 """`exact-star`: split until the answer is exact, or the budget is spent (docs/stars.md)."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ def is_piecewise_linear(program: Program) -> bool:
     return _only_bends(program, range(len(program.ops)))
 
 
-def _only_bends(program: Program, indices: Any) -> bool:
+def _only_bends(program: Program, indices: Iterable[int]) -> bool:
     return all(
         isinstance(op, Load | Affine) or (isinstance(op, Unary | Binary) and is_piecewise(op))
         for op in map(program.ops.__getitem__, indices)
@@ -44,13 +45,13 @@ def _box_search(walk: Walk, query: Query, bounds: Floats, jobs: int) -> Search[A
         from starreach.engines.exact.boxes import BoxExplorer
 
     network, free, ranges = built
-    explorer = BoxExplorer(network, free, query.box.centre.ravel())
+    explorer = BoxExplorer(network, free, query.box)
     return Search(explorer, explorer.branch(np.concatenate([*ranges, bounds, [0.0]])), jobs)
 
 
 def decide(query: Query, settings: Settings, deadline: Deadline) -> Outcome:
     """Searches over boxes and over neurons take turns, and the first to finish decides."""
-    if deadline.passed or (walk := star_lp.walk_for(query, settings)).overflowed:
+    if deadline.passed or (walk := star_lp.walk_for(query, settings, deadline)).overflowed:
         return Outcome(-np.inf, "exact-star", timed_out=deadline.passed)
     bounds, ranges = np.full(query.prop.clause[-1] + 1, -np.inf), walk.ranges[:2]
     if settings.method == "exact-star":  # `auto` wants the verdict, not the best single pass
@@ -87,7 +88,7 @@ def reach(
     program: Program, star: Star, settings: Settings, deadline: Deadline | None = None
 ) -> StarUnion:
     deadline = deadline or Deadline(settings.timeout)
-    walk = Walk(program, star_lp.source_of(star, settings, deadline), settings)
+    walk = star_lp.walk_from(program, star, settings, deadline)
     root = star_lp.enclose(walk, deadline)
     pieces, exact = [root.output], False
     if not walk.overflowed and _only_bends(program, walk.moving):

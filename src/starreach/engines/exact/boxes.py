@@ -9,38 +9,46 @@ import numpy as np
 from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.rounding import TINY
-from starreach.engines.exact.kernels import explore
+from starreach.engines.exact.kernels import explore, probe
 from starreach.engines.exact.network import Network
 from starreach.engines.exact.search import Progress
+from starreach.specs.box import Box
 
 #: Parts of a box are dropped once their margin is above this share of the lowest one seen.
 FLOOR = 1e-3
+#: How much a box's volume counts against its margin, on a log scale.
+BREADTH = 0.3
+#: Random points tried for each branch. A third of their coordinates lie on the faces of the box,
+#: where a piecewise-linear margin is often least and where halving arrives last.
+PROBES = 3
 #: A call of the kernel takes about this many weights times branches: some milliseconds.
 WORK = 1_000_000
 
 
 class Branch(NamedTuple):
-    """The kernel's row, and a view of its bounds on the clauses."""
+    """The kernel's row, a view of its bounds on the clauses, and its place in the queue."""
 
     row: Floats
     bounds: Floats
-
-    @property
-    def promise(self) -> float:
-        return float(self.row[-1])
+    promise: float
 
 
 class BoxExplorer:
     workers, turn = "threads", 0.1  # the kernel releases the interpreter's lock
 
-    def __init__(self, network: Network, free: Ints, centre: Floats) -> None:
-        self._network, self._free, self._centre = network, free, centre
+    def __init__(self, network: Network, free: Ints, box: Box) -> None:
+        self._network, self._free, self._centre = network, free, box.centre.ravel()
+        self._low, self._high = box.lower.ravel()[free], box.upper.ravel()[free]
+        self._rng = np.random.default_rng(0)
         self._budget = max(WORK // max(int((network.stop - network.start).sum()), 2000), 1)
         self._lowest = np.inf
         self.branch_bytes = 16 * len(network.bias) + 500
 
     def branch(self, row: Floats) -> Branch:
-        return Branch(row, row[2 * len(self._network.bias) : -1])
+        """Low margins go first, but so do large boxes: a plateau must not starve the rest."""
+        n, d = len(self._network.bias), self._network.inputs
+        log_volume = np.log(row[n : n + d] - row[:d] + TINY).sum()
+        return Branch(row, row[2 * n : -1], np.log(abs(row[-1]) + TINY) - BREADTH * log_volume)
 
     def explore(self, stack: list[Branch], seconds: float, deadline: Deadline) -> Progress:
         pause, settled, suspects = Deadline(min(seconds, deadline.left)), np.inf, []
@@ -51,10 +59,12 @@ class BoxExplorer:
         rows[:height] = [branch.row for branch in stack]
         while True:
             suspect = np.full(len(self._free) + 1, np.inf)
-            floor = max(FLOOR * self._lowest, TINY)
-            # The first call only looks for a margin, from which the floor is then taken.
-            budget = self._budget if floor < np.inf else 1
-            height, dropped = explore(self._network, rows, height, budget, floor, suspect)
+            share = self._rng.uniform(-0.25, 1.25, (PROBES * self._budget, len(self._free))).clip(
+                0, 1
+            )
+            probe(self._network, self._low * (1 - share) + self._high * share, suspect)
+            floor = max(FLOOR * min(self._lowest, suspect[-1]), TINY)
+            height, dropped = explore(self._network, rows, height, self._budget, floor, suspect)
             settled, self._lowest = min(settled, dropped), min(self._lowest, suspect[-1])
             if suspect[-1] <= 0:
                 suspects.append(self._centre.copy())

@@ -87,8 +87,8 @@ def _tighten(
 
 
 @kernel
-def _margin(net: Network, v: Floats) -> float:
-    """The margin at the inputs v[:d], in plain float64."""
+def _margin(net: Network, v: Floats, suspect: Floats) -> float:
+    """The margin at the inputs v[:d], in plain float64. `suspect` keeps the lowest: (v[:d], it)."""
     weight, start, stop, clauses = net.weight, net.start, net.stop, net.clauses
     for j in range(net.inputs, len(v)):
         z = _dot_row(v, weight, j, start[j], stop[j]) + net.bias[j]
@@ -96,7 +96,20 @@ def _margin(net: Network, v: Floats) -> float:
     margin = np.inf
     for k in range(len(clauses) - 1):
         margin = min(margin, v[clauses[k] : clauses[k + 1]].max())
+    if margin < suspect[-1]:
+        for i in range(net.inputs):
+            suspect[i] = v[i]
+        suspect[-1] = margin
     return margin
+
+
+@kernel
+def probe(net: Network, points: Floats, suspect: Floats) -> None:
+    v = np.empty(len(net.bias))
+    for k in range(len(points)):
+        for i in range(net.inputs):
+            v[i] = points[k, i]
+        _margin(net, v, suspect)
 
 
 @kernel
@@ -175,15 +188,15 @@ def explore(
 ) -> tuple[int, float]:
     """Work on up to `budget` branches from the top of the stack, which needs a spare row.
 
-    Returns the new height, and a bound on the margin over all that was dropped. `suspect` holds the
-    inputs with the lowest margin so far, then that margin.
+    Returns the new height, and a bound on the margin over all that was dropped. It stops soon after
+    `suspect` gains a margin that is not positive.
     """
     d, n, count = net.inputs, len(net.bias), len(net.clauses) - 1
     work, pull, box = np.zeros((5, n)), np.zeros((n, d)), np.empty((5, d))
     low, high, hull_low, hull_high, score = box[0], box[1], box[2], box[3], box[4]
     settled = np.inf
-    for _ in range(budget):
-        if height == 0 or height == len(stack) or suspect[d] <= 0:
+    for turn in range(budget):
+        if height == 0 or height == len(stack) or (turn and suspect[d] <= 0):
             break
         branch = stack[height - 1]
         lower, upper, bounds, v = branch[:n], branch[n : 2 * n], branch[2 * n : -1], work[3]
@@ -202,12 +215,7 @@ def explore(
                     for i in range(d):
                         share = 0.5 - 0.5 * corner * np.sign(work[0, i])
                         v[i] = lower[i] * (1 - share) + upper[i] * share
-                    margin = _margin(net, v)
-                    branch[-1] = min(branch[-1], margin)
-                    if margin < suspect[d]:
-                        for i in range(d):
-                            suspect[i] = v[i]
-                        suspect[d] = margin
+                    branch[-1] = min(branch[-1], _margin(net, v, suspect))
             for i in range(d):
                 if bounds[k] <= 0:
                     hull_low[i], hull_high[i] = (

@@ -13,6 +13,8 @@ from starreach.base.clock import Deadline
 
 #: Open branches wait in order of promise until they fill this much; then the search is depth first.
 MAX_BYTES = 2**26
+#: How long a search runs alone. Processes take seconds to start, which a short one never wins back.
+SERIAL_SECONDS = {"threads": 0.02, "processes": 1.0}
 
 
 class Branch(Protocol):
@@ -79,9 +81,8 @@ class Search(Generic[B]):
 
     def _turn(self, deadline: Deadline) -> Sequence[Progress]:
         explorer, jobs = self._explorer, self._jobs
-        # Processes take seconds to start, which a short search would not win back.
         costly = explorer.workers == "processes"
-        early = time.time() - self._began < (1.0 if costly else 0.02)
+        early = time.time() - self._began < SERIAL_SECONDS[explorer.workers]
         if jobs == 1 or early or (costly and deadline.left < 3) or len(self._heap) < jobs:
             return [explorer.explore(self._take(1), 0.0, deadline)]
         from joblib import Parallel, delayed, parallel_config

@@ -37,9 +37,9 @@ def passes(walk: Walk, deadline: Deadline) -> Iterator[tuple[Trace, Deadline]]:
         yield trace, deadline
 
 
-def walk_for(query: Query, settings: Settings) -> Walk:
+def walk_for(query: Query, settings: Settings, deadline: Deadline) -> Walk:
     source = Enclosure.box(query.box.lower.ravel(), query.box.upper.ravel())
-    return Walk(program_for(query.graph, query.logits, settings), source, settings)
+    return Walk(program_for(query.graph, query.logits, settings), source, settings, deadline)
 
 
 def clause_bounds(
@@ -58,7 +58,8 @@ def clause_bounds(
 def decide(query: Query, settings: Settings, deadline: Deadline) -> Outcome:
     margin = -np.inf
     if not deadline.passed:
-        margin = float(clause_bounds(walk_for(query, settings), query.prop, deadline)[0].min())
+        walk = walk_for(query, settings, deadline)
+        margin = float(clause_bounds(walk, query.prop, deadline)[0].min())
     return Outcome(margin, "star-lp", timed_out=margin <= 0 and deadline.passed)
 
 
@@ -71,13 +72,14 @@ def enclose(walk: Walk, deadline: Deadline) -> Trace:
     return replace(best, output=replace(best.output, tight=True))
 
 
-def source_of(star: Star, settings: Settings, deadline: Deadline) -> Enclosure:
-    return star.parts.explicit().settled(settings.solver, deadline.share(0.25))
+def walk_from(program: Program, star: Star, settings: Settings, deadline: Deadline) -> Walk:
+    source = star.parts.explicit().settled(settings.solver, deadline.share(0.25))
+    return Walk(program, source, settings, deadline)
 
 
 def reach(
     program: Program, star: Star, settings: Settings, deadline: Deadline | None = None
 ) -> Star:
     deadline = deadline or Deadline(settings.timeout)
-    walk = Walk(program, source_of(star, settings, deadline), settings)
+    walk = walk_from(program, star, settings, deadline)
     return Star.from_parts(enclose(walk, deadline).output, program.outputs.shape)

@@ -73,9 +73,12 @@ def is_piecewise(op: Unary | Binary) -> bool:
 class Walk:
     """A program and its input set. Operations that no variable reaches are left to `ranges`."""
 
-    def __init__(self, program: Program, source: Enclosure, settings: Settings) -> None:
+    def __init__(
+        self, program: Program, source: Enclosure, settings: Settings, deadline: Deadline
+    ) -> None:
         self.program, self.source, self.solver = program, source, settings.solver
-        self.ranges = star_ranges(program, Box(source.lower, source.upper), settings.arithmetic)
+        box = Box(source.lower, source.upper)
+        self.ranges = star_ranges(program, box, settings.arithmetic, deadline=deadline)
         moving = np.zeros(len(program.ops), bool)
         self._last_use = np.zeros(len(program.ops), np.int64)
         for i, op in enumerate(program.ops):

@@ -3,6 +3,7 @@
 import re
 from collections import ChainMap
 from collections.abc import Iterable
+from fractions import Fraction
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -79,7 +80,7 @@ def _sorted(
 def _is_empty(limits: Limits, inputs: Iterable[int]) -> bool:
     pairs = ((limits.get((i, -1)), limits.get((i, 1))) for i in inputs)
     return any(
-        Limit(low.value + high.value, low.closed and high.closed) < (0, True)
+        Limit(low.value + high.value, low.closed and high.closed) < Limit(Fraction(0), True)
         for low, high in pairs
         if low and high
     )

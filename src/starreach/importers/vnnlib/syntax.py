@@ -24,7 +24,7 @@ def commands(text: str) -> Iterator[tuple[int, list[Expression]]]:
             stack.append([])
             if len(stack) > MAX_NESTING:
                 raise UnsupportedError(
-                    f"line {line}: brackets nest past the limit of {MAX_NESTING}; flatten the formula"
+                    f"line {line}: brackets nest past the limit of {MAX_NESTING}; flatten them"
                 )
         elif token == "\n" or token[0] == ";":
             line += token == "\n"

@@ -1,0 +1,119 @@
+import csv
+import re
+from fractions import Fraction
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import starreach as sr
+from starreach.cli import main
+
+DECLARED = "(declare-const X_0 Real)(declare-const X_1 Real)(declare-const Y_0 Real)"
+
+
+@pytest.fixture
+def run(tmp_path, capsys):
+    """The command on y = relu(x₀ + x₁), with a free batch axis."""
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        net (float[N, 2] x) => (float[N, 1] y) <float[2, 1] w = {1, 1}> {
+            z = MatMul(x, w)
+            y = Relu(z)
+        }""")
+    onnx.save(model, tmp_path / "m.onnx")
+
+    def command(assertions, *options):
+        (tmp_path / "p.vnnlib").write_text(DECLARED + assertions)
+        paths = (tmp_path / "m.onnx", tmp_path / "p.vnnlib", *options)
+        return main(["vnnlib", *map(str, paths)]), *capsys.readouterr()
+
+    return command
+
+
+def assignment(text):
+    return {name: Fraction(number) for name, number in re.findall(r"\((\w+) ([-\d.]+)\)", text)}
+
+
+SQUARE = "(assert (<= 0 X_0 0.1))(assert (<= 0 X_1 0.3))"
+
+
+@pytest.mark.parametrize(
+    ("assertions", "answer"),
+    [
+        (SQUARE + "(assert (>= Y_0 0.41))", "unsat"),
+        (SQUARE + "(assert (>= (* 0.1 Y_0) 0.041))", "unsat"),
+        (SQUARE + "(assert (>= Y_0 0.2))(assert (<= Y_0 0.1))", "unsat"),
+        (SQUARE + "(assert (>= X_0 0.2))", "unsat"),
+        (SQUARE + "(assert (<= 0.2 Y_0 0.20001))", "sat"),
+        (SQUARE, "sat"),
+        (
+            SQUARE
+            + "(assert (or (and (<= X_1 0.1) (>= Y_0 0.3)) (and (>= X_1 0.2) (<= Y_0 0.1))))",
+            "unsat",
+        ),
+        (
+            SQUARE
+            + "(assert (or (and (<= X_1 0.1) (>= Y_0 0.3)) (and (>= X_1 0.2) (<= Y_0 0.21))))",
+            "sat",
+        ),
+    ],
+)
+@pytest.mark.parametrize("method", ["auto", "exact-star"])
+def test_answers(run, assertions, answer, method):
+    status, out, _ = run(assertions, "--method", method)
+    assert (status, out.splitlines()[0]) == (0, answer)
+
+
+def test_a_counterexample_on_the_edge_is_inside_the_decimals(run, tmp_path):
+    _, out, _ = run(SQUARE + "(assert (>= Y_0 0.3999999))", "--out", tmp_path / "new/result.txt")
+    assert out == (tmp_path / "new/result.txt").read_text()
+    assert re.fullmatch(r"sat\n\(\(X_0 \S+\)\n \(X_1 \S+\)\n \(Y_0 \S+\)\)\n", out)
+    x0, x1, y = assignment(out).values()
+    assert x0 <= Fraction("0.1")
+    assert x1 <= Fraction("0.3")
+    assert float(np.float32(x0) + np.float32(x1)) == float(y) >= 0.3999999
+
+
+def test_an_input_pinned_between_two_floats(run):
+    _, out, _ = run("(assert (= X_0 0.1))(assert (<= -1 X_1 1))(assert (>= Y_0 1))")
+    assert assignment(out)["X_0"] == Fraction("0.1")
+
+
+def test_undecided_answers(run):
+    false = SQUARE + "(assert (>= Y_0 0.2))"
+    assert run(false, "--method", "star")[:2] == (0, "unknown\n")
+    assert run(false, "--timeout", "1e-9")[:2] == (0, "timeout\n")
+
+
+@pytest.mark.parametrize(
+    ("assertions", "options", "cause"),
+    [
+        (SQUARE + "(declare-const Y_1 Real)", [], "2 outputs"),
+        (SQUARE + "(declare-const X_2 Real)(assert (= X_2 0))", [], "3 inputs"),
+        (SQUARE + "(assert", [], "p.vnnlib: line 1"),
+        (SQUARE, ["--timeout", "-1"], "timeout"),
+    ],
+)
+def test_bad_input_is_one_line(run, assertions, options, cause):
+    status, out, err = run(assertions, *options)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+
+
+def test_the_result_never_overwrites_an_input(run, tmp_path):
+    assert run(SQUARE, "--out", tmp_path / "m.onnx")[0] == 2
+    assert run(SQUARE)[0] == 0
+
+
+def test_acas_xu(shared):
+    folder = shared / "public/acasxu"
+    with open(folder / "expected.csv") as file:
+        rows = list(csv.DictReader(file))
+    for row in rows[::18]:
+        result = sr.verify_vnnlib(folder / row["onnx"], folder / row["vnnlib"], timeout=116)
+        assert result.answer == row["expected"], row
+        if result.answer == "sat":  # all of these are property 2: the first output is the largest
+            session = onnxruntime.InferenceSession(folder / row["onnx"])
+            (y,) = session.run(None, {"input": result.x.astype(np.float32)})
+            assert y.argmax() == 0

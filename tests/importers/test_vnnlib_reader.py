@@ -1,0 +1,160 @@
+import operator
+from fractions import Fraction
+from itertools import product
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from starreach.base.clock import Deadline
+from starreach.base.errors import InputError, UnsupportedError
+from starreach.importers.vnnlib import parse, read
+
+DECLARED = "".join(f"(declare-const {name} Real)" for name in ("X_0", "X_1", "Y_0", "Y_1"))
+HEAD = DECLARED + "(assert (<= -2 X_0 2)) (assert (<= -2 X_1 2))\n"
+RELATIONS = {
+    "<=": operator.le,
+    "<": operator.lt,
+    ">=": operator.ge,
+    ">": operator.gt,
+    "=": operator.eq,
+}
+
+numbers = st.sampled_from(
+    ["0", "1", "-1", "1.", "+.5", "5e-1", "0.1", ["-", "0.5"], ["/", "1", "3"]]
+)
+outputs = st.recursive(
+    st.sampled_from(["Y_0", "Y_1"]) | numbers,
+    lambda inner: (
+        st.tuples(st.sampled_from("+-"), inner, inner) | st.tuples(st.just("*"), numbers, inner)
+    ),
+    max_leaves=3,
+)
+relations, inputs = st.sampled_from(list(RELATIONS)), st.sampled_from(["X_0", "X_1"])
+formulas = st.recursive(
+    st.tuples(relations, outputs, outputs)
+    | st.tuples(relations, inputs, numbers)
+    | st.tuples(relations, numbers, st.tuples(st.just("*"), inputs, numbers)),
+    lambda inner: (
+        st.tuples(st.sampled_from(["and", "or", "=>"]), inner, inner)
+        | st.tuples(st.just("not"), inner)
+    ),
+    max_leaves=6,
+)
+
+
+def written(tree, space):
+    return tree if isinstance(tree, str) else f"({space.join(written(t, space) for t in tree)})"
+
+
+def value(tree, values):
+    if isinstance(tree, str):
+        return values[tree] if tree in values else Fraction(tree)
+    functions = {
+        **RELATIONS,
+        "+": operator.add,
+        "-": lambda a, b=None: -a if b is None else a - b,
+        "*": operator.mul,
+        "/": operator.truediv,
+        "and": operator.and_,
+        "or": operator.or_,
+        "not": operator.not_,
+        "=>": operator.le,
+    }
+    return functions[tree[0]](*(value(t, values) for t in tree[1:]))
+
+
+@settings(max_examples=150)
+@given(st.lists(formulas, min_size=1, max_size=2), st.sampled_from([" ", "\r\n\t", " ; (or\n"]))
+def test_cases_mean_what_the_formula_means(trees, space):
+    cases = parse(HEAD + "".join(written(("assert", tree), space) for tree in trees)).cases
+    boxes = [
+        (case, case.witness_box(np.float64), case.box((2,)), case.safe(np.ones(2)))
+        for case in cases
+    ]
+    grid = [-1.0, 0.0, 0.5, 1.0]
+    for point in list(product(grid, repeat=4))[::5]:
+        x, y = np.reshape(point, (2, 2))
+        values = dict(zip(("X_0", "X_1", "Y_0", "Y_1"), map(Fraction, point), strict=True))
+        unsafe = all(value(tree, values) for tree in trees)
+        inside = [case for case, (low, high), *_ in boxes if ((low <= x) & (x <= high)).all()]
+        assert any(case.is_unsafe(y) for case in inside) == unsafe
+        if unsafe:
+            assert any(box.contains(x) and prop.margin(y) <= 1e-15 for *_, box, prop in boxes)
+
+
+TOKENS = [*"()()()-*/0|;", '"', "assert", "or", "and", "not", "<=", "X_0", "Y_1", "1e9"]
+
+
+@settings(max_examples=200)
+@given(st.lists(st.sampled_from(TOKENS)))
+def test_any_text_is_read_or_refused_in_one_line(tokens):
+    try:
+        message = str(parse(f"{HEAD}(assert ({' '.join(tokens)}))").inputs)
+    except InputError as error:
+        message = str(error)
+    assert message == "2" or (message.startswith("line ") and "\n" not in message)
+
+
+def test_spellings_and_outward_rounding(tmp_path):
+    path = tmp_path / "p.vnnlib"
+    text = (
+        f"; é\r\n(set-logic QF_LRA){DECLARED}(assert (>= X_0 -5e-324))(assert(<= X_0 1e-3))\r\n"
+        "(assert (<= (- 0.5) X_1))(assert (>= 0.1 X_1)) ; )\r\n"
+        "(assert (or (<= Y_0 Y_1) (and (>= Y_0 0.1) (>= Y_1 2))))(check-sat)"
+    )
+    path.write_bytes(text.encode("utf-8-sig"))
+    (case,) = read(path).cases
+    box, prop = case.box((2,)), case.safe(np.zeros(2))
+    assert box.lower.tolist() == [-1e-323, -0.5]
+    assert np.nextafter(box.upper[1], 0) < Fraction("0.1") <= box.upper[1]
+    assert float(case.witness_box(np.float32)[1][1]) < Fraction("0.1")
+    assert prop.weight.tolist() == [[1, -1], [-1, 0], [0, -1]]
+    assert prop.clause.tolist() == [0, 1, 1]
+    assert prop.bias[1] < Fraction("0.1")
+
+
+def test_a_rounded_coefficient_is_paid_for():
+    (case,) = parse(HEAD + "(assert (<= (* 0.1 Y_0) Y_1))").cases
+    prop = case.safe(np.array([1e6, 1e6]))
+    # On the boundary, the file's atom holds, so ours must not be positive.
+    assert Fraction(prop.weight[0, 0]) * -(10**6) + 10**5 + Fraction(prop.bias[0]) <= 0
+
+
+def test_disjuncts_with_one_box_share_a_case():
+    either = "(assert (or (<= X_0 -1) (>= X_0 1) (>= X_0 3)))(assert (or (<= Y_0 0) (<= Y_1 0)))"
+    assert [len(case.clauses) for case in parse(HEAD + either).cases] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "error", "cause"),
+    [
+        ("", InputError, "X_0 is not declared"),
+        (DECLARED + "(assert (<= X_0 1))", InputError, "X_0 has no lower bound"),
+        (HEAD + "(declare-const X_3 Real)", InputError, "X_2 is not declared"),
+        (HEAD + "(assert (<= Y_2 0))", InputError, "line 2: 'Y_2' is neither"),
+        (HEAD + "(assert (<= Y_0 nan))", InputError, "neither a number"),
+        (HEAD + "(assert (<= Y_0 1e999999999))", InputError, "neither a number"),
+        (HEAD + "(assert (<= Y_0 1e999))", UnsupportedError, "past the range"),
+        (HEAD + "(assert (<= Y_0 0)", InputError, "never closed"),
+        (HEAD + ")", InputError, "outside any bracket"),
+        (HEAD + "(assert (<= Y_0 (/ 1 0)))", InputError, "by zero"),
+        (HEAD + "(assert (<= (* Y_0 Y_1) 0))", UnsupportedError, "must be linear"),
+        (HEAD + "(assert (<= X_0 Y_0))", UnsupportedError, "ties X_0 to Y_0"),
+        (HEAD + "(assert (xor true false))", UnsupportedError, "xor"),
+        ("(vnnlib-version <2.0>)", UnsupportedError, "2.0"),
+        (HEAD + "(assert " + "(not " * 10_000, UnsupportedError, "nest past"),
+        (HEAD + "(assert (and" + "(or (< Y_0 0) (< Y_1 0))" * 60 + "))", UnsupportedError, "limit"),
+        (HEAD + "(assert (or (< Y_0 0) (< Y_1 0)))" * 60, UnsupportedError, "limit"),
+    ],
+    ids=lambda item: item[-24:] if isinstance(item, str) else "",
+)
+def test_refusals_name_the_cause(text, error, cause):
+    with pytest.raises(error, match=cause):
+        parse(text)
+
+
+def test_reading_keeps_the_deadline():
+    with pytest.raises(TimeoutError):
+        parse(HEAD, Deadline(0))
