@@ -1,0 +1,1 @@
+"""The experiments of the two papers that starreach implements, on the bundled models."""
