@@ -77,7 +77,7 @@ class StarUnion:
         """The box around all the members. One that cannot extend it costs no LP."""
         deadline = Deadline(np.inf if timeout is None else timeout)
         lower, upper = (np.full(self.stars[0].size, side) for side in (np.inf, -np.inf))
-        for parts in (star.parts for star in self):
+        for parts in sorted((star.parts for star in self), key=lambda parts: not parts.tight):
             rows = np.flatnonzero((parts.lower < lower) | (parts.upper > upper))
             if len(rows) and not parts.tight and parts.predicate.groups:
                 parts = parts.explicit().tightened(rows, solver, deadline)
