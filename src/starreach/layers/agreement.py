@@ -20,8 +20,11 @@ def probe(shape: tuple[int, ...]) -> Floats:
     return np.random.default_rng(0).uniform(-1, 1, shape)
 
 
-def check_agreement(graph: Graph, x: Array, replay: Callable[[Array, bool], Array]) -> None:
-    """Refuse a graph whose output or logits at x differ from `replay`'s by more than rounding."""
+def check_agreement(graph: Graph, x: Array, replay: Callable[[Array, bool], Array]) -> bool:
+    """Refuse a graph whose output or logits at x differ from `replay`'s by more than rounding.
+
+    Gives whether they were all finite, and so all compared.
+    """
     epsilon = float(np.finfo(x.dtype).eps)
     ours = _values(graph, x, 0.0)
     for logits in (False, True) if graph.head else (False,):
@@ -38,6 +41,7 @@ def check_agreement(graph: Graph, x: Array, replay: Callable[[Array, bool], Arra
             shaken = _values(graph, x, max(epsilon, 2.0**-23))
             if gap > allowed + CONDITIONING * np.abs(shaken - ours)[slots].max():
                 raise _disagreement(graph, f"by {gap:.3g}")
+    return bool(defined.all())
 
 
 def _values(graph: Graph, x: Array, noise: float) -> Floats:

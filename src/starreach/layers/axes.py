@@ -46,26 +46,29 @@ def batch_axis(graph: Graph, axis: int) -> int | None:
     return None
 
 
-def time_axis(graph: Graph, pair: tuple[int, int]) -> int | None:
-    """Which of two input axes the model runs along, where the graph tells.
+def time_axis(graph: Graph, pair: tuple[int, int]) -> tuple[int | None, bool]:
+    """Which of two input axes the model runs along, where the graph tells, and whether it is sure.
 
-    A recurrence makes paths longer from one end of time. Failing that, the first matrix of a
-    convolution or a cell reads all the features of only some of the steps.
+    A recurrence makes paths longer from one end of time. A convolution reads all the features of
+    a few steps. A matrix on single steps is only a hint: it could as well be mixing time.
     """
     depth = depths(graph, graph.output)
     profiles = [depth.max(_others(depth.ndim, axis)) for axis in pair]
     varies = [len(set(profile[profile >= 0])) > 2 for profile in profiles]
     if varies[0] != varies[1]:
-        return pair[varies.index(True)]
-    whole = [is_dense(graph, axis) for axis in pair]
-    return pair[whole.index(False)] if whole[0] != whole[1] else None
+        return pair[varies.index(True)], True
+    read = [first_read(graph, axis) for axis in pair]
+    if read[0].all() == read[1].all():
+        return None, False
+    k = int(read[0].all())
+    return pair[k], bool(read[k].sum() > 1)
 
 
-def is_dense(graph: Graph, axis: int) -> bool:
-    """Whether the first matrix reads all of this axis at once, as it does the features."""
+def first_read(graph: Graph, axis: int) -> Bools:
+    """The indices of this input axis that the first matrix reads at once."""
     for node in graph.nodes:
         if isinstance(node, Linear) and len(node.weight) > 1:
-            read = read_along(graph, node.x[0], axis)
+            read = read_along(graph, node.x[len(node.x) // 2], axis)
             if read.any():
-                return bool(read.all())
-    return False
+                return read
+    return np.zeros(graph.input_shape[axis], bool)

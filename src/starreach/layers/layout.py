@@ -14,9 +14,9 @@ from starreach.base.errors import InputError, UnsupportedError
 from starreach.graph.nodes import Graph
 from starreach.graph.tensor import Tensor
 from starreach.layers.agreement import probe
-from starreach.layers.axes import couples, is_dense, time_axis
+from starreach.layers.axes import couples, first_read, time_axis
 from starreach.layers.model import Declared, Model, Shape
-from starreach.layers.shapes import TRIAL_LENGTHS, show
+from starreach.layers.shapes import show, trial_lengths
 
 AXIS_NAMES = {
     "f": "features",
@@ -123,7 +123,7 @@ def resolve_layout(model: Model, shapes: Iterable[Shape], layout: str | None = N
 def model_layouts(model: Model) -> list[Layout]:
     """The layouts that the graph allows when there is no data to go by, the likeliest first."""
     declared = model.input_shape or ()
-    for length, letters in product(TRIAL_LENGTHS, ("tf", "t")):
+    for length, letters in product(trial_lengths(declared), ("tf", "t")):
         graphs = {}
         for layout in _candidates(declared, letters, len(letters)):
             sizes = dict(zip(layout.axes, declared, strict=True))
@@ -134,7 +134,11 @@ def model_layouts(model: Model) -> list[Layout]:
                 graph = _traced(model, [layout], sample)[layout]
                 t = layout.axes.index("t")
                 if isinstance(sizes.get("f", 1), int) and couples(graph, t):
-                    if letters == "t" and isinstance(sizes["t"], int) and is_dense(graph, t):
+                    if (
+                        letters == "t"
+                        and isinstance(sizes["t"], int)
+                        and first_read(graph, t).all()
+                    ):
                         graphs[Layout(layout.axes.replace("t", "f"), 1)] = graph
                     elif _sensible(layout, graph, declared):
                         graphs[layout] = graph
@@ -211,14 +215,16 @@ def _sensible(layout: Layout, graph: Graph, declared: Declared) -> bool:
     # Without this, the channels of a stereo clip would pass for a batch of two.
     if not isinstance(declared[f], int) and not (couples(graph, t) and couples(graph, f)):
         return False
-    return time_axis(graph, (t, f)) != f
+    along, sure = time_axis(graph, (t, f))
+    return along != f or not (sure or layout.transposed or not isinstance(declared[f], int))
 
 
 def _finalists(graphs: dict[Layout, Graph], declared: Declared) -> list[Layout]:
-    def score(layout: Layout) -> tuple[int, bool, bool]:
+    def score(layout: Layout) -> tuple[int, bool, bool, bool]:
         graph, t, f = graphs[layout], layout.axes.find("t"), layout.axes.find("f")
         free_features = f >= 0 and not isinstance(declared[f], int)
-        return graph.output.size, t >= 0 and not couples(graph, t), free_features
+        across = min(t, f) >= 0 and time_axis(graph, (t, f))[0] == f
+        return graph.output.size, t >= 0 and not couples(graph, t), free_features, across
 
     if len(graphs) == 1:
         return list(graphs)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ from starreach.base.errors import InputError
 from starreach.graph.nodes import Graph
 from starreach.graph.tensor import Tensor
 from starreach.layers.agreement import check_agreement, probe
+from starreach.layers.recent import RecentGraphs
 from starreach.layers.tracer import Tracer
 from starreach.specs.box import Box
 
@@ -25,10 +26,6 @@ if TYPE_CHECKING:
 
 Shape: TypeAlias = tuple[int, ...]
 Declared: TypeAlias = tuple[int | str | None, ...]
-
-#: A model keeps its most recent graphs, up to this many and this many operand indices in all.
-KEPT_GRAPHS = 64
-KEPT_INDICES = 4_000_000
 
 
 class Model(ABC):
@@ -71,27 +68,34 @@ class Model(ABC):
     def _trace(self, shape: Shape, box: Box | None, *, concrete: bool) -> Graph:
         if 0 in shape:
             raise InputError(f"the input is empty: its shape is {list(shape)}")
-        graphs: OrderedDict[Any, tuple[Graph, int]] = vars(self).setdefault(
-            "_graphs", OrderedDict()
-        )
-        key: tuple[Any, ...] = (shape,)
-        if key not in graphs:
-            tracer = Tracer(shape, box, concrete=concrete)
-            graph = tracer.finish(self.build(tracer.input))
-            key = (shape, *tracer.decisions)
-            if key not in graphs:
-                if self.has_runtime:
-                    inside = box if tracer.decisions else None
-                    x = inside.snap(inside.centre, self.dtype) if inside else probe(shape)
-                    if x is not None:
-                        check_agreement(graph, x.astype(self.dtype), self.run_outside)
-                graphs[key] = graph, sum(node.x.size for node in graph.nodes)
-                while len(graphs) > KEPT_GRAPHS or (
-                    len(graphs) > 1 and sum(size for _, size in graphs.values()) > KEPT_INDICES
-                ):
-                    graphs.popitem(last=False)
-        graphs.move_to_end(key)
-        return graphs[key][0]
+        if (known := self._graphs.get((shape,))) is not None:
+            return known
+        tracer = Tracer(shape, box, concrete=concrete)
+        graph = tracer.finish(self.build(tracer.input))
+        # Boxes that decide every comparison alike share a graph, and no others do.
+        key = (shape, *tracer.decisions)
+        if (known := self._graphs.get(key)) is not None:
+            return known
+        if self.has_runtime:
+            self._check(graph, box if tracer.decisions else None)
+        self._graphs.put(key, graph)
+        return graph
+
+    @cached_property
+    def _graphs(self) -> RecentGraphs:
+        return RecentGraphs()
+
+    def _check(self, graph: Graph, valid: Box | None) -> None:
+        """Compare a new graph with the outside runtime, at a point where the graph is valid."""
+        if valid is None:
+            x = probe(graph.input_shape).astype(self.dtype)
+            if not check_agreement(graph, x, self.run_outside):
+                # A model that takes logarithms or roots of its input may have no answer there.
+                check_agreement(graph, np.abs(x), self.run_outside)
+        elif valid.contains(x := valid.centre.astype(self.dtype)):
+            check_agreement(graph, x, self.run_outside)
+        else:
+            self.graph_at(x)
 
     def __call__(self, x: ArrayLike) -> Floats:
         """The output in float64, with any trailing softmax or sigmoid."""

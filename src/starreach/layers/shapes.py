@@ -2,12 +2,20 @@
 
 from collections.abc import Sequence
 from itertools import combinations
+from math import prod
 
 from starreach.base.errors import InputError
 from starreach.layers.model import Declared, Shape
 
-#: Lengths to try for a free axis when there is no data.
-TRIAL_LENGTHS = (8, 64, 1024)
+#: Lengths to try for a free axis when there is no data, and the most values in such a trial.
+TRIAL_LENGTHS = (8, 64, 1024, 16000)
+LARGEST_TRIAL = 2**14
+
+
+def trial_lengths(declared: Declared) -> list[int]:
+    """The longest are for waveforms, whose first frame may be long."""
+    fixed = prod(n for n in declared if isinstance(n, int))
+    return [n for n in TRIAL_LENGTHS if n <= 64 or fixed * n <= LARGEST_TRIAL]
 
 
 def show(shape: Sequence[int | str | None]) -> str:

@@ -35,6 +35,10 @@ class Tracer(Builder):
         if self.concrete:
             value = np.asarray(graph.evaluate(self.box.lower))
             return value, value
-        from starreach.engines.forward import interval_bounds
+        from starreach.engines.forward import star_ranges
+        from starreach.graph.lowering import lower
 
-        return interval_bounds(graph, self.box)
+        # A comparison must come out the same way over the reals and in the deployed model.
+        program = lower(graph, logits=False)
+        ranges = star_ranges(program, self.box, "float32", variables=False)
+        return ranges.lower[program.outputs], ranges.upper[program.outputs]

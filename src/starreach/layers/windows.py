@@ -30,9 +30,11 @@ class Window:
     ceil: bool = False
 
     def __post_init__(self) -> None:
-        if min(self.size, self.stride, self.dilation) < 1 or min(self.before, self.after) < 0:
+        numbers = (self.size, self.stride, self.dilation, self.before, self.after)
+        whole = all(isinstance(n, int | np.integer) for n in numbers)
+        if not whole or min(numbers[:3]) < 1 or min(numbers) < 0:
             raise InputError(
-                "a window needs a size, stride and dilation of 1 or more, and padding of 0 or more"
+                "a window needs a whole size, stride and dilation from 1, and padding from 0"
             )
 
     @property

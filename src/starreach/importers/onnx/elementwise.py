@@ -41,6 +41,7 @@ UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
     "Log": (partial(Tensor.apply, function=Fn.LOG), {}),
     "Sqrt": (partial(Tensor.apply, function=Fn.SQRT), {}),
     "Erf": (partial(Tensor.apply, function=Fn.ERF), {}),
+    "Erfc": (lambda x: 1 - x.apply(Fn.ERF), {}),  # not ONNX, but Keras writes it for GELU
     "Reciprocal": (partial(Tensor.apply, function=Fn.RECIPROCAL), {}),
 }
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,27 @@ EXPORT_FIRST = {
     **dict.fromkeys([".pb", ".tflite"], "tf2onnx"),
     ".mat": "exportONNXNetwork",
 }
+#: What numpy and onnx raise on a node that is malformed, or does not fit its inputs.
+MISFITS = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    RuntimeError,
+    AssertionError,
+)
+
+
+@contextmanager
+def naming_damage() -> Iterator[None]:
+    """A file can decode and still hold nonsense, such as a name that is not text."""
+    try:
+        yield
+    except InputError:
+        raise
+    except MISFITS as error:
+        raise InputError(f"the model is damaged; export it again ({first_line(error)})") from error
 
 
 def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -48,6 +70,7 @@ def first_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
+@naming_damage()
 def read_onnx(source: str | os.PathLike[str]) -> onnx.ModelProto:
     path = Path(source)
     try:

@@ -12,6 +12,8 @@ from starreach.layers.windows import check_size
 MAX_TRIPS = 50_000
 #: Nodes evaluated in one trace.
 MAX_STEPS = 2_000_000
+#: Constants computed and values copied in one trace.
+MAX_COPIED = 500_000_000
 
 BROADCASTING = "Add Sub Mul Div Pow Mod Sum Mean Max Min Where Equal Less Greater And Or Xor"
 

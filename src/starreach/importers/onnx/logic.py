@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from starreach.importers.onnx.walker import Call
 
 COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+TESTS = ("IsNaN", "IsInf", "Sign")
 #: Operators that never decrease as these inputs grow, given that masks are counts from 0.
 MONOTONE = {
     **dict.fromkeys(["And", "Or", "Add", "Sum", "Max", "Min", "Concat"], ANY),
@@ -80,15 +81,22 @@ def compare(call: Call, op: str, a: Any, b: Any) -> Any:
     return _record(call, surely, possibly, earlier[0] if earlier else call.node.label)
 
 
-def _record(call: Call, surely: Array, possibly: Array, source: str) -> Any:
+def _record(call: Call, low: Array, high: Array, source: str) -> Any:
     if isinstance(call.builder, Tracer):
-        call.builder.decisions.append(np.packbits([surely, possibly]).tobytes())
-    return _between(surely, possibly, source)
+        call.builder.decisions.append(low.tobytes() + high.tobytes())
+    return _between(low, high, source)
 
 
 @operator(*COMPARISONS, variable=ANY)
 def _compare(call: Call, a: Any, b: Any) -> Any:
     return compare(call, call.node.op, a, b)
+
+
+@operator("Sign")
+def _sign(call: Call, x: Tensor) -> Any:
+    low, high = _ends(x)
+    signs = np.sign([low, high]).astype(call.walker.dtype)
+    return _record(call, signs[0], signs[1], call.node.label)
 
 
 @operator("IsNaN", "IsInf")

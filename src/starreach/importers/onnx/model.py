@@ -17,7 +17,7 @@ from starreach.base.errors import InputError, UnsupportedError
 from starreach.graph.nodes import Graph
 from starreach.graph.tensor import Tensor
 from starreach.importers.onnx import signature
-from starreach.importers.onnx.file import normalised
+from starreach.importers.onnx.file import naming_damage, normalised
 from starreach.importers.onnx.logic import decided
 from starreach.importers.onnx.parsed import Body, parse_model
 from starreach.importers.onnx.registry import Prepared
@@ -26,7 +26,8 @@ from starreach.importers.onnx.walker import Walker
 from starreach.layers.agreement import probe
 from starreach.layers.axes import batch_axis
 from starreach.layers.model import Model, Shape, real_array
-from starreach.layers.shapes import TRIAL_LENGTHS, conform, fits
+from starreach.layers.shapes import conform, fits, trial_lengths
+from starreach.layers.windows import check_size
 
 Result = TypeVar("Result")
 
@@ -47,11 +48,12 @@ class OnnxModel(Model):
 
     has_runtime = True
 
+    @naming_damage()
     def __init__(self, proto: onnx.ModelProto) -> None:
         proto = normalised(proto)
         self._body = body = parse_model(proto)
         self.content: bytes = proto.SerializeToString()
-        data, states = signature.split_inputs(proto.graph, body)
+        data, states, self.lengths = signature.split_inputs(proto.graph, body)
         if lines := signature.unsupported(body, {data.name}):
             raise UnsupportedError(lines[0])
         self.input_name: str = data.name
@@ -98,7 +100,9 @@ class OnnxModel(Model):
         feeds = {self.input_name: x}
         for name, (declared, dtype) in self.states.items():
             shape = [n if isinstance(n, int) else sizes.get(n or "", 1) for n in declared]
-            feeds[name] = np.zeros(shape, dtype)
+            check_size(shape)
+            steps = x.shape[self.lengths[name]] if name in self.lengths else 0
+            feeds[name] = np.full(shape, steps, dtype)
         return feeds
 
     def _run(self, x: Array, evaluate: Callable[[Array], Result]) -> Result:
@@ -117,6 +121,12 @@ class OnnxModel(Model):
             if isinstance(y, list):
                 raise UnsupportedError("the first output is a sequence, not a tensor; stack it")
             result = x.builder.tensor(decided(y))
+            classes, rows = walker.softmax_sizes.get(self.head or ""), result.slots.squeeze()
+            if classes is not None and rows.ndim == 1 and len(rows) != classes:
+                raise UnsupportedError(
+                    f"the trailing softmax {self.head!r} runs over {classes} of the {len(rows)} "
+                    "outputs, so it does not keep their order; check its axis, or export the logits"
+                )
             return result if self.head else Tensor(x.builder, result.slots)
 
         return self._run(x.slots, evaluate)
@@ -132,26 +142,24 @@ class OnnxModel(Model):
         return self._run(np.asarray(x, self.dtype, order="C"), lambda v: runtime(self._feeds(v)))
 
     def replay(self, x: Array, logits: bool = True) -> Array:
-        if self._runtime(logits).narrowed:  # Only our own evaluation is in the model's precision.
-            return super().replay(x, logits)
-        return self.run_outside(x, logits)
+        y = self.run_outside(x, logits)
+        # After narrowing, only our own evaluation is in the model's precision.
+        return super().replay(x, logits) if self._runtime(logits).narrowed else y
 
     def digest(self) -> str:
         return hashlib.sha256(self.content).hexdigest()
 
     def check(self, example: Any = None) -> Shape | None:
         """Trace the model, and so compare it with onnxruntime. Gives the shape used, if any."""
-        trials = list(self._trial_shapes())
-        for x in map(probe, trials) if example is None else [real_array(example, "the example")]:
+        given = [] if example is None else [real_array(example, "the example")]
+        for x in given or map(probe, self._trial_shapes()):
             try:
-                graph = self.graph_at(x)
+                self._find_fixed_batch(self.graph_at(x))
+                return x.shape
             except InputError as error:
                 # A free axis may need a length that only the data knows.
-                if isinstance(error, UnsupportedError) or example is not None or len(trials) == 1:
+                if isinstance(error, UnsupportedError) or given or x.shape == self.declared:
                     raise
-            else:
-                self._find_fixed_batch(graph)
-                return x.shape
         self._runtime(False)
         return None
 
@@ -172,10 +180,11 @@ class OnnxModel(Model):
         if self.declared is None:
             return
         base = tuple(n if isinstance(n, int) else 1 for n in self.declared)
+        check_size(base)
         free = [k for k, n in enumerate(self.declared) if not isinstance(n, int)]
         if not free:
             yield base
-        for length in TRIAL_LENGTHS:
+        for length in trial_lengths(self.declared):
             for axis in reversed(free):
                 yield (*base[:axis], length, *base[axis + 1 :])
 

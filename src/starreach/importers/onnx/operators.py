@@ -23,7 +23,7 @@ ADVICE = {
         "picks a class, which has no useful bound; export the scores as the first output",
     ),
     **dict.fromkeys(
-        ["Floor", "Ceil", "Round", "Sign", "Mod", "ThresholdedRelu", "Shrink"],
+        ["Floor", "Ceil", "Round", "Mod", "ThresholdedRelu", "Shrink"],
         "is discontinuous; move it out of the model, into the preparation of the data",
     ),
     "Attention": "is self-attention, and Transformers are not supported",

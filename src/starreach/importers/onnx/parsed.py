@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
@@ -109,8 +110,11 @@ def _array(tensor: onnx.TensorProto) -> Array:
         raise InputError(f"the weight {tensor.name!r} is in another file; load the model by path")
     check_size(tensor.dims)
     try:
-        return numpy_helper.to_array(tensor)
+        array = numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
         raise InputError(
             f"the weight {tensor.name!r} is damaged; export the model again"
         ) from error
+    if array.dtype.kind == "f" and array.size > 1 and np.isnan(array).any():
+        raise InputError(f"the weight {tensor.name!r} holds NaN; the training may have diverged")
+    return array

@@ -64,16 +64,25 @@ def _reordered(weight: Array, order: tuple[int, ...]) -> Floats:
     return np.array(blocks, np.float64, order="C").reshape(weight.shape)
 
 
+def _check_units(call: Call, kind: Kind, directions: int, *values: Any) -> None:
+    weight, recurrence, *states = values
+    units = call.get("hidden_size", recurrence.shape[-1])
+    rows = (directions, len(kind.order) * units)
+    if (weight.shape[:-1], recurrence.shape) != (rows, (*rows, units)) or any(
+        state.shape[-1] != units for state in states if state is not None
+    ):
+        shapes = ", ".join(str(list(value.shape)) for value in values if value is not None)
+        raise UnsupportedError(
+            f"its weights and states ({shapes}) disagree with hidden_size={units}, as when "
+            "nn.LSTM(proj_size=...) is exported; ONNX has no projection, so write the cell out or "
+            "leave proj_size at 0"
+        )
+
+
 def _cells(call: Call, kind: Kind, directions: int, *weights: Any) -> Iterator[cells.Cell]:
     weight, recurrence, bias, peepholes = weights
-    units = call.get("hidden_size", recurrence.shape[-1])
+    units = recurrence.shape[-1]
     rows = len(kind.order) * units
-    if weight.shape[:-1] != (directions, rows) or recurrence.shape != (directions, rows, units):
-        raise UnsupportedError(
-            f"its weights of shapes {list(weight.shape)} and {list(recurrence.shape)} do not fit "
-            f"{units} units, as when nn.LSTM(proj_size=...) is exported; ONNX has no projection, "
-            "so write the cell out or leave proj_size at 0"
-        )
     weight, recurrence = (call.walker.prepared(w, _reordered, kind.order) for w in weights[:2])
     functions, each = list(_activations(call, kind, directions)), len(kind.activations)
     for d in range(directions):
@@ -98,6 +107,7 @@ def _recurrent(call: Call, x: Any, *rest: Any) -> tuple[Tensor, ...]:
     kind, builder, batch_first = KINDS[call.node.op], call.builder, bool(call.get("layout"))
     directions = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     reverses = directions[call.get("direction", "forward")]
+    _check_units(call, kind, len(reverses), weight, recurrence, h, c)
     x = builder.tensor(x).transpose(*((0, 1, 2) if batch_first else (1, 0, 2)))
     if x.shape[2] != weight.shape[-1]:
         raise InputError(f"takes {weight.shape[-1]} features a step, not {x.shape[2]}")

@@ -66,6 +66,7 @@ def _softmax(call: Call, x: Tensor) -> Tensor:
     axis = call.get("axis", 1 if old else -1)
     rows, axis = (x.reshape(*x.shape[:axis], -1), -1) if old else (x, axis)
     check_size([*rows.shape, rows.shape[axis]])
+    call.walker.softmax_sizes[call.node.outputs[0]] = rows.shape[axis]
     return rows.softmax(axis, log=call.node.op == "LogSoftmax").reshape(*x.shape)
 
 

@@ -9,8 +9,8 @@ import onnx
 
 from starreach.base import clock
 from starreach.base.arrays import Array
-from starreach.base.errors import UnsupportedError
-from starreach.importers.onnx.file import first_line
+from starreach.base.errors import InputError, UnsupportedError
+from starreach.importers.onnx.file import first_line, naming_damage
 from starreach.importers.onnx.stand_ins import narrow, restate
 
 
@@ -21,25 +21,30 @@ class Runtime:
     float32, which still checks the import.
     """
 
+    @naming_damage()
     def __init__(self, content: bytes, skip: str | None) -> None:
         model = onnx.load_model_from_string(content)
         for node in model.graph.node:
             if skip in node.output:
                 node.op_type = "Identity"
                 node.ClearField("attribute")
+        # Exporters leave the example's sizes there, and onnxruntime's optimiser would trust them.
+        model.graph.ClearField("value_info")
         self._output = model.graph.output[0].name
-        for rewrite in (None, restate, narrow):
+        self._model, self.narrowed = model, False
+        with clock.paused():
             try:
-                with clock.paused():
-                    if rewrite is not None:
-                        rewrite(model)
-                    self._session = _session(model)
+                self._session = _session(model)
             except UnsupportedError:
-                if rewrite is narrow:
-                    raise
-            else:
-                self.narrowed = rewrite is narrow
-                return
+                restate(model)
+                try:
+                    self._session = _session(model)
+                except UnsupportedError:
+                    self._narrow()
+
+    def _narrow(self) -> None:
+        narrow(self._model)
+        self._session, self.narrowed = _session(self._model), True
 
     def __call__(self, feeds: Mapping[str, Array]) -> Array:
         if self.narrowed:
@@ -47,7 +52,10 @@ class Runtime:
         try:
             result: Array = self._session.run([self._output], feeds)[0]
         except Exception as error:  # onnxruntime's errors share no narrower base class.
-            raise UnsupportedError(f"onnxruntime cannot run the model: {_cause(error)}") from error
+            if self.narrowed or "double" not in str(error):
+                raise InputError(f"onnxruntime cannot run the model: {_cause(error)}") from error
+            self._narrow()
+            return self(feeds)
         return result
 
 

@@ -3,10 +3,11 @@
 import onnx
 
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.importers.onnx.logic import COMPARISONS
+from starreach.importers.onnx.logic import COMPARISONS, TESTS
 from starreach.importers.onnx.movement import RESHAPING, SELECTING
 from starreach.importers.onnx.operators import OPERATORS, refusal
 from starreach.importers.onnx.parsed import Body, Node
+from starreach.importers.onnx.recurrent import KINDS
 from starreach.layers.model import Declared
 
 HEADS = ("Softmax", "LogSoftmax", "Sigmoid")
@@ -29,8 +30,11 @@ def _fixed(value: onnx.ValueInfoProto) -> tuple[int, ...]:
 
 def split_inputs(
     graph: onnx.GraphProto, body: Body
-) -> tuple[onnx.ValueInfoProto, list[onnx.ValueInfoProto]]:
-    """The input that carries the data, and the recurrent states, which start at zero."""
+) -> tuple[onnx.ValueInfoProto, list[onnx.ValueInfoProto], dict[str, int]]:
+    """The input that carries the data, the others, and the time axis for those that are lengths.
+
+    The rest are recurrent states, which start at zero.
+    """
     weights = {tensor.name for tensor in graph.initializer}
     inputs = [value for value in graph.input if value.name not in weights]
     if not inputs:
@@ -44,7 +48,8 @@ def split_inputs(
     others = [v for v in inputs if v.name not in starts and _fixed(v) not in returned]
     data = (others or [v for v in inputs if v.name not in starts] or inputs)[0]
     used = set(body.outputs).union(*(node.reads for node in body.nodes))
-    if extra := [repr(v.name) for v in others if v is not data and v.name in used]:
+    lengths = _lengths(body, data, [value for value in others if value is not data])
+    if extra := [repr(v.name) for v in others if v.name in used.difference([data.name], lengths)]:
         raise UnsupportedError(
             f"besides {data.name!r} the model has the inputs {', '.join(extra)}, which are not "
             "recurrent states; store them in the file as constants (Keras 3 exports the mean and "
@@ -57,7 +62,25 @@ def split_inputs(
             f"the input {data.name!r}{''.join(readers[:1])} has type {kind}, and noise is defined "
             "on floats only; for integer tokens, export the part after the embedding"
         )
-    return data, [value for value in inputs if value is not data]
+    return data, [value for value in inputs if value is not data], lengths
+
+
+def _lengths(
+    body: Body, data: onnx.ValueInfoProto, others: list[onnx.ValueInfoProto]
+) -> dict[str, int]:
+    """Inputs that become `sequence_lens`, as in a packed sequence, and the axis they count."""
+    names = {name for node in body.nodes if node.op in KINDS for name in node.inputs[4:5]}
+    for node in reversed(body.nodes):
+        if node.op in (*PASSING, "TopK", "Gather") and names & set(node.outputs):
+            names.add(node.inputs[0])
+    found = {}
+    for value in (value for value in others if value.name in names):
+        batch = declared_shape(value) or ()
+        axes = enumerate(declared_shape(data) or ())
+        time = [k for k, n in axes if not isinstance(n, int) and n not in batch]
+        if len(time) == 1:
+            found[value.name] = time[0]
+    return found
 
 
 def trailing_head(body: Body) -> Node | None:
@@ -93,8 +116,7 @@ def unsupported(body: Body, variable: set[str]) -> list[str]:
         # A loop's outputs may be counters, and a cast may make a mask: tracing will tell.
         if depends and node.op not in (
             *COMPARISONS,
-            "IsNaN",
-            "IsInf",
+            *TESTS,
             "Shape",
             "Size",
             "Loop",

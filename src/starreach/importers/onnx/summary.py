@@ -10,7 +10,7 @@ import onnx
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
 from starreach.importers.onnx import signature
-from starreach.importers.onnx.file import normalised, read_onnx
+from starreach.importers.onnx.file import naming_damage, normalised, read_onnx
 from starreach.importers.onnx.model import OnnxModel
 from starreach.importers.onnx.movement import RESHAPING, SELECTING
 from starreach.importers.onnx.parsed import Body, Node, parse_model
@@ -25,6 +25,7 @@ SHOWN = (
 MAX_LINES = 40
 
 
+@naming_damage()
 def summarise(path: str | os.PathLike[str]) -> tuple[list[str], list[str]]:
     """Lines that describe the model, and a line for each thing that stops it being verified."""
     proto = normalised(read_onnx(path))
@@ -62,8 +63,10 @@ def _facts(model: OnnxModel, body: Body) -> Iterator[str]:
     yield f"layout: {' or '.join(layouts) or 'known only with the data, or from --layout'}"
     if model.batch:
         yield f"batch: fixed at {model.batch.size}; each sample is repeated to fill it"
-    if model.states:
-        yield f"states that start at zero: {', '.join(map(repr, model.states))}"
+    if states := [name for name in model.states if name not in model.lengths]:
+        yield f"states that start at zero: {', '.join(map(repr, states))}"
+    for name, axis in model.lengths.items():
+        yield f"length: {name!r} is set to the size of axis {axis}"
     if head := signature.trailing_head(body):
         yield f"margins are taken before: {head.label}"
     if model.sample_rate:

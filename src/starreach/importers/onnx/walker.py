@@ -11,8 +11,8 @@ import numpy as np
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.graph.tensor import Builder, Tensor
-from starreach.importers.onnx.file import first_line
-from starreach.importers.onnx.limits import MAX_STEPS, check_growth
+from starreach.importers.onnx.file import MISFITS, first_line
+from starreach.importers.onnx.limits import MAX_COPIED, MAX_STEPS, check_growth
 from starreach.importers.onnx.logic import Undecided, propagate
 from starreach.importers.onnx.operators import OPERATORS, refusal
 from starreach.importers.onnx.parsed import Body, Node
@@ -28,6 +28,9 @@ class Walker:
         self.prepared = prepared
         self.steps = 0
         self.trips = 0
+        self.copied = 0
+        #: For the output of each softmax, how many values sum to 1.
+        self.softmax_sizes: dict[str, int] = {}
 
     def run(self, body: Body, inputs: Mapping[str, Any], outer: Mapping[str, Any]) -> list[Any]:
         scope = {**{name: outer[name] for name in body.captured}, **body.constants, **inputs}
@@ -35,10 +38,10 @@ class Walker:
             self.steps += 1
             self.builder.source = node.label
             try:
-                if self.steps > MAX_STEPS:
+                if self.steps > MAX_STEPS or self.copied > MAX_COPIED:
                     raise UnsupportedError(
-                        f"the unrolled model is past the limit of {MAX_STEPS:,} ONNX nodes; use "
-                        "shorter sequences"
+                        f"the unrolled model is past the limit of {MAX_STEPS:,} ONNX nodes or "
+                        f"{MAX_COPIED:,} copied values; use shorter sequences"
                     )
                 values = [scope[name] if name else None for name in node.inputs]
                 results = self._apply(node, values, scope)
@@ -49,6 +52,8 @@ class Walker:
                 if str(error).startswith(self.builder.source):
                     raise
                 raise type(error)(f"{self.builder.source}: {error}") from error
+            except MemoryError as error:
+                raise UnsupportedError(f"{node.label} needs more memory than there is") from error
             except MISFITS as error:
                 raise InputError(
                     f"{node.label} cannot run on an input of shape "
@@ -74,18 +79,6 @@ class Walker:
         check_growth(node, values)
         results = entry.handler(call, *values)
         return results if isinstance(results, tuple) else (results,)
-
-
-#: What numpy and the reference operators raise when a node does not fit its inputs.
-MISFITS = (
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    ArithmeticError,
-    RuntimeError,
-    AssertionError,
-)
 
 
 @dataclass(frozen=True)
@@ -114,7 +107,9 @@ class Call:
         """The node's outputs on concrete inputs."""
         check_growth(self.node, values)
         with np.errstate(all="ignore"):
-            return [np.asarray(result) for result in self.node.reference.run(*values)]
+            results = [np.asarray(result) for result in self.node.reference.run(*values)]
+        self.walker.copied += sum(result.size for result in results if result.flags.owndata)
+        return results
 
     def fold(self, values: Sequence[Array | None]) -> Sequence[Array]:
         last = self.node.folded

@@ -1,0 +1,125 @@
+import csv
+import pickle
+
+import numpy as np
+import pytest
+
+import starreach as sr
+from starreach.layers.layout import resolve_layout
+from tests.importers.oracles import attacked_outputs, corner_outputs, spellings
+
+
+@pytest.fixture(scope="module")
+def zoo(shared):
+    folder = shared / "zoo"
+    rows = csv.DictReader((folder / "index.csv").read_text().splitlines())
+    found = [
+        (row, sr.load_model(folder / f"{row['name']}.onnx"), np.load(folder / f"{row['name']}.npz"))
+        for row in rows
+    ]
+    assert len(found) >= 33
+    return found
+
+
+def bounds(model, x, radius, method):
+    return model.reach(sr.Star.from_bounds(x - radius, x + radius), method).bounds()
+
+
+def test_outputs_match_at_both_lengths(zoo):
+    for row, model, data in zoo:
+        copy = pickle.loads(pickle.dumps(model))
+        assert copy.digest() == model.digest()
+        for suffix in ("", "_long"):
+            for x, y in zip(data.get(f"x{suffix}", []), data.get(f"y{suffix}", []), strict=True):
+                for found in (model(x), copy(x), model.replay(x, logits=False)):
+                    np.testing.assert_allclose(found, y, atol=1e-4, err_msg=row["name"])
+                    assert found.shape == y.shape
+
+
+def test_replay_gives_the_logits_before_the_trailing_activation(zoo):
+    heads = {
+        None: lambda z: z,
+        "sigmoid": lambda z: 1 / (1 + np.exp(-z)),
+        "softmax": lambda z: np.exp(z) / np.exp(z).sum(),
+        "log-softmax": lambda z: z - np.log(np.exp(z).sum()),
+    }
+    for row, model, data in zoo:
+        x, y = data["x"][0], data["y"][0]
+        head = model.graph_at(x).head
+        assert (head is None) == (row["trailing_activation"] == "none"), row["name"]
+        np.testing.assert_allclose(heads[head](model.replay(x)), y, atol=1e-5, err_msg=row["name"])
+
+
+def test_layouts_are_inferred_from_the_data(zoo):
+    for row, model, data in zoo:
+        x = data["x"][0]
+        axes = [int(row[name]) for name in ("time_axis", "feature_axis") if row[name]] or [1]
+        sample = np.moveaxis(x, axes, range(len(axes))).reshape([x.shape[k] for k in axes])
+        layout = resolve_layout(model, [sample.shape])
+        np.testing.assert_array_equal(layout.to_model(sample), x, strict=True)
+        np.testing.assert_array_equal(layout.from_model(x), sample, strict=True)
+        assert model.layouts() == [layout.axes], row["name"]
+
+
+@pytest.mark.parametrize("radius", [1e-3, 0.05])
+def test_bounds_enclose_sampled_and_attacked_outputs(zoo, radius):
+    for row, model, data in zoo:
+        x = data["x"][1].astype(float)
+        corners, attacked = (f(model, x, radius) for f in (corner_outputs, attacked_outputs))
+        for method in ("interval", "star", "deeppoly"):
+            low, high = bounds(model, x, radius, method)
+            for outputs in (corners, attacked):
+                assert ((low <= outputs) & (outputs <= high)).all(), (row["name"], method)
+            if radius == 1e-3 and method != "interval":
+                widest = (high - low).max()
+                assert widest <= 1.5 * np.ptp(attacked, axis=0).max(), (row["name"], method)
+                assert widest <= 20 * np.ptp(corners, axis=0).max(), (row["name"], method)
+
+
+@pytest.mark.parametrize("cell", ["LSTM", "GRU", "RNN"])
+@pytest.mark.parametrize("method", ["star", "deeppoly"])
+def test_unrolled_and_loop_cells_are_as_tight_as_the_operator(cell, method):
+    x = np.random.default_rng(0).normal(size=(5, 1, 3))
+    native, *others = (
+        bounds(sr.load_model(proto), x, 0.1, method) for proto in spellings(cell, 5, 3, 4)
+    )
+    for other in others:
+        np.testing.assert_allclose(other, native, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("har_transformer_encoder", "MatMul node 'node_MatMul_75'.*self-attention"),
+        ("kws_lstm_int8", "DynamicQuantizeLSTM node .*export the float model"),
+        ("text_embedding_lstm", "Gather node .*int64.*after the embedding"),
+    ],
+)
+def test_unsupported_models_are_refused_at_load(shared, name, words):
+    with pytest.raises(sr.UnsupportedError, match=words):
+        sr.load_model(shared / "zoo" / "unsupported" / f"{name}.onnx")
+
+
+def test_reference_and_public_networks_load(shared):
+    patterns = ["reference/*", "public/starv/*", "public/prover/*", "public/eran*/onnx/*"]
+    paths = [
+        path for p in [*patterns, "public/acasxu/onnx/*_1_1_*"] for path in shared.glob(f"{p}.onnx")
+    ]
+    layouts = {path.stem: sr.load_model(path).layouts() for path in paths}
+    assert len(layouts) == 15
+    assert layouts["vowels_cnn_lstm"] == ["btf"]
+    assert layouts["MNIST_GRU15net"] == ["tbf"]
+    assert layouts["fsdd"] == ["tf"]
+    assert layouts["gsc_waveform"] == ["bt"]
+
+
+def test_keras_masking_is_decided_for_each_box(shared):
+    path = shared / "zoo" / "keras_rul_masking_lstm"
+    model = sr.load_model(path.with_suffix(".onnx"))
+    padded = np.load(path.with_suffix(".npz"))["x"][3].astype(float)
+    real_steps = 1e-3 * (padded != 0)
+    low, high = bounds(model, padded, real_steps, "star")
+    assert low <= model(padded) <= high
+    assert not low <= model(padded + 1e-9) <= high  # the padding now counts as two more steps
+    with pytest.raises(sr.UnsupportedError, match=r"mask from Equal node .*smaller radius"):
+        bounds(model, padded, 1e-3, "star")

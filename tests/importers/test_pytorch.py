@@ -1,0 +1,114 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import starreach as sr
+from starreach.cli import main
+
+torch = pytest.importorskip("torch")
+nn = torch.nn
+
+
+class Network(nn.Module):
+    def __init__(self, forward, **layers):
+        super().__init__()
+        self.run, self.layers = forward, nn.ModuleDict(layers)
+
+    def forward(self, x):
+        return self.run(x, **self.layers)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def agree(model, module, steps):
+    x = torch.randn(1, steps, 3)
+    np.testing.assert_allclose(model(x.numpy()), module.eval()(x).detach().numpy(), atol=1e-5)
+
+
+def test_a_stock_lstm_takes_any_length_and_is_left_in_training_mode():
+    module = Network(
+        lambda x, rnn, drop, fc: fc(drop(rnn(x)[0][:, -1])),
+        rnn=nn.LSTM(3, 4, 2, batch_first=True, bidirectional=True),
+        drop=nn.Dropout(),
+        fc=nn.Linear(8, 2),
+    )
+    model = sr.load_model(module, torch.zeros(1, 5, 3, requires_grad=True))
+    assert module.training
+    assert model.layouts() == ["btf"]
+    for steps in (1, 5, 9):
+        agree(model, module, steps)
+
+
+def test_a_python_loop_over_time_is_fixed_at_the_example_s_length():
+    def forward(x, cell):
+        h = torch.zeros(1, 4)
+        for t in range(x.size(1)):
+            h = cell(x[:, t], h)
+        return h
+
+    module = Network(forward, cell=nn.GRUCell(3, 4))
+    model = sr.load_model(module, np.zeros((1, 5, 3)))
+    agree(model, module, 5)
+    with pytest.raises(sr.InputError, match=r"not \[1, 6, 3\]"):
+        model(np.zeros((1, 6, 3)))
+
+
+def test_a_branch_on_the_data_is_not_frozen_by_tracing():
+    pytest.importorskip("onnxscript")
+    module = Network(lambda x, fc: fc(x) if x.max() < 100 else -fc(x), fc=nn.Linear(3, 2))
+    with pytest.raises(sr.UnsupportedError, match="PyTorch cannot export"):
+        sr.load_model(module, torch.zeros(1, 3))
+
+
+def test_convolutions_norms_and_activations():
+    stack = nn.Sequential(
+        *(nn.Conv1d(3, 6, 3, padding=1, padding_mode="reflect"), nn.GELU(), nn.GroupNorm(2, 6)),
+        *(nn.ConvTranspose1d(6, 4, 3, 2, groups=2), nn.PReLU(4), nn.BatchNorm1d(4), nn.SiLU()),
+        *(nn.Upsample(scale_factor=2), nn.Hardswish(), nn.AvgPool1d(3, 2, 1), nn.Softplus()),
+    )
+    module = Network(lambda x, stack: stack(x.transpose(1, 2)).amax(2), stack=stack)
+    model = sr.load_model(module, torch.zeros(1, 5, 3))
+    for steps in (5, 8):
+        agree(model, module, steps)
+
+
+def test_the_example_is_required_and_must_fit():
+    with pytest.raises(sr.InputError, match="needs an example"):
+        sr.load_model(nn.Linear(3, 2))
+    with pytest.raises(sr.InputError, match="cannot run on the example"):
+        sr.load_model(nn.Linear(3, 2), np.zeros((1, 4)))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_lengths_of_a_packed_sequence_are_filled_in(tmp_path):
+    class Packed(nn.LSTM):
+        def forward(self, x, lengths):
+            packed = nn.utils.rnn.pack_padded_sequence(x, lengths, True)
+            return nn.utils.rnn.pad_packed_sequence(super().forward(packed)[0], True)[0].sum(1)
+
+    module, axes = Packed(3, 4), {"x": {0: "batch", 1: "time"}, "lengths": {0: "batch"}}
+    example = torch.zeros(2, 5, 3), torch.tensor([5, 3])
+    options = {"input_names": list(axes), "dynamic_axes": axes, "dynamo": False}
+    torch.onnx.export(module, example, tmp_path / "m.onnx", **options)
+    x = torch.randn(1, 7, 3)
+    expected = module(x, torch.tensor([7])).detach().numpy()
+    np.testing.assert_allclose(sr.load_model(tmp_path / "m.onnx")(x.numpy()), expected, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_manual_takes_a_module_to_a_pr_table(tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    scope = {}
+    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        if "keras" not in block:
+            exec(block, scope)
+    assert "MFAI" in capsys.readouterr().out
+    for command in re.findall(r"^starreach ((?:inspect|verify) .*)", page, re.MULTILINE):
+        assert main(command.split()) == 0
+    assert len((tmp_path / "results" / "results.csv").read_text().splitlines()) == 1 + 10 * 4
