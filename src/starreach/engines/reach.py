@@ -24,7 +24,11 @@ from starreach.sets.variables import Variables, fresh
 from starreach.specs.box import Box
 from starreach.specs.property import Property
 
-CODOMAINS = {"softmax": (0.0, 1.0), "sigmoid": (0.0, 1.0), "log-softmax": (-np.inf, 0.0)}
+CODOMAINS: dict[str | None, tuple[float, float]] = {
+    "softmax": (0.0, 1.0),
+    "sigmoid": (0.0, 1.0),
+    "log-softmax": (-np.inf, 0.0),
+}
 
 
 def _sources(parts: Enclosure) -> tuple[Array, Floats, Variables]:
@@ -88,7 +92,8 @@ def reach(graph: Graph, star: Star, settings: Settings) -> Star | StarUnion:
         result = _star(program, parts, settings.arithmetic)
     if result is None:
         result = _interval(program, box, settings.arithmetic)
-    least, most = CODOMAINS.get(graph.head or "", (-np.inf, np.inf))
+    head = graph.head if settings.arithmetic == "real" else None  # float32 can overshoot 1
+    least, most = CODOMAINS.get(head, (-np.inf, np.inf))
     lower, upper = np.maximum(result.lower, least), np.minimum(result.upper, most)
     if method == "deeppoly":
         sides = Property.between(*np.zeros((2, len(result))))

@@ -16,6 +16,7 @@ from starreach.relaxations.quadratic import diagonal_majorant
 
 MAX_FRAME = 8192
 MAX_DEPTH = 12
+MAX_GROWTH = 1e15
 #: Frames, and clips of every length, repeat the same few sets of bands.
 _known: dict[bytes, Bands] = {}
 MAX_KNOWN = 32
@@ -91,6 +92,14 @@ def _compose(
     return np.ascontiguousarray(product), np.broadcast_to(offset, len(product)).copy()
 
 
+def _growth(levels: list[_Level]) -> float:
+    sizes = [
+        max(np.abs(b.weight).sum(axis=1).max() + np.abs(b.bias).max() for b in blocks)
+        for blocks, _, _ in levels
+    ]
+    return float(np.prod(np.maximum(sizes, 1.0)))
+
+
 def _bands(weight: Floats, sums: list[_Level], maps: list[_Level]) -> Bands:
     gain, _ = _compose(sums, weight, np.asarray)
     matrix, offset = _compose(maps, None, np.asarray)
@@ -107,8 +116,11 @@ def _bands(weight: Floats, sums: list[_Level], maps: list[_Level]) -> Bands:
         )
         for blocks, _, _ in sums + maps[1:]
     )
+    growth = _growth(maps), _growth(sums) * max(weight.sum(axis=1).max(), 1.0)
     majorant = np.array([diagonal_majorant(np.sqrt(g[g > 0, None]) * matrix[g > 0]) for g in gain])
-    return Bands(matrix, offset, gain, majorant, matrix_size.max(axis=1), offset_size, roundings)
+    return Bands(
+        matrix, offset, gain, majorant, matrix_size.max(axis=1), offset_size, roundings, *growth
+    )
 
 
 def _fingerprint(weight: Floats, levels: list[_Level], digests: dict[int, Any]) -> bytes:
@@ -147,7 +159,7 @@ def _energy(draft: Draft, weight: Floats, slots: Ints, digests: dict[int, Any]) 
             _known.clear()
         with np.errstate(all="ignore"):
             bands = _known[key] = _bands(weight, sums, maps)
-    return Energy(bands, x)
+    return Energy(bands, x) if max(bands.map_growth, bands.gain_growth) < MAX_GROWTH else None
 
 
 def fuse_bands(draft: Draft, node: Linear, digests: dict[int, Any]) -> list[Energy | Linear]:

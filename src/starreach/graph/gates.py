@@ -26,12 +26,14 @@ def _gate(draft: Draft, x: Ints, y: Ints) -> Binary:
     return Binary(Fn2.GATE_TANH, np.array([x, inner]))
 
 
-def _is_sum_of_squares(draft: Draft, slots: Ints) -> bool:
+def _is_sum_of_squares(draft: Draft, slots: Ints, depth: int = 4) -> bool:
+    if not depth:
+        return False
     node, _ = draft.producer(slots)
     if isinstance(node, Sum) and len(node.x) and (node.scale >= 0).all() and (node.bias >= 0).all():
-        return all(_is_sum_of_squares(draft, x) for x in node.x)
+        return all(_is_sum_of_squares(draft, x, depth - 1) for x in node.x)
     if isinstance(node, Linear) and (node.weight >= 0).all():
-        return _is_sum_of_squares(draft, node.x)
+        return _is_sum_of_squares(draft, node.x, depth - 1)
     return isinstance(node, Unary) and node.function == Fn.SQUARE
 
 

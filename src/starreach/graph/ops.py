@@ -48,7 +48,8 @@ class Bands:
 
     Both matrices are products of the model's own, each entry through at most `roundings`
     operations. With every factor replaced by its magnitude, row k of the affine map would be at
-    most row_size[k]·‖x‖₁ + offset_size[k].
+    most row_size[k]·‖x‖₁ + offset_size[k]. No run of steps before the squares, or after
+    them, magnifies a value or an underflow by more than `map_growth` or `gain_growth`.
     """
 
     matrix: Floats
@@ -58,6 +59,8 @@ class Bands:
     row_size: Floats
     offset_size: Floats
     roundings: int
+    map_growth: float
+    gain_growth: float
 
     @cached_property
     def magnitudes(self) -> Floats:

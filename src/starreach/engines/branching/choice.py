@@ -13,10 +13,9 @@ from starreach.engines.star.state import FRESH
 
 #: A cut narrows only later steps, but sees only earlier variables. It goes where this share of the
 #: error has been made.
-EARLY = 0.15
+EARLY = 0.05
 #: An input is halved instead if it makes up this share of what the inputs contribute.
 DOMINANT = 0.3
-RIDGE = 1e-3
 SLAB = 1.0
 SHARP = 1.0
 

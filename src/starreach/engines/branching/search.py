@@ -115,6 +115,8 @@ class Search:
                 else:
                     heapq.heappush(heap, half)
         margin = heap[0].margin if heap else proved
+        if margin == np.inf:
+            raise ArithmeticError("branch and bound found no input in the box")
         stage = "branch-and-bound" if found is None else "attack"
         return Outcome(min(margin, proved), stage, found, margin <= 0 and self._deadline.passed)
 

@@ -16,7 +16,7 @@ from starreach.graph.packed import Kind
 from starreach.specs.property import Property
 
 #: The share of a step's output that is fresh error, at which it is in trouble and at which it is lost.
-TROUBLE, LOST = 0.3, 0.7
+TROUBLE, LOST = 0.2, 0.7
 
 
 class Trouble(NamedTuple):

@@ -81,10 +81,10 @@ def _multiply(program: Packed, state: State, i: int, x: Ints, weight: Array) -> 
 
 
 @kernel
-def _add_interval(values: Array, slot: int, low: float, high: float) -> None:
+def _add_interval(values: Array, slot: int, low: float, high: float, signed: bool) -> None:
     """Widen by the sum's rounding on each side alone: a huge upper end leaves the lower intact."""
     v = values[slot]
-    signed = v.lower < 0 or low < 0
+    signed |= v.lower < 0
     v.lower += low - (2 * UNIT * SPARE * (abs(low) + abs(v.lower)) + TINY)
     v.upper += high + (2 * UNIT * SPARE * (abs(high) + abs(v.upper)) + TINY)
     if not signed and v.lower < 0:
@@ -144,6 +144,7 @@ def affine(program: Packed, state: State, i: int) -> None:
                 w, u = program.weights[term.weights + r], values[x[r]]
                 centre, error, mass = w * u.centre, abs(w) * operands[1, r], abs(w) * operands[4, r]
                 low, high = min(w * u.lower, w * u.upper), max(w * u.lower, w * u.upper)
+                signed = (w > 0 and u.lower < 0) or (w < 0 and u.upper > 0)
                 owner = slots[x[r]].owner
                 block, row = blocks[owner], blocks[i].offset + r * width - start
                 if block.width:
@@ -151,11 +152,11 @@ def affine(program: Packed, state: State, i: int) -> None:
                     add_scaled(arena[row + block.start :], w, arena[at : at + block.width])
                 if u.own != 0:
                     arena[row + u.own_column] += w * u.own
-            cancels[r] |= signed if term.width else low < 0
+            cancels[r] |= signed
             v.centre += centre
             v.error += error + lost
             v.mass += mass
-            _add_interval(values, first + r, low, high)
+            _add_interval(values, first + r, low, high, signed)
     for slot in range(first, first + size):
         v, bias, bias_size = values[slot], slots[slot].bias, slots[slot].bias_size
         if op.kind == Kind.ENERGY:
@@ -170,7 +171,7 @@ def affine(program: Packed, state: State, i: int) -> None:
         v.slack = (executed + exact) * v.mass + count * control.model_tiny + TINY
         v.centre += bias
         v.error = (v.error + exact * bias_size + v.slack) * (1 + exact)
-        _add_interval(values, slot, bias - v.slack, bias + v.slack)
+        _add_interval(values, slot, bias - v.slack, bias + v.slack, True)
         if not signed:
             # A sum of non-negative terms errs in proportion to itself, as log(E + floor) needs.
             v.lower = max(v.lower, floor * (1 - exact), 0.0)

@@ -34,7 +34,8 @@ def _execution_error(f: int, p: float, y: float, out: float) -> float:
         return 6 * ACTIVATION
     if f == Fn.SQRT or f == Fn.RECIPROCAL:
         return ACTIVATION * out
-    return ACTIVATION * (1 + abs(p) + out)
+    # A sigmoid may stand for 1 − σ(−x), whose error is that of a value near 1.
+    return ACTIVATION * (2.1 if f == Fn.SIGMOID else 1 + abs(p) + out)
 
 
 @kernel

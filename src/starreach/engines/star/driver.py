@@ -4,6 +4,7 @@ import math
 
 from starreach.base.arrays import Array, Ints
 from starreach.base.jit import kernel
+from starreach.base.rounding import UNIT
 from starreach.engines.star.affine import GATHERED, affine
 from starreach.engines.star.curves import curve
 from starreach.engines.star.rows import reserve, settle, spread
@@ -80,7 +81,7 @@ def _finish(program: Packed, state: State, i: int) -> bool:
         v = values[slot]
         least = share * scale + 256 * control.unit * (v.upper - v.lower) + 1e-30
         if program.slots[slot].shared and v.error > least:
-            v.own, v.error = v.error * (1 + 4 * control.unit), 0.0
+            v.own, v.error = state.arena.dtype.type(v.error * (1 + 4 * control.unit)), 0.0
             v.own_column, state.origins[control.columns] = control.columns, FRESH - i
             control.columns += 1
     return True
@@ -136,4 +137,7 @@ def copy_rows(program: Packed, state: State, slots: Ints, out: Array) -> bool:
         spread(out[n], block.start, row)
         if v.own != 0:
             out[n, v.own_column] = v.own
+            if out[n, v.own_column] != v.own:  # an input's, rounded to the generators' type
+                v.error = (v.error + abs(out[n, v.own_column] - v.own)) * (1 + 4 * UNIT)
+                v.own = out[n, v.own_column]
     return True

@@ -12,6 +12,10 @@ from starreach.base.arrays import Floats
 from starreach.base.rounding import TINY, gamma
 from starreach.graph.ops import Bands
 
+#: Where noise may take a band's amplitude under this share, its least value is searched for.
+QUIET = 0.4
+DESCENT_STEPS = 15
+
 
 class EnergyStrip(NamedTuple):
     """low ≤ E(x) − gradient @ x ≤ high and lower ≤ E(x) ≤ upper, for the model's own E.
@@ -27,6 +31,23 @@ class EnergyStrip(NamedTuple):
     slack: Floats
 
 
+def _least_norm(bands: Bands, band: int, z: Floats, r: Floats, rounding: float) -> float:
+    """A lower bound on ‖z + Mδ‖: its least component along y, the nearest point that is found."""
+    bins = np.flatnonzero(bands.gain[band])
+    root = np.sqrt(bands.gain[band, bins])
+    z, matrix = root * z[bins], root[:, None] * bands.matrix[bins] * r
+    curvature = bands.majorant[band] * r * r + TINY
+    point = ahead = np.zeros(len(r))
+    for k in range(DESCENT_STEPS):  # accelerated projected gradient, on δ / r
+        step = np.clip(ahead - (z + matrix @ ahead) @ matrix / curvature, -1, 1)
+        point, ahead = step, step + k / (k + 3) * (step - point)
+    y = z + matrix @ point
+    y /= np.abs(y).max()
+    error = rounding * (np.abs(y) @ (np.abs(z) + np.abs(matrix).sum(axis=1))) + TINY
+    least = (y @ z - np.abs(y @ matrix).sum() - error) / np.linalg.norm(y) * (1 - rounding)
+    return float(least) if np.isfinite(least) else 0.0
+
+
 @np.errstate(all="ignore")
 def energy_strip(
     bands: Bands, lower: Floats, upper: Floats, unit: float = 0.0, tiny: float = 0.0
@@ -38,8 +59,13 @@ def energy_strip(
     r = np.maximum(upper - s, s - lower) * (1 + exact)
     z, z_radius = bands.matrix @ s + bands.offset, bands.magnitudes @ r
     z_error = executed * (bands.row_size * (np.abs(s) + r).sum() + bands.offset_size)
-    z_error += bands.roundings * (tiny + TINY) * (1 + bands.row_size)
-    underflow = (1 + gain.sum(axis=1)) * len(z) * (tiny + TINY)
+    size, growth = 1 + np.maximum(-lower, upper).max(), bands.map_growth**2 * bands.gain_growth
+    if unit and growth * size**2 > 3e38:
+        executed = np.inf  # a step inside might overflow float32
+    # Underflow in the model's own steps, and in composing them.
+    lost = bands.roundings * len(z) * (tiny + TINY * len(s) * size**2 * growth)
+    z_error += lost * bands.map_growth
+    underflow = lost * bands.gain_growth
     at_centre, swing = gain @ z**2, gain @ z_radius**2
     rho2 = np.minimum(swing, bands.majorant @ (r * r + TINY)) * (1 + exact) + underflow
     amplitude, rho = np.sqrt(at_centre), np.sqrt(rho2)
@@ -50,6 +76,8 @@ def energy_strip(
     linear = np.abs(gradient) @ r * (1 + exact)
     # ‖z + Mδ‖ is at least its component along z.
     least = amplitude - np.fmin(rho, linear / (2 * amplitude)) - 2 * eta
+    for band in np.flatnonzero((least < QUIET * amplitude) & (amplitude > 2 * eta)):
+        least[band] = max(least[band], _least_norm(bands, band, z, r, exact) - 2 * eta[band])
     most = np.sqrt(at_centre + linear + rho2) + 2 * eta
     slack = 4 * eta * (amplitude + rho + eta)
     error = slack + exact * (np.abs(gradient) @ np.abs(s))
