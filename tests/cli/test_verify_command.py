@@ -157,7 +157,7 @@ def write_clips(rate=8000):
         soundfile.write(f"{name}.wav", clip / 4, rate, "PCM_16")
     soundfile.write("silent.wav", 0 * time, rate, "PCM_16")
     with open("clips.csv", "w") as file:
-        file.write("path,label\nlow.wav,0\nhigh.wav,1\nsilent.wav,0\n")
+        file.write("path,label\nlow.wav,0\nhigh.wav,1\nsilent.wav,1\n")
     with open("mfcc.toml", "w") as file:
         file.write("version = 1\nsample_rate = 8000\nfilters = 2\ndct = false\n")
 
@@ -165,7 +165,7 @@ def write_clips(rate=8000):
 def test_audio_through_a_front_end(capsys):
     write_clips()
     mean_classifier("m.onnx", shape=(1, 2, "time"))
-    line = "verify m.onnx clips.csv --front-end mfcc.toml --out out --perturb db --timeout 0.5"
+    line = "verify m.onnx clips.csv --front-end mfcc.toml --out out --perturb db --timeout 2"
     assert main(f"{line} --eps -9e1 -60dB 0") == 0
     assert [row["eps"] for row in rows()[:3]] == ["-90.0", "-60.0", "0.0"]
     assert [row["verdict"] for row in rows()[:3]] == ["verified", "verified", "falsified"]

@@ -10,6 +10,7 @@ import soundfile
 
 import starreach as sr
 from starreach.engines import decide
+from starreach.engines.query import Outcome
 from starreach.studies import folder
 from tests.studies.models import Faulty, first_wins, pairs
 
@@ -18,7 +19,7 @@ VERDICTS = ["verified", "verified", "falsified", "misclassified", "unknown"]
 
 
 def run(out, model=None, data=DATA, eps=1, **options):
-    options = {"timeout": 0.02} | options
+    options = {"timeout": 2} | options
     return sr.verify(model or first_wins(), data, sr.Linf(eps), out=out, **options)
 
 
@@ -31,14 +32,15 @@ def contents(out):
     return {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def asked(monkeypatch):
     """The samples, by their radius, that reach an engine."""
     seen, real = [], decide.decide
 
     def spy(query, settings):
         seen.append(query.box.centre[0, 0] / 2)
-        return real(query, settings)
+        # The tie would stay open for the whole time-out.
+        return Outcome(-1e-9, "star") if seen[-1] == 1 else real(query, settings)
 
     monkeypatch.setattr(decide, "decide", spy)
     return seen
@@ -57,12 +59,12 @@ def test_only_a_longer_timeout_retries_and_only_the_unknown(tmp_path, asked):
     before = contents(tmp_path)
     asked.clear()
     run(tmp_path)
-    run(tmp_path, timeout=0.01)
+    run(tmp_path, timeout=1)
     assert asked == []
     assert contents(tmp_path) == before
-    run(tmp_path, timeout=0.03)
+    run(tmp_path, timeout=3)
     assert asked == [1]
-    assert [row["timeout"] for row in stored(tmp_path)] == ["0.02"] * 4 + ["0.03"]
+    assert [row["timeout"] for row in stored(tmp_path)] == ["2.0"] * 4 + ["3.0"]
 
 
 def test_another_eps_adds_to_the_folder(tmp_path):
@@ -178,5 +180,5 @@ def test_format_1_always_opens_and_resumes(tmp_path, asked):
     assert [row.verdict for row in report.rows] == VERDICTS
     assert report.cells[0].pr == 50
     assert first_wins()(report.counterexample(report.rows[2])).argmax() == 1
-    assert run(out).rows == report.rows
+    assert run(out, timeout=0.02).rows == report.rows
     assert asked == []

@@ -8,7 +8,7 @@ import pytest
 
 import starreach as sr
 from starreach.studies.figures import png
-from tests.studies.models import first_wins, mean_classifier, pairs
+from tests.studies.models import Faulty, mean_classifier, pairs
 
 CLASSES = ["<script>a_b & 5%$^", "=SUM(A1)|x"]
 NAMES = ["<img src=x>.wav", "-2+3", "'quoted", "@home\\$x^$"]
@@ -20,7 +20,9 @@ def report(tmp_path_factory):
     data = sr.Dataset(x, [0, 1, 0, 0], class_names=CLASSES, names=NAMES)
     out = tmp_path_factory.mktemp("out")
     sweep = [sr.Linf(0.1), sr.Linf(1), sr.Linf(2)]
-    sr.verify(first_wins(), data, sweep, timeout=0.05, out=out, title="<b>t</b>")
+    sr.verify(
+        Faulty(sr.UnsupportedError("open"), trigger=6), data, sweep, out=out, title="<b>t</b>"
+    )
     return sr.load_report(out)
 
 

@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         options["timeout"] = 0.25
     else:
         title = "A provably trained MFCC and LSTM network, on synthesised spoken digits"
-        model, data = "fsdd_defended", case_studies.synthetic_digits()
+        model, data = "fsdd_defended", case_studies.synthetic_digits(1)
         asked = [Decibel(level) for level in (-80, -60, -40)]
         options["timeout"] = 0.5
     print(f"{title}.\nThe first run also compiles the kernels.\n", flush=True)

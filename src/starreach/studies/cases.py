@@ -1,8 +1,10 @@
 """Asking an engine one question about one sample."""
 
 import math
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +75,10 @@ class Case:
 
 
 def describe(error: Exception) -> str:
-    return one_line(f"{type(error).__name__}: {error}")[:500].removesuffix(": ")
+    """One line, with the place that a bug report needs."""
+    what = f"{type(error).__name__}: {error}"[:500].removesuffix(": ")
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return one_line(f"{what} ({Path(frame.filename).name}, line {frame.lineno})")
 
 
 class Answer(NamedTuple):
