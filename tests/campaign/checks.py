@@ -1,0 +1,253 @@
+"""What each engine claims, against the oracle. A check returns whether a bound was finite."""
+
+from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
+
+from starreach.base.clock import Deadline
+from starreach.engines.branching.cuts import Cut, Empty
+from starreach.engines.branching.walk import Walk
+from starreach.engines.decide import decide
+from starreach.engines.deeppoly.analysis import DeepPoly
+from starreach.engines.one_pass import program_for
+from starreach.engines.query import Query
+from starreach.engines.reach import reach
+from starreach.engines.star.passes import Pass, generator_types
+from starreach.graph.lowering import lower
+from starreach.graph.nodes import Binary, Unary
+from starreach.graph.packed import Kind
+from starreach.sets.star import Star
+from starreach.sets.union import StarUnion
+from starreach.solvers.matrices import dense
+from tests.campaign.oracle import Escape, larger
+
+#: For the methods that would go on splitting.
+SEARCH_SECONDS = 0.1
+
+
+def outside(values, low, high):
+    """An undefined value is inside no bound."""
+    return ~((values >= low) & (values <= high))
+
+
+def _ranges(case, name, program, values):
+    low, high = values["lower"], values["upper"]
+    case.oracle.refute(f"{name}: a range", lambda v, _: outside(v, low, high), program)
+    low, high = low[program.outputs.ravel()], high[program.outputs.ravel()]
+    case.oracle.refute(f"{name}: an output", lambda v, _: outside(v[:, case.slots], low, high))
+
+
+def interval_pass(case):
+    program = lower(case.graph, logits=case.logits)
+    run = Pass(program, case.inputs.box, arithmetic=case.settings.arithmetic, variables=False)
+    if run.run():
+        _ranges(case, "intervals", program, run.state.values)
+    return not run.failed
+
+
+def star_pass(case):
+    """Each value must be its affine form at one α for the whole pass, which is solved for."""
+    program = lower(case.graph, logits=case.logits)
+    options = {"dtype": generator_types(program)[0], "arithmetic": case.settings.arithmetic}
+    run, first = Pass(program, case.inputs.box, **options), program.first
+    generators, forms = np.zeros((first[-1], first[-1])), run.state.values.copy()
+    folds = case.draw.chance(0.3)
+    for i in range(len(program.ops)):
+        if folds:
+            run.state.control["fold_at"] = 0
+        slots = np.arange(first[i], first[i + 1])
+        rows = run.rows(slots) if run.run(i + 1) else None
+        if run.failed:
+            return False
+        v = forms[slots] = run.state.values[slots]
+        # A column is named after the slot that made it. Folding carries these names along.
+        owning = v["own"] != 0
+        run.state.origins[v["own_column"][owning]] = slots[owning]
+        np.add.at(generators, (slots[:, None], run.state.origins[: run.columns]), rows)
+    np.fill_diagonal(generators, 0)
+
+    def off_form(values, lift):
+        rest, alpha = values - forms["centre"], lift(np.zeros(values.shape))
+        own, scale = lift(np.abs(forms["own"])), np.where(forms["own"] == 0, 1.0, forms["own"])
+        for part in map(slice, first[:-1], first[1:]):
+            used = np.flatnonzero(generators[part].any(axis=0))
+            rest[:, part] -= alpha[:, used] @ generators[part, used].T
+            alpha[:, part] = np.clip(rest[:, part] / scale[part], -1, 1)
+        return outside(abs(rest), 0, own + forms["error"])
+
+    case.oracle.refute("star: an affine form", off_form, program)
+    _ranges(case, "star", program, run.state.values)
+    return True
+
+
+def deeppoly_pass(case):
+    """Every range, every octagon and both planes of every unit."""
+    settings = _settings(case, "deeppoly")
+    program = program_for(case.graph, case.logits, settings)
+    analysis = DeepPoly(program, case.inputs.box, settings, generator_types(program)[0])
+    if not analysis.run(Deadline()):
+        return False
+    _ranges(case, "deeppoly", program, analysis.forward.state.values)
+    curves = [
+        (*np.atleast_2d(op.x)[[0, -1]], at + np.arange(op.size))
+        for op, at in zip(program.ops, program.first, strict=False)
+        if isinstance(op, Unary | Binary)
+    ]
+    if not curves:
+        return True
+    xs, ys, zs = np.hstack(curves)
+    (below, above), (kx, ky, sl, su, dl, du) = (
+        analysis.planes.transpose(1, 2, 0),
+        analysis.forward.state.regions.T[4:],
+    )
+    slack = analysis.forward.state.values["slack"][zs]
+
+    def off_planes(v, lift):
+        x, y, z = v[:, xs], v[:, ys], v[:, zs]
+        under = z - x * below[0] - y * below[1] + slack < below[2]
+        return under | (z - x * above[0] - y * above[1] - slack > above[3])
+
+    def off_octagon(v, lift):
+        p, q = v[:, xs] * kx, v[:, ys] * ky
+        return outside(p + q, sl, su) | outside(p - q, dl, du)
+
+    case.oracle.refute("deeppoly: a plane", off_planes, program)
+    case.oracle.refute("deeppoly: an octagon", off_octagon, program)
+    return True
+
+
+def cut_pass(case):
+    """One branch, under random cuts through the points. Its bounds hold for those inside."""
+    program, draw = lower(case.graph, logits=case.logits), case.draw
+    options = {"dtype": generator_types(program)[0], "arithmetic": case.settings.arithmetic}
+    run = Pass(program, case.inputs.box, keep_regions=True, **options)
+    ops, owners, cuts = run.packed.ops, run.packed.slots["owner"], []
+    for _ in range(draw.count(1, 4)):
+        op = draw.pick([*np.flatnonzero(ops["kind"] == Kind.CURVE).tolist(), len(ops)])
+        slots = np.flatnonzero((owners < op) & (ops["last_use"][owners] >= op))
+        weight = case.rng.normal(size=len(slots))
+        at = np.nan_to_num(float(draw.pick(case.oracle.screened(program)[:, slots] @ weight)))
+        cuts.append(Cut(op, slots, weight, *draw.pick([(-np.inf, at), (at, np.inf)])))
+
+    def inside(v):
+        return ~np.any([outside(v[:, c.slots] @ c.weight, c.lower, c.upper) for c in cuts], axis=0)
+
+    try:
+        atoms = Walk(run, tuple(cuts), Deadline()).finish(case.prop, persist=True)
+    except Empty:
+        case.oracle.refute("cuts: an empty branch", lambda v, _: inside(v), program)
+        return True
+    if run.failed:
+        return False
+    low, high, prop = run.state.values["lower"], run.state.values["upper"], case.prop
+
+    def broken(v, lift):
+        under = v[:, program.outputs.ravel()] @ prop.weight.T + prop.bias < atoms
+        return inside(v) & (outside(v, low, high).any(axis=1) | under.any(axis=1))
+
+    case.oracle.refute("cuts: a range or an atom", broken, program)
+    return True
+
+
+def _settings(case, method):
+    draw, options = case.draw, {}
+    if method == "deeppoly":
+        options = {"depth": draw.pick([None, None, 0, 1]), "standalone": draw.chance(0.4)}
+        options["transformers"] = draw.pick(["joint", "joint", "dac"])
+    elif method in ("star-lp", "exact-star", "auto"):
+        options = {"timeout": SEARCH_SECONDS, "split_gates": draw.chance(0.5)}
+        options["max_stars"] = draw.pick([None, None, 4])
+    return replace(case.settings, method=method, **options)
+
+
+def decided(method, case):
+    """The margin is under every true one. A blind replay makes searches go on past a violation."""
+    graph, box, prop, blind = case.graph, case.inputs.box, case.prop, case.draw.chance(0.7)
+
+    def violates(x):
+        return not blind and prop.margin(graph.evaluate(x, logits=case.logits)) <= 0
+
+    dtype = np.float32 if case.network.single else np.float64
+    outcome = decide(Query(graph, box, prop, violates, dtype, case.logits), _settings(case, method))
+    if (x := outcome.counterexample) is not None and not (box.contains(x) and violates(x)):
+        raise Escape(f"{method}: a false counterexample")
+    if outcome.margin_lower == -np.inf:
+        return False
+
+    def under(v, lift):
+        atoms = v[:, case.slots] @ prop.weight.T + prop.bias
+        clauses = [reduce(larger, atoms.T[prop.clause == k]) for k in np.unique(prop.clause)]
+        return outside(np.transpose(clauses), outcome.margin_lower, np.inf)
+
+    case.oracle.refute(f"{method}: the margin {outcome.margin_lower} ({outcome.stage})", under)
+    return True
+
+
+def _directions(case, joint):
+    """Over (input, output): each output less its part in the input, and mixtures of those."""
+    n, generators = case.graph.input_size, dense(joint.parts.forms.generators)
+    size = np.maximum(np.abs(generators[:n]).sum(axis=1, keepdims=True), 1e-300)
+    slopes = generators[n:] @ np.linalg.pinv(generators[:n] / size) / size.T
+    rows = np.hstack([-slopes, np.eye(len(slopes))])
+    rows = np.vstack([rows, case.rng.choice([-1, 0, 1], (4, len(rows))) @ rows])
+    return np.nan_to_num(rows, posinf=0, neginf=0)
+
+
+def reached(method, case):
+    """The set holds each output, jointly with the input that gave it."""
+    graph, source = case.graph, case.inputs.star
+    result = reach(graph, source, _settings(case, method))
+    low, high = (side.ravel() for side in result.bounds(timeout=SEARCH_SECONDS))
+    if np.isnan([low, high]).any():
+        raise Escape(f"{method}: a bound is NaN")
+    outputs = graph.output.ravel()
+    case.oracle.refute(
+        f"{method}: the set's box", lambda v, _: (v[:, outputs] < low) | (v[:, outputs] > high)
+    )
+    if not np.isfinite(high - low).all():
+        return False
+    slots = np.concatenate([np.arange(graph.input_size), outputs])
+    members = result if isinstance(result, StarUnion) else [result]
+    joints = [Star.concatenate([source.reshape(-1), star.reshape(-1)]) for star in members]
+    rows = _directions(case, joints[0])
+    images = [joint.parts.mapped(rows) for joint in joints]
+
+    def off_forms(v, lift):
+        y = v[:, slots] @ rows.T
+        return np.all([((y < s.lower) | (y > s.upper)).any(axis=1) for s in images], axis=0)
+
+    def off_constraints(v, lift):
+        marks = np.zeros(len(v), bool)
+        for k in case.rng.permutation(len(v))[:2]:
+            if np.isfinite(y := v[k, slots].astype(float)).all():
+                around = np.nextafter(y, -np.inf), np.nextafter(y, np.inf)
+                marks[k] = all(joint.within(*around).is_empty() for joint in joints)
+        return marks
+
+    case.oracle.refute(f"{method}: the set's generators", off_forms)
+    if any(len(joint.parts.predicate) for joint in joints):
+        case.oracle.refute(f"{method}: the set's constraints", off_constraints)
+    return True
+
+
+#: Each check, and the share of cases that get it in a campaign: the slow ones get fewer.
+BOX_CHECKS = {
+    "interval pass": (interval_pass, 1.0),
+    "star pass": (star_pass, 0.6),
+    "deeppoly pass": (deeppoly_pass, 0.2),
+    "cut pass": (cut_pass, 0.2),
+    "decide interval": (partial(decided, "interval"), 0.3),
+    "decide star": (partial(decided, "star"), 1.0),
+    "decide deeppoly": (partial(decided, "deeppoly"), 0.2),
+    "decide star-lp": (partial(decided, "star-lp"), 0.015),
+    "decide exact-star": (partial(decided, "exact-star"), 0.015),
+    "decide auto": (partial(decided, "auto"), 0.025),
+}
+STAR_CHECKS = {
+    "reach interval": (partial(reached, "interval"), 0.02),
+    "reach star": (partial(reached, "star"), 0.08),
+    "reach deeppoly": (partial(reached, "deeppoly"), 0.04),
+    "reach star-lp": (partial(reached, "star-lp"), 0.006),
+    "reach exact-star": (partial(reached, "exact-star"), 0.004),
+}

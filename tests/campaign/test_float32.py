@@ -1,0 +1,158 @@
+"""Proofs that cover float32, against onnxruntime."""
+
+import numpy as np
+import pytest
+from scipy.special import erf, expit
+
+import starreach as sr
+from starreach.engines.settings import METHODS
+from tests.importers.oracles import model, node, run, save, spellings
+
+
+def classifier(nodes, constants):
+    """Logits (z, 0), from nodes that take x to z."""
+    nodes = [*nodes, node("MatMul", "z pair", "logits"), node("Reshape", "logits flat")]
+    return model(nodes, [1, 1, 1], constants | {"pair": [[1.0, 0.0]], "flat": [1, 2]})
+
+
+#: Each network, its input and the radius. Over the reals z stays positive.
+FRAGILE = {
+    # z = x − 0.5, but next to 2²⁴ the floats are 2 apart.
+    "absorption": (
+        classifier(
+            [
+                *(node("Add", "x big", "a"), node("Relu", "a", "b")),
+                *(node("Sub", "b big", "c"), node("Sub", "c half", "z")),
+            ],
+            {"big": 2.0**24, "half": 0.5},
+        ),
+        1.25,
+        0.5,
+    ),
+    # z = 10¹⁰·σ(−x) − 1, but σ(x) rounds to 1.
+    "saturation": (
+        classifier(
+            [
+                *(node("Sigmoid", "x", "a"), node("Sub", "one a", "b")),
+                *(node("Mul", "b big", "c"), node("Sub", "c one", "z")),
+            ],
+            {"big": 1e10, "one": 1.0},
+        ),
+        12.0,
+        9.0,
+    ),
+}
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("name", FRAGILE)
+def test_a_network_that_flips_only_in_float32(tmp_path, name, method):
+    proto, x, radius = FRAGILE[name]
+    points = np.linspace(x - radius, x + radius, 9, dtype=np.float32).reshape(-1, 1, 1, 1)
+    margins = [run(proto, point)[0, 0] for point in points]
+    assert margins[4] > 0 > min(margins)
+    network = sr.load_model(save(proto, tmp_path / "model.onnx"))
+    data = sr.load_dataset((np.full((1, 1, 1), x), np.array([0])))
+
+    def row(arithmetic):
+        options = {"method": method, "arithmetic": arithmetic, "timeout": 0.3, "layout": "btf"}
+        return sr.verify(network, data, sr.Linf(radius), **options).rows[0]
+
+    assert row("real").verdict == "verified"
+    covered = row("float32")
+    assert covered.verdict in ("unknown", "falsified")
+    assert covered.margin_lower <= min(margins)
+
+
+TRUTHS = {
+    "Sigmoid": expit,
+    "Tanh": np.tanh,
+    "Softsign": lambda x: x / (1 + np.abs(x)),
+    "Elu": lambda x: np.where(x > 0, x, np.expm1(x)),
+    "Softplus": lambda x: np.logaddexp(x, 0),
+    "Exp": np.exp,
+    "Log": np.log,
+    "Erf": erf,
+    "Sqrt": np.sqrt,
+    "Reciprocal": np.reciprocal,
+}
+SIZES = np.concatenate([np.linspace(0, 20, 50_001), np.geomspace(1e-37, 1e37, 20_001)])
+POINTS = np.concatenate([SIZES, -SIZES]).astype(np.float32)
+
+
+@np.errstate(all="ignore")
+def assert_accurate(name, results, points=POINTS):
+    """The accuracy that docs/guarantees.md assumes, wherever float32 holds the true value."""
+    true = TRUTHS[name](points.astype(float))
+    held = np.abs(true) < 3e38
+    allowed = 2.0**-20 * (np.abs(true) + (name not in ("Sqrt", "Reciprocal")))
+    assert held.sum() > len(points) / 3
+    assert (np.abs(results.ravel() - true) <= allowed)[held].all()
+    assert name != "Exp" or (results >= 0).all()
+
+
+@pytest.mark.parametrize("name", TRUTHS)
+def test_operators_are_as_accurate_as_assumed(name):
+    assert_accurate(name, run(model([node(name, "x")], ["n"]), POINTS))
+
+
+#: For each place in a cell: its operator, the gates' input weights and biases, and activations
+#: that leave the one under test as the only non-linear step. None is the place.
+PLACES = {
+    "RNN": ("RNN", [1], [0], [None]),
+    "LSTM gate": ("LSTM", [0, 1, 0, 0], [100, 0, 0, 1], [None, "Relu", "Relu"]),
+    "LSTM candidate": ("LSTM", [0, 0, 0, 1], [1, 1, 0, 0], ["Relu", None, "Affine"]),
+    "LSTM output": ("LSTM", [0, 0, 0, 1], [1, 1, 0, 0], ["Relu", "Affine", None]),
+    "GRU gate": ("GRU", [1, 0, 0], [0, 0, 0], [None, "Relu"]),
+    "GRU candidate": ("GRU", [0, 0, 1], [0, 0, 0], ["Relu", None]),
+}
+
+
+@pytest.mark.parametrize(
+    ("place", "name"),
+    [
+        (place, name)
+        for place in PLACES
+        for name in (["Sigmoid"] if place.endswith("gate") else list(TRUTHS)[:5])
+    ],
+)
+def test_recurrent_kernels_are_as_accurate_as_assumed(place, name):
+    op, weight, bias, activations = PLACES[place]
+    # These kernels take softplus as log(1 + eˣ), so eˣ must not overflow.
+    points = POINTS[POINTS < 88] if name == "Softplus" else POINTS
+    constants = {
+        "W": np.reshape(weight, (1, -1, 1)) * 1.0,
+        "R": np.zeros((1, len(weight), 1)),
+        "B": np.pad(bias, (0, len(bias)))[None] * 1.0,
+        "h": np.full((1, len(points), 1), float(place == "GRU gate")),
+    }
+    options = {"activation_alpha": [1.0, 1.0], "activation_beta": [0.0], "hidden_size": 1}
+    cell = node(op, "x W R B _ h", "_ y", activations=[a or name for a in activations], **options)
+    results = run(model([cell], [1, len(points), 1], constants), points.reshape(1, -1, 1))
+    assert_accurate(name, results, points)
+
+
+def one_node(op, inputs="x", constants=None, **attributes):
+    return model([node(op, inputs, **attributes)], [5, 1, 4], constants, opset=20)
+
+
+DEPLOYED = {
+    **{cell: spellings(cell, 5, 4, 3)[0] for cell in ("LSTM", "GRU", "RNN")},
+    **{f"unrolled {cell}": spellings(cell, 5, 4, 3)[1] for cell in ("LSTM", "GRU")},
+    **{op: one_node(op) for op in ("Softmax", "LogSoftmax", "Sigmoid", "Gelu", "Mish", "Selu")},
+    "LayerNormalization": one_node("LayerNormalization", "x scale", {"scale": np.ones(4)}),
+}
+
+
+@pytest.mark.parametrize("name", DEPLOYED)
+def test_the_bounds_of_a_point_hold_what_onnxruntime_gives(tmp_path, name):
+    network, missed = sr.load_model(save(DEPLOYED[name], tmp_path / "model.onnx")), False
+    for scale in (0.1, 1.0, 12.0):
+        x = np.random.default_rng(0).normal(0, scale, (5, 1, 4)).astype(np.float32)
+        y, point = run(DEPLOYED[name], x), sr.Star.from_bounds(x, x)
+        low, high = sr.reach(network, point, method="star", arithmetic="float32").bounds()
+        assert np.isfinite(high - low).all()
+        assert ((low <= y) & (y <= high)).all()
+        low, high = sr.reach(network, point, method="star").bounds()
+        missed |= ((y < low) | (y > high)).any()
+    assert missed  # so the bounds over the reals would not have done
