@@ -8,7 +8,7 @@ import starreach as sr
 from starreach.base.clock import Deadline
 from starreach.engines import exact, star_lp
 from starreach.engines.decide import decide
-from starreach.engines.exact import boxes, kernels, search
+from starreach.engines.exact import compiled, kernels, search, substitution
 from starreach.engines.exact.network import network_of
 from starreach.engines.reach import reach
 from starreach.engines.settings import METHODS, Settings
@@ -71,14 +71,12 @@ def milp(kind, objective, seed=0, width=6):
     return cp.Problem(cp.Minimize(objective(y)), rules).solve(solver="HIGHS", **options)
 
 
-@pytest.fixture(params=["boxes", "neurons"])
+@pytest.fixture(params=["boxes", "neurons", "lp"])
 def one_search(request, monkeypatch):
     """Only one kind of search gets a turn, and random probes cannot do its work."""
-    monkeypatch.setattr(boxes, "probe", lambda net, x, suspect: kernels.probe(net, x[:1], suspect))
-    if request.param == "boxes":
-        monkeypatch.setattr(exact, "FIRST_TURN", 100.0)
-    else:
-        monkeypatch.setattr(exact, "MAX_BOX_INPUTS", 0)
+    monkeypatch.setattr(compiled, "probe", lambda net, x, low: kernels.probe(net, x[:1], low))
+    shares = {"boxes": {True: 1e6}, "neurons": {False: 1e6}, "lp": {}}[request.param]
+    monkeypatch.setattr(exact, "compiled_shares", lambda _: shares)
 
 
 def searched(q, **options):
@@ -182,7 +180,8 @@ def test_the_kernel_covers_its_own_rounding(scale):
         q = query(graph, box, Property.classified_as(1, 1))
         net, _, (low, high) = network_of(star_lp.walk_for(q, Settings(), Deadline()), q.prop)
         # An infinite floor keeps the box whole.
-        bound = kernels._bound_clause(net, 0, low, high, np.inf, np.zeros((5, len(low))))
+        branch, work = np.vstack([low, high, np.zeros((3, len(low)))]), np.zeros((8, len(low)))
+        bound = substitution.bound_clause(net, branch, work, 0, np.inf, 1)
         slope = (exactly(b) @ exactly(a))[0]
         corner = exactly(np.where(slope > 0, box.lower, box.upper))
         truth = slope @ corner + (exactly(b) @ exactly(bias))[0]
@@ -193,7 +192,7 @@ def test_the_kernel_covers_its_own_rounding(scale):
 def test_workers_and_a_full_queue_give_the_same_answers(one_search, monkeypatch, options):
     monkeypatch.setattr(search, "SERIAL_SECONDS", {"threads": 0, "processes": 0})
     monkeypatch.setattr(search, "MAX_BYTES", 2**26 if options else 1)
-    monkeypatch.setattr(boxes, "WORK", 1)
+    monkeypatch.setattr(compiled, "WORK", 1)
     least = true_margins("clip", 0)[0]
     for shift, verdict in ((1e-5, "verified"), (-1e-5, "falsified")):
         prop = Property(np.array([[1.0, -1, 0]]), np.array([shift - least]), np.array([0]))

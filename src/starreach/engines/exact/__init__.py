@@ -21,10 +21,10 @@ from starreach.graph.ops import Affine, Load, Program
 from starreach.sets.star import Star
 from starreach.sets.union import StarUnion
 
-#: With more free inputs than this, only neurons are split.
-MAX_BOX_INPUTS = 24
+#: Halving boxes is the fastest search for few free inputs, and hopeless for many.
+FEW_INPUTS, MAX_BOX_INPUTS = 7, 24
 #: Each search's first turn, in seconds. Turns then double.
-FIRST_TURN = 0.1
+FIRST_TURN = 0.05
 
 
 def is_piecewise_linear(program: Program) -> bool:
@@ -38,19 +38,32 @@ def _only_bends(program: Program, indices: Iterable[int]) -> bool:
     )
 
 
-def _box_search(walk: Walk, query: Query, bounds: Floats, jobs: int) -> Search[Any] | None:
+def _compiled_searches(
+    walk: Walk, query: Query, bounds: Floats, jobs: int
+) -> dict[Search[Any], float]:
+    """The searches that need no LP, each with its share of the time."""
     if (built := network_of(walk, query.prop)) is None:
-        return None
+        return {}
     with clock.paused():
-        from starreach.engines.exact.boxes import BoxExplorer
+        from starreach.engines.exact.compiled import CompiledExplorer, can_tighten
 
-    network, free, ranges = built
-    explorer = BoxExplorer(network, free, query.box)
-    return Search(explorer, explorer.branch(np.concatenate([*ranges, bounds, [0.0]])), jobs)
+    (network, free, ranges), searches = built, {}
+    for boxes, share in compiled_shares(len(free)).items():
+        if not boxes or can_tighten(network):
+            explorer = CompiledExplorer(network, free, query.box, boxes=boxes)
+            searches[Search(explorer, explorer.roots(ranges, bounds), jobs)] = share
+    return searches
+
+
+def compiled_shares(inputs: int) -> dict[bool, float]:
+    """For halving boxes (True) and for cutting neurons, against 1 for the search by LP."""
+    if inputs > MAX_BOX_INPUTS:
+        return {False: 8.0}
+    return {True: 16.0, False: 1.0} if inputs <= FEW_INPUTS else {False: 8.0, True: 8.0}
 
 
 def decide(query: Query, settings: Settings, deadline: Deadline) -> Outcome:
-    """Searches over boxes and over neurons take turns, and the first to finish decides."""
+    """Up to three searches take turns, and the first to finish decides. That by LP is complete."""
     if deadline.passed or (walk := star_lp.walk_for(query, settings, deadline)).overflowed:
         return Outcome(-np.inf, "exact-star", timed_out=deadline.passed)
     bounds, ranges = np.full(query.prop.clause[-1] + 1, -np.inf), walk.ranges[:2]
@@ -58,16 +71,12 @@ def decide(query: Query, settings: Settings, deadline: Deadline) -> Outcome:
         bounds, ranges = star_lp.clause_bounds(walk, query.prop, deadline)
     margin, found = float(bounds.min()), None
 
+    shares: dict[Search[Any], float] = {}
+    plain = walk.moving and _only_bends(walk.program, walk.moving) and settings.max_stars is None
+    if margin <= 0 and plain and not deadline.passed:
+        shares = _compiled_searches(walk, query, bounds, settings.jobs)
     explorer = neurons.NeuronExplorer(walk, query.prop, settings)
-    shares: dict[Search[Any], float] = {
-        Search(explorer, neurons.Branch((), ranges, bounds), settings.jobs): 1.0
-    }
-    inputs = len(walk.source.forms.variables)
-    few = 0 < inputs <= MAX_BOX_INPUTS and settings.max_stars is None
-    if margin <= 0 and few and _only_bends(walk.program, walk.moving) and not deadline.passed:
-        boxes = _box_search(walk, query, bounds, settings.jobs)
-        # The cost of splitting boxes grows steeply with the inputs.
-        shares = shares if boxes is None else {boxes: 2.0 ** (5 - inputs / 3), **shares}
+    shares[Search(explorer, [neurons.Branch((), ranges, bounds)], settings.jobs)] = 1.0
     turn = FIRST_TURN
     while margin <= 0 and found is None and shares and not deadline.passed:
         for search, share in list(shares.items()):

@@ -1,4 +1,4 @@
-"""A piecewise-linear program as plain ReLU neurons, for the kernel that splits boxes."""
+"""A piecewise-linear program as plain ReLU neurons, for the compiled searches."""
 
 from typing import NamedTuple
 
@@ -80,6 +80,8 @@ def network_of(walk: Walk, prop: Property) -> tuple[Network, Ints, Floats] | Non
     too large for the kernel."""
     rows, source = _Rows(), walk.source
     free = np.flatnonzero(source.lower < source.upper)
+    if len(free) > MAX_ROWS:
+        return None
     pinned = Enclosure.point(np.where(source.lower < source.upper, 0.0, source.lower))
     inputs = (rows.declare(source, free) + pinned).within(source.lower, source.upper)
     values: Values = {}

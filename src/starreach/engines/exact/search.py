@@ -56,10 +56,11 @@ def _remote(explorer: Explorer[B], stack: list[B], end: float) -> Progress:
 class Search(Generic[B]):
     """A search that can be paused and resumed."""
 
-    def __init__(self, explorer: Explorer[B], root: B, jobs: int = 1) -> None:
+    def __init__(self, explorer: Explorer[B], roots: list[B], jobs: int = 1) -> None:
         self._explorer, self._jobs = explorer, jobs
-        self._heap: list[tuple[float, int, B]] = []
-        self._stack, self._order = [root], count(0, -1)
+        self._order = count(0, -1)
+        self._heap = sorted((root.promise, next(self._order), root) for root in roots)
+        self._stack: list[B] = []
         self._settled = np.inf
         self._began = time.time()
 
@@ -69,7 +70,7 @@ class Search(Generic[B]):
 
     @property
     def bound(self) -> float:
-        """The proved lower bound on the margin, over the whole root."""
+        """The proved lower bound on the margin, over all the roots."""
         waiting = [*self._stack, *(branch for _, _, branch in self._heap)]
         return min([self._settled, *(float(branch.bounds.min()) for branch in waiting)])
 
