@@ -43,6 +43,7 @@ def test_one_sample_fills_a_fixed_batch():
     assert loaded.layouts() == ["tbf"]
     np.testing.assert_allclose(loaded(x), run(proto, x), atol=1e-6)
     one = x[:, 2:3]
+    assert sr.load_model(proto, one).input_shape == ("time", 1, 3)
     for found in (loaded(one), loaded.replay(one, logits=False)):
         np.testing.assert_allclose(found, run(proto, x)[2:3], atol=1e-6)
     low, high = loaded.reach(sr.Star.from_bounds(one - 0.01, one + 0.01)).bounds()
@@ -149,6 +150,36 @@ def test_comparisons_of_computed_values_use_their_bounds():
     for upper in (0.6, 0.5 - 1e-9):
         with pytest.raises(sr.UnsupportedError, match="Less node"):
             loaded.reach(sr.Star.from_bounds([0], [upper]))
+
+
+def choice(op, operands, other, products):
+    """where(op(operands), elu(x), other), as PyTorch writes it, or with products as Keras does."""
+    nodes = [node("Elu", "x", "e"), node(op, operands, "mask"), other]
+    if products:
+        nodes.append(node("Not", "mask", "rest"))
+        nodes += [node("Cast", name, f"{name}f", to=TensorProto.FLOAT) for name in ("mask", "rest")]
+        nodes += [node("Mul", "maskf e", "a"), node("Mul", "o restf", "b"), node("Add", "a b")]
+    else:
+        nodes.append(node("Where", "mask e o"))
+    constants = {"zero": 0.0, "half": 0.5, "minus": -2.0, "mixed": [1.0, -1.0]}
+    return model(nodes, [2], constants)
+
+
+@pytest.mark.parametrize("products", [False, True])
+@pytest.mark.parametrize("op", ["Greater", "Less", "GreaterOrEqual", "LessOrEqual"])
+def test_a_continuous_choice_by_sign_needs_no_decision(op, products):
+    box = Box([-1.0, -1], [1.0, 1])
+    for operands in ("x zero", "zero x"):
+        for factor in ("half", "minus"):
+            proto = choice(op, operands, node("Mul", f"e {factor}", "o"), products)
+            traced = sr.load_model(proto).graph((2,), box)
+            for x in np.array([[-1, 0.5], [0.25, -0.5], [0, 1]], np.float32):
+                np.testing.assert_allclose(traced.evaluate(x), run(proto, x), atol=1e-6)
+    jumps = [node("Add", "x half", "o"), node("Sigmoid", "x", "o"), node("Mul", "x mixed", "o")]
+    others = [*(("x zero", jump) for jump in jumps), ("x half", node("Neg", "x", "o"))]
+    for operands, other in others:
+        with pytest.raises(sr.UnsupportedError, match="needs the mask"):
+            sr.load_model(choice(op, operands, other, products)).graph((2,), box)
 
 
 def test_a_wrong_import_is_caught_at_load_and_at_each_new_shape(monkeypatch):
@@ -259,6 +290,15 @@ def test_functions_are_written_out_unless_they_explode():
 
 def test_a_weight_that_is_not_finite_is_named():
     refused(classifier(constants={"F": np.full((4, 2), np.nan)}), "'F' holds NaN", sr.InputError)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [node("LeakyRelu", "x", alpha=np.nan), node("Elu", "x", alpha=np.inf), node("Clip", "x nan")],
+    ids=lambda layer: layer.op_type,
+)
+def test_a_parameter_that_is_not_finite_is_named(layer):
+    refused(model([layer], [2], {"nan": np.nan}), "node 'y'.*(NaN|nan)", sr.InputError)
 
 
 def test_missing_and_damaged_files(tmp_path):

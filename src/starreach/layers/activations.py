@@ -13,11 +13,13 @@ from starreach.relaxations.functions import Fn
 
 
 def leaky_relu(x: Tensor, alpha: float = 0.01) -> Tensor:
-    return x.apply(Fn.LEAKY_RELU, alpha)
+    return x.apply(Fn.LEAKY_RELU, float(x.builder.finite(alpha)))
 
 
 def clip(x: Tensor, low: float = -np.inf, high: float = np.inf) -> Tensor:
     """min(max(x, low), high), which is `high` when the limits cross."""
+    if not (low < np.inf and high > -np.inf):
+        raise InputError(f"cannot clip to the limits {low} and {high}")
     return x.apply(Fn.CLIP, min(low, high), high)
 
 
@@ -28,7 +30,7 @@ def hard_sigmoid(x: Tensor, alpha: float = 1 / 6, beta: float = 0.5) -> Tensor:
 def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
     if alpha < 0:
         return x.relu() + alpha * clip(x, high=0).apply(Fn.ELU, 1)
-    return x.apply(Fn.ELU, alpha)
+    return x.apply(Fn.ELU, float(x.builder.finite(alpha)))
 
 
 def selu(x: Tensor, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Tensor:

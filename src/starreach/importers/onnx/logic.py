@@ -7,7 +7,7 @@ the step is not, so an undecided mask is carried as a range until something need
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from starreach.base.arrays import Array
 from starreach.base.errors import UnsupportedError
 from starreach.graph.tensor import Tensor
+from starreach.importers.onnx.kinks import Side
 from starreach.importers.onnx.registry import ANY, OPERATORS, operator
 from starreach.layers.tracer import Tracer
 
@@ -43,6 +44,7 @@ class Undecided:
     low: Array
     high: Array
     source: str
+    side: Side | None = None
 
 
 def decided(value: Any) -> Any:
@@ -89,7 +91,13 @@ def _record(call: Call, low: Array, high: Array, source: str) -> Any:
 
 @operator(*COMPARISONS, variable=ANY)
 def _compare(call: Call, a: Any, b: Any) -> Any:
-    return compare(call, call.node.op, a, b)
+    op = call.node.op
+    mask = compare(call, op, a, b)
+    x, zero, direction = (a, b, 1) if isinstance(a, Tensor) else (b, a, -1)
+    by_sign = op != "Equal" and isinstance(zero, np.ndarray) and not zero.any()
+    if by_sign and isinstance(mask, Undecided) and x.shape == mask.low.shape:
+        return replace(mask, side=Side(x.slots, direction if "Greater" in op else -direction))
+    return mask
 
 
 @operator("Sign")
@@ -105,6 +113,17 @@ def _not_finite(call: Call, x: Tensor) -> Any:
     return _record(call, np.zeros(x.shape, bool), ~np.isfinite(low + high), call.node.label)
 
 
+def _continuous(op: str, mask: Undecided, values: Sequence[Any]) -> Tensor | None:
+    """The result of choosing by the sign of a value, where that has no jump."""
+    if mask.side is not None and op == "Mul":
+        return mask.side.times(values[values[0] is mask])
+    if mask.side is not None and op == "Where" and values[0] is mask:
+        yes, no = mask.side.times(values[1]), mask.side.other().times(values[2])
+        if yes is not None and no is not None:
+            return yes + no
+    return None
+
+
 def propagate(call: Call, values: Sequence[Any]) -> Sequence[Any]:
     """The outputs of a node that has an undecided input."""
     op = call.node.op
@@ -113,7 +132,9 @@ def propagate(call: Call, values: Sequence[Any]) -> Sequence[Any]:
     if op in COMPARISONS:
         return [compare(call, op, *values)]
     if op == "Not":
-        return [Undecided(~first.high, ~first.low, first.source)]
+        return [Undecided(~first.high, ~first.low, first.source, first.side and first.side.other())]
+    if (continuous := _continuous(op, first, values)) is not None:
+        return [continuous]
     if op in ("Shape", "Size"):
         return [OPERATORS[op].handler(call, first.low)]
     small = all(values[k].low.min() >= 0 and values[k].high.max() < 128 for k in open_at)
@@ -125,4 +146,6 @@ def propagate(call: Call, values: Sequence[Any]) -> Sequence[Any]:
     ):
         decided(first)
     lows, highs = (call.reference(*ends) for ends in zip(*map(_ends, values), strict=True))
+    if op == "Cast" and first.side:
+        return [replace(first, low=lows[0], high=highs[0])]
     return [_between(low, high, first.source) for low, high in zip(lows, highs, strict=True)]

@@ -152,6 +152,8 @@ class OnnxModel(Model):
     def check(self, example: Any = None) -> Shape | None:
         """Trace the model, and so compare it with onnxruntime. Gives the shape used, if any."""
         given = [] if example is None else [real_array(example, "the example")]
+        if given and self.declared and not fits(given[0].shape, self.declared):
+            self.check()  # The example may be one sample of a fixed batch.
         for x in given or map(probe, self._trial_shapes()):
             try:
                 self._find_fixed_batch(self.graph_at(x))

@@ -41,6 +41,7 @@ def _windowed(window: Array, parts: int, bins: int) -> Floats:
 def _stft(
     call: Call, x: Tensor, step: Array, window: Array | None = None, length: Array | None = None
 ) -> Tensor:
+    x.builder.fft = x.builder.source
     signal = x[..., None] if x.ndim == 2 else x
     n, parts = length.item() if window is None else len(window), signal.shape[-1]  # type: ignore[union-attr]
     bins = n // 2 + 1 if call.get("onesided", 1) else n
@@ -56,6 +57,7 @@ def _stft(
 def _dft(call: Call, x: Tensor, length: Array | None = None, axis: Array | None = None) -> Tensor:
     if call.get("inverse") and call.get("onesided"):
         raise UnsupportedError("the one-sided inverse transform is not supported")
+    x.builder.fft = x.builder.source
     along = call.get("axis", 1 if call.node.opset < 20 else -2) if axis is None else axis.item()
     n = x.shape[along] if length is None else length.item()
     signal = x.move(lambda slots: np.moveaxis(slots, along, -2))[..., :n, :]

@@ -32,7 +32,10 @@ def summarise(path: str | os.PathLike[str]) -> tuple[list[str], list[str]]:
     body = parse_model(proto)
     weights = {tensor.name for tensor in proto.graph.initializer}
     inputs = [value for value in proto.graph.input if value.name not in weights]
-    producer = f"{proto.producer_name} {proto.producer_version}".strip() or "an unnamed exporter"
+    producer = (
+        f"{proto.producer_name} {proto.producer_version.partition(' ')[0]}".strip()
+        or "an unnamed exporter"
+    )
     opsets = ", ".join(f"{entry.domain} {entry.version}".strip() for entry in proto.opset_import)
     lines = [f"model: {path}, from {producer}, opset {opsets}"]
     lines += [f"input: {_value(value)}" for value in inputs]
