@@ -134,7 +134,10 @@ def cut_pass(case):
         return ~np.any([outside(v[:, c.slots] @ c.weight, c.lower, c.upper) for c in cuts], axis=0)
 
     try:
-        atoms = Walk(run, tuple(cuts), Deadline()).finish(case.prop, persist=True)
+        walk = Walk(run, tuple(cuts), Deadline())
+        if not walk.advance(len(ops), persist=True):
+            return False
+        atoms = walk.finish(case.prop)
     except Empty:
         case.oracle.refute("cuts: an empty branch", lambda v, _: inside(v), program)
         return True

@@ -4,6 +4,7 @@ import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.clock import Deadline
+from starreach.base.errors import UnsupportedError
 from starreach.engines.settings import Settings
 from starreach.engines.star.passes import finished_pass, generator_types
 from starreach.graph.lowering import lower
@@ -14,6 +15,10 @@ from starreach.specs.property import Property
 
 
 def program_for(graph: Graph, logits: bool, settings: Settings) -> Program:
+    if graph.fft and settings.arithmetic == "float32":
+        raise UnsupportedError(
+            f"{graph.fft}: float32 proofs do not cover FFT kernels; export it as a MatMul or Conv"
+        )
     baseline = settings.method == "deeppoly" and settings.transformers == "dac"
     return lower(graph, logits=logits, bands=not baseline)
 

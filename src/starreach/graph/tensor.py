@@ -34,6 +34,7 @@ class Builder:
 
     def __init__(self, input_shape: Sequence[int]) -> None:
         self.source = "input"
+        self.fft: str | None = None
         self._nodes: list[Node] = []
         self._sources: list[str] = []
         self._matrices: dict[Any, tuple[Array, Floats]] = {}
@@ -122,6 +123,7 @@ class Builder:
             result.slots,
             result.slots if logits is None else logits,
             head,
+            self.fft,
         )
 
 

@@ -1,1 +1,1 @@
-"""Branch and bound over the star: the state is cut along its main direction, or an input is halved."""
+"""Branch and bound over the star: cut the state along its main direction, or halve an input."""

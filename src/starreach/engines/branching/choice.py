@@ -16,8 +16,6 @@ from starreach.engines.star.state import FRESH
 EARLY = 0.05
 #: An input is halved instead if it makes up this share of what the inputs contribute.
 DOMINANT = 0.3
-SLAB = 1.0
-SHARP = 1.0
 
 
 class Plan(NamedTuple):
@@ -38,7 +36,7 @@ def _main_direction(rows: Array, slabs: Slabs | None) -> Array:
         normals = (slabs.normals[:, :n] * root[:n]).astype(np.float64)
         gram, along = normals @ normals.T, scaled[:, :n] @ normals.T
         left = np.clip(np.ptp(np.clip(slabs.limits, -1, 1), axis=1) / 2, 1e-3, 0.99) ** 2
-        noise = np.diag(SLAB * np.diag(gram) * left / (1 - left) + 1e-30)
+        noise = np.diag(np.diag(gram) * left / (1 - left) + 1e-30)
         covariance -= along @ np.linalg.solve(gram + noise, along.T)
     top = np.random.default_rng(0).normal(size=len(rows))
     for _ in range(12):
@@ -85,10 +83,10 @@ def in_live_values(walk: Walk, direction: Array) -> tuple[Ints, Floats, Array]:
     scale = np.abs(rows).sum(axis=1).max() + 1e-30
     root = np.sqrt(column_metric(rows / scale))
     a, target = rows * (root / scale), np.resize(direction, len(root)) * root
-    # A few steps of conjugate gradients on the normal equations; stopping early keeps weights small.
+    # Conjugate gradients on the normal equations. Stopping early keeps the weights small.
     weight, slope = np.zeros(len(slots)), (a @ target).astype(np.float64)
     step = slope.copy()
-    for _ in range(int(6 * SHARP)):
+    for _ in range(6):
         curved = a @ (step.astype(a.dtype) @ a)
         if not (rate := slope @ slope / (step @ curved)) < np.inf:
             break

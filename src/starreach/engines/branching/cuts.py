@@ -8,6 +8,7 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.rounding import TINY, gamma
 from starreach.engines.branching.duals import Slabs, tighten
 from starreach.engines.star.passes import Pass
+from starreach.engines.star.state import VALUE
 from starreach.relaxations.planes import box_region
 from starreach.relaxations.polygon import XL, XU
 
@@ -40,26 +41,29 @@ def column_metric(rows: Array) -> Array:
 
 
 @np.errstate(all="ignore")
-def project(forward: Pass, slots: Ints, weight: Floats, rows: Array) -> tuple[Array, Floats]:
-    """For each row of `weight`, the generators of weight @ slot[slots], and (centre, error, radius)."""
+def project(forward: Pass, slots: Ints, weight: Floats, rows: Array) -> tuple[Array, Array]:
+    """The generators of weight @ slot[slots], and a VALUE for each of its rows."""
     v, size = forward.state.values[slots], np.abs(weight)
-    unit, tiny = forward.state.control[["unit", "tiny"]].item()
+    unit, tiny = forward.limits
     generators = weight.astype(rows.dtype) @ rows
     rounding = 2 * (len(slots) + 4) * unit * v["radius"] + gamma(len(slots)) * np.abs(v["centre"])
     error = (size @ (v["error"] + rounding)) * (1 + gamma(len(slots)))
     error += tiny * (len(slots) * (rows.shape[1] + 1) * (1 + size.max()) + v["radius"].sum())
     radius = np.abs(generators).sum(axis=1, dtype=np.float64) * (1 + gamma(rows.shape[1]))
-    return generators, np.array([weight @ v["centre"], error, radius]).T
+    out = np.zeros(len(weight), VALUE)
+    out["centre"], out["error"], out["radius"] = weight @ v["centre"], error, radius
+    return generators, out
 
 
 def with_cut(slabs: Slabs | None, forward: Pass, cut: Cut) -> Slabs | None:
     """The slabs, and this cut written in the pass's variables."""
     rows = forward.rows(cut.slots)
-    (normal,), ((centre, error, radius),) = project(forward, cut.slots, cut.weight[None], rows)
+    (normal,), (v,) = project(forward, cut.slots, cut.weight[None], rows)
+    centre, error, radius = v["centre"], v["error"], v["radius"]
     if not 1e-20 < radius < 1e20 or not np.isfinite(error):
         return slabs
-    # A power of two scales exactly, but for underflow; the rest of the scaling is charged.
-    unit, tiny = forward.state.control[["unit", "tiny"]].item()
+    # Pay for the rounding of the normal's scaling, and of the limits.
+    unit, tiny = forward.limits
     error += 4 * unit * radius + tiny * len(normal) * radius
     error += gamma(4) * (abs(centre) + min(abs(cut.lower), abs(centre) + 2 * radius + error))
     error += gamma(4) * min(abs(cut.upper), abs(centre) + 2 * radius + error) + TINY
@@ -70,29 +74,23 @@ def with_cut(slabs: Slabs | None, forward: Pass, cut: Cut) -> Slabs | None:
         normals = np.vstack([np.pad(slabs.normals, padding), normals])[-MAX_SLABS:]
         limits = np.vstack([slabs.limits, limits])[-MAX_SLABS:]
     metric = column_metric(np.vstack([rows / np.abs(rows).sum(axis=1).max(), normals / 100]))
-    return Slabs(normals, limits, metric, ((normals * metric) @ normals.T).astype(np.float64))
+    weighted = np.ascontiguousarray((normals * metric).T)
+    return Slabs(normals, limits, metric, weighted, (normals @ weighted).astype(np.float64))
 
 
 def narrow(
-    slabs: Slabs, forward: Pass, rows: Array, facts: Floats, regions: Floats, directions: int
+    slabs: Slabs, forward: Pass, rows: Array, values: Array, slots: Ints, regions: Floats
 ) -> None:
-    """Tighten the regions of operands with these rows and facts: all the x, then any y."""
-    n = len(regions)
-    with np.errstate(all="ignore"):
-        along = rows[:, : len(slabs.metric)] @ (slabs.normals * slabs.metric).T
-    along, facts = (np.array([a[:n], a[-n:]], np.float64) for a in (along, facts))
-    limits = forward.state.control[["unit", "tiny"]].item()
-    tighten(slabs, rows[:n], rows[-n:], facts, along, regions, directions, *limits)
-    if (regions[:, [0, 2, 6, 8]] > regions[:, [1, 3, 7, 9]]).any():
+    """Tighten the regions of the operands in these slots: all the x, then any y."""
+    if not tighten(slabs, rows, values, slots, regions, *forward.limits):
         raise Empty
 
 
 def ranges(slabs: Slabs | None, forward: Pass, slots: Ints, weight: Floats, rows: Array) -> Floats:
     """The lower and upper bounds of each row of weight @ slot[slots], as two columns."""
-    generators, facts = project(forward, slots, weight, rows)
-    centre, error, radius = facts.T
-    reach = (error + radius) * (1 + gamma(2)) + gamma(2) * np.abs(centre)
-    regions = box_region(centre - reach, centre + reach)
+    generators, v = project(forward, slots, weight, rows)
+    reach = (v["error"] + v["radius"]) * (1 + gamma(2)) + gamma(2) * np.abs(v["centre"])
+    regions = box_region(v["centre"] - reach, v["centre"] + reach)
     if slabs is not None:
-        narrow(slabs, forward, generators, facts, regions, 1)
+        narrow(slabs, forward, generators, v, np.arange(len(v)), regions)
     return regions[:, [XL, XU]]

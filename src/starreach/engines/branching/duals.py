@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from starreach.base.arrays import Array, Floats
+from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.blas import add_product
 from starreach.base.jit import kernel, summing_kernel
 from starreach.base.rounding import UNIT
-from starreach.engines.star.rows import add_scaled, combine, inflation, norm
-from starreach.relaxations.polygon import KX, KY
+from starreach.engines.star.rows import combine, inflation, norm
+from starreach.relaxations.polygon import DL, KX, KY, SL, XL, YL
 
 SWEEPS = 3
 #: A slab's limits are taken to lie inside the ellipsoid by this much.
@@ -26,15 +27,30 @@ class Slabs(NamedTuple):
     normals: Array
     limits: Floats
     metric: Array  # the ellipsoid's weight for each column
-    gram: Floats  # normals · metric · normalsᵀ
+    weighted: Array  # metric · normalsᵀ
+    gram: Floats  # normals @ weighted
 
 
 @summing_kernel
-def _inner(x: Array, metric: Array, y: Array) -> float:
+def _square(x: Array, metric: Array) -> np.float64:
     total = x.dtype.type(0)
     for k in range(len(metric)):
-        total += x[k] * metric[k] * y[k]
+        total += x[k] * metric[k] * x[k]
     return np.float64(total)
+
+
+@summing_kernel
+def _subtract(out: Array, row: Array, normals: Array, picks: Ints, weights: Array, n: int) -> None:
+    """out = row − Σ weights[j]·normals[picks[j]] over j < n. Both are padded to a multiple of 3."""
+    for j in range(0, n, 3):
+        p, q, r = weights[j], weights[j + 1], weights[j + 2]
+        x, y, z = normals[picks[j]], normals[picks[j + 1]], normals[picks[j + 2]]
+        if j:
+            for k in range(len(out)):
+                out[k] -= p * x[k] + q * y[k] + r * z[k]
+        else:
+            for k in range(len(out)):
+                out[k] = row[k] - (p * x[k] + q * y[k] + r * z[k])
 
 
 @kernel
@@ -48,9 +64,8 @@ def _multipliers(gram: Floats, limits: Floats, along: Floats, square: float, out
             pull = along[i] / own
             middle = pull + out[i]
             across = math.sqrt(max(square / own - pull * pull, 0.0))
-            new = max(middle - across * limits[i, 1], 0.0) + min(
-                middle - across * limits[i, 0], 0.0
-            )
+            new = max(middle - across * limits[i, 1], 0.0)
+            new += min(middle - across * limits[i, 0], 0.0)
             step = new - out[i]
             if step != 0:
                 square += step * (step * own - 2.0 * along[i])
@@ -61,64 +76,58 @@ def _multipliers(gram: Floats, limits: Floats, along: Floats, square: float, out
 
 @kernel
 def tighten(
-    slabs: Slabs,
-    xs: Array,
-    ys: Array,
-    facts: Floats,
-    along: Floats,
-    regions: Floats,
-    directions: int,
-    unit: float,
-    tiny: float,
-) -> None:
-    """Narrow each region in x, y, kx·x + ky·y and kx·x − ky·y, or the first few of those.
+    slabs: Slabs, rows: Array, values: Array, slots: Ints, regions: Floats, unit: float, tiny: float
+) -> bool:
+    """Narrow every side of each region. False if one becomes empty.
 
-    Row r of xs and ys holds the operands' generators. facts[side, r] is an operand's centre, error
-    and radius, and along[side, r] its inner products with the normals.
+    `slots` lists each region's x and then, for functions of two variables, each y. `rows` holds
+    their generators.
     """
-    normals, limits, metric, gram = slabs
-    k, n = normals.shape
-    row, rest = np.empty(xs.shape[1], xs.dtype), np.empty(n, xs.dtype)
-    pull, weights = np.empty(k), np.empty(k)
-    tangents = np.empty((k, 2))
+    normals, limits, metric, weighted, gram = slabs
+    (k, n), (count, width), size = normals.shape, rows.shape, len(regions)
+    along = np.zeros((count, k), rows.dtype)
+    add_product(along.ravel(), k, rows.ravel(), width, weighted.ravel(), k, count, k, n, False)
+    row, rest = np.empty(width, rows.dtype), np.empty(n, rows.dtype)
+    picks, weights = np.zeros(k + 2, np.int64), np.zeros(k + 2, rows.dtype)
+    pull, multipliers, tangents = np.empty(k), np.empty(k), np.empty((k, 2))
     for i in range(k):
         for side in range(2):
             t = min(max(limits[i, side], -EDGE), EDGE)
             tangents[i, side] = t / math.sqrt(1.0 - t * t)
-    grow = inflation(len(row), unit)
-    for r in range(len(regions)):
-        kx, ky = regions[r, KX], regions[r, KY]
-        for direction in range(directions):
+    grow = inflation(width, unit)
+    for r in range(size):
+        s = count - size + r
+        x, y, kx, ky = values[slots[r]], values[slots[s]], regions[r, KX], regions[r, KY]
+        for direction in range(4 if count > size else 1):
             a, b = ((1.0, 0.0), (0.0, 1.0), (kx, ky), (kx, -ky))[direction]
-            column = (0, 2, 6, 8)[direction]
-            radius = a * facts[0, r, 2] + abs(b) * facts[1, r, 2]
+            column, radius = (XL, YL, SL, DL)[direction], a * x.radius + abs(b) * y.radius
             if not (radius > 0 and regions[r, column + 1] - regions[r, column] < 1e100):
                 continue
-            combine(row, a, xs[r], b, ys[r])
-            square, tail = _inner(row, metric, row), norm(row[n:])
-            p, q = a * facts[0, r, 0], b * facts[1, r, 0]
-            error = a * facts[0, r, 1] + abs(b) * facts[1, r, 1] + 8 * UNIT * (abs(p) + abs(q))
+            combine(row, a, rows[r], b, rows[s])
+            square, p, q = _square(row, metric), a * x.centre, b * y.centre
+            fixed = norm(row[n:]) + a * x.error + abs(b) * y.error + 8 * UNIT * (abs(p) + abs(q))
             for side in range(2):
                 sign = 2.0 * side - 1.0
                 for i in range(k):
-                    pull[i] = sign * (a * along[0, r, i] + b * along[1, r, i])
-                _multipliers(gram, tangents, pull, square, weights)
-                paid = size = 0.0
+                    pull[i] = sign * (a * along[r, i] + b * along[s, i])
+                _multipliers(gram, tangents, pull, square, multipliers)
+                used, paid, total = 0, 0.0, radius
                 for i in range(k):
-                    weight = np.float64(xs.dtype.type(weights[i]))
-                    if weight != 0:
-                        if size == 0:
-                            combine(rest, sign, row, -weight, normals[i])
-                        else:
-                            add_scaled(rest, -weight, normals[i])
+                    if multipliers[i] != 0:
+                        picks[used], weights[used] = i, sign * multipliers[i]
+                        weight = sign * weights[used]  # as rounded
                         paid += weight * limits[i, 1 if weight > 0 else 0]
-                        size += 2 * abs(weight)
-                if size == 0:
+                        total += 2 * abs(weight)
+                        used += 1
+                if not used:
                     continue
-                rounding = (
-                    4 * (k + 4) * (unit * (radius + size) + tiny * len(row) * (1 + a + abs(b)))
-                )
-                reach = (norm(rest) + tail + error + rounding) * grow + paid
+                weights[used] = weights[used + 1] = 0
+                _subtract(rest, row, normals, picks, weights, used)
+                rounding = 4 * (k + 4) * (unit * total + tiny * width * (1 + a + abs(b)))
+                reach = (norm(rest) + fixed + rounding) * grow + paid
                 if math.isfinite(reach):
                     limit = min(sign * regions[r, column + side], sign * (p + q) + reach)
                     regions[r, column + side] = sign * limit
+            if regions[r, column] > regions[r, column + 1]:
+                return False
+    return True

@@ -128,7 +128,6 @@ class DeepPoly:
                 self._tighten(op, regions, deadline)
             except OutOfTime:
                 return False
-            forward.adopt_regions(i)
             parameters = (op.p, op.q) if isinstance(op, Unary) else (0.0, 0.0)
             both = transformer(op.function, regions, *parameters)
             self.planes[at : at + op.size] = np.transpose(both, (2, 0, 1))

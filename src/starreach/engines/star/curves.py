@@ -11,7 +11,7 @@ from starreach.engines.star.rows import combine, diagonal_norms, inflation, sett
 from starreach.engines.star.state import State
 from starreach.graph.packed import Packed
 from starreach.relaxations.functions import Fn, Fn2
-from starreach.relaxations.polygon import Region, region_at
+from starreach.relaxations.polygon import XL, XU, YL, YU, Region, region_at
 from starreach.relaxations.products import tangent_strip, workspace
 from starreach.relaxations.strips import TWO, narrow_strip
 
@@ -72,6 +72,7 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
     gate = f == TWO + Fn2.GATE or f == TWO + Fn2.GATE_TANH
     rows, work = np.empty((2, width), arena.dtype), workspace()
     xs, ys = rows[0], rows[1 if f >= TWO else 0]
+    errors, spans = 0.0, TINY
     for r in range(op.size):
         x_slot = reads[op.reads + r]
         y_slot = reads[op.reads + op.size + r] if f >= TWO else x_slot
@@ -88,6 +89,11 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
                 if values[slot].own != 0:
                     rows[side, values[slot].own_column - start] += values[slot].own
         x, y, v = values[x_slot], values[y_slot], values[op.first + r]
+        if control.measured == i:  # someone may have narrowed the region since
+            at = op.curves + r
+            x.lower, x.upper = max(x.lower, regions[at, XL]), min(x.upper, regions[at, XU])
+            if f >= TWO:
+                y.lower, y.upper = max(y.lower, regions[at, YL]), min(y.upper, regions[at, YU])
         rx, ry = (
             max(x.upper - x.centre, x.centre - x.lower),
             max(y.upper - y.centre, y.centre - y.lower),
@@ -116,6 +122,8 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
             error = (high - low) / 2 + 8 * UNIT * size
         v.mass, v.slack = max(-v.lower, v.upper), 0.0
         if control.model_unit:
+            if f == Fn.SOFTPLUS and x.upper > 88:
+                return False  # some kernels overflow in log(1 + eˣ)
             units = _execution_error(f, op.p, max(-y.lower, y.upper), v.mass)
             v.slack = control.model_unit * units + (control.model_tiny if units else 0.0)
             floor = (
@@ -130,4 +138,6 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
         if width:
             at = blocks[i].offset + r * width
             combine(arena[at : at + width], a, xs, b, ys)
+        errors, spans = errors + v.error, spans + (v.upper - v.lower) / 2
+    blocks[i].rough = errors / spans
     return True

@@ -76,7 +76,7 @@ def energy_strip(
     linear = np.abs(gradient) @ r * (1 + exact)
     # ‖z + Mδ‖ is at least its component along z.
     least = amplitude - np.fmin(rho, linear / (2 * amplitude)) - 2 * eta
-    for band in np.flatnonzero((least < QUIET * amplitude) & (amplitude > 2 * eta)):
+    for band in np.flatnonzero((least < QUIET * amplitude) & (amplitude > 2 * eta)).tolist():
         least[band] = max(least[band], _least_norm(bands, band, z, r, exact) - 2 * eta[band])
     most = np.sqrt(at_centre + linear + rho2) + 2 * eta
     slack = 4 * eta * (amplitude + rho + eta)

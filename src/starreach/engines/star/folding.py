@@ -28,7 +28,7 @@ def slots_of(program: Packed, ops: Ints) -> Ints:
 
 
 def block_of(program: Packed, state: State, op: int) -> Array:
-    (offset, _, width), size = state.blocks[op].item(), program.ops["size"][op]
+    (offset, _, width, _), size = state.blocks[op].item(), program.ops["size"][op]
     return state.arena[offset : offset + size * width].reshape(size, width)
 
 
@@ -40,7 +40,7 @@ def fold(program: Packed, state: State) -> None:
     dense = ops[state.blocks["width"][ops] > 0]
     score = np.zeros(columns)
     for op in dense:
-        _, start, width = state.blocks[op].item()
+        _, start, width, _ = state.blocks[op].item()
         score[start : start + width] += np.abs(block_of(program, state, op)).sum(axis=0)
     total = score.sum() + np.abs(values["own"][owning]).sum()
     score[values["own_column"][owning]] = np.inf
@@ -54,14 +54,14 @@ def fold(program: Packed, state: State) -> None:
     keep[order[:dropped]] = False
     renumbered = np.concatenate([[0], np.cumsum(keep)])
     for op in dense:
-        offset, start, width = state.blocks[op].item()
+        offset, start, width, rough = state.blocks[op].item()
         block, kept = block_of(program, state, op), keep[start : start + width]
         lost = np.abs(block.compress(~kept, axis=1)).sum(axis=1, dtype=np.float64)
         errors = values["error"][program.ops["first"][op] :][: len(block)]
         errors[:] = (errors + lost) * (1 + gamma(width))
         block = block.compress(kept, axis=1)
         state.arena[offset : offset + block.size] = block.ravel()
-        state.blocks[op] = offset, renumbered[start], block.shape[1]
+        state.blocks[op] = offset, renumbered[start], block.shape[1], rough
     values["own_column"][owning] = renumbered[values["own_column"][owning]]
     left = control["columns"] = renumbered[-1]
     state.origins[:left] = state.origins[:columns][keep]

@@ -27,7 +27,6 @@ from starreach.engines.star.state import (
 )
 from starreach.graph.ops import Energy, Program
 from starreach.graph.packed import pack
-from starreach.relaxations.polygon import XL, XU, YL, YU
 from starreach.specs.box import Box
 from starreach.specs.property import Property
 
@@ -88,6 +87,7 @@ class Pass:
     ) -> None:
         packed = self.packed = pack(program)
         self.program, self.failed, self.folds = program, False, 0
+        self.limits = LIMITS[dtype]
         if isinstance(sources, Box):
             sources = box_sources(sources.lower, sources.upper)
         if not variables:
@@ -99,11 +99,11 @@ class Pass:
         rows = np.empty((len(sources), 0), dtype) if source_rows is None else source_rows
         columns, slots = rows.shape[1], len(packed.slots)
         model = LIMITS[np.float32] if arithmetic == "float32" else (0.0, 0.0)
-        control = (0, columns, 0, 0, columns + PERIOD, -1, 0, variables, keep_regions)
+        control = (0, columns, 0, 0, columns + PERIOD, -1, variables, keep_regions)
         origins = np.empty(columns + slots + 64, np.int64)
         origins[:columns] = len(sources) + np.arange(columns)
         self.state = State(
-            np.array([(*control, *LIMITS[dtype], *model)], CONTROL),
+            np.array([(*control, *self.limits, *model)], CONTROL),
             np.empty(slots, VALUE),
             np.empty(len(packed.ops), BLOCK),
             np.empty(len(packed.ops), np.int64),
@@ -186,16 +186,13 @@ class Pass:
         return twin
 
     def regions(self, i: int) -> Floats:
-        """The operands' joint ranges at a measured operation. Narrow them, then adopt them."""
+        """The operands' joint ranges at a measured operation. Narrowing them narrows the pass."""
         op = self.packed.ops[i]
         return self.state.regions[op["curves"] :][: op["size"]]
 
-    def adopt_regions(self, i: int) -> None:
-        """Narrow the operands' own intervals to their regions, for the sake of later uses."""
-        op, regions, values = self.packed.ops[i], self.regions(i), self.state.values
-        x = self.packed.reads[op["reads"] :][: op["read_count"]]
-        values["lower"][x] = np.fmax(values["lower"][x], regions[:, [XL, YL]].T.flat[: len(x)])
-        values["upper"][x] = np.fmin(values["upper"][x], regions[:, [XU, YU]].T.flat[: len(x)])
+    def operands(self, i: int) -> Ints:
+        op = self.packed.ops[i]
+        return self.packed.reads[op["reads"] :][: op["read_count"]]
 
     def makers(self, columns: Ints) -> Ints:
         """The operations that made these fresh variables."""

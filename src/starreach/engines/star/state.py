@@ -21,7 +21,8 @@ VALUE = np.dtype(
 )
 PENDING = -1.0
 #: A block holds columns `start` to `start + width`, from `offset` in the arena.
-BLOCK = np.dtype([(name, np.int64) for name in ("offset", "start", "width")])
+#: `rough` is the share of a non-linear operation's output that is its own error.
+BLOCK = np.dtype([("offset", np.int64), ("start", np.int64), ("width", np.int64), ("rough", "f8")])
 #: Each input: its interval, and its centre, own generator and error as in VALUE.
 SOURCE = np.dtype([(name, "f8") for name in ("centre", "own", "error", "lower", "upper")])
 
@@ -33,7 +34,6 @@ CONTROL = np.dtype(
         ("needed", np.int64),  # the arena size that the next operation needs
         ("fold_at", np.int64),  # pause for folding at this many columns
         ("measured", np.int64),  # the operation whose regions or bands are already filled in
-        ("squared", np.int64),  # entries of State.squared in use
         ("variables", np.bool_),  # false for the interval method
         ("keep_regions", np.bool_),
         ("unit", "f8"),  # unit roundoff and underflow of the generators
