@@ -1,0 +1,96 @@
+"""auto_LiRPA's CROWN on the case studies' networks, for compare.py.
+
+auto_LiRPA loads neither these ONNX files nor `nn.LSTM`, so the networks are written out here.
+"""
+
+import time
+import warnings
+
+import common
+import numpy as np
+import onnx
+import torch
+from auto_LiRPA import BoundedModule, BoundedTensor, PerturbationLpNorm
+from torch import nn
+
+
+def linear(weight, bias):
+    layer = nn.Linear(weight.shape[1], weight.shape[0])
+    layer.weight.data, layer.bias.data = torch.tensor(weight), torch.tensor(bias)
+    return layer
+
+
+def read_weights(path):
+    """For each operator, the stored inputs of each of its nodes in turn."""
+    graph = onnx.load(path).graph
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    weights = {name: [] for name in ("Sub", "Div", "Conv", "LSTM", "Gemm")}
+    for node in graph.node:
+        if node.op_type in weights:
+            weights[node.op_type].append([stored[name] for name in node.input if name in stored])
+    return weights
+
+
+class Network(nn.Module):
+    """Causal convolutions with ReLU, an LSTM and a dense layer, on [batch, time, feature]."""
+
+    def __init__(self, weights):
+        super().__init__()
+        self.convolutions = nn.ModuleList()
+        for weight, bias in weights["Conv"]:
+            layer = nn.Conv1d(weight.shape[1], len(weight), weight.shape[2], 1, weight.shape[2] - 1)
+            layer.weight.data, layer.bias.data = torch.tensor(weight), torch.tensor(bias)
+            self.convolutions.append(layer)
+        [([weight], [recurrent], [bias])] = weights["LSTM"]
+        bias, recurrent_bias = np.split(bias, 2)
+        self.units = recurrent.shape[1]
+        self.first = linear(weight, bias + recurrent_bias)
+        self.later = linear(np.hstack([weight, recurrent]), bias + recurrent_bias)
+        self.logits = linear(*weights["Gemm"][0])
+
+    def forward(self, x):
+        steps, n = int(x.shape[1]), self.units
+        if self.convolutions:
+            x = x.transpose(1, 2)
+            for convolution in self.convolutions:
+                x = convolution(x)[:, :, :steps].relu()
+            x = x.transpose(1, 2)
+        h = c = None
+        for t in range(steps):
+            z = self.first(x[:, t]) if h is None else self.later(torch.cat([x[:, t], h], 1))
+            i, o, f, g = (z[:, k * n : (k + 1) * n] for k in range(4))
+            new = i.sigmoid() * g.tanh()
+            c = new if c is None else f.sigmoid() * c + new
+            h = o.sigmoid() * c.tanh()
+        return self.logits(h)
+
+
+def bound(path, queries):
+    """Each query's margin and time, the time with graph building, and the peak memory.
+
+    A query is the two corners of a box, a label, and the logits at the lower corner.
+    """
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    weights = read_weights(path)
+    network = Network(weights).eval()
+    # The normalisation maps boxes to boxes, so CROWN is spared it.
+    [centre], [scale] = (weights["Sub"] or [[0]])[0], (weights["Div"] or [[1]])[0]
+    margins, seconds, begun = np.empty(len(queries)), np.empty(len(queries)), time.perf_counter()
+    lengths = np.array([len(query[0]) for query in queries])
+    for length in np.unique(lengths):
+        batch = np.flatnonzero(lengths == length)
+        *corners, labels, logits = map(np.array, zip(*(queries[i] for i in batch), strict=True))
+        lower, upper = (torch.tensor((x - centre) / scale, dtype=torch.float32) for x in corners)
+        if not np.allclose(network(lower).detach(), logits, atol=1e-3):
+            raise ValueError(f"{path} is not the network that is written out here")
+        bounded = BoundedModule(network, lower, bound_opts={"compare_crown_with_ibp": True})
+        box = BoundedTensor((lower + upper) / 2, PerturbationLpNorm(x_L=lower, x_U=upper))
+        eye = np.eye(logits.shape[1], dtype=np.float32)
+        rivals = torch.tensor(np.array([eye[y] - np.delete(eye, y, 0) for y in labels]))
+        start = time.perf_counter()
+        with torch.no_grad():
+            bounds, _ = bounded.compute_bounds((box,), C=rivals, method="CROWN", bound_upper=False)
+        seconds[batch] = (time.perf_counter() - start) / len(batch)
+        margins[batch] = bounds.min(1).values.numpy()
+    return margins, seconds, time.perf_counter() - begun, common.peak_megabytes()
