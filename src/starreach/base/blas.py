@@ -4,10 +4,13 @@ numba's own np.dot needs contiguous matrices and cannot accumulate. Calling thro
 not a pointer, keeps kernels cacheable.
 """
 
+from typing import Any
+
 import numpy as np
 from llvmlite import binding
 from numba import types
-from numba.extending import get_cython_function_address
+from numba.core import cgutils
+from numba.extending import get_cython_function_address, intrinsic
 
 from starreach.base.arrays import Array
 from starreach.base.jit import kernel
@@ -22,6 +25,18 @@ def _external(name: str) -> types.ExternalFunction:
 _sgemm, _dgemm = _external("sgemm"), _external("dgemm")
 
 
+def _on_the_stack(_: object, value: types.Type) -> Any:
+    def generate(context: Any, builder: Any, _: object, arguments: list[Any]) -> Any:
+        pointer = cgutils.alloca_once_value(builder, arguments[0])
+        return builder.ptrtoint(pointer, context.get_value_type(types.uintp))
+
+    return types.uintp(value), generate
+
+
+#: The address of a copy of a number, which lasts until the calling kernel returns.
+_address = intrinsic(_on_the_stack)
+
+
 @kernel
 def add_product(
     c: Array, ldc: int, a: Array, lda: int, b: Array, ldb: int, m: int, n: int, k: int, flip: bool
@@ -33,19 +48,13 @@ def add_product(
     if m == 0 or n == 0 or k == 0:
         return
     # Fortran sees every matrix transposed, so it is asked for Cᵀ += Bᵀ Aᵀ.
-    sizes = np.empty(8, np.int32)
-    sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5] = n, m, k, ldb, lda, ldc
-    sizes[6], sizes[7] = 0x4E4E4E4E, 0x54545454 if flip else 0x4E4E4E4E  # "N" and "T"
-    one = np.ones(1, c.dtype)
-    s, w, step = sizes.ctypes.data, one.ctypes.data, np.uintp(4)
-    s1, s2 = s + step, s + step + step
-    s3, s4, s5 = s2 + step, s2 + step + step, s2 + step + step + step
-    s6, s7 = s5 + step, s5 + step + step
-    pa, pb, pc = a.ctypes.data, b.ctypes.data, c.ctypes.data
-    if c.itemsize == 4:
-        _sgemm(s6, s7, s, s1, s2, w, pb, s3, pa, s4, w, pc, s5)
-    else:
-        _dgemm(s6, s7, s, s1, s2, w, pb, s3, pa, s4, w, pc, s5)
-    # numba frees an array after its last use, and an address is not one.
-    if sizes[0] != n or one[0] != 1:
+    if max(m, n, k, lda, ldb, ldc) >= 2**31:
         raise OverflowError("a matrix is too large for BLAS")
+    tb, ta = _address(np.uint8(78)), _address(np.uint8(84 if flip else 78))  # "N" and "T"
+    pn, pm, pk = _address(np.int32(n)), _address(np.int32(m)), _address(np.int32(k))
+    sb, sa, sc = _address(np.int32(ldb)), _address(np.int32(lda)), _address(np.int32(ldc))
+    one, pa, pb, pc = _address(c.dtype.type(1)), a.ctypes.data, b.ctypes.data, c.ctypes.data
+    if c.itemsize == 4:
+        _sgemm(tb, ta, pn, pm, pk, one, pb, sb, pa, sa, one, pc, sc)
+    else:
+        _dgemm(tb, ta, pn, pm, pk, one, pb, sb, pa, sa, one, pc, sc)

@@ -40,15 +40,23 @@ def _stamp(module_name: str) -> str:
 def _compile(function: Function, **options: object) -> Function:
     # numba keys its cache on the caller's file alone, so a corrected callee would stay unused.
     function.__qualname__ += "_" + _stamp(function.__module__)
-    jit = numba.njit(cache=True, error_model="numpy", no_cfunc_wrapper=True, **options)
+    jit = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)
     return cast(Function, jit(function))
 
 
 def kernel(function: Function) -> Function:
-    """Compile with strict IEEE arithmetic; division by zero gives inf or NaN, as in numpy."""
-    return _compile(function, fastmath=False, nogil=True)
+    """Compile with strict IEEE arithmetic; division by zero gives inf or NaN, as in numpy.
+
+    It cannot make arrays, so it counts no references, which would cost more than a short row.
+    """
+    return _compile(function, fastmath=False, _nrt=False)
+
+
+def allocating_kernel(function: Function) -> Function:
+    """A `kernel` that may make arrays."""
+    return _compile(function, fastmath=False, _nrt=True)
 
 
 def summing_kernel(function: Function) -> Function:
     """Compile loops whose error bound holds for any order of summation and with fused products."""
-    return _compile(function, fastmath={"reassoc", "contract"}, nogil=True)
+    return _compile(function, fastmath={"reassoc", "contract"}, _nrt=False)

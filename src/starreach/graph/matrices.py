@@ -4,7 +4,7 @@ import numpy as np
 
 from starreach.base.arrays import Floats, Ints
 from starreach.base.blas import add_product
-from starreach.base.jit import kernel, summing_kernel
+from starreach.base.jit import allocating_kernel, summing_kernel
 from starreach.graph.packed import Packed
 
 
@@ -16,7 +16,7 @@ def add_row(table: Floats, target: int, a: float, source: Floats, row: int) -> N
         out[k] += a * x[k]
 
 
-@kernel
+@allocating_kernel
 def apply_terms(
     program: Packed, i: int, matrices: Floats, table: Floats, rows: Ints, transposed: bool
 ) -> None:

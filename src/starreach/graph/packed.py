@@ -42,11 +42,13 @@ class Packed(NamedTuple):
     slots: Array
     reads: Ints  # operand slots; for a LOAD, positions in the input
     weights: Floats
+    transposed: Floats  # the same, with each matrix transposed in its place
     outputs: Ints
     work: Ints  # multiplications, for one column, in the operations before each
     homes: Ints  # for each slot, a row that no other uses while it is alive
     curve_count: int
     gradient_size: int
+    widest: int  # the most results, or operands, of one operation
 
 
 class _Weights:
@@ -61,7 +63,7 @@ class _Weights:
         """Where the array starts, and whether it has a negative entry."""
         if id(weight) not in self._found:
             self._found[id(weight)] = self._size, bool(weight.min() < 0)
-            self.parts.append(weight.ravel())
+            self.parts.append(weight)
             self._size += weight.size
         return self._found[id(weight)]
 
@@ -124,19 +126,20 @@ def _pack(program: Program) -> Packed:
     ops["last_use"][slots["owner"][outputs]] = len(ops)
     uses = np.concatenate([flat[is_slot], outputs, *spread])
     slots["shared"] = np.bincount(uses, minlength=len(slots)) > 1
-    table = np.concatenate(weights.parts)
     work = np.r_[0, np.cumsum(ops["size"] * np.where(ops["dense"], ops["read_count"], 4))]
     return Packed(
         ops,
         np.array(terms, TERM),
         slots,
         flat,
-        table,
+        np.concatenate([part.ravel() for part in weights.parts]),
+        np.concatenate([part.T.ravel() for part in weights.parts]),
         outputs,
         work,
         _homes(ops),
         curves,
         gradients,
+        int(max(ops["size"].max(), ops["read_count"].max())),
     )
 
 

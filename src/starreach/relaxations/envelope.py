@@ -6,8 +6,6 @@ come from `strips.residual`, which makes any slopes sound.
 
 import math
 
-import numpy as np
-
 from starreach.base.arrays import Floats
 from starreach.base.jit import kernel
 from starreach.relaxations.polygon import Region, outline
@@ -19,11 +17,6 @@ SAMPLES = 25
 TILT = 2.0
 #: A tilted plane is kept only if it gains this share of the strip's width.
 LEAST_GAIN = 0.02
-
-
-@kernel
-def sample_space() -> Floats:
-    return np.empty((SAMPLES + 3, 3))
 
 
 @kernel

@@ -14,12 +14,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Floats
-from starreach.base.jit import kernel
+from starreach.base.jit import allocating_kernel
 from starreach.relaxations import strips
-from starreach.relaxations.envelope import best_plane, leaning_point, sample, sample_space
+from starreach.relaxations.envelope import SAMPLES, best_plane, leaning_point, sample
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.polygon import region_at
-from starreach.relaxations.products import workspace
+from starreach.relaxations.products import WORKSPACE
 from starreach.relaxations.strips import code, narrow_strip
 
 #: Planes are best this far from the centre towards the extreme on their side, where bounds are met.
@@ -45,27 +45,27 @@ def box_region(xl: ArrayLike, xu: ArrayLike, yl: ArrayLike = 0.0, yu: ArrayLike 
     return np.ascontiguousarray(np.vstack([sides, scales, uncut]).T)
 
 
-@kernel
+@allocating_kernel
 def _strips(f: int, regions: Floats, p: float, q: float, out: Floats) -> None:
-    work = workspace()
+    work = np.empty(WORKSPACE)
     for i in range(len(regions)):
         result = narrow_strip(f, region_at(regions, i), p, q, work)
         for k in range(6):
             out[k, i] = result[k]
 
 
-@kernel
+@allocating_kernel
 def _residuals(f: int, regions: Floats, p: float, q: float, out: Floats) -> None:
-    work = workspace()
+    work = np.empty(WORKSPACE)
     for i in range(len(regions)):
         region = region_at(regions, i)
         out[2, i], out[3, i] = strips.residual(f, region, out[0, i], out[1, i], p, q, work)
 
 
-@kernel
+@allocating_kernel
 def fill_planes(f: int, regions: Floats, p: float, q: float, lean: float, out: Floats) -> None:
     """Write the strips that are best under and over the function to out[i, 0] and [i, 1]."""
-    work, samples = workspace(), sample_space()
+    work, samples = np.empty(WORKSPACE), np.empty((SAMPLES, 3))
     for i in range(len(regions)):
         region = region_at(regions, i)
         a, b, low, high, _, _ = narrow_strip(f, region, p, q, work)

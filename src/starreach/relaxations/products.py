@@ -6,8 +6,6 @@ g = S(x)·T(y) − a·x − b·y takes its extremes on the region's edges, or at
 
 import math
 
-import numpy as np
-
 from starreach.base.arrays import Floats
 from starreach.base.jit import kernel
 from starreach.base.rounding import TINY, UNIT
@@ -22,11 +20,7 @@ MAX_POINTS = 48
 SIGMOID_BEND, TANH_BEND = 0.09622504487, 0.76980035892
 # Columns of the workspace: a point with its factors and residual, and a queue of segments.
 X, Y, S, T, G, START, END = range(7)
-
-
-@kernel
-def workspace() -> Floats:
-    return np.empty((2 * MAX_POINTS, 7))
+WORKSPACE = (2 * MAX_POINTS, 7)
 
 
 @kernel

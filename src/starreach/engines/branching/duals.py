@@ -11,7 +11,7 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.blas import add_product
-from starreach.base.jit import kernel, summing_kernel
+from starreach.base.jit import allocating_kernel, kernel, summing_kernel
 from starreach.base.rounding import UNIT
 from starreach.engines.star.rows import combine, inflation, norm
 from starreach.relaxations.polygon import DL, KX, KY, SL, XL, YL
@@ -74,7 +74,7 @@ def _multipliers(gram: Floats, limits: Floats, along: Floats, square: float, out
                 out[i] = new
 
 
-@kernel
+@allocating_kernel
 def tighten(
     slabs: Slabs, rows: Array, values: Array, slots: Ints, regions: Floats, unit: float, tiny: float
 ) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from starreach.base.arrays import Floats
-from starreach.base.jit import kernel
+from starreach.base.jit import allocating_kernel, kernel
 from starreach.base.rounding import TINY
 from starreach.engines.exact.network import Network
 from starreach.engines.exact.substitution import (
@@ -23,7 +23,7 @@ from starreach.engines.exact.substitution import (
 BOX_STEPS, NEURON_STEPS = 6, 12
 
 
-@kernel
+@allocating_kernel
 def _margin(net: Network, v: Floats, suspect: Floats) -> float:
     """The margin at the inputs v[:d], in plain float64. `suspect` keeps the lowest: (v[:d], it)."""
     weight, start, stop, clauses = net.weight, net.start, net.stop, net.clauses
@@ -40,7 +40,7 @@ def _margin(net: Network, v: Floats, suspect: Floats) -> float:
     return margin
 
 
-@kernel
+@allocating_kernel
 def probe(net: Network, points: Floats, suspect: Floats) -> None:
     v = np.empty(len(net.bias))
     for k in range(len(points)):
@@ -56,7 +56,7 @@ def _gap(branch: Floats, j: int) -> float:
     return u * l / (l - u) if l < 0 < u else 0.0
 
 
-@kernel
+@allocating_kernel
 def _score_inputs(net: Network, branch: Floats, c: Floats, pull: Floats, score: Floats) -> None:
     """Share out what each neuron's relaxation costs the bound, among the inputs that widen it."""
     for i in range(net.inputs):
@@ -80,7 +80,7 @@ def _costliest_neuron(net: Network, branch: Floats, c: Floats) -> int:
     return choice
 
 
-@kernel
+@allocating_kernel
 def _bound_branch(
     net: Network,
     branch: Floats,
@@ -124,7 +124,7 @@ def _bound_branch(
     return settled
 
 
-@kernel
+@allocating_kernel
 def explore(
     net: Network,
     stack: Floats,

@@ -12,7 +12,7 @@ A branch has a column for each value, and these rows:
 import numpy as np
 
 from starreach.base.arrays import Floats
-from starreach.base.jit import kernel, summing_kernel
+from starreach.base.jit import allocating_kernel, kernel, summing_kernel
 from starreach.base.rounding import TINY, UNIT
 from starreach.engines.exact.network import Network
 
@@ -133,7 +133,7 @@ def _shrink(d: int, c: Floats, room: float, lower: Floats, upper: Floats) -> Non
                 lower[i] = max(lower[i], np.nextafter(upper[i] - reach, -np.inf))
 
 
-@kernel
+@allocating_kernel
 def bound_clause(
     net: Network, branch: Floats, work: Floats, k: int, floor: float, steps: int
 ) -> float:

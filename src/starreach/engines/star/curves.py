@@ -2,17 +2,15 @@
 
 import math
 
-import numpy as np
-
 from starreach.base.arrays import Array
 from starreach.base.jit import kernel
 from starreach.base.rounding import TINY, UNIT
 from starreach.engines.star.rows import combine, diagonal_norms, inflation, settle, spread
-from starreach.engines.star.state import State
+from starreach.engines.star.state import PENDING, State
 from starreach.graph.packed import Packed
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.polygon import XL, XU, YL, YU, Region, region_at
-from starreach.relaxations.products import tangent_strip, workspace
+from starreach.relaxations.products import tangent_strip
 from starreach.relaxations.strips import TWO, narrow_strip
 
 #: Below this half-width, Taylor's bound on a gate is as good as the polygon's.
@@ -70,24 +68,28 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
     arena, regions, unit = state.arena, state.regions, control.unit
     f, start, width = op.function, blocks[i].start, blocks[i].width
     gate = f == TWO + Fn2.GATE or f == TWO + Fn2.GATE_TANH
-    rows, work = np.empty((2, width), arena.dtype), workspace()
-    xs, ys = rows[0], rows[1 if f >= TWO else 0]
+    spare, work = blocks[i].offset + op.size * width, state.scratch.workspace
+    xs = ys = arena[:0]
     errors, spans = 0.0, TINY
     for r in range(op.size):
         x_slot = reads[op.reads + r]
         y_slot = reads[op.reads + op.size + r] if f >= TWO else x_slot
         for side in range(2 if f >= TWO else 1):
             slot = y_slot if side else x_slot
+            if not width and values[slot].radius != PENDING:
+                continue
             owner = slots[slot].owner
             block = blocks[owner]
             at = block.offset + (slot - ops[owner].first) * block.width
             row = arena[at : at + block.width]
-            if not settle(values, slot, row, unit):
+            if values[slot].radius == PENDING and not settle(values, slot, row, unit):
                 return False
-            if width:
-                spread(rows[side], block.start - start, row)
+            if block.width < width or values[slot].own != 0:
+                part, row = row, arena[spare + side * width : spare + (side + 1) * width]
+                spread(row, block.start - start, part)
                 if values[slot].own != 0:
-                    rows[side, values[slot].own_column - start] += values[slot].own
+                    row[values[slot].own_column - start] += values[slot].own
+            xs, ys = xs if side else row, row
         x, y, v = values[x_slot], values[y_slot], values[op.first + r]
         if control.measured == i:  # someone may have narrowed the region since
             at = op.curves + r

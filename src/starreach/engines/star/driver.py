@@ -5,9 +5,10 @@ import math
 from starreach.base.arrays import Array, Ints
 from starreach.base.jit import kernel
 from starreach.base.rounding import UNIT
-from starreach.engines.star.affine import GATHERED, affine
+from starreach.engines.star.affine import affine
 from starreach.engines.star.curves import curve
-from starreach.engines.star.rows import reserve, settle, spread
+from starreach.engines.star.generators import GATHERED, map_generators
+from starreach.engines.star.rows import reserve, set_radius, settle, spread
 from starreach.engines.star.state import BANDS, DONE, FAILED, FOLD, FRESH, FULL, PENDING, State
 from starreach.graph.packed import Kind, Packed
 
@@ -25,7 +26,7 @@ def _place(program: Packed, state: State, i: int) -> bool:
     low, high, spare = control.columns, 0, 0
     if op.kind == Kind.LOAD:
         low, high = 0, state.source_rows.shape[1]
-    else:
+    elif control.columns:
         for slot in program.reads[op.reads : op.reads + op.read_count]:
             block, v = blocks[slots[slot].owner], values[slot]
             if block.width:
@@ -36,7 +37,7 @@ def _place(program: Packed, state: State, i: int) -> bool:
     blocks[i].start, blocks[i].width, blocks[i].offset = low, max(high - low, 0), 0
     if high <= low:
         return True
-    size = (op.size + spare) * (high - low)
+    size = (op.size + (2 if op.kind == Kind.CURVE else spare)) * (high - low)
     control.live, place = reserve(ops, blocks, live, control.live, i, size)
     control.needed = blocks[i].offset + size
     if control.needed > len(state.arena):
@@ -68,7 +69,7 @@ def _load(program: Packed, state: State, i: int) -> None:
 def _finish(program: Packed, state: State, i: int) -> bool:
     """Turn the errors of shared values into variables. False on overflow."""
     op, control, values = program.ops[i], state.control[0], state.values
-    scale, share = 0.0, NEGLIGIBLE[int(state.arena.itemsize == 4)]
+    scale, largest, share = 0.0, 0.0, NEGLIGIBLE[int(state.arena.itemsize == 4)]
     for slot in range(op.first, op.first + op.size):
         v = values[slot]
         if not math.isfinite(v.centre + v.error + v.lower + v.upper):
@@ -76,14 +77,17 @@ def _finish(program: Packed, state: State, i: int) -> bool:
         if control.model_unit and max(v.mass, -v.lower, v.upper) > FLOAT32_MAX:
             return False
         v.own, v.radius = 0.0, PENDING
-        scale = max(scale, min(abs(v.lower), abs(v.upper)))
-    for slot in range(op.first, op.first + op.size if control.variables else 0):
+        scale, largest = max(scale, min(abs(v.lower), abs(v.upper))), max(largest, v.error)
+    wanted, flat = control.variables and largest > share * scale, state.blocks[i].width == 0
+    for slot in range(op.first, op.first + op.size):
         v = values[slot]
         least = share * scale + 256 * control.unit * (v.upper - v.lower) + 1e-30
-        if program.slots[slot].shared and v.error > least:
+        if wanted and program.slots[slot].shared and v.error > least:
             v.own, v.error = state.arena.dtype.type(v.error * (1 + 4 * control.unit)), 0.0
             v.own_column, state.origins[control.columns] = control.columns, FRESH - i
             control.columns += 1
+        if flat and not set_radius(values, slot, v.own):
+            return False
     return True
 
 
@@ -100,6 +104,8 @@ def run(program: Packed, state: State, stop: int, measure: bool) -> int:
             if control.columns >= control.fold_at and op.dense:
                 return FOLD
             for slot in program.reads[op.reads : op.reads + op.read_count]:
+                if values[slot].radius != PENDING:
+                    continue
                 owner = slots[slot].owner
                 at = blocks[owner].offset + (slot - ops[owner].first) * blocks[owner].width
                 if not settle(values, slot, arena[at : at + blocks[owner].width], control.unit):
@@ -113,6 +119,8 @@ def run(program: Packed, state: State, stop: int, measure: bool) -> int:
             return BANDS
         elif op.kind != Kind.CURVE:
             affine(program, state, i)
+            if blocks[i].width:
+                map_generators(program, state, i)
         elif not curve(program, state, i, i < stop):
             return FAILED
         elif i == stop:
@@ -132,7 +140,7 @@ def copy_rows(program: Packed, state: State, slots: Ints, out: Array) -> bool:
         block = state.blocks[owner]
         at = block.offset + (slot - program.ops[owner].first) * block.width
         row = state.arena[at : at + block.width]
-        if not settle(state.values, slot, row, state.control[0].unit):
+        if v.radius == PENDING and not settle(state.values, slot, row, state.control[0].unit):
             return False
         spread(out[n], block.start, row)
         if v.own != 0:

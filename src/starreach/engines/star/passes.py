@@ -21,12 +21,15 @@ from starreach.engines.star.state import (
     FOLD,
     FRESH,
     FULL,
+    SCRATCH_ROWS,
     SOURCE,
     VALUE,
+    Scratch,
     State,
 )
 from starreach.graph.ops import Energy, Program
 from starreach.graph.packed import pack
+from starreach.relaxations.products import WORKSPACE
 from starreach.specs.box import Box
 from starreach.specs.property import Property
 
@@ -115,6 +118,13 @@ class Pass:
             np.empty((packed.curve_count if keep_regions else 0, 10)),
             np.empty(packed.gradient_size),
             np.empty((slots if packed.gradient_size else 0, 5)),
+            Scratch(
+                np.empty((SCRATCH_ROWS, packed.widest + 3)),
+                np.empty((2, packed.widest), np.uint64),
+                np.empty(WORKSPACE),
+                np.empty(0, dtype),
+                np.empty(0),
+            ),
         )
 
     def __del__(self) -> None:
@@ -162,6 +172,10 @@ class Pass:
         at = self.packed.terms[record["terms"]]["weights"]
         self.state.gradients[at : at + gradient.size] = gradient.ravel()
         self.state.energies[record["first"] :][: op.size] = np.transpose(rest)
+        with np.errstate(over="ignore"):
+            rounded = gradient.astype(self.state.arena.dtype).ravel()
+        scratch = self.state.scratch._replace(gradient=rounded, transposed=gradient.T.ravel())
+        self.state = self.state._replace(scratch=scratch)
 
     def finish(self, deadline: Deadline) -> bool:
         """Run to the end. False if the pass failed or ran out of time."""

@@ -5,7 +5,6 @@ import math
 from starreach.base.arrays import Array, Ints
 from starreach.base.jit import kernel, summing_kernel
 from starreach.base.rounding import TINY, UNIT
-from starreach.engines.star.state import PENDING
 
 #: Sums in the generators' own type are this short, so their error stays small in float32.
 CHUNK = 512
@@ -78,11 +77,15 @@ def spread(out: Array, at: int, row: Array) -> None:
 
 @kernel
 def settle(values: Array, slot: int, row: Array, unit: float) -> bool:
-    """Sum a value's row, if no one has yet, and narrow its interval. False on overflow."""
+    """Sum a value's row, and narrow its interval. False on overflow."""
+    radius = (norm(row) + abs(values[slot].own)) * inflation(len(row), unit)
+    return set_radius(values, slot, radius)
+
+
+@kernel
+def set_radius(values: Array, slot: int, radius: float) -> bool:
     v = values[slot]
-    if v.radius != PENDING:
-        return True
-    v.radius = ((norm(row) if len(row) else 0.0) + abs(v.own)) * inflation(len(row), unit)
+    v.radius = radius
     reach = v.radius + v.error
     reach += 4 * UNIT * (abs(v.centre) + reach) + TINY
     if not math.isfinite(reach):

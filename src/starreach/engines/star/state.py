@@ -45,6 +45,17 @@ CONTROL = np.dtype(
 )
 DONE, FAILED, FULL, FOLD, BANDS = range(5)
 FRESH = -1
+SCRATCH_ROWS = 16
+
+
+class Scratch(NamedTuple):
+    """Room for one operation's intermediate results, since kernels do not allocate."""
+
+    numbers: Floats  # SCRATCH_ROWS rows, a little longer than the widest operation
+    indices: Array  # two such rows
+    workspace: Floats  # for the relaxations
+    gradient: Array  # the current ENERGY's linear part, in the generators' type
+    transposed: Floats  # the same, transposed
 
 
 class State(NamedTuple):
@@ -60,3 +71,4 @@ class State(NamedTuple):
     regions: Floats  # for each element of a CURVE, as in relaxations.polygon
     gradients: Floats  # each ENERGY's linear part
     energies: Floats  # for each slot of an ENERGY, the rest of its EnergyStrip
+    scratch: Scratch
