@@ -112,3 +112,29 @@ def test_the_manual_takes_a_module_to_a_pr_table(tmp_path, monkeypatch, capsys):
     for command in re.findall(r"^starreach ((?:inspect|verify) .*)", page, re.MULTILINE):
         assert main(command.split()) == 0
     assert len((tmp_path / "results" / "results.csv").read_text().splitlines()) == 1 + 10 * 4
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_weight_norm_as_temporal_convolutions_use_it_and_an_example_in_a_tuple():
+    conv = nn.utils.weight_norm(nn.Conv1d(3, 2, 2))
+    module = Network(lambda x, conv: conv(x.transpose(1, 2))[:, :, -1], conv=conv)
+    agree(sr.load_model(module, (torch.ones(1, 5, 3),)), module, 6)
+    with pytest.raises(sr.UnsupportedError, match="has 2 arguments"):
+        sr.load_model(module, (torch.ones(1, 5, 3), torch.tensor([5])))
+
+
+def test_a_trace_that_fails_at_free_lengths_prints_nothing(capfd):
+    module = Network(lambda x, pool: pool(x.transpose(1, 2)), pool=nn.AdaptiveAvgPool1d(3))
+    agree(sr.load_model(module, torch.ones(1, 6, 3)), module, 6)
+    assert capfd.readouterr().out == ""
+
+
+def test_data_as_pytorch_keeps_it():
+    x, y = torch.randn(3, 4, 2, requires_grad=True), torch.tensor([2, 0, 1])
+    pairs = torch.utils.data.TensorDataset(x, y)
+    for source in (x, y), pairs, torch.utils.data.Subset(pairs, range(3)):
+        data = sr.load_dataset(source)
+        np.testing.assert_array_equal(data.sequences, x.detach())
+        assert data.labels.tolist() == [2, 0, 1]
+    with pytest.raises(sr.InputError, match=r"loader\.dataset"):
+        sr.load_dataset(torch.utils.data.DataLoader(pairs))

@@ -54,11 +54,34 @@ def find_parts(names: Iterable[str], split: str | None) -> dict[str, str]:
 
 
 def name_parts(source: Any) -> dict[str, Any]:
-    """Sequences, or a pair of them and their labels, by name."""
-    pair = isinstance(source, tuple) and len(source) == 2
-    if pair and _depth(source[0]) > min(_depth(source[1]), 2):
-        return {"x": source[0], "y": source[1]}
-    return {"x": source}
+    """Sequences, a pair of them and their labels, or (sequence, label) pairs, by name."""
+    if hasattr(source, "columns"):
+        raise InputError(
+            "a data frame is not read directly; save it as CSV with the columns "
+            "id,time,<features>,label, or pass an array [sample, time, feature]"
+        )
+    if hasattr(source, "batch_sampler"):
+        raise InputError("a DataLoader may shuffle and pad; pass loader.dataset")
+    if _is_pair(source):
+        return {"x": _plain(source[0]), "y": _plain(source[1])}
+    indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
+    if indexed and not hasattr(source, "shape"):  # a list, or a Dataset of PyTorch's
+        source = [source[i] for i in range(len(source))]
+        if source and all(map(_is_pair, source)):
+            return {name: _plain([pair[k] for pair in source]) for k, name in enumerate("xy")}
+    return {"x": _plain(source)}
+
+
+def _is_pair(value: Any) -> bool:
+    pair = isinstance(value, tuple) and len(value) == 2
+    return pair and _depth(value[0]) > min(_depth(value[1]), 2)
+
+
+def _plain(values: Any) -> Any:
+    """Without PyTorch's tensors, which numpy cannot read on a GPU or with gradients."""
+    if isinstance(values, list):
+        return [_plain(value) for value in values] if _depth(values) > 1 else values
+    return values.detach().cpu().numpy() if hasattr(values, "detach") else values
 
 
 def from_named(named: Mapping[str, Any], options: Options) -> Dataset:

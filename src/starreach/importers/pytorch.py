@@ -2,9 +2,10 @@
 
 import copy
 import io
+import os
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -25,10 +26,7 @@ def from_module(original: torch.nn.Module, example: Any) -> tuple[OnnxModel, Arr
     An axis is left free only if the export matches the module at two other sizes of it: tracing
     silently freezes a Python loop over time at the example's length.
     """
-    if example is None:
-        raise InputError("a PyTorch module needs an example input: load_model(module, example)")
-    module = copy.deepcopy(original).cpu().eval()
-    x = real_array(example.detach().cpu() if torch.is_tensor(example) else example, "the example")
+    module, x = _copied(original).cpu().eval(), _example(example)
     try:
         _run(module, x)
     except Exception as error:
@@ -49,6 +47,33 @@ def from_module(original: torch.nn.Module, example: Any) -> tuple[OnnxModel, Arr
         if not _matches(loose, module, others[axis]):
             proto.graph.input[0].type.tensor_type.shape.dim[axis].dim_value = x.shape[axis]
     return OnnxModel(proto), x
+
+
+def _copied(module: torch.nn.Module) -> torch.nn.Module:
+    # weight_norm and pruning keep computed tensors as attributes, which deepcopy refuses.
+    attributes = (value for part in module.modules() for value in vars(part).values())
+    computed = {id(t): t.detach().clone() for t in attributes if getattr(t, "grad_fn", None)}
+    try:
+        return copy.deepcopy(module, computed)
+    except Exception as error:
+        raise UnsupportedError(
+            f"the module cannot be copied ({first_line(error)}); export it with torch.onnx.export"
+        ) from error
+
+
+def _example(example: Any) -> Array:
+    if example is None:
+        raise InputError("a PyTorch module needs an example input: load_model(module, example)")
+    if isinstance(example, tuple):  # the arguments of forward, as torch.onnx.export takes them
+        if len(example) != 1:
+            raise UnsupportedError(
+                f"the example has {len(example)} arguments, and a module may take only the data; "
+                "export one with states or lengths with torch.onnx.export, and load the file"
+            )
+        (example,) = example
+    return real_array(
+        example.detach().cpu() if torch.is_tensor(example) else example, "the example"
+    )
 
 
 def _resized(x: Array, axis: int, size: int) -> Array:
@@ -97,7 +122,7 @@ def _export(module: torch.nn.Module, x: Array, free: Sequence[int]) -> onnx.Mode
     """By tracing if that records the whole module, since only tracing keeps lengths free."""
     inputs = (_tensor(module, x),)
     for axes in (free, []):
-        with suppress(Exception), warnings.catch_warnings(record=True) as caught:
+        with suppress(Exception), _silenced(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             file: Any = io.BytesIO()
             names = {"x": {axis: f"axis{axis}" for axis in axes}}
@@ -116,6 +141,17 @@ def _export(module: torch.nn.Module, x: Array, free: Sequence[int]) -> onnx.Mode
         ) from error
     proto: onnx.ModelProto = program.model_proto
     return proto
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """A failed trace prints its whole graph from C++, even when the next attempt succeeds."""
+    with open(os.dup(1), "wb") as saved, open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(saved.fileno(), 1)
 
 
 def _froze_a_value(warning: warnings.WarningMessage) -> bool:
