@@ -266,3 +266,9 @@ sys.exit(main({line.split()}))
     sr.verify(first_wins(), pairs(2, 3, 4, 5), sr.Linf(1), out="out")
     assert rows()[:2] == kept
     assert [row["verdict"] for row in rows()] == ["verified"] * 4
+
+
+def test_a_flag_of_another_method_is_refused(capsys):
+    assert main(f"{VERIFY} --transformers dac") == 2
+    assert "only to --method deeppoly" in capsys.readouterr().err
+    assert main(f"{VERIFY} --transformers dac --method deeppoly") == 0

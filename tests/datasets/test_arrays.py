@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.io import savemat
 
@@ -150,3 +151,16 @@ def test_missing_and_unknown_files(tmp_path):
     (tmp_path / "d.pkl").write_text("x")
     with pytest.raises(InputError, match="unknown kind"):
         load_dataset(tmp_path / "d.pkl")
+
+
+def test_a_list_of_pairs_is_samples_with_their_labels():
+    check(load_dataset(list(zip(RAGGED, Y, strict=True))))
+    # Steps written as tuples are no such pairs.
+    assert load_dataset([((1, 2), (3, 4))]).sequences[0].tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_data_frame_and_columns_of_an_array_are_refused_by_name():
+    with pytest.raises(InputError, match="data frame"):
+        load_dataset(pd.DataFrame({"id": [0, 0], "a": [1.0, 2.0]}))
+    with pytest.raises(InputError, match="--features"):
+        load_dataset(X, Y, features="b,a")

@@ -149,3 +149,9 @@ def test_ts_agrees_with_the_reference_arrays(shared):
     assert map_labels(text, 9).labels.tolist() == arrays.labels.tolist()
     for a, b in zip(text.sequences, arrays.sequences, strict=True):
         np.testing.assert_array_equal(a.astype(np.float32), b)
+
+
+def test_an_accent_matches_whether_composed_or_not(tmp_path):
+    path = tmp_path / "d.ts"
+    path.write_text("@classLabel true tea cafe\u0301\n@data\n1,2:caf\u00e9\n", "utf-8")
+    assert load_dataset(path).labels.tolist() == [1]

@@ -221,3 +221,42 @@ def test_the_mapping_is_shown_and_chance_is_warned_of():
 def test_bad_options_name_their_cause(options, cause):
     with pytest.raises(sr.InputError, match=cause):
         sr.verify(first_wins(), pairs(1), sr.Linf(0.1), **options)
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_a_mask_chooses_samples(kind):
+    mask = kind([False, False, True])
+    report = sr.verify(first_wins(), pairs(1, 2, 3), sr.Linf(1), samples=mask)
+    assert [row.sample for row in report.rows] == [2]
+    assert report.notes == ["the table counts only 1 of 3 samples"]
+
+
+@pytest.mark.parametrize("samples", [1, [3], [0.5], [True], "0:2", slice(0, 2, 0)])
+def test_unusable_samples_are_named(samples):
+    with pytest.raises(sr.InputError, match="among 0 to 2"):
+        sr.verify(first_wins(), pairs(1, 2, 3), sr.Linf(1), samples=samples)
+
+
+def test_a_layout_that_swaps_time_and_features_warns_where_that_matters(recwarn):
+    model, x = sr.case_studies.model_path("vowels_lstm"), sr.case_studies.vowels().sequences[0]
+    options = {"data": sr.Dataset([x[:5].T], [0]), "layout": "bft", "method": "interval"}
+    for perturbation, warned in (sr.Linf(0.01), False), (sr.MFAI(0.01), True):
+        sr.verify(model, perturbations=perturbation, **options)
+        assert any("take steps for features" in str(w.message) for w in recwarn) == warned
+
+
+def test_a_table_s_columns_are_shown_in_the_order_that_is_used(tmp_path):
+    model, table = mean_classifier(tmp_path / "m.onnx"), tmp_path / "d.csv"
+    table.write_text("id,subject,b,a,label\n" + "0,7,1,3,0\n" * 4)
+    with pytest.raises(sr.InputError, match="columns are subject, b, a, and --features"):
+        sr.verify(model, table, sr.Linf(0.1))
+    report = sr.verify(model, sr.load_dataset(table, features="a,b"), sr.Linf(0.1))
+    assert "features: a, b" in repr(report)
+
+
+def test_data_of_the_wrong_kind_is_told_what_to_do():
+    model = sr.case_studies.model_path("vowels_lstm")
+    with pytest.raises(sr.InputError, match="--front-end"):
+        sr.verify(model, sr.Dataset([np.ones(300)], sample_rate=8000), sr.Decibel(-80))
+    with pytest.raises(sr.InputError, match=r"not \[1, 5, 12\]; leave out"):
+        sr.verify(model, np.ones((2, 1, 5, 12)), sr.Linf(0.1))

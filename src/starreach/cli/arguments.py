@@ -22,6 +22,12 @@ _SHAPING = {
     "box": ("box",),
     "relative": ("box",),
 }
+#: The flags that tune a method, and the methods that take each.
+_TUNING = dict.fromkeys(("depth", "standalone", "transformers"), ("deeppoly",)) | {
+    "solver": ("star-lp", "exact-star"),
+    "max_stars": ("exact-star",),
+    "split_gates": ("exact-star",),
+}
 
 
 def _group(parser: argparse.ArgumentParser, title: str) -> Any:
@@ -163,6 +169,11 @@ def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
     given = {name: value for name, value in vars(arguments).items() if name in NAMES}
+    for flag, methods in _TUNING.items():
+        if flag in given and given.get("method") not in methods:
+            raise InputError(
+                f"--{flag.replace('_', '-')} applies only to --method {' and '.join(methods)}"
+            )
     if "front_end" in arguments:
         given["layout"] = "bt"  # --layout is then that of the model behind it.
     return given | {"title": f"{Path(arguments.model).name} on {Path(arguments.data).name}"}

@@ -18,7 +18,7 @@ class Dataset:
     `labels` may be whole numbers, names or one-hot rows. They are kept as integers from 0, which
     index `class_names` where there are any; `map_labels` says which output of a model each means.
     `targets` are a regression's true outputs. `pcm_steps` is the resolution of each clip's file,
-    0 for one that holds floats.
+    0 for one that holds floats. `feature_names` are the columns of a table.
 
     >>> data = Dataset([np.zeros((5, 2)), np.ones((3, 2))], ["yes", "no"])
     >>> data.labels.tolist(), data.class_names
@@ -30,6 +30,7 @@ class Dataset:
     targets: list[Array] | None
     class_names: tuple[str, ...] | None
     names: tuple[str, ...]
+    feature_names: tuple[str, ...] | None
     sample_rate: int | None
     pcm_steps: Floats | None
 
@@ -41,6 +42,7 @@ class Dataset:
         targets: Iterable[Any] | None = None,
         class_names: Iterable[str] | None = None,
         names: Iterable[str] | None = None,
+        feature_names: Iterable[str] | None = None,
         sample_rate: int | None = None,
         pcm_steps: Any = None,
     ) -> None:
@@ -62,6 +64,7 @@ class Dataset:
         fields = {
             "sequences": _checked(given, own_names),
             "class_names": classes,
+            "feature_names": None if feature_names is None else tuple(feature_names),
             "sample_rate": sample_rate,
         }
         for field, value in (each | fields).items():
@@ -90,6 +93,7 @@ class Dataset:
             targets=None if self.targets is None else [self.targets[i] for i in at],
             class_names=self.class_names,
             names=[self.names[i] for i in at],
+            feature_names=self.feature_names,
             sample_rate=self.sample_rate,
             pcm_steps=None if self.pcm_steps is None else self.pcm_steps[at],
         )

@@ -35,10 +35,11 @@ def load_dataset(
     """Data from a file, a folder of audio, or arrays.
 
     Arrays are [sample, time, feature], a list of [time, feature], an (x, y) pair of those and
-    their labels, or a mapping like an .npz file's. `labels` and `targets` are arrays or files, and
-    replace any that the source has. `split` chooses from a source that has splits, "test" by
-    default. `regression` reads labels as targets even if they are whole numbers. `features` names
-    a table's feature columns in the model's order. `max_bytes` limits the decompressed size.
+    their labels, a list or PyTorch `Dataset` of (sequence, label) pairs, or a mapping like an .npz
+    file's. `labels` and `targets` are arrays or files, and replace any that the source has. `split`
+    chooses from a source that has splits, "test" by default. `regression` reads labels as targets
+    even if they are whole numbers. `features` names a table's feature columns in the model's order.
+    `max_bytes` limits the decompressed size.
 
     >>> import numpy as np
     >>> load_dataset([np.zeros((5, 2)), np.ones((3, 2))], [0, 1])
@@ -53,6 +54,8 @@ def load_dataset(
     else:
         named = source if isinstance(source, Mapping) else arrays.name_parts(source)
         data = arrays.from_named(named, options)
+    if features is not None and data.feature_names is None:
+        raise InputError("--features names a long-form table's columns, and this data has none")
     if labels is None and targets is None:
         return data
     labels, targets = (
@@ -63,6 +66,7 @@ def load_dataset(
         data.sequences,
         **{"targets": targets} | options.answers(labels),
         names=data.names,
+        feature_names=data.feature_names,
         sample_rate=data.sample_rate,
         pcm_steps=data.pcm_steps,
     )

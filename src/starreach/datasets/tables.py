@@ -126,7 +126,8 @@ def _read_long(table: _Table, label: int | None, options: Options) -> Dataset:
                         f"{name!r} at time {table.body[i].cells[time]}; remove one"
                     )
     answers = {} if label is None else _answers(table, label, groups, options)
-    return Dataset([values[at] for at in groups.values()], **answers, names=groups)
+    sequences, names = [values[at] for at in groups.values()], [table.header[c] for c in columns]
+    return Dataset(sequences, **answers, names=groups, feature_names=names)
 
 
 def _feature_columns(

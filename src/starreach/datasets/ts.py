@@ -1,6 +1,7 @@
 """The .ts format of aeon and sktime: a header of @ lines, then one sample a line."""
 
 import re
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -73,4 +74,6 @@ def _sequence(n: int, line: str, timestamps: bool) -> Floats:
 
 def _folded(label: str) -> str:
     """Writers of the format lower the case of labels, and turn 1 into 1.0."""
-    return re.sub(r"\.0*$", "", label) if is_number(label) else label.casefold()
+    if is_number(label):
+        return re.sub(r"\.0*$", "", label)
+    return unicodedata.normalize("NFC", label).casefold()

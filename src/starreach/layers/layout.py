@@ -85,7 +85,8 @@ def resolve_layout(model: Model, shapes: Iterable[Shape], layout: str | None = N
     """
     samples = sorted(set(map(tuple, shapes)))
     if not samples or {len(sample) for sample in samples} not in ({1}, {2}):
-        raise InputError("every sample must be [time, feature], or every sample [samples]")
+        found = f", not {show(samples[-1])}; leave out batch and channel axes" if samples else ""
+        raise InputError(f"every sample must be [time, feature], or every sample [samples]{found}")
     declared, rank, sample = model.input_shape, len(samples[0]), samples[len(samples) // 2]
     if layout is not None:
         chosen = Layout(layout.strip().lower(), rank)
@@ -190,8 +191,8 @@ def _no_fit(model: Model, samples: list[Shape], rejected: list[Layout]) -> str:
             problem = _misfit(layout, samples, model.input_shape) or problem
         if rejected and layout.rank == 2:
             problem += (
-                f"; if each sample is stored as features × time, transpose it (--layout "
-                f"{rejected[0]} takes it as it is)"
+                "; if each sample is stored as features × time, transpose it (for linf and db, "
+                f"--layout {rejected[0]} does as well)"
             )
     return problem
 
@@ -206,6 +207,12 @@ def _traced(model: Model, layouts: list[Layout], sample: Shape) -> dict[Layout, 
     if errors and not graphs:
         raise next((e for e in errors if isinstance(e, UnsupportedError)), errors[0])
     return graphs
+
+
+def runs_along_features(layout: Layout, graph: Graph) -> bool:
+    """Whether the graph surely takes for time the axis that this layout calls the features."""
+    t, f = map(layout.axes.find, "tf")
+    return min(t, f) >= 0 and time_axis(graph, (t, f)) == (f, True)
 
 
 def _sensible(layout: Layout, graph: Graph, declared: Declared) -> bool:

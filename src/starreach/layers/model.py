@@ -116,7 +116,12 @@ class Model(ABC):
         """A set that contains the output for every input in `star`."""
         from starreach.engines.reach import reach
         from starreach.engines.settings import Settings
+        from starreach.sets.star import Star
 
+        if not isinstance(star, Star):
+            raise InputError("the input set must be a Star, as in Star.from_bounds(lower, upper)")
+        if unknown := options.keys() - vars(Settings()):
+            raise InputError(f"reach has no option {min(unknown)!r}")
         settings = Settings(method=method, **options)
         return reach(self.graph(star.shape, Box(*star.bounds())), star, settings)
 

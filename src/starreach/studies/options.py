@@ -20,7 +20,7 @@ class Options:
     sample_rate: int | None = None
     #: The labels in the order of the model's outputs.
     classes: str | Sequence[object] | None = None
-    #: Positions in the data. None takes them all.
+    #: Positions in the data, or a mask. None takes them all.
     samples: Iterable[int] | slice | None = None
 
     #: For regression: how far each output may move from its clean "output" or from its "target".

@@ -66,7 +66,8 @@ class Rows(ABC, Generic[AnyRow]):
         notes = []
         counts = Counter(row.key[1:] for row in self.rows)
         if (fewest := min(counts.values(), default=0)) < self.manifest.get("samples", 0):
-            notes.append(f"some lines count only {fewest} of {self.manifest['samples']} samples")
+            which = "the table counts" if len(set(counts.values())) <= 1 else "some lines count"
+            notes.append(f"{which} only {fewest} of {self.manifest['samples']} samples")
         # Errors first: they must not be crowded out.
         texts = Counter((row.verdict != "error", row.note) for row in self.rows if row.note)
         for (fine, text), count in sorted(texts.items(), key=lambda item: (item[0][0], -item[1])):

@@ -13,16 +13,16 @@ import numpy as np
 
 from starreach import __version__
 from starreach.base.arrays import Array, Floats, Ints
-from starreach.base.errors import InputError
+from starreach.base.errors import InputError, UnsupportedError
 from starreach.datasets import LabelMap, load_dataset, map_labels
 from starreach.datasets.audio import check_format
 from starreach.engines.settings import Settings
 from starreach.graph.nodes import Graph
 from starreach.importers import load_model
-from starreach.layers.layout import Layout, resolve_layout
+from starreach.layers.layout import Layout, resolve_layout, runs_along_features
 from starreach.layers.model import Model
 from starreach.specs.box import Box
-from starreach.specs.perturbations import Perturbation
+from starreach.specs.perturbations import FRACTIONS, Perturbation
 from starreach.studies.cases import Case, Context
 from starreach.studies.folder import FORMAT
 from starreach.studies.goals import Goal, Holds, SameClass, Within, answer
@@ -49,6 +49,8 @@ class Study:
             raise InputError("the model runs in float16, which float32 arithmetic does not cover")
         self.layout = self._choose_layout()
         self.remarks = [f"layout: {self.layout}"]
+        if self.data.feature_names:
+            self.remarks.append(f"features: {', '.join(self.data.feature_names)}")
         self.warnings: list[str] = []
 
         chosen = self._chosen()
@@ -67,6 +69,12 @@ class Study:
         self.labels = self._map_labels(y)
 
         largest = {(p.name, p.options): p for p in sorted(perturbations, key=lambda p: p.eps)}
+        by_feature = any(name in FRACTIONS for name, _ in largest)
+        if by_feature and options.layout and runs_along_features(self.layout, graph):
+            self.warnings.append(
+                f"the model runs along the axis that --layout {self.layout} calls the features, so "
+                "the perturbations take steps for features; store samples as [time, feature]"
+            )
         self.cases: list[Case] = []
         for i in chosen:
             with self._naming(i):
@@ -112,22 +120,33 @@ class Study:
         try:
             return resolve_layout(self.model, shapes, self.options.layout)
         except InputError as error:
-            if self.data.sample_rate is None or len(shapes[0]) == 1:
+            if isinstance(error, UnsupportedError):
                 raise
-            raise InputError(f"the clips have {shapes[0][1]} channels: {error}") from error
+            if names := self.data.feature_names:
+                raise InputError(
+                    f"{error}; the feature columns are {', '.join(names)}, and --features chooses "
+                    "others"
+                ) from error
+            if self.data.sample_rate and len(shapes[0]) == 2:
+                raise InputError(f"the clips have {shapes[0][1]} channels: {error}") from error
+            if self.data.sample_rate and any({*"tf"} <= {*axes} for axes in self.model.layouts()):
+                raise InputError(
+                    f"{error}; the data is audio, so put an MFCC before the model (--front-end)"
+                ) from error
+            raise
 
     def _chosen(self) -> list[int]:
         every, samples = range(len(self.data)), self.options.samples
-        if not isinstance(samples, Iterable):
-            chosen = list(every if samples is None else every[samples])
-        else:
-            try:
-                chosen = sorted({every[i] for i in samples})
-            except (IndexError, TypeError):
-                raise InputError(f"the samples must be among 0 to {every[-1]}") from None
-        if not chosen:
+        try:
+            at = slice(None) if samples is None else samples
+            chosen = np.unique(np.array(every)[at if isinstance(at, slice) else list(at)])
+        except (IndexError, TypeError, ValueError):
+            raise InputError(
+                f"the samples must be among 0 to {every[-1]}, as a list, a slice or a mask"
+            ) from None
+        if not chosen.size:
             raise InputError(f"none of the {len(every)} samples is chosen")
-        return chosen
+        return [int(i) for i in chosen]
 
     @contextmanager
     def _naming(self, i: int) -> Iterator[None]:
