@@ -101,6 +101,7 @@ def test_the_reach_set_holds_its_samples():
     corners = ax.patches[0].get_xy()
     np.testing.assert_allclose([corners.min(0), corners.max(0)], [[0, -1], [4, 5]], atol=1e-6)
     assert Path(corners).contains_points(2 + 0.999 * (ax.lines[0].get_xydata() - 2)).all()
+    assert {tuple(point) for point in ax.lines[1].get_xydata()} >= {(0, 3), (2, 5), (4, 1), (2, -1)}
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 2), (3, 2)])

@@ -46,6 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     model, data = shared.inputs(arguments)
     options = shared.options(arguments) | {"sample": arguments.sample}
+    if plot == "map":  # a search for each value takes a while
+        options["progress"] = True
     if outputs:
         options |= {"outputs": tuple(outputs)} if plot == "set" else {"output": outputs[0]}
     getattr(reach_plots, _PLOTS[plot])(model, data, *asked, **options).savefig(arguments.file)

@@ -28,9 +28,14 @@ th { background: #eef3f8; }
 img { max-width: 100%; margin-top: 1rem; }
 summary { cursor: pointer; margin: .6rem 0; color: #0072b2; }
 """
-_MEANING = (
-    "PR is the share of the samples that are right without noise and stay right under every "
-    "perturbation of that size. The true PR lies between those proved and those not refuted."
+_PR = (
+    "Of the samples that are right without noise, percentage robustness (PR) is the share that "
+    "stay right under every perturbation of size ε. The true PR lies between the share that is "
+    "proved and the share that no counterexample refutes."
+)
+_RADII = (
+    "Each sample is proved robust up to one ε, and has a counterexample at a larger one. Its true "
+    "radius lies between the two, and is called tight where they agree within the precision."
 )
 
 
@@ -47,7 +52,7 @@ def page(report: Rows[Any]) -> str:
 
 
 def _sections(report: Any) -> Iterator[str]:
-    yield f"<p>{_MEANING}</p>"
+    yield f"<p>{_PR if isinstance(report, Report) else f'{_RADII} {_PR}'}</p>"
     yield report.table().to_html()
     remarks = [*report.manifest.get("remarks", []), *report.notes]
     yield f"<ul>{''.join(f'<li>{_text(line)}</li>' for line in remarks)}</ul>"

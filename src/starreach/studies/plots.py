@@ -51,7 +51,7 @@ def _series(cells: Sequence[Cell]) -> Iterator[tuple[list[Cell], dict[str, Any]]
 def _finish_pr(axes: Iterable[Axes]) -> None:
     for ax in dict.fromkeys(axes):
         ax.fill_between([], [], color=GREY, alpha=0.2, linewidth=0, label="undecided")
-        ax.set(ylabel="PR (%)", ylim=(-3, 103))
+        ax.set(ylabel="proved PR (%)", ylim=(-3, 103))
         _legend(ax)
 
 
@@ -77,13 +77,13 @@ def runtime(cells: Sequence[Cell], ax: Axes | None) -> Figure:
     figure, panel_of = _by_unit((cell.perturbation for cell in cells), ax)
     for line, style in _series(cells):
         eps, seconds = [cell.eps for cell in line], [cell.seconds for cell in line]
-        panel_of[line[0].perturbation].plot(eps, seconds, **style)
+        panel_of[line[0].perturbation].plot(eps, seconds, clip_on=False, **style)
     times = [cell.seconds for cell in cells if cell.seconds > 0] or [1.0]
     for panel in dict.fromkeys(panel_of.values()):
-        if max(times) > 30 * min(times):
+        if wide := max(times) > 30 * min(times):
             # Not plain log: an ε that other answers settled took no time.
             panel.set_yscale("symlog", linthresh=10 ** np.floor(np.log10(min(times))))
-        panel.set(ylabel="total runtime (s)", ylim=(0, 1.2 * max(times)))
+        panel.set(ylabel="total runtime (s)", ylim=(0, (2 if wide else 1.2) * max(times)))
         _legend(panel)
     return figure
 

@@ -3,6 +3,7 @@
 The method is `star` unless one is given.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +16,11 @@ from matplotlib.ticker import MaxNLocator
 from starreach.base.arrays import Floats, Ints
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.engines.reach import reach
+from starreach.graph.concrete import Evaluator
+from starreach.graph.nodes import Graph
 from starreach.sets.star import Star
 from starreach.sets.union import StarUnion
+from starreach.specs.box import Box
 from starreach.specs.perturbations import Perturbation, UserBox
 from starreach.studies.cases import Case
 from starreach.studies.cells import eps_text, title
@@ -33,13 +37,39 @@ def _study(model: Any, data: Any, perturbations: list[Perturbation], **options: 
     return Study(model, data, perturbations, *split_options({"method": "star"} | options))
 
 
-def _reach(study: Study, case: Case, perturbation: Perturbation) -> Star | StarUnion:
-    """The reach set of the logits, for a classifier, or else of the output."""
-    box = study.context.box(case, perturbation)
+def _graph(study: Study, box: Box) -> Graph:
+    """It ends in the logits, for a classifier, or else in the output."""
     graph = study.model.graph(box.lower.shape, box)
     if study.goal.logits and graph.head:
         graph = replace(graph, output=graph.logits, head=None, programs={})
-    return reach(graph, Star.from_bounds(box.lower, box.upper), study.context.settings)
+    return graph
+
+
+def _reach(study: Study, case: Case, perturbation: Perturbation) -> Star | StarUnion:
+    box = study.context.box(case, perturbation)
+    return reach(_graph(study, box), Star.from_bounds(box.lower, box.upper), study.context.settings)
+
+
+def _random(box: Box) -> Iterator[Floats]:
+    rng = np.random.default_rng(0)
+    for turn in range(400):
+        share = rng.random(box.lower.shape)
+        # Corners reach further out than points from inside.
+        yield box.lower + (share.round() if turn % 2 else share) * (box.upper - box.lower)
+
+
+def _extreme(graph: Graph, box: Box, dims: Ints) -> Iterator[Floats]:
+    """Inputs that push two outputs far in each direction. Random ones stay near the middle."""
+    evaluator = Evaluator(graph, 1, logits=False)
+    low, high = box.lower.reshape(-1, 1), box.upper.reshape(-1, 1)
+    weights = np.zeros((graph.output.size, 1))
+    for angle in np.linspace(0, 2 * np.pi, 36, endpoint=False):
+        x, weights[dims, 0] = (low + high) / 2, (np.cos(angle), np.sin(angle))
+        for step in (0.5, 0.5, 0.25, 0.1):
+            evaluator.outputs(x)
+            uphill = np.sign(np.nan_to_num(evaluator.gradients(weights)))
+            x = np.clip(x + step * (high - low) * uphill, low, high)
+        yield x.reshape(box.lower.shape)
 
 
 def _clean(study: Study, case: Case) -> Floats:
@@ -79,10 +109,12 @@ def plot_output_ranges(
     own = (at == case.label) & (len(at) > 1)
     ax.vlines(at[~own], lower[~own], upper[~own], color=BLUE, lw=7, label="proved range")
     if own.any():
-        ax.vlines(at[own], lower[own], upper[own], color=GREEN, lw=7, label="that of the label")
+        ax.vlines(at[own], lower[own], upper[own], color=GREEN, lw=7, label="the label's")
     ax.plot(at, _clean(study, case).ravel()[case.watched], "k_", ms=14, label="without noise")
     names = _names(study, case)
-    ax.set_xticks(at, names, rotation=90 if len("".join(names)) > 40 else 0)
+    ax.set_xticks(at, names, rotation=90 if len(names) * max(map(len, names)) > 40 else 0)
+    for k in at[own]:  # a narrow range is too thin to show its colour
+        ax.get_xticklabels()[k].set(color=GREEN, fontweight="bold")
     words = ("class", "logit") if study.goal.logits else ("output", "value")
     ax.set(xlabel=words[0], ylabel=words[1], xlim=(-0.6, len(at) - 0.4))
     ax.set_title(_heading(perturbation, f"Sample {case.sample}"), fontsize="medium")
@@ -100,7 +132,7 @@ def plot_reach_set(
     ax: Axes | None = None,
     **options: Any,
 ) -> Figure:
-    """The reach set on two outputs, by default the two largest, over those of random inputs."""
+    """The reach set on two outputs, by default the two largest, over those of sampled inputs."""
     study = _study(model, data, [perturbation], samples=[sample], **options)
     (case,) = study.cases
     clean = _clean(study, case).ravel()[case.watched]
@@ -114,15 +146,13 @@ def plot_reach_set(
     style = {"facecolor": BLUE, "edgecolor": BLUE, "alpha": 0.25, "label": "reach set"}
     _reach(study, case, perturbation).plot((int(dims[0]), int(dims[1])), ax=ax, **style)
 
-    box, rng = perturbation.box(case.x), np.random.default_rng(0)
-    points = []
-    for turn in range(400):
-        share = rng.random(case.x.shape)
-        # Corners reach further out than points from inside.
-        x = box.lower + (share.round() if turn % 2 else share) * (box.upper - box.lower)
-        y = study.model.replay(study.layout.to_model(x), logits=study.goal.logits)
-        points.append(y.ravel()[dims])
-    ax.plot(*np.transpose(points), ".", color=ORANGE, ms=3, label="random inputs")
+    box = study.context.box(case, perturbation)
+    for label, inputs, colour, size in (
+        ("random inputs", _random(box), ORANGE, 3),
+        ("extreme inputs", _extreme(_graph(study, box), box, dims), GREY, 5),
+    ):
+        points = [study.model.replay(x, logits=study.goal.logits).ravel()[dims] for x in inputs]
+        ax.plot(*np.transpose(points), ".", color=colour, ms=size, label=label)
     ax.plot(*clean[pair], "k+", ms=10, label="without noise")
     if study.goal.logits:
         limits = {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()}
