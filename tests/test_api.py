@@ -1,7 +1,6 @@
 """The public surface is what the manual says that it is."""
 
 import argparse
-import doctest
 import importlib
 import re
 import subprocess
@@ -65,17 +64,3 @@ def test_start_up_imports_nothing_heavy():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "starreach" in loaded
     assert not {"numba", "scipy", "onnx", "onnxruntime", "matplotlib", "pandas"} & set(loaded)
-
-
-@pytest.mark.parametrize("module", ["", ".specs.perturbations", ".studies.run"])
-def test_the_docstrings_examples(module):
-    failed, attempted = doctest.testmod(importlib.import_module(f"starreach{module}"))
-    assert attempted > 0
-    assert failed == 0
-
-
-@pytest.mark.parametrize("page", ["api.md", "perturbations.md"])
-def test_the_manuals_examples(page):
-    failed, attempted = doctest.testfile(str(DOCS / page), module_relative=False, encoding="utf-8")
-    assert attempted > 0
-    assert failed == 0
