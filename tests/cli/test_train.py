@@ -94,3 +94,12 @@ def test_bad_input_gets_one_line_and_keeps_the_old_file(tmp_path, capsys, words,
     [line] = capsys.readouterr().err.splitlines()
     assert cause in line
     assert out.read_text() == "old"
+
+
+@pytest.mark.parametrize(("features", "label", "cause"), [(3, 1, "[3]"), (2, 2, "the label 2")])
+def test_test_data_that_does_not_fit_is_refused_first(tmp_path, capsys, features, label, cause):
+    np.savez(seen := tmp_path / "a.npz", x=np.ones((2, 4, 2)), y=[0, 1])
+    np.savez(unseen := tmp_path / "b.npz", x=np.ones((2, 4, features)), y=[0, label])
+    assert train(tmp_path / "m.onnx", "vowels_lstm", "--data", seen, "--test-data", unseen) == 2
+    assert cause in capsys.readouterr().err
+    assert not (tmp_path / "m.onnx").exists()

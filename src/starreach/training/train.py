@@ -37,6 +37,13 @@ def train(
         for data in (training, test)
     )
     names = training.class_names or tuple(map(str, range(np.max(seen.labels.numpy()) + 1)))
+    if (wanted := training.sequences[0].shape[1:]) != (found := test.sequences[0].shape[1:]):
+        raise InputError(
+            f"a step of the training data has the shape {list(wanted)}, and one of the test data "
+            f"{list(found)}"
+        )
+    if (largest := int(unseen.labels.max())) >= len(names):
+        raise InputError(f"the test data has the label {largest}, which the training data lacks")
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # more are no faster at this size, and would reorder the sums
     try:
