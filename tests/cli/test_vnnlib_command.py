@@ -9,6 +9,7 @@ import pytest
 
 import starreach as sr
 from starreach.cli import main
+from starreach.importers.vnnlib.cases import Case
 
 DECLARED = "(declare-const X_0 Real)(declare-const X_1 Real)(declare-const Y_0 Real)"
 
@@ -78,6 +79,30 @@ def test_a_counterexample_on_the_edge_is_inside_the_decimals(run, tmp_path):
 def test_an_input_pinned_between_two_floats(run):
     _, out, _ = run("(assert (= X_0 0.1))(assert (<= -1 X_1 1))(assert (>= Y_0 1))")
     assert assignment(out)["X_0"] == Fraction("0.1")
+
+
+@pytest.mark.parametrize("limits", ["(= X_0 0.1)", "(<= -1e300 X_0 0.1)"])
+def test_a_float32_proof_covers_the_cast_of_the_input(tmp_path, limits):
+    """As a float32, 0.1 is 0.1000000015."""
+    text = """<ir_version: 8, opset_import: ["" : 17]>
+        net (float[1] x) => (float[1] y) { y = Identity(x) }"""
+    onnx.save(onnx.parser.parse_model(text), model := tmp_path / "m.onnx")
+    (prop := tmp_path / "p.vnnlib").write_text(
+        "(declare-const X_0 Real)(declare-const Y_0 Real)"
+        f"(assert {limits})(assert (>= Y_0 0.100000001))"
+    )
+    assert sr.verify_vnnlib(model, prop, method="interval", arithmetic="float32").answer != "unsat"
+    if "1e300" not in limits:
+        assert sr.verify_vnnlib(model, prop).answer == "unsat"
+        assert sr.verify_vnnlib(model, prop, arithmetic="float32").answer == "sat"
+
+
+def test_a_rounded_coefficient_is_paid_for_at_the_float32_output(run, monkeypatch):
+    sizes, safe = [], Case.safe
+    monkeypatch.setattr(Case, "safe", lambda case, size: sizes.append(size) or safe(case, size))
+    box = "(assert (= X_0 1))(assert (= X_1 (/ 3 33554432)))"  # the sum rounds up
+    run(box + "(assert (>= (* 0.1 Y_0) 1))", "--arithmetic", "float32")
+    assert sizes[0] >= 1 + 2.0**-23
 
 
 def test_undecided_answers(run):

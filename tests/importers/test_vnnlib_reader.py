@@ -143,6 +143,8 @@ def test_disjuncts_with_one_box_share_a_case():
         (HEAD + "(assert (<= (* Y_0 Y_1) 0))", UnsupportedError, "must be linear"),
         (HEAD + "(assert (<= X_0 Y_0))", UnsupportedError, "ties X_0 to Y_0"),
         (HEAD + "(assert (xor true false))", UnsupportedError, "xor"),
+        (HEAD + "(check-sat)(assert (<= Y_0 0))(check-sat)", UnsupportedError, "follows .check"),
+        (HEAD + "(exit)(assert false)", UnsupportedError, "line 2: an assertion follows .exit"),
         ("(vnnlib-version <2.0>)", UnsupportedError, "2.0"),
         (HEAD + "(assert " + "(not " * 10_000, UnsupportedError, "nest past"),
         (HEAD + "(assert (and" + "(or (< Y_0 0) (< Y_1 0))" * 60 + "))", UnsupportedError, "limit"),

@@ -13,13 +13,15 @@ from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.engines.decide import decide
-from starreach.engines.forward import interval_bounds
+from starreach.engines.forward import star_ranges
+from starreach.engines.one_pass import program_for
 from starreach.engines.query import Query
 from starreach.engines.settings import Settings
 from starreach.graph.nodes import Graph
 from starreach.importers import load_model, vnnlib
 from starreach.importers.vnnlib.cases import Case
 from starreach.layers.model import Model
+from starreach.specs.box import Box
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +48,7 @@ class VnnlibResult:
         return f"{self.answer}\n(" + "\n ".join(pairs) + ")"
 
 
-def _graph(model: Model, case: Case, outputs: int) -> Graph:
+def _graph(model: Model, case: Case, outputs: int, dtype: type[np.floating]) -> tuple[Graph, Box]:
     """Free axes have length 1, but for the one that takes up the inputs and fits the outputs."""
     declared = (None,) if model.input_shape is None else model.input_shape
     base = tuple(n if isinstance(n, int) else 1 for n in declared)
@@ -57,12 +59,12 @@ def _graph(model: Model, case: Case, outputs: int) -> Graph:
     )
     for shape in (s for s in shapes or [base] if prod(s) == case.inputs):
         try:
-            graph = model.graph(shape, case.box(shape))
+            graph = model.graph(shape, box := case.box(shape, dtype))
         except InputError as error:
             problem = error
             continue
         if graph.output.size == outputs:
-            return graph
+            return graph, box
         problem = InputError(f"the property has {outputs} outputs, the model {graph.output.size}")
     raise problem
 
@@ -70,10 +72,12 @@ def _graph(model: Model, case: Case, outputs: int) -> Graph:
 def _settle(
     model: Model, case: Case, outputs: int, settings: Settings, deadline: Deadline
 ) -> VnnlibResult:
-    graph = _graph(model, case, outputs)
-    box, sizes = case.box(graph.input_shape), np.zeros(outputs)
+    covered = np.float32 if settings.arithmetic == "float32" else np.float64
+    (graph, box), sizes = _graph(model, case, outputs, covered), np.zeros(outputs)
     if case.is_rounded:
-        sizes = np.abs(interval_bounds(graph, box)).max(axis=0).ravel()
+        program = program_for(graph, False, settings)
+        ranges = star_ranges(program, box, settings.arithmetic, variables=False)
+        sizes = np.maximum(-ranges.lower, ranges.upper)[program.outputs.ravel()]
         if not sizes.max() < 1e290:
             raise UnsupportedError(
                 "the outputs overflow; write their coefficients as whole numbers"

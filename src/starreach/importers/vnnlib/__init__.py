@@ -17,7 +17,8 @@ from starreach.importers.vnnlib.syntax import Expression, commands
 MAX_BYTES = 2**27
 
 _VARIABLE = re.compile(r"[XY]_(0|[1-9][0-9]{0,8})")
-_IGNORED = ("set-logic", "set-info", "set-option", "check-sat", "get-model", "get-value", "exit")
+_ENDINGS = ("check-sat", "exit")
+_IGNORED = ("set-logic", "set-info", "set-option", "get-model", "get-value", *_ENDINGS)
 
 
 class Specification(NamedTuple):
@@ -119,11 +120,16 @@ def parse(text: str, deadline: Deadline | None = None) -> Specification:
     declared: set[str] = set()
     asserted: list[Formula] = []
     choices: Formula = [()]
+    ending = None
     for line, command in commands(text):
         if deadline.passed:
             raise TimeoutError
         try:
             _obey(command, declared, asserted)
+            if command[0] in _ENDINGS:
+                ending = command[0]
+            elif ending and command[0] == "assert":  # it would shrink the question already asked
+                raise UnsupportedError(f"an assertion follows ({ending}); ask one question a file")
             if asserted and len(asserted[-1]) != 1:  # multiplied out now, to be refused early
                 choices = all_of([choices, asserted.pop()])
         except InputError as error:

@@ -55,10 +55,12 @@ class Case:
     def _side(self, side: int) -> Iterable[Limit]:
         return (self.limits[i, side] for i in range(self.inputs))
 
-    def box(self, shape: tuple[int, ...]) -> Box:
-        """Rounded outward, so that a proof covers the decimals as written."""
-        lower, upper = ([below(-limit.value) for limit in self._side(s)] for s in (-1, 1))
-        return Box(np.reshape(lower, shape), -np.reshape(upper, shape))
+    def box(self, shape: tuple[int, ...], dtype: type[np.floating] = np.float64) -> Box:
+        """Rounded outward, so that a proof covers the decimals as written, and cast to `dtype`."""
+        sides = np.array([[below(-limit.value) for limit in self._side(s)] for s in (-1, 1)])
+        most = np.finfo(dtype).max
+        lower, upper = np.minimum(sides, sides.clip(-most, most).astype(dtype))
+        return Box(lower.reshape(shape), -upper.reshape(shape))
 
     def witness_box(self, dtype: type[np.floating]) -> tuple[Floats, Floats]:
         """The values of this type that are inside the limits as written.
