@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 
@@ -37,7 +39,7 @@ def box_star(box):
 @pytest.mark.parametrize("radius", [0, 1e-300, 1e-5, 0.3, 800])
 def test_the_star_holds_sampled_outputs_without_help_from_the_plain_star(name, radius):
     graph, box = GRAPHS[name], around(GRAPHS[name], radius)
-    out = star_lp.reach(lower(graph, logits=False), box_star(box), Settings("star-lp"))
+    out = star_lp.reach(lower(graph, logits=False), box_star(box), Settings(), Deadline(10))
     (low, high), y = out.bounds(), graph.evaluate(points(box))
     assert (low <= y).all()
     assert (y <= high).all()
@@ -51,6 +53,15 @@ def test_it_is_strictly_tighter_than_the_star_even_when_that_verifies(options):
     star, refined = (decide(q, Settings(m, **options)) for m in ("star", "star-lp"))
     worst = min(q.prop.margin(y) for y in graph.evaluate(points(q.box)))
     assert 0 < star.margin_lower < refined.margin_lower <= worst
+
+
+@pytest.mark.parametrize("method", ["star-lp", "exact-star"])
+def test_all_the_stages_of_reach_share_one_deadline(monkeypatch, method):
+    seen, walk_from = [], star_lp.walk_from
+    monkeypatch.setattr(star_lp, "walk_from", lambda *a: seen.append(a[-1].left) or walk_from(*a))
+    monkeypatch.setattr("starreach.engines.reach._star", lambda *_: time.sleep(0.05))
+    reach(traced((1,), lambda x: x.relu()), sr.Star.from_bounds([-1], [1]), Settings(method, 1.0))
+    assert seen[0] <= 0.95
 
 
 def test_input_and_output_stay_correlated_and_constraints_count():

@@ -4,6 +4,7 @@ from importlib import import_module
 
 import numpy as np
 
+from starreach.base import clock
 from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
 from starreach.base.errors import InputError
@@ -21,6 +22,7 @@ from starreach.sets.predicate import Predicate
 from starreach.sets.star import Star
 from starreach.sets.union import StarUnion
 from starreach.sets.variables import Variables, fresh
+from starreach.solvers.matrices import sparse
 from starreach.specs.box import Box
 from starreach.specs.property import Property
 
@@ -33,10 +35,8 @@ CODOMAINS: dict[str | None, tuple[float, float]] = {
 
 def _sources(parts: Enclosure) -> tuple[Array, Floats, Variables]:
     """A set as a pass's inputs, and the variable behind each origin of a column."""
-    from scipy.sparse import csc_array
-
     forms, n = parts.forms, len(parts)
-    sources, generators = np.zeros(n, SOURCE), csc_array(forms.generators)
+    sources, generators = np.zeros(n, SOURCE), sparse().csc_array(forms.generators)
     sources["centre"], sources["error"] = forms.centre, forms.error
     sources["lower"], sources["upper"] = parts.lower, parts.upper
     # A variable that moves one input alone stays diagonal, as a box's do.
@@ -105,5 +105,7 @@ def reach(graph: Graph, star: Star, settings: Settings) -> Star | StarUnion:
     shape = program.outputs.shape
     if method not in LP_ENGINES:
         return Star.from_parts(result.within(lower, upper), shape)
-    refined: Star | StarUnion = import_module(LP_ENGINES[method]).reach(program, star, settings)
+    with clock.paused():
+        engine = import_module(LP_ENGINES[method])
+    refined: Star | StarUnion = engine.reach(program, star, settings, deadline)
     return refined.reshape(shape).within(lower.reshape(shape), upper.reshape(shape))

@@ -80,8 +80,9 @@ class Piecewise:
             operands = [x.given(self.switch.predicate) for x in self.operands]
             region = region_of(self.function, operands)
             region[:, 8], region[:, 9] = self.switch.lower, self.switch.upper
-        options = {"region": region, "slack": slack}
-        return relax(self.function, operands, self.p, self.q, max_rows=max_rows, **options)
+        return relax(
+            self.function, operands, self.p, self.q, region=region, slack=slack, max_rows=max_rows
+        )
 
 
 def split(

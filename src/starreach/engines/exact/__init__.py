@@ -93,10 +93,7 @@ def decide(query: Query, settings: Settings, deadline: Deadline) -> Outcome:
     return Outcome(margin, "exact-star", found, timed_out=undecided and deadline.passed)
 
 
-def reach(
-    program: Program, star: Star, settings: Settings, deadline: Deadline | None = None
-) -> StarUnion:
-    deadline = deadline or Deadline(settings.timeout)
+def reach(program: Program, star: Star, settings: Settings, deadline: Deadline) -> StarUnion:
     walk = star_lp.walk_from(program, star, settings, deadline)
     root = star_lp.enclose(walk, deadline)
     pieces, exact = [root.output], False

@@ -77,9 +77,6 @@ def walk_from(program: Program, star: Star, settings: Settings, deadline: Deadli
     return Walk(program, source, settings, deadline)
 
 
-def reach(
-    program: Program, star: Star, settings: Settings, deadline: Deadline | None = None
-) -> Star:
-    deadline = deadline or Deadline(settings.timeout)
+def reach(program: Program, star: Star, settings: Settings, deadline: Deadline) -> Star:
     walk = walk_from(program, star, settings, deadline)
     return Star.from_parts(enclose(walk, deadline).output, program.outputs.shape)
