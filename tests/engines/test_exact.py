@@ -1,3 +1,4 @@
+from dataclasses import replace
 from fractions import Fraction
 from functools import cache
 
@@ -152,6 +153,34 @@ def test_no_method_verifies_a_planted_violation(method):
     for inputs in (2, 40):
         outcome = decide(needle(inputs, 1e-9, 0)[0], Settings(method, timeout=0.5))
         assert outcome.margin_lower <= -1 + 1e-5
+
+
+@pytest.mark.parametrize("boxes", [True, False])
+def test_no_violating_input_is_ever_dropped(monkeypatch, boxes):
+    """One kept violation stops a proof, so verdicts alone would not show that others were lost."""
+    monkeypatch.setattr(compiled, "WORK", 1)
+    graph, rng = network("relu", width=8), np.random.default_rng(0)
+    x = BOX.lower + (BOX.upper - BOX.lower) * rng.random((2000, 4))
+    prop = Property(np.array([[1.0, -1, 0], [0, 1, 1], [-1, 0, 1]]), 0, np.array([0, 1, 1]))
+    margins = prop.clause_margins(graph.evaluate(x) @ prop.weight.T)
+    level = np.quantile(margins, 0.1, axis=0)
+    q, margins = query(graph, BOX, replace(prop, bias=-level[prop.clause])), margins - level
+    net, free, ranges = network_of(star_lp.walk_for(q, Settings(), Deadline()), q.prop)
+    z = np.pad(x[:, free], ((0, 0), (0, len(net.bias) - len(free))))
+    for j in range(len(free), len(net.bias)):
+        values = np.hstack([z[:, : len(free)], np.maximum(z[:, len(free) :], 0)])
+        z[:, j] = values @ net.weight[j] + net.bias[j]
+    explorer = compiled.CompiledExplorer(net, free, BOX, boxes=boxes)
+    queue, settled = explorer.roots(ranges, np.full(2, -np.inf)), np.inf
+    for _ in range(400):
+        progress = explorer.explore([queue.pop(0)], 0.0, Deadline())
+        queue, settled = queue + progress.open, min(settled, progress.settled)
+    covered = margins >= settled
+    assert settled > 0
+    for table, bounds, _ in queue:
+        inside = ((table[0] - 1e-12 <= z) & (z <= table[1] + 1e-12)).all(axis=1)
+        covered[inside] |= bounds <= margins[inside]
+    assert covered.all()
 
 
 def test_one_relu_with_a_pinned_input():
