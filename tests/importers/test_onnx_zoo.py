@@ -57,7 +57,6 @@ def test_layouts_are_inferred_from_the_data(zoo):
         sample = np.moveaxis(x, axes, range(len(axes))).reshape([x.shape[k] for k in axes])
         layout = resolve_layout(model, [sample.shape])
         np.testing.assert_array_equal(layout.to_model(sample), x, strict=True)
-        np.testing.assert_array_equal(layout.from_model(x), sample, strict=True)
         assert model.layouts() == [layout.axes], row["name"]
 
 

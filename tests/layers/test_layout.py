@@ -32,7 +32,6 @@ def test_symbolic_batch_and_time_are_told_apart(axes, output, steps):
     layout = resolve_layout(loaded, [(n, 3) for n in steps])
     assert layout.axes == axes
     assert loaded.layouts() == [axes]
-    np.testing.assert_array_equal(layout.from_model(layout.to_model(SEQUENCE)), SEQUENCE)
 
 
 @pytest.mark.parametrize("axes", ["btf", "bft"])
@@ -78,14 +77,13 @@ def test_a_misfit_is_named(declared, shapes, layout, words):
 def test_waveforms_and_plain_vectors():
     nodes = [node("Unsqueeze", "x one", "u"), node("Conv", "u w", "c"), node("GlobalMaxPool", "c")]
     wave = sr.load_model(model(nodes, [None, None], {"one": [1], "w": np.ones((2, 1, 4))}))
-    assert resolve_layout(wave, [(20,), (30,)]) == Layout("bt", 1)
-    assert resolve_layout(wave, [(20, 1)]) == Layout("bt", 2)
+    assert resolve_layout(wave, [(20,), (30,)]) == Layout("bt")
+    assert resolve_layout(wave, [(20, 1)]) == Layout("bt")
     with pytest.raises(sr.InputError, match="does not fit"):  # stereo is not a batch of two
         resolve_layout(wave, [(20, 2)])
     mlp = sr.load_model(model([node("MatMul", "x w")], [None, 5], {"w": np.ones((5, 2))}))
     for shape in ((5,), (1, 5), (5, 1)):
         layout = resolve_layout(mlp, [shape])
-        assert layout.from_model(layout.to_model(np.zeros(shape))).shape == shape
         assert layout.shape(shape) == (1, 5)
     with pytest.raises(sr.InputError, match="takes 5 features, but the data has 6"):
         resolve_layout(mlp, [(6,)])

@@ -30,14 +30,11 @@ AXIS_NAMES = {
 class Layout:
     """The axes of a model's input: `b`atch, `t`ime, `f`eature, and `1` for a unit axis.
 
-    `rank` is the number of a sample's own axes, which `from_model` gives back.
-
     >>> Layout("b1ft").to_model(np.zeros((20, 3))).shape
     (1, 1, 3, 20)
     """
 
     axes: str
-    rank: int = 2
 
     def __post_init__(self) -> None:
         axes = self.axes
@@ -70,12 +67,6 @@ class Layout:
         ordered = sequence.T if self.transposed else sequence
         return np.ascontiguousarray(ordered).reshape(self.shape(sequence.shape))
 
-    def from_model(self, x: Array) -> Array:
-        sizes = dict(zip(self.axes, x.shape, strict=True))
-        steps, features = sizes.get("t", 1), sizes.get("f", 1)
-        sample = x.reshape(features, steps).T if self.transposed else x.reshape(steps, features)
-        return np.ascontiguousarray(sample.ravel() if self.rank == 1 else sample)
-
 
 def resolve_layout(model: Model, shapes: Iterable[Shape], layout: str | None = None) -> Layout:
     """The layout in which the model takes samples of these shapes: `layout`, or else inferred.
@@ -89,7 +80,7 @@ def resolve_layout(model: Model, shapes: Iterable[Shape], layout: str | None = N
         raise InputError(f"every sample must be [time, feature], or every sample [samples]{found}")
     declared, rank, sample = model.input_shape, len(samples[0]), samples[len(samples) // 2]
     if layout is not None:
-        chosen = Layout(layout.strip().lower(), rank)
+        chosen = Layout(layout.strip().lower())
         if problem := _misfit(chosen, samples, declared):
             raise InputError(problem)
         return chosen
@@ -97,9 +88,9 @@ def resolve_layout(model: Model, shapes: Iterable[Shape], layout: str | None = N
     if declared is None:
         # Layers take [..., time, feature], and a front end takes [..., samples].
         names = ["bt", "btf"] if rank == 1 else ["btf", "bt"][: 1 + single]
-        return next(iter(_traced(model, [Layout(name, rank) for name in names], sample)))
+        return next(iter(_traced(model, [Layout(name) for name in names], sample)))
     letters = "t" if single else "f" if samples[-1][0] == 1 else "tf"
-    fitting = [c for c in _candidates(declared, letters, rank) if not _misfit(c, samples, declared)]
+    fitting = [c for c in _candidates(declared, letters) if not _misfit(c, samples, declared)]
     graphs = _traced(model, fitting, sample)
     sensible = {each: graph for each, graph in graphs.items() if _sensible(each, graph, declared)}
     if not sensible:
@@ -117,7 +108,7 @@ def resolve_layout(model: Model, shapes: Iterable[Shape], layout: str | None = N
         if own and "t" in own[0].axes:  # The steps would be taken for one step's features.
             raise InputError(_no_fit(model, samples, best))
         if own and rank == 1:
-            return Layout(own[0].axes, rank)
+            return own[0]
     return best[0]
 
 
@@ -126,7 +117,7 @@ def model_layouts(model: Model) -> list[Layout]:
     declared = model.input_shape or ()
     for length, letters in product(trial_lengths(declared), ("tf", "t")):
         graphs = {}
-        for layout in _candidates(declared, letters, len(letters)):
+        for layout in _candidates(declared, letters):
             sizes = dict(zip(layout.axes, declared, strict=True))
             sample = tuple(n if isinstance(n := sizes[k], int) else length + 1 for k in letters)
             if 1 in sample or _misfit(layout, [sample], declared):
@@ -140,7 +131,7 @@ def model_layouts(model: Model) -> list[Layout]:
                         and isinstance(sizes["t"], int)
                         and first_read(graph, t).all()
                     ):
-                        graphs[Layout(layout.axes.replace("t", "f"), 1)] = graph
+                        graphs[Layout(layout.axes.replace("t", "f"))] = graph
                     elif _sensible(layout, graph, declared):
                         graphs[layout] = graph
         if graphs:
@@ -148,7 +139,7 @@ def model_layouts(model: Model) -> list[Layout]:
     return []
 
 
-def _candidates(declared: Declared, letters: str, rank: int) -> list[Layout]:
+def _candidates(declared: Declared, letters: str) -> list[Layout]:
     """Every placing of these letters, the commonest first."""
     found = []
     for places in permutations(range(len(declared)), len(letters)):
@@ -156,7 +147,7 @@ def _candidates(declared: Declared, letters: str, rank: int) -> list[Layout]:
         spare = [k for k in range(len(declared)) if k not in axes]
         free = [k for k in spare if not isinstance(declared[k], int)]
         axes.update(dict.fromkeys((free or spare)[:1], "b"))
-        found.append(Layout("".join(axes.get(k, "1") for k in range(len(declared))), rank))
+        found.append(Layout("".join(axes.get(k, "1") for k in range(len(declared)))))
     return sorted(found, key=lambda each: (not each.axes.startswith("b"), each.transposed))
 
 
@@ -189,7 +180,7 @@ def _no_fit(model: Model, samples: list[Shape], rejected: list[Layout]) -> str:
     for layout in model_layouts(model)[:1]:
         with suppress(InputError):
             problem = _misfit(layout, samples, model.input_shape) or problem
-        if rejected and layout.rank == 2:
+        if rejected and {*"tf"} <= {*layout.axes}:
             problem += (
                 "; if each sample is stored as features × time, transpose it (for linf and db, "
                 f"--layout {rejected[0]} does as well)"
