@@ -94,12 +94,16 @@ else:
         return [*__all__, "__version__"]
 
 
-def reach(model: Model, star: Star, method: str = "star", **options: Any) -> Star | StarUnion:
+def reach(model: Any, star: Star, method: str = "star", **options: Any) -> Star | StarUnion:
     """A set that contains `model(x)` for every x in `star`, in the output's shape.
+
+    `model` is a `Model` or the path of an ONNX file.
 
     >>> import starreach as sr
     >>> low, high = sr.reach(sr.Dense([[1.0, -1.0]]), sr.Star.from_bounds([0, 0], [1, 2])).bounds()
     >>> low.round(9).tolist(), high.round(9).tolist()
     ([-2.0], [1.0])
     """
-    return model.reach(star, method, **options)
+    from starreach.importers import load_model
+
+    return load_model(model).reach(star, method, **options)

@@ -178,5 +178,7 @@ def test_reach_names_a_set_or_an_option_that_it_cannot_take():
     layer = sr.Dense([[1.0]])
     with pytest.raises(sr.InputError, match="from_bounds"):
         layer.reach(([0.0], [1.0]))
+    with pytest.raises(sr.InputError, match="empty"):
+        layer.reach(sr.Star.from_bounds([0.0], [1.0]).intersect([1.0], -1.0))
     with pytest.raises(sr.InputError, match="no option 'layout'"):
         layer.reach(sr.Star.from_bounds([0.0], [1.0]), layout="bf")

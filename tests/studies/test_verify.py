@@ -209,6 +209,10 @@ def test_the_mapping_is_shown_and_chance_is_warned_of():
     [
         ({"metod": "star"}, "unknown option 'metod'"),
         ({"jobs": 0}, "jobs"),
+        ({"jobs": None}, "jobs"),
+        ({"timeout": None}, "timeout"),
+        ({"depth": 1.5}, "whole number"),
+        ({"tolerance": "a"}, "tolerance"),
         ({"samples": [5]}, "among 0 to 0"),
         ({"tolerance": 0}, "tolerance"),
         ({"tolerance": [1, 2, 3]}, "3 tolerances"),

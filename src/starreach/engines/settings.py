@@ -1,6 +1,7 @@
 """How a query is to be answered."""
 
 from dataclasses import dataclass
+from numbers import Integral, Real
 
 from starreach.base.errors import InputError
 
@@ -50,8 +51,12 @@ class Settings:
         for name, allowed in choices.items():
             if (value := getattr(self, name)) not in allowed:
                 raise InputError(f"unknown {name} {value!r}; choose from {', '.join(allowed)}")
-        if not self.timeout > 0:
-            raise InputError(f"the timeout must be above 0 seconds, not {self.timeout}")
+        if not (isinstance(self.timeout, Real) and self.timeout > 0):
+            raise InputError(f"the timeout must be above 0 seconds, not {self.timeout!r}")
         for name, least in (("depth", 0), ("max_stars", 1), ("jobs", 1)):
-            if (value := getattr(self, name)) is not None and value < least:
+            if (value := getattr(self, name)) is None and name != "jobs":
+                continue
+            if not isinstance(value, Integral):
+                raise InputError(f"{name} must be a whole number, not {value!r}")
+            if value < least:
                 raise InputError(f"{name} must be at least {least}, not {value}")

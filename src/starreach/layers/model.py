@@ -123,7 +123,10 @@ class Model(ABC):
         if unknown := options.keys() - vars(Settings()):
             raise InputError(f"reach has no option {min(unknown)!r}")
         settings = Settings(method=method, **options)
-        return reach(self.graph(star.shape, Box(*star.bounds())), star, settings)
+        lower, upper = star.bounds()
+        if (lower > upper).any():
+            raise InputError("the input set is empty")
+        return reach(self.graph(star.shape, Box(lower, upper)), star, settings)
 
     def layouts(self) -> list[str]:
         """The layouts of the input that the graph allows, such as "btf", the likeliest first."""

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
+from numbers import Integral
 from typing import Any
 
 from numpy.typing import ArrayLike
@@ -52,6 +53,6 @@ def split_options(given: dict[str, Any]) -> tuple[Options, Settings]:
         raise InputError(f"unknown option {unknown[0]!r}; choose from {', '.join(NAMES)}")
     own = {field.name for field in fields(Options)}
     options = Options(**{name: value for name, value in given.items() if name in own})
-    if options.jobs < 1 and options.jobs != -1:
-        raise InputError(f"jobs must be at least 1, or -1 for every core, not {options.jobs}")
+    if not (isinstance(options.jobs, Integral) and (options.jobs >= 1 or options.jobs == -1)):
+        raise InputError(f"jobs must be at least 1, or -1 for every core, not {options.jobs!r}")
     return options, Settings(**{name: value for name, value in given.items() if name not in own})

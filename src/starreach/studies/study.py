@@ -20,7 +20,7 @@ from starreach.engines.settings import Settings
 from starreach.graph.nodes import Graph
 from starreach.importers import load_model
 from starreach.layers.layout import Layout, resolve_layout, runs_along_features
-from starreach.layers.model import Model
+from starreach.layers.model import Model, real_array
 from starreach.specs.box import Box
 from starreach.specs.perturbations import FRACTIONS, Perturbation
 from starreach.studies.cases import Case, Context
@@ -97,7 +97,7 @@ class Study:
                 self.data = load_dataset(self.data, targets=self.data.labels)
             if options.around == "target" and self.data.targets is None:
                 raise InputError("the data has no targets for the tolerance to lie around")
-            return Within(np.asarray(options.tolerance, np.float64), options.around)
+            return Within(real_array(options.tolerance, "the tolerance"), options.around)
         if self.data.labels is None and self.data.targets is not None:
             raise InputError(
                 "the data has real-valued targets, not class labels; for a regression, say how "

@@ -6,14 +6,17 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.engines.branching.cuts import column_metric
-from starreach.engines.branching.duals import Slabs
+from starreach.engines.branching.duals import Slabs, tighten
 from starreach.engines.branching.walk import Walk
 from starreach.engines.star.folding import live_ops, slots_of
-from starreach.engines.star.state import FRESH
+from starreach.engines.star.state import FRESH, VALUE
+from starreach.relaxations.planes import box_region
+from starreach.relaxations.polygon import XL, XU
 
-#: A cut narrows only later steps, but sees only earlier variables. It goes where this share of the
-#: error has been made.
-EARLY = 0.05
+#: Errors compound, so every step that makes any counts about the same, however little it makes.
+BLAME_POWER = 0.05
+#: What a cut is worth before the branch's latest one, and beside it, against one after it.
+BEFORE, BESIDE = 0.3, 0.85
 #: An input is halved instead if it makes up this share of what the inputs contribute.
 DOMINANT = 0.3
 
@@ -24,6 +27,8 @@ class Plan(NamedTuple):
     position: int = 0
     op: int = 0
     direction: Array | None = None
+    #: The middle of the direction's range under all the slabs, as a share of its radius.
+    at: float = 0.0
 
 
 def _main_direction(rows: Array, slabs: Slabs | None) -> Array:
@@ -45,9 +50,34 @@ def _main_direction(rows: Array, slabs: Slabs | None) -> Array:
     return np.asarray(top.astype(rows.dtype) @ rows)
 
 
+def _prefix_ranges(direction: Array, columns: Ints, slabs: Slabs | None) -> tuple[Floats, Floats]:
+    """The radius of the direction's first so many columns, and their range under the slabs."""
+    rows = direction * (np.arange(len(direction)) < columns[:, None])
+    values = np.zeros(len(rows), VALUE)
+    radius = values["radius"] = np.abs(rows).sum(axis=1)
+    regions = box_region(-radius, radius)
+    if slabs is not None:
+        tighten(slabs, rows, values, np.arange(len(rows)), regions, 0.0, 0.0)
+    return radius, regions[:, [XL, XU]]
+
+
+def _blame(walk: Walk, mass: Array, ops: Ints) -> Floats:
+    """The part of these generators' mass that was made between each operation and the next."""
+    forward = walk.forward
+    fresh = np.flatnonzero(forward.state.origins[: len(mass)] <= FRESH)
+    makers = forward.makers(fresh)
+    # Errors made by a front end are out of a cut's reach, so they do not count.
+    mass = mass[fresh] * (forward.state.blocks["start"][makers] == 0)
+    return np.bincount(np.searchsorted(ops, makers, "right"), mass, len(ops) + 1)[1:]
+
+
 @np.errstate(all="ignore")
-def plan(walk: Walk, widths: Floats) -> Plan:
-    """How to split the branch of a finished walk, whose inputs have these widths."""
+def plan(walk: Walk, widths: Floats, last_cut: int) -> Plan:
+    """How to split the branch of a finished walk, whose inputs have these widths.
+
+    A cut narrows only later steps, but sees only earlier variables. Its gain is the share of each
+    later step's width that it can halve.
+    """
     widest = Plan(int(widths.argmax()))
     if walk.trouble is None or not walk.marks or not np.isfinite(walk.trouble.rows).all():
         return widest
@@ -57,21 +87,21 @@ def plan(walk: Walk, widths: Floats) -> Plan:
     inputs = np.where(origins <= FRESH, 0, mass)
     if not inputs.any():
         return widest
-    if inputs.max() >= DOMINANT * inputs.sum():
-        return Plan(int(origins[inputs.argmax()]))
     ops, columns = np.array([mark for mark in walk.marks if mark[1] <= len(mass)]).reshape(-1, 2).T
-    if not len(ops):
+    if inputs.max() >= DOMINANT * inputs.sum() or not len(ops):
         return Plan(int(origins[inputs.argmax()]))
-    # Errors made by a front end are out of a cut's reach, so they do not count.
-    packed, blocks = walk.forward.packed, walk.forward.state.blocks
-    fresh = np.flatnonzero(origins <= FRESH)
-    makers = walk.forward.makers(fresh)
-    blame = np.cumsum(mass[fresh] * (blocks["start"][makers] == 0))
-    last = makers[np.searchsorted(blame, EARLY * blame[-1])] if len(blame) else ops[0]
     # Cut right after a matrix product, where the step's new inputs have joined the state.
-    products = np.cumsum(packed.ops["dense"])[ops]
-    k = np.searchsorted(products, products[max(np.searchsorted(ops, last, "right") - 1, 0)])
-    return Plan(op=int(ops[k]), direction=_main_direction(rows[:, : columns[k]], slabs))
+    _, first = np.unique(np.cumsum(walk.forward.packed.ops["dense"])[ops], return_index=True)
+    ops, columns = ops[first], columns[first]
+    _, ends = _prefix_ranges(_main_direction(rows, slabs), columns, slabs)
+    width = np.maximum(ends[:, 1] - ends[:, 0], 1e-30)
+    steps = _blame(walk, mass, ops) ** BLAME_POWER / np.maximum.accumulate(width)
+    gain = width * np.cumsum(steps[::-1])[::-1]
+    k = np.argmax(gain * np.select([ops < last_cut, ops == last_cut], [BEFORE, BESIDE], 1.0))
+    direction = _main_direction(rows[:, : columns[k]], slabs)
+    padded = np.pad(direction, (0, len(mass) - len(direction)))
+    (radius,), (ends,) = _prefix_ranges(padded, columns[k : k + 1], slabs)
+    return Plan(op=int(ops[k]), direction=direction, at=float(ends.mean() / radius))
 
 
 @np.errstate(all="ignore")

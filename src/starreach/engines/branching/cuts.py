@@ -82,7 +82,8 @@ def narrow(
     slabs: Slabs, forward: Pass, rows: Array, values: Array, slots: Ints, regions: Floats
 ) -> None:
     """Tighten the regions of the operands in these slots: all the x, then any y."""
-    if not tighten(slabs, rows, values, slots, regions, *forward.limits):
+    # After an overflow the rows mean nothing, and must not make a branch look empty.
+    if not forward.failed and not tighten(slabs, rows, values, slots, regions, *forward.limits):
         raise Empty
 
 

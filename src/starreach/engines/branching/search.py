@@ -37,6 +37,10 @@ class Branch:
     #: For each input, −1, 0 or 1: the corner that the bounds point to.
     corner: Array | None = field(compare=False, default=None)
 
+    @property
+    def last_cut(self) -> int:
+        return max((cut.op for cut in self.cuts), default=0)
+
 
 class Search:
     def __init__(self, query: Query, program: Program, arithmetic: str, deadline: Deadline) -> None:
@@ -63,16 +67,20 @@ class Search:
         if branch.margin > 0:
             return branch
         widths = (branch.box.upper - branch.box.lower).ravel()
-        return replace(branch, age=-self.passes, plan=plan(walk, widths), corner=_corner(walk))
+        split = plan(walk, widths, branch.last_cut)
+        return replace(branch, age=-self.passes, plan=split, corner=_corner(walk))
 
     def _halves(self, branch: Branch) -> Iterator[Branch]:
-        position, op, direction = branch.plan
+        position, op, direction, at = branch.plan
         if direction is not None:
             walk = self._walk(branch)
             try:
                 if walk.advance(op, persist=True):
                     slots, weight, rows = in_live_values(walk, direction)
-                    middle = ranges(walk.slabs, walk.forward, slots, weight[None], rows).mean()
+                    # This pass has not met the later cuts yet. The parent's had.
+                    slabs, at = (None, at) if branch.last_cut > op else (walk.slabs, 0.0)
+                    ((low, high),) = ranges(slabs, walk.forward, slots, weight[None], rows).tolist()
+                    middle = (low + high) / 2 + at * (high - low) / 2
                     if np.isfinite(middle):
                         for limits in ((-np.inf, middle), (middle, np.inf)):
                             cut = Cut(op, slots, weight, *limits)

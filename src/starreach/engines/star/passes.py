@@ -187,7 +187,7 @@ class Pass:
         return self.run()
 
     def fork(self) -> "Pass":
-        """An independent pass in the same state."""
+        """An independent pass in the same state. It must not be paused at a measured operation."""
         twin, state, ops = copy(self), self.state, self.packed.ops
         live = state.live[: state.control["live"][0]]
         ends = state.blocks["offset"][live] + state.blocks["width"][live] * ops["size"][live]
