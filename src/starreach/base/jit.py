@@ -3,12 +3,13 @@
 import hashlib
 import sys
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import event
+from numba.extending import overload
 
 from starreach.base import clock
 
@@ -38,10 +39,21 @@ def _stamp(module_name: str) -> str:
 
 
 def _compile(function: Function, **options: object) -> Function:
+    """Python and other kernels each get a build of their own, when they first call.
+
+    Most kernels are called by kernels only, and an entry from Python takes long to compile.
+    """
     # numba keys its cache on the caller's file alone, so a corrected callee would stay unused.
     function.__qualname__ += "_" + _stamp(function.__module__)
-    jit = numba.njit(cache=True, nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)
-    return cast(Function, jit(function))
+    options |= {"error_model": "numpy", "no_cfunc_wrapper": True}
+    entry = numba.njit(cache=True, nogil=True, **options)(function)
+
+    @wraps(function)
+    def call(*arguments: Any) -> Any:
+        return entry(*arguments)
+
+    overload(call, jit_options=options, strict=False)(lambda *arguments: function)
+    return cast(Function, call)
 
 
 def kernel(function: Function) -> Function:

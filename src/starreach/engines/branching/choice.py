@@ -68,7 +68,8 @@ def _blame(walk: Walk, mass: Array, ops: Ints) -> Floats:
     makers = forward.makers(fresh)
     # Errors made by a front end are out of a cut's reach, so they do not count.
     mass = mass[fresh] * (forward.state.blocks["start"][makers] == 0)
-    return np.bincount(np.searchsorted(ops, makers, "right"), mass, len(ops) + 1)[1:]
+    stretch = np.searchsorted(ops, makers, "right")
+    return np.bincount(stretch, mass, len(ops) + 1)[1:].astype(np.float64)
 
 
 @np.errstate(all="ignore")
