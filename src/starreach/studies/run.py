@@ -41,9 +41,15 @@ def verify(
     >>> [row.verdict for row in sr.verify(first_wins, data, sr.Linf(0.75)).rows]
     ['verified', 'falsified']
     """
+    return swept(Sweep, model, data, perturbations, options)
+
+
+def swept(
+    sweep: type[Sweep], model: Any, data: Any, perturbations: Any, options: dict[str, Any]
+) -> Report:
     asked = {(p.name, p.options, p.eps): p for p in _listed(perturbations)}
     study = Study(model, data, asked.values(), *split_options(options))
-    return Report(*_run(study, "verify", Row, asked, Sweep))
+    return Report(*_run(study, "verify", Row, asked, sweep))
 
 
 def radius(

@@ -37,17 +37,22 @@ class Sweep:
 
     def _next(self, context: Context, given: Answer | None) -> list[Result[Row]]:
         family = self._families[0]
-        asked = family.pop((-1, 0, len(family) // 2)[min(self._turn, 2)])
+        asked = family.pop(self._choose(len(family)))
         answer = given or context.ask(self._case, asked, context.settings)
         results = [self._result(context, asked, answer)]
         if answer.verdict == "unknown":
             self._open.append((asked, results[0].row))
-        elif context.settings.method == "auto":
-            results += self._settle(context, asked, answer)
+        results += self._implied(context, asked, answer)
         self._turn += 1
         if not family:
             self._families, self._turn, self._open = self._families[1:], 0, []
         return results
+
+    def _choose(self, count: int) -> int:
+        return (-1, 0, count // 2)[min(self._turn, 2)]
+
+    def _implied(self, context: Context, asked: Perturbation, answer: Answer) -> list[Result[Row]]:
+        return self._settle(context, asked, answer) if context.settings.method == "auto" else []
 
     def _settle(self, context: Context, asked: Perturbation, answer: Answer) -> list[Result[Row]]:
         case, found = self._case, answer.counterexample
@@ -91,3 +96,21 @@ class Sweep:
         if answer.counterexample is None:
             return Result(row)
         return Result(row, answer.counterexample, context.layout.to_model(case.x))
+
+
+class Bisection(Sweep):
+    """For any method: a proof settles every smaller ε, and none is tried above an open one."""
+
+    def _choose(self, count: int) -> int:
+        return count // 2
+
+    def _implied(self, context: Context, asked: Perturbation, answer: Answer) -> list[Result[Row]]:
+        if answer.verdict != "unknown":
+            return self._settle(context, asked, answer)
+        family, skipped = (
+            self._families[0],
+            Answer("unknown", reason="not tried: see a smaller eps"),
+        )
+        larger = [other for other in family if other.eps > asked.eps]
+        del family[len(family) - len(larger) :]
+        return [self._result(context, other, skipped) for other in larger]

@@ -10,6 +10,8 @@ from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.planes import box_region
 from starreach.studies.papers import dac, fmas, volumes
 from starreach.studies.papers.write_up import Setting
+from starreach.studies.run import swept
+from starreach.studies.sweep import Bisection
 
 
 def rows_of(page, first):
@@ -61,6 +63,16 @@ def test_dac_runs_offline(tmp_path, monkeypatch):
     assert [line[3:] for line in rows_of(page, "-120 dB")] == [["100.0 ± 0.0"] * 2] * 2
     assert [line[1:4] for line in rows_of(page, "-20 dB")] == [["0.0 ± 0.0"] * 3] * 2
     assert len(rows_of(page, "0|all")) == 2
+
+
+def test_bisection_gives_the_same_verdicts_in_three_queries():
+    model = sr.Dense([[1.0, -1.0], [0.0, 0.0]])
+    data = sr.Dataset([[2.0 * k + 1, 0.0] for k in range(8)], [0] * 8)
+    asked = [sr.Linf(eps) for eps in range(1, 8)]
+    rows = swept(Bisection, model, data, asked, {"method": "star"}).rows
+    each = sr.verify(model, data, asked, method="star").rows
+    assert [row.verdict for row in rows] == [row.verdict for row in each]
+    assert sum(row.stage == "star" for row in rows) == 3 * len(data)
 
 
 def test_shuffles_select_only_correct_clips():

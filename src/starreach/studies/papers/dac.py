@@ -15,9 +15,10 @@ from starreach.studies.papers import volumes
 from starreach.studies.papers.write_up import Setting, WriteUp
 from starreach.studies.report import Report
 from starreach.studies.rows import Row
+from starreach.studies.sweep import Bisection
 from starreach.studies.tables import Table
 
-QUICK, FULL = Setting("quick", 15, 0.25), Setting("full", 1, 0.5)
+QUICK, FULL = Setting("quick", 15, 0.25), Setting("full", 1, 0.25)
 LEVELS = (-100, -90, -80, -70, -60, -50, -40)
 SHUFFLES, DEPTH_LEVEL = 10, -80
 MODELS = {"plain": "fsdd_plain", "defended": "fsdd_defended"}
@@ -51,6 +52,7 @@ def reproduce(page: WriteUp, test: Dataset, flags: str = "") -> None:
             bundled,
             data,
             asked,
+            Bisection,
             timeout=_NO_LIMIT,
             **options,
         )
@@ -67,7 +69,9 @@ def reproduce(page: WriteUp, test: Dataset, flags: str = "") -> None:
     page.text(
         f"Provability is the percentage proved among the first {count} correctly classified of "
         f"{len(data)} clips, after a shuffle. Each figure is the mean ± the standard deviation "
-        f"over {SHUFFLES} seeded shuffles. **DAC** is the paper's transformers, at its depth of 3. "
+        f"over {SHUFFLES} seeded shuffles. A method's loudest proved level is found for each "
+        "clip by bisection, and seconds are the mean of the queries that this takes. "
+        "**DAC** is the paper's transformers, at its depth of 3. "
         "**Intervals** include our bound on a band's energy, which the paper's intervals and DAC "
         "lack, so they can beat DAC. **Not refuted** counts the clips for which `auto` found no "
         "counterexample, a ceiling for every verifier. Noise at −90 dB and under is less than "
@@ -113,7 +117,7 @@ def provability(rows: Sequence[Row], chosen: Ints, verdict: str = "verified") ->
 
 
 def _mean_seconds(report: Report) -> str:
-    return f"{np.mean([row.seconds for row in report.rows if row.verdict != 'misclassified']):.3f}"
+    return f"{np.mean([row.seconds for row in report.rows if row.seconds]):.3f}"
 
 
 def _table(curves: Mapping[str, Floats], seconds: list[str]) -> Table:
@@ -154,7 +158,7 @@ def _depths(page: WriteUp, data: Dataset) -> Table:
                 transformers=transformers,
                 depth=depth,
                 timeout=_NO_LIMIT,
-                jobs=1,  # shorter than starting workers for each, and it times them undisturbed
+                jobs=page.jobs if len(data) > 30 else 1,  # workers take seconds to start
             )
             line += [f"{report.cells[0].pr:.0f}", _mean_seconds(report)]
         lines.append(line + list(map(str, PUBLISHED_DEPTHS.get(depth, ("", "")))))

@@ -17,7 +17,7 @@ from starreach.studies.papers.write_up import Setting, WriteUp
 from starreach.studies.report import Report
 from starreach.studies.tables import Table
 
-QUICK, FULL = Setting("quick", 10, 0.25), Setting("full", 1, 1.0)
+QUICK, FULL = Setting("quick", 10, 0.25), Setting("full", 1, 0.5)
 #: The paper's 50 to 90%, and below them the range in which MFAI changes.
 EPSILONS = (0.01, 0.05, 0.1, 0.2, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9)
 NETWORKS = {

@@ -14,7 +14,8 @@ from starreach.datasets import Dataset, case_studies
 from starreach.specs.perturbations import Perturbation
 from starreach.studies.figures import png
 from starreach.studies.report import Report
-from starreach.studies.run import verify
+from starreach.studies.run import swept
+from starreach.studies.sweep import Sweep
 from starreach.studies.tables import Table
 
 
@@ -49,12 +50,18 @@ class WriteUp:
     _blocks: list[str] = field(default_factory=list)
 
     def run(
-        self, name: str, model: str, data: Dataset, asked: list[Perturbation], **options: Any
+        self,
+        name: str,
+        model: str,
+        data: Dataset,
+        asked: list[Perturbation],
+        sweep: type[Sweep] = Sweep,
+        **options: Any,
     ) -> Report:
         print(f"\n{name}", flush=True)
         out = self.folder / f"{self.paper}-{self.setting.name}" / name
         options = {"jobs": self.jobs, "out": out, "title": name, "progress": True} | options
-        report = verify(case_studies.model_path(model), data, asked, **options)
+        report = swept(sweep, case_studies.model_path(model), data, asked, options)
         self.errors += sum(row.verdict == "error" for row in report.rows)
         return report
 
