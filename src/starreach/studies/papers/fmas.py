@@ -122,7 +122,7 @@ def _figure(report: Report, estimate: Mapping[tuple[str, float], float], name: s
     theirs.plot([], [], ":", color=GREY, label="two corners")
     theirs.plot([], [], "x", color=GREY, label="paper")
     theirs.sharex(ours)
-    theirs.set(xlabel=ours.get_xlabel(), ylabel=ours.get_ylabel(), ylim=ours.get_ylim())
+    theirs.set(xlabel=ours.get_xlabel(), ylabel="estimated PR (%)", ylim=ours.get_ylim())
     titles = ("Proved, and up to not refuted", "Estimates, which are not proofs", "Runtime")
     for ax, text in zip((ours, theirs, runtime), titles, strict=True):
         ax.set_title(text, fontsize="medium")

@@ -50,7 +50,9 @@ def reproduce(page: WriteUp, model: str, data: Dataset, noise: Decibel) -> None:
         "0.37 for two parts σ·tanh and one part σ·y. **Real** boxes are drawn from the ranges "
         f"in the plain model at {noise.eps:g} dB. Both transformers get the same boxes here; in a "
         "proof, ours also cuts the boxes' corners and bounds a band's squares together. Our "
-        "planes lean towards each box's extremes, so they do not aim at the least volume."
+        "planes lean towards each box's extremes, so they do not aim at the least volume. The "
+        "paper's lower line for a log is flat on a range under 10⁻⁴ wide. That is most ranges for "
+        "samples in [−1, 1], and weakens DAC here more than it would on 16-bit integers."
     )
     page.figure("volumes", _figure(volumes), "Volume between the planes, relative to intervals")
     lines = [
