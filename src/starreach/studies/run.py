@@ -41,13 +41,16 @@ def verify(
     >>> [row.verdict for row in sr.verify(first_wins, data, sr.Linf(0.75)).rows]
     ['verified', 'falsified']
     """
-    return swept(Sweep, model, data, perturbations, options)
+    asked = _by_key(perturbations)
+    study = Study(model, data, asked.values(), *split_options(options))
+    return Report(*_run(study, "verify", Row, asked, Sweep))
 
 
 def swept(
     sweep: type[Sweep], model: Any, data: Any, perturbations: Any, options: dict[str, Any]
 ) -> Report:
-    asked = {(p.name, p.options, p.eps): p for p in _listed(perturbations)}
+    """`verify`, with another way through each sample's ε."""
+    asked = _by_key(perturbations)
     study = Study(model, data, asked.values(), *split_options(options))
     return Report(*_run(study, "verify", Row, asked, sweep))
 
@@ -85,6 +88,10 @@ def radius(
 def _as_guess(given: Any) -> Any:
     is_kind = isinstance(given, type) and given in KINDS.values() and given is not UserBox
     return given(FIRST_GUESS[given.name]) if is_kind else given
+
+
+def _by_key(perturbations: Any) -> dict[Key, Perturbation]:
+    return {(p.name, p.options, p.eps): p for p in _listed(perturbations)}
 
 
 def _listed(perturbations: Any) -> list[Perturbation]:
