@@ -4,7 +4,6 @@ auto_LiRPA loads neither these ONNX files nor `nn.LSTM`, so the networks are wri
 """
 
 import time
-import warnings
 
 import common
 import numpy as np
@@ -58,10 +57,12 @@ class Network(nn.Module):
         h = c = None
         for t in range(steps):
             z = self.first(x[:, t]) if h is None else self.later(torch.cat([x[:, t], h], 1))
-            i, o, f, g = (z[:, k * n : (k + 1) * n] for k in range(4))
-            new = i.sigmoid() * g.tanh()
-            c = new if c is None else f.sigmoid() * c + new
-            h = o.sigmoid() * c.tanh()
+            # One node for three gates: the same bounds, in a quarter less time.
+            gates = z[:, : 3 * n].sigmoid()
+            i, o, f = (gates[:, k * n : (k + 1) * n] for k in range(3))
+            new = i * z[:, 3 * n :].tanh()
+            c = new if c is None else f * c + new
+            h = o * c.tanh()
         return self.logits(h)
 
 
@@ -70,7 +71,6 @@ def bound(path, queries):
 
     A query is the two corners of a box, a label, and the logits at the lower corner.
     """
-    warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     weights = read_weights(path)
     network = Network(weights).eval()
