@@ -5,7 +5,6 @@ Otherwise its recorded figures stand in. Each run has a process of its own. It e
 bound of ours is above a margin that an attack reached, or a query ends in an error.
 """
 
-import warnings
 from dataclasses import replace
 from importlib.util import find_spec
 
@@ -26,7 +25,6 @@ METHODS = "star", "deeppoly"
 
 
 def _bound(path, queries):
-    warnings.simplefilter("ignore")
     import crown  # Only the peer's process is to hold PyTorch.
 
     return crown.bound(path, queries)

@@ -4,6 +4,7 @@ auto_LiRPA loads neither these ONNX files nor `nn.LSTM`, so the networks are wri
 """
 
 import time
+import warnings
 
 import common
 import numpy as np
@@ -71,6 +72,7 @@ def bound(path, queries):
 
     A query is the two corners of a box, a label, and the logits at the lower corner.
     """
+    warnings.simplefilter("ignore")  # Importing the peer resets the filters.
     torch.set_num_threads(1)
     weights = read_weights(path)
     network = Network(weights).eval()
