@@ -11,7 +11,7 @@ import pytest
 
 import starreach as sr
 from starreach import cli
-from starreach.studies.options import NAMES
+from starreach.studies.questions.options import NAMES
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -24,12 +24,12 @@ _EXPORTS = {
     "sets.union": "StarUnion",
     "specs.perturbations": "MFAI MFSI SFAI SFSI Decibel Linf Perturbation UserBox",
     "specs.property": "Property",
-    "studies.reach_plots": (
+    "studies.reports.reach_plots": (
         "plot_output_ranges plot_radius_map plot_reach_set plot_reach_tube radius_map"
     ),
-    "studies.report": "Radii Report load_report",
+    "studies.reports.report": "Radii Report load_report",
     "studies.run": "radius verify",
-    "studies.vnnlib": "VnnlibResult verify_vnnlib",
+    "studies.questions.vnnlib": "VnnlibResult verify_vnnlib",
 }
 
 if TYPE_CHECKING:
@@ -68,18 +68,18 @@ if TYPE_CHECKING:
     from starreach.specs.perturbations import Perturbation as Perturbation
     from starreach.specs.perturbations import UserBox as UserBox
     from starreach.specs.property import Property as Property
-    from starreach.studies.reach_plots import plot_output_ranges as plot_output_ranges
-    from starreach.studies.reach_plots import plot_radius_map as plot_radius_map
-    from starreach.studies.reach_plots import plot_reach_set as plot_reach_set
-    from starreach.studies.reach_plots import plot_reach_tube as plot_reach_tube
-    from starreach.studies.reach_plots import radius_map as radius_map
-    from starreach.studies.report import Radii as Radii
-    from starreach.studies.report import Report as Report
-    from starreach.studies.report import load_report as load_report
+    from starreach.studies.questions.vnnlib import VnnlibResult as VnnlibResult
+    from starreach.studies.questions.vnnlib import verify_vnnlib as verify_vnnlib
+    from starreach.studies.reports.reach_plots import plot_output_ranges as plot_output_ranges
+    from starreach.studies.reports.reach_plots import plot_radius_map as plot_radius_map
+    from starreach.studies.reports.reach_plots import plot_reach_set as plot_reach_set
+    from starreach.studies.reports.reach_plots import plot_reach_tube as plot_reach_tube
+    from starreach.studies.reports.reach_plots import radius_map as radius_map
+    from starreach.studies.reports.report import Radii as Radii
+    from starreach.studies.reports.report import Report as Report
+    from starreach.studies.reports.report import load_report as load_report
     from starreach.studies.run import radius as radius
     from starreach.studies.run import verify as verify
-    from starreach.studies.vnnlib import VnnlibResult as VnnlibResult
-    from starreach.studies.vnnlib import verify_vnnlib as verify_vnnlib
 else:
     # Out of a type checker's sight, so that it still reports a misspelt name.
     _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}

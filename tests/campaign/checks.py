@@ -6,14 +6,14 @@ from functools import partial, reduce
 import numpy as np
 
 from starreach.base.clock import Deadline
+from starreach.engines.bounders.backward.analysis import DeepPoly
+from starreach.engines.bounders.zonotope.passes import Pass, generator_types
 from starreach.engines.branching.cuts import Cut, Empty
 from starreach.engines.branching.walk import Walk
 from starreach.engines.decide import decide
-from starreach.engines.deeppoly.analysis import DeepPoly
 from starreach.engines.one_pass import program_for
 from starreach.engines.query import Query
 from starreach.engines.reach import reach
-from starreach.engines.star.passes import Pass, generator_types
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Binary, Unary
 from starreach.graph.packed import Kind

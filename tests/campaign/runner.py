@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from starreach.engines.star import folding, passes
+from starreach.engines.bounders.zonotope import folding, passes
 from tests.campaign.cases import Case
 from tests.campaign.checks import BOX_CHECKS, STAR_CHECKS
 from tests.campaign.oracle import Escape

@@ -10,11 +10,11 @@ from functools import partialmethod
 import numpy as np
 import pytest
 
+from starreach.engines.bounders.backward.analysis import TRANSFORMERS
+from starreach.engines.bounders.lp import walk as lp_walk
+from starreach.engines.bounders.zonotope import passes
+from starreach.engines.bounders.zonotope.state import DONE
 from starreach.engines.branching import walk
-from starreach.engines.deeppoly.analysis import TRANSFORMERS
-from starreach.engines.star import passes
-from starreach.engines.star.state import DONE
-from starreach.engines.star_lp import walk as lp_walk
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Binary, Unary
 from starreach.graph.ops import Energy

@@ -4,11 +4,11 @@ from scipy.optimize import linprog
 
 from starreach.base.clock import Deadline
 from starreach.engines.attack import Attack
+from starreach.engines.bounders.zonotope.passes import Pass
 from starreach.engines.branching.cuts import Cut, Empty, ranges, with_cut
 from starreach.engines.branching.search import Search
 from starreach.engines.decide import decide
 from starreach.engines.settings import METHODS, Settings
-from starreach.engines.star.passes import Pass
 from starreach.graph.lowering import lower
 from starreach.specs.box import Box
 from starreach.specs.property import Property

@@ -7,7 +7,8 @@ import pytest
 
 import starreach as sr
 from starreach.base.clock import Deadline
-from starreach.engines import exact, star_lp
+from starreach.engines import exact
+from starreach.engines.bounders import lp as star_lp
 from starreach.engines.decide import decide
 from starreach.engines.exact import compiled, kernels, search, substitution
 from starreach.engines.exact.network import network_of

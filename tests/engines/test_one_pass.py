@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
+from starreach.engines.bounders.zonotope import folding
+from starreach.engines.bounders.zonotope.energy import energy_strip
+from starreach.engines.bounders.zonotope.passes import Pass
 from starreach.engines.decide import decide
 from starreach.engines.reach import reach
 from starreach.engines.settings import METHODS, Settings
-from starreach.engines.star import folding
-from starreach.engines.star.energy import energy_strip
-from starreach.engines.star.passes import Pass
 from starreach.graph.lowering import lower
 from starreach.graph.ops import Energy
 from starreach.relaxations.functions import Fn

@@ -5,11 +5,11 @@ import pytest
 
 import starreach as sr
 from starreach.base.clock import Deadline
-from starreach.engines import star_lp
+from starreach.engines.bounders import lp as star_lp
+from starreach.engines.bounders.lp import walk
 from starreach.engines.decide import decide
 from starreach.engines.reach import reach
 from starreach.engines.settings import Settings
-from starreach.engines.star_lp import walk
 from starreach.graph.lowering import lower
 from starreach.relaxations.functions import Fn
 from starreach.specs.box import Box

@@ -11,7 +11,7 @@ import soundfile
 import starreach as sr
 from starreach.engines import decide
 from starreach.engines.query import Outcome
-from starreach.studies import folder
+from starreach.studies.folders import folder
 from tests.studies.models import Faulty, first_wins, pairs
 
 DATA = pairs(2, 3, 0.5, -1, 1)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from starreach.base.errors import InputError
 from starreach.engines.settings import ARITHMETICS, METHODS, SOLVERS, TRANSFORMERS
 from starreach.specs.perturbations import FRACTIONS, KINDS, Perturbation
-from starreach.studies.options import NAMES
+from starreach.studies.questions.options import NAMES
 
 if TYPE_CHECKING:
     from starreach.datasets import Dataset

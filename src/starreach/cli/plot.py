@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"starreach plot {plot} takes {wanted}")
     if outputs and len(outputs) != {"set": 2, "tube": 1}.get(plot):
         raise InputError("--outputs takes two outputs for a set, and one for a tube")
-    from starreach.studies import reach_plots
+    from starreach.studies.reports import reach_plots
 
     model, data = shared.inputs(arguments)
     options = shared.options(arguments) | {"sample": arguments.sample}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from starreach.cli import arguments as shared
 
 if TYPE_CHECKING:
-    from starreach.studies.report import Rows
+    from starreach.studies.reports.report import Rows
 
 EPS_HELP = "0.5 or 50%% of the mean; a radius for linf; decibels, as in -80, for db"
 
@@ -47,7 +47,7 @@ def show(report: "Rows[Any]") -> int:
 
 def run(arguments: argparse.Namespace) -> int:
     perturbations = shared.perturbations(arguments, {"box": 1.0})
-    from starreach.studies.cells import eps_text, percent_text, title
+    from starreach.studies.reports.cells import eps_text, percent_text, title
     from starreach.studies.run import verify
 
     model, data = shared.inputs(arguments)

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from starreach.studies.vnnlib import verify_vnnlib
+    from starreach.studies.questions.vnnlib import verify_vnnlib
 
     out = arguments.out
     if out and out.resolve() in (arguments.model.resolve(), arguments.property.resolve()):

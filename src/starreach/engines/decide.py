@@ -12,7 +12,7 @@ from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
 
 #: The methods that refine the star with LPs. Their solvers load only when they are used.
-LP_ENGINES = {"star-lp": "starreach.engines.star_lp", "exact-star": "starreach.engines.exact"}
+LP_ENGINES = {"star-lp": "starreach.engines.bounders.lp", "exact-star": "starreach.engines.exact"}
 
 
 def decide(query: Query, settings: Settings) -> Outcome:

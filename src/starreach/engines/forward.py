@@ -6,7 +6,7 @@ import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.clock import Deadline
-from starreach.engines.star.passes import finished_pass
+from starreach.engines.bounders.zonotope.passes import finished_pass
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Graph
 from starreach.graph.ops import Program

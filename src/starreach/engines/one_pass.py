@@ -5,8 +5,8 @@ import numpy as np
 from starreach.base.arrays import Floats
 from starreach.base.clock import Deadline
 from starreach.base.errors import UnsupportedError
+from starreach.engines.bounders.zonotope.passes import finished_pass, generator_types
 from starreach.engines.settings import Settings
-from starreach.engines.star.passes import finished_pass, generator_types
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Graph
 from starreach.graph.ops import Program
@@ -36,7 +36,7 @@ def forward_bounds(
 def deeppoly_bounds(
     program: Program, box: Box, prop: Property, settings: Settings, deadline: Deadline
 ) -> Floats:
-    from starreach.engines.deeppoly.analysis import DeepPoly
+    from starreach.engines.bounders.backward.analysis import DeepPoly
 
     for dtype in generator_types(program):
         analysis = DeepPoly(program, box, settings, dtype)

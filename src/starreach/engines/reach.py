@@ -9,11 +9,11 @@ from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
 from starreach.base.errors import InputError
 from starreach.base.rounding import up
+from starreach.engines.bounders.zonotope.passes import Pass
+from starreach.engines.bounders.zonotope.state import FRESH, SOURCE
 from starreach.engines.decide import LP_ENGINES
 from starreach.engines.one_pass import deeppoly_bounds, program_for
 from starreach.engines.settings import Settings
-from starreach.engines.star.passes import Pass
-from starreach.engines.star.state import FRESH, SOURCE
 from starreach.graph.nodes import Graph
 from starreach.graph.ops import Program
 from starreach.sets.enclosure import Enclosure

@@ -13,15 +13,15 @@ import joblib
 
 from starreach.base.errors import InputError
 from starreach.specs.perturbations import FRACTIONS, KINDS, Decibel, Perturbation, UserBox
-from starreach.studies.cases import Case
-from starreach.studies.folder import open_folder
-from starreach.studies.options import split_options
-from starreach.studies.report import Radii, Report
-from starreach.studies.rows import AnyRow, RadiusRow, Result, Row
-from starreach.studies.search import Search
-from starreach.studies.study import Study
-from starreach.studies.sweep import Sweep
-from starreach.studies.workers import Processes, Work, run_here, run_on
+from starreach.studies.folders.folder import open_folder
+from starreach.studies.folders.rows import AnyRow, RadiusRow, Result, Row
+from starreach.studies.questions.cases import Case
+from starreach.studies.questions.options import split_options
+from starreach.studies.questions.radii import Search
+from starreach.studies.questions.study import Study
+from starreach.studies.questions.sweep import Sweep
+from starreach.studies.reports.report import Radii, Report
+from starreach.studies.workers.lanes import Processes, Work, run_here, run_on
 
 Key = tuple[Any, ...]
 FIRST_GUESS = dict.fromkeys(FRACTIONS, 0.1) | {"linf": 0.01, "db": -80.0, "box": 1.0}
@@ -167,7 +167,7 @@ def _results(
         return
     works = (work(case, todo) for case, todo in plans if case.verdict is None)
     if options.scheduler is not None:
-        from starreach.studies.cluster import Cluster
+        from starreach.studies.workers.cluster import Cluster
 
         yield from run_on(Cluster(context, options.scheduler), context, works)
         return

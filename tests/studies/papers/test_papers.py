@@ -10,8 +10,8 @@ from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.planes import box_region
 from starreach.studies.papers import dac, fmas, volumes
 from starreach.studies.papers.write_up import Setting
+from starreach.studies.questions.sweep import Bisection
 from starreach.studies.run import swept
-from starreach.studies.sweep import Bisection
 
 
 def rows_of(page, first):

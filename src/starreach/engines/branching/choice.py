@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
+from starreach.engines.bounders.zonotope.folding import live_ops, slots_of
+from starreach.engines.bounders.zonotope.state import FRESH, VALUE
 from starreach.engines.branching.cuts import column_metric
 from starreach.engines.branching.duals import Slabs, tighten
 from starreach.engines.branching.walk import Walk
-from starreach.engines.star.folding import live_ops, slots_of
-from starreach.engines.star.state import FRESH, VALUE
 from starreach.relaxations.planes import box_region
 from starreach.relaxations.polygon import XL, XU
 

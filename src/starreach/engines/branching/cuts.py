@@ -6,9 +6,9 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.rounding import TINY, gamma
+from starreach.engines.bounders.zonotope.passes import Pass
+from starreach.engines.bounders.zonotope.state import VALUE
 from starreach.engines.branching.duals import Slabs, tighten
-from starreach.engines.star.passes import Pass
-from starreach.engines.star.state import VALUE
 from starreach.relaxations.planes import box_region
 from starreach.relaxations.polygon import XL, XU
 

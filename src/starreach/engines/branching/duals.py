@@ -13,7 +13,7 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.blas import add_product
 from starreach.base.jit import allocating_kernel, kernel, summing_kernel
 from starreach.base.rounding import UNIT
-from starreach.engines.star.rows import combine, inflation, norm
+from starreach.engines.bounders.zonotope.rows import combine, inflation, norm
 from starreach.relaxations.polygon import DL, KX, KY, SL, XL, YL
 
 SWEEPS = 3

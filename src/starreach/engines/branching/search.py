@@ -10,12 +10,12 @@ from starreach.base import clock
 from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
 from starreach.engines.attack import Attack
+from starreach.engines.bounders.zonotope.passes import Pass, generator_types
+from starreach.engines.bounders.zonotope.state import FRESH
 from starreach.engines.branching.choice import Plan, in_live_values, plan
 from starreach.engines.branching.cuts import Cut, Empty, ranges
 from starreach.engines.branching.walk import Walk
 from starreach.engines.query import Outcome, Query
-from starreach.engines.star.passes import Pass, generator_types
-from starreach.engines.star.state import FRESH
 from starreach.graph.ops import Program
 from starreach.specs.box import Box
 

@@ -7,10 +7,10 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
+from starreach.engines.bounders.zonotope.folding import MAX_COLUMNS
+from starreach.engines.bounders.zonotope.passes import Pass
 from starreach.engines.branching.cuts import Cut, narrow, ranges, with_cut
 from starreach.engines.branching.duals import Slabs
-from starreach.engines.star.folding import MAX_COLUMNS
-from starreach.engines.star.passes import Pass
 from starreach.graph.packed import Kind
 from starreach.specs.property import Property
 

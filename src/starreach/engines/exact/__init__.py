@@ -8,14 +8,14 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Floats
 from starreach.base.clock import Deadline
-from starreach.engines import star_lp
+from starreach.engines.bounders import lp as star_lp
+from starreach.engines.bounders.lp.walk import Walk, is_piecewise
 from starreach.engines.exact import neurons
 from starreach.engines.exact.network import network_of
 from starreach.engines.exact.search import Search
 from starreach.engines.exact.unions import linear_pieces, refined_pieces
 from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
-from starreach.engines.star_lp.walk import Walk, is_piecewise
 from starreach.graph.nodes import Binary, Unary
 from starreach.graph.ops import Affine, Load, Program
 from starreach.sets.star import Star

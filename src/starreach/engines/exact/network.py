@@ -6,7 +6,7 @@ import numpy as np
 
 from starreach.base.arrays import Floats, Ints
 from starreach.base.rounding import TINY, gamma
-from starreach.engines.star_lp.walk import Values, Walk, parameters
+from starreach.engines.bounders.lp.walk import Values, Walk, parameters
 from starreach.graph.nodes import Binary, Unary
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.sets.enclosure import Enclosure

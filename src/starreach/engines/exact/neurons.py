@@ -9,10 +9,10 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Floats
 from starreach.base.clock import Deadline
+from starreach.engines.bounders.lp.margin import Point, margins
+from starreach.engines.bounders.lp.walk import Cut, Site, Trace, Walk, is_piecewise, parameters
 from starreach.engines.exact.search import Progress
 from starreach.engines.settings import Settings
-from starreach.engines.star_lp.margin import Point, margins
-from starreach.engines.star_lp.walk import Cut, Site, Trace, Walk, is_piecewise, parameters
 from starreach.graph.nodes import Binary, Unary
 from starreach.relaxations.functions import apply, apply2
 from starreach.sets.forms import Forms

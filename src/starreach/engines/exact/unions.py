@@ -8,9 +8,9 @@ from itertools import count
 import numpy as np
 
 from starreach.base.clock import Deadline
+from starreach.engines.bounders.lp.walk import Cut, Trace, Values, Walk, parameters
 from starreach.engines.exact.neurons import Splitter
 from starreach.engines.settings import Settings
-from starreach.engines.star_lp.walk import Cut, Trace, Values, Walk, parameters
 from starreach.graph.nodes import Binary, Unary
 from starreach.sets.enclosure import Enclosure
 from starreach.sets.predicate import Predicate

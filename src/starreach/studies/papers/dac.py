@@ -10,13 +10,13 @@ from starreach.base.arrays import Floats, Ints
 from starreach.base.errors import InputError
 from starreach.datasets import Dataset
 from starreach.specs.perturbations import Decibel, Perturbation
-from starreach.studies.figures import BLUE, GREY, ORANGE, panels
+from starreach.studies.folders.rows import Row
 from starreach.studies.papers import volumes
 from starreach.studies.papers.write_up import Setting, WriteUp
-from starreach.studies.report import Report
-from starreach.studies.rows import Row
-from starreach.studies.sweep import Bisection
-from starreach.studies.tables import Table
+from starreach.studies.questions.sweep import Bisection
+from starreach.studies.reports.figures import BLUE, GREY, ORANGE, panels
+from starreach.studies.reports.report import Report
+from starreach.studies.reports.tables import Table
 
 QUICK, FULL = Setting("quick", 15, 0.25), Setting("full", 1, 0.25)
 LEVELS = (-100, -90, -80, -70, -60, -50, -40)

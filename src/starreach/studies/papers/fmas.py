@@ -10,12 +10,12 @@ from starreach.datasets import Dataset, case_studies
 from starreach.importers import load_model
 from starreach.layers.model import Model
 from starreach.specs.perturbations import FRACTIONS, KINDS, Perturbation
-from starreach.studies.cells import eps_text, title
-from starreach.studies.figures import COLOURS, GREY, panels
 from starreach.studies.papers.fmas_published import ACCURACY, TABLES
 from starreach.studies.papers.write_up import Setting, WriteUp
-from starreach.studies.report import Report
-from starreach.studies.tables import Table
+from starreach.studies.reports.cells import eps_text, title
+from starreach.studies.reports.figures import COLOURS, GREY, panels
+from starreach.studies.reports.report import Report
+from starreach.studies.reports.tables import Table
 
 QUICK, FULL = Setting("quick", 10, 0.25), Setting("full", 1, 0.5)
 #: The paper's 50 to 90%, and below them the range in which MFAI changes.

@@ -16,9 +16,9 @@ from starreach.relaxations import dac, planes
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.planes import Strip, box_region, image
 from starreach.specs.perturbations import Decibel
-from starreach.studies.figures import BLUE, GREY, ORANGE, panels
 from starreach.studies.papers.write_up import WriteUp
-from starreach.studies.tables import Table
+from starreach.studies.reports.figures import BLUE, GREY, ORANGE, panels
+from starreach.studies.reports.tables import Table
 
 Transformer = Callable[[Fn | Fn2, Floats], tuple[Strip, Strip]]
 TRANSFORMERS: dict[str, Transformer] = {"DAC": dac.planes, "ours": planes.planes}

@@ -12,11 +12,11 @@ from matplotlib.figure import Figure
 from starreach import __version__
 from starreach.datasets import Dataset, case_studies
 from starreach.specs.perturbations import Perturbation
-from starreach.studies.figures import png
-from starreach.studies.report import Report
+from starreach.studies.questions.sweep import Sweep
+from starreach.studies.reports.figures import png
+from starreach.studies.reports.report import Report
+from starreach.studies.reports.tables import Table
 from starreach.studies.run import swept
-from starreach.studies.sweep import Sweep
-from starreach.studies.tables import Table
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,20 @@ import math
 from starreach.base.arrays import Array, Ints
 from starreach.base.jit import kernel
 from starreach.base.rounding import UNIT
-from starreach.engines.star.affine import affine
-from starreach.engines.star.curves import curve
-from starreach.engines.star.generators import GATHERED, map_generators
-from starreach.engines.star.rows import reserve, set_radius, settle, spread
-from starreach.engines.star.state import BANDS, DONE, FAILED, FOLD, FRESH, FULL, PENDING, State
+from starreach.engines.bounders.zonotope.affine import affine
+from starreach.engines.bounders.zonotope.curves import curve
+from starreach.engines.bounders.zonotope.generators import GATHERED, map_generators
+from starreach.engines.bounders.zonotope.rows import reserve, set_radius, settle, spread
+from starreach.engines.bounders.zonotope.state import (
+    BANDS,
+    DONE,
+    FAILED,
+    FOLD,
+    FRESH,
+    FULL,
+    PENDING,
+    State,
+)
 from starreach.graph.packed import Kind, Packed
 
 #: An error under this share of the operation's values is rounding, and not yet worth a variable.

@@ -6,7 +6,7 @@ from typing import cast
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from starreach.studies.rows import one_line
+from starreach.studies.folders.rows import one_line
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 BLUE, ORANGE, GREEN, RED, PINK, SKY, GREY = COLOURS = (

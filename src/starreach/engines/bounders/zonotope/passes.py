@@ -10,10 +10,10 @@ import numpy as np
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.rounding import TINY, UNIT, gamma, up
-from starreach.engines.star.driver import copy_rows, run
-from starreach.engines.star.energy import energy_strip
-from starreach.engines.star.folding import PERIOD, fold
-from starreach.engines.star.state import (
+from starreach.engines.bounders.zonotope.driver import copy_rows, run
+from starreach.engines.bounders.zonotope.energy import energy_strip
+from starreach.engines.bounders.zonotope.folding import PERIOD, fold
+from starreach.engines.bounders.zonotope.state import (
     BANDS,
     BLOCK,
     CONTROL,

@@ -10,8 +10,8 @@ from typing import Any
 import joblib
 
 from starreach.base.errors import InputError
-from starreach.studies.cases import Context
-from starreach.studies.workers import Progress, Work, WorkerDied, advance, one_blas_thread
+from starreach.studies.questions.cases import Context
+from starreach.studies.workers.lanes import Progress, Work, WorkerDied, advance, one_blas_thread
 
 try:
     import distributed

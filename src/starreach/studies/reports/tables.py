@@ -4,7 +4,7 @@ import html
 import re
 from dataclasses import dataclass
 
-from starreach.studies.rows import one_line
+from starreach.studies.folders.rows import one_line
 
 _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",

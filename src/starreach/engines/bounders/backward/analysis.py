@@ -7,9 +7,9 @@ import numpy as np
 from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.rounding import TINY, gamma
-from starreach.engines.deeppoly.substitution import substitute
+from starreach.engines.bounders.backward.substitution import substitute
+from starreach.engines.bounders.zonotope.passes import Pass
 from starreach.engines.settings import Settings
-from starreach.engines.star.passes import Pass
 from starreach.graph.nodes import Binary, Unary
 from starreach.graph.ops import Program
 from starreach.graph.packed import Kind

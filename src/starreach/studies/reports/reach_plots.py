@@ -22,13 +22,13 @@ from starreach.sets.star import Star
 from starreach.sets.union import StarUnion
 from starreach.specs.box import Box
 from starreach.specs.perturbations import Perturbation, UserBox
-from starreach.studies.cases import Case
-from starreach.studies.cells import eps_text, title
-from starreach.studies.figures import BLUE, GREEN, GREY, ORANGE, RED, panels, plain
-from starreach.studies.goals import Within
-from starreach.studies.options import split_options
+from starreach.studies.questions.cases import Case
+from starreach.studies.questions.goals import Within
+from starreach.studies.questions.options import split_options
+from starreach.studies.questions.study import Study
+from starreach.studies.reports.cells import eps_text, title
+from starreach.studies.reports.figures import BLUE, GREEN, GREY, ORANGE, RED, panels, plain
 from starreach.studies.run import radius
-from starreach.studies.study import Study
 
 MOST_CELLS = 5000
 

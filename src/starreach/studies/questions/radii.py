@@ -13,8 +13,8 @@ from starreach.base.arrays import Array
 from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
 from starreach.specs.perturbations import Decibel, Perturbation
-from starreach.studies.cases import Answer, Case, Context, describe
-from starreach.studies.rows import RadiusRow, Result
+from starreach.studies.folders.rows import RadiusRow, Result
+from starreach.studies.questions.cases import Answer, Case, Context, describe
 
 LOWEST, HIGHEST = -24.0, 12.0
 #: The methods that can take long and can refute, with the cheap means to try before each.

@@ -4,8 +4,8 @@ from dataclasses import replace
 from itertools import groupby
 
 from starreach.specs.perturbations import Perturbation
-from starreach.studies.cases import Answer, Case, Context
-from starreach.studies.rows import COUNTEREXAMPLE_AT, PROOF_AT, Result, Row
+from starreach.studies.folders.rows import COUNTEREXAMPLE_AT, PROOF_AT, Result, Row
+from starreach.studies.questions.cases import Answer, Case, Context
 
 
 class Sweep:

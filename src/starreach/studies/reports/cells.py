@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from starreach.specs.perturbations import FRACTIONS, KINDS
-from starreach.studies.rows import VERDICTS, Row
+from starreach.studies.folders.rows import VERDICTS, Row
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ from starreach.base.arrays import Array
 from starreach.base.errors import InputError
 from starreach.datasets.audio import write_wav
 from starreach.engines.settings import Settings
-from starreach.studies.rows import AnyRow, Result, columns, csv_line, from_lines, to_line
+from starreach.studies.folders.rows import AnyRow, Result, columns, csv_line, from_lines, to_line
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -14,9 +14,8 @@ import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
-from starreach.studies.cells import Cell, count_cells, eps_text, kind_order, percent_text, title
-from starreach.studies.folder import original_path, read_manifest, read_rows, time_first
-from starreach.studies.rows import (
+from starreach.studies.folders.folder import original_path, read_manifest, read_rows, time_first
+from starreach.studies.folders.rows import (
     COUNTEREXAMPLE_AT,
     PROOF_AT,
     AnyRow,
@@ -28,7 +27,15 @@ from starreach.studies.rows import (
     one_line,
     to_line,
 )
-from starreach.studies.tables import Table
+from starreach.studies.reports.cells import (
+    Cell,
+    count_cells,
+    eps_text,
+    kind_order,
+    percent_text,
+    title,
+)
+from starreach.studies.reports.tables import Table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -104,7 +111,7 @@ class Rows(ABC, Generic[AnyRow]):
 
     def plot_counterexample(self, row: AnyRow | None = None) -> "Figure":
         """A counterexample over its original: that of `row`, or the first."""
-        from starreach.studies import plots
+        from starreach.studies.reports import plots
 
         *pair, row = self._pair(row)
         found, original = (time_first(x, self.manifest["layout"]) for x in pair)
@@ -128,7 +135,7 @@ class Rows(ABC, Generic[AnyRow]):
 
     def to_html(self, path: str | Path | None = None) -> str:
         """One self-contained page, with the tables and plots."""
-        from starreach.studies.page import page
+        from starreach.studies.reports.page import page
 
         return _written(page(self), path)
 
@@ -197,13 +204,13 @@ class Report(Rows[Row]):
 
     def plot_pr(self, ax: "Axes | None" = None) -> "Figure":
         """Proved PR against ε, under a band that reaches up to the PR not refuted."""
-        from starreach.studies import plots
+        from starreach.studies.reports import plots
 
         return plots.pr(self.cells, ax)
 
     def plot_runtime(self, ax: "Axes | None" = None) -> "Figure":
         """Total runtime against ε."""
-        from starreach.studies import plots
+        from starreach.studies.reports import plots
 
         return plots.runtime(self.cells, ax)
 
@@ -246,7 +253,7 @@ class Radii(Rows[RadiusRow]):
 
     def plot_pr(self, ax: "Axes | None" = None) -> "Figure":
         """Proved PR at every ε, under a band that reaches up to the PR not refuted."""
-        from starreach.studies import plots
+        from starreach.studies.reports import plots
 
         return plots.radii(self._groups(), ax)
 

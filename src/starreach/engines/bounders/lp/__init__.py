@@ -8,11 +8,11 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Floats
 from starreach.base.clock import Deadline
+from starreach.engines.bounders.lp.margin import margins
+from starreach.engines.bounders.lp.walk import Trace, Walk
 from starreach.engines.one_pass import program_for
 from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
-from starreach.engines.star_lp.margin import margins
-from starreach.engines.star_lp.walk import Trace, Walk
 from starreach.graph.ops import Program
 from starreach.sets.enclosure import Enclosure
 from starreach.sets.star import Star

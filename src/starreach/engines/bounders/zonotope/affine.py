@@ -5,7 +5,7 @@ import numpy as np
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.jit import kernel, summing_kernel
 from starreach.base.rounding import TINY, UNIT
-from starreach.engines.star.state import State
+from starreach.engines.bounders.zonotope.state import State
 from starreach.graph.packed import Kind, Packed
 
 #: Roundings allowed beyond one for each term: the coefficients' own error and merged biases.

@@ -11,9 +11,9 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
+from starreach.engines.bounders.zonotope.energy import energy_strip
 from starreach.engines.forward import star_ranges
 from starreach.engines.settings import Settings
-from starreach.engines.star.energy import energy_strip
 from starreach.graph.nodes import Binary, Unary
 from starreach.graph.ops import Affine, Energy, Load, Program, reads
 from starreach.relaxations.functions import Fn2

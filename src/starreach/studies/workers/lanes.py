@@ -20,8 +20,8 @@ from joblib.externals import loky
 from threadpoolctl import threadpool_limits
 
 from starreach.base import clock
-from starreach.studies.cases import Context
-from starreach.studies.rows import Result
+from starreach.studies.folders.rows import Result
+from starreach.studies.questions.cases import Context
 
 #: A call to a worker starts no new query after this many seconds.
 SLICE = 0.1

@@ -19,8 +19,8 @@ from starreach.layers.model import Model
 from starreach.specs.box import Box
 from starreach.specs.perturbations import Decibel, Perturbation
 from starreach.specs.property import Property
-from starreach.studies.goals import Goal, SameClass, answer
-from starreach.studies.rows import one_line
+from starreach.studies.folders.rows import one_line
+from starreach.studies.questions.goals import Goal, SameClass, answer
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)

@@ -5,8 +5,14 @@ import math
 from starreach.base.arrays import Array
 from starreach.base.jit import kernel
 from starreach.base.rounding import TINY, UNIT
-from starreach.engines.star.rows import combine, diagonal_norms, inflation, settle, spread
-from starreach.engines.star.state import PENDING, State
+from starreach.engines.bounders.zonotope.rows import (
+    combine,
+    diagonal_norms,
+    inflation,
+    settle,
+    spread,
+)
+from starreach.engines.bounders.zonotope.state import PENDING, State
 from starreach.graph.packed import Packed
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.polygon import XL, XU, YL, YU, Region, region_at

@@ -23,10 +23,10 @@ from starreach.layers.layout import Layout, resolve_layout, runs_along_features
 from starreach.layers.model import Model, real_array
 from starreach.specs.box import Box
 from starreach.specs.perturbations import FRACTIONS, Perturbation
-from starreach.studies.cases import Case, Context
-from starreach.studies.folder import FORMAT
-from starreach.studies.goals import Goal, Holds, SameClass, Within, answer
-from starreach.studies.options import Options
+from starreach.studies.folders.folder import FORMAT
+from starreach.studies.questions.cases import Case, Context
+from starreach.studies.questions.goals import Goal, Holds, SameClass, Within, answer
+from starreach.studies.questions.options import Options
 
 
 class Study:

@@ -4,7 +4,7 @@ import numpy as np
 
 from starreach.base.arrays import Array, Ints
 from starreach.base.rounding import gamma
-from starreach.engines.star.state import State
+from starreach.engines.bounders.zonotope.state import State
 from starreach.graph.packed import Packed
 
 #: The smallest columns go, up to this share of the live values' total radius.

@@ -11,9 +11,9 @@ from matplotlib.ticker import MaxNLocator
 
 from starreach.base.arrays import Array
 from starreach.specs.perturbations import FRACTIONS
-from starreach.studies.cells import Cell, eps_text, title
-from starreach.studies.figures import BLUE, COLOURS, GREY, RED, panels, plain
-from starreach.studies.rows import RadiusRow, Row
+from starreach.studies.folders.rows import RadiusRow, Row
+from starreach.studies.reports.cells import Cell, eps_text, title
+from starreach.studies.reports.figures import BLUE, COLOURS, GREY, RED, panels, plain
 
 _UNITS = dict.fromkeys(FRACTIONS, "ε (share of the mean)") | {
     "db": "ε (dB from the peak)",

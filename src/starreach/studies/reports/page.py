@@ -8,11 +8,11 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from starreach.base.errors import InputError
-from starreach.studies.cells import eps_text, title
-from starreach.studies.figures import png
-from starreach.studies.report import Report, Rows
-from starreach.studies.rows import one_line
-from starreach.studies.tables import Table
+from starreach.studies.folders.rows import one_line
+from starreach.studies.reports.cells import eps_text, title
+from starreach.studies.reports.figures import png
+from starreach.studies.reports.report import Report, Rows
+from starreach.studies.reports.tables import Table
 
 _MOST_ROWS = 2000
 _MOST_COUNTEREXAMPLES = 4

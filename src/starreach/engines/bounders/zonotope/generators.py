@@ -3,8 +3,8 @@
 from starreach.base.arrays import Array, Ints
 from starreach.base.blas import add_product
 from starreach.base.jit import kernel
-from starreach.engines.star.rows import add_scaled, clear, spread
-from starreach.engines.star.state import State
+from starreach.engines.bounders.zonotope.rows import add_scaled, clear, spread
+from starreach.engines.bounders.zonotope.state import State
 from starreach.graph.packed import Kind, Packed
 
 #: Operands that lie in a row in one block go to BLAS in place if there are this many.

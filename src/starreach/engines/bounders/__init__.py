@@ -1,0 +1,1 @@
+"""The ways to bound a property over one set of inputs."""

@@ -1,0 +1,1 @@
+"""Where queries run: in this process, in worker processes, or on a cluster."""
