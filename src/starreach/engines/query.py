@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from starreach.base.arrays import Array
+from starreach.base.arrays import Array, Floats
 from starreach.graph.nodes import Graph
 from starreach.specs.box import Box
 from starreach.specs.property import Property
@@ -43,6 +43,10 @@ class Outcome:
     stage: str
     counterexample: Array | None = None
     timed_out: bool = False
+    #: The parameters θ of the counterexample, for a set that has any.
+    parameters: Floats | None = None
+    #: With a proof: an input of the set, in float64, where the bound is weakest.
+    weakest: Floats | None = None
 
     @property
     def verdict(self) -> str:
