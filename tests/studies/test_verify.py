@@ -144,7 +144,7 @@ def test_a_mean_of_sigmoids_is_a_probability():
 def test_classes_at_every_step(tmp_path, steps):
     model = save_onnx(tmp_path / "m.onnx", [("MatMul", "x w", "y", {})], (1, steps, 2), w=np.eye(2))
     data = sr.Dataset([[[0, 9], [1, 0], [5, 1]]], [0])
-    with pytest.raises(sr.InputError, match="--output-step"):
+    with pytest.raises(sr.InputError, match="`output_step=-1`"):
         sr.verify(model, data, sr.Linf(1))
     rows = [sr.verify(model, data, sr.Linf(1), output_step=t).rows[0] for t in (-1, 1)]
     assert [row.verdict for row in rows] == ["verified", "falsified"]
@@ -252,7 +252,7 @@ def test_a_layout_that_swaps_time_and_features_warns_where_that_matters(recwarn)
 def test_a_table_s_columns_are_shown_in_the_order_that_is_used(tmp_path):
     model, table = mean_classifier(tmp_path / "m.onnx"), tmp_path / "d.csv"
     table.write_text("id,subject,b,a,label\n" + "0,7,1,3,0\n" * 4)
-    with pytest.raises(sr.InputError, match="columns are subject, b, a, and --features"):
+    with pytest.raises(sr.InputError, match="columns are subject, b, a, and `features=`"):
         sr.verify(model, table, sr.Linf(0.1))
     report = sr.verify(model, sr.load_dataset(table, features="a,b"), sr.Linf(0.1))
     assert "features: a, b" in repr(report)
@@ -260,7 +260,7 @@ def test_a_table_s_columns_are_shown_in_the_order_that_is_used(tmp_path):
 
 def test_data_of_the_wrong_kind_is_told_what_to_do():
     model = sr.case_studies.model_path("vowels_lstm")
-    with pytest.raises(sr.InputError, match="--front-end"):
+    with pytest.raises(sr.InputError, match="`MFCC.before`"):
         sr.verify(model, sr.Dataset([np.ones(300)], sample_rate=8000), sr.Decibel(-80))
     with pytest.raises(sr.InputError, match=r"not \[1, 5, 12\]; leave out"):
         sr.verify(model, np.ones((2, 1, 5, 12)), sr.Linf(0.1))

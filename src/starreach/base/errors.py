@@ -1,4 +1,8 @@
-"""Errors that are the input's fault. The command line prints them as one line and exits with 2."""
+"""Errors that are the input's fault. The command line prints them as one line and exits with 2.
+
+A message names an option as Python spells it, in backticks: "give `output_step=-1`", or "leave
+`split=` out". The command line prints "--output-step -1" and "--split" in their place.
+"""
 
 
 class InputError(ValueError):

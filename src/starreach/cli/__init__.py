@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from starreach import __version__
 from starreach.base.errors import InputError
+from starreach.cli.flags import with_flags
 
 COMMANDS = {
     "demo": "verify a bundled model, offline",
@@ -52,7 +53,8 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def _say(kind: str, message: object) -> None:
-    print(f"starreach: {kind}: {' '.join(str(message).splitlines())}", file=sys.stderr)
+    line = with_flags(" ".join(str(message).splitlines()))
+    print(f"starreach: {kind}: {line}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,6 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from starreach.cli import arguments as shared
+from starreach.cli.flags import with_flags
 
 if TYPE_CHECKING:
     from starreach.studies.reports.report import Rows
@@ -38,7 +39,7 @@ def show(report: "Rows[Any]") -> int:
     """Print a report. The exit status is 1 if any query ended in an error."""
     print(f"\n{report.table().to_text()}\n")
     for note in report.notes:
-        print(f"note: {note}")
+        print(f"note: {with_flags(note)}")
     print(f"total runtime: {sum(row.seconds for row in report.rows):.2f} s")
     if report.folder is not None:
         print(f"results: {report.folder / report.kind.file}")

@@ -72,8 +72,8 @@ class Study:
         by_feature = any(name in FRACTIONS for name, _ in largest)
         if by_feature and options.layout and runs_along_features(self.layout, graph):
             self.warnings.append(
-                f"the model runs along the axis that --layout {self.layout} calls the features, so "
-                "the perturbations take steps for features; store samples as [time, feature]"
+                f'the model runs along the axis that `layout="{self.layout}"` calls the features, '
+                "so the perturbations take steps for features; store samples as [time, feature]"
             )
         self.cases: list[Case] = []
         for i in chosen:
@@ -86,7 +86,7 @@ class Study:
     def _choose_goal(self) -> Goal:
         options = self.options
         if options.tolerance is None and options.around != "output":
-            raise InputError("--around needs --tolerance")
+            raise InputError("`around=` needs `tolerance=`")
         if options.prop is not None:
             if options.tolerance is not None:
                 raise InputError("give a tolerance or a property, not both")
@@ -101,7 +101,7 @@ class Study:
         if self.data.labels is None and self.data.targets is not None:
             raise InputError(
                 "the data has real-valued targets, not class labels; for a regression, say how "
-                "far the output may move with --tolerance"
+                "far the output may move with `tolerance=`"
             )
         return SameClass()
 
@@ -124,14 +124,14 @@ class Study:
                 raise
             if names := self.data.feature_names:
                 raise InputError(
-                    f"{error}; the feature columns are {', '.join(names)}, and --features chooses "
+                    f"{error}; the feature columns are {', '.join(names)}, and `features=` chooses "
                     "others"
                 ) from error
             if self.data.sample_rate and len(shapes[0]) == 2:
                 raise InputError(f"the clips have {shapes[0][1]} channels: {error}") from error
             if self.data.sample_rate and any({*"tf"} <= {*axes} for axes in self.model.layouts()):
                 raise InputError(
-                    f"{error}; the data is audio, so put an MFCC before the model (--front-end)"
+                    f"{error}; the data is audio, so put an MFCC before the model (`MFCC.before`)"
                 ) from error
             raise
 
@@ -188,19 +188,19 @@ class Study:
         step = self.options.output_step
         if step is not None:
             if self.step_axis is None:
-                raise InputError(f"the output {list(shape)} has no steps; leave --output-step out")
+                raise InputError(f"the output {list(shape)} has no steps; leave `output_step=` out")
             if not -(steps := shape[self.step_axis]) <= step < steps:
                 raise InputError(f"there is no output step {step}: they are 0 to {steps - 1}")
             positions = positions.take([step], self.step_axis)
         elif isinstance(self.goal, SameClass) and self.step_axis is not None:
             raise InputError(
                 f"the model gives an output at every step (shape {list(shape)}); name the step "
-                "that classifies, as in --output-step -1, or give --tolerance for a regression"
+                "that classifies, as in `output_step=-1`, or give `tolerance=` for a regression"
             )
         if isinstance(self.goal, SameClass) and positions.squeeze().ndim > 1:
             raise InputError(
                 f"the output has the shape {list(shape)}, not one score for each class; export a "
-                "model that ends in those, or give --tolerance for a regression"
+                "model that ends in those, or give `tolerance=` for a regression"
             )
         return positions.squeeze()
 
@@ -273,7 +273,7 @@ class Study:
             return target if target.shape == watched.shape else target.T
         raise InputError(
             f"the target has the shape {list(target.shape)} and the output {list(watched.shape)}; "
-            "if the target is that of one step, name it with --output-step"
+            "if the target is that of one step, name it with `output_step=`"
         )
 
     def _judge_accuracy(self) -> None:
@@ -289,7 +289,7 @@ class Study:
         if (near_chance and (count >= 5 or not right)) or (constant and count >= 20):
             self.warnings.append(
                 f"the clean accuracy, {100 * right / count:.1f}%, is near chance; check the layout "
-                "(--layout), the order of the labels (--classes) and the scaling of the data"
+                "(`layout=`), the order of the labels (`classes=`) and the scaling of the data"
             )
 
     def announce(self) -> None:
