@@ -12,7 +12,10 @@ def depths(graph: Graph, slots: Ints) -> Ints:
     depth = np.full(starts[-1], -1)
     depth[slots] = 0
     for node, start in zip(graph.nodes[::-1], starts[-2::-1], strict=True):
-        own = depth[start : start + node.size]
+        # Given a view of `depth`, `at` would copy all of it for each node.
+        own = depth[start : start + node.size].copy()
+        if own.max() < 0:
+            continue
         if isinstance(node, Linear):
             # A single row of weights is a sum, which every path takes once or not at all.
             own = own.reshape(len(node.x), -1).max(axis=1, keepdims=True)

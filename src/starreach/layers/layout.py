@@ -6,17 +6,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import permutations, product
+from typing import Protocol
 
 import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.graph.nodes import Graph
-from starreach.graph.tensor import Tensor
 from starreach.layers.agreement import probe
 from starreach.layers.axes import couples, first_read, time_axis
-from starreach.layers.model import Declared, Model, Shape
-from starreach.layers.shapes import show, trial_lengths
+from starreach.layers.shapes import Declared, Shape, show, trial_lengths
 
 AXIS_NAMES = {
     "f": "features",
@@ -24,6 +23,14 @@ AXIS_NAMES = {
     "b": "values along its batch axis",
     "1": "values along another axis",
 }
+
+
+class Traceable(Protocol):
+    """What inference needs of a `Model`."""
+
+    input_shape: Declared | None
+
+    def graph_at(self, x: Array) -> Graph: ...
 
 
 @dataclass(frozen=True)
@@ -68,7 +75,7 @@ class Layout:
         return np.ascontiguousarray(ordered).reshape(self.shape(sequence.shape))
 
 
-def resolve_layout(model: Model, shapes: Iterable[Shape], layout: str | None = None) -> Layout:
+def resolve_layout(model: Traceable, shapes: Iterable[Shape], layout: str | None = None) -> Layout:
     """The layout in which the model takes samples of these shapes: `layout`, or else inferred.
 
     A candidate must fit the declared shape, trace, and run along its own time axis. Of those, the
@@ -112,7 +119,7 @@ def resolve_layout(model: Model, shapes: Iterable[Shape], layout: str | None = N
     return best[0]
 
 
-def model_layouts(model: Model) -> list[Layout]:
+def model_layouts(model: Traceable) -> list[Layout]:
     """The layouts that the graph allows when there is no data to go by, the likeliest first."""
     declared = model.input_shape or ()
     for length, letters in product(trial_lengths(declared), ("tf", "t")):
@@ -170,7 +177,7 @@ def _misfit(layout: Layout, samples: list[Shape], declared: Declared | None) -> 
     return None
 
 
-def _no_fit(model: Model, samples: list[Shape], rejected: list[Layout]) -> str:
+def _no_fit(model: Traceable, samples: list[Shape], rejected: list[Layout]) -> str:
     """Name the wrong feature count or length, in the layout that the graph itself suggests."""
     names = "[time, features]" if len(samples[0]) == 2 else "[samples]"
     problem = (
@@ -188,7 +195,7 @@ def _no_fit(model: Model, samples: list[Shape], rejected: list[Layout]) -> str:
     return problem
 
 
-def _traced(model: Model, layouts: list[Layout], sample: Shape) -> dict[Layout, Graph]:
+def _traced(model: Traceable, layouts: list[Layout], sample: Shape) -> dict[Layout, Graph]:
     graphs, errors = {}, []
     for layout in layouts:
         try:
@@ -228,32 +235,3 @@ def _finalists(graphs: dict[Layout, Graph], declared: Declared) -> list[Layout]:
         return list(graphs)
     scores = {layout: score(layout) for layout in graphs}
     return [layout for layout in graphs if scores[layout] == min(scores.values())]
-
-
-class Arranged(Model):
-    """A model in any layout, made to take one sequence [time, feature] or [1, time, feature].
-
-    It lets a model follow a front end in a `Sequential`. The layout is inferred unless given.
-    """
-
-    def __init__(self, model: Model, layout: str | None = None) -> None:
-        self.model, self.layout = model, layout
-        self.dtype, self.class_names = model.dtype, model.class_names
-        self.has_runtime = model.has_runtime
-
-    def _arrange(self, x: Array) -> Array:
-        if x.ndim < 2 or x.size != x.shape[-2] * x.shape[-1]:
-            raise InputError(f"expected one sequence [time, feature], not {show(x.shape)}")
-        sequence = x.reshape(x.shape[-2:])
-        # A single step says nothing of where time goes, so it is resolved apart.
-        key = (len(sequence) == 1, x.shape[-1])
-        known: dict[tuple[bool, int], Layout] = vars(self).setdefault("_layouts", {})
-        if key not in known:
-            known[key] = resolve_layout(self.model, [sequence.shape], self.layout)
-        return known[key].to_model(sequence)
-
-    def build(self, x: Tensor) -> Tensor:
-        return self.model.build(x.move(self._arrange))
-
-    def replay(self, x: Array, logits: bool = True) -> Array:
-        return self.model.replay(self._arrange(np.asarray(x)), logits)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.graph.tensor import Tensor
+from starreach.layers.arranged import Arranged
 from starreach.layers.mfcc_design import choose
 from starreach.layers.model import Model, Sequential, real_array
 from starreach.layers.windows import Window, patches, zero_filled
@@ -80,8 +81,6 @@ class MFCC(Model):
 
         `layout` names the axes of that model's input, where they cannot be inferred.
         """
-        from starreach.layers.layout import Arranged
-
         if model.sample_rate not in (None, self.sample_rate):
             raise InputError(
                 f"the front end is for {self.sample_rate} Hz audio, but the model states "

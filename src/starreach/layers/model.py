@@ -6,7 +6,7 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,16 +16,16 @@ from starreach.base.errors import InputError
 from starreach.graph.nodes import Graph
 from starreach.graph.tensor import Tensor
 from starreach.layers.agreement import check_agreement, probe
+from starreach.layers.layout import model_layouts
 from starreach.layers.recent import RecentGraphs
+from starreach.layers.shapes import Declared as Declared
+from starreach.layers.shapes import Shape as Shape
 from starreach.layers.tracer import Tracer
 from starreach.specs.box import Box
 
 if TYPE_CHECKING:
     from starreach.sets.star import Star
     from starreach.sets.union import StarUnion
-
-Shape: TypeAlias = tuple[int, ...]
-Declared: TypeAlias = tuple[int | str | None, ...]
 
 
 class Model(ABC):
@@ -130,8 +130,6 @@ class Model(ABC):
 
     def layouts(self) -> list[str]:
         """The layouts of the input that the graph allows, such as "btf", the likeliest first."""
-        from starreach.layers.layout import model_layouts
-
         return [layout.axes for layout in model_layouts(self)]
 
     def digest(self) -> str:

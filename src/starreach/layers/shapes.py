@@ -3,9 +3,13 @@
 from collections.abc import Sequence
 from itertools import combinations
 from math import prod
+from typing import TypeAlias
 
 from starreach.base.errors import InputError
-from starreach.layers.model import Declared, Shape
+
+Shape: TypeAlias = tuple[int, ...]
+#: A shape as a model states it, with None or a name for a free axis.
+Declared: TypeAlias = tuple[int | str | None, ...]
 
 #: Lengths to try for a free axis when there is no data, and the most values in such a trial.
 TRIAL_LENGTHS = (8, 64, 1024, 16000)

@@ -1,0 +1,39 @@
+"""A model in any layout, placed after a layer that gives [time, feature]."""
+
+import numpy as np
+
+from starreach.base.arrays import Array
+from starreach.base.errors import InputError
+from starreach.graph.tensor import Tensor
+from starreach.layers.layout import Layout, resolve_layout
+from starreach.layers.model import Model
+from starreach.layers.shapes import show
+
+
+class Arranged(Model):
+    """A model in any layout, made to take one sequence [time, feature] or [1, time, feature].
+
+    It lets a model follow a front end in a `Sequential`. The layout is inferred unless given.
+    """
+
+    def __init__(self, model: Model, layout: str | None = None) -> None:
+        self.model, self.layout = model, layout
+        self.dtype, self.class_names = model.dtype, model.class_names
+        self.has_runtime = model.has_runtime
+
+    def _arrange(self, x: Array) -> Array:
+        if x.ndim < 2 or x.size != x.shape[-2] * x.shape[-1]:
+            raise InputError(f"expected one sequence [time, feature], not {show(x.shape)}")
+        sequence = x.reshape(x.shape[-2:])
+        # A single step says nothing of where time goes, so it is resolved apart.
+        key = (len(sequence) == 1, x.shape[-1])
+        known: dict[tuple[bool, int], Layout] = vars(self).setdefault("_layouts", {})
+        if key not in known:
+            known[key] = resolve_layout(self.model, [sequence.shape], self.layout)
+        return known[key].to_model(sequence)
+
+    def build(self, x: Tensor) -> Tensor:
+        return self.model.build(x.move(self._arrange))
+
+    def replay(self, x: Array, logits: bool = True) -> Array:
+        return self.model.replay(self._arrange(np.asarray(x)), logits)
