@@ -1,10 +1,7 @@
 """The one way that kernels are compiled: cached on disk, with IEEE semantics."""
 
-import hashlib
-import sys
 from collections.abc import Callable
-from functools import cache, wraps
-from pathlib import Path
+from functools import wraps
 from typing import Any, TypeVar, cast
 
 import numba
@@ -12,6 +9,8 @@ from numba.core import event
 from numba.extending import overload
 
 from starreach.base import clock
+from starreach.base.kernel_cache import keep_on_disk
+from starreach.base.sources import stamp
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -28,25 +27,17 @@ class _StopTheClock(event.Listener):  # type: ignore[misc]
 event.register("numba:compiler_lock", _StopTheClock())
 
 
-@cache
-def _stamp(module_name: str) -> str:
-    """A hash of a module and of every starreach module that it imports names from."""
-    module = sys.modules[module_name]
-    source = Path(str(module.__file__)).read_text(encoding="utf-8")
-    imported = [line.split()[1] for line in source.splitlines() if line.startswith("from starre")]
-    stamps = [_stamp(name) for name in imported if not hasattr(sys.modules[name], "__path__")]
-    return hashlib.sha256("".join([source, *stamps]).encode()).hexdigest()[:10]
-
-
 def _compile(function: Function, **options: object) -> Function:
     """Python and other kernels each get a build of their own, when they first call.
 
     Most kernels are called by kernels only, and an entry from Python takes long to compile.
     """
-    # numba keys its cache on the caller's file alone, so a corrected callee would stay unused.
-    function.__qualname__ += "_" + _stamp(function.__module__)
+    # The name keys the cache and becomes the linker's symbol, so two versions never share either.
+    function.__qualname__ += "_" + stamp(function.__module__)
     options |= {"error_model": "numpy", "no_cfunc_wrapper": True}
-    entry = numba.njit(cache=True, nogil=True, **options)(function)
+    entry = numba.njit(nogil=True, **options)(function)
+    if entry is not function:  # as it is under NUMBA_DISABLE_JIT
+        keep_on_disk(entry)
 
     @wraps(function)
     def call(*arguments: Any) -> Any:
