@@ -7,7 +7,8 @@ from starreach.base.jit import kernel
 from starreach.graph.lowering import lower
 from starreach.graph.matrices import apply_terms
 from starreach.graph.nodes import Graph
-from starreach.graph.packed import Kind, Packed, pack
+from starreach.graph.packed import Kind, Packed
+from starreach.graph.packing import pack
 from starreach.relaxations.curves import slope, value
 from starreach.relaxations.functions import Fn2
 from starreach.relaxations.products import left, right

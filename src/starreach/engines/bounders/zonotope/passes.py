@@ -28,7 +28,7 @@ from starreach.engines.bounders.zonotope.state import (
     State,
 )
 from starreach.graph.ops import Energy, Program
-from starreach.graph.packed import pack
+from starreach.graph.packing import pack
 from starreach.relaxations.products import WORKSPACE
 from starreach.specs.box import Box
 from starreach.specs.property import Property
