@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from starreach.base.arrays import Floats
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.graph.tensor import Tensor
 from starreach.layers.arranged import Arranged
-from starreach.layers.mfcc_design import choose
+from starreach.layers.mfcc_presets import choose
 from starreach.layers.model import Model, Sequential, real_array
 from starreach.layers.windows import Window, patches, zero_filled
 from starreach.relaxations.functions import Fn
@@ -26,9 +27,10 @@ class MFCC(Model):
 
     A frame s gives D·log(Λ·|F·s|² + floor), where F is the DFT with the window and pre-emphasis, Λ
     the mel filter bank and D the DCT with the lifter. Overlapping frames read the same samples,
-    so they share their noise. Proofs are about F, Λ and D as they are stored, in float64.
+    so they share their noise. With `magnitude`, |F·s| is not squared. Proofs are about F, Λ and
+    D as they are stored, in float64.
 
-    `preset` is "dac", "librosa" or "python_speech_features", and `settings` replace its values;
+    `preset` names a library's defaults, such as "tensorflow", and `settings` replace its values;
     docs/audio.md lists them. With `mean` or `deviation`, each feature is standardised at the end.
 
     >>> front_end = MFCC(preset="python_speech_features", sample_rate=8000, coefficients=12)
@@ -90,15 +92,25 @@ class MFCC(Model):
 
     def build(self, x: Tensor) -> Tensor:
         design = self.design
+        if x.ndim == 0:
+            raise InputError("MFCC: the input must be a waveform [..., samples], not one number")
         if "_matrices" not in vars(self):  # one copy for the graphs of every length
-            self._matrices = design.spectrum(), design.bands(), design.cepstrum()
-        spectrum, bands, cepstrum = self._matrices
-        parts = self._frames(x).linear(spectrum)
-        energy = parts.apply(Fn.SQUARE).linear(bands)
-        floored = (
-            energy + design.floor if design.floor_mode == "add" else energy.maximum(design.floor)
-        )
-        y = floored.apply(Fn.LOG)
+            self._matrices = *self._spectrum_and_bank(), design.cepstrum()
+        spectrum, bank, cepstrum = self._matrices
+        squares = self._frames(x).linear(spectrum).apply(Fn.SQUARE)
+        if design.magnitude:
+            bins = len(spectrum) // 2
+            y = (squares[..., :bins] + squares[..., bins:]).apply(Fn.SQRT).linear(bank)
+        else:
+            y = squares.linear(bank)
+        # Bands scale with the clip, so they are normalised in its place: the spectrum stays linear.
+        level = self._level(x)
+        if not design.log:
+            y = y if level is None else y / level
+        else:
+            floor = design.floor if level is None else level * design.floor
+            y = (y + floor if design.floor_mode == "add" else y.maximum(floor)).apply(Fn.LOG)
+            y = y if level is None else y - level.apply(Fn.LOG)
         if design.decibels:
             y = y * (10 / np.log(10))
         if design.dynamic_range is not None:
@@ -109,12 +121,33 @@ class MFCC(Model):
             y = (y - self.mean) / self.deviation
         return y
 
+    def _spectrum_and_bank(self) -> tuple[Floats, Floats]:
+        design = self.design
+        if not design.magnitude:
+            return design.spectrum(), design.bands()
+        bank = design.bank()
+        used = bank.any(axis=0)  # each bin costs a root
+        if not used.any():
+            raise InputError("MFCC: no bin of the FFT lies between low_hz and high_hz")
+        return design.spectrum()[np.tile(used, 2)], bank[:, used]
+
+    def _level(self, x: Tensor) -> Tensor | None:
+        """[..., 1, 1]: what normalising the clip divides its bands by."""
+        if self.design.normalise == "none":
+            return None
+        top = x.max(-1, keepdims=True)
+        if self.design.normalise == "peak":
+            top = top.maximum((-x).max(-1, keepdims=True))
+        top = top[..., None]
+        return top.apply(Fn.LEAKY_RELU, -1.0) if self.design.magnitude else top.apply(Fn.SQUARE)
+
     def _frames(self, x: Tensor) -> Tensor:
         """[..., frames, frame_length]. Only indices move, so an overlap costs no operation."""
         design = self.design
-        if x.ndim == 0:
-            raise InputError("MFCC: the input must be a waveform [..., samples], not one number")
-        samples = x.shape[-1]
+        samples = design.clip_length or x.shape[-1]
+        if samples > x.shape[-1]:
+            x = x.builder.concatenate([x, np.zeros((*x.shape[:-1], samples - x.shape[-1]))], -1)
+        x = x[..., :samples]
         if design.preemphasis and design.preemphasis_scope == "signal":
             rest = x.builder.combine([(1.0, x[..., 1:]), (-design.preemphasis, x[..., :-1])])
             x = x.builder.concatenate([x[..., :1], rest], -1)
@@ -122,6 +155,8 @@ class MFCC(Model):
         before = after = span // 2 if design.padding in ("center", "reflect") else 0
         if design.padding == "end":
             after = span - samples if samples < span else (span - samples) % design.frame_step
+        if design.padding == "steps":
+            after = max(0, span - 1 - (samples - 1) % design.frame_step)
         if before + samples + after < span:
             raise InputError(
                 f"MFCC: a clip of {samples} samples is shorter than one frame of {span}; "

@@ -1,18 +1,17 @@
 """The settings of an MFCC front end, and the matrices that they define."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
-from difflib import get_close_matches
+from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Literal, get_args, get_origin
 
 import numpy as np
 
-from starreach.base.arrays import Floats
+from starreach.base.arrays import Floats, Ints
 from starreach.base.errors import InputError, UnsupportedError
 
 MAX_FFT_SIZE = 4096
 MAX_FILTERS = 512
+MAX_CLIP_LENGTH = 2**24
 
 #: w(θ) = Σₖ aₖ cos kθ, with θ from 0 to 2π over the frame.
 WINDOWS = {
@@ -23,7 +22,12 @@ WINDOWS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
+def _optional(default: Any) -> Any:
+    """A setting that the `repr`, and so a stored model's digest, leaves out at its default."""
+    return field(default=default, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Design:
     """Every choice on which MFCC libraries differ, in the order of the pipeline.
 
@@ -31,40 +35,54 @@ class Design:
     """
 
     sample_rate: int
+    clip_length: int | None = _optional(None)
+    normalise: Literal["none", "peak", "max"] = _optional("none")
     gain: float = 1.0
     preemphasis: float = 0.97
     preemphasis_scope: Literal["frame", "signal"] = "frame"
-    padding: Literal["none", "end", "center", "reflect"] = "none"
+    padding: Literal["none", "end", "steps", "center", "reflect"] = "none"
     frame_length: int = 256
     frame_step: int = 200
     window: Literal["rectangular", "hann", "hamming", "blackman"] = "hamming"
     periodic: bool = True
     fft_size: int | None = None
+    cut_frames: bool = _optional(False)
     pad_window: bool = False
+    unit_window: bool = _optional(False)
+    magnitude: bool = _optional(False)
     divide_power: bool = True
     filters: int = 10
     low_hz: float = 0.0
     high_hz: float | None = None
     mel_scale: Literal["htk", "slaney"] = "htk"
+    slopes: Literal["hz", "mel"] = _optional("hz")
     snap_to_bins: bool = True
+    skip_lowest_bin: bool = _optional(False)
+    last_bin_hz: float | None = _optional(None)
     unit_area: bool = False
+    log: bool = _optional(True)
     floor: float = 1e-10
     floor_mode: Literal["add", "max"] = "add"
     decibels: bool = False
     dynamic_range: float | None = None
     dct: bool = True
+    dct_scale: Literal["ortho", "htk", "none"] = _optional("ortho")
     coefficients: int | None = None
     lifter: float = 0.0
     lifter_start: int = 0
     energy_first: bool = False
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            _check_type(field.name, getattr(self, field.name), field.type)
-        if max(self.n_fft, self.frame_step) > MAX_FFT_SIZE or self.filters > MAX_FILTERS:
+        for setting in fields(self):
+            check_type(setting.name, getattr(self, setting.name), setting.type)
+        if (
+            max(self.n_fft, self.frame_length, self.frame_step) > MAX_FFT_SIZE
+            or self.filters > MAX_FILTERS
+            or (self.clip_length or 0) > MAX_CLIP_LENGTH
+        ):
             raise UnsupportedError(
                 f"MFCC: past the limit of {MAX_FFT_SIZE} samples a frame, step or FFT, "
-                f"or {MAX_FILTERS} filters"
+                f"{MAX_CLIP_LENGTH} a clip, or {MAX_FILTERS} filters"
             )
         kept = self.filters if self.coefficients is None else self.coefficients
         rules = {
@@ -75,7 +93,14 @@ class Design:
                 self.frame_length >= 2 and self.frame_step >= 1
             ),
             f"fft_size must be at least frame_length ({self.frame_length})": (
-                self.n_fft >= self.frame_length
+                self.n_fft >= (2 if self.cut_frames and not self.pad_window else self.frame_length)
+            ),
+            "clip_length and last_bin_hz must be above 0": all(
+                value is None or value > 0 for value in (self.clip_length, self.last_bin_hz)
+            ),
+            "slopes in mel need snap_to_bins = false": self.slopes == "hz" or not self.snap_to_bins,
+            "decibels and dynamic_range need log": (
+                self.log or not (self.decibels or self.dynamic_range is not None)
             ),
             "low_hz and high_hz must rise from 0 to at most half the sample rate": (
                 0 <= self.low_hz < self.top_hz <= self.sample_rate / 2
@@ -91,6 +116,11 @@ class Design:
         for rule, holds in rules.items():
             if not holds:
                 raise InputError(f"MFCC: {rule}")
+
+    def __repr__(self) -> str:
+        values = ((setting, getattr(self, setting.name)) for setting in fields(self))
+        shown = (f"{s.name}={value!r}" for s, value in values if s.repr or value != s.default)
+        return f"Design({', '.join(shown)})"
 
     @property
     def n_fft(self) -> int:
@@ -108,43 +138,55 @@ class Design:
         n = np.arange(self.frame_length)
         theta = 2 * np.pi * n / (self.frame_length - (not self.periodic))
         window = sum(a * np.cos(k * theta) for k, a in enumerate(WINDOWS[self.window]))
+        if self.unit_window:
+            window = window / np.linalg.norm(window)
+        window = window * (n < self.n_fft)
         phase = 2 * np.pi / self.n_fft * (np.outer(np.arange(self.n_fft // 2 + 1), n) % self.n_fft)
         matrix: Floats = np.vstack([np.cos(phase), -np.sin(phase)]) * (window * self.gain)
         if self.preemphasis_scope == "frame":
             matrix[:, :-1] -= self.preemphasis * matrix[:, 1:]
         return matrix
 
-    def bands(self) -> Floats:
-        """[filters, 2·bins]: from the squares of `spectrum`'s outputs to each band's energy.
+    def bank(self) -> Floats:
+        """[filters, bins]: from each bin's power, or its magnitude, to each band's.
 
-        With `energy_first` there is one more row, for the whole frame's energy.
+        With `energy_first` there is one more row, for the whole frame.
         """
         to_mel, to_hz = MEL_SCALES[self.mel_scale]
-        hz = to_hz(np.linspace(to_mel(self.low_hz), to_mel(self.top_hz), self.filters + 2))
+        mel = np.linspace(to_mel(self.low_hz), to_mel(self.top_hz), self.filters + 2)
+        hz = to_hz(mel)
         bins = np.arange(self.n_fft // 2 + 1)
-        if self.snap_to_bins:
-            edges = np.floor((self.n_fft + 1) * hz / self.sample_rate)[:, None]
+        # The filters may take the bins to span another range than they do.
+        size, rate = self.n_fft, float(self.sample_rate)
+        if self.last_bin_hz is not None:
+            size, rate = len(bins) - 1, self.last_bin_hz
+        if self.slopes == "mel":
+            bank = _triangles(mel, np.array([to_mel(k * rate / size) for k in bins]))
+        elif self.snap_to_bins:
+            bank = _triangles(np.floor((size + 1) * hz / rate), bins)
         else:
-            edges = (self.n_fft * hz / self.sample_rate)[:, None]
-        left, peak, right = edges[:-2], edges[1:-1], edges[2:]
-        with np.errstate(all="ignore"):  # snapped edges can coincide; such a side holds no bin
-            slopes = np.where(
-                bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak)
-            )
-        bank = np.where((left <= bins) & (bins < right), slopes, 0.0)
+            bank = _triangles(size * hz / rate, bins)
+        if self.skip_lowest_bin:
+            bank[:, : int(1.5 + self.low_hz / (rate / size))] = 0
         if self.unit_area:
             bank *= (2 / (hz[2:] - hz[:-2]))[:, None]
         if self.energy_first:
             bank = np.vstack([bank, np.ones(len(bins))])
-        return np.tile(bank / (self.n_fft if self.divide_power else 1), 2)
+        divisor = self.n_fft if self.divide_power else 1
+        return bank / (divisor**0.5 if self.magnitude else divisor)
+
+    def bands(self) -> Floats:
+        """[filters, 2·bins]: from the squares of `spectrum`'s outputs to each band's energy."""
+        return np.tile(self.bank(), 2)
 
     def cepstrum(self) -> Floats:
-        """[features, rows of `bands`]: the orthonormal DCT-II and the lifter."""
+        """[features, rows of `bands`]: the DCT-II and the lifter."""
         p = self.filters
         k = np.arange(self.coefficients or p)[:, None]
         matrix = np.eye(p)
         if self.dct:
-            matrix = np.cos(np.pi * k * (np.arange(p) + 0.5) / p) * np.sqrt((1 + (k > 0)) / p)
+            squared_scale = {"ortho": (1 + (k > 0)) / p, "htk": 2 / p, "none": 4}[self.dct_scale]
+            matrix = np.cos(np.pi * k * (np.arange(p) + 0.5) / p) * np.sqrt(squared_scale)
             if self.lifter:
                 matrix *= 1 + self.lifter / 2 * np.sin(
                     np.pi * (k + self.lifter_start) / self.lifter
@@ -155,70 +197,15 @@ class Design:
         return matrix
 
 
-def _python_speech_features(rate: int, given: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        "preemphasis_scope": "signal",
-        "padding": "end",
-        "frame_length": int(0.025 * rate + 0.5),
-        "frame_step": int(0.01 * rate + 0.5),
-        "window": "rectangular",
-        "periodic": False,  # as numpy's windows, which its users pass
-        "fft_size": 512,
-        "filters": 26,
-        "floor": float(np.finfo(float).eps),
-        "floor_mode": "max",
-    } | ({"coefficients": 13, "lifter": 22, "energy_first": True} if given.get("dct", True) else {})
+def _triangles(edges: Floats, at: Floats | Ints) -> Floats:
+    """[len(edges) − 2, len(at)]: row j rises from edge j to 1 at edge j + 1, and falls again."""
+    left, peak, right = edges[:-2, None], edges[1:-1, None], edges[2:, None]
+    with np.errstate(all="ignore"):  # snapped edges can coincide; such a side holds no bin
+        slopes = np.where(at < peak, (at - left) / (peak - left), (right - at) / (right - peak))
+    return np.where((left <= at) & (at < right), slopes, 0.0)
 
 
-def _librosa(rate: int, given: Mapping[str, Any]) -> dict[str, Any]:
-    fft_size = given.get("fft_size", 2048)
-    return {
-        "preemphasis": 0.0,
-        "preemphasis_scope": "signal",
-        "padding": "center",
-        "frame_length": fft_size,
-        "frame_step": 512,
-        "window": "hann",
-        "fft_size": fft_size,
-        "pad_window": True,
-        "divide_power": False,
-        "filters": 128,
-        "mel_scale": "slaney",
-        "snap_to_bins": False,
-        "unit_area": True,
-        "floor_mode": "max",
-        "decibels": True,
-        "dynamic_range": 80.0,
-        "lifter_start": 1,
-    } | ({"coefficients": 20} if given.get("dct", True) else {})
-
-
-#: Each library's defaults, where they differ from ours, given the sample rate and what was set.
-PRESETS: dict[str, Callable[[int, Mapping[str, Any]], dict[str, Any]]] = {
-    "dac": lambda rate, given: {},
-    "python_speech_features": _python_speech_features,
-    "librosa": _librosa,
-}
-
-
-def choose(preset: str, settings: Mapping[str, Any]) -> Design:
-    """A preset with some of its settings replaced."""
-    known = [field.name for field in fields(Design)]
-    for name in settings:
-        if name not in known:
-            close = get_close_matches(name.lower(), known, 1, 0.4)
-            hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
-            raise InputError(f"MFCC: unknown setting {name!r}; {hint}")
-    if not isinstance(preset, str) or preset not in PRESETS:
-        raise InputError(f"MFCC: unknown preset {preset!r}; choose from {', '.join(PRESETS)}")
-    if "sample_rate" not in settings:
-        raise InputError("MFCC: sample_rate is missing; give it in Hz")
-    _check_type("sample_rate", settings["sample_rate"], int)
-    _check_type("fft_size", settings.get("fft_size"), int | None)
-    return Design(**PRESETS[preset](settings["sample_rate"], settings) | dict(settings))
-
-
-def _check_type(name: str, value: Any, expected: Any) -> None:
+def check_type(name: str, value: Any, expected: Any) -> None:
     """Refuse a setting that does not fit its annotation: settings come from users' files."""
     choices = get_args(expected) or (expected,)
     if get_origin(expected) is Literal:
