@@ -1,7 +1,12 @@
-"""VNN-COMP 2021's ACAS Xu and ERAN sigmoid instances, against the entrants' answers.
+"""VNN-COMP's instances, against the entrants' answers.
 
 python benchmarks/vnncomp.py acasxu [--every 9] [--jobs 2] [--timeout 30] [--verbose]
 python benchmarks/vnncomp.py eran_sigmoid --timeout 10
+python benchmarks/vnncomp.py 2024 [--skip vit] [--recorded timeout] [--match cardinality]
+python benchmarks/vnncomp.py tll nn4sys
+
+The exit status is 1 on a wrong answer, or on an overrun: a run that ends later than its time-out by
+over a second and over 10%.
 """
 
 import argparse
@@ -9,6 +14,7 @@ import csv
 import sys
 import time
 from collections import Counter
+from pathlib import Path
 
 from common import peak_megabytes, print_header, print_row, shared
 
@@ -16,51 +22,96 @@ import starreach as sr
 
 #: nnenum's CPU seconds for every ninth ACAS Xu instance, recorded on the same kind of machine.
 NNENUM_SECONDS = 61
+SUITES_2021 = ["acasxu", "eran_sigmoid"]
+SUITES_2024 = ["collins_rul", "dist_shift", "safenlp", "tll", "vit", "nn4sys"]
+ANSWERS = ["unsat", "sat", "unknown", "timeout", "refused"]
+
+
+def instances(suite):
+    """Rows with the files' paths, the `expected` answer, a `timeout` and the `recorded` answer."""
+    folder = shared() / "public" / (suite if suite in SUITES_2021 else "vnncomp")
+    with open(folder / "expected.csv") as file:
+        rows = [row for row in csv.DictReader(file) if row.get("suite", suite) == suite]
+    if suite in SUITES_2021:
+        known = {(row["onnx"], row["vnnlib"]): row for row in rows}
+        with open(folder / "instances.csv") as file:
+            rows = [
+                known[onnx, prop] | {"timeout": limit} for onnx, prop, limit in csv.reader(file)
+            ]
+    return [
+        {
+            "files": (folder / row["onnx"], folder / row["vnnlib"]),
+            "expected": row["expected"],
+            "timeout": float(row.get("timeout", 30)),
+            "recorded": row.get("starreach_900839c"),
+        }
+        for row in rows
+    ]
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    add, suites = parser.add_argument, [*SUITES_2021, *SUITES_2024]
+    add("suites", nargs="*", choices=[*suites, "2024"], default="acasxu")
+    add("--skip", nargs="+", choices=suites, default=[], help="suites to leave out")
+    add("--recorded", nargs="+", help="only those for which version 0.1.0 gave these answers")
+    add("--match", default="", help="only those with this text in the property's name")
+    add("--every", type=int, default=1, help="take every nth, from the first")
+    add("--timeout", type=float, help="default: each instance's own, or 30 for the 2024 suites")
+    add("--jobs", type=int, default=1)
+    add("--verbose", action="store_true", help="print a row for each instance")
+    arguments = parser.parse_args()
+    named = [arguments.suites] if isinstance(arguments.suites, str) else arguments.suites
+    arguments.suites = [s for name in named for s in (SUITES_2024 if name == "2024" else [name])]
+    return arguments
+
+
+def run(files, timeout, jobs):
+    """The answer, and the seconds by the wall clock."""
+    began = time.perf_counter()
+    try:
+        answer = sr.verify_vnnlib(*files, timeout=timeout, jobs=jobs).answer
+    except sr.UnsupportedError:
+        answer = "refused"
+    return answer, time.perf_counter() - began
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("suite", choices=["acasxu", "eran_sigmoid"], nargs="?", default="acasxu")
-    parser.add_argument("--every", type=int, default=1, help="take every nth, from the first")
-    parser.add_argument("--timeout", type=float, help="default: each instance's own")
-    parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--verbose", action="store_true", help="print a row for each instance")
-    arguments = parser.parse_args()
+    arguments = parse_arguments()
+    chosen = [
+        row
+        for suite in arguments.suites
+        if suite not in arguments.skip
+        for row in instances(suite)
+        if arguments.match in row["files"][1].name
+        and (not arguments.recorded or row["recorded"] in arguments.recorded)
+    ][:: arguments.every]
+    if not chosen:
+        sys.exit("no instance passes these filters")
 
-    folder = shared() / "public" / arguments.suite
-    with open(folder / "expected.csv") as file:
-        expected = {(row["onnx"], row["vnnlib"]): row["expected"] for row in csv.DictReader(file)}
-    with open(folder / "instances.csv") as file:
-        instances = list(csv.reader(file))[:: arguments.every]
-
-    def run(network, prop, timeout):
-        timeout = arguments.timeout or float(timeout)
-        return sr.verify_vnnlib(
-            folder / network, folder / prop, timeout=timeout, jobs=arguments.jobs
-        )
-
-    run(*instances[0])  # imports and compiles
-    answers, wrong, seconds, began = Counter(), 0, [], time.process_time()
+    run(instances("acasxu")[0]["files"], 3, arguments.jobs)  # imports and compiles
+    answers, seconds, began = Counter(), [], time.process_time()
     if arguments.verbose:
-        print_header("Network", "Property", "Expected", "Answer", "Seconds")
-    for network, prop, timeout in instances:
-        result, truth = run(network, prop, timeout), expected[network, prop]
-        answers[result.answer] += 1
-        wrong += {result.answer, truth} == {"sat", "unsat"}
-        seconds.append(result.seconds)
-        if arguments.verbose:
-            print_row(network, prop, truth, result.answer, f"{result.seconds:.2f}")
+        print_header("Network", "Property", "Expected", "Answer", "Seconds", "CPU (s)")
+    for row in chosen:
+        timeout, before = arguments.timeout or row["timeout"], time.process_time()
+        answer, wall = run(row["files"], timeout, arguments.jobs)
+        answers[answer] += 1
+        answers["wrong"] += {answer, row["expected"]} == {"sat", "unsat"}
+        answers["overruns"] += (overran := wall > timeout + max(1, timeout / 10))
+        seconds.append(wall)
+        if arguments.verbose or overran:
+            names = (Path(path).name for path in row["files"])
+            cpu, note = time.process_time() - before, " (overrun)" if overran else ""
+            print_row(*names, row["expected"], answer, f"{wall:.2f}{note}", f"{cpu:.2f}")
 
-    cpu = time.process_time() - began
-    kinds = ["unsat", "sat", "unknown", "timeout"]
-    print_header("Instances", *kinds, "Wrong", "Slowest (s)", "Total (s)", "CPU (s)", "Peak (MB)")
+    cpu, counted = time.process_time() - began, [*ANSWERS, "wrong", "overruns"]
+    print_header("Instances", *counted, "Slowest (s)", "Total (s)", "CPU (s)", "Peak (MB)")
     figures = [f"{value:.1f}" for value in (max(seconds), sum(seconds), cpu)]
-    print_row(
-        len(instances), *(answers[k] for k in kinds), wrong, *figures, round(peak_megabytes())
-    )
-    if (arguments.suite, arguments.every) == ("acasxu", 9):
+    print_row(len(chosen), *(answers[k] for k in counted), *figures, round(peak_megabytes()))
+    if (arguments.suites, arguments.every) == (["acasxu"], 9):
         print(f"\nnnenum's recorded CPU time on these instances is {NNENUM_SECONDS} s.")
-    return 1 if wrong else 0
+    return 1 if answers["wrong"] or answers["overruns"] else 0
 
 
 if __name__ == "__main__":
