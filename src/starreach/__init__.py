@@ -5,9 +5,13 @@ The names here are the whole public surface (docs/api.md). Each is imported when
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
-__version__ = "0.1.0"
+from starreach.base.keywords import lists_options as _lists_options
+from starreach.engines.keywords import TuningKeywords as _Tuning
+from starreach.engines.settings import Settings as _Settings
+
+__version__ = "0.2.0"
 
 _EXPORTS = {
     "base.errors": "InputError UnsupportedError",
@@ -94,7 +98,10 @@ else:
         return [*__all__, "__version__"]
 
 
-def reach(model: Any, star: Star, method: str = "star", **options: Any) -> Star | StarUnion:
+@_lists_options([_Tuning], [_Settings])
+def reach(
+    model: Any, star: Star, method: str = "star", **options: Unpack[_Tuning]
+) -> Star | StarUnion:
     """A set that contains `model(x)` for every x in `star`, in the output's shape.
 
     `model` is a `Model` or the path of an ONNX file.

@@ -260,7 +260,7 @@ def test_a_table_s_columns_are_shown_in_the_order_that_is_used(tmp_path):
 
 def test_data_of_the_wrong_kind_is_told_what_to_do():
     model = sr.case_studies.model_path("vowels_lstm")
-    with pytest.raises(sr.InputError, match="`MFCC.before`"):
+    with pytest.raises(sr.InputError, match=r"`MFCC\.before`"):
         sr.verify(model, sr.Dataset([np.ones(300)], sample_rate=8000), sr.Decibel(-80))
     with pytest.raises(sr.InputError, match=r"not \[1, 5, 12\]; leave out"):
         sr.verify(model, np.ones((2, 1, 5, 12)), sr.Linf(0.1))

@@ -6,18 +6,21 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError
+from starreach.base.keywords import lists_options
+from starreach.engines.keywords import TuningKeywords
+from starreach.engines.settings import Settings
 from starreach.graph.nodes import Graph
 from starreach.graph.tensor import Tensor
 from starreach.layers.agreement import check_agreement, probe
+from starreach.layers.freshness import FreshGraphs, is_ours, public
 from starreach.layers.layout import model_layouts
-from starreach.layers.recent import RecentGraphs
 from starreach.layers.shapes import Declared as Declared
 from starreach.layers.shapes import Shape as Shape
 from starreach.layers.tracer import Tracer
@@ -31,7 +34,7 @@ if TYPE_CHECKING:
 class Model(ABC):
     """A function of one array. A subclass writes `build`, and inherits the rest.
 
-    Attributes whose names start with an underscore are caches: they are neither pickled nor hashed.
+    Weights may be edited or assigned between calls, wherever `build` finds them.
 
     >>> class Double(Model):
     ...     def build(self, x):
@@ -68,22 +71,23 @@ class Model(ABC):
     def _trace(self, shape: Shape, box: Box | None, *, concrete: bool) -> Graph:
         if 0 in shape:
             raise InputError(f"the input is empty: its shape is {list(shape)}")
-        if (known := self._graphs.get((shape,))) is not None:
+        graphs = self._graphs.of(self)
+        if (known := graphs.get((shape,))) is not None:
             return known
         tracer = Tracer(shape, box, concrete=concrete)
         graph = tracer.finish(self.build(tracer.input))
         # Boxes that decide every comparison alike share a graph, and no others do.
         key = (shape, *tracer.decisions)
-        if (known := self._graphs.get(key)) is not None:
+        if (known := graphs.get(key)) is not None:
             return known
         if self.has_runtime:
             self._check(graph, box if tracer.decisions else None)
-        self._graphs.put(key, graph)
+        graphs.put(key, graph)
         return graph
 
     @cached_property
-    def _graphs(self) -> RecentGraphs:
-        return RecentGraphs()
+    def _graphs(self) -> FreshGraphs:
+        return FreshGraphs()
 
     def _check(self, graph: Graph, valid: Box | None) -> None:
         """Compare a new graph with the outside runtime, at a point where the graph is valid."""
@@ -112,10 +116,12 @@ class Model(ABC):
         """The outside runtime's answer, for a model that has one."""
         return self.replay(x, logits)
 
-    def reach(self, star: Star, method: str = "star", **options: Any) -> Star | StarUnion:
+    @lists_options([TuningKeywords], [Settings])
+    def reach(
+        self, star: Star, method: str = "star", **options: Unpack[TuningKeywords]
+    ) -> Star | StarUnion:
         """A set that contains the output for every input in `star`."""
         from starreach.engines.reach import reach
-        from starreach.engines.settings import Settings
         from starreach.sets.star import Star
 
         if not isinstance(star, Star):
@@ -133,14 +139,37 @@ class Model(ABC):
         return [layout.axes for layout in model_layouts(self)]
 
     def digest(self) -> str:
-        """The SHA-256 of the model's content."""
+        """The SHA-256 of the model's class name and public attributes."""
         total = hashlib.sha256()
         for part in _content([type(self).__name__, self.__getstate__()]):
             total.update(len(part).to_bytes(8, "little") + part)
         return total.hexdigest()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return public(self)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Our own private attributes are caches, but a user's may hold weights."""
+        reduced = super().__reduce_ex__(protocol)
+        if is_ours(self) or len(reduced) < 3 or not isinstance(reduced[2], dict | None):
+            return reduced
+        private = {
+            name: value
+            for name, value in vars(self).items()
+            if name.startswith("_")
+            and not isinstance(getattr(type(self), name, None), cached_property)
+            and _can_travel(value)
+        }
+        state: Any = reduced[2] or {}
+        return *reduced[:2], private | state, *reduced[3:]
+
+    if not TYPE_CHECKING:
+
+        def __setattr__(self, name, value):
+            is_weight = is_ours(self) and isinstance(vars(self).get(name), np.ndarray)
+            if is_weight and not isinstance(value, np.ndarray | None):
+                value = real_array(value, name)
+            super().__setattr__(name, value)
 
 
 class Sequential(Model):
@@ -185,6 +214,17 @@ def real_array(values: ArrayLike, name: str, ndim: int | None = None) -> Floats:
     if not np.isfinite(array).all():
         raise InputError(f"{name} holds a NaN or an infinite value")
     return array
+
+
+def _can_travel(value: object) -> bool:
+    """Whether it can be sent to a worker, which a cached session or lock cannot."""
+    from joblib.externals.loky.backend.reduction import dumps
+
+    try:
+        dumps(value)
+    except Exception:  # An object's own pickling may raise anything.
+        return False
+    return True
 
 
 def _content(value: object) -> Iterator[bytes]:
