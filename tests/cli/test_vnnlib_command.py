@@ -37,6 +37,7 @@ def assignment(text):
 
 
 SQUARE = "(assert (<= 0 X_0 0.1))(assert (<= 0 X_1 0.3))"
+AROUND_0 = "(assert (<= -1 X_0 1))(assert (<= -1 X_1 1))"
 
 
 @pytest.mark.parametrize(
@@ -48,6 +49,15 @@ SQUARE = "(assert (<= 0 X_0 0.1))(assert (<= 0 X_1 0.3))"
         (SQUARE + "(assert (>= X_0 0.2))", "unsat"),
         (SQUARE + "(assert (<= 0.2 Y_0 0.20001))", "sat"),
         (SQUARE, "sat"),
+        (SQUARE + "(assert (<= (+ X_0 X_1) 0.2))(assert (>= Y_0 0.201))", "unsat"),
+        (SQUARE + "(assert (<= (+ X_0 X_1) 0.2))(assert (>= Y_0 0.199))", "sat"),
+        (SQUARE + "(assert (= X_0 X_1))(assert (>= Y_0 0.201))", "unsat"),
+        (SQUARE + "(assert (< X_0 X_1))(assert (>= X_0 X_1))", "unsat"),
+        (SQUARE + "(assert (>= Y_0 (+ X_1 0.101)))", "unsat"),
+        (SQUARE + "(assert (>= Y_0 (+ X_1 0.099)))", "sat"),
+        (AROUND_0 + "(assert (< Y_0 0))", "unsat"),
+        (AROUND_0 + "(assert (or (< Y_0 0) (> Y_0 1.9)))", "sat"),
+        (AROUND_0 + "(assert (<= Y_0 0))", "sat"),
         (
             SQUARE
             + "(assert (or (and (<= X_1 0.1) (>= Y_0 0.3)) (and (>= X_1 0.2) (<= Y_0 0.1))))",
@@ -99,14 +109,61 @@ def test_a_float32_proof_covers_the_cast_of_the_input(tmp_path, limits):
 
 def test_a_rounded_coefficient_is_paid_for_at_the_float32_output(run, monkeypatch):
     sizes, safe = [], Case.safe
-    monkeypatch.setattr(Case, "safe", lambda case, size: sizes.append(size) or safe(case, size))
+    monkeypatch.setattr(Case, "safe", lambda case, s, d: sizes.append(s) or safe(case, s, d))
     box = "(assert (= X_0 1))(assert (= X_1 (/ 3 33554432)))"  # the sum rounds up
     run(box + "(assert (>= (* 0.1 Y_0) 1))", "--arithmetic", "float32")
     assert sizes[0] >= 1 + 2.0**-23
 
 
+@pytest.mark.parametrize(("a", "b", "c"), [(1, -1, 0), (1, 1, 0.75), (3, -5, 0), (1, 10, 0.5)])
+@pytest.mark.parametrize("arithmetic", ["real", "float32"])
+def test_a_witness_meets_an_equation_exactly(run, a, b, c, arithmetic):
+    equation = f"(assert (= (+ (* {a} X_0) (* {b} X_1)) {c}))(assert (<= -0.7 X_0 0.7))"
+    _, out, _ = run(AROUND_0 + equation + "(assert (>= Y_0 0.6))", "--arithmetic", arithmetic)
+    x0, x1, y = (float(value) for value in assignment(out).values())
+    assert np.float32([x0, x1]).tolist() == [x0, x1]
+    assert a * Fraction(x0) + b * Fraction(x1) == c
+    assert abs(x0) <= 0.7
+    assert y >= 0.6
+
+
+@pytest.mark.parametrize("relation", ["=", "<="])
+def test_a_float32_proof_covers_the_casts_of_constrained_inputs(tmp_path, relation):
+    """X_1 = 1.1 is cast to 1.10000002."""
+    text = """<ir_version: 8, opset_import: ["" : 17]>
+        net (float[2] x) => (float[1] y) <int64[1] k = {1}> { y = Gather(x, k) }"""
+    onnx.save(onnx.parser.parse_model(text), model := tmp_path / "m.onnx")
+    (prop := tmp_path / "p.vnnlib").write_text(
+        f"{DECLARED}(assert (<= 0 X_0 1))(assert (<= 0 X_1 2))"
+        f"(assert ({relation} X_1 (+ X_0 0.1)))(assert (>= Y_0 1.10000001))"
+    )
+    assert sr.verify_vnnlib(model, prop).answer == "unsat"
+    assert sr.verify_vnnlib(model, prop, arithmetic="float32", timeout=0.3).answer != "unsat"
+
+
+@pytest.mark.parametrize(("samples", "limit", "answer"), [(1, 4.1, "unsat"), (3, 4.1, "sat")])
+def test_a_fixed_batch_is_filled_or_stands_for_one_sample(tmp_path, samples, limit, answer):
+    text = """<ir_version: 8, opset_import: ["" : 17]>
+        net (float[3, 2] x) => (float[3, 1] y) <float[2, 1] w = {1, 1}> { y = MatMul(x, w) }"""
+    onnx.save(onnx.parser.parse_model(text), model := tmp_path / "m.onnx")
+    (prop := tmp_path / "p.vnnlib").write_text(
+        "".join(f"(declare-const X_{k} Real)(assert (<= 0 X_{k} {k}))" for k in range(2 * samples))
+        + "".join(f"(declare-const Y_{k} Real)" for k in range(samples))
+        + f"(assert (>= Y_{samples - 1} {limit}))"
+    )
+    assert sr.verify_vnnlib(model, prop).answer == answer
+
+
+def test_an_error_leaves_no_earlier_answer(run, tmp_path):
+    out = tmp_path / "result.txt"
+    run(SQUARE + "(assert (>= Y_0 1))", "--out", out)
+    assert out.read_text() == "unsat\n"
+    assert run("(assert", "--out", out)[0] == 2
+    assert out.read_text() == ""
+
+
 def test_undecided_answers(run):
-    false = SQUARE + "(assert (>= Y_0 0.2))"
+    false = SQUARE + "(assert (<= 0.25 Y_0 0.26))"
     assert run(false, "--method", "star")[:2] == (0, "unknown\n")
     assert run(false, "--timeout", "1e-9")[:2] == (0, "timeout\n")
 

@@ -1,3 +1,4 @@
+import gzip
 import operator
 from fractions import Fraction
 from itertools import product
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from starreach.base.clock import Deadline
+from starreach.base import clock
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.importers.vnnlib import parse, read
 
@@ -19,6 +20,8 @@ RELATIONS = {
     ">=": operator.ge,
     ">": operator.gt,
     "=": operator.eq,
+    "==": operator.eq,
+    "distinct": operator.ne,
 }
 
 numbers = st.sampled_from(
@@ -32,9 +35,12 @@ outputs = st.recursive(
     max_leaves=3,
 )
 relations, inputs = st.sampled_from(list(RELATIONS)), st.sampled_from(["X_0", "X_1"])
+sums = st.tuples(st.sampled_from("+-"), inputs | numbers, st.tuples(st.just("*"), inputs, numbers))
 formulas = st.recursive(
     st.tuples(relations, outputs, outputs)
     | st.tuples(relations, inputs, numbers)
+    | st.tuples(relations, sums, inputs | outputs)
+    | st.tuples(st.just("="), inputs, sums | inputs)
     | st.tuples(relations, numbers, st.tuples(st.just("*"), inputs, numbers)),
     lambda inner: (
         st.tuples(st.sampled_from(["and", "or", "=>"]), inner, inner)
@@ -69,19 +75,22 @@ def value(tree, values):
 @given(st.lists(formulas, min_size=1, max_size=2), st.sampled_from([" ", "\r\n\t", " ; (or\n"]))
 def test_cases_mean_what_the_formula_means(trees, space):
     cases = parse(HEAD + "".join(written(("assert", tree), space) for tree in trees)).cases
-    boxes = [
-        (case, case.witness_box(np.float64), case.box((2,)), case.safe(np.ones(2)))
-        for case in cases
-    ]
+    forms = [(case, case.box((2,)), case.safe(np.ones(2))) for case in cases]
     grid = [-1.0, 0.0, 0.5, 1.0]
-    for point in list(product(grid, repeat=4))[::5]:
-        x, y = np.reshape(point, (2, 2))
-        values = dict(zip(("X_0", "X_1", "Y_0", "Y_1"), map(Fraction, point), strict=True))
-        unsafe = all(value(tree, values) for tree in trees)
-        inside = [case for case, (low, high), *_ in boxes if ((low <= x) & (x <= high)).all()]
-        assert any(case.is_unsafe(y) for case in inside) == unsafe
-        if unsafe:
-            assert any(box.contains(x) and prop.margin(y) <= 1e-15 for *_, box, prop in boxes)
+    for numbers in list(product(grid, repeat=4))[::5]:
+        x, y = np.reshape(numbers, (2, 2))
+        values = dict(zip(("X_0", "X_1", "Y_0", "Y_1"), map(Fraction, numbers), strict=True))
+        found = False
+        for case, box, prop in forms:
+            point = case.point(x, np.float64)
+            moved = values | {"X_0": point(0), "X_1": point(1)}
+            if case.is_unsafe(point, y):
+                assert all(value(tree, moved) for tree in trees)
+            if moved == values and case.is_unsafe(point, y):
+                found, free = True, [name not in case.ties for name in ("X_0", "X_1")]
+                assert box.contains(x * free)
+                assert prop.margin(np.r_[y, [float(values[n]) for n in case.watched]]) <= 1e-15
+        assert found == all(value(tree, values) for tree in trees)
 
 
 TOKENS = [*"()()()-*/0|;", '"', "assert", "or", "and", "not", "<=", "X_0", "Y_1", "1e9"]
@@ -91,10 +100,10 @@ TOKENS = [*"()()()-*/0|;", '"', "assert", "or", "and", "not", "<=", "X_0", "Y_1"
 @given(st.lists(st.sampled_from(TOKENS)))
 def test_any_text_is_read_or_refused_in_one_line(tokens):
     try:
-        message = str(parse(f"{HEAD}(assert ({' '.join(tokens)}))").inputs)
+        message = str(parse(f"{HEAD}(assert ({' '.join(tokens)}))").variables.shape)
     except InputError as error:
         message = str(error)
-    assert message == "2" or (message.startswith("line ") and "\n" not in message)
+    assert message == "(2,)" or (message.startswith("line ") and "\n" not in message)
 
 
 def test_spellings_and_outward_rounding(tmp_path):
@@ -109,7 +118,7 @@ def test_spellings_and_outward_rounding(tmp_path):
     box, prop = case.box((2,)), case.safe(np.zeros(2))
     assert box.lower.tolist() == [-1e-323, -0.5]
     assert np.nextafter(box.upper[1], 0) < Fraction("0.1") <= box.upper[1]
-    assert float(case.witness_box(np.float32)[1][1]) < Fraction("0.1")
+    assert float(case.point(np.ones(2), np.float32).x[1]) < Fraction("0.1")
     assert prop.weight.tolist() == [[1, -1], [-1, 0], [0, -1]]
     assert prop.clause.tolist() == [0, 1, 1]
     assert prop.bias[1] < Fraction("0.1")
@@ -141,7 +150,10 @@ def test_disjuncts_with_one_box_share_a_case():
         (HEAD + ")", InputError, "outside any bracket"),
         (HEAD + "(assert (<= Y_0 (/ 1 0)))", InputError, "by zero"),
         (HEAD + "(assert (<= (* Y_0 Y_1) 0))", UnsupportedError, "must be linear"),
-        (HEAD + "(assert (<= X_0 Y_0))", UnsupportedError, "ties X_0 to Y_0"),
+        (DECLARED + "(assert (<= 0 X_0 X_1))", InputError, "X_0 has no upper bound"),
+        (HEAD + "(declare-const x_0 Real)", InputError, "declared twice"),
+        (HEAD + "(declare-const X_0_0 Real)", InputError, "same number of indices"),
+        (HEAD + "(define-fun X_0 () Real 1)", InputError, "is taken"),
         (HEAD + "(assert (xor true false))", UnsupportedError, "xor"),
         (HEAD + "(check-sat)(assert (<= Y_0 0))(check-sat)", UnsupportedError, "follows .check"),
         (HEAD + "(exit)(assert false)", UnsupportedError, "line 2: an assertion follows .exit"),
@@ -158,5 +170,43 @@ def test_refusals_name_the_cause(text, error, cause):
 
 
 def test_reading_keeps_the_deadline():
-    with pytest.raises(TimeoutError):
-        parse(HEAD, Deadline(0))
+    with pytest.raises(TimeoutError), clock.limit(0):
+        parse(HEAD)
+
+
+def test_other_names_and_definitions():
+    names = ["x_1_0", "x_0_1", "x_0_0", "x_1_1"]
+    text = "(declare-const y_0 Real)(define-fun eps () Real (/ 1 4))" + "".join(
+        f"(declare-const {name} Real)(assert (! (<= {k} {name} (+ {k} eps)) :named a{k}))"
+        for k, name in enumerate(names)
+    )
+    (case,) = parse(text).cases
+    assert case.variables.shape == (2, 2)
+    assert case.box((4,)).upper.tolist() == [2.25, 1.25, 0.25, 3.25]
+
+
+@pytest.mark.parametrize(
+    ("assertions", "lower", "upper"),
+    [
+        ("(>= X_0 0) (>= X_1 1) (<= (+ X_0 (* 2 X_1)) 5)", [0, 1], [3, 2.5]),
+        ("(<= -1 X_0 1) (<= X_0 X_1 (+ X_0 0.5))", [-1, -1], [1, 1.5]),
+        ("(<= -1 X_0 1) (= X_1 (* 2 X_0)) (<= X_1 1)", [-1, 0], [0.5, 0]),
+    ],
+)
+def test_limits_follow_from_constraints(assertions, lower, upper):
+    (case,) = parse(f"{DECLARED}(assert (and {assertions}))").cases
+    assert (case.box((2,)).lower.tolist(), case.box((2,)).upper.tolist()) == (lower, upper)
+
+
+def test_gzipped_files(tmp_path, monkeypatch):
+    path, packed = tmp_path / "p.vnnlib.GZ", gzip.compress(HEAD.encode())
+    path.write_bytes(packed)
+    assert len(read(path).cases) == 1
+    for damaged in (packed[:-9], packed[:12] + bytes(9) + packed[21:], HEAD.encode()):
+        path.write_bytes(damaged)
+        with pytest.raises(InputError, match="cannot read"):
+            read(path)
+    path.write_bytes(packed)
+    monkeypatch.setattr("starreach.importers.vnnlib.MAX_CHARACTERS", len(HEAD) - 1)
+    with pytest.raises(UnsupportedError, match="past the limit"):
+        read(path)

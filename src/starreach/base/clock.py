@@ -59,6 +59,10 @@ def now() -> float:
     return _query.now()
 
 
+def now_with_set_up() -> float:
+    return _whole.now()
+
+
 @contextmanager
 def limit(seconds: float) -> Iterator[None]:
     """After this long in the block, set-up included, `check` raises and every deadline passes."""

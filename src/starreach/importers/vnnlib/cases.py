@@ -1,105 +1,222 @@
-"""One box of inputs with its unsafe outputs, and its translation to floats."""
+"""One set of inputs with its unsafe outputs, and its translation to floats."""
 
 import math
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from typing import NamedTuple, TypeAlias
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import UnsupportedError
-from starreach.importers.vnnlib.formulas import Atom
+from starreach.importers.vnnlib.conjunctions import Side
+from starreach.importers.vnnlib.linear import ONE, Atom, Limit, Term, below
 from starreach.specs.box import Box
 from starreach.specs.property import Property
 
-
-class Limit(NamedTuple):
-    """side·x ≤ value, or < unless `closed`. The smaller of two limits is the tighter."""
-
-    value: Fraction
-    closed: bool
+#: A cast to float32 moves x by at most CAST·|x| + FLUSH: half an ulp, or all of a subnormal.
+CAST, FLUSH = Fraction(1, 2**24), Fraction(1, 2**126)
+#: A witness gives up at most this many of its last bits to make its tied inputs exact.
+SPARE_BITS = 12
 
 
-#: Limits by (input, side), where the side is 1 for an upper limit and −1 for a lower one.
-Limits: TypeAlias = Mapping[tuple[int, int], Limit]
+class Variables(NamedTuple):
+    """The position of each input and each output, by name and in order."""
+
+    inputs: dict[str, int]
+    outputs: dict[str, int]
+    #: What the names say of the input's shape: (6,) for X_5, and (2, 3) for X_1_2.
+    shape: tuple[int, ...]
 
 
-def index(name: str) -> int:
-    return int(name[2:])
+class Point(NamedTuple):
+    """Flat inputs within a case's limits and ties. `exact` has those that `x` only rounds."""
 
+    x: Floats
+    exact: dict[int, Fraction]
 
-def below(value: Fraction) -> float:
-    """The greatest float that is at most the value."""
-    if abs(value) > sys.float_info.max:
-        raise UnsupportedError("a bound or a coefficient is past the range of float64")
-    nearest = float(value)
-    return nearest if nearest <= value else math.nextafter(nearest, -math.inf)
-
-
-def _inside(limit: Limit) -> float:
-    value = below(limit.value)
-    return math.nextafter(value, -math.inf) if value == limit.value and not limit.closed else value
+    def __call__(self, position: int) -> Fraction:
+        return self.exact.get(position, Fraction(self.x[position]))
 
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """The inputs within `limits` are unsafe where all the atoms of any one clause hold."""
+    """Inputs within `limits` and `ties` are unsafe where all the atoms of any one clause hold.
 
-    inputs: int
-    limits: Limits
+    Engines see the model's outputs followed by the inputs in `watched`, so an atom on inputs is
+    like any other. In their box, a tied input stands for its distance from its term.
+    """
+
+    variables: Variables
+    limits: Mapping[Side, Limit]
+    ties: Mapping[str, Term]
     clauses: list[tuple[Atom, ...]] = field(default_factory=list)
+    watched: list[str] = field(default_factory=list)
 
-    def _side(self, side: int) -> Iterable[Limit]:
-        return (self.limits[i, side] for i in range(self.inputs))
+    def add(self, clause: tuple[Atom, ...]) -> None:
+        """All clauses come before any other use."""
+        self.clauses.append(clause)
+        if inputs := {name for atom in clause for name, _ in atom.coefficients if name[0] == "X"}:
+            self.watched[:] = sorted(inputs.union(self.watched))
+
+    @property
+    def tie_key(self) -> object:
+        return frozenset((name, frozenset(term.items())) for name, term in self.ties.items())
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return {name for clause in self.clauses for atom in clause for name, _ in atom.coefficients}
+
+    @cached_property
+    def columns(self) -> Mapping[str, int]:
+        outputs = self.variables.outputs
+        if not self.watched:
+            return outputs
+        return outputs | {name: k for k, name in enumerate(self.watched, len(outputs))}
+
+    @cached_property
+    def _ends(self) -> tuple[Floats, Floats]:
+        """−lower and upper in two rows, rounded outward, and the same rounded inward."""
+        zero = Limit(ONE, 1, Fraction(0), False)
+        limits = [
+            zero if name in self.ties else self.limits[name, side]
+            for side in (-1, 1)
+            for name in self.variables.inputs
+        ]
+        ends = [[limit.outer for limit in limits], [limit.inner for limit in limits]]
+        outer, inner = np.reshape(ends, (2, 2, -1))
+        return outer, inner
+
+    def _size(self, name: str) -> Fraction:
+        return max(self.limits[name, -1].value, self.limits[name, 1].value)
+
+    def _reach(self, term: Term) -> Fraction:
+        """The most that the magnitudes of the term's addends can sum to."""
+        return sum((abs(c) * (self._size(n) if n else 1) for n, c in term.items()), Fraction(0))
+
+    def _cast_error(self, term: Term) -> Fraction:
+        """How far the term moves when each of its inputs is cast to float32."""
+        return CAST * self._reach(term) + FLUSH * sum(map(abs, term.values()))
 
     def box(self, shape: tuple[int, ...], dtype: type[np.floating] = np.float64) -> Box:
         """Rounded outward, so that a proof covers the decimals as written, and cast to `dtype`."""
-        sides = np.array([[below(-limit.value) for limit in self._side(s)] for s in (-1, 1)])
-        most = np.finfo(dtype).max
-        lower, upper = np.minimum(sides, sides.clip(-most, most).astype(dtype))
-        return Box(lower.reshape(shape), -upper.reshape(shape))
+        outer, most = self._ends[0].copy(), np.finfo(dtype).max
+        for name, term in self.ties.items():
+            if any(abs(c) < sys.float_info.min for c in term.values()):
+                raise UnsupportedError(f"the equation for {name} is past the range of float64")
+            if dtype is np.float32 and not is_copy(term):
+                # The term's inputs are cast, and so is its value.
+                outer[:, self.variables.inputs[name]] = -below(-2 * self._cast_error(term) - FLUSH)
+        outer = np.maximum(outer, outer.clip(-most, most).astype(dtype))
+        return Box(-outer[0].reshape(shape), outer[1].reshape(shape))
 
-    def witness_box(self, dtype: type[np.floating]) -> tuple[Floats, Floats]:
-        """The values of this type that are inside the limits as written.
+    def point(self, near: Array, dtype: type[np.floating]) -> Point:
+        """A point near this one of the box, of values of this type wherever the case allows one.
 
         An input whose limits hold none, such as one pinned to 0.1, gets their midpoint.
         """
+        inner = self._ends[1]
         with np.errstate(over="ignore"):
-            inner = np.array([[_inside(limit) for limit in self._side(s)] for s in (-1, 1)])
-            cast = inner.astype(dtype)
+            cast, x = inner.astype(dtype), near.ravel().astype(dtype).astype(np.float64)
         cast = np.where(cast > inner, np.nextafter(cast, dtype(-np.inf)), cast)
         lower, upper = 0.0 - cast[0].astype(np.float64), cast[1].astype(np.float64)
-        for i in np.flatnonzero(lower > upper).tolist():
-            lower[i] = upper[i] = (self.limits[i, 1].value - self.limits[i, -1].value) / 2
-        return lower, upper
+        point = Point(np.clip(x, lower, upper), {})
+        if (lower > upper).any():
+            names = list(self.variables.inputs)
+            for i in np.flatnonzero(lower > upper).tolist():
+                low, high = (self.limits[names[i], side].value for side in (-1, 1))
+                point.x[i] = point.exact[i] = (high - low) / 2
+        return self._on_ties(point, lower, upper, dtype) if self.ties else point
+
+    def _on_ties(
+        self, point: Point, lower: Floats, upper: Floats, dtype: type[np.floating]
+    ) -> Point:
+        """Rounds the terms' inputs to ever coarser grids, until each term's value has this type."""
+        at, terms = self.variables.inputs, self.ties.values()
+        tied = [at[name] for name in self.ties]
+        moved = [at[name] for name in {name for term in terms for name in term} - {ONE}]
+
+        def completed(x: Floats) -> tuple[Point, bool]:
+            result = Point(x, dict(point.exact))
+            for i, term in zip(tied, terms, strict=True):
+                value = sum((c * (result(at[n]) if n else 1) for n, c in term.items()), Fraction(0))
+                result.x[i], result.exact[i] = below(value), value
+            with np.errstate(over="ignore"):
+                return result, all(float(dtype(x[i])) == result(i) for i in [*tied, *moved])
+
+        first, is_exact = completed(point.x)
+        # A multiple of the coefficients' denominators keeps each addend a binary fraction.
+        whole = math.lcm(*(c.denominator for term in terms for n, c in term.items() if n))
+        if is_exact or whole > 2**SPARE_BITS:
+            return first
+        unit = np.abs(first.x[[*tied, *moved]]).max() * float(np.finfo(dtype).eps)
+        for bits in range(SPARE_BITS):
+            step, x = whole * 2.0 ** (math.frexp(unit)[1] + bits - 1), first.x.copy()
+            with np.errstate(all="ignore"):
+                ends = np.ceil(lower[moved] / step), np.floor(upper[moved] / step)
+                on_grid = np.clip(np.round(x[moved] / step), *ends) * step
+            is_inside = (lower[moved] <= on_grid) & (on_grid <= upper[moved])
+            x[moved] = np.where(is_inside, on_grid, x[moved])
+            result, is_exact = completed(x)
+            if is_exact:
+                return result
+        return first
 
     @property
     def is_rounded(self) -> bool:
         """Whether some coefficient of an output is not a float."""
         atoms = (atom for clause in self.clauses for atom in clause)
-        return any(below(c) != c for atom in atoms for _, c in atom.coefficients)
+        return any(n[0] == "Y" and below(c) != c for atom in atoms for n, c in atom.coefficients)
 
-    def safe(self, sizes: Floats) -> Property:
-        """A property that implies safety while each |y[j]| ≤ sizes[j]: some atom of each fails."""
+    def safe(self, sizes: Floats, dtype: type[np.floating] = np.float64) -> Property:
+        """A property that implies safety while each |y[j]| ≤ sizes[j]: some atom of each fails.
+
+        The atoms are about the inputs as written, and engines see their casts to `dtype`.
+        """
         never = Atom((), Fraction(-1), False)
         atoms = [(k, atom) for k, clause in enumerate(self.clauses) for atom in clause or [never]]
-        weight, bias = np.zeros((len(atoms), len(sizes))), np.empty(len(atoms))
+        weight, bias = np.zeros((len(atoms), len(self.columns))), np.empty(len(atoms))
         for row, (_, atom) in enumerate(atoms):
             constant = atom.constant
             for name, coefficient in atom.coefficients:
-                rounded = weight[row, index(name)] = below(coefficient)
-                constant -= (coefficient - Fraction(rounded)) * Fraction(sizes[index(name)])
+                column = self.columns[name]
+                rounded = weight[row, column] = below(coefficient)
+                size = self._size(name) if name[0] == "X" else Fraction(sizes[column])
+                constant -= (coefficient - Fraction(rounded)) * size
+                if name[0] == "X" and dtype is np.float32:
+                    constant -= self._cast_error({name: Fraction(rounded)})
             bias[row] = below(constant)
         return Property(weight, bias, np.array([k for k, _ in atoms]))
 
-    def is_unsafe(self, y: Array) -> bool:
+    def possible(self, lower: Floats, upper: Floats) -> "Case":
+        """Without the clauses that have an atom which fails for all columns within these ranges."""
+
+        def may_hold(atom: Atom) -> bool:
+            ends = [(c, (lower if c > 0 else upper)[self.columns[n]]) for n, c in atom.coefficients]
+            if not all(math.isfinite(end) for _, end in ends):
+                return True
+            return atom.holds_at(sum((c * Fraction(end) for c, end in ends), atom.constant))
+
+        return replace(self, clauses=[c for c in self.clauses if all(map(may_hold, c))])
+
+    def is_unsafe(self, point: Point, y: Array) -> bool:
         """Decided exactly, for flat outputs."""
+        inputs, outputs, _ = self.variables
+        if not np.isfinite(y).all():
+            return False
+        values = {
+            name: point(inputs[name]) if name in inputs else Fraction(float(y[outputs[name]]))
+            for name in self._names
+        }
 
         def holds(atom: Atom) -> bool:
-            terms = (c * Fraction(float(y[index(name)])) for name, c in atom.coefficients)
-            return atom.holds_at(sum(terms, atom.constant))
+            return atom.holds_at(sum((c * values[n] for n, c in atom.coefficients), atom.constant))
 
-        return bool(np.isfinite(y).all()) and any(all(map(holds, c)) for c in self.clauses)
+        return any(all(map(holds, clause)) for clause in self.clauses)
+
+
+def is_copy(term: Term) -> bool:
+    return list(term.values()) == [1] and ONE not in term

@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, replace
-from math import prod
+from importlib import import_module
 from os import PathLike
 from typing import Any
 
@@ -11,31 +11,35 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
-from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.errors import UnsupportedError
 from starreach.engines.decide import decide
 from starreach.engines.forward import star_ranges
 from starreach.engines.one_pass import program_for
 from starreach.engines.query import Query
 from starreach.engines.settings import Settings
-from starreach.graph.nodes import Graph
+from starreach.graph.signs import exact_ranges
 from starreach.importers import load_model, vnnlib
-from starreach.importers.vnnlib.cases import Case
+from starreach.importers.vnnlib.cases import Case, Point
+from starreach.importers.vnnlib.posing import Poser
 from starreach.layers.model import Model
-from starreach.specs.box import Box
+
+#: Seconds.
+SHORTEST_TURN = 0.2
 
 
 @dataclass(frozen=True, eq=False)
 class VnnlibResult:
     """`answer` is "unsat" (proved safe), "sat", "unknown" or "timeout".
 
-    With "sat", `x` is an unsafe input and `y` the deployed model's output there. `str` gives
-    VNN-COMP's result file.
+    With "sat", `x` is an unsafe input and `y` the deployed model's output there. `note` says why a
+    proof was not accepted. `str` gives VNN-COMP's result file.
     """
 
     answer: str
     seconds: float
     x: Floats | None = None
     y: Floats | None = None
+    note: str = ""
 
     def __str__(self) -> str:
         if self.x is None or self.y is None:
@@ -48,83 +52,98 @@ class VnnlibResult:
         return f"{self.answer}\n(" + "\n ".join(pairs) + ")"
 
 
-def _graph(model: Model, case: Case, outputs: int, dtype: type[np.floating]) -> tuple[Graph, Box]:
-    """Free axes have length 1, but for the one that takes up the inputs and fits the outputs."""
-    declared = (None,) if model.input_shape is None else model.input_shape
-    base = tuple(n if isinstance(n, int) else 1 for n in declared)
-    free = [k for k, n in enumerate(declared) if not isinstance(n, int)]
-    shapes = [(*base[:k], case.inputs // max(prod(base), 1), *base[k + 1 :]) for k in free[::-1]]
-    problem = InputError(
-        f"the property has {case.inputs} inputs, but the model takes the shape {list(declared)}"
-    )
-    for shape in (s for s in shapes or [base] if prod(s) == case.inputs):
-        try:
-            graph = model.graph(shape, box := case.box(shape, dtype))
-        except InputError as error:
-            problem = error
-            continue
-        if graph.output.size == outputs:
-            return graph, box
-        problem = InputError(f"the property has {outputs} outputs, the model {graph.output.size}")
-    raise problem
+class _Question:
+    """One case about one model."""
 
+    def __init__(self, poser: Poser, case: Case, settings: Settings) -> None:
+        self.model, self.case, self.settings = poser.model, case, settings
+        self.graph, self.box = poser(case)
+        self.covered = poser.dtype
 
-def _settle(
-    model: Model, case: Case, outputs: int, settings: Settings, deadline: Deadline
-) -> VnnlibResult:
-    covered = np.float32 if settings.arithmetic == "float32" else np.float64
-    (graph, box), sizes = _graph(model, case, outputs, covered), np.zeros(outputs)
-    if case.is_rounded:
-        program = program_for(graph, False, settings)
-        ranges = star_ranges(program, box, settings.arithmetic, variables=False)
+    def _replayed(self, near: Array) -> tuple[Point, VnnlibResult]:
+        """The deployed model at a point of the case's inputs: "sat" if that is unsafe."""
+        point = self.case.point(near, self.model.dtype)
+        x = point.x.reshape(self.graph.input_shape)
+        with np.errstate(over="ignore"):
+            y = self.model.replay(x.astype(self.model.dtype), False).astype(np.float64)
+        answer = "sat" if self.case.is_unsafe(point, y.ravel()) else "unknown"
+        return point, VnnlibResult(answer, 0.0, x, y)
+
+    def _sizes(self) -> Floats:
+        """Bounds on the outputs' magnitudes, if the rounding of a coefficient must be paid for."""
+        if not self.case.is_rounded:
+            return np.zeros(self.graph.output.size)
+        program = program_for(self.graph, False, self.settings)
+        ranges = star_ranges(program, self.box, self.settings.arithmetic, variables=False)
+        clock.check()
         sizes = np.maximum(-ranges.lower, ranges.upper)[program.outputs.ravel()]
         if not sizes.max() < 1e290:
             raise UnsupportedError(
                 "the outputs overflow; write their coefficients as whole numbers"
             )
-    lower, upper = (side.reshape(graph.input_shape) for side in case.witness_box(model.dtype))
+        return np.asarray(sizes)
 
-    def replay(x: Array) -> tuple[Floats, Floats]:
-        with np.errstate(over="ignore"):
-            point = np.clip(x.astype(model.dtype).astype(np.float64), lower, upper)
-            return point, model.replay(point.astype(model.dtype), False).astype(np.float64)
+    def _open_part(self) -> Case:
+        """Engines prove a margin above 0, which an output that touches a strict limit lacks."""
+        if not any(atom.strict for clause in self.case.clauses for atom in clause):
+            return self.case
+        real = self.settings.arithmetic == "real"
+        ranges = exact_ranges(self.graph, self.box.lower, self.box.upper, real)
+        return self.case.possible(*ranges)
 
-    def violates(x: Array) -> bool:
-        return case.is_unsafe(replay(x)[1].ravel())
-
-    query = Query(graph, box, case.safe(sizes), violates, np.float64, logits=False)
-    if not (left := deadline.left):
-        return VnnlibResult("timeout", 0.0)
-    outcome = decide(query, replace(settings, timeout=left))
-    if outcome.counterexample is not None:
-        return VnnlibResult("sat", 0.0, *replay(outcome.counterexample))
-    if outcome.verdict == "verified":
+    def _second_opinion(self, weakest: Floats | None) -> VnnlibResult:
+        """Tries a proof against the deployed model, at a few points."""
+        box = self.box
+        up = np.random.default_rng(0).random(box.lower.shape) < 0.5
+        corner = np.where(up, box.upper, box.lower) if weakest is None else weakest
+        for near in (box.centre, corner, np.where(corner > box.centre, box.lower, box.upper)):
+            point, result = self._replayed(near)
+            # A proof over the reals says nothing of a cast that leaves the limits.
+            if result.answer == "sat" and (point.x.astype(self.model.dtype) == point.x).all():
+                return result
         return VnnlibResult("unsat", 0.0)
-    return VnnlibResult("timeout" if outcome.timed_out or deadline.passed else "unknown", 0.0)
+
+    def settle(self, deadline: Deadline) -> VnnlibResult:
+        if not (case := self._open_part()).clauses:
+            return self._second_opinion(None)
+
+        def violates(x: Array) -> bool:
+            return self._replayed(x)[1].answer == "sat"
+
+        prop = case.safe(self._sizes(), self.covered)
+        query = Query(self.graph, self.box, prop, violates, np.float64, logits=False)
+        if not (left := deadline.left):
+            return VnnlibResult("timeout", 0.0)
+        outcome = decide(query, replace(self.settings, timeout=left))
+        if outcome.counterexample is not None:
+            return self._replayed(outcome.counterexample)[1]
+        if outcome.verdict == "verified":
+            return self._second_opinion(outcome.weakest)
+        return VnnlibResult("timeout" if outcome.timed_out or deadline.passed else "unknown", 0.0)
 
 
-def _settle_all(
-    model: Model, specification: vnnlib.Specification, settings: Settings, deadline: Deadline
-) -> VnnlibResult:
+def _settle_all(model: Model, cases: list[Case], settings: Settings) -> VnnlibResult:
     """Each case gets an equal share of the time left, and another turn if that has since grown."""
-    waiting = deque((case, 0.0) for case in specification.cases)
-    answers = set()
-    while waiting and not deadline.passed:
-        share = max(deadline.left / len(waiting), min(deadline.left, 0.2))
+    verdict, whole = VnnlibResult("unsat", 0.0), Deadline()
+    if not cases:
+        return verdict
+    poser = Poser(model, cases[0], np.float32 if settings.arithmetic == "float32" else np.float64)
+    waiting = deque((case, 0.0) for case in cases)
+    while waiting:
+        clock.check()
+        share = max(whole.left / len(waiting), min(whole.left, SHORTEST_TURN))
         case, spent = waiting.popleft()
         if share <= spent:
-            answers.add("timeout")
+            verdict = VnnlibResult("timeout", 0.0)
             continue
-        result = _settle(model, case, specification.outputs, settings, Deadline(share))
+        result = _Question(poser, case, settings).settle(Deadline(share))
         if result.answer == "sat":
             return result
         if result.answer == "timeout":
             waiting.append((case, share))
-        else:
-            answers.add(result.answer)
-    if waiting or "timeout" in answers:
-        return VnnlibResult("timeout", 0.0)
-    return VnnlibResult("unknown" if "unknown" in answers else "unsat", 0.0)
+        elif result.answer == "unknown" and verdict.answer == "unsat":
+            verdict = result
+    return verdict
 
 
 def verify_vnnlib(model: Any, prop: str | PathLike[str], **options: Any) -> VnnlibResult:
@@ -141,11 +160,13 @@ def verify_vnnlib(model: Any, prop: str | PathLike[str], **options: Any) -> Vnnl
     ...     print(sr.verify_vnnlib(sr.Dense([[2.0]]), path))
     unsat
     """
-    settings, began = Settings(**options), clock.now()
-    deadline = Deadline(settings.timeout)
+    settings = Settings(**options)
+    import_module("starreach.importers.onnx.model")  # start-up is not part of the time
+    began = clock.now_with_set_up()
     try:
-        specification = vnnlib.read(prop, deadline)
+        with clock.limit(settings.timeout):
+            cases = vnnlib.read(prop).cases
+            result = _settle_all(load_model(model), cases, settings)
     except TimeoutError:
-        return VnnlibResult("timeout", clock.now() - began)
-    result = _settle_all(load_model(model), specification, settings, deadline)
-    return replace(result, seconds=clock.now() - began)
+        result = VnnlibResult("timeout", 0.0)
+    return replace(result, seconds=clock.now_with_set_up() - began)

@@ -1,0 +1,96 @@
+"""A model as a case's variables see it."""
+
+from collections.abc import Iterator
+from math import prod
+
+import numpy as np
+
+from starreach.base.errors import InputError
+from starreach.graph.nodes import Graph
+from starreach.graph.tensor import Tensor
+from starreach.importers.vnnlib.cases import Case, is_copy
+from starreach.importers.vnnlib.linear import ONE, Term, below
+from starreach.layers.model import Model
+from starreach.layers.shapes import Shape
+from starreach.specs.box import Box
+
+
+class _Posed(Model):
+    """Computes the tied inputs first, and puts the watched ones after the model's outputs."""
+
+    def __init__(self, model: Model, case: Case) -> None:
+        self.model, self.ties, self.watched = model, dict(case.ties), case.watched
+        self.positions = case.variables.inputs
+
+    def _value(self, x: Tensor, name: str, term: Term) -> Tensor:
+        addends = [(below(c), x[self.positions[n]]) for n, c in term.items() if n != ONE]
+        if is_copy(term):
+            return addends[0][1]
+        distance = x[self.positions[name]]
+        return x.builder.combine(
+            [*addends, (1.0, distance)], below(term[ONE]) if ONE in term else 0
+        )
+
+    def build(self, x: Tensor) -> Tensor:
+        flat = x.reshape(-1)
+        slots = flat.slots.copy()
+        for name, term in self.ties.items():
+            slots[self.positions[name]] = self._value(flat, name, term).slots
+        y = self.model.build(Tensor(x.builder, slots.reshape(x.shape)))
+        watched = slots[[self.positions[name] for name in self.watched]]
+        return Tensor(x.builder, np.concatenate([y.slots.ravel(), watched]))
+
+
+def _shapes(model: Model, inputs: int) -> Iterator[Shape]:
+    """Free axes have length 1, but for one. The inputs may fill a fixed batch, or one sample."""
+    one = (None,) if model.input_shape is None else model.input_shape
+    for declared in dict.fromkeys([one, getattr(model, "declared", None) or one]):
+        base = tuple(n if isinstance(n, int) else 1 for n in declared)
+        free = [k for k, n in enumerate(declared) if not isinstance(n, int)]
+        shapes = [(*base[:k], inputs // max(prod(base), 1), *base[k + 1 :]) for k in free[::-1]]
+        yield from (shape for shape in dict.fromkeys(shapes or [base]) if prod(shape) == inputs)
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(n for n in shape if n != 1)
+
+
+def _choices(model: Model) -> Iterator[Model]:
+    """A file may declare the first output alone, or all of them."""
+    yield model
+    if hasattr(model, "with_all_outputs"):
+        yield model.with_all_outputs()
+
+
+class Poser:
+    """Finds the input shape and the outputs that a file's variables stand for, from one case."""
+
+    def __init__(self, model: Model, case: Case, dtype: type[np.floating]) -> None:
+        self.dtype, self._posed = dtype, dict[object, Model]()
+        inputs, outputs, named = case.variables
+        size = f"inputs of shape {list(named)}" if len(named) > 1 else f"{len(inputs)} inputs"
+        taken = getattr(model, "declared", None) or model.input_shape
+        problem = InputError(f"the property has {size}, but the model takes {list(taken or ())}")
+        shapes = list(_shapes(model, len(inputs)))
+        if len(named) > 1:
+            shapes = [shape for shape in [*shapes, named] if _squeezed(shape) == _squeezed(named)]
+        for choice in _choices(model):
+            self._posed.clear()
+            for shape in shapes:
+                self.model, self.shape = choice, shape
+                try:
+                    found = self(case)[0].output.size - len(case.watched)
+                except InputError as error:
+                    problem = error
+                    continue
+                if found == len(outputs):
+                    return
+                problem = InputError(f"the property has {len(outputs)} outputs, the model {found}")
+        raise problem
+
+    def __call__(self, case: Case) -> tuple[Graph, Box]:
+        model, box = self.model, case.box(self.shape, self.dtype)
+        if case.ties or case.watched:
+            key = case.tie_key, *case.watched
+            model = self._posed.setdefault(key, _Posed(model, case))
+        return model.graph(self.shape, box), box
