@@ -91,7 +91,8 @@ class Graph:
     """Nodes in an order of evaluation. `sources[i]` names the layer or ONNX node behind node i.
 
     `logits` is `output` before a trailing softmax, log-softmax or sigmoid, which `head` names.
-    Both hold slots, in the tensor's own shape.
+    Both hold slots, in the tensor's own shape. After a softmax, `rows` has that shape too, and is
+    equal for the outputs that were normalised together.
     """
 
     input_shape: tuple[int, ...]
@@ -102,12 +103,23 @@ class Graph:
     head: str | None = None
     #: The source of a Fourier transform, if any: runtimes do not compute those as written here.
     fft: str | None = None
+    rows: Ints | None = None
     #: Programs lowered from this graph, which live as long as it does.
     programs: dict[Any, Any] = field(default_factory=dict, repr=False)
 
     @property
     def input_size(self) -> int:
         return int(np.prod(self.input_shape))
+
+    def keeps_order(self, positions: Ints) -> bool:
+        """Whether the logits at these flat positions can stand for the outputs in a comparison.
+
+        A softmax keeps order within one row only, and says nothing of one value alone.
+        """
+        if self.rows is None:
+            return True
+        rows = self.rows.ravel()[np.unique(positions)]
+        return rows.size > 1 and bool((rows == rows[0]).all())
 
     def evaluate(self, x: Array, *, logits: bool = False) -> Floats:
         """The output in float64, for one input or for several stacked on a new first axis."""

@@ -9,12 +9,13 @@ array([[7., 7.]])
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from starreach.base import clock
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.graph.nodes import Binary, Graph, Linear, Node, Sum, Unary
@@ -42,13 +43,17 @@ class Builder:
         self.input = Tensor(self, self._reserve(int(np.prod(input_shape))).reshape(input_shape))
 
     def _reserve(self, size: int) -> Ints:
+        self._check_room(size)
+        self._size += size
+        return np.arange(self._size - size, self._size)
+
+    def _check_room(self, size: int) -> None:
+        clock.check()
         if self._size + size > MAX_SLOTS or len(self._nodes) >= MAX_NODES:
             raise UnsupportedError(
                 f"{self.source}: the unrolled model is past the limit of {MAX_SLOTS:,} values or "
                 f"{MAX_NODES:,} operations; use shorter sequences"
             )
-        self._size += size
-        return np.arange(self._size - size, self._size)
 
     def add(self, node: Node) -> Ints:
         """Append a node and return its slots."""
@@ -84,10 +89,19 @@ class Builder:
         return Tensor(self, np.asarray(function(*(self.tensor(x).slots for x in operands))))
 
     def concatenate(self, parts: Sequence[Operand], axis: int = 0) -> Tensor:
-        return self.move(lambda *slots: np.concatenate(slots, axis), *parts)
+        return self._join(lambda arrays: np.concatenate(arrays, axis), parts)
 
     def stack(self, parts: Sequence[Operand], axis: int = 0) -> Tensor:
-        return self.move(lambda *slots: np.stack(slots, axis), *parts)
+        return self._join(lambda arrays: np.stack(arrays, axis), parts)
+
+    def _join(self, join: Callable[[list[Any]], Ints], parts: Sequence[Operand]) -> Tensor:
+        tensors = [self.tensor(part) for part in parts]
+        slots, heads = join([x.slots for x in tensors]), [x.head for x in tensors if x.head]
+        if len(heads) < len(tensors) or len({(head.name, head.width) for head in heads}) > 1:
+            return Tensor(self, slots)
+        logits = join([head.logits for head in heads])
+        rows = None if heads[0].rows is None else join([head.rows for head in heads])
+        return Tensor(self, slots, replace(heads[0], logits=logits, rows=rows))
 
     def elementwise(self, make: Callable[..., Node], first: Ints, *others: Array) -> Tensor:
         """Add `make(*flat arrays)`, with outputs in the order of the slots of `first`.
@@ -95,6 +109,7 @@ class Builder:
         Keeping that order keeps each time step's values together, whatever the axes' order.
         """
         arrays = np.broadcast_arrays(first, *others)
+        self._check_room(arrays[0].size)
         order = np.argsort(arrays[0], axis=None, kind="stable")
         slots = np.empty(len(order), np.int64)
         slots[order] = self.add(make(*(array.ravel()[order] for array in arrays)))
@@ -115,26 +130,47 @@ class Builder:
     def finish(self, output: Operand) -> Graph:
         """The graph so far, with this output. The builder can go on afterwards."""
         result = self.tensor(output)
-        head, logits = (result.head, result.logits) if result.logits is not None else (None, None)
+        head = result.head if result.head and result.head.is_whole(result.slots) else None
         return Graph(
             self.input.shape,
             tuple(self._nodes),
             tuple(self._sources),
-            result.slots,
-            result.slots if logits is None else logits,
-            head,
-            self.fft,
+            output=result.slots,
+            logits=head.logits if head else result.slots,
+            head=head.name if head else None,
+            rows=head.rows if head else None,
+            fft=self.fft,
         )
 
 
 @dataclass(frozen=True, eq=False)
+class Head:
+    """The sigmoid, softmax or log-softmax that made a tensor. Its arrays have the tensor's shape.
+
+    A softmax normalises `width` values together, and `rows` gives those one label.
+    """
+
+    name: str
+    logits: Ints
+    rows: Ints | None = None
+    width: int = 1
+
+    def move(self, function: Callable[[Ints], Any]) -> Head:
+        rows = None if self.rows is None else np.asarray(function(self.rows))
+        return Head(self.name, np.asarray(function(self.logits)), rows, self.width)
+
+    def is_whole(self, slots: Ints) -> bool:
+        """A part of a softmax is not the softmax of that part of the logits."""
+        return self.rows is None or np.unique(slots).size == np.unique(self.rows).size * self.width
+
+
+@dataclass(frozen=True, eq=False)
 class Tensor:
-    """An array of slots. The result of a softmax or sigmoid also remembers its `logits`."""
+    """An array of slots. The result of a softmax or sigmoid also remembers that `head`."""
 
     builder: Builder
     slots: Ints
-    head: str | None = None
-    logits: Ints | None = None
+    head: Head | None = None
 
     __array_ufunc__ = None  # so that `array * tensor` comes here
 
@@ -148,8 +184,8 @@ class Tensor:
 
     def move(self, function: Callable[[Ints], Any]) -> Tensor:
         """Apply a numpy function that only moves or copies this tensor's elements."""
-        logits = None if self.logits is None else np.asarray(function(self.logits))
-        return Tensor(self.builder, np.asarray(function(self.slots)), self.head, logits)
+        head = None if self.head is None else self.head.move(function)
+        return Tensor(self.builder, np.asarray(function(self.slots)), head)
 
     def __getitem__(self, index: Any) -> Tensor:
         return self.move(lambda slots: slots[index])
@@ -213,10 +249,9 @@ class Tensor:
         result = self.builder.elementwise(
             lambda x: Unary(function, x, float(p), float(q)), self.slots
         )
-        return result._after("sigmoid", self) if function == Fn.SIGMOID else result
-
-    def _after(self, head: str, logits: Tensor) -> Tensor:
-        return Tensor(self.builder, self.slots, head, logits.slots)
+        if function == Fn.SIGMOID:
+            return Tensor(self.builder, result.slots, Head("sigmoid", self.slots))
+        return result
 
     def relu(self) -> Tensor:
         return self.apply(Fn.LEAKY_RELU)
@@ -253,12 +288,14 @@ class Tensor:
         """1 / Σⱼ exp(xⱼ − xᵢ): differences keep what the logits have in common out of the bound."""
         x = self.move(lambda slots: np.moveaxis(slots, axis, -1))
         n = x.shape[-1]
+        self.builder._check_room(x.slots.size * (n - 1))
         others = (np.arange(n)[:, None] + np.arange(1, n)) % n
         ratios = (x[..., others] - x[..., :, None]).apply(Fn.EXP)
         total = ratios.sum(-1) + 1.0 if n > 1 else self.builder.tensor(np.ones(x.shape))
         result = -total.apply(Fn.LOG) if log else total.apply(Fn.RECIPROCAL)
-        moved = result.move(lambda slots: np.moveaxis(slots, -1, axis))
-        return moved._after("log-softmax" if log else "softmax", self)
+        rows = np.broadcast_to(result.slots[..., :1], result.shape)
+        head = Head("log-softmax" if log else "softmax", x.slots, rows, n)
+        return Tensor(self.builder, result.slots, head).move(lambda s: np.moveaxis(s, -1, axis))
 
 
 def _sum_last(x: Tensor) -> Tensor:

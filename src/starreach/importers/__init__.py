@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping, Sequence
+from types import EllipsisType
 from typing import TYPE_CHECKING, Any
 
 from starreach.base.errors import InputError
@@ -12,11 +14,23 @@ if TYPE_CHECKING:
     from starreach.layers.model import Model
 
 
-def load_model(source: Any, example: Any = None) -> Model:
+def load_model(
+    source: Any,
+    example: Any = None,
+    *,
+    inputs: Mapping[str, Any] | None = None,
+    output: str | Sequence[str] | EllipsisType | None = None,
+    states: Mapping[str, str] | None = None,
+) -> Model:
     """A model from an ONNX file, an `onnx.ModelProto`, or a `torch.nn.Module` and an example input.
 
     The model is checked against onnxruntime at the example's shape, or at one that it accepts, and
     again at each new shape. What cannot be verified raises `UnsupportedError`, naming the node.
+
+    `inputs` gives the other inputs of an ONNX model each a number or an array, which for a state is
+    its first value, or the name of the data's array to take for each sample. `output` names the
+    output to verify; a list, or `...` for all, gives several, flattened and joined. `states` names
+    the output that is each state's next value, where the file does not show it.
     """
     import onnx
 
@@ -24,12 +38,17 @@ def load_model(source: Any, example: Any = None) -> Model:
     from starreach.importers.onnx.model import OnnxModel
     from starreach.layers.model import Model
 
-    if isinstance(source, Model):
-        return source
-    if isinstance(source, str | os.PathLike):
-        model = OnnxModel(read_onnx(source))
-    elif isinstance(source, onnx.ModelProto):
-        model = OnnxModel(source)
+    if not all(isinstance(choice, Mapping | None) for choice in (inputs, states)):
+        raise InputError("inputs and states must be dictionaries, with the inputs' names as keys")
+    if isinstance(source, str | os.PathLike | onnx.ModelProto):
+        proto = source if isinstance(source, onnx.ModelProto) else read_onnx(source)
+        model = OnnxModel(proto, inputs, output, states)
+    elif inputs or states or output not in (None, ...):
+        raise InputError(
+            "inputs, states and an output can be chosen only as an ONNX file is loaded"
+        )
+    elif isinstance(source, Model):
+        return source.with_all_outputs() if output is ... else source
     elif "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module):
         from starreach.importers.pytorch import from_module
 

@@ -1,9 +1,11 @@
 """The check that a graph computes what the deployed model does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from starreach.base import clock
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import UnsupportedError
 from starreach.graph.nodes import Graph
@@ -13,6 +15,9 @@ from starreach.graph.nodes import Graph
 EPSILONS = {2: 16, 4: 1024, 8: 2**39}
 #: Or within this many times what one rounding error in every node does to the output.
 CONDITIONING = 64
+#: Points are evaluated together, up to this many values.
+MAX_VALUES = 2**22
+NO_CHECK = "the model gives NaN or infinity there, so it cannot be compared with onnxruntime"
 
 
 def probe(shape: tuple[int, ...]) -> Floats:
@@ -25,42 +30,84 @@ def check_agreement(graph: Graph, x: Array, replay: Callable[[Array, bool], Arra
 
     Gives whether they were all finite, and so all compared.
     """
-    epsilon = float(np.finfo(x.dtype).eps)
-    ours = _values(graph, x, 0.0)
-    for logits in (False, True) if graph.head else (False,):
-        slots = graph.logits if logits else graph.output
-        theirs = np.asarray(replay(x, logits), np.float64)
-        if theirs.shape != slots.shape:
-            raise _disagreement(graph, f"shape {list(slots.shape)} against {list(theirs.shape)}")
-        # Overflow, or a logarithm of a negative number, says nothing either way.
-        defined = np.isfinite(theirs) & np.isfinite(ours[slots])
-        slots, theirs = slots[defined], theirs[defined]
-        gap = np.abs(ours[slots] - theirs).max(initial=0)
-        allowed = EPSILONS[x.itemsize] * epsilon * np.abs(theirs).max(initial=0.01)
-        if gap > allowed:
-            shaken = _values(graph, x, max(epsilon, 2.0**-23))
-            if gap > allowed + CONDITIONING * np.abs(shaken - ours)[slots].max():
-                raise _disagreement(graph, f"by {gap:.3g}")
-    return bool(defined.all())
+    output = replay(x, False)
+    logits = replay(x, True) if graph.head else output
+    (found,) = _compare(graph, x[None], [output], [logits])
+    if found.difference:
+        raise UnsupportedError(_message(graph, found.difference))
+    return found.complete
 
 
-def _values(graph: Graph, x: Array, noise: float) -> Floats:
-    """Every slot's value, with each node's result off by a relative `noise`."""
+def disagreements(
+    graph: Graph, points: Array, outputs: Sequence[Array], logits: Sequence[Array]
+) -> list[str]:
+    """For each point, why the deployed model's output and logits do not confirm the graph, or "".
+
+    The points are stacked on a first axis, in the model's own type. A value that is not finite
+    confirms nothing.
+    """
+    return [
+        _message(graph, found.difference)
+        if found.difference
+        else ""
+        if found.complete
+        else NO_CHECK
+        for found in _compare(graph, np.asarray(points), outputs, logits)
+    ]
+
+
+class _Comparison(NamedTuple):
+    #: How the two differ, or "".
+    difference: str
+    #: Overflow, or a logarithm of a negative number, says nothing either way.
+    complete: bool
+
+
+def _compare(
+    graph: Graph, points: Array, outputs: Sequence[Array], logits: Sequence[Array]
+) -> Iterator[_Comparison]:
+    epsilon = float(np.finfo(points.dtype).eps)
+    for x, ours, *given in zip(points, _results(graph, points), outputs, logits, strict=True):
+        difference, complete = "", True
+        for k, own in enumerate(ours):
+            theirs = np.asarray(given[k], np.float64)
+            if theirs.shape != own.shape:
+                difference = f"shape {list(own.shape)} against {list(theirs.shape)}"
+                break
+            defined = np.isfinite(theirs) & np.isfinite(own)
+            complete &= bool(defined.all())
+            gap = np.abs(own[defined] - theirs[defined]).max(initial=0)
+            allowed = EPSILONS[x.itemsize] * epsilon * np.abs(theirs[defined]).max(initial=0.01)
+            if gap > allowed:
+                shaken = next(_results(graph, x[None], max(epsilon, 2.0**-23)))[k]
+                if gap > allowed + CONDITIONING * np.abs(shaken[defined] - own[defined]).max():
+                    difference = f"by {gap:.3g}"
+        yield _Comparison(difference, complete)
+
+
+def _results(graph: Graph, points: Array, noise: float = 0.0) -> Iterator[list[Floats]]:
+    """Each point's output and any logits, with each node's result off by a relative `noise`."""
     random = np.random.default_rng(0)
-    at = graph.input_size
-    values = np.empty((1, at + sum(node.size for node in graph.nodes)))
-    values[0, :at] = x.ravel()
-    with np.errstate(all="ignore"):
-        for node in graph.nodes:
-            error = noise * random.standard_normal(node.size) if noise else 0.0
-            values[:, at : at + node.size] = node.evaluate(values) * (1 + error)
-            at += node.size
-    return np.asarray(values[0])
+    slots = graph.input_size + sum(node.size for node in graph.nodes)
+    step = max(MAX_VALUES // slots, 1)
+    for batch in (points[k : k + step] for k in range(0, len(points), step)):
+        values, at = np.empty((len(batch), slots)), graph.input_size
+        values[:, :at] = batch.reshape(len(batch), -1)
+        with np.errstate(all="ignore"):
+            for node in graph.nodes:
+                clock.check()
+                result = values[:, at : at + node.size]
+                result[:] = node.evaluate(values)
+                if noise:
+                    result *= 1 + noise * random.standard_normal(node.size)
+                at += node.size
+        wanted = [graph.output, graph.logits] if graph.head else [graph.output]
+        yield from ([np.asarray(row[part]) for part in wanted] for row in values)
 
 
-def _disagreement(graph: Graph, how: str) -> UnsupportedError:
-    return UnsupportedError(
+def _message(graph: Graph, difference: str) -> str:
+    return (
         f"at input shape {list(graph.input_shape)}, starreach's evaluation of the model differs "
-        f"from onnxruntime's ({how}), so a proof would not be about the deployed model; try "
-        "another exporter or opset"
+        f"from onnxruntime's ({difference}), so a proof would not be about the deployed model; "
+        "try another exporter or opset"
     )

@@ -1,11 +1,12 @@
 """Reading an ONNX file, with its external data."""
 
+import gzip
+import hashlib
 import os
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cache
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import onnx
 import onnx.inliner
@@ -13,12 +14,20 @@ import onnx.version_converter
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx.external_data_helper import load_external_data_for_model
 
+from starreach.base import clock
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.graph.tensor import MAX_NODES
+from starreach.importers.onnx.functions import inlined
+from starreach.importers.onnx.protos import opset, tensors
 
 #: The file and its external data together.
 MAX_BYTES = 2**30
+CHUNK = 2**24
 OLDEST_OPSET = 7
+CONVERSION_ERRORS = (
+    RuntimeError,
+    onnx.checker.ValidationError,
+    onnx.version_converter.ConvertError,
+)
 #: Formats that people mistake for ONNX. Several are pickles, which are never opened.
 EXPORT_FIRST = {
     **dict.fromkeys([".pt", ".pth", ".pt2", ".ckpt", ".safetensors"], "torch.onnx.export"),
@@ -49,22 +58,6 @@ def naming_damage() -> Iterator[None]:
         raise InputError(f"the model is damaged; export it again ({first_line(error)})") from error
 
 
-def graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """A graph and all those nested in it."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from graphs(attribute.g)
-
-
-def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    for graph in graphs(model.graph):
-        yield from graph.initializer
-        for node in graph.node:
-            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-
-
 def first_line(error: BaseException) -> str:
     """Another library's message, short enough to quote in one of ours."""
     return " ".join(str(error).split())[:300] or type(error).__name__
@@ -74,8 +67,9 @@ def first_line(error: BaseException) -> str:
 def read_onnx(source: str | os.PathLike[str]) -> onnx.ModelProto:
     path = Path(source)
     try:
-        _check_bytes(path, path.stat().st_size)
-        model = onnx.load_model_from_string(path.read_bytes())
+        model = onnx.load_model_from_string(_read_bytes(path))
+    except TimeoutError:
+        raise
     except OSError as error:
         raise InputError(f"cannot read the model {path}: {error.strerror}") from error
     except DecodeError:
@@ -88,49 +82,51 @@ def read_onnx(source: str | os.PathLike[str]) -> onnx.ModelProto:
     return model
 
 
-def opset(model: onnx.ModelProto) -> int:
-    return max((e.version for e in model.opset_import if e.domain in ("", "ai.onnx")), default=1)
-
-
 def normalised(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with its own functions written out, in an opset that onnxruntime runs."""
+    model = inlined(model) if model.functions else model
     try:
-        if model.functions:
-            _check_inlined_size(model)
-            model = onnx.inliner.inline_local_functions(model)
-        if opset(model) < OLDEST_OPSET:
-            model = onnx.version_converter.convert_version(model, OLDEST_OPSET)
-    except (
-        RuntimeError,
-        onnx.checker.ValidationError,
-        onnx.version_converter.ConvertError,
-    ) as error:
+        return _in_supported_opset(model)
+    except CONVERSION_ERRORS as error:
         raise UnsupportedError(
             f"the model is damaged or too old; export it again: {first_line(error)}"
         ) from error
-    return model
 
 
-def _check_inlined_size(model: onnx.ModelProto) -> None:
-    """Functions that call functions can double the graph at each level."""
-    functions = {(f.domain, f.name, f.overload): f for f in model.functions}
+def _in_supported_opset(model: onnx.ModelProto) -> onnx.ModelProto:
+    if opset(model) >= OLDEST_OPSET:
+        return model
+    return onnx.version_converter.convert_version(model, OLDEST_OPSET)
 
-    def nodes(graph: Any) -> int:
-        return sum(size((n.domain, n.op_type, n.overload)) for g in graphs(graph) for n in g.node)
 
-    @cache
-    def size(key: tuple[str, str, str]) -> int:
-        return nodes(functions[key]) if key in functions else 1
+def fingerprint(content: bytes) -> str:
+    """The SHA-256 by which result folders know a file: of the `onnx` package's normal form."""
+    model = onnx.load_model_from_string(content)
+    with suppress(*CONVERSION_ERRORS):
+        model = onnx.inliner.inline_local_functions(model) if model.functions else model
+        model = _in_supported_opset(model)
+    return hashlib.sha256(model.SerializeToString()).hexdigest()
 
-    if nodes(model.graph) > MAX_NODES:
-        raise UnsupportedError(
-            f"the model's functions expand past the limit of {MAX_NODES:,} nodes"
-        )
+
+def _read_bytes(path: Path) -> bytes:
+    _check_bytes(path, path.stat().st_size)
+    if path.suffix.lower() != ".gz":
+        return path.read_bytes()
+    parts: list[bytes] = []
+    try:
+        with gzip.open(path) as packed:
+            while part := packed.read(CHUNK):
+                clock.check()
+                _check_bytes(path, len(parts) * CHUNK + len(part))
+                parts.append(part)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is not a gzip file, or is damaged: {error}") from error
+    return b"".join(parts)
 
 
 def _check_bytes(path: Path, size: int) -> None:
     if size > MAX_BYTES:
-        raise UnsupportedError(f"{path} takes {size:,} bytes, past the limit of {MAX_BYTES:,}")
+        raise UnsupportedError(f"{path} is past the limit of {MAX_BYTES:,} bytes")
 
 
 def _load_external_data(model: onnx.ModelProto, path: Path) -> None:

@@ -57,6 +57,10 @@ def decided(value: Any) -> Any:
     return value
 
 
+def computed(value: Any) -> Any:
+    return decided(value)
+
+
 def _between(low: Array, high: Array, source: str) -> Any:
     low, high = np.asarray(low), np.asarray(high)
     return low if np.array_equal(low, high) else Undecided(low, high, source)

@@ -4,32 +4,35 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
-from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from types import EllipsisType
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
-from starreach.base import clock
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.graph.nodes import Graph
 from starreach.graph.tensor import Tensor
-from starreach.importers.onnx import signature
-from starreach.importers.onnx.file import naming_damage, normalised
-from starreach.importers.onnx.logic import decided
-from starreach.importers.onnx.parsed import Body, parse_model
-from starreach.importers.onnx.registry import Prepared
-from starreach.importers.onnx.runtime import Runtime
+from starreach.importers.onnx.file import fingerprint, naming_damage
+from starreach.importers.onnx.inputs import listed, read_inputs
+from starreach.importers.onnx.loaded import Loaded
+from starreach.importers.onnx.logic import computed
+from starreach.importers.onnx.parsed import Body
+from starreach.importers.onnx.signature import unsupported
+from starreach.importers.onnx.states import pair_states
 from starreach.importers.onnx.walker import Walker
 from starreach.layers.agreement import probe
 from starreach.layers.axes import batch_axis
-from starreach.layers.model import Model, Shape, real_array
-from starreach.layers.shapes import conform, fits, trial_lengths
+from starreach.layers.model import Model, real_array
+from starreach.layers.shapes import Shape, conform, fits, show, trial_lengths
 from starreach.layers.windows import check_size
 
-Result = TypeVar("Result")
+#: One output's name, or several, or `...` for all. Several are flattened and joined.
+Outputs = str | Sequence[str] | EllipsisType | None
 
 
 class Batch(NamedTuple):
@@ -41,7 +44,7 @@ class Batch(NamedTuple):
 
 
 class OnnxModel(Model):
-    """The first output of an ONNX graph, as a function of its data input.
+    """Some outputs of an ONNX graph, by default the first, as a function of its data input.
 
     `input_shape` is the file's `declared` shape, but with 1 for a fixed batch.
     """
@@ -49,21 +52,37 @@ class OnnxModel(Model):
     has_runtime = True
 
     @naming_damage()
-    def __init__(self, proto: onnx.ModelProto) -> None:
-        proto = normalised(proto)
-        self._body = body = parse_model(proto)
+    def __init__(
+        self,
+        proto: onnx.ModelProto,
+        inputs: Mapping[str, Any] | None = None,
+        output: Outputs = None,
+        states: Mapping[str, str] | None = None,
+    ) -> None:
         self.content: bytes = proto.SerializeToString()
-        data, states, self.lengths = signature.split_inputs(proto.graph, body)
-        if lines := signature.unsupported(body, {data.name}):
+        self.named_states = dict(states or {})
+        self.outputs = self._chosen(output)
+        self._chosen(list(self.named_states.values()) or None)
+        file = self._file
+        body = file.body(self.outputs)
+        self.inputs = read_inputs(file.flat.graph, body, inputs or {}, self.named_states)
+        if lines := unsupported(body, {self.inputs.data.name}):
             raise UnsupportedError(lines[0])
-        self.input_name: str = data.name
-        self.input_shape = self.declared = signature.declared_shape(data)
+        self.input_shape = self.declared = self.inputs.data.shape
         self.batch: Batch | None = None
-        self.dtype = _dtype(data).type
-        self.states = {v.name: (signature.declared_shape(v) or (), _dtype(v)) for v in states}
-        head = signature.trailing_head(body)
-        self.head: str | None = None if head is None else head.outputs[0]
+        self.dtype = self.inputs.data.dtype.type
         self._read_metadata({entry.key: entry.value for entry in proto.metadata_props})
+
+    def _chosen(self, output: Outputs) -> tuple[str, ...]:
+        names = [port.name for port in self._file.outputs]
+        if output is None or isinstance(output, EllipsisType):
+            return tuple(names[:1] if output is None else names)
+        chosen = tuple(output) if isinstance(output, list | tuple) and output else (output,)
+        if unknown := [name for name in chosen if name not in names]:
+            raise InputError(
+                f"the model has no output {unknown[0]!r}; its outputs are {listed(names)}"
+            )
+        return tuple(map(str, chosen))
 
     def _read_metadata(self, metadata: dict[str, str]) -> None:
         try:
@@ -82,72 +101,142 @@ class OnnxModel(Model):
         self.sample_rate = None if rate is None else int(rate)
         self.class_names = None if names is None else tuple(map(str, names))
 
-    @cached_property
-    def _body(self) -> Body:
-        with clock.paused():
-            return parse_model(onnx.load_model_from_string(self.content))
+    @property
+    def _file(self) -> Loaded:
+        if "_loaded" not in vars(self):
+            self._loaded = Loaded(self.content)
+        return self._loaded
 
-    @cached_property
-    def _prepared(self) -> Prepared:
-        return Prepared()
+    def _changed(self, **attributes: Any) -> OnnxModel:
+        """A copy that shares the parsed file and its sessions, but no graph."""
+        other = copy(self)  # This goes through __getstate__, which drops the caches.
+        vars(other).update(attributes, _loaded=self._file)
+        return other
 
-    @cached_property
-    def _runtimes(self) -> dict[str | None, Runtime]:
-        return {}
+    @property
+    def sample_inputs(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.inputs.sources.values()))
 
-    def _feeds(self, x: Any) -> dict[str, Any]:
-        sizes = dict(zip(self.declared or (), x.shape, strict=False))
-        feeds = {self.input_name: x}
-        for name, (declared, dtype) in self.states.items():
-            shape = [n if isinstance(n, int) else sizes.get(n or "", 1) for n in declared]
-            check_size(shape)
-            steps = x.shape[self.lengths[name]] if name in self.lengths else 0
-            feeds[name] = np.full(shape, steps, dtype)
-        return feeds
+    def for_data(self, names: Collection[str]) -> OnnxModel:
+        inputs = self.inputs.for_data(names)
+        return self if inputs.sources == self.inputs.sources else self._changed(inputs=inputs)
 
-    def _run(self, x: Array, evaluate: Callable[[Array], Result]) -> Result:
-        """Evaluate on x in the declared shape. One sample is repeated to fill a fixed batch."""
+    def given(self, arrays: Mapping[str, Array] | None) -> OnnxModel:
+        if not self.inputs.sources:
+            return self
+        return self._changed(inputs=replace(self.inputs, arrays=arrays))
+
+    def with_all_outputs(self) -> OnnxModel:
+        every = self._chosen(...)
+        if every == self.outputs:
+            return self
+        return self._changed(outputs=every, batch=None, input_shape=self.declared)
+
+    def _filled(self, x: Array) -> tuple[Array, tuple[Any, ...]]:
+        """x in the declared shape, and where its result is. One sample fills a fixed batch."""
         if self.batch is None or (self.declared and fits(x.shape, self.declared)):
-            return evaluate(x.reshape(conform(x.shape, self.declared)))
+            return x.reshape(conform(x.shape, self.declared)), (...,)
         one = x.reshape(conform(x.shape, self.input_shape))
-        y: Any = evaluate(one.repeat(self.batch.size, self.batch.input_axis))
-        first: Result = y[(*[slice(None)] * self.batch.output_axis, slice(1))]
-        return first
+        first = (*[slice(None)] * self.batch.output_axis, slice(1))
+        return one.repeat(self.batch.size, self.batch.input_axis), first
+
+    def _others(self, shape: Shape) -> dict[str, Array]:
+        return self.inputs.values(shape, self.batch.size if self.batch else (*shape, 1)[0])
+
+    def _pairs(self) -> dict[str, str]:
+        """For each state, the output that is its next value."""
+        if "_paired" not in vars(self):
+            further = [port for port in self._file.outputs if port.name not in self.outputs]
+            states = [self.inputs.others[name] for name in self.inputs.states]
+            # A cell's only output can be its state.
+            outputs = further if len(further) >= len(states) else self._file.outputs
+            body = self._file.body(tuple(port.name for port in outputs))
+            self._paired = pair_states(states, outputs, body, self.named_states)
+        return self._paired
+
+    def initial_states(self, shape: Shape) -> dict[str, Array]:
+        values = self._others(self._filled(np.empty(shape, bool))[0].shape)
+        return {name: values[name] for name in self._pairs()}
 
     def build(self, x: Tensor) -> Tensor:
-        def evaluate(slots: Array) -> Tensor:
-            walker = Walker(x.builder, self.dtype, self._prepared)
-            (y,) = walker.run(self._body, self._feeds(Tensor(x.builder, slots)), {})
-            if isinstance(y, list):
-                raise UnsupportedError("the first output is a sequence, not a tensor; stack it")
-            result = x.builder.tensor(decided(y))
-            classes, rows = walker.softmax_sizes.get(self.head or ""), result.slots.squeeze()
-            if classes is not None and rows.ndim == 1 and len(rows) != classes:
-                raise UnsupportedError(
-                    f"the trailing softmax {self.head!r} runs over {classes} of the {len(rows)} "
-                    "outputs, so it does not keep their order; check its axis, or export the logits"
-                )
-            return result if self.head else Tensor(x.builder, result.slots)
+        return self.step(x, {})[0]
 
-        return self._run(x.slots, evaluate)
+    def step(self, x: Tensor, states: Mapping[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
+        builder, (slots, first) = x.builder, self._filled(x.slots)
+        body = self._file.body((*self.outputs, *(self._pairs()[name] for name in states)))
+        feeds = {**self._others(slots.shape), **states}
+        feeds[self.inputs.data.name] = Tensor(builder, slots)
+        _check_fed(body, feeds)
+        values = Walker(builder, self.dtype, self._file.prepared).run(body, feeds, {})
+        for name, value in zip(body.outputs, values, strict=True):
+            if isinstance(value, list):
+                raise UnsupportedError(f"the output {name!r} is a sequence, not a tensor; stack it")
+        results = [builder.tensor(computed(value)) for value in values]
+        ys, new = results[: len(self.outputs)], results[len(self.outputs) :]
+        y = ys[0] if len(ys) == 1 else builder.concatenate([part.reshape(-1) for part in ys])
+        if not y.slots.size:
+            raise InputError(
+                f"the model's output is empty, with the shape {show(y.shape)}, at input shape "
+                f"{show(slots.shape)}"
+            )
+        carried = {name: Tensor(builder, s.slots) for name, s in zip(states, new, strict=True)}
+        return self._with_head(y[first]), carried
 
-    def _runtime(self, logits: bool) -> Runtime:
-        skip = self.head if logits else None
-        if skip not in self._runtimes:
-            self._runtimes[skip] = Runtime(self.content, skip)
-        return self._runtimes[skip]
+    def _with_head(self, y: Tensor) -> Tensor:
+        """y keeps its head only if onnxruntime can be asked for the same logits."""
+        tail = self._file.tail(self.outputs)
+        if tail is None:
+            return Tensor(y.builder, y.slots)
+        if y.head is None:
+            raise UnsupportedError(
+                f"{tail.head.label}: the output is not always its result; export the logits"
+            )
+        scores = y.slots.squeeze()
+        if y.head.rows is not None and scores.ndim == 1 and len(scores) != y.head.width:
+            raise UnsupportedError(
+                f"the trailing softmax {tail.head.outputs[0]!r} runs over {y.head.width} of the "
+                f"{len(scores)} outputs, so it does not keep their order; check its axis, or "
+                "export the logits"
+            )
+        return y
+
+    def run_step(
+        self, x: Array, states: Mapping[str, Array]
+    ) -> tuple[Array, Array, dict[str, Array]]:
+        filled, first = self._filled(np.asarray(x, self.dtype, order="C"))
+        feeds = {**self._others(filled.shape), self.inputs.data.name: filled}
+        feeds |= {n: np.asarray(v, self.inputs.others[n].dtype) for n, v in states.items()}
+        carried = tuple(self._pairs()[name] for name in states)
+        values, logits = self._file.run(self.outputs, carried, feeds)
+        ys, new = values[: len(self.outputs)], values[len(self.outputs) :]
+        y = ys[0] if len(ys) == 1 else np.concatenate([np.ravel(part) for part in ys])
+        logits = y if logits is None else logits
+        return y[first], logits[first], dict(zip(states, new, strict=True))
+
+    def run_both(self, x: Array) -> tuple[Array, Array]:
+        return self.run_step(x, {})[:2]
 
     def run_outside(self, x: Array, logits: bool) -> Array:
-        runtime = self._runtime(logits)
-        return self._run(np.asarray(x, self.dtype, order="C"), lambda v: runtime(self._feeds(v)))
+        return self.run_both(x)[1 if logits else 0]
 
     def replay(self, x: Array, logits: bool = True) -> Array:
         y = self.run_outside(x, logits)
         # After narrowing, only our own evaluation is in the model's precision.
-        return super().replay(x, logits) if self._runtime(logits).narrowed else y
+        return super().replay(x, logits) if self._file.narrowed else y
 
     def digest(self) -> str:
-        return hashlib.sha256(self.content).hexdigest()
+        """The file's, and then that of each choice which is not the default."""
+        inputs, digest = self.inputs, fingerprint(self.content)
+        arrays = {**inputs.fixed, **{f"data {k}": v for k, v in (inputs.arrays or {}).items()}}
+        choices = [
+            sorted((k, str(v.dtype), v.shape, v.tobytes().hex()) for k, v in arrays.items()),
+            sorted(inputs.sources.items()),
+            sorted(self.named_states.items()),
+            self.outputs if self.outputs != self._chosen(None) else (),
+        ]
+        if not any(choices):
+            return digest
+        return hashlib.sha256(json.dumps([digest, *choices]).encode()).hexdigest()
 
     def check(self, example: Any = None) -> Shape | None:
         """Trace the model, and so compare it with onnxruntime. Gives the shape used, if any."""
@@ -156,13 +245,13 @@ class OnnxModel(Model):
             self.check()  # The example may be one sample of a fixed batch.
         for x in given or map(probe, self._trial_shapes()):
             try:
-                self._find_fixed_batch(self.graph_at(x))
+                self._find_fixed_batch(self.given(None).graph_at(x))
                 return x.shape
             except InputError as error:
                 # A free axis may need a length that only the data knows.
                 if isinstance(error, UnsupportedError) or given or x.shape == self.declared:
                     raise
-        self._runtime(False)
+        self._file.runtimes(self.outputs, ())
         return None
 
     def _find_fixed_batch(self, graph: Graph) -> None:
@@ -191,5 +280,10 @@ class OnnxModel(Model):
                 yield (*base[:axis], length, *base[axis + 1 :])
 
 
-def _dtype(value: onnx.ValueInfoProto) -> np.dtype[Any]:
-    return onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
+def _check_fed(body: Body, feeds: Collection[str]) -> None:
+    """An input that only a further output needs has no role yet."""
+    for name in body.used_inputs:
+        if name not in feeds:
+            raise InputError(
+                f'the input {name!r} needs a value, as in `inputs={{"{name}": VALUE}}`'
+            )

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 #: These keep every element exactly once.
 RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+#: These pass a value on, perhaps in another shape.
+PASSING = (*RESHAPING, "Identity", "Cast", "Dropout")
 SELECTING = (
     *("Gather", "GatherElements", "GatherND", "Slice", "Compress", "Expand", "Tile"),
     *("DepthToSpace", "SpaceToDepth", "ReverseSequence"),
@@ -104,7 +106,7 @@ def _size(call: Call, x: Tensor | Array) -> Ints:
 
 @operator("Constant", always=True)
 def _constant(call: Call) -> Array:
-    value = call.get("value")
+    value = call.get("value", call.get("sparse_value"))
     return call.fold(())[0] if value is None else np.asarray(value)
 
 

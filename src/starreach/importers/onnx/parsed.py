@@ -11,9 +11,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from starreach.base import clock
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
-from starreach.importers.onnx import file
+from starreach.importers.onnx.protos import STANDARD, opset
 from starreach.layers.windows import check_size
 
 
@@ -64,32 +65,38 @@ class Body:
     constants: dict[str, Array]
     nodes: list[Node]
     captured: set[str]
+    #: The inputs that something reads, and that no weight stands for.
+    used_inputs: list[str]
 
 
-def parse_model(model: onnx.ModelProto) -> Body:
-    body = parse(model.graph, file.opset(model), outputs=1)
-    if body.captured or not body.outputs:
-        missing = min(body.captured, default="its output")
-        raise InputError(f"the model is damaged: no earlier node computes {missing!r}")
+def parse_model(model: onnx.ModelProto, outputs: Sequence[str]) -> Body:
+    body = parse(model.graph, opset(model), outputs)
+    if body.captured:
+        raise InputError(f"the model is damaged: no earlier node computes {min(body.captured)!r}")
     return body
 
 
-def parse(graph: onnx.GraphProto, opset: int, outputs: int | None = None) -> Body:
-    """Parse what the first `outputs` outputs need, or all of them."""
-    names = [value.name for value in graph.output][:outputs]
+def parse(graph: onnx.GraphProto, opset: int, outputs: Sequence[str] | None = None) -> Body:
+    """Parse what these outputs need, or all of them."""
+    names = [value.name for value in graph.output] if outputs is None else list(outputs)
     inputs = [value.name for value in graph.input]
     needed, nodes = set(names), []
     for proto in reversed(graph.node):
+        clock.check()
         if used := needed.intersection(proto.output):
             nodes.append(_node(proto, opset, used))
             needed -= used
             needed |= nodes[-1].reads
     constants = {t.name: _array(t) for t in graph.initializer if t.name in needed}
-    return Body(inputs, names, constants, nodes[::-1], needed.difference(inputs, constants))
+    sparse = (t for t in graph.sparse_initializer if t.values.name in needed)
+    constants |= {t.values.name: _dense(t) for t in sparse}
+    used_inputs = [name for name in inputs if name in needed and name not in constants]
+    captured = needed.difference(inputs, constants)
+    return Body(inputs, names, constants, nodes[::-1], captured, used_inputs)
 
 
 def _node(proto: onnx.NodeProto, opset: int, used: set[str]) -> Node:
-    op = proto.op_type if proto.domain in ("", "ai.onnx") else f"{proto.domain}.{proto.op_type}"
+    op = proto.op_type if proto.domain in STANDARD else f"{proto.domain}.{proto.op_type}"
     attributes = {a.name: _value(helper.get_attribute_value(a), opset) for a in proto.attribute}
     label = f"{op} node {proto.name or next(filter(None, proto.output))!r}"
     return Node(op, label, list(proto.input), list(proto.output), attributes, opset, proto, used)
@@ -100,9 +107,22 @@ def _value(value: Any, opset: int) -> Any:
         return parse(value, opset)
     if isinstance(value, onnx.TensorProto):
         return _array(value)
+    if isinstance(value, onnx.SparseTensorProto):
+        return _dense(value)
     if isinstance(value, list):
         return [_value(item, opset) for item in value]
     return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _dense(tensor: onnx.SparseTensorProto) -> Array:
+    """Its indices are flat positions, or a row of coordinates for each value."""
+    check_size(tensor.dims)
+    values, indices = _array(tensor.values), _array(tensor.indices)
+    dense = np.zeros(tensor.dims, values.dtype)
+    dense.put(
+        indices if indices.ndim == 1 else np.ravel_multi_index(indices.T, dense.shape), values
+    )
+    return dense
 
 
 def _array(tensor: onnx.TensorProto) -> Array:

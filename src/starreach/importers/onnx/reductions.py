@@ -15,7 +15,6 @@ from starreach.importers.onnx.elementwise import scaled, shifted
 from starreach.importers.onnx.registry import axes_of, operator
 from starreach.layers.activations import leaky_relu
 from starreach.layers.norms import standardised, unit_power
-from starreach.layers.windows import check_size
 from starreach.relaxations.functions import Fn
 
 if TYPE_CHECKING:
@@ -65,8 +64,6 @@ def _softmax(call: Call, x: Tensor) -> Tensor:
     old = call.node.opset < 13
     axis = call.get("axis", 1 if old else -1)
     rows, axis = (x.reshape(*x.shape[:axis], -1), -1) if old else (x, axis)
-    check_size([*rows.shape, rows.shape[axis]])
-    call.walker.softmax_sizes[call.node.outputs[0]] = rows.shape[axis]
     return rows.softmax(axis, log=call.node.op == "LogSoftmax").reshape(*x.shape)
 
 

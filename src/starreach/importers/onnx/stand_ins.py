@@ -4,7 +4,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from starreach.importers.onnx.file import OLDEST_OPSET, graphs, opset, tensors
+from starreach.importers.onnx.file import OLDEST_OPSET
+from starreach.importers.onnx.protos import graphs, opset, tensors
 
 
 def restate(model: onnx.ModelProto) -> None:

@@ -3,17 +3,19 @@
 import os
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
-
-import onnx
+from typing import Any
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
-from starreach.importers.onnx import signature
-from starreach.importers.onnx.file import naming_damage, normalised, read_onnx
+from starreach.importers.onnx.file import naming_damage, read_onnx
+from starreach.importers.onnx.heads import find_tail
+from starreach.importers.onnx.inputs import listed
+from starreach.importers.onnx.loaded import Loaded
 from starreach.importers.onnx.model import OnnxModel
 from starreach.importers.onnx.movement import RESHAPING, SELECTING
-from starreach.importers.onnx.parsed import Body, Node, parse_model
+from starreach.importers.onnx.parsed import Body, Node
+from starreach.importers.onnx.protos import Port, input_ports
+from starreach.importers.onnx.signature import unsupported
 from starreach.layers.shapes import show
 
 PLUMBING = (*RESHAPING, *SELECTING, "Identity", "Cast", "Concat", "Split", "Dropout", "Shape")
@@ -26,27 +28,33 @@ MAX_LINES = 40
 
 
 @naming_damage()
-def summarise(path: str | os.PathLike[str]) -> tuple[list[str], list[str]]:
-    """Lines that describe the model, and a line for each thing that stops it being verified."""
-    proto = normalised(read_onnx(path))
-    body = parse_model(proto)
-    weights = {tensor.name for tensor in proto.graph.initializer}
-    inputs = [value for value in proto.graph.input if value.name not in weights]
+def summarise(path: str | os.PathLike[str], **choices: Any) -> tuple[list[str], list[str]]:
+    """Lines that describe the model, and a line for each thing that stops it being verified.
+
+    The `choices` are those of `load_model`.
+    """
+    proto = read_onnx(path)
+    file = Loaded(proto.SerializeToString())
+    inputs, names = input_ports(proto.graph), [port.name for port in file.outputs]
+    chosen = choices["output"] if choices.get("output") in names else names[0]
+    body = file.body((chosen,))
     producer = (
         f"{proto.producer_name} {proto.producer_version.partition(' ')[0]}".strip()
         or "an unnamed exporter"
     )
     opsets = ", ".join(f"{entry.domain} {entry.version}".strip() for entry in proto.opset_import)
     lines = [f"model: {path}, from {producer}, opset {opsets}"]
-    lines += [f"input: {_value(value)}" for value in inputs]
-    lines += [f"output: {_value(proto.graph.output[0])}"]
-    lines += [f"output (not verified): {_value(value)}" for value in proto.graph.output[1:]]
-    variable = {value.name for value in inputs}
-    problems = signature.unsupported(body, variable)
+    lines += [f"input: {_value(port)}" for port in inputs]
+    for port in file.outputs:
+        lines.append(f"output{'' if port.name == chosen else ' (not verified)'}: {_value(port)}")
+    variable = {port.name for port in inputs}
+    problems: list[str] = []
     try:
-        lines += _facts(OnnxModel(proto), body)
+        model = OnnxModel(proto, **choices)
+        variable = {model.inputs.data.name}
+        lines += _facts(model, body)
     except InputError as error:
-        problems = list(dict.fromkeys([str(error), *problems]))
+        problems = list(dict.fromkeys([str(error), *unsupported(body, variable)]))
     layers = list(_layers(body, variable, {}, "  "))
     lines += ["layers:", *(line for _, line in layers[:MAX_LINES])]
     if rest := Counter(op for op, _ in layers[MAX_LINES:]):
@@ -54,24 +62,28 @@ def summarise(path: str | os.PathLike[str]) -> tuple[list[str], list[str]]:
     return lines, problems
 
 
-def _value(value: onnx.ValueInfoProto) -> str:
-    shape = signature.declared_shape(value)
-    kind = onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type).lower()
-    return f"{value.name!r}, {kind} {'of any shape' if shape is None else show(shape)}"
+def _value(port: Port) -> str:
+    shape = "of any shape" if port.shape is None else show(port.shape)
+    return f"{port.name!r}, {port.type_name} {shape}"
 
 
 def _facts(model: OnnxModel, body: Body) -> Iterator[str]:
-    checked = model.check()
-    layouts = model.layouts()
-    yield f"layout: {' or '.join(layouts) or 'known only with the data, or from --layout'}"
+    checked, inputs = model.check(), model.inputs
+    layouts = model.given(None).layouts()
+    yield f"layout: {' or '.join(layouts) or 'known only with the data, or from `layout=`'}"
     if model.batch:
         yield f"batch: fixed at {model.batch.size}; each sample is repeated to fill it"
-    if states := [name for name in model.states if name not in model.lengths]:
-        yield f"states that start at zero: {', '.join(map(repr, states))}"
-    for name, axis in model.lengths.items():
+    if states := [name for name in inputs.states if name not in (*inputs.fixed, *inputs.sources)]:
+        yield f"states that start at zero: {listed(states)}"
+    for name, value in inputs.fixed.items():
+        shown = value.item() if value.size == 1 else f"an array of shape {show(value.shape)}"
+        yield f"given: {name!r} is {shown}"
+    for name, source in inputs.sources.items():
+        yield f"for each sample: {name!r} is the data's array {source!r}"
+    for name, axis in inputs.lengths.items():
         yield f"length: {name!r} is set to the size of axis {axis}"
-    if head := signature.trailing_head(body):
-        yield f"margins are taken before: {head.label}"
+    if tail := find_tail(body):
+        yield f"margins are taken before: {tail.head.label}"
     if model.sample_rate:
         yield f"sample rate: {model.sample_rate} Hz"
     if model.class_names:
@@ -86,7 +98,7 @@ def _layers(
     body: Body, outer: set[str], constants: dict[str, Array], indent: str
 ) -> Iterator[tuple[str, str]]:
     """The operator and a line for each node that computes on the input."""
-    variable, constants = outer | set(body.inputs) - set(body.constants), constants | body.constants
+    variable, constants = set(outer), constants | body.constants
     for node in body.nodes:
         if variable & node.reads and node.op not in ("Shape", "Size"):
             variable.update(node.outputs)
@@ -95,8 +107,8 @@ def _layers(
             for inner in node.bodies:
                 # A loop's first two inputs are its counter and its condition.
                 skipped = inner.inputs[:2] if node.op == "Loop" else []
-                own = replace(inner, inputs=[n for n in inner.inputs if n not in skipped])
-                yield from _layers(own, variable, constants, indent + "  ")
+                own = variable | set(inner.inputs).difference(skipped)
+                yield from _layers(inner, own, constants, indent + "  ")
 
 
 def _describe(node: Node, constants: dict[str, Array]) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from starreach.base import clock
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.graph.tensor import Builder, Tensor
@@ -29,12 +30,11 @@ class Walker:
         self.steps = 0
         self.trips = 0
         self.copied = 0
-        #: For the output of each softmax, how many values sum to 1.
-        self.softmax_sizes: dict[str, int] = {}
 
     def run(self, body: Body, inputs: Mapping[str, Any], outer: Mapping[str, Any]) -> list[Any]:
         scope = {**{name: outer[name] for name in body.captured}, **body.constants, **inputs}
         for node in body.nodes:
+            clock.check()
             self.steps += 1
             self.builder.source = node.label
             try:

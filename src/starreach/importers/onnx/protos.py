@@ -1,0 +1,78 @@
+"""Finding things in ONNX's own messages."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+
+from starreach.layers.shapes import Declared
+
+STANDARD = ("", "ai.onnx")
+
+
+class Port(NamedTuple):
+    """An input or output as the file declares it. `kind` is one of ONNX's element types."""
+
+    name: str
+    kind: int
+    shape: Declared | None
+
+    @classmethod
+    def of(cls, value: onnx.ValueInfoProto) -> "Port":
+        tensor = value.type.tensor_type
+        shape = tuple(
+            d.dim_value if d.dim_value > 0 else d.dim_param or None for d in tensor.shape.dim
+        )
+        return cls(value.name, tensor.elem_type, shape if tensor.HasField("shape") else None)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return onnx.helper.tensor_dtype_to_np_dtype(self.kind)
+
+    @property
+    def type_name(self) -> str:
+        return str(onnx.TensorProto.DataType.Name(self.kind)).lower()
+
+    @property
+    def smallest(self) -> tuple[int, ...]:
+        """The shape with 1 for each free axis."""
+        return tuple(n if isinstance(n, int) else 1 for n in self.shape or ())
+
+
+def input_ports(graph: onnx.GraphProto) -> list[Port]:
+    """Without the weights, which older exporters list as inputs too."""
+    weights = {tensor.name for tensor in graph.initializer}
+    weights |= {tensor.values.name for tensor in graph.sparse_initializer}
+    return [Port.of(value) for value in graph.input if value.name not in weights]
+
+
+def opset(owner: onnx.ModelProto | onnx.FunctionProto, default: int = 1) -> int:
+    return max((e.version for e in owner.opset_import if e.domain in STANDARD), default=default)
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def graphs(graph: Any) -> Iterator[Any]:
+    """A graph or function, and all the graphs nested in it."""
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from graphs(inner)
+
+
+def reads(node: onnx.NodeProto) -> set[str]:
+    """Every name that a node or its subgraphs use."""
+    names = set(node.input)
+    for inner in subgraphs(node):
+        names.update((value.name for value in inner.output), *map(reads, inner.node))
+    return names
+
+
+def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    for graph in (g for owner in (model.graph, *model.functions) for g in graphs(owner)):
+        yield from getattr(graph, "initializer", ())
+        for node in graph.node:
+            yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
