@@ -25,13 +25,12 @@ def probe(shape: tuple[int, ...]) -> Floats:
     return np.random.default_rng(0).uniform(-1, 1, shape)
 
 
-def check_agreement(graph: Graph, x: Array, replay: Callable[[Array, bool], Array]) -> bool:
-    """Refuse a graph whose output or logits at x differ from `replay`'s by more than rounding.
+def check_agreement(graph: Graph, x: Array, run: Callable[[Array], tuple[Array, Array]]) -> bool:
+    """Refuse a graph whose output or logits at x differ from `run`'s by more than rounding.
 
     Gives whether they were all finite, and so all compared.
     """
-    output = replay(x, False)
-    logits = replay(x, True) if graph.head else output
+    output, logits = run(x)
     (found,) = _compare(graph, x[None], [output], [logits])
     if found.difference:
         raise UnsupportedError(_message(graph, found.difference))

@@ -1,5 +1,7 @@
 """A model in any layout, placed after a layer that gives [time, feature]."""
 
+from collections.abc import Collection, Mapping
+
 import numpy as np
 
 from starreach.base.arrays import Array
@@ -29,7 +31,7 @@ class Arranged(Model):
         key = (len(sequence) == 1, x.shape[-1])
         known: dict[tuple[bool, int], Layout] = vars(self).setdefault("_layouts", {})
         if key not in known:
-            known[key] = resolve_layout(self.model, [sequence.shape], self.layout)
+            known[key] = resolve_layout(self.model.given(None), [sequence.shape], self.layout)
         return known[key].to_model(sequence)
 
     def build(self, x: Tensor) -> Tensor:
@@ -37,3 +39,23 @@ class Arranged(Model):
 
     def replay(self, x: Array, logits: bool = True) -> Array:
         return self.model.replay(self._arrange(np.asarray(x)), logits)
+
+    def run_both(self, x: Array) -> tuple[Array, Array]:
+        return self.model.run_both(self._arrange(np.asarray(x)))
+
+    @property
+    def sample_inputs(self) -> tuple[str, ...]:
+        return self.model.sample_inputs
+
+    def for_data(self, names: Collection[str]) -> Model:
+        return self._around(self.model.for_data(names))
+
+    def given(self, arrays: Mapping[str, Array] | None) -> Model:
+        return self._around(self.model.given(arrays))
+
+    def _around(self, model: Model) -> Model:
+        if model is self.model:
+            return self
+        other = Arranged(model, self.layout)
+        vars(other)["_layouts"] = vars(self).setdefault("_layouts", {})
+        return other

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from copy import copy
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, SupportsIndex, Unpack
 
@@ -93,11 +94,11 @@ class Model(ABC):
         """Compare a new graph with the outside runtime, at a point where the graph is valid."""
         if valid is None:
             x = probe(graph.input_shape).astype(self.dtype)
-            if not check_agreement(graph, x, self.run_outside):
+            if not check_agreement(graph, x, self.run_both):
                 # A model that takes logarithms or roots of its input may have no answer there.
-                check_agreement(graph, np.abs(x), self.run_outside)
+                check_agreement(graph, np.abs(x), self.run_both)
         elif valid.contains(x := valid.centre.astype(self.dtype)):
-            check_agreement(graph, x, self.run_outside)
+            check_agreement(graph, x, self.run_both)
         else:
             self.graph_at(x)
 
@@ -115,6 +116,41 @@ class Model(ABC):
     def run_outside(self, x: Array, logits: bool) -> Array:
         """The outside runtime's answer, for a model that has one."""
         return self.replay(x, logits)
+
+    def run_both(self, x: Array) -> tuple[Array, Array]:
+        """`run_outside` for the output and for the logits, in one run where that can be."""
+        return self.run_outside(x, False), self.run_outside(x, True)
+
+    def initial_states(self, shape: Shape) -> dict[str, Array]:
+        """The first values of what a streaming model carries between inputs of this shape."""
+        return {}
+
+    def step(self, x: Tensor, states: Mapping[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
+        """`build` from these states, as tensors or arrays: the output and the new states."""
+        return self.build(x), {}
+
+    def run_step(
+        self, x: Array, states: Mapping[str, Array]
+    ) -> tuple[Array, Array, dict[str, Array]]:
+        """`run_both` from these states: the output, the logits and the new states."""
+        return *self.run_both(x), {}
+
+    def with_all_outputs(self) -> Model:
+        """The model whose output is all those of its file, flattened and joined in order."""
+        return self
+
+    @property
+    def sample_inputs(self) -> tuple[str, ...]:
+        """The names of the arrays, such as a mask, that the model takes with each sample."""
+        return ()
+
+    def for_data(self, names: Collection[str]) -> Model:
+        """The model for data whose further arrays have these names, which must be enough."""
+        return self
+
+    def given(self, arrays: Mapping[str, Array] | None) -> Model:
+        """The model for one sample's `sample_inputs`. With None it is good only for shapes."""
+        return self
 
     @lists_options([TuningKeywords], [Settings])
     def reach(
@@ -201,6 +237,30 @@ class Sequential(Model):
         for model in self.models[:-1]:
             x = model.replay(x, False)
         return self.models[-1].replay(x, logits)
+
+    def run_both(self, x: Array) -> tuple[Array, Array]:
+        if not self.has_runtime:
+            return super().run_both(x)
+        for model in self.models[:-1]:
+            x = model.run_outside(x, False)
+        return self.models[-1].run_both(x)
+
+    @property
+    def sample_inputs(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for model in self.models for name in model.sample_inputs))
+
+    def for_data(self, names: Collection[str]) -> Model:
+        return self._of([model.for_data(names) for model in self.models])
+
+    def given(self, arrays: Mapping[str, Array] | None) -> Model:
+        return self._of([model.given(arrays) for model in self.models])
+
+    def _of(self, models: list[Model]) -> Model:
+        if all(new is old for new, old in zip(models, self.models, strict=True)):
+            return self
+        other = copy(self)
+        other.models = tuple(models)
+        return other
 
 
 def real_array(values: ArrayLike, name: str, ndim: int | None = None) -> Floats:

@@ -59,15 +59,13 @@ class Inputs:
         return InputError(
             f"besides {self.data.name!r} the model needs {listed(missing)}: store {wanted} in the "
             f"data, with an entry for each sample{instead}, or give one value for all, as in "
-            f'`inputs={{"{missing[0]}": VALUE}}`'
+            f'`inputs={{"{missing[0]}": ...}}`'
         )
 
     def values(self, shape: Shape, batch: int = 1) -> dict[str, Array]:
         """The other inputs, for data of this shape. One sample's values fill a `batch`."""
-        if self.arrays is not None and (
-            missing := [name for name, source in self.sources.items() if source not in self.arrays]
-        ):
-            raise self._missing(missing)
+        if self.arrays is not None:
+            self.for_data(self.arrays)
         sizes = {n: size for n, size in zip(self.data.shape or (), shape, strict=False) if n}
         values = {}
         for name, port in self.others.items():
@@ -192,7 +190,7 @@ def _refuse_constants(data: Port, extra: list[Port], body: Body) -> None:
         raise UnsupportedError(
             f"besides {data.name!r} the model has the inputs {listed(p.name for p in extra)}"
             f"{keras if means else ''}; give each its value, as in "
-            f'`inputs={{"{constants[0].name}": VALUE}}`'
+            f'`inputs={{"{constants[0].name}": ...}}`'
         )
 
 

@@ -285,5 +285,5 @@ def _check_fed(body: Body, feeds: Collection[str]) -> None:
     for name in body.used_inputs:
         if name not in feeds:
             raise InputError(
-                f'the input {name!r} needs a value, as in `inputs={{"{name}": VALUE}}`'
+                f'the input {name!r} needs a value, as in `inputs={{"{name}": ...}}`'
             )
