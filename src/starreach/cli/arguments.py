@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from starreach.base.errors import InputError
+from starreach.cli.model_choices import add_model_choices, model_choices
 from starreach.engines.settings import ARITHMETICS, METHODS, SOLVERS, TRANSFORMERS
 from starreach.specs.perturbations import FRACTIONS, KINDS, Perturbation
 from starreach.studies.questions.options import NAMES
@@ -40,6 +41,7 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "data", metavar="DATA", help=".npz, .npy, .mat, .ts, .tsv, .csv or a folder"
     )
+    add_model_choices(parser)
     add = _group(parser, "reading the model and the data")
     add("--layout", metavar="L", help="the input's axes: b(atch), t(ime), f(eature), 1; as in tbf")
     add("--sample-rate", type=int, metavar="HZ", help="the rate that the model expects")
@@ -159,7 +161,7 @@ def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:
         regression="tolerance" in given or given.get("plot") == "tube",
         features=given.get("features"),
     )
-    model = load_model(arguments.model)
+    model = load_model(arguments.model, **model_choices(arguments))
     if "front_end" in given:
         from starreach.layers.mfcc import MFCC
 

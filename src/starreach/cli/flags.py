@@ -5,7 +5,7 @@ import re
 
 _OPTION = re.compile(r"`([a-z][a-z0-9_]*)=([^`]*)`")
 #: What the command line does not spell as Python does.
-_FLAGS = {"inputs": "input"}
+_FLAGS = {"inputs": "input", "states": "state"}
 _PHRASES = {"`MFCC.before`": "--front-end"}
 
 

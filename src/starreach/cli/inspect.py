@@ -3,20 +3,23 @@
 import argparse
 
 from starreach.base.errors import UnsupportedError
+from starreach.cli.flags import with_flags
+from starreach.cli.model_choices import add_model_choices, model_choices
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="an ONNX file")
+    add_model_choices(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     from starreach.importers.onnx.summary import summarise
 
-    lines, problems = summarise(arguments.model)
+    lines, problems = summarise(arguments.model, **model_choices(arguments))
     lines += (
         ["unsupported:", *(f"  {p}" for p in problems)] if problems else ["unsupported: nothing"]
     )
-    print("\n".join(lines))
+    print(*map(with_flags, lines), sep="\n")
     if problems:
         raise UnsupportedError(problems[0])
     return 0

@@ -79,6 +79,7 @@ class Inputs:
 
 
 def _typed(value: Any, port: Port) -> Array:
+    check_size(getattr(value, "shape", ()))
     with suppress(ValueError, TypeError, OverflowError), np.errstate(all="ignore"):
         given = np.asarray(value)
         if given.dtype.kind in "biuf":

@@ -284,6 +284,4 @@ def _check_fed(body: Body, feeds: Collection[str]) -> None:
     """An input that only a further output needs has no role yet."""
     for name in body.used_inputs:
         if name not in feeds:
-            raise InputError(
-                f'the input {name!r} needs a value, as in `inputs={{"{name}": ...}}`'
-            )
+            raise InputError(f'the input {name!r} needs a value, as in `inputs={{"{name}": ...}}`')
