@@ -1,12 +1,18 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+import starreach as sr
+from starreach.base import clock
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.engines.forward import star_ranges
 from starreach.graph.concrete import Evaluator
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Unary
-from starreach.graph.ops import Energy, Load, reads
+from starreach.graph.ops import Affine, Energy, Load, reads
+from starreach.graph.packing import pack
+from starreach.graph.repeats import TracedStep
 from starreach.graph.tensor import Builder
 from starreach.relaxations.functions import Fn, Fn2
 from tests.networks import around, gru, log_bands, lstm, traced
@@ -20,7 +26,49 @@ def mixed(x):
     return (padded.max(1) * h.mean(1) + h[:, 0] * h[:, 0] + h[:, 0]).softmax()
 
 
+def sparse_matrix(height=40, width=64):
+    """Rows of 0 to 3 entries, and columns of none."""
+    rng, weight = np.random.default_rng(1), np.zeros((height, width))
+    for i, row in enumerate(weight):
+        row[rng.choice(width, i % 4, replace=False)] = rng.normal(size=i % 4)
+    return weight
+
+
+def delay_line(x):
+    """A step whose first state is an earlier input, and whose second is read two steps later."""
+
+    def step(x, states):
+        before, slow, slower = states
+        return (x * before + slower).tanh(), (x, (x + slow).sigmoid(), slow)
+
+    zero = x.builder.tensor(np.zeros(2))
+    traced_step = TracedStep.trace(step, [(2,)] * 4, x.builder.for_step)
+    return traced_step.repeat(x, [zero] * 3)[0][-2:, 0]
+
+
+def uneven_frames(x):
+    """Frames of which some differ from the first in their scales, and some in their wiring."""
+    scaled = x * np.where(np.arange(80) // 10 == 3, 2.0, 1.0)
+    frames = np.arange(0, 76, 3)[:, None] + np.arange(4)
+    frames[20, 1] = frames[20, 0]
+    return scaled[frames].linear(WEIGHT).apply(Fn.SQUARE).linear(np.abs(WEIGHT.T))
+
+
+def layer(kind, gates, inputs, **options):
+    rng = np.random.default_rng(inputs)
+    shapes = (gates * 4, inputs), (gates * 4, 4), gates * 4
+    return kind(*(rng.normal(size=shape) for shape in shapes), **options)
+
+
+STACK = sr.Sequential(layer(sr.GRU, 3, 3, output="sequence"), layer(sr.LSTM, 4, 4))
+PADDED = sr.Conv1D(np.random.default_rng(0).normal(size=(2, 3, 5)), padding="same")
+
 GRAPHS = {
+    "sparse": traced((2, 64), lambda x: (x.tanh().linear(sparse_matrix()) + 1).relu()),
+    "delay line": traced((6, 2), delay_line),
+    "uneven frames": traced((80,), uneven_frames),
+    "stacked": STACK.graph((2, 5, 3)),
+    "padded": PADDED.graph((1, 3, 3)),
     "lstm": lstm(),
     "gru": gru(False),
     "unrolled gru": gru(True),
@@ -83,3 +131,57 @@ def test_bad_weights_and_huge_graphs_are_refused_by_name():
         builder.input.linear(WEIGHT * np.nan)
     with pytest.raises(UnsupportedError, match="limit"):
         Builder((10**9,))
+
+
+@pytest.mark.parametrize("graph", GRAPHS.values(), ids=GRAPHS)
+def test_a_program_encloses_its_graph_tightly_at_a_point(graph):
+    box, program = around(graph, 1e-9), lower(graph, logits=False)
+    ranges, y = star_ranges(program, box), graph.evaluate(box.centre)
+    low, high = ranges.lower[program.outputs], ranges.upper[program.outputs]
+    assert ((low <= y) & (y <= high) & (high - low < 1e-5)).all()
+
+
+def test_a_repeated_step_lowers_as_its_copies_do():
+    graph = STACK.graph((1, 6, 3))
+    assert [len(repeat.x) for repeat in graph.repeats] == [5, 5]
+    ours, flat = pack(lower(graph)), pack(lower(replace(graph, repeats=(), programs={})))
+    for name in ("ops", "slots", "reads", "outputs"):
+        np.testing.assert_array_equal(getattr(ours, name), getattr(flat, name))
+    assert len(ours.weights) == len(pack(lower(STACK.graph((1, 60, 3)))).weights)
+
+
+def test_unused_rows_of_a_batch_cost_nothing():
+    first = traced((3, 5, 3), lambda x: STACK.build(x)[0])
+    assert lower(first).first[-1] == lower(STACK.graph((1, 5, 3))).first[-1]
+
+
+def test_zeros_cost_no_products():
+    terms = [t for op in lower(GRAPHS["padded"]).ops if isinstance(op, Affine) for t in op.terms]
+    assert [weight.shape for weight, _ in terms] == [(2, 9)] * 3
+    assert not pack(lower(GRAPHS["sparse"])).ops["dense"].any()
+
+
+def test_a_value_that_is_multiplied_by_zero_is_still_computed():
+    weight = sparse_matrix()
+    assert not weight.any(axis=0).all()
+    program = lower(traced((64,), lambda x: x.apply(Fn.LOG).linear(weight)))
+    assert sum(op.size for op in program.ops if isinstance(op, Unary)) == 64
+
+
+def test_live_values_never_share_a_home():
+    packed = pack(lower(GRAPHS["stacked"]))
+    owner = packed.slots["owner"]
+    for i in range(len(packed.ops)):
+        homes = packed.homes[(owner <= i) & (packed.ops["last_use"][owner] >= i)]
+        assert len(set(homes)) == len(homes)
+    assert packed.homes.max() < len(owner) / 4
+
+
+def test_set_up_obeys_a_time_limit_and_keeps_nothing_half_built():
+    graph = lstm()
+    with pytest.raises(TimeoutError), clock.limit(0):
+        lower(graph)
+    program = lower(graph)
+    with pytest.raises(TimeoutError), clock.limit(0):
+        pack(program)
+    np.testing.assert_array_equal(pack(program).reads, pack(lower(lstm())).reads)

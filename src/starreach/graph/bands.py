@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from starreach.base.arrays import Floats, Ints
+from starreach.base import clock
+from starreach.base.arrays import Array, Bools, Floats, Ints
 from starreach.graph.draft import INPUT, Draft
 from starreach.graph.nodes import Linear, Sum, Unary
 from starreach.graph.ops import Bands, Energy
@@ -17,6 +18,8 @@ from starreach.relaxations.quadratic import diagonal_majorant
 MAX_FRAME = 8192
 MAX_DEPTH = 12
 MAX_GROWTH = 1e15
+#: Frames are compared with one another in runs, which are short while they are found to differ.
+SHORTEST_RUN, LONGEST_RUN = 8, 64
 #: Frames, and clips of every length, repeat the same few sets of bands.
 _known: dict[bytes, Bands] = {}
 MAX_KNOWN = 32
@@ -37,35 +40,65 @@ class _Block:
 _Level = tuple[list[_Block], int, int]  # one affine map, with its numbers of rows and columns
 
 
-def _block(draft: Draft, owner: int, rows: Ints, slots: Ints) -> _Block:
-    """How these slots follow from earlier ones. Those of a non-linear node stand for themselves."""
+def _as_first(frames: Array) -> Bools:
+    return np.asarray((frames == frames[0]).reshape(len(frames), -1).all(axis=1))
+
+
+def _leading(frames: Ints, alike: Bools) -> Ints:
+    return frames if alike.all() else frames[: alike.argmin()]
+
+
+def _block(draft: Draft, owner: int, rows: Ints, slots: Ints) -> tuple[_Block, Ints, Bools]:
+    """How the first frame's slots follow from earlier ones, or else stand for themselves.
+
+    Also gives those earlier slots for each frame, and whether the same block holds for it.
+    """
     node, each = None if owner == INPUT else draft.nodes[owner], np.arange(len(rows))
-    places, zero = slots - draft.starts[owner], np.zeros(len(rows))
+    places, bias = slots - draft.starts[owner], np.zeros(len(rows))
     if isinstance(node, Linear):
-        frames, groups = np.unique(places // len(node.weight), return_inverse=True)
-        return _Block(rows, node.weight, places % len(node.weight), node.x[frames], groups, zero)
-    if isinstance(node, Sum):
-        return _Block(rows, node.scale.T[places], each, node.x.T[places], each, node.bias[places])
-    return _Block(rows, np.ones((1, 1)), 0 * each, slots[:, None], each, zero)
+        applied, picks = np.divmod(places, len(node.weight))
+        _, firsts, groups = np.unique(applied[0], return_index=True, return_inverse=True)
+        alike = _as_first(picks) & (applied[:, firsts[groups]] == applied).all(axis=1)
+        weight, picks, columns = node.weight, picks[0], node.x[applied[:, firsts]]
+    elif isinstance(node, Sum):
+        scales, biases, columns = node.scale.T[places], node.bias[places], node.x.T[places]
+        alike = _as_first(scales) & _as_first(biases)
+        weight, picks, groups, bias = scales[0], each, each, biases[0]
+    else:
+        alike = np.ones(len(slots), np.bool_)
+        weight, picks, groups, columns = np.ones((1, 1)), 0 * each, each, slots[..., None]
+    return _Block(rows, weight, picks, columns[0].copy(), groups, bias), columns, alike
 
 
-def _unwind(draft: Draft, slots: Ints) -> tuple[list[_Level], Ints] | None:
-    """The affine maps that give these slots, last first, and the slots where they start."""
+def _unwind(draft: Draft, slots: Ints) -> tuple[list[_Level] | None, Ints]:
+    """The affine maps that give the first frame's slots, last first, if they are few and small.
+
+    `slots` has a row for each frame. So has the second result, the slots where the maps start, but
+    it stops before the first frame whose maps are other ones.
+    """
     levels: list[_Level] = []
-    while len(levels) < MAX_DEPTH and 0 < len(slots) <= MAX_FRAME:
-        owners = draft.owners(slots)
-        distinct = np.unique(owners).tolist()
+    while len(levels) < MAX_DEPTH and 0 < slots.shape[1] <= MAX_FRAME:
+        slots = _leading(slots, _as_first(draft.owners(slots)))
+        owners = draft.owners(slots[0])
+        distinct = sorted(set(owners.tolist()))
         if not any(o != INPUT and isinstance(draft.nodes[o], Linear | Sum) for o in distinct):
             return levels, slots
-        blocks = [
-            _block(draft, o, np.flatnonzero(owners == o), slots[owners == o]) for o in distinct
-        ]
-        earlier = np.unique(np.concatenate([block.columns.ravel() for block in blocks]))
+        blocks, columns, alike = zip(
+            *(
+                _block(draft, o, np.flatnonzero(owners == o), slots[:, owners == o])
+                for o in distinct
+            ),
+            strict=True,
+        )
+        read = np.hstack([each.reshape(len(slots), -1) for each in columns])
+        _, firsts, inverse = np.unique(read[0], return_index=True, return_inverse=True)
+        earlier = read[:, firsts]
+        same_wiring = (earlier[:, inverse] == read).all(axis=1) & (np.diff(earlier) > 0).all(axis=1)
         for block in blocks:
-            block.columns[:] = np.searchsorted(earlier, block.columns)
-        levels.append((blocks, len(slots), len(earlier)))
-        slots = earlier
-    return None
+            block.columns[:] = np.searchsorted(earlier[0], block.columns)
+        levels.append((list(blocks), slots.shape[1], len(firsts)))
+        slots = _leading(earlier, np.all([same_wiring, *alike], axis=0))
+    return None, slots
 
 
 def _compose(
@@ -135,38 +168,45 @@ def _fingerprint(weight: Floats, levels: list[_Level], digests: dict[int, Any]) 
     return total.digest()
 
 
-def _energy(draft: Draft, weight: Floats, slots: Ints, digests: dict[int, Any]) -> Energy | None:
-    if (unwound := _unwind(draft, slots)) is None:
-        return None
-    sums, squares = unwound
-    if any((b.weight < 0).any() or b.bias.any() for blocks, _, _ in sums for b in blocks):
-        return None
-    owners, z = draft.owners(squares), np.empty_like(squares)
-    for owner in np.unique(owners).tolist():
+def _find(
+    draft: Draft, weight: Floats, frames: Ints, digests: dict[int, Any]
+) -> tuple[Bands | None, Ints]:
+    """The first frame's bands, if any, and the inputs of each leading frame that is like it."""
+    sums, squares = _unwind(draft, frames)
+    if sums is None or any((b.weight < 0).any() or b.bias.any() for bs, _, _ in sums for b in bs):
+        return None, squares
+    owners, z = draft.owners(squares[0]), np.empty_like(squares)
+    for owner in set(owners.tolist()):
         node = None if owner == INPUT else draft.nodes[owner]
         if not isinstance(node, Unary) or node.function != Fn.SQUARE:
-            return None
-        z[owners == owner] = node.x[squares[owners == owner] - draft.starts[owner]]
-    if (unwound := _unwind(draft, z)) is None:
-        return None
-    maps, x = unwound
+            return None, squares
+        z[:, owners == owner] = node.x[squares[:, owners == owner] - draft.starts[owner]]
+    maps, x = _unwind(draft, z)
     # The bound treats x's elements as independent, which only the input's are.
-    if not maps or (draft.owners(x) != INPUT).any():
-        return None
+    if not maps or (draft.owners(x[0]) != INPUT).any():
+        return None, x
     key = bytes([len(sums)]) + _fingerprint(weight, sums + maps, digests)
-    if (bands := _known.get(key)) is None:
-        if len(_known) >= MAX_KNOWN:
-            _known.clear()
+    if (bands := _known.pop(key, None)) is None:
         with np.errstate(all="ignore"):
-            bands = _known[key] = _bands(weight, sums, maps)
-    return Energy(bands, x) if max(bands.map_growth, bands.gain_growth) < MAX_GROWTH else None
+            bands = _bands(weight, sums, maps)
+    _known[key] = bands  # as the latest used
+    for old in list(_known)[:-MAX_KNOWN]:
+        _known.pop(old, None)
+    return bands if max(bands.map_growth, bands.gain_growth) < MAX_GROWTH else None, x
 
 
 def fuse_bands(draft: Draft, node: Linear, digests: dict[int, Any]) -> list[Energy | Linear]:
     """A node for each row of a filter bank, or the node alone if it is no filter bank."""
-    if node.weight.flat[0] < 0 or (node.weight < 0).any():
+    if node.weight.flat[0] < 0 or node.weight.min() < 0:
         return [node]
-    energies = [_energy(draft, node.weight, frame, digests) for frame in node.x]
-    if not any(energies):
-        return [node]
-    return [energy or Linear(node.weight, node.x[r : r + 1]) for r, energy in enumerate(energies)]
+    parts: list[Energy | Linear] = []
+    run = LONGEST_RUN
+    while len(frames := node.x[len(parts) :][:run]):
+        clock.check()
+        bands, x = _find(draft, node.weight, frames, digests)
+        if bands is None:
+            parts += [Linear(node.weight, frame[None]) for frame in frames[: len(x)]]
+        else:
+            parts += [Energy(bands, frame) for frame in x]
+        run = min(max(2 * len(x), SHORTEST_RUN), LONGEST_RUN)
+    return parts if any(isinstance(part, Energy) for part in parts) else [node]

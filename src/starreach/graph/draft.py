@@ -1,33 +1,48 @@
 """A graph while it is being rewritten: nodes can be replaced, and keep their slots."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from starreach.base.arrays import Ints
 from starreach.graph.nodes import Graph, Node
-from starreach.graph.ops import Energy
+from starreach.graph.ops import Energy, Program
 
-Step = Node | Energy
 INPUT = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Copies:
+    """A step's nodes, once for each row of x, which holds the slots of that copy's inputs."""
+
+    step: "Draft"
+    x: Ints
+    size: int
+
+
+Entry = Node | Energy | Copies
 
 
 class Draft:
     """Nodes with their first slots and sources, in an order of evaluation."""
 
     def __init__(self, graph: Graph) -> None:
-        self.input_size = graph.input_size
+        self.input_shape, self.input_size = graph.input_shape, graph.input_size
         self.size = self.input_size + sum(node.size for node in graph.nodes)
-        self.nodes: list[Step] = []
+        self.nodes: list[Entry] = []
         self.starts: list[int] = []
         self.sources: list[str] = []
         self.source = ""
+        #: For the draft of a step: its programs, by their outputs.
+        self.programs: dict[bytes, Program] = {}
         self._owner = np.full(self.size, INPUT)
 
-    def add(self, node: Step, start: int | None = None) -> Ints:
+    def add(self, node: Entry, start: int | None = None) -> Ints:
         """Append a node that writes the slots from `start` on, or new ones."""
         if start is None:
             start, self.size = self.size, self.size + node.size
             if self.size > len(self._owner):
-                self._owner = np.resize(self._owner, 2 * self.size)
+                self._owner = np.resize(self._owner, self.size + self.size // 4)
         self._owner[start : start + node.size] = len(self.nodes)
         self.nodes.append(node)
         self.starts.append(start)
@@ -37,7 +52,7 @@ class Draft:
     def owners(self, slots: Ints) -> Ints:
         return self._owner[slots]
 
-    def producer(self, slots: Ints) -> tuple[Step | None, Ints]:
+    def producer(self, slots: Ints) -> tuple[Entry | None, Ints]:
         """The node that writes all these slots, if one does, and their places in its output."""
         owners = self._owner[slots]
         owner = owners.flat[0]

@@ -1,6 +1,6 @@
 """From a graph as it was written to the fused program that engines run."""
 
-from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -8,19 +8,30 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Ints
 from starreach.graph.bands import fuse_bands
-from starreach.graph.draft import Draft
+from starreach.graph.draft import Copies, Draft
 from starreach.graph.gates import fuse_gates
 from starreach.graph.nodes import Graph, Linear, Unary
-from starreach.graph.ops import Affine, Load, Op, Program, reads
-from starreach.graph.pieces import Piece, cut
+from starreach.graph.ops import Affine, Energy, Load, Op, Program, reads
+from starreach.graph.pieces import Copy, Piece, cut, with_operands
 from starreach.relaxations.functions import Fn
 
 
 def _fused(graph: Graph, bands: bool) -> Draft:
     draft, start = Draft(graph), graph.input_size
+    repeats = {repeat.first: repeat for repeat in graph.repeats}
     digests: dict[int, Any] = {}
-    squared = False
-    for node, draft.source in zip(graph.nodes, graph.sources, strict=True):
+    squared, i = False, 0
+    while i < len(graph.nodes):
+        clock.check()
+        node, draft.source = graph.nodes[i], graph.sources[i]
+        if repeat := repeats.get(i):
+            step, copies = repeat.step, len(repeat.x)
+            if (key := ("draft", bands)) not in step.programs:
+                step.programs[key] = _fused(step, bands)
+            size = copies * sum(each.size for each in step.nodes)
+            draft.add(Copies(step.programs[key], repeat.x, size), start)
+            start, i = start + size, i + copies * len(step.nodes)
+            continue
         if bands and squared and isinstance(node, Linear):
             parts = list(fuse_bands(draft, node, digests))
         else:
@@ -29,52 +40,94 @@ def _fused(graph: Graph, bands: bool) -> Draft:
             squared |= isinstance(part, Unary) and part.function == Fn.SQUARE
             draft.add(part, start)
             start += part.size
+        i += 1
     return draft
 
 
 def _in_time_order(pieces: list[Piece], outputs: Ints, size: int) -> list[Piece]:
-    """Depth first from the outputs, the latest node first.
+    """Depth first from the outputs, the latest node first, and its earliest piece.
 
     A step's state then comes before its input, so each input is loaded just before its first use
     and values are forgotten soon after they are made.
     """
-    owner = np.zeros(size, np.int64)
-    for i, piece in enumerate(pieces):
-        owner[piece.out] = i
-
-    def needs(slots: Ints) -> list[int]:
-        return sorted(set(owner[slots].tolist()), key=lambda i: (pieces[i].rank, -i))
-
-    order, seen = [], set()
-    stack = [(-1, needs(outputs.ravel()))]
+    pieces = sorted(pieces[::-1], key=lambda piece: piece.rank)
+    count, owner = len(pieces), np.zeros(size, np.int64)
+    sizes = [len(piece.out) for piece in pieces]
+    owner[np.concatenate([piece.out for piece in pieces])] = np.repeat(np.arange(count), sizes)
+    operands = [op.x[op.part.inputs] if isinstance(op, Copy) else reads(op) for op, *_ in pieces]
+    operands.append(outputs.ravel())  # read by one more piece, where the search starts
+    edges = owner[np.concatenate(operands)]
+    edges += np.repeat(np.arange(count + 1) * count, [len(x) for x in operands])
+    readers, read = np.divmod(np.unique(edges[np.diff(edges, prepend=-1) != 0]), count)
+    # Piece i still has to visit needs[starts[i] : ends[i]], from the end.
+    bounds = np.searchsorted(readers, np.arange(count + 2)).tolist()
+    needs, starts, ends = read.tolist(), bounds[:-1], bounds[1:]
+    order, seen, stack = [], [False] * count, [count]
     while stack:
-        if not stack[-1][1]:
-            order.append(stack.pop()[0])
-        elif (i := stack[-1][1].pop()) not in seen:
-            seen.add(i)
-            stack.append((i, needs(reads(pieces[i].op))))
+        if ends[i := stack[-1]] == starts[i]:
+            order.append(stack.pop())
+            continue
+        ends[i] -= 1
+        if not seen[needed := needs[ends[i]]]:
+            seen[needed] = True
+            stack.append(needed)
     return [pieces[i] for i in order[:-1]]
 
 
 def _renumbered(op: Op, slot: Ints) -> Op:
     if isinstance(op, Affine):
-        return Affine(tuple((weight, slot[x]) for weight, x in op.terms), op.bias, op.bias_size)
-    return op if isinstance(op, Load) else replace(op, x=slot[op.x])
+        return Affine(tuple([(weight, slot[x]) for weight, x in op.terms]), op.bias, op.bias_size)
+    if isinstance(op, Energy):
+        return Energy(op.bands, slot[op.x])
+    return op if isinstance(op, Load) else with_operands(op, slot[op.x])
 
 
-def _lower(graph: Graph, outputs: Ints, bands: bool) -> Program:
-    draft = _fused(graph, bands)
-    pieces = _in_time_order(cut(draft, outputs), outputs, draft.size)
-    first = np.cumsum([0, *(piece.op.size for piece in pieces)])
+class _Body:
+    """A step's program without its loads, which each copy replaces by the slots that it reads."""
+
+    def __init__(self, copy: Copy) -> None:
+        step, outputs = copy.step, copy.part.outputs
+        if (key := outputs.tobytes()) not in step.programs:
+            step.programs[key] = _program(step, outputs)
+        program = step.programs[key]
+        loads = [op.positions for op in program.ops if isinstance(op, Load)]
+        computes = [not isinstance(op, Load) for op in program.ops]
+        self.ops = list(compress(program.ops, computes))
+        self.sources = list(compress(program.sources, computes))
+        self.positions = np.concatenate([np.empty(0, np.int64), *loads])
+        computed = np.repeat(computes, np.diff(program.first))
+        self.sizes = np.diff(program.first)[computes].tolist()
+        self.loaded, self.outputs = np.flatnonzero(~computed), program.outputs
+        #: Each slot's place among the computed ones.
+        self.places = np.cumsum(computed) - 1
+        self.size = int(computed.sum())
+
+
+def _program(draft: Draft, outputs: Ints) -> Program:
+    ops: list[Op] = []
+    sources: list[str] = []
+    sizes, at = [0], 0
     slot = np.zeros(draft.size, np.int64)
-    slot[np.concatenate([piece.out for piece in pieces])] = np.arange(first[-1])
-    return Program(
-        graph.input_shape,
-        tuple(_renumbered(piece.op, slot) for piece in pieces),
-        tuple(draft.sources[piece.rank] if piece.rank >= 0 else "input" for piece in pieces),
-        first,
-        np.asarray(slot[outputs]),
-    )
+    bodies: dict[int, _Body] = {}
+    for op, out, rank, _ in _in_time_order(cut(draft, outputs), outputs, draft.size):
+        clock.check()
+        if isinstance(op, Copy):
+            body = bodies.get(rank) or bodies.setdefault(rank, _Body(op))
+            own = at + body.places
+            own[body.loaded] = slot[op.x[body.positions]]
+            ops += [_renumbered(each, own) for each in body.ops]
+            sources += body.sources
+            sizes += body.sizes
+            slot[out] = own[body.outputs]
+            at += body.size
+        else:
+            ops.append(_renumbered(op, slot))
+            sources.append(draft.sources[rank] if rank >= 0 else "input")
+            sizes.append(len(out))
+            slot[out] = np.arange(at, at + len(out))
+            at += len(out)
+    first = np.cumsum(sizes)
+    return Program(draft.input_shape, tuple(ops), tuple(sources), first, np.asarray(slot[outputs]))
 
 
 def lower(graph: Graph, *, logits: bool = True, bands: bool = True) -> Program:
@@ -82,6 +135,7 @@ def lower(graph: Graph, *, logits: bool = True, bands: bool = True) -> Program:
     key = (logits or graph.head is None, bands)
     if key not in graph.programs:
         with clock.paused():
-            graph.programs[key] = _lower(graph, graph.logits if logits else graph.output, bands)
+            outputs = graph.logits if logits else graph.output
+            graph.programs[key] = _program(_fused(graph, bands), outputs)
     program: Program = graph.programs[key]
     return program

@@ -87,6 +87,15 @@ Node = Linear | Sum | Unary | Binary
 
 
 @dataclass(frozen=True, eq=False)
+class Repeat:
+    """A graph's nodes from `first` on are copies of `step`'s. Copy t has the inputs x[t]."""
+
+    step: "Graph"
+    first: int
+    x: Ints
+
+
+@dataclass(frozen=True, eq=False)
 class Graph:
     """Nodes in an order of evaluation. `sources[i]` names the layer or ONNX node behind node i.
 
@@ -106,6 +115,8 @@ class Graph:
     rows: Ints | None = None
     #: Programs lowered from this graph, which live as long as it does.
     programs: dict[Any, Any] = field(default_factory=dict, repr=False)
+    #: Runs of nodes that need lowering only once.
+    repeats: tuple[Repeat, ...] = field(default=(), repr=False)
 
     @property
     def input_size(self) -> int:

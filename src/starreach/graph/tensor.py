@@ -18,7 +18,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from starreach.base import clock
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.graph.nodes import Binary, Graph, Linear, Node, Sum, Unary
+from starreach.graph.nodes import Binary, Graph, Linear, Node, Repeat, Sum, Unary
 from starreach.relaxations.functions import Fn, Fn2
 
 MAX_SLOTS = 50_000_000
@@ -39,17 +39,18 @@ class Builder:
         self._nodes: list[Node] = []
         self._sources: list[str] = []
         self._matrices: dict[Any, tuple[Array, Floats]] = {}
+        self._repeats: list[Repeat] = []
         self._size = 0
         self.input = Tensor(self, self._reserve(int(np.prod(input_shape))).reshape(input_shape))
 
-    def _reserve(self, size: int) -> Ints:
-        self._check_room(size)
+    def _reserve(self, size: int, nodes: int = 1) -> Ints:
+        self._check_room(size, nodes)
         self._size += size
         return np.arange(self._size - size, self._size)
 
-    def _check_room(self, size: int) -> None:
+    def _check_room(self, size: int, nodes: int = 1) -> None:
         clock.check()
-        if self._size + size > MAX_SLOTS or len(self._nodes) >= MAX_NODES:
+        if self._size + size > MAX_SLOTS or len(self._nodes) + nodes > MAX_NODES:
             raise UnsupportedError(
                 f"{self.source}: the unrolled model is past the limit of {MAX_SLOTS:,} values or "
                 f"{MAX_NODES:,} operations; use shorter sequences"
@@ -62,6 +63,24 @@ class Builder:
             self._nodes.append(node)
             self._sources.append(self.source)
         return slots
+
+    def for_step(self, input_shape: Sequence[int]) -> Builder:
+        """A builder for a step that this one will repeat."""
+        builder = Builder(input_shape)
+        builder.source, builder._matrices = self.source, self._matrices
+        return builder
+
+    def reserve_copies(self, step: Graph, count: int) -> Ints:
+        """The slots of each copy of a step's nodes, which `add_copies` must add next."""
+        size = sum(node.size for node in step.nodes)
+        return self._reserve(count * size, count * len(step.nodes)).reshape(count, size)
+
+    def add_copies(self, step: Graph, x: Ints, nodes: Sequence[Node]) -> None:
+        if nodes:
+            self._repeats.append(Repeat(step, len(self._nodes), x))
+            self._nodes += nodes
+            self._sources += step.sources * len(x)
+            self.fft = self.fft or step.fft
 
     def finite(self, values: Array | float) -> Floats:
         array = np.asarray(values, np.float64)
@@ -140,6 +159,7 @@ class Builder:
             head=head.name if head else None,
             rows=head.rows if head else None,
             fft=self.fft,
+            repeats=tuple(self._repeats),
         )
 
 
@@ -186,6 +206,10 @@ class Tensor:
         """Apply a numpy function that only moves or copies this tensor's elements."""
         head = None if self.head is None else self.head.move(function)
         return Tensor(self.builder, np.asarray(function(self.slots)), head)
+
+    def copied(self, builder: Builder, slots: Ints) -> Tensor:
+        """This tensor in copies of its graph, where slot s became slots[..., s] of `builder`."""
+        return replace(self.move(lambda own: slots.take(own, -1)), builder=builder)
 
     def __getitem__(self, index: Any) -> Tensor:
         return self.move(lambda slots: slots[index])

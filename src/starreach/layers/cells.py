@@ -8,7 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
+
 from starreach.base.arrays import Array
+from starreach.graph.repeats import TracedStep
 from starreach.graph.tensor import Tensor
 
 Function: TypeAlias = Callable[[Tensor], Tensor]
@@ -87,8 +90,17 @@ def unroll(
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """Run over x [..., time, inputs]: every h as [..., time, units], and the final state."""
     order = -1 if reverse else 1
-    states = []
-    for t in range(x.shape[-2])[::order]:
-        state = step(cell, x[..., t, :], state)
-        states.append(state)
-    return x.builder.stack([new[0] for new in states[::order]], -2), states[-1]
+    xs = x.move(lambda slots: np.moveaxis(slots, -2, 0)[::order])
+    # The first step stands apart, as it may have no state to read.
+    last = step(cell, xs[0], state)
+    every = last[0][None]
+    if xs.shape[0] > 1:
+
+        def advance(x: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+            new = step(cell, x, tuple(state))
+            return new[0], new
+
+        shapes = [xs.shape[1:], *(each.shape for each in last)]
+        rest, last = TracedStep.trace(advance, shapes, x.builder.for_step).repeat(xs[1:], last)
+        every = x.builder.concatenate([every, rest])
+    return Tensor(x.builder, np.moveaxis(every.slots[::order], 0, -2)), last
