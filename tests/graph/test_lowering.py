@@ -60,7 +60,7 @@ def layer(kind, gates, inputs, **options):
     return kind(*(rng.normal(size=shape) for shape in shapes), **options)
 
 
-STACK = sr.Sequential(layer(sr.GRU, 3, 3, output="sequence"), layer(sr.LSTM, 4, 4))
+STACK = sr.Sequential(layer(sr.GRU, 3, 3, sequences=True), layer(sr.LSTM, 4, 4))
 PADDED = sr.Conv1D(np.random.default_rng(0).normal(size=(2, 3, 5)), padding="same")
 
 GRAPHS = {

@@ -50,7 +50,7 @@ def _in_time_order(pieces: list[Piece], outputs: Ints, size: int) -> list[Piece]
     A step's state then comes before its input, so each input is loaded just before its first use
     and values are forgotten soon after they are made.
     """
-    pieces = sorted(pieces[::-1], key=lambda piece: piece.rank)
+    pieces = [pieces[i] for i in np.argsort([-piece.rank for piece in pieces], stable=True)[::-1]]
     count, owner = len(pieces), np.zeros(size, np.int64)
     sizes = [len(piece.out) for piece in pieces]
     owner[np.concatenate([piece.out for piece in pieces])] = np.repeat(np.arange(count), sizes)
