@@ -26,7 +26,12 @@ _EXPORTS = {
     "layers.recurrent": "GRU LSTM RNN Bidirectional",
     "sets.star": "Star",
     "sets.union": "StarUnion",
-    "specs.perturbations": "MFAI MFSI SFAI SFSI Decibel Linf Perturbation UserBox",
+    "specs.perturbations": (
+        "MFAI MFSI SFAI SFSI Bias Decibel Description Directions Drift Drop Echo Equaliser Gain "
+        "Hum Linf Mix Perturbation Sample Scale Shift UserBox UserStar"
+    ),
+    "specs.parameters": "Parameter",
+    "specs.signal": "Signal",
     "specs.property": "Property",
     "studies.reports.reach_plots": (
         "plot_output_ranges plot_radius_map plot_reach_set plot_reach_tube radius_map"
@@ -63,15 +68,31 @@ if TYPE_CHECKING:
     from starreach.layers.recurrent import Bidirectional as Bidirectional
     from starreach.sets.star import Star as Star
     from starreach.sets.union import StarUnion as StarUnion
+    from starreach.specs.parameters import Parameter as Parameter
     from starreach.specs.perturbations import MFAI as MFAI
     from starreach.specs.perturbations import MFSI as MFSI
     from starreach.specs.perturbations import SFAI as SFAI
     from starreach.specs.perturbations import SFSI as SFSI
+    from starreach.specs.perturbations import Bias as Bias
     from starreach.specs.perturbations import Decibel as Decibel
+    from starreach.specs.perturbations import Description as Description
+    from starreach.specs.perturbations import Directions as Directions
+    from starreach.specs.perturbations import Drift as Drift
+    from starreach.specs.perturbations import Drop as Drop
+    from starreach.specs.perturbations import Echo as Echo
+    from starreach.specs.perturbations import Equaliser as Equaliser
+    from starreach.specs.perturbations import Gain as Gain
+    from starreach.specs.perturbations import Hum as Hum
     from starreach.specs.perturbations import Linf as Linf
+    from starreach.specs.perturbations import Mix as Mix
     from starreach.specs.perturbations import Perturbation as Perturbation
+    from starreach.specs.perturbations import Sample as Sample
+    from starreach.specs.perturbations import Scale as Scale
+    from starreach.specs.perturbations import Shift as Shift
     from starreach.specs.perturbations import UserBox as UserBox
+    from starreach.specs.perturbations import UserStar as UserStar
     from starreach.specs.property import Property as Property
+    from starreach.specs.signal import Signal as Signal
     from starreach.studies.questions.vnnlib import VnnlibResult as VnnlibResult
     from starreach.studies.questions.vnnlib import verify_vnnlib as verify_vnnlib
     from starreach.studies.reports.reach_plots import plot_output_ranges as plot_output_ranges

@@ -15,7 +15,7 @@ import soundfile
 
 import starreach as sr
 from starreach import cli
-from starreach.cli.arguments import parse_eps
+from starreach.cli.perturb import parse_eps
 from starreach.engines import decide
 from starreach.studies import run
 from tests.studies.models import first_wins, mean_classifier, pairs, save_onnx

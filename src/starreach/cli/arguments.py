@@ -1,28 +1,20 @@
 """The arguments that verify, radius and plot share."""
 
 import argparse
-from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from starreach.base.errors import InputError
 from starreach.cli.model_choices import add_model_choices, model_choices
+from starreach.cli.perturb import add_perturbations as add_perturbations
+from starreach.cli.perturb import perturbations as perturbations
 from starreach.engines.settings import ARITHMETICS, METHODS, SOLVERS, TRANSFORMERS
-from starreach.specs.perturbations import FRACTIONS, KINDS, Perturbation
 from starreach.studies.questions.options import NAMES
 
 if TYPE_CHECKING:
     from starreach.datasets import Dataset
     from starreach.layers.model import Model
 
-#: The flags that shape a perturbation, and the kinds that take each.
-_SHAPING = {
-    "feature": ("sfsi", "sfai"),
-    "step": ("sfsi", "mfsi"),
-    "clip": ("linf", "db"),
-    "box": ("box",),
-    "relative": ("box",),
-}
 #: The flags that tune a method, and the methods that take each.
 _TUNING = dict.fromkeys(("depth", "standalone", "transformers"), ("deeppoly",)) | {
     "solver": ("star-lp", "exact-star"),
@@ -57,20 +49,6 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     add("--around", choices=("output", "target"), help="the tolerance's centre (default: output)")
 
 
-def add_perturbations(
-    parser: argparse.ArgumentParser, eps_help: str, required: bool = True
-) -> None:
-    add = _group(parser, "perturbations")
-    many = {"nargs": "+", "action": "extend"}
-    add("--perturb", type=str.lower, choices=KINDS, required=required, **many)
-    add("--eps", metavar="E", help=eps_help, **many)
-    add("--feature", type=int, metavar="F", help="of sfsi and sfai, from 0 (default: the first)")
-    add("--step", type=int, metavar="T", help="of sfsi and mfsi, from 0 (default: -1, the last)")
-    add("--clip", type=float, nargs=2, metavar=("LOW", "HIGH"), help="limits for linf and db")
-    add("--box", metavar="FILE.npz", help="for box: the arrays lower and upper")
-    add("--relative", action="store_true", help="for box: they are offsets from the sample")
-
-
 def add_settings(parser: argparse.ArgumentParser, method: str = "auto") -> None:
     add = _group(parser, "the method")
     add("--method", choices=METHODS, help=f"(default: {method})")
@@ -99,54 +77,6 @@ def _positions(text: str) -> slice | list[int]:
         return [int(part) for part in text.split(",")]
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not like 3,7 or 0:100") from None
-
-
-def parse_eps(text: str, kind: str) -> float:
-    """0.5 or 50% for a fraction of the mean, -80 or -80dB for decibels."""
-    unit = "%" if kind in FRACTIONS else "db" if kind == "db" else ""
-    word = text.strip().lower().replace("−", "-")
-    try:
-        # In decimal, so that 7% is the same number as 0.07.
-        number = Decimal(word.removesuffix(unit))
-        return float(number.scaleb(-2) if word.endswith("%") else number)
-    except (ArithmeticError, ValueError):
-        example = {"%": "a fraction, as in 0.5 or 50%", "db": "in decibels, as in -80"}
-        raise InputError(
-            f"cannot read --eps {text} for {kind}: it is {example.get(unit, 'a plain number')}"
-        ) from None
-
-
-def perturbations(arguments: argparse.Namespace, defaults: dict[str, float]) -> list[Perturbation]:
-    """Every kind at every ε. Without --eps, a kind takes its ε from `defaults`."""
-    given = vars(arguments)
-    for flag, kinds in _SHAPING.items():
-        if flag in given and not set(kinds) & set(arguments.perturb):
-            raise InputError(f"--{flag} applies only to --perturb {' and '.join(kinds)}")
-    made = []
-    for kind in arguments.perturb:
-        shape = {flag: given[flag] for flag in _SHAPING if flag in given and kind in _SHAPING[flag]}
-        if kind == "box":
-            shape |= _read_box(shape.pop("box", None))
-        if "eps" not in given and kind not in defaults:
-            raise InputError(f"--perturb {kind} needs --eps")
-        sizes = [parse_eps(text, kind) for text in given.get("eps", [])] or [defaults[kind]]
-        made += [KINDS[kind](**shape, eps=eps) for eps in sizes]  # type: ignore[call-arg]
-    return made
-
-
-def _read_box(path: str | None) -> dict[str, Any]:
-    import zipfile
-    import zlib
-
-    import numpy as np
-
-    if path is None:
-        raise InputError("--perturb box needs --box FILE.npz, with the arrays lower and upper")
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as arrays:
-            return {end: arrays[end] for end in ("lower", "upper")}
-    except (KeyError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} is not an .npz with lower and upper: {error}") from error
 
 
 def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:

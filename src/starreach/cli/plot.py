@@ -5,7 +5,6 @@ from pathlib import Path
 
 from starreach.base.errors import InputError
 from starreach.cli import arguments as shared
-from starreach.cli.verify import EPS_HELP
 
 _PLOTS = {
     "ranges": "plot_output_ranges",
@@ -25,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--outputs", type=int, nargs="+", metavar="K", help="two for a set, one for a tube"
     )
-    shared.add_perturbations(parser, EPS_HELP, required=False)
+    shared.add_perturbations(parser, required=False)
     shared.add_settings(parser, method="star")
     shared.add_inputs(parser)
 
@@ -36,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(
             f"cannot write {arguments.file}: its name must end in {', '.join(_FORMATS)}"
         )
-    asked = shared.perturbations(arguments, {"box": 1.0}) if "perturb" in arguments else []
+    asked = shared.perturbations(arguments) if "perturb" in arguments else []
     if len(asked) != (plot != "map"):
         wanted = "no --perturb" if plot == "map" else "one --perturb and one --eps"
         raise InputError(f"starreach plot {plot} takes {wanted}")

@@ -7,7 +7,7 @@ from starreach.cli.verify import show
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shared.add_perturbations(parser, "the first guess (default: 10%%; 0.01 for linf; -80 for db)")
+    shared.add_perturbations(parser, "the first guess (each kind has a default)")
     shared.add_running(parser, out_required=False)
     shared.add_settings(parser)
     shared.add_inputs(parser)
@@ -21,9 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from starreach.studies.run import FIRST_GUESS, radius
+    from starreach.studies.run import radius
 
-    guesses = shared.perturbations(arguments, FIRST_GUESS)
+    guesses = shared.perturbations(arguments, guess=True)
     model, data = shared.inputs(arguments)
     options = shared.options(arguments) | {"precision": arguments.precision}
     radii = radius(model, data, guesses, progress=True, isolate=True, **options)

@@ -10,11 +10,9 @@ from starreach.cli.flags import with_flags
 if TYPE_CHECKING:
     from starreach.studies.reports.report import Rows
 
-EPS_HELP = "0.5 or 50%% of the mean; a radius for linf; decibels, as in -80, for db"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shared.add_perturbations(parser, EPS_HELP)
+    shared.add_perturbations(parser)
     shared.add_running(parser, out_required=True)
     shared.add_settings(parser)
     shared.add_inputs(parser)
@@ -47,7 +45,7 @@ def show(report: "Rows[Any]") -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    perturbations = shared.perturbations(arguments, {"box": 1.0})
+    perturbations = shared.perturbations(arguments)
     from starreach.studies.reports.cells import eps_text, percent_text, title
     from starreach.studies.run import verify
 

@@ -1,18 +1,20 @@
 """The search for one sample's robust radius, from both sides, under one deadline.
 
-It works on levels: level k is the first guess with its radius multiplied by 2ᵏ.
+It works on levels: level k is the first guess with its radius multiplied by 2ᵏ. Where ε is a whole
+number, it is its own level.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from starreach.base import clock
-from starreach.base.arrays import Array
 from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
-from starreach.specs.perturbations import Decibel, Perturbation
+from starreach.specs.perturbations import Perturbation, described
+from starreach.specs.signal import Signal
 from starreach.studies.folders.rows import RadiusRow, Result
 from starreach.studies.questions.cases import Answer, Case, Context, describe
 
@@ -30,21 +32,60 @@ def _attack(query: Query, settings: Settings) -> Outcome:
     return Outcome(-math.inf, "attack", found)
 
 
+class Doublings:
+    """The levels of a perturbation, from `lowest` to `highest`."""
+
+    def __init__(self, guess: Perturbation, precision: float) -> None:
+        self.guess, about = guess, described(guess)
+        #: Levels this close are as good as one.
+        self.precision = math.log2(1 + precision)
+        if about.level:
+            room = (about.highest - guess.eps) / 20 * math.log2(10)
+        else:
+            room = math.log2(about.highest / guess.eps)
+        self.lowest, self.highest = LOWEST, room if math.isfinite(room) else HIGHEST
+
+    def at(self, level: float) -> Perturbation:
+        return self.guess.scaled(2.0**level)
+
+    def between(self, low: float, high: float) -> float:
+        if math.isfinite(high - low):
+            return (low + high) / 2
+        if math.isfinite(low):
+            return min(low + max(2, low), self.highest)
+        return max(high - max(2, -high), self.lowest) if math.isfinite(high) else 0.0
+
+
+class Steps(Doublings):
+    """Whole numbers, up to the sample's length. They grow slowly, as their sets grow fast."""
+
+    def __init__(self, guess: Perturbation, steps: int) -> None:
+        self.guess, self.precision = guess, 1
+        self.lowest, self.highest = 0, min(max(steps, guess.eps), described(guess).highest)
+
+    def at(self, level: float) -> Perturbation:
+        return self.guess.at(level)
+
+    def between(self, low: float, high: float) -> float:
+        if math.isfinite(high):
+            return (max(low, -1) + high) // 2
+        return min(low + max(low // 2, 1), self.highest) if low >= 0 else self.guess.eps
+
+
 class Bracket:
     """The highest level proved and the lowest refuted."""
 
     def __init__(self, context: Context, case: Case, guess: Perturbation, precision: float) -> None:
-        self._context, self._case, self._guess = context, case, guess
-        self._precision = math.log2(1 + precision)
-        # Noise ends at the clip's peak.
-        at_peak = -guess.eps / 20 * math.log2(10)
-        self._highest = at_peak if isinstance(guess, Decibel) else HIGHEST
+        self._context, self._case, self._whole = context, case, described(guess).whole
+        self._levels = Steps(guess, len(case.x)) if self._whole else Doublings(guess, precision)
+        self._precision = self._levels.precision
         self._deadline = clock.Deadline(context.settings.timeout)
         self._slowest = 0.0
         #: The levels that a means has left open, given that many seconds.
         self._undecided: dict[tuple[str, float], list[float]] = {}
         self.proved, self.refuted = -math.inf, math.inf
-        self.counterexample: Array | None = None
+        #: The answer at the lowest level refuted.
+        self.refutation = Answer("unknown")
         self.error, self.reason = False, ""
 
     @property
@@ -52,7 +93,7 @@ class Bracket:
         return self.refuted - self.proved <= self._precision
 
     def eps(self, level: float) -> float:
-        return self._guess.scaled(2.0**level).eps if math.isfinite(level) else level
+        return self._levels.at(level).eps if math.isfinite(level) else level
 
     def close(self) -> None:
         """Cheap means first, and each coarsely first, so that any deadline leaves both ends."""
@@ -67,7 +108,7 @@ class Bracket:
             while self._round(method, seconds, self._coarse()):
                 seconds *= 4
             self._round(method, seconds, self._precision)
-        if self.proved >= self._highest:
+        if self.proved >= self._levels.highest:
             self.reason = "it is proved at the largest eps tried"
 
     def _coarse(self) -> float:
@@ -85,48 +126,60 @@ class Bracket:
             gaps = [(self.proved, min(inside, default=self.refuted))] * (means != "attack")
             if means in ("attack", *_CHEAP):
                 gaps.append((max(inside, default=self.proved), self.refuted))
-            gaps = [(a, b) for a, b in gaps if b - a > width and a < self._highest and b > LOWEST]
+            lowest, highest = self._levels.lowest, self._levels.highest
+            gaps = [(a, b) for a, b in gaps if b - a > width and a < highest and b > lowest]
             if not gaps:
                 return hurried
-            level = self._between(*max(gaps, key=lambda gap: gap[1] - gap[0]))
+            level = self._levels.between(*max(gaps, key=lambda gap: gap[1] - gap[0]))
             answer = self._probe(level, means, min(seconds, left))
             if answer.verdict == "unknown":
                 undecided.append(level)
                 hurried |= answer.timed_out
         return False
 
-    def _between(self, low: float, high: float) -> float:
-        if math.isfinite(high - low):
-            return (low + high) / 2
-        if math.isfinite(low):
-            return min(low + max(2, low), self._highest)
-        return max(high - max(2, -high), LOWEST) if math.isfinite(high) else 0.0
-
     def _probe(self, level: float, means: str, seconds: float) -> Answer:
         method, engine = ("auto", _attack) if means == "attack" else (means, None)
         settings = replace(self._context.settings, method=method, timeout=seconds)
-        answer = self._context.ask(self._case, self._guess.scaled(2.0**level), settings, engine)
+        answer = self._context.ask(self._case, self._levels.at(level), settings, engine)
         self.error, self.reason = answer.verdict == "error", answer.reason or self.reason
         if means == "star":
             self._slowest = max(self._slowest, answer.seconds)
         if answer.verdict == "verified":
             self.proved = level
         elif answer.counterexample is not None:
-            self.refuted, self.counterexample = level, answer.counterexample
-            self._shrink(answer.counterexample)
+            self.refuted, self.refutation = level, answer
+            if not self._whole:
+                self._shrink(answer)
         return answer
 
-    def _shrink(self, found: Array) -> None:
-        """Pull a counterexample into smaller boxes for as long as it works: replays are cheap."""
-        violates = self._context.violates(self._case)
+    def _shrink(self, answer: Answer) -> None:
+        """Pull a counterexample into smaller sets for as long as it works: replays are cheap."""
+        found, wide, arrange = answer.counterexample, answer.member, self._context.layout.to_model
+        if found is None or wide is None or answer.theta is None:
+            return
+        violates, inputs = self._context.violates(self._case), wide.inputs(arrange)
+        delta = found.astype(float)
+        if answer.theta.size:
+            delta -= np.tensordot(inputs.coefficients(answer.theta), inputs.basis, 1)
         low = max(self.proved, self.refuted - 8)
         while self.refuted - low > self._precision / 4:
             level = (low + self.refuted) / 2
-            box = self._context.box(self._case, self._guess.scaled(2.0**level))
-            if (point := box.snap(found, found.dtype)) is not None and violates(point):
-                self.refuted, self.counterexample = level, point
+            member = _counterpart(wide, self._case.members(self._levels.at(level)))
+            theta = point = None
+            if member is not None:
+                inputs = member.inputs(arrange)
+                theta = inputs.allowed(answer.theta * wide.units / member.units)
+                point = None if theta is None else inputs.point(theta, delta, found.dtype)
+            if point is not None and violates(point):
+                self.refuted = level
+                self.refutation = answer._replace(counterexample=point, member=member, theta=theta)
             else:
                 low = level
+
+
+def _counterpart(wide: Signal, members: Iterator[Signal]) -> Signal | None:
+    """The member that has had the same done to it as `wide`, at another ε."""
+    return next((member for member in members if member.outline == wide.outline), None)
 
 
 class Search:
@@ -163,7 +216,7 @@ class Search:
             seconds=round(clock.now() - start, 6),
             note=bracket.reason if bracket.error else note or bracket.reason,
         )
-        return [Result(row, bracket.counterexample, context.layout.to_model(case.x))]
+        return [Result(row, bracket.refutation.counterexample, context.layout.to_model(case.x))]
 
     def fail(self, context: Context, message: str) -> list[Result[RadiusRow]]:
         identity = self._case.identity(self._guesses.pop(0), context.settings)

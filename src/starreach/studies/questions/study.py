@@ -251,6 +251,7 @@ class Study:
             name=self.data.names[i],
             x=x,
             pcm_step=0.0 if self.data.pcm_steps is None else float(self.data.pcm_steps[i]),
+            rate=self.sample_rate,
             watched=watched.ravel(),
             outputs=output.size,
             expected=expected,

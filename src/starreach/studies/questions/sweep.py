@@ -1,11 +1,19 @@
 """One sample under every perturbation and ε that is asked for."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
 from starreach.specs.perturbations import Perturbation
+from starreach.specs.signal import Signal
 from starreach.studies.folders.rows import COUNTEREXAMPLE_AT, PROOF_AT, Result, Row
 from starreach.studies.questions.cases import Answer, Case, Context
+
+
+def _inside(inner: Iterator[Signal], outer: Iterator[Signal]) -> bool:
+    """Whether each inner member lies in an outer one of its own, in the same order."""
+    return all(any(wide.holds(member) for wide in outer) for member in inner)
 
 
 class Sweep:
@@ -58,18 +66,23 @@ class Sweep:
         case, found = self._case, answer.counterexample
 
         def covered(other: Perturbation) -> bool:
-            # On the boxes themselves, so that no verdict rests on how they round with ε.
-            box = context.box(case, other)
-            if found is not None:
-                return other.eps > asked.eps and box.contains(found)
-            proved = context.box(case, asked)
-            return proved.contains(box.lower) and proved.contains(box.upper)
+            # On the sets themselves, so that no verdict rests on how they grow or round with ε.
+            if (other.eps > asked.eps) != (found is not None):
+                return False
+            if found is None or answer.member is None:
+                return _inside(case.members(other), case.members(asked))
+            return any(map(holds_counterexample, case.members(other)))
+
+        def holds_counterexample(member: Signal) -> bool:
+            if member.is_box and found is not None:
+                return member.inputs(context.layout.to_model).offset.contains(found)
+            return answer.member is not None and member.holds(answer.member)
 
         if answer.verdict == "verified":
             implied = Answer("verified", answer.margin_lower, stage=f"{PROOF_AT} {asked.eps!r}")
         elif answer.verdict == "falsified":
             stage = f"{COUNTEREXAMPLE_AT} {asked.eps!r}"
-            implied = Answer("falsified", stage=stage, counterexample=found)
+            implied = answer._replace(margin_lower=-math.inf, seconds=0.0, stage=stage, reason="")
         else:
             return []
         results = []

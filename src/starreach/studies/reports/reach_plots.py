@@ -46,7 +46,7 @@ def _graph(study: Study, box: Box) -> Graph:
 
 
 def _reach(study: Study, case: Case, perturbation: Perturbation) -> Star | StarUnion:
-    box = study.context.box(case, perturbation)
+    box = study.context.query(case, next(case.members(perturbation))).box
     return reach(_graph(study, box), Star.from_bounds(box.lower, box.upper), study.context.settings)
 
 
@@ -146,7 +146,7 @@ def plot_reach_set(
     style = {"facecolor": BLUE, "edgecolor": BLUE, "alpha": 0.25, "label": "reach set"}
     _reach(study, case, perturbation).plot((int(dims[0]), int(dims[1])), ax=ax, **style)
 
-    box = study.context.box(case, perturbation)
+    box = study.context.query(case, next(case.members(perturbation))).box
     for label, inputs, colour, size in (
         ("random inputs", _random(box), ORANGE, 3),
         ("extreme inputs", _extreme(_graph(study, box), box, dims), GREY, 5),

@@ -1,69 +1,65 @@
-"""How a sample may be disturbed. Each kind turns a sample into a box around it.
+"""The kinds under which each value moves by itself, so that the set is a box.
 
-A sample is an array [time, feature], or [samples] for audio. The ends of a box are rounded to the
-nearest float64, so it holds every floating-point input of the real set. Boxes grow with ε.
+The ends of a box are rounded to the nearest float64, so it holds every floating-point input of the
+real set.
 """
 
-import dataclasses
-import hashlib
 import math
-from abc import ABC, abstractmethod
-from dataclasses import KW_ONLY, dataclass
-from numbers import Integral, Real
-from typing import ClassVar, Self
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass, replace
+from numbers import Integral
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError
+from starreach.base.rounding import gamma
 from starreach.specs.box import Box
+from starreach.specs.perturbations.base import Perturbation, Sample, digest
+from starreach.specs.perturbations.description import Description, Flag
+from starreach.specs.signal import Signal
 
 
-class Perturbation(ABC):
-    """A set of inputs around each sample, whose size is `eps`."""
-
-    name: ClassVar[str]
-    eps: float
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.eps, Real) or not math.isfinite(self.eps):
-            raise InputError(f"eps of {self.name} must be a finite number, not {self.eps!r}")
-        object.__setattr__(self, "eps", float(self.eps) + 0.0)  # −0 and 0 are one ε
-        self._check_eps()
-
-    def _check_eps(self) -> None:
-        if self.eps < 0:
-            raise InputError(f"eps of {self.name} is negative ({self.eps:g}); give 0 or more")
-
-    @abstractmethod
-    def _ends(self, x: Floats) -> tuple[Floats, Floats]: ...
-
-    def box(self, x: ArrayLike) -> Box:
-        """The inputs that this perturbation allows in place of the sample x."""
-        with np.errstate(over="ignore", invalid="ignore"):
-            lower, upper = self._ends(np.asarray(x, np.float64))
-        if not (np.isfinite(lower).all() and np.isfinite(upper).all()):
-            raise InputError(f"{self.name} at eps {self.eps:g} gives an infinite set; lower eps")
-        return Box(lower, upper)
-
-    def at(self, eps: float) -> Self:
-        """The same perturbation at another ε."""
-        return dataclasses.replace(self, eps=eps)  # type: ignore[type-var]
-
-    def scaled(self, factor: float) -> Self:
-        """The same perturbation with its radius multiplied by `factor`."""
-        return self.at(self.eps * factor)
-
-    @property
-    def options(self) -> str:
-        """What sets it apart from others of its kind and ε, as in "feature=2 step=0"."""
-        fields = dataclasses.fields(self)  # type: ignore[arg-type]
-        values = [(field, getattr(self, field.name)) for field in fields if field.kw_only]
-        return " ".join(f"{field.name}={v}" for field, v in values if v != field.default)
+def _one_feature(positions: list[int]) -> dict[str, int]:
+    if len(positions) != 1:
+        raise InputError("sfsi and sfai move a single feature; give one `feature=`")
+    return {"feature": positions[0]}
 
 
-def _only(index: int | None, size: int, what: str) -> slice:
+def _read_box(path: str) -> dict[str, Any]:
+    import zipfile
+    import zlib
+
+    try:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+            return {end: arrays[end] for end in ("lower", "upper")}
+    except (KeyError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is not an .npz with lower and upper: {error}") from error
+
+
+def positions(text: str) -> list[int]:
+    return [int(part) for part in text.split(",")]
+
+
+FEATURE = Flag(
+    "feature",
+    {"type": positions, "metavar": "F", "help": "from 0, as in 2 or 0,3 (default: first, or all)"},
+    _one_feature,
+)
+RELATIVE = Flag("relative", {"action": "store_true", "help": "it holds offsets from the sample"})
+_STEP = Flag("step", {"type": int, "metavar": "T", "help": "from 0 (default: -1, the last)"})
+_CLIP = Flag(
+    "clip", {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH"), "help": "limits on the values"}
+)
+_BOX = Flag(
+    "box", {"metavar": "FILE.npz", "help": "the arrays lower and upper"}, _read_box, required=True
+)
+_OF_MEAN = Description(axis="ε (share of the mean)", unit="%", guess=0.1, by_feature=True)
+
+
+def only(index: int | None, size: int, what: str) -> slice:
     """The one position `index` of an axis, or all of them for None."""
     if index is None:
         return slice(None)
@@ -76,7 +72,7 @@ def _about_mean(
     x: Floats, eps: float, feature: int | None, step: int | None
 ) -> tuple[Floats, Floats]:
     table = x.reshape(len(x), -1)
-    steps, features = _only(step, len(table), "step"), _only(feature, table.shape[1], "feature")
+    steps, features = only(step, len(table), "step"), only(feature, table.shape[1], "feature")
     radius = np.zeros_like(table)
     radius[steps, features] = eps * np.abs(table.mean(axis=0))[features]
     return x - radius.reshape(x.shape), x + radius.reshape(x.shape)
@@ -91,6 +87,7 @@ class SFSI(Perturbation):
     """
 
     name = "sfsi"
+    description = replace(_OF_MEAN, title="SFSI", flags=(FEATURE, _STEP))
     eps: float
     _: KW_ONLY
     feature: int = 0
@@ -109,6 +106,7 @@ class SFAI(Perturbation):
     """
 
     name = "sfai"
+    description = replace(_OF_MEAN, title="SFAI", flags=(FEATURE,))
     eps: float
     _: KW_ONLY
     feature: int = 0
@@ -126,6 +124,7 @@ class MFSI(Perturbation):
     """
 
     name = "mfsi"
+    description = replace(_OF_MEAN, title="MFSI", flags=(_STEP,))
     eps: float
     _: KW_ONLY
     step: int = -1
@@ -143,6 +142,7 @@ class MFAI(Perturbation):
     """
 
     name = "mfai"
+    description = replace(_OF_MEAN, title="MFAI")
     eps: float
 
     def _ends(self, x: Floats) -> tuple[Floats, Floats]:
@@ -178,6 +178,13 @@ class _Ball(Perturbation):
             )
         return np.clip(low, x - radius, x), np.clip(high, x, x + radius)
 
+    def disturb(self, signal: Signal, sample: Sample) -> Signal | Iterable[Signal]:
+        if signal is sample.clean or self.clip is None:
+            return super().disturb(signal, sample)
+        self.box(sample.x)  # refuses a sample outside the limits
+        radius = self.radius(sample.x) * (1 + gamma(64))  # 10^(ε/20) errs by a few dozen UNIT
+        return signal.noisy(-radius, radius, name=f"{self.name} noise", clip=self.clip)
+
 
 @dataclass(frozen=True)
 class Linf(_Ball):
@@ -188,6 +195,7 @@ class Linf(_Ball):
     """
 
     name = "linf"
+    description = Description(guess=0.01, flags=(_CLIP,))
 
 
 @dataclass(frozen=True)
@@ -199,6 +207,9 @@ class Decibel(_Ball):
     """
 
     name = "db"
+    description = Description(
+        axis="ε (dB from the peak)", unit="dB", level=True, highest=0.0, guess=-80.0, flags=(_CLIP,)
+    )
 
     def _check_eps(self) -> None:
         if self.eps > 0:
@@ -209,9 +220,6 @@ class Decibel(_Ball):
 
     def radius(self, x: Array) -> float:
         return float(np.abs(x).max()) * math.pow(10.0, self.eps / 20)
-
-    def scaled(self, factor: float) -> Self:
-        return self.at(min(self.eps + 20 * math.log10(factor), 0.0))
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,6 +234,9 @@ class UserBox(Perturbation):
     """
 
     name = "box"
+    description = Description(
+        axis="ε (scale of the box)", guess=1.0, default=1.0, flags=(_BOX, RELATIVE)
+    )
     lower: ArrayLike
     upper: ArrayLike
     _: KW_ONLY
@@ -245,8 +256,7 @@ class UserBox(Perturbation):
     @property
     def options(self) -> str:
         ends = np.array([self.lower, self.upper])
-        digest = hashlib.sha256(str(ends.shape).encode() + ends.tobytes()).hexdigest()[:12]
-        return f"{'offsets' if self.relative else 'bounds'}={digest}"
+        return f"{'offsets' if self.relative else 'bounds'}={digest(ends)}"
 
     def _ends(self, x: Floats) -> tuple[Floats, Floats]:
         try:
@@ -261,10 +271,3 @@ class UserBox(Perturbation):
         if self.eps == 1 and not self.relative:
             return lower, upper
         return x + self.eps * (lower - origin), x + self.eps * (upper - origin)
-
-
-KINDS: dict[str, type[Perturbation]] = {
-    kind.name: kind for kind in (SFSI, SFAI, MFSI, MFAI, Linf, Decibel, UserBox)
-}
-#: The kinds whose ε is a fraction of the mean, and so reads as a percentage.
-FRACTIONS = ("sfsi", "sfai", "mfsi", "mfai")

@@ -1,0 +1,48 @@
+"""How a sample may be disturbed. A sample is an array [time, feature], or [samples] for audio."""
+
+from starreach.specs.perturbations.audio import Echo, Equaliser, Gain, Hum, Mix
+from starreach.specs.perturbations.base import Chain, Perturbation, Sample, described
+from starreach.specs.perturbations.boxes import MFAI, MFSI, SFAI, SFSI, Decibel, Linf, UserBox
+from starreach.specs.perturbations.description import Description
+from starreach.specs.perturbations.directions import Directions, UserStar
+from starreach.specs.perturbations.series import Bias, Drift, Drop, Scale, Shift
+
+__all__ = [
+    "KINDS",
+    "MFAI",
+    "MFSI",
+    "SFAI",
+    "SFSI",
+    "Bias",
+    "Chain",
+    "Decibel",
+    "Description",
+    "Directions",
+    "Drift",
+    "Drop",
+    "Echo",
+    "Equaliser",
+    "Gain",
+    "Hum",
+    "Linf",
+    "Mix",
+    "Perturbation",
+    "Sample",
+    "Scale",
+    "Shift",
+    "UserBox",
+    "UserStar",
+    "described",
+]
+
+FRACTIONS = ("sfsi", "sfai", "mfsi", "mfai")
+
+#: The kinds that the command line offers, in the order that tables list them.
+KINDS: dict[str, type[Perturbation]] = {
+    kind.name: kind
+    for kind in (
+        *(SFSI, SFAI, MFSI, MFAI, Linf, Decibel, UserBox),
+        *(Gain, Mix, Hum, Equaliser, Echo),
+        *(Bias, Scale, Drift, Shift, Drop, Directions, UserStar),
+    )
+}
