@@ -425,7 +425,7 @@ def _front(count: int, monomials: tuple[tuple[int, ...], ...]) -> Graph:
 
     builder = Builder((count,))
     builder.source = "the perturbation"
-    slots = {(i,): slot for i, slot in enumerate(builder.input.slots)}
+    slots: dict[tuple[int, ...], int] = {(i,): slot for i, slot in enumerate(builder.input.slots)}
     for degree in range(2, max(map(len, monomials)) + 1):
         wanted = sorted({monomial[:degree] for monomial in monomials if len(monomial) >= degree})
         left = Tensor(builder, np.array([slots[monomial[:-1]] for monomial in wanted]))

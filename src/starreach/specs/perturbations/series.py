@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,9 @@ class _PerFeature(Perturbation):
         super().__post_init__()
         if self.features is not None:
             given = list(self.features) if np.iterable(self.features) else [self.features]
-            if not given or not all(isinstance(f, Integral) and type(f) is not bool for f in given):
+            if not given or not all(
+                np.asarray(f).dtype.kind in "iu" and not np.ndim(f) for f in given
+            ):
                 raise InputError(
                     f"the features of {self.name} are positions from 0, not {self.features!r}"
                 )
