@@ -24,6 +24,7 @@ _EXPORTS = {
     "layers.model": "Model Sequential",
     "layers.norms": "BatchNorm LayerNorm",
     "layers.recurrent": "GRU LSTM RNN Bidirectional",
+    "layers.stream": "Stream",
     "sets.star": "Star",
     "sets.union": "StarUnion",
     "specs.perturbations": (
@@ -66,6 +67,7 @@ if TYPE_CHECKING:
     from starreach.layers.recurrent import LSTM as LSTM
     from starreach.layers.recurrent import RNN as RNN
     from starreach.layers.recurrent import Bidirectional as Bidirectional
+    from starreach.layers.stream import Stream as Stream
     from starreach.sets.star import Star as Star
     from starreach.sets.union import StarUnion as StarUnion
     from starreach.specs.parameters import Parameter as Parameter

@@ -49,7 +49,7 @@ def test_a_convolution_tells_time_from_features():
 def test_a_true_ambiguity_asks_for_the_layout():
     nodes = [node("Flatten", "x", "flat"), node("MatMul", "flat w")]
     loaded = sr.load_model(model(nodes, [1, 3, 3], {"w": RNG.normal(size=(9, 2))}))
-    with pytest.raises(sr.InputError, match="--layout btf or bft"):
+    with pytest.raises(sr.InputError, match='`layout="btf"` or `layout="bft"`'):
         resolve_layout(loaded, [(3, 3)])
     assert resolve_layout(loaded, [(3, 3)], " BFT").axes == "bft"
 

@@ -8,6 +8,7 @@ from starreach.base.errors import InputError
 from starreach.cli.model_choices import add_model_choices, model_choices
 from starreach.cli.perturb import add_perturbations as add_perturbations
 from starreach.cli.perturb import perturbations as perturbations
+from starreach.cli.streams import add_stream, streamed
 from starreach.engines.settings import ARITHMETICS, METHODS, SOLVERS, TRANSFORMERS
 from starreach.studies.questions.options import NAMES
 
@@ -44,6 +45,7 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     splits = ("train", "validation", "test", "all")
     add("--split", choices=splits, help="of an FSDD or Speech Commands folder (default: test)")
     add("--output-step", type=int, metavar="T", help="the step that counts, of per-step outputs")
+    add_stream(parser)
     add = _group(parser, "regression")
     add("--tolerance", type=float, nargs="+", metavar="X", help="for all outputs, or for each")
     add("--around", choices=("output", "target"), help="the tolerance's centre (default: output)")
@@ -96,7 +98,7 @@ def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:
         from starreach.layers.mfcc import MFCC
 
         model = MFCC.from_toml(arguments.front_end).before(model, layout=given.get("layout"))
-    return model, data
+    return streamed(model, arguments, None if "front_end" in given else given.get("layout")), data
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -108,4 +110,6 @@ def options(arguments: argparse.Namespace) -> dict[str, Any]:
             )
     if "front_end" in arguments:
         given["layout"] = "bt"  # --layout is then that of the model behind it.
+    elif "window" in arguments:
+        given.pop("layout", None)  # It is the step's.
     return given | {"title": f"{Path(arguments.model).name} on {Path(arguments.data).name}"}

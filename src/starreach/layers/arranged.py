@@ -1,6 +1,7 @@
 """A model in any layout, placed after a layer that gives [time, feature]."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from starreach.base.errors import InputError
 from starreach.graph.tensor import Tensor
 from starreach.layers.layout import Layout, resolve_layout
 from starreach.layers.model import Model
-from starreach.layers.shapes import show
+from starreach.layers.shapes import Shape, show
 
 
 class Arranged(Model):
@@ -36,6 +37,21 @@ class Arranged(Model):
 
     def build(self, x: Tensor) -> Tensor:
         return self.model.build(x.move(self._arrange))
+
+    @property
+    def carries_state(self) -> bool:
+        return self.model.carries_state
+
+    def initial_states(self, shape: Shape) -> dict[str, Array]:
+        return self.model.initial_states(self._arrange(np.empty(shape, bool)).shape)
+
+    def step(self, x: Tensor, states: Mapping[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
+        return self.model.step(x.move(self._arrange), states)
+
+    def run_step(
+        self, x: Array, states: Mapping[str, Array]
+    ) -> tuple[Array, Array, dict[str, Array]]:
+        return self.model.run_step(self._arrange(np.asarray(x)), states)
 
     def replay(self, x: Array, logits: bool = True) -> Array:
         return self.model.replay(self._arrange(np.asarray(x)), logits)

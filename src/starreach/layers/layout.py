@@ -95,7 +95,7 @@ def resolve_layout(model: Traceable, shapes: Iterable[Shape], layout: str | None
     if declared is None:
         # Layers take [..., time, feature], and a front end takes [..., samples].
         names = ["bt", "btf"] if rank == 1 else ["btf", "bt"][: 1 + single]
-        return next(iter(_traced(model, [Layout(name) for name in names], sample)))
+        return next(iter(_traced(model, [Layout(name) for name in names], sample, first=True)))
     letters = "t" if single else "f" if samples[-1][0] == 1 else "tf"
     fitting = [c for c in _candidates(declared, letters) if not _misfit(c, samples, declared)]
     graphs = _traced(model, fitting, sample)
@@ -108,7 +108,7 @@ def resolve_layout(model: Traceable, shapes: Iterable[Shape], layout: str | None
     if not np.allclose(outputs, outputs[0], rtol=1e-9, atol=0, equal_nan=True):
         raise InputError(
             f"samples of shape {show(sample)} fit the model's input {show(declared)} in several "
-            f"ways; choose with --layout {' or '.join(map(str, best))}"
+            f"ways; choose with {' or '.join(map(_option, best))}"
         )
     if single and isinstance(declared[axis := best[0].axes.index("t")], int):
         own = [each for each in model_layouts(model) if each.axes[axis] == "f"]
@@ -117,6 +117,10 @@ def resolve_layout(model: Traceable, shapes: Iterable[Shape], layout: str | None
         if own and rank == 1:
             return own[0]
     return best[0]
+
+
+def _option(layout: Layout) -> str:
+    return f'`layout="{layout}"`'
 
 
 def model_layouts(model: Traceable) -> list[Layout]:
@@ -190,16 +194,21 @@ def _no_fit(model: Traceable, samples: list[Shape], rejected: list[Layout]) -> s
         if rejected and {*"tf"} <= {*layout.axes}:
             problem += (
                 "; if each sample is stored as features × time, transpose it (for linf and db, "
-                f"--layout {rejected[0]} does as well)"
+                f"{_option(rejected[0])} does as well)"
             )
     return problem
 
 
-def _traced(model: Traceable, layouts: list[Layout], sample: Shape) -> dict[Layout, Graph]:
+def _traced(
+    model: Traceable, layouts: list[Layout], sample: Shape, *, first: bool = False
+) -> dict[Layout, Graph]:
+    """The graph for each layout that the model takes, or for the `first` of them."""
     graphs, errors = {}, []
     for layout in layouts:
         try:
             graphs[layout] = model.graph_at(layout.to_model(probe(sample)))
+            if first:
+                break
         except InputError as error:
             errors.append(error)
     if errors and not graphs:

@@ -121,6 +121,11 @@ class Model(ABC):
         """`run_outside` for the output and for the logits, in one run where that can be."""
         return self.run_outside(x, False), self.run_outside(x, True)
 
+    @property
+    def carries_state(self) -> bool:
+        """Whether it hands states back to be carried, as one step of a stream does."""
+        return False
+
     def initial_states(self, shape: Shape) -> dict[str, Array]:
         """The first values of what a streaming model carries between inputs of this shape."""
         return {}
@@ -225,11 +230,39 @@ class Sequential(Model):
         self.has_runtime = any(model.has_runtime for model in models)
 
     def build(self, x: Tensor) -> Tensor:
+        return self.step(x, {})[0]
+
+    @property
+    def carries_state(self) -> bool:
+        return any(model.carries_state for model in self.models)
+
+    def initial_states(self, shape: Shape) -> dict[str, Array]:
+        states = {}
+        for position, model in enumerate(self.models, 1):
+            states |= _numbered(model.initial_states(shape), position)
+            if position < len(self.models):
+                shape = model.graph_at(probe(shape)).output.shape
+        return states
+
+    def step(self, x: Tensor, states: Mapping[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
+        carried: dict[str, Tensor] = {}
         for position, model in enumerate(self.models, 1):
             x.builder.source = f"layer {position} ({type(model).__name__})"
             # Only the last model's softmax or sigmoid is a trailing one.
-            x = model.build(Tensor(x.builder, x.slots))
-        return x
+            x, own = Tensor(x.builder, x.slots), _own(states, position)
+            x, new = model.step(x, own) if own else (model.build(x), {})
+            carried |= _numbered(new, position)
+        return x, carried
+
+    def run_step(
+        self, x: Array, states: Mapping[str, Array]
+    ) -> tuple[Array, Array, dict[str, Array]]:
+        carried: dict[str, Array] = {}
+        for position, model in enumerate(self.models, 1):
+            own = _own(states, position)
+            x, logits, new = model.run_step(x, own) if own else (*model.run_both(x), {})
+            carried |= _numbered(new, position)
+        return x, logits, carried
 
     def replay(self, x: Array, logits: bool = True) -> Array:
         if not self.has_runtime:
@@ -261,6 +294,16 @@ class Sequential(Model):
         other = copy(self)
         other.models = tuple(models)
         return other
+
+
+def _numbered(states: Mapping[str, Any], position: int) -> dict[str, Any]:
+    """A layer's states, under names that no other layer's have."""
+    return {f"{position}/{name}": value for name, value in states.items()}
+
+
+def _own(states: Mapping[str, Any], position: int) -> dict[str, Any]:
+    prefix = f"{position}/"
+    return {k.removeprefix(prefix): value for k, value in states.items() if k.startswith(prefix)}
 
 
 def real_array(values: ArrayLike, name: str, ndim: int | None = None) -> Floats:

@@ -154,6 +154,10 @@ class OnnxModel(Model):
             self._paired = pair_states(states, outputs, body, self.named_states)
         return self._paired
 
+    @property
+    def carries_state(self) -> bool:
+        return bool(self.inputs.states) and len(self._file.outputs) > len(self.outputs)
+
     def initial_states(self, shape: Shape) -> dict[str, Array]:
         values = self._others(self._filled(np.empty(shape, bool))[0].shape)
         return {name: values[name] for name in self._pairs()}

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from starreach.base.arrays import Array
@@ -16,6 +16,8 @@ from starreach.importers.onnx.movement import RESHAPING, SELECTING
 from starreach.importers.onnx.parsed import Body, Node
 from starreach.importers.onnx.protos import Port, input_ports
 from starreach.importers.onnx.signature import unsupported
+from starreach.layers.chunks import stream_facts
+from starreach.layers.model import Model
 from starreach.layers.shapes import show
 
 PLUMBING = (*RESHAPING, *SELECTING, "Identity", "Cast", "Concat", "Split", "Dropout", "Shape")
@@ -28,10 +30,12 @@ MAX_LINES = 40
 
 
 @naming_damage()
-def summarise(path: str | os.PathLike[str], **choices: Any) -> tuple[list[str], list[str]]:
+def summarise(
+    path: str | os.PathLike[str], deploy: Callable[[Model], Model] | None = None, **choices: Any
+) -> tuple[list[str], list[str]]:
     """Lines that describe the model, and a line for each thing that stops it being verified.
 
-    The `choices` are those of `load_model`.
+    The `choices` are those of `load_model`, and `deploy` may make the model a `Stream`.
     """
     proto = read_onnx(path)
     file = Loaded(proto.SerializeToString())
@@ -53,6 +57,7 @@ def summarise(path: str | os.PathLike[str], **choices: Any) -> tuple[list[str], 
         model = OnnxModel(proto, **choices)
         variable = {model.inputs.data.name}
         lines += _facts(model, body)
+        lines += stream_facts(deploy(model) if deploy else model)
     except InputError as error:
         problems = list(dict.fromkeys([str(error), *unsupported(body, variable)]))
     layers = list(_layers(body, variable, {}, "  "))

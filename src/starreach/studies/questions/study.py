@@ -19,6 +19,7 @@ from starreach.datasets.audio import check_format
 from starreach.engines.settings import Settings
 from starreach.graph.nodes import Graph
 from starreach.importers import load_model
+from starreach.layers.chunks import check_chunk, stream_advice
 from starreach.layers.layout import Layout, resolve_layout, runs_along_features
 from starreach.layers.model import Model, real_array
 from starreach.specs.box import Box
@@ -58,6 +59,7 @@ class Study:
         by_length = sorted(chosen, key=lambda i: len(self.data.sequences[i]))
         with self._naming(by_length[-1]):
             graph = self.model.graph_at(self.layout.to_model(self._cast(by_length[-1])))
+            self.remarks += filter(None, [check_chunk(self.model, self.layout, graph)])
         with self._naming(by_length[0]):
             x = self._cast(by_length[0])
             y = self._replay(x)
@@ -122,6 +124,8 @@ class Study:
         except InputError as error:
             if isinstance(error, UnsupportedError):
                 raise
+            if advice := stream_advice(self.model, shapes):
+                raise InputError(f"{error}{advice}") from error
             if names := self.data.feature_names:
                 raise InputError(
                     f"{error}; the feature columns are {', '.join(names)}, and `features=` chooses "

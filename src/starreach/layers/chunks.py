@@ -1,0 +1,69 @@
+"""What to say about one step of a stream, above all when it is given a whole clip."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from starreach.base.errors import InputError
+from starreach.graph.nodes import Graph
+from starreach.layers.agreement import probe
+from starreach.layers.axes import read_along
+from starreach.layers.layout import Layout
+from starreach.layers.model import Model
+from starreach.layers.shapes import Shape
+from starreach.layers.stream import Stream
+
+_SPELLING = "`Stream(model, window=N, hop=N, pad=N)`"
+_HOW = f"give the lengths that it is deployed with, as in {_SPELLING}"
+_STEP = "the model hands its states back, so it is one step of a stream"
+
+
+def stream_advice(model: Model, samples: Sequence[Shape]) -> str:
+    """How a message about samples that do not fit ends, if a stream may be what is meant."""
+    if model.carries_state:
+        return f"; {_STEP}: to run it over whole clips, {_HOW}"
+    declared = model.input_shape or ()
+    for axes in model.given(None).layouts()[:1]:
+        length = declared[axes.find("t")] if "t" in axes and len(axes) == len(declared) else None
+        width = declared[axes.find("f")] if length and "f" in axes else 1
+        if isinstance(length, int) and all(
+            sample[0] >= length and np.prod(sample[1:]) == width for sample in samples
+        ):
+            return f"; to slide it over longer clips, give {_SPELLING}, with a window of {length}"
+    return ""
+
+
+def check_chunk(model: Model, layout: Layout, graph: Graph) -> str | None:
+    """A remark, if a step is about to be verified for one chunk. Refuses what cannot be a chunk."""
+    if not model.carries_state:
+        return None
+    if (axis := layout.axes.find("t")) >= 0 and graph.input_shape[axis] > 1:
+        read = np.flatnonzero(read_along(graph, graph.output, axis))
+        length = graph.input_shape[axis]
+        # A file may accept any length, and yet answer for its first or last window alone.
+        if len(read) and read[-1] - read[0] + 1 < length / 2:
+            raise InputError(
+                f"{_STEP}, and of a clip of length {length} it reads only {len(read)}; {_HOW}"
+            )
+    return f"{_STEP}, and each sample is verified as its first chunk; for whole clips, {_HOW}"
+
+
+def stream_facts(model: Model) -> Iterator[str]:
+    """Lines for `inspect`. A stream is tried on a clip of a few windows."""
+    if not isinstance(model, Stream):
+        if model.carries_state:
+            yield f"stream: {_STEP}; for whole clips, {_HOW}"
+        return
+    step = model.model.given(None)
+    carried = "carries its states" if step.carries_state else "has no states"
+    yield (
+        f"stream: a window of {model.window} every {model.hop}, after {model.pad} zeros; the step "
+        f"{carried}"
+    )
+    for axes in step.layouts()[:1]:
+        declared = dict(zip(axes, step.input_shape or (), strict=True))
+        # A step with no time axis may be taking a window of a waveform.
+        features = [declared["f"]] if "f" in axes and ("t" in axes or model.window == 1) else []
+        shape = (model.window + 2 * model.hop, *map(int, filter(None, features)))
+        windows = len(model.given(None).graph_at(probe(shape)).output)
+        yield f"check: matches an onnxruntime loop over {windows} windows"

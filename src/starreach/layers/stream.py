@@ -1,0 +1,214 @@
+"""A model that runs window by window over a whole clip, as a deployed one does."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from copy import copy
+from numbers import Integral
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from starreach.base import clock
+from starreach.base.arrays import Array, Ints
+from starreach.base.errors import InputError, UnsupportedError
+from starreach.graph.repeats import StepFunction, TracedStep
+from starreach.graph.tensor import Tensor
+from starreach.layers.layout import Layout, resolve_layout
+from starreach.layers.model import Model
+from starreach.layers.shapes import Shape, show
+from starreach.layers.tracer import Tracer
+from starreach.layers.windows import check_size, zero_filled
+
+
+class Stream(Model):
+    """`step`, run on each window of a clip: [samples] or [time, feature] to [windows, outputs].
+
+    `pad` zeros go before the clip. A window starts every `hop` samples or time steps, by default
+    where the last one ended, and only whole windows count. Each window gets the states that the
+    last one left; without states this is a sliding window. `layout` names the axes of the step's
+    input, where they cannot be inferred.
+
+    >>> from starreach.layers.dense import Dense
+    >>> Stream(Dense([[1.0, 1.0, 1.0]]), window=3, hop=2, pad=1)([1.0, 2.0, 3.0, 4.0, 5.0])
+    array([[3.],
+           [9.]])
+    """
+
+    def __init__(
+        self,
+        step: Model,
+        window: int,
+        hop: int | None = None,
+        pad: int = 0,
+        *,
+        layout: str | None = None,
+    ) -> None:
+        if not isinstance(step, Model):
+            raise InputError(
+                f"a stream's step must be a model, as load_model gives, not a {type(step).__name__}"
+            )
+        self.model, self.layout = step, layout
+        self.window = _count("window", window, 1)
+        self.hop = self.window if hop is None else _count("hop", hop, 1)
+        self.pad = _count("pad", pad, 0)
+        check_size([self.window + self.pad])
+        self.dtype, self.has_runtime = step.dtype, step.has_runtime
+        self.sample_rate, self.class_names = step.sample_rate, step.class_names
+
+    def starts(self, length: int) -> Ints:
+        """Where each window starts in a clip of this length; a negative start is in the padding."""
+        if length + self.pad < self.window:
+            padding = f" after `pad={self.pad}`" if self.pad else ""
+            raise InputError(
+                f"a clip of length {length} does not fill one window of {self.window}{padding}"
+            )
+        return np.arange(-self.pad, length - self.window + 1, min(self.hop, length + self.pad))
+
+    def _cache(self) -> dict[Any, Any]:
+        """What is known of the step. It goes with the stored graphs, when a weight changes."""
+        caches = vars(self).setdefault("_caches", WeakKeyDictionary())
+        cache: dict[Any, Any] = caches.setdefault(self._graphs.of(self), {})
+        return cache
+
+    def _layout(self, features: Shape) -> Layout:
+        """How a window goes into the step. `features` is () for a waveform."""
+        if (key := ("layout", features)) not in (cache := self._cache()):
+            shapes = [(self.window, *features)]
+            try:
+                cache[key] = resolve_layout(self.model.given(None), shapes, self.layout)
+            except InputError as error:
+                raise type(error)(f"with `window={self.window}`: {error}") from error
+        layout: Layout = cache[key]
+        return layout
+
+    def _clip(self, x: Array) -> Array:
+        """x as [samples] or [time, feature], without a batch axis of 1."""
+        if x.ndim == 3 and len(x) == 1:
+            return np.asarray(x[0])
+        if x.ndim == 2 and len(x) == 1:
+            return x if self._takes_one_step(x.shape[1:]) else np.asarray(x[0])
+        if x.ndim not in (1, 2):
+            raise InputError(
+                f"a stream takes one clip, [samples] or [time, feature], not {show(x.shape)}"
+            )
+        return x
+
+    def _takes_one_step(self, features: Shape) -> bool:
+        """Whether [1, n] is a sequence of one step. It is a waveform wherever it can be."""
+        if self.window <= 1 + self.pad:
+            for reading in ((), features):
+                with suppress(InputError):
+                    self._layout(reading)
+                    return bool(reading)
+        return False
+
+    def _windows(self, x: Array, padding: int) -> Array:
+        """The clip's windows on a first axis, each in the shape of the step's input."""
+        clip = self._clip(x)
+        starts, features = self.starts(len(clip)), clip.shape[1:]
+        check_size([len(starts), self.window, *features])
+        layout = self._layout(features)
+        padded = np.concatenate([np.full((self.pad, *features), padding, clip.dtype), clip])
+        return np.stack([layout.to_model(padded[k : k + self.window]) for k in starts + self.pad])
+
+    def _initial_states(self, shape: Shape) -> dict[str, Array]:
+        if (key := ("states", shape)) not in (cache := self._cache()):
+            cache[key] = self.model.initial_states(shape)
+        states: dict[str, Array] = cache[key]
+        for name, value in states.items():
+            if value.dtype.kind != "f":
+                raise UnsupportedError(
+                    f"the state {name!r} has type {value.dtype}, and only floats can be carried"
+                )
+        return states
+
+    def build(self, x: Tensor) -> Tensor:
+        builder = x.builder
+        xs = zero_filled(x, self._windows(x.slots, -1))
+        initial = self._initial_states(xs.shape[1:])
+
+        def step(x: Tensor, states: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+            named = dict(zip(initial, states, strict=True))
+            y, new = self.model.step(x, named) if named else (self.model.build(x), {})
+            for name, first in initial.items():
+                if new[name].shape != first.shape:
+                    raise UnsupportedError(
+                        f"the state {name!r} goes in with the shape {show(first.shape)} and comes "
+                        f"out with {show(new[name].shape)}; a stream's states must keep theirs"
+                    )
+            return y.move(_row), [new[name] for name in initial]
+
+        states: Sequence[Tensor] = [builder.tensor(value) for value in initial.values()]
+        if traced := self._traced(step, (xs.shape[1:], *(state.shape for state in states))):
+            return traced.repeat(xs, states)[0]
+        rows = []
+        for t in range(xs.shape[0]):
+            y, states = step(xs[t], states)
+            rows.append(y)
+        return builder.stack(rows)
+
+    def _traced(self, step: StepFunction, shapes: tuple[Shape, ...]) -> TracedStep | None:
+        """The step's graph for every window, or None if that depends on the window's values."""
+        if shapes not in (cache := self._cache()):
+            try:
+                cache[shapes] = TracedStep.trace(step, shapes, lambda shape: Tracer(shape, None))
+            except UnsupportedError:
+                # With no box, no comparison is decided. Any other cause will show in each window.
+                cache[shapes] = None
+        traced: TracedStep | None = cache[shapes]
+        return traced
+
+    def run_both(self, x: Array) -> tuple[Array, Array]:
+        if not self.has_runtime:
+            return super().run_both(x)
+        windows = self._windows(np.asarray(x), 0)
+        outputs, logits, states = [], [], self._initial_states(windows.shape[1:])
+        for window in windows:
+            clock.check()
+            if states:
+                y, before, states = self.model.run_step(window, states)
+            else:
+                y, before = self.model.run_both(window)
+            outputs.append(_row(y))
+            logits.append(_row(before))
+        return np.stack(outputs), np.stack(logits)
+
+    def replay(self, x: Array, logits: bool = True) -> Array:
+        if not self.has_runtime:
+            return super().replay(x, logits)
+        return self.run_both(x)[1 if logits else 0]
+
+    def layouts(self) -> list[str]:
+        own = [self.layout] if self.layout else self.model.given(None).layouts()
+        return list(dict.fromkeys("btf" if "f" in axes else "bt" for axes in own))
+
+    @property
+    def sample_inputs(self) -> tuple[str, ...]:
+        return self.model.sample_inputs
+
+    def for_data(self, names: Collection[str]) -> Model:
+        return self._around(self.model.for_data(names))
+
+    def given(self, arrays: Mapping[str, Array] | None) -> Model:
+        return self._around(self.model.given(arrays))
+
+    def _around(self, model: Model) -> Model:
+        if model is self.model:
+            return self
+        other = copy(self)
+        other.model = model
+        return other
+
+
+def _count(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"`{name}=` must be a whole number from {least}, not {value!r}")
+    return int(value)
+
+
+def _row(y: Array) -> Array:
+    """A window's outputs, without their unit axes."""
+    return np.atleast_1d(np.squeeze(y))
