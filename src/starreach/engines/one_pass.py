@@ -15,10 +15,8 @@ from starreach.specs.property import Property
 
 
 def program_for(graph: Graph, logits: bool, settings: Settings) -> Program:
-    if graph.fft and settings.arithmetic == "float32":
-        raise UnsupportedError(
-            f"{graph.fft}: float32 proofs do not cover FFT kernels; export it as a MatMul or Conv"
-        )
+    if graph.not_float32 and settings.arithmetic == "float32":
+        raise UnsupportedError(graph.not_float32)
     baseline = settings.method == "deeppoly" and settings.transformers == "dac"
     return lower(graph, logits=logits, bands=not baseline)
 

@@ -110,8 +110,8 @@ class Graph:
     output: Ints
     logits: Ints
     head: str | None = None
-    #: The source of a Fourier transform, if any: runtimes do not compute those as written here.
-    fft: str | None = None
+    #: Why proofs cannot cover float32, if runtimes do not compute some node as it is written here.
+    not_float32: str | None = None
     rows: Ints | None = None
     #: Programs lowered from this graph, which live as long as it does.
     programs: dict[Any, Any] = field(default_factory=dict, repr=False)

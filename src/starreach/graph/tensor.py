@@ -35,7 +35,7 @@ class Builder:
 
     def __init__(self, input_shape: Sequence[int]) -> None:
         self.source = "input"
-        self.fft: str | None = None
+        self.not_float32: str | None = None
         self._nodes: list[Node] = []
         self._sources: list[str] = []
         self._matrices: dict[Any, tuple[Array, Floats]] = {}
@@ -80,7 +80,7 @@ class Builder:
             self._repeats.append(Repeat(step, len(self._nodes), x))
             self._nodes += nodes
             self._sources += step.sources * len(x)
-            self.fft = self.fft or step.fft
+            self.not_float32 = self.not_float32 or step.not_float32
 
     def finite(self, values: Array | float) -> Floats:
         array = np.asarray(values, np.float64)
@@ -102,6 +102,11 @@ class Builder:
         bias = self.finite(value)
         node = Sum(np.empty((0, bias.size)), np.empty((0, bias.size), np.int64), bias.ravel())
         return Tensor(self, self.add(node).reshape(bias.shape))
+
+    def either(self, value: Array, other: Array) -> Tensor:
+        """The constant `value`, whose bounds also take in `other`."""
+        undecided = self.tensor(np.zeros(value.shape)).apply(Fn.STEP, 1.0)
+        return self.combine([(self.finite(other) - value, undecided)], value)
 
     def move(self, function: Callable[..., Any], *operands: Operand) -> Tensor:
         """Apply a numpy function that only moves data, such as np.where with a fixed mask."""
@@ -158,7 +163,7 @@ class Builder:
             logits=head.logits if head else result.slots,
             head=head.name if head else None,
             rows=head.rows if head else None,
-            fft=self.fft,
+            not_float32=self.not_float32,
             repeats=tuple(self._repeats),
         )
 

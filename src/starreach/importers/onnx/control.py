@@ -13,6 +13,7 @@ from starreach.graph.tensor import Tensor
 from starreach.importers.onnx.limits import MAX_TRIPS
 from starreach.importers.onnx.logic import decided
 from starreach.importers.onnx.registry import ANY, operator
+from starreach.layers.windows import check_size
 
 if TYPE_CHECKING:
     from starreach.importers.onnx.walker import Call
@@ -28,6 +29,7 @@ def _count_trips(call: Call, trips: int) -> None:
 
 def _joined(call: Call, parts: Sequence[Any], axis: int, *, stack: bool = True) -> Any:
     parts = [decided(part) for part in parts]
+    check_size([sum(np.prod(part.shape) for part in parts)])
     owner = call.builder if any(isinstance(part, Tensor) for part in parts) else np
     return (owner.stack if stack else owner.concatenate)(parts, axis)
 
@@ -40,17 +42,22 @@ def _if(call: Call, condition: Array) -> tuple[Any, ...]:
 @operator("Loop", variable=ANY[2:], always=True)
 def _loop(call: Call, limit: Array | None, condition: Any, *state: Any) -> tuple[Any, ...]:
     last = np.inf if limit is None else limit.item()
-    counted = condition is None  # The body's own condition is then ignored.
+    counted = condition is None
     if counted:
         _count_trips(call, int(min(last, MAX_TRIPS + 1)))
     going = np.array(True) if counted else condition
     carried = list(state)
     rows: list[list[Any]] = []
-    while len(rows) < last and (counted or decided(going).item()):
+    while len(rows) < last and decided(going).item():
         _count_trips(call, not counted)
         going, *outputs = call.run("body", [np.array(len(rows), np.int64), going, *carried])
         carried = outputs[: len(state)]
         rows.append(outputs[len(state) :])
+    if counted and len(rows) < last:
+        raise UnsupportedError(
+            "has no condition input, and its body's condition turns false: the ONNX standard then "
+            "goes on, and onnxruntime stops; give the loop a condition input"
+        )
     return *carried, *(_joined(call, column, 0) for column in zip(*rows, strict=True))
 
 
@@ -113,6 +120,8 @@ def _concatenate(call: Call, items: list[Any]) -> Any:
 def _split(call: Call, x: Any, sizes: Array | None = None) -> list[Any]:
     axis = call.get("axis", 0) % x.ndim
     lead, n = [slice(None)] * axis, x.shape[axis]
+    if sizes is None or sizes.ndim == 0:
+        _count_trips(call, n if sizes is None else n // sizes.item())
     if sizes is None and not call.get("keepdims", 1):
         return [x[(*lead, k, ...)] for k in range(n)]
     if sizes is None or sizes.ndim == 0:

@@ -20,6 +20,13 @@ if TYPE_CHECKING:
 
 MAX_POWER = 16
 
+
+def _celu(x: Tensor, alpha: float) -> Tensor:
+    """α·(exp(x/α) − 1) below 0. With α < 0 the exponent is positive, where ELU is no exponential."""
+    exponent = clip(x, high=0) / alpha
+    return x.relu() + alpha * (elu(exponent) if alpha > 0 else exponent.apply(Fn.EXP) - 1.0)
+
+
 #: Functions of one tensor, with their attributes' defaults in the order of their parameters.
 UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
     "Relu": (Tensor.relu, {}),
@@ -29,7 +36,7 @@ UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
     "HardSigmoid": (hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
     "Elu": (elu, {"alpha": 1.0}),
     "Selu": (selu, {"alpha": 1.6732632423543772, "gamma": 1.0507009873554805}),
-    "Celu": (lambda x, alpha: x.relu() + alpha * elu(clip(x, high=0) / alpha), {"alpha": 1.0}),
+    "Celu": (_celu, {"alpha": 1.0}),
     "Swish": (lambda x, alpha: scaled(x, alpha).sigmoid() * x, {"alpha": 1.0}),
     "HardSwish": (FUNCTIONS["hard_swish"], {}),
     "Mish": (FUNCTIONS["mish"], {}),

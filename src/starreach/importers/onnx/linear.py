@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -85,21 +86,36 @@ def _einsum(call: Call, *operands: Any) -> Tensor:
         raise UnsupportedError("more than two operands are not supported")
     terms, result = _subscripts(call.get("equation"), [x.ndim for x in operands])
     a, b = (*operands, np.ones(()))[:2]
-    left, right = (*terms, "")[:2]
-    # As a batched matrix product, in which an axis that only one side sums stays until the end.
-    both = [k for k in dict.fromkeys(left) if k in right]
-    batch = "".join(k for k in both if k in result)
-    inner = "".join(k for k in both if k not in result)
-    rows, columns = ("".join(k for k in dict.fromkeys(t) if k not in both) for t in (left, right))
-    a, b = _arranged(a, left, batch + rows + inner), _arranged(b, right, batch + inner + columns)
-    n, sizes = len(batch), (*a.shape[len(batch) : a.ndim - len(inner)],)
-    sizes += b.shape[n + len(inner) :]
-    depth = int(np.prod(b.shape[n : n + len(inner)]))
-    product = matmul(call, a.reshape(*a.shape[:n], -1, depth), b.reshape(*b.shape[:n], depth, -1))
+    left, right = ("".join(dict.fromkeys(term)) for term in (*terms, "")[:2])
+    a, b = _arranged(a, terms[0], left), _arranged(b, (*terms, "")[1], right)
+    sizes = dict(zip(left, a.shape, strict=True))
+    for letter, n in zip(right, b.shape, strict=True):
+        (sizes[letter],) = np.broadcast_shapes((n,), (sizes.get(letter, 1),))
+    # As one batched matrix product, so each result is one sum, whichever axis a runtime sums first.
+    inner = "".join(k for k in sizes if k not in result)
+    batch = "".join(k for k in result if k in left and k in right)
+    rows, columns = ("".join(k for k in t if k not in batch + inner) for t in (left, right))
+    a, b = (
+        _grouped(a, left, (batch, rows, inner), sizes),
+        _grouped(b, right, (batch, inner, columns), sizes),
+    )
     names = batch + rows + columns
-    summed = "".join(k for k in names if k not in result)
-    y: Tensor = _arranged(product.reshape(*product.shape[:n], *sizes), names, result + summed)
-    return y.sum(range(len(result), y.ndim)) if summed else y
+    y: Tensor = _arranged(matmul(call, a, b).reshape(*(sizes[k] for k in names)), names, result)
+    return y
+
+
+def _grouped(x: Any, have: str, groups: tuple[str, ...], sizes: dict[str, int]) -> Any:
+    """x with one axis for each group of letters. It is repeated along those that it lacks."""
+    want = "".join(groups)
+    x = _arranged(x, have, "".join(k for k in want if k in have))
+    units = tuple(at for at, k in enumerate(want) if k not in have)
+    check_size(shape := [sizes[k] for k in want])
+
+    def group(array: Array) -> Array:
+        spread = np.broadcast_to(np.expand_dims(array, units), shape)
+        return spread.reshape([prod(sizes[k] for k in letters) for letters in groups])
+
+    return x.move(group) if isinstance(x, Tensor) else group(x)
 
 
 def _arranged(x: Any, have: str, want: str) -> Any:

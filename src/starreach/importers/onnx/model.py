@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
@@ -22,7 +23,7 @@ from starreach.importers.onnx.inputs import listed, read_inputs
 from starreach.importers.onnx.loaded import Loaded
 from starreach.importers.onnx.logic import computed
 from starreach.importers.onnx.parsed import Body
-from starreach.importers.onnx.signature import unsupported
+from starreach.importers.onnx.signature import quantisation_caution, unsupported
 from starreach.importers.onnx.states import pair_states
 from starreach.importers.onnx.walker import Walker
 from starreach.layers.agreement import probe
@@ -244,6 +245,8 @@ class OnnxModel(Model):
 
     def check(self, example: Any = None) -> Shape | None:
         """Trace the model, and so compare it with onnxruntime. Gives the shape used, if any."""
+        if caution := quantisation_caution(self._file.body(self.outputs)):
+            warnings.warn(caution, stacklevel=3)
         given = [] if example is None else [real_array(example, "the example")]
         if given and self.declared and not fits(given[0].shape, self.declared):
             self.check()  # The example may be one sample of a fixed batch.

@@ -27,12 +27,29 @@ SELECTING = (
 )
 
 
-@operator("Reshape", "Flatten", "Transpose", *SELECTING)
+@operator("Reshape", "Flatten", "Transpose", *set(SELECTING) - {"Slice"})
 def _move(call: Call, x: Tensor, *options: Array | None) -> Tensor:
     return x.move(lambda slots: call.reference(slots, *options)[0])
 
 
-@operator("Squeeze", "Unsqueeze", always=True)
+@operator("Slice", folds=True)
+def _slice(call: Call, x: Tensor | Array, *options: Array | None) -> Tensor | Array:
+    given: list[Any] = [*(options or map(call.get, ("starts", "ends", "axes"))), None, None]
+    starts, ends, axes, steps = ([] if v is None else np.ravel(v).tolist() for v in given[:4])
+    index = [slice(None)] * x.ndim
+    for k, axis in enumerate(axes or range(len(starts))):
+        start, end, step = starts[k], ends[k], steps[k] if steps else 1
+        if step < 0 and end in (2**31 - 1, 2**63 - 1):
+            raise UnsupportedError(
+                "steps backward to the largest integer, which gives nothing by the ONNX standard "
+                "and everything in onnxruntime; end at the smallest integer instead"
+            )
+        # Python gives nothing from before the first element, where ONNX starts at it.
+        index[axis] = slice(max(start, -x.shape[axis]), end, step)
+    return x[(*index, ...)]
+
+
+@operator("Squeeze", "Unsqueeze", folds=True)
 def _unit_axes(call: Call, x: Tensor | Array, axes: Array | None = None) -> Tensor | Array:
     function: Any = np.squeeze if call.node.op == "Squeeze" else np.expand_dims
     change = partial(function, axis=axes_of(call, axes))
@@ -71,7 +88,7 @@ def _triangle(call: Call, x: Tensor, *options: Array | None) -> Tensor:
     return zero_filled(x, call.reference(x.slots + 1, *options)[0] - 1)
 
 
-@operator("Pad", always=True)
+@operator("Pad", folds=True)
 def _pad(
     call: Call, x: Any, pads: Array | None = None, value: Any = None, axes: Array | None = None
 ) -> Any:
@@ -81,6 +98,8 @@ def _pad(
     check_size(np.add(x.shape, widths.sum(axis=1)).tolist())
     # A negative width crops.
     cuts = np.maximum(-widths, 0)
+    if (cuts.sum(axis=1) > x.shape).any():
+        raise UnsupportedError("crops more than an axis holds, which runtimes treat differently")
     x = x[tuple(slice(a, n - b) for (a, b), n in zip(cuts, x.shape, strict=True))]
     mode = call.get("mode", "constant")
     fill = call.get("value", 0.0) if value is None or not value.size else value.reshape(())
@@ -107,7 +126,7 @@ def _size(call: Call, x: Tensor | Array) -> Ints:
 @operator("Constant", always=True)
 def _constant(call: Call) -> Array:
     value = call.get("value", call.get("sparse_value"))
-    return call.fold(())[0] if value is None else np.asarray(value)
+    return np.asarray(call.fold(())[0] if value is None else value)
 
 
 @operator("Cast")

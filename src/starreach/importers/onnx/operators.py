@@ -35,7 +35,12 @@ def refusal(op: str, variable: bool) -> str | None:
     if op.startswith(RANDOM):
         return "is random, so the model has no one answer; export it in evaluation mode"
     if any(word in op for word in QUANTISED) and (variable or "." in op):
-        return "quantised models are not supported; export the float model, before quantisation"
+        if "NBits" in op:
+            return "is a quantised kernel of onnxruntime's own; export the float model"
+        return (
+            "the model's activations are quantised, and only quantised weights are supported; "
+            "export the float model, before quantisation"
+        )
     if "." in op:
         return "is not a standard ONNX operator; export with standard operators and no optimiser"
     if variable:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -32,7 +33,9 @@ class Node:
     #: The outputs that something reads.
     used: set[str]
     #: The last constant inputs and their results, so that weights are folded once for all lengths.
-    folded: tuple[Sequence[Any], Sequence[Any]] | None = field(default=None, repr=False)
+    folded: tuple[Sequence[Any], Any] | None = field(default=None, repr=False)
+    #: The shapes and constants at which the node alone has matched onnxruntime.
+    confirmed: set[Any] = field(default_factory=set, repr=False)
 
     def get(self, name: str, default: Any = None) -> Any:
         return self.attributes.get(name, default)
@@ -47,12 +50,20 @@ class Node:
         return {name for name in self.inputs if name}.union(*(b.captured for b in self.bodies))
 
     @cached_property
+    def alone(self) -> onnx.NodeProto:
+        """The node as ONNX's own tools take it: with no domain, and no empty inputs at the end."""
+        proto = deepcopy(self.proto)
+        proto.domain = ""
+        while proto.input and not proto.input[-1]:
+            proto.input.pop()
+        return proto
+
+    @cached_property
     def reference(self) -> Any:
         """The `onnx` package's own numpy implementation of this node."""
         from onnx.reference import ReferenceEvaluator
 
-        graph = helper.make_graph([self.proto], "node", [], [])
-        graph.node[0].domain = ""
+        graph = helper.make_graph([self.alone], "node", [], [])
         return ReferenceEvaluator(graph, opsets={"": self.opset}).rt_nodes_[0]
 
 
@@ -67,6 +78,12 @@ class Body:
     captured: set[str]
     #: The inputs that something reads, and that no weight stands for.
     used_inputs: list[str]
+
+    @cached_property
+    def weight_count(self) -> int:
+        arrays = (v for n in self.nodes for v in n.attributes.values() if isinstance(v, np.ndarray))
+        inner = sum(body.weight_count for node in self.nodes for body in node.bodies)
+        return inner + sum(array.size for array in (*self.constants.values(), *arrays))
 
 
 def parse_model(model: onnx.ModelProto, outputs: Sequence[str]) -> Body:

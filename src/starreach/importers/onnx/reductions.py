@@ -75,7 +75,11 @@ def _per_channel(values: Array, x: Tensor) -> Array:
 def _batch_norm(call: Call, x: Tensor, *parameters: Array) -> Tensor:
     if call.get("training_mode") or any(call.node.outputs[1:]):
         raise UnsupportedError("is in training mode; call model.eval() before exporting")
-    scale, bias, mean, variance = (_per_channel(values, x) for values in parameters)
+    # With spatial=0, of opsets before 9, each position has its own statistics.
+    scale, bias, mean, variance = (
+        _per_channel(values, x) if values.ndim == 1 else values.astype(np.float64)
+        for values in parameters
+    )
     return standardised(x, scale, bias, mean, variance, call.get("epsilon", EPSILON))
 
 

@@ -26,16 +26,18 @@ class Operator:
     variable: Container[int]
     #: Whether the handler also takes nodes whose inputs are all constant.
     always: bool
+    #: Whether it computes constants as arrays, which are then kept like any folded result.
+    folds: bool
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
 def operator(
-    *names: str, variable: Container[int] = (0,), always: bool = False
+    *names: str, variable: Container[int] = (0,), always: bool = False, folds: bool = False
 ) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:
-        OPERATORS.update(dict.fromkeys(names, Operator(handler, variable, always)))
+        OPERATORS.update(dict.fromkeys(names, Operator(handler, variable, always, folds)))
         return handler
 
     return register

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx import helper, numpy_helper
 
 from starreach.base import clock
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.graph.tensor import MAX_SLOTS
 from starreach.importers.onnx.file import first_line, naming_damage, normalised
+from starreach.importers.onnx.parsed import Node
 from starreach.importers.onnx.protos import graphs, reads
 from starreach.importers.onnx.stand_ins import narrow, restate
 
@@ -67,6 +69,25 @@ class Runtime:
                 raise InputError(f"onnxruntime cannot run the model: {_cause(error)}") from error
             self._narrow()
             return self(feeds)
+
+
+def node_runtime(node: Node, values: Sequence[Any], variable: int | None = None) -> Runtime:
+    """One node on these constants. The one at `variable` is left open, named "input k"."""
+    proto, inputs, weights = deepcopy(node.alone), [], []
+    for k, x in enumerate(values):
+        if x is None:
+            continue
+        proto.input[k] = name = f"input {k}"
+        if k == variable:
+            kind = helper.np_dtype_to_tensor_dtype(x.dtype)
+            inputs.append(helper.make_tensor_value_info(name, kind, x.shape))
+        else:
+            weights.append(numpy_helper.from_array(x, name))
+    opsets = [helper.make_opsetid("", node.opset)]
+    version = max(helper.find_min_ir_version_for(opsets, ignore_unknown=True), 4)
+    graph = helper.make_graph([proto], "node", inputs, [], weights)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=version)
+    return Runtime(model, list(filter(None, node.outputs)))
 
 
 def _pruned(

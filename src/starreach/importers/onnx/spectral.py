@@ -37,11 +37,15 @@ def _windowed(window: Array, parts: int, bins: int) -> Floats:
     return _fourier(len(window), len(window), parts, bins, False) * window.repeat(parts)
 
 
+def _mark_fft(x: Tensor) -> None:
+    x.builder.not_float32 = f"{x.builder.source}: float32 proofs do not cover FFT kernels; export it as a MatMul or Conv"
+
+
 @operator("STFT")
 def _stft(
     call: Call, x: Tensor, step: Array, window: Array | None = None, length: Array | None = None
 ) -> Tensor:
-    x.builder.fft = x.builder.source
+    _mark_fft(x)
     signal = x[..., None] if x.ndim == 2 else x
     n, parts = length.item() if window is None else len(window), signal.shape[-1]  # type: ignore[union-attr]
     bins = n // 2 + 1 if call.get("onesided", 1) else n
@@ -57,7 +61,7 @@ def _stft(
 def _dft(call: Call, x: Tensor, length: Array | None = None, axis: Array | None = None) -> Tensor:
     if call.get("inverse") and call.get("onesided"):
         raise UnsupportedError("the one-sided inverse transform is not supported")
-    x.builder.fft = x.builder.source
+    _mark_fft(x)
     along = call.get("axis", 1 if call.node.opset < 20 else -2) if axis is None else axis.item()
     n = x.shape[along] if length is None else length.item()
     signal = x.move(lambda slots: np.moveaxis(slots, along, -2))[..., :n, :]

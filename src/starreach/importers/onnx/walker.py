@@ -12,8 +12,10 @@ from starreach.base import clock
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.graph.tensor import Builder, Tensor
+from starreach.importers.onnx.confirmation import confirm, doubts
 from starreach.importers.onnx.file import MISFITS, first_line
-from starreach.importers.onnx.limits import MAX_COPIED, MAX_STEPS, check_growth
+from starreach.importers.onnx.folding import Folded, fold
+from starreach.importers.onnx.limits import MAX_COPIED, MAX_KEPT, MAX_STEPS, check_growth
 from starreach.importers.onnx.logic import Undecided, propagate
 from starreach.importers.onnx.operators import OPERATORS, refusal
 from starreach.importers.onnx.parsed import Body, Node
@@ -30,8 +32,12 @@ class Walker:
         self.steps = 0
         self.trips = 0
         self.copied = 0
+        self._kept: dict[Node, int] = {}
+        self._room = 0
 
     def run(self, body: Body, inputs: Mapping[str, Any], outer: Mapping[str, Any]) -> list[Any]:
+        if not self.steps:
+            self._room = MAX_KEPT + 4 * body.weight_count
         scope = {**{name: outer[name] for name in body.captured}, **body.constants, **inputs}
         for node in body.nodes:
             clock.check()
@@ -61,6 +67,17 @@ class Walker:
                 ) from error
         return [scope[name] for name in body.outputs]
 
+    def keep(self, node: Node, results: Sequence[Array], values: Sequence[Any]) -> None:
+        """Count the constants that a node now holds, beyond views of its inputs."""
+        source = values[0] if values else None
+        size = sum(x.size for x in results if not np.may_share_memory(x, source))
+        self._room -= size - self._kept.get(node, 0)
+        self._kept[node] = size
+        if self._room < 0:
+            raise UnsupportedError(
+                f"the constants that the model computes are past the limit of {MAX_KEPT:,} values"
+            )
+
     def _apply(self, node: Node, values: list[Any], scope: Mapping[str, Any]) -> Sequence[Any]:
         call = Call(self, node, scope)
         entry = OPERATORS.get(node.op)
@@ -77,8 +94,19 @@ class Walker:
                 "constant is supported there"
             )
         check_growth(node, values)
-        results = entry.handler(call, *values)
-        return results if isinstance(results, tuple) else (results,)
+        results = _as_tuple(entry.handler(call, *values))
+        if variable and doubts(node):
+
+            def trace(builder: Builder, operands: list[Any]) -> Sequence[Any]:
+                alone = Call(Walker(builder, self.dtype, self.prepared), node, {})
+                return _as_tuple(entry.handler(alone, *operands))
+
+            confirm(node, values, trace)
+        return results
+
+
+def _as_tuple(results: Any) -> tuple[Any, ...]:
+    return results if isinstance(results, tuple) else (results,)
 
 
 @dataclass(frozen=True)
@@ -106,13 +134,24 @@ class Call:
     def reference(self, *values: Array | None) -> list[Array]:
         """The node's outputs on concrete inputs."""
         check_growth(self.node, values)
+        given = values[: len(self.node.alone.input)]
         with np.errstate(all="ignore"):
-            results = [np.asarray(result) for result in self.node.reference.run(*values)]
+            results = [np.asarray(result) for result in self.node.reference.run(*given)]
         self.walker.copied += sum(result.size for result in results if result.flags.owndata)
         return results
 
-    def fold(self, values: Sequence[Array | None]) -> Sequence[Array]:
-        last = self.node.folded
-        if last is None or any(a is not b for a, b in zip(last[0], values, strict=True)):
-            last = self.node.folded = values, self.reference(*values)
-        return last[1]
+    def fold(self, values: Sequence[Array | None]) -> Sequence[Any]:
+        node, walker = self.node, self.walker
+        if node.folded is None or any(
+            a is not b for a, b in zip(node.folded[0], values, strict=True)
+        ):
+            node.folded = values, fold(self, values)
+        folded: Folded = node.folded[1]
+        walker.keep(node, folded.results, values)
+        if folded.ordered:
+            self.builder.not_float32 = (
+                f"{node.label}: float32 proofs do not cover a sum of constants; store its result"
+            )
+        if folded.real is not None:
+            return [self.builder.either(folded.results[0], folded.real)]
+        return folded.results
