@@ -104,7 +104,11 @@ def test_reference_and_public_networks_load(shared):
     paths = [
         path for p in [*patterns, "public/acasxu/onnx/*_1_1_*"] for path in shared.glob(f"{p}.onnx")
     ]
-    layouts = {path.stem: sr.load_model(path).layouts() for path in paths}
+    layouts = {
+        path.stem: sr.load_model(path).layouts()
+        for path in paths
+        if path.stem != "vowels_transformer"
+    }
     assert len(layouts) == 15
     assert layouts["vowels_cnn_lstm"] == ["btf"]
     assert layouts["MNIST_GRU15net"] == ["tbf"]

@@ -48,7 +48,7 @@ def doubts(node: Node) -> list[str]:
 def confirm(
     node: Node, values: Sequence[Any], trace: Callable[[Builder, list[Any]], Sequence[Any]]
 ) -> None:
-    """Refuse the node if `trace`, which evaluates it, differs from onnxruntime on the node alone."""
+    """Refuse the node if `trace`, which evaluates it, differs from onnxruntime on it alone."""
     key = tuple(_describe(value) for value in values)
     if key in node.confirmed:
         return
@@ -77,8 +77,9 @@ def confirm(
     for k, y in enumerate(results):
         graph, outputs = builder.finish(Tensor(builder, y.slots)), [run[k] for run in theirs]
         if set(disagreements(graph, points, outputs, outputs)) - {"", NO_CHECK}:
+            options = ", ".join(doubts(node))
             raise UnsupportedError(
-                f"onnxruntime and the ONNX standard disagree on it, with {', '.join(doubts(node))}; "
+                f"onnxruntime and the ONNX standard disagree on it, with {options}; "
                 "export it with other options, such as explicit padding"
             )
     node.confirmed.add(key)

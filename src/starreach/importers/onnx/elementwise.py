@@ -22,7 +22,7 @@ MAX_POWER = 16
 
 
 def _celu(x: Tensor, alpha: float) -> Tensor:
-    """α·(exp(x/α) − 1) below 0. With α < 0 the exponent is positive, where ELU is no exponential."""
+    """α·(exp(x/α) − 1) below 0. With α < 0 the exponent is positive, so ELU will not do."""
     exponent = clip(x, high=0) / alpha
     return x.relu() + alpha * (elu(exponent) if alpha > 0 else exponent.apply(Fn.EXP) - 1.0)
 

@@ -24,7 +24,7 @@ def unsupported(body: Body, variable: set[str]) -> list[str]:
 
 
 def quantisation_caution(body: Body) -> str | None:
-    """Says when onnxruntime's optimiser would quantise activations that the file leaves in float."""
+    """Says when onnxruntime's optimiser may quantise activations that the file leaves in float."""
     made = {node.outputs[0] for node in body.nodes if node.op == "DequantizeLinear"}
     for node in body.nodes:
         if node.op in ("MatMul", "Gemm") and made.intersection(node.inputs[1:2]):

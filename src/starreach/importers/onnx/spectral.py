@@ -38,7 +38,10 @@ def _windowed(window: Array, parts: int, bins: int) -> Floats:
 
 
 def _mark_fft(x: Tensor) -> None:
-    x.builder.not_float32 = f"{x.builder.source}: float32 proofs do not cover FFT kernels; export it as a MatMul or Conv"
+    x.builder.not_float32 = (
+        f"{x.builder.source}: float32 proofs do not cover FFT kernels; export it as a MatMul or "
+        "Conv"
+    )
 
 
 @operator("STFT")
