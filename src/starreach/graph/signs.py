@@ -6,9 +6,10 @@ maximum or a clip only picks one of its operands.
 """
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from starreach.base import clock
-from starreach.base.arrays import Bools, Floats
+from starreach.base.arrays import Floats
 from starreach.graph.nodes import Binary, Graph, Linear, Node, Sum, Unary
 from starreach.relaxations.functions import Fn, Fn2
 
@@ -20,7 +21,7 @@ _VALUES = {
 }
 
 
-def _signs(negative: Bools, positive: Bools) -> tuple[Floats, Floats]:
+def _signs(negative: ArrayLike, positive: ArrayLike) -> tuple[Floats, Floats]:
     """The range of values that may be negative, and may be positive, where these say so."""
     return np.where(negative, -np.inf, 0.0), np.where(positive, np.inf, 0.0)
 
