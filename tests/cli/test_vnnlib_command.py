@@ -154,6 +154,60 @@ def test_a_fixed_batch_is_filled_or_stands_for_one_sample(tmp_path, samples, lim
     assert sr.verify_vnnlib(model, prop).answer == answer
 
 
+@pytest.mark.parametrize(
+    ("outputs", "limit", "options", "answer"),
+    [
+        (3, 2.1, {}, "unsat"),
+        (3, 1.9, {}, "sat"),
+        (2, 1.1, {}, "unsat"),
+        (1, 1.9, {"output": "z"}, "sat"),
+    ],
+)
+def test_outputs_are_numbered_in_order(tmp_path, outputs, limit, options, answer):
+    text = """<ir_version: 8, opset_import: ["" : 17]>
+        net (float[1, 2] x) => (float[1, 2] y, float[1, 1] z) { y = Relu(x) z = ReduceSum(x) }"""
+    onnx.save(onnx.parser.parse_model(text), model := tmp_path / "m.onnx")
+    (prop := tmp_path / "p.vnnlib").write_text(
+        "".join(f"(declare-const Y_{k} Real)" for k in range(outputs))
+        + f"{DECLARED}{AROUND_0}(assert (>= Y_{outputs - 1} {limit}))"
+    )
+    assert sr.verify_vnnlib(model, prop, **options).answer == answer
+
+
+class Misread(sr.Model):
+    """Traced as x₀ + x₁, but deployed as `deployed` of that."""
+
+    def __init__(self, deployed):
+        self.deployed = deployed
+
+    def build(self, x):
+        return x.linear(np.ones((1, 2)))
+
+    def run_outside(self, x, logits):
+        return self.deployed(x.sum(keepdims=True))
+
+    def replay(self, x, logits=True):
+        return self.run_outside(x, logits)
+
+
+@pytest.mark.parametrize(
+    ("deployed", "answer", "note"),
+    [
+        (np.positive, "unsat", ""),
+        (np.sin, "unknown", "differs"),
+        (np.exp, "sat", ""),
+        (lambda y: y * np.nan, "unknown", "NaN"),
+    ],
+)
+@pytest.mark.parametrize("constraint", ["true", "(= X_1 (* 2 X_0))", "(<= X_0 X_1)"])
+def test_a_proof_needs_the_deployed_model_to_agree(tmp_path, deployed, answer, note, constraint):
+    (prop := tmp_path / "p.vnnlib").write_text(
+        f"{DECLARED}{SQUARE}(assert {constraint})(assert (>= Y_0 0.5))"
+    )
+    result = sr.verify_vnnlib(Misread(deployed), prop)
+    assert (result.answer, note in result.note) == (answer, True)
+
+
 def test_an_error_leaves_no_earlier_answer(run, tmp_path):
     out = tmp_path / "result.txt"
     run(SQUARE + "(assert (>= Y_0 1))", "--out", out)

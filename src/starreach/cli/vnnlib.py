@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 
 from starreach.base.errors import InputError
+from starreach.cli.model_choices import add_model_choices, model_choices
 from starreach.engines.settings import ARITHMETICS, METHODS, Settings
 
 
@@ -22,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--arithmetic", choices=ARITHMETICS, default=Settings.arithmetic, help="default: real")
     add("--jobs", type=int, default=Settings.jobs, metavar="N", help="workers (default: 1)")
     add("--out", type=Path, metavar="FILE", help="also write the result to this file")
+    add_model_choices(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -34,7 +36,9 @@ def run(arguments: argparse.Namespace) -> int:
     if out and out.is_file():
         out.write_text("", encoding="utf-8")  # a run that fails must not leave the last answer
     options = {name: vars(arguments)[name] for name in ("timeout", "method", "arithmetic", "jobs")}
-    result = verify_vnnlib(arguments.model, arguments.property, **options)
+    result = verify_vnnlib(
+        arguments.model, arguments.property, **options, **model_choices(arguments)
+    )
     print(result, flush=True)
     if result.note:
         warnings.warn(result.note, stacklevel=1)

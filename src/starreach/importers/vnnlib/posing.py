@@ -55,13 +55,6 @@ def _squeezed(shape: Shape) -> Shape:
     return tuple(n for n in shape if n != 1)
 
 
-def _choices(model: Model) -> Iterator[Model]:
-    """A file may declare the first output alone, or all of them."""
-    yield model
-    if hasattr(model, "with_all_outputs"):
-        yield model.with_all_outputs()
-
-
 class Poser:
     """Finds the input shape and the outputs that a file's variables stand for, from one case."""
 
@@ -74,7 +67,8 @@ class Poser:
         shapes = list(_shapes(model, len(inputs)))
         if len(named) > 1:
             shapes = [shape for shape in [*shapes, named] if _squeezed(shape) == _squeezed(named)]
-        for choice in _choices(model):
+        # A file may declare the first output alone, or all of them.
+        for choice in dict.fromkeys([model, model.with_all_outputs()]):
             self._posed.clear()
             for shape in shapes:
                 self.model, self.shape = choice, shape

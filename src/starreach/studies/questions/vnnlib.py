@@ -11,7 +11,7 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
-from starreach.base.errors import UnsupportedError
+from starreach.base.errors import InputError, UnsupportedError
 from starreach.engines.decide import decide
 from starreach.engines.forward import star_ranges
 from starreach.engines.one_pass import program_for
@@ -19,8 +19,9 @@ from starreach.engines.query import Query
 from starreach.engines.settings import Settings
 from starreach.graph.signs import exact_ranges
 from starreach.importers import load_model, vnnlib
-from starreach.importers.vnnlib.cases import Case, Point
+from starreach.importers.vnnlib.cases import Case
 from starreach.importers.vnnlib.posing import Poser
+from starreach.layers.agreement import NO_CHECK, disagreements
 from starreach.layers.model import Model
 
 #: Seconds.
@@ -60,14 +61,14 @@ class _Question:
         self.graph, self.box = poser(case)
         self.covered = poser.dtype
 
-    def _replayed(self, near: Array) -> tuple[Point, VnnlibResult]:
+    def _replayed(self, near: Array) -> VnnlibResult:
         """The deployed model at a point of the case's inputs: "sat" if that is unsafe."""
         point = self.case.point(near, self.model.dtype)
         x = point.x.reshape(self.graph.input_shape)
         with np.errstate(over="ignore"):
             y = self.model.replay(x.astype(self.model.dtype), False).astype(np.float64)
         answer = "sat" if self.case.is_unsafe(point, y.ravel()) else "unknown"
-        return point, VnnlibResult(answer, 0.0, x, y)
+        return VnnlibResult(answer, 0.0, x, y)
 
     def _sizes(self) -> Floats:
         """Bounds on the outputs' magnitudes, if the rounding of a coefficient must be paid for."""
@@ -92,23 +93,36 @@ class _Question:
         return self.case.possible(*ranges)
 
     def _second_opinion(self, weakest: Floats | None) -> VnnlibResult:
-        """Tries a proof against the deployed model, at a few points."""
-        box = self.box
+        """Tries a proof against the model's own file, at the centre and two opposite corners."""
+        box, case, dtype = self.box, self.case, self.model.dtype
         up = np.random.default_rng(0).random(box.lower.shape) < 0.5
         corner = np.where(up, box.upper, box.lower) if weakest is None else weakest
+        tied, watched = ([case.variables.inputs[n] for n in ns] for ns in (case.ties, case.watched))
+        points, outputs, logits = [], [], []
         for near in (box.centre, corner, np.where(corner > box.centre, box.lower, box.upper)):
-            point, result = self._replayed(near)
+            point = case.point(near, dtype)
+            with np.errstate(over="ignore"):
+                x = point.x.astype(dtype)
+            y, z = self.model.run_both(x.reshape(box.lower.shape))
             # A proof over the reals says nothing of a cast that leaves the limits.
-            if result.answer == "sat" and (point.x.astype(self.model.dtype) == point.x).all():
+            is_inside = (x == point.x).all() and case.is_unsafe(point, y.ravel())
+            if is_inside and (result := self._replayed(near)).answer == "sat":
                 return result
-        return VnnlibResult("unsat", 0.0)
+            outputs.append(np.concatenate([y.ravel(), x[watched]]).reshape(self.graph.output.shape))
+            logits.append(z)
+            x[tied] = 0
+            points.append(x)
+        reasons = disagreements(self.graph, np.array(points), outputs, logits)
+        # An output may overflow at a corner of a vast box, but some point must confirm the graph.
+        doubt = next((r for r in reasons if r not in ("", NO_CHECK)), min(reasons))
+        return VnnlibResult("unknown" if doubt else "unsat", 0.0, note=doubt)
 
     def settle(self, deadline: Deadline) -> VnnlibResult:
         if not (case := self._open_part()).clauses:
             return self._second_opinion(None)
 
         def violates(x: Array) -> bool:
-            return self._replayed(x)[1].answer == "sat"
+            return self._replayed(x).answer == "sat"
 
         prop = case.safe(self._sizes(), self.covered)
         query = Query(self.graph, self.box, prop, violates, np.float64, logits=False)
@@ -116,7 +130,7 @@ class _Question:
             return VnnlibResult("timeout", 0.0)
         outcome = decide(query, replace(self.settings, timeout=left))
         if outcome.counterexample is not None:
-            return self._replayed(outcome.counterexample)[1]
+            return self._replayed(outcome.counterexample)
         if outcome.verdict == "verified":
             return self._second_opinion(outcome.weakest)
         return VnnlibResult("timeout" if outcome.timed_out or deadline.passed else "unknown", 0.0)
@@ -150,7 +164,8 @@ def verify_vnnlib(model: Any, prop: str | PathLike[str], **options: Any) -> Vnnl
     """Is there an input that meets every assertion of the VNN-LIB 1.0 file `prop`?
 
     `model` is a `Model` or anything that `load_model` takes. The options are `method`, `timeout`,
-    `jobs` and the others of `verify`'s methods. The timeout covers reading both files.
+    `jobs` and the others of `verify`'s methods, and `load_model`'s `inputs`, `output` and `states`.
+    The timeout covers reading both files.
 
     >>> import pathlib, tempfile, starreach as sr
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -160,13 +175,16 @@ def verify_vnnlib(model: Any, prop: str | PathLike[str], **options: Any) -> Vnnl
     ...     print(sr.verify_vnnlib(sr.Dense([[2.0]]), path))
     unsat
     """
+    choices = {name: options.pop(name, None) for name in ("inputs", "output", "states")}
+    if unknown := options.keys() - vars(Settings()):
+        raise InputError(f"verify_vnnlib has no option {min(unknown)!r}")
     settings = Settings(**options)
     import_module("starreach.importers.onnx.model")  # start-up is not part of the time
     began = clock.now_with_set_up()
     try:
         with clock.limit(settings.timeout):
             cases = vnnlib.read(prop).cases
-            result = _settle_all(load_model(model), cases, settings)
+            result = _settle_all(load_model(model, **choices), cases, settings)
     except TimeoutError:
         result = VnnlibResult("timeout", 0.0)
     return replace(result, seconds=clock.now_with_set_up() - began)
