@@ -98,7 +98,7 @@ def test_a_table_cut_at_any_byte_keeps_its_whole_lines(tmp_path):
     content = table.read_bytes()
     for end in range(len(content)):
         table.write_bytes(content[:end])
-        assert sr.load_report(tmp_path).rows == whole[: max(content[:end].count(b"\n") - 1, 0)]
+        assert sr.load_report(tmp_path).rows == whole[: max(content[: end + 1].count(b"\n") - 1, 0)]
     assert [row.verdict for row in run(tmp_path, data=data).rows] == VERDICTS[:3]
     assert len(stored(tmp_path)) == 3
 
@@ -142,11 +142,11 @@ def test_another_study_is_refused_and_changes_nothing(tmp_path, change, cause):
     ("name", "damage", "cause"),
     [
         ("manifest.json", lambda text: text[:20], "damaged"),
-        ("manifest.json", lambda text: json.dumps(json.loads(text) | {"format": 2}), "upgrade"),
+        ("manifest.json", lambda text: json.dumps(json.loads(text) | {"format": 3}), "upgrade"),
         ("manifest.json", lambda text: "[]", "not written by starreach"),
         ("manifest.json", None, "unknown origin"),
-        ("results.csv", lambda text: text.replace(",", ";"), "line 1"),
-        ("results.csv", lambda text: text.replace("falsified", "fine"), "line 4"),
+        ("results.csv", lambda text: text.replace("verdict", "result"), "line 1"),
+        ("results.csv", lambda text: text.replace(",falsified", ",fine"), "line 4"),
     ],
 )
 def test_a_damaged_folder_is_named_and_left_alone(tmp_path, name, damage, cause):
@@ -180,5 +180,5 @@ def test_format_1_always_opens_and_resumes(tmp_path, asked):
     assert [row.verdict for row in report.rows] == VERDICTS
     assert report.cells[0].pr == 50
     assert first_wins()(report.counterexample(report.rows[2])).argmax() == 1
-    assert run(out, timeout=0.02).rows == report.rows
-    assert asked == []
+    assert run(out, timeout=0.02).rows[2:] == report.rows[2:]
+    assert asked == [2, 3]  # Only its proofs are checked again.

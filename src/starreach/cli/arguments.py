@@ -46,6 +46,12 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     add("--split", choices=splits, help="of an FSDD or Speech Commands folder (default: test)")
     add("--output-step", type=int, metavar="T", help="the step that counts, of per-step outputs")
     add_stream(parser)
+    add = _group(parser, "the goal, where it is not that the class stays the same")
+    add("--threshold", type=float, nargs="+", metavar="P", help="of a score; two for hysteresis")
+    add("--score", metavar="CLASS", help="compare this class's score alone with the threshold")
+    add("--top-k", type=int, metavar="K", help="the label stays among the K highest scores")
+    add("--every-step", action="store_true", help="each step keeps its label or its clean decision")
+    add("--never", metavar="CLASS", help="this class fires at no step")
     add = _group(parser, "regression")
     add("--tolerance", type=float, nargs="+", metavar="X", help="for all outputs, or for each")
     add("--around", choices=("output", "target"), help="the tolerance's centre (default: output)")
@@ -84,9 +90,10 @@ def _positions(text: str) -> slice | list[int]:
 def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:
     from starreach.datasets import load_dataset
     from starreach.importers import load_model
+    from starreach.studies.questions.feeding import load_steps
 
     given = vars(arguments)
-    data = load_dataset(
+    data = (load_steps if "every_step" in given else load_dataset)(
         arguments.data,
         given.get("labels"),
         split=given.get("split"),

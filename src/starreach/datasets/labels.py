@@ -56,7 +56,7 @@ def map_labels(
     used = [str(i) if data.class_names is None else data.class_names[i] for i in present]
     warning = None
     if classes is not None:
-        names, reason = _listed(classes, outputs), "as given"
+        names, reason = listed_classes(classes, outputs), "as given"
     elif data.class_names is not None:
         names, reason = _by_name(data.class_names, used, outputs, model_classes)
     elif present[0] == 1 and present[-1] == outputs:
@@ -104,7 +104,7 @@ def _numbered(first: int, outputs: int) -> tuple[tuple[str, ...], str]:
     return tuple(map(str, range(first, first + outputs))), f"numbered from {first}"
 
 
-def _listed(classes: str | Sequence[object], outputs: int) -> tuple[str, ...]:
+def listed_classes(classes: str | Sequence[object], outputs: int) -> tuple[str, ...]:
     if isinstance(classes, str):
         span = re.fullmatch(r"(\d{1,9})\.\.(\d{1,9})", classes.strip())
         classes = range(int(span[1]), int(span[2]) + 1) if span else classes.split(",")

@@ -7,16 +7,19 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import joblib
 
 from starreach.base.errors import InputError
+from starreach.base.keywords import lists_options
+from starreach.engines.keywords import TuningKeywords
+from starreach.engines.settings import Settings
 from starreach.specs.perturbations import FRACTIONS, KINDS, Decibel, Perturbation, UserBox
-from starreach.studies.folders.folder import open_folder
-from starreach.studies.folders.rows import AnyRow, RadiusRow, Result, Row
+from starreach.studies.folders.folder import Folder, load_array, open_folder
+from starreach.studies.folders.rows import UNCHECKED, AnyRow, RadiusRow, Result, Row
 from starreach.studies.questions.cases import Case
-from starreach.studies.questions.options import split_options
+from starreach.studies.questions.options import Keywords, Options, split_options
 from starreach.studies.questions.radii import Search
 from starreach.studies.questions.study import Study
 from starreach.studies.questions.sweep import Sweep
@@ -27,13 +30,19 @@ Key = tuple[Any, ...]
 FIRST_GUESS = dict.fromkeys(FRACTIONS, 0.1) | {"linf": 0.01, "db": -80.0, "box": 1.0}
 
 
+_with_options = lists_options([TuningKeywords, Keywords], [Settings, Options])
+
+
+@_with_options
 def verify(
-    model: Any, data: Any, perturbations: Perturbation | Iterable[Perturbation], **options: Any
+    model: Any,
+    data: Any,
+    perturbations: Perturbation | Iterable[Perturbation],
+    **options: Unpack[Keywords],
 ) -> Report:
     """Give each sample a verdict under each perturbation, and count the percentage robustness.
 
-    `model` and `data` are what `load_model` and `load_dataset` take or give. The options are
-    `method`, `timeout`, `jobs`, `out` and the others that docs/api.md lists.
+    `model` and `data` are what `load_model` and `load_dataset` take or give.
 
     >>> import starreach as sr
     >>> first_wins = sr.Dense([[1.0, -1.0], [0.0, 0.0]])
@@ -55,18 +64,19 @@ def swept(
     return Report(*_run(study, "verify", Row, asked, sweep))
 
 
+@_with_options
 def radius(
     model: Any,
     data: Any,
     perturbations: Perturbation | type[Perturbation] | Iterable[Perturbation | type[Perturbation]],
     *,
     precision: float = 0.01,
-    **options: Any,
+    **options: Unpack[Keywords],
 ) -> Radii:
     """For each sample, the largest ε that is proved and the smallest that is refuted.
 
     A perturbation's ε is the first guess; a class, such as `MFAI`, will do. A search ends when the
-    two radii are within the ratio 1 + `precision`, or after `timeout`. Options are `verify`'s.
+    two radii are within the ratio 1 + `precision`, or after `timeout`.
 
     >>> import starreach as sr
     >>> first_wins = sr.Dense([[1.0, -1.0], [0.0, 0.0]])
@@ -82,6 +92,8 @@ def radius(
         raise InputError("the first guess at a radius must be above 0")
     asked = {(p.name, p.options): p for p in guesses}
     study = Study(model, data, guesses, *split_options(options))
+    if options.get("every_step"):  # A radius is that of all the steps together.
+        study.context = replace(study.context, counts_steps=False)
     return Radii(*_run(study, "radius", RadiusRow, asked, partial(Search, precision=precision)))
 
 
@@ -116,7 +128,8 @@ def _run(
         rows: dict[Key, AnyRow] = folder.rows if folder else {}
         study.announce()
         keys = _keys(study.cases, asked)
-        left = {key for key in keys if _lacks(rows.get(key), study.context.settings.timeout)}
+        stored = _trusted(study, folder, asked) if folder else {}
+        left = {key for key in keys if _lacks(stored.get(key), study.context.settings.timeout)}
         if options.progress and len(left) < len(keys):
             print(f"resuming: {len(keys) - len(left)} of {len(keys)} rows are done", flush=True)
         tick = stack.enter_context(_progress(len(keys), options.progress))
@@ -129,8 +142,9 @@ def _run(
         ]
         for result in stack.enter_context(closing(_results(study, plans, work))):
             key: Key = result.row.key
-            if key in rows:
-                result = result._replace(row=result.row.after(rows[key]))
+            if key in stored:
+                result = result._replace(row=result.row.after(stored[key]))
+            stored[key] = result.row
             if folder:
                 folder.add(result)
             else:
@@ -146,10 +160,40 @@ def _keys(cases: list[Case], asked: Iterable[Key]) -> list[Key]:
     return [(case.sample, *rest) for case in cases for rest in asked]
 
 
+def _trusted(study: Study, folder: Folder[AnyRow], asked: Iterable[Key]) -> dict[Key, AnyRow]:
+    """The stored rows that are asked for, less what an unchecked release may have got wrong.
+
+    Its proofs are done again. The rest of a row stands if the model, as read now, bears it out.
+    """
+    trusted = {}
+    for case in study.cases:
+        for key in _keys([case], asked):
+            if (row := folder.rows.get(key)) is None:
+                continue
+            if row.version != UNCHECKED:
+                trusted[key] = row
+            elif _borne_out(study, folder, case, row):
+                # As an error it is asked again, and keeps only a refuted radius.
+                trusted[key] = replace(row.unproved(), verdict="error") if row.has_proof else row
+    return trusted
+
+
+def _borne_out(study: Study, folder: Folder[AnyRow], case: Case, row: AnyRow) -> bool:
+    if (row.label, row.predicted) != (case.label, case.predicted):
+        return False
+    if (row.verdict == "misclassified") != (case.verdict == "misclassified"):
+        return False
+    try:
+        x = load_array(folder.path, row.counterexample) if row.counterexample else None
+        return x is None or study.context.violates(case)(x)
+    except InputError:
+        return False
+
+
 def _lacks(row: Row | RadiusRow | None, timeout: float) -> bool:
     if row is None or row.verdict == "error":
         return True
-    return row.verdict == "unknown" and timeout > row.timeout
+    return row.is_open and timeout > row.timeout
 
 
 def _results(

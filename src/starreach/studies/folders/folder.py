@@ -1,6 +1,6 @@
 """A results folder, which survives being interrupted at any moment.
 
-A row is appended as one line, after the files that it names. A line without its line break was
+A row is appended as one line, after the files that it names. A last line that stops short was
 torn, and counts for nothing. Every other file is written aside and then renamed.
 """
 
@@ -20,49 +20,22 @@ from filelock import FileLock, Timeout
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
 from starreach.datasets.audio import write_wav
-from starreach.engines.settings import Settings
-from starreach.studies.folders.rows import AnyRow, Result, columns, csv_line, from_lines, to_line
-
-FORMAT = 1
-MANIFEST = "manifest.json"
-#: What must agree before rows of two runs may stand in one table.
-_IDENTITY = {
-    "kind": "another command",
-    "model_sha256": "another model",
-    "data_sha256": "another data set",
-    "layout": "another layout",
-    "classes": "another order of classes",
-    "goal": "another property",
-    "settings": "other settings",
-}
-
-
-def read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
-    try:
-        manifest = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"{folder} is not a results folder: {path}: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged ({error}); choose another folder") from None
-    if not isinstance(manifest, dict) or "format" not in manifest:
-        raise InputError(f"{path} was not written by starreach; choose another folder")
-    if manifest["format"] != FORMAT:
-        raise InputError(f"{path} has format {manifest['format']}; upgrade starreach to open it")
-    if missing := [key for key in _IDENTITY if key not in manifest]:
-        raise InputError(f"{path} is damaged (it has no {missing[0]}); choose another folder")
-    return manifest
-
-
-def read_rows(folder: Path, kind: type[AnyRow]) -> list[AnyRow]:
-    path = folder / kind.file
-    content = path.read_bytes() if path.exists() else b""
-    *lines, _torn = content.decode("utf-8-sig", errors="replace").split("\n")
-    return from_lines(kind, lines, str(path))
+from starreach.studies.folders.manifest import MANIFEST, read_manifest, resumed
+from starreach.studies.folders.reading import read_rows
+from starreach.studies.folders.rows import AnyRow, Result, columns, csv_line, to_line
 
 
 def original_path(sample: int) -> str:
     return f"originals/{sample}.npy"
+
+
+def load_array(folder: Path, name: str) -> Array:
+    try:
+        if not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
+            raise ValueError("it is outside the folder")
+        return np.asarray(np.load(path))
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"cannot read {name} in {folder}: {error}") from error
 
 
 def time_first(x: Array, axes: str) -> Array:
@@ -75,38 +48,24 @@ class Folder(Generic[AnyRow]):
     """Get one from `open_folder`. `rows` has every row so far, by key."""
 
     def __init__(self, path: Path, kind: type[AnyRow], manifest: dict[str, Any]) -> None:
-        self.path, self._manifest = path, manifest
+        self.path = path
         self._kind: type[AnyRow] = kind
-        if (path / MANIFEST).exists():
-            self._check_identity(read_manifest(path))
-        elif (path / kind.file).exists():
+        stored = read_manifest(path) if (path / MANIFEST).exists() else None
+        if stored is None and (path / kind.file).exists():
             raise InputError(
                 f"{path} holds a {kind.file} of unknown origin (no {MANIFEST}); move it or choose "
                 "another folder"
             )
-        else:
-            self._replace(MANIFEST, [json.dumps(manifest, indent=2).encode(), b"\n"])
+        self.manifest = manifest if stored is None else resumed(path, stored, manifest)
         self.rows: dict[tuple[Any, ...], AnyRow] = {
             row.key: row
             for row in read_rows(path, kind)
             # A counterexample that is gone refutes nothing.
             if not row.counterexample or (path / row.counterexample).is_file()
         }
+        if self.manifest != stored:
+            self._replace(MANIFEST, [json.dumps(self.manifest, indent=2).encode(), b"\n"])
         self.tidy()
-
-    def _check_identity(self, stored: dict[str, Any]) -> None:
-        for key, what in _IDENTITY.items():
-            before, now = stored[key], self._manifest[key]
-            if key == "settings" and isinstance(before, dict):
-                # A setting that a later version added was at its default when these rows were made.
-                before = {name: getattr(Settings(), name) for name in now} | before
-                changed = [name for name in before if before[name] != now.get(name)]
-                before, now = ({name: s.get(name) for name in changed} for s in (before, now))
-            if before != now:
-                detail = "" if key.endswith("sha256") else f" ({before}, not {now})"
-                raise InputError(
-                    f"{self.path} holds results for {what}{detail}; choose another folder"
-                )
 
     def add(self, result: Result[AnyRow]) -> None:
         row, counterexample, original = result
@@ -114,8 +73,8 @@ class Folder(Generic[AnyRow]):
             row = replace(row, counterexample=f"counterexamples/{_stem(row.key)}.npy")
             self._save(original_path(row.sample), original)
             self._save(row.counterexample, counterexample)
-            if (rate := self._manifest["sample_rate"]) is not None:
-                clip = time_first(counterexample, self._manifest["layout"])
+            if (rate := self.manifest["sample_rate"]) is not None:
+                clip = time_first(counterexample, self.manifest["layout"])
                 write_wav((self.path / row.counterexample).with_suffix(".wav"), clip, rate)
         with (self.path / self._kind.file).open("ab") as file:
             file.write(to_line(row).encode())

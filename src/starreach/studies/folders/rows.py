@@ -4,16 +4,21 @@ import csv
 import io
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, fields, replace
+from itertools import zip_longest
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+from starreach import __version__
 from starreach.base.arrays import Array
-from starreach.base.errors import InputError
 
 VERDICTS = ("verified", "falsified", "unknown", "error", "misclassified")
 #: How the stage of a row starts when the answer at another ε settled it.
 PROOF_AT, COUNTEREXAMPLE_AT = "proof at eps", "counterexample at eps"
+#: The letter for each verdict in a row's `steps`.
+STEP_LETTERS = {"verified": "v", "falsified": "f", "unknown": "u", "misclassified": "m"}
+#: The release whose proofs had no second opinion, and which could misread a model or its output.
+UNCHECKED = "0.1.0"
 _FORMULA = re.compile(r"\s*[=+\-@']")
 
 
@@ -39,14 +44,43 @@ class Row:
     name: str
     class_name: str
     note: str = ""
+    parameters: str = ""
+    becomes: str = ""
+    steps_verified: int | None = None
+    steps_falsified: int | None = None
+    steps_unknown: int | None = None
+    steps: str = ""
+    #: Last, so that a line that ends in it is whole.
+    version: str = __version__
+
+    def __post_init__(self) -> None:
+        for verdict in ("verified", "falsified", "unknown"):
+            count = self.steps.count(STEP_LETTERS[verdict]) if self.steps else None
+            object.__setattr__(self, f"steps_{verdict}", count)
 
     @property
     def key(self) -> tuple[Any, ...]:
         return self.sample, self.perturbation, self.options, self.eps
 
+    @property
+    def has_proof(self) -> bool:
+        return self.verdict == "verified"
+
+    @property
+    def is_open(self) -> bool:
+        """Whether more time could decide more."""
+        return self.verdict == "unknown" or bool(self.steps_unknown)
+
+    def unproved(self) -> "Row":
+        return replace(self, margin_lower=-math.inf)
+
     def after(self, old: "Row") -> "Row":
-        """This row, in place of an older one whose bound still holds."""
-        return replace(self, margin_lower=max(self.margin_lower, old.margin_lower))
+        """This row, in place of an older one whose bounds and counterexample still hold."""
+        row = replace(self, margin_lower=max(self.margin_lower, old.margin_lower))
+        if old.verdict == "falsified" and self.verdict != "falsified":
+            row = replace(row, verdict=old.verdict, stage=old.stage, **_refutation(old))
+        pairs = zip_longest(self.steps, old.steps, fillvalue="u")
+        return replace(row, steps="".join(min(pair, key="mfvu".find) for pair in pairs))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -70,17 +104,35 @@ class RadiusRow:
     name: str
     class_name: str
     note: str = ""
+    parameters: str = ""
+    becomes: str = ""
+    version: str = __version__
 
     @property
     def key(self) -> tuple[Any, ...]:
         return self.sample, self.perturbation, self.options
 
+    @property
+    def has_proof(self) -> bool:
+        return self.proved > -math.inf
+
+    @property
+    def is_open(self) -> bool:
+        return self.verdict == "unknown"
+
+    def unproved(self) -> "RadiusRow":
+        return replace(self, proved=-math.inf)
+
     def after(self, old: "RadiusRow") -> "RadiusRow":
         """This row, in place of an older one whose radii still hold."""
         row = replace(self, proved=max(self.proved, old.proved))
         if old.refuted < self.refuted:
-            return replace(row, refuted=old.refuted, counterexample=old.counterexample)
+            return replace(row, refuted=old.refuted, **_refutation(old))
         return row
+
+
+def _refutation(row: Row | RadiusRow) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in ("counterexample", "parameters", "becomes")}
 
 
 AnyRow = TypeVar("AnyRow", Row, RadiusRow)
@@ -113,35 +165,3 @@ def columns(kind: type[AnyRow]) -> list[str]:
 
 def to_line(row: AnyRow) -> str:
     return csv_line(getattr(row, field.name) for field in fields(row))
-
-
-_PARSERS: dict[object, Callable[[str], object]] = {
-    int: int,
-    float: float,
-    int | None: lambda text: int(text) if text else None,
-    str: lambda text: text.removeprefix("'"),
-}
-
-
-def from_lines(kind: type[AnyRow], lines: list[str], source: str) -> list[AnyRow]:
-    """The rows under a header line. Of those with one key, the last stands."""
-    parsers = {field.name: _PARSERS[field.type] for field in fields(kind)}
-    rows: dict[tuple[Any, ...], AnyRow] = {}
-    reader = csv.reader(lines)
-    try:
-        if next(reader, list(parsers)) != list(parsers):
-            raise ValueError("these are not the columns that starreach writes")
-        for cells in filter(None, reader):
-            if len(cells) != len(parsers):
-                raise ValueError(f"it has {len(cells)} cells, not {len(parsers)}")
-            values: dict[str, Any] = {n: parsers[n](c) for n, c in zip(parsers, cells, strict=True)}
-            row = kind(**values)
-            if row.verdict not in kind.verdicts:
-                raise ValueError(f"{row.verdict!r} is not a verdict")
-            rows[row.key] = row
-    except (ValueError, csv.Error) as error:
-        raise InputError(
-            f"line {reader.line_num} of {source} is damaged ({error}); restore the file, or "
-            "choose another folder"
-        ) from None
-    return list(rows.values())

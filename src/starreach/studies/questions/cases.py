@@ -3,9 +3,9 @@
 import math
 import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import compress, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,14 +16,22 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
+from starreach.layers.freshness import graph_digest, unchanging
 from starreach.layers.layout import Layout
 from starreach.layers.model import Model
 from starreach.specs.box import Box
 from starreach.specs.perturbations import Perturbation, Sample
-from starreach.specs.property import Property
 from starreach.specs.signal import Signal
 from starreach.studies.folders.rows import one_line
-from starreach.studies.questions.goals import Goal, SameClass, answer
+from starreach.studies.questions.decisions import NONE, Decision
+from starreach.studies.questions.goals import Goal
+from starreach.studies.questions.second_opinion import (
+    BROKEN,
+    SECOND_OPINION,
+    Disagreement,
+    probes,
+    real_outputs,
+)
 from starreach.studies.questions.unions import decide_union
 
 
@@ -34,6 +42,8 @@ class Case:
     sample: int
     name: str
     x: Array
+    #: The model's further inputs for this sample, such as a mask.
+    extras: dict[str, Array]
     pcm_step: float
     rate: int | None = None
     #: Which of the model's `outputs` flattened outputs the goal is about.
@@ -102,6 +112,13 @@ class Answer(NamedTuple):
     theta: Floats | None = None
 
 
+class Trace(NamedTuple):
+    """The digest of a model's graph at the input x."""
+
+    x: Array
+    digest: str
+
+
 @dataclass(frozen=True, eq=False)
 class Context:
     """What every query of a study shares. It goes to each worker once."""
@@ -109,42 +126,86 @@ class Context:
     model: Model
     layout: Layout
     goal: Goal
-    #: The trailing softmax or sigmoid of the model, if any.
-    head: str | None
     settings: Settings
+    #: What the goal's decisions are called.
+    class_names: tuple[str, ...] = ()
+    counts_steps: bool = False
+    #: Of a model with a user's own code, which a worker may not get whole.
+    trace: Trace | None = None
+    #: The model is taken not to change while this object is in use.
+    run: object = field(default_factory=object)
+
+    def model_for(self, case: Case) -> Model:
+        """With the sample's further inputs. The last one is kept, as it holds the graphs."""
+        if vars(self).get("_last", (None,))[0] != case.sample:
+            vars(self)["_last"] = case.sample, self.model.given(case.extras)
+        model: Model = vars(self)["_last"][1]
+        return model
+
+    @cached_property
+    def _is_the_callers_model(self) -> bool:
+        if self.trace is None:
+            return True
+        return graph_digest(self.model.given(None).graph_at(self.trace.x)) == self.trace.digest
+
+    def output(self, case: Case, x: Array) -> Floats:
+        """The watched values of the deployed model's output, for x in its shape and type."""
+        with unchanging(self.run):
+            y = self.model_for(case).replay(x, logits=False)
+        return np.asarray(y, np.float64).ravel()[case.watched]
 
     def violates(self, case: Case) -> Callable[[Array], bool]:
         """Whether the deployed model answers wrongly on an input in its own shape and type."""
 
         def violates(x: Array) -> bool:
-            y = self.model.replay(x, logits=self.goal.logits).ravel()[case.watched]
-            if np.isnan(y).any() or not self.goal.broken(case.expected, y):
-                return False
-            if not (self.head and isinstance(self.goal, SameClass)):
-                return True
-            # The softmax can round a narrow loss to a tie, which leaves the answer as it was.
-            y = self.model.replay(x, logits=False).ravel()[case.watched]
-            return not np.isnan(y).any() and answer(y, threshold=0.5) != case.label
+            y = self.output(case, x)
+            return not np.isnan(y).any() and self.goal.broken(case.expected, y)
 
         return violates
 
-    def prop(self, case: Case) -> Property:
-        prop = self.goal.prop(case.expected, case.watched.size)
-        if case.watched.size == case.outputs:
-            return prop
-        weight = np.zeros((len(prop.weight), case.outputs))
-        weight[:, case.watched] = prop.weight
-        return Property(weight, prop.bias, prop.clause)
+    def becomes(self, case: Case, x: Array) -> str:
+        """The class that a counterexample gets, at the first step that it changes."""
+        if not isinstance(self.goal, Decision):
+            return ""
+        y = self.output(case, x)
+        step = self.goal.wrong_steps(case.expected, y).argmax()
+        decided = self.goal.decide(y.reshape(-1, self.goal.scores))[step]
+        return "no class" if decided == NONE else one_line(self.class_names[decided])
 
     def query(self, case: Case, member: Signal) -> Query:
         """The question about one member of a set. Its graph holds on all of that member."""
-        inputs, hull = member.inputs(self.layout.to_model), member.box()
-        with clock.paused():
-            region = Box(self.layout.to_model(hull.lower), self.layout.to_model(hull.upper))
-            graph = self.model.graph(inputs.shape, region)
-        prop, dtype = self.prop(case), case.x.dtype.type
+        inputs = member.inputs(self.layout.to_model)
+        with clock.paused(), unchanging(self.run):
+            if not self._is_the_callers_model:
+                raise RuntimeError(
+                    "this worker's copy of the model differs from the caller's; keep its weights "
+                    "in attributes, not in globals, or use one job"
+                )
+            graph = self.model_for(case).graph(inputs.shape, self._hull(member))
+            self.goal.check(graph, case.watched)
+        prop, dtype = self.goal.prop(case.expected, case.watched, case.outputs), case.x.dtype.type
         asked: Any = inputs.offset if inputs.is_box else inputs
         return Query(graph, asked, prop, self.violates(case), dtype, self.goal.logits)
+
+    def _hull(self, member: Signal) -> Box:
+        hull = member.box()
+        return Box(self.layout.to_model(hull.lower), self.layout.to_model(hull.upper))
+
+    def _confirmed(self, case: Case, member: Signal, query: Query, proof: Outcome) -> Outcome:
+        """The proof, if the second opinion lets it stand, or else a counterexample that it met."""
+        inputs, sample = member.inputs(self.layout.to_model), self.layout.to_model(case.x)
+        inside = self._hull(member).contains(sample)
+        points = probes(inputs, proof.weakest, query.dtype, sample if inside else None)
+        with unchanging(self.run):
+            outputs = real_outputs(self.model_for(case), query.graph, [p.x for p in points])
+        judged = (self.goal.broken(case.expected, y.ravel()[case.watched]) for y in outputs)
+        wrong = list(compress(points, judged))
+        for x, theta in wrong:
+            if theta is not None and query.violates(x):
+                return Outcome(-math.inf, SECOND_OPINION, x, parameters=theta)
+        if wrong:
+            raise Disagreement(BROKEN)
+        return proof
 
     def ask(
         self,
@@ -171,6 +232,7 @@ class Context:
             return answer
         return answer._replace(
             counterexample=outcome.counterexample.reshape(self.layout.shape(case.x.shape)),
+            reason=BROKEN if outcome.stage == SECOND_OPINION else "",
             member=member,
             theta=np.empty(0) if outcome.parameters is None else outcome.parameters,
         )
@@ -190,7 +252,10 @@ class Context:
             raise InputError(f"{perturbation.name} gives no set for this sample")
 
         def ask(member: Signal, seconds: float) -> Outcome:
-            return (engine or decide)(self.query(case, member), replace(settings, timeout=seconds))
+            query = self.query(case, member)
+            outcome = (engine or decide)(query, replace(settings, timeout=seconds))
+            proved = outcome.verdict == "verified"
+            return self._confirmed(case, member, query, outcome) if proved else outcome
 
         def replay(member: Signal) -> Outcome | None:
             inputs = member.inputs(self.layout.to_model)

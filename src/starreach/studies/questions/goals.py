@@ -1,57 +1,56 @@
-"""What "robust" means for a sample: its class stays, its outputs stay close, or a property holds.
+"""What "robust" means for a sample. Those that are about classes are in decisions.py.
 
-A goal sees the model's outputs as one vector y. `expected` is what it holds a sample to: a label,
-the centre of the tolerance, or nothing.
+A goal has two sides that share no code: a `Property` for the engines to prove, and a judgement of
+the deployed model's real output. `expected` is what it holds one sample to, such as the centre of
+a tolerance. `watched` has the flat positions of the outputs that it is about.
 """
 
 import hashlib
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
-from starreach.base.arrays import Array, Floats
+from starreach.base.arrays import Floats, Ints
 from starreach.base.errors import InputError
+from starreach.graph.nodes import Graph
 from starreach.specs.property import Property
 
 
 class Goal(Protocol):
-    #: Whether y is taken before a trailing softmax or sigmoid.
-    logits: ClassVar[bool]
+    @property
+    def logits(self) -> bool:
+        """Whether the property is about the values before a trailing softmax or sigmoid."""
 
-    def prop(self, expected: Any, outputs: int) -> Property: ...
+    def check(self, graph: Graph, watched: Ints) -> None:
+        """Refuse a graph whose outputs do not mean what the property takes them for."""
 
-    def broken(self, expected: Any, y: Array) -> bool:
-        """Whether y, which holds no NaN, is a wrong answer."""
+    def prop(self, expected: Any, watched: Ints, outputs: int) -> Property: ...
 
-
-def answer(y: Array, threshold: float) -> int:
-    """The class that outputs name. A single one names class 1 when it is above the threshold."""
-    return int(y[0] > threshold) if y.size == 1 else int(np.argmax(y))
+    def broken(self, expected: Any, y: Floats) -> bool:
+        """Whether y, the watched values of a real output, is a wrong answer. It holds no NaN."""
 
 
-@dataclass(frozen=True)
-class SameClass:
-    logits: ClassVar[bool] = True
-    #: Where a single output passes from class 0 to class 1.
-    threshold: float = 0.0
+def differences(plus: Ints, minus: Ints, bias: Floats, clause: Ints, outputs: int) -> Property:
+    """The atoms y[plus] − y[minus] + bias > 0. A position of −1 leaves its term out."""
+    weight = np.zeros((len(bias), outputs))
+    for positions, sign in (plus, 1.0), (minus, -1.0):
+        atoms = np.flatnonzero(positions >= 0)
+        weight[atoms, positions[atoms]] = sign
+    return Property(weight, bias, clause)
 
-    def __str__(self) -> str:
-        return "the class stays the same"
 
-    def prop(self, expected: int, outputs: int) -> Property:
-        prop = Property.classified_as(expected, outputs)
-        return replace(prop, bias=-self.threshold * prop.weight[:, 0]) if self.threshold else prop
+class _OnOutputs:
+    logits = False
 
-    def broken(self, expected: int, y: Array) -> bool:
-        return answer(y, self.threshold) != expected
+    def check(self, graph: Graph, watched: Ints) -> None:
+        """Any output will do."""
 
 
 @dataclass(frozen=True, eq=False)
-class Within:
+class Within(_OnOutputs):
     """`tolerance` is one number, or one for each output of a step."""
 
-    logits: ClassVar[bool] = False
     tolerance: Floats
     around: str
 
@@ -68,28 +67,30 @@ class Within:
         centre = "its value without noise" if self.around == "output" else "its target"
         return f"each output stays within {self._text()} of {centre}"
 
-    def limits(self, centre: Floats) -> tuple[Floats, Floats]:
-        """The flattened ends of the tolerance around `centre`, which has the output's shape."""
+    def _each(self, centre: Floats) -> Floats:
         try:
-            tolerance = np.broadcast_to(self.tolerance.squeeze(), centre.squeeze().shape).ravel()
+            return np.broadcast_to(self.tolerance.squeeze(), centre.squeeze().shape).ravel()
         except ValueError:
             raise InputError(
                 f"there are {self.tolerance.size} tolerances, but the output has the shape "
                 f"{list(centre.shape)}; give one, or one for each output"
             ) from None
-        return centre.ravel() - tolerance, centre.ravel() + tolerance
 
-    def prop(self, expected: Floats, outputs: int) -> Property:
-        return Property.between(*self.limits(expected))
+    def limits(self, centre: Floats) -> tuple[Floats, Floats]:
+        """The flattened ends of the tolerance around `centre`, which has the output's shape."""
+        return centre.ravel() - self._each(centre), centre.ravel() + self._each(centre)
 
-    def broken(self, expected: Floats, y: Array) -> bool:
-        lower, upper = self.limits(expected)
-        return bool(((y < lower) | (y > upper)).any())
+    def prop(self, expected: Floats, watched: Ints, outputs: int) -> Property:
+        (lower, upper), none = self.limits(expected), np.full(len(watched), -1)
+        plus, minus, bias = np.r_[watched, none], np.r_[none, watched], np.r_[-lower, upper]
+        return differences(plus, minus, bias, np.arange(len(bias)), outputs)
+
+    def broken(self, expected: Floats, y: Floats) -> bool:
+        return bool((np.abs(y - expected.ravel()) > self._each(expected)).any())
 
 
 @dataclass(frozen=True, eq=False)
-class Holds:
-    logits: ClassVar[bool] = False
+class Holds(_OnOutputs):
     given: Property
 
     def __post_init__(self) -> None:
@@ -114,11 +115,16 @@ class Holds:
         digest = hashlib.sha256(repr([part.tolist() for part in parts]).encode()).hexdigest()
         return f"the given property ({digest[:12]}) holds"
 
-    def prop(self, expected: None, outputs: int) -> Property:
-        if (width := self.given.weight.shape[1]) != outputs:
-            raise InputError(f"the property is about {width} outputs, but the model has {outputs}")
-        return self.given
+    def prop(self, expected: None, watched: Ints, outputs: int) -> Property:
+        if len(watched) == outputs:
+            return self.given
+        weight = np.zeros((len(self.given.bias), outputs))
+        weight[:, watched] = self.given.weight
+        return Property(weight, self.given.bias, self.given.clause)
 
-    def broken(self, expected: None, y: Array) -> bool:
+    def broken(self, expected: None, y: Floats) -> bool:
+        if (width := self.given.weight.shape[1]) != y.size:
+            raise InputError(f"the property is about {width} outputs, but the model has {y.size}")
         with np.errstate(invalid="ignore", over="ignore"):
-            return self.prop(None, y.size).margin(y) <= 0
+            false = self.given.weight @ y + self.given.bias <= 0
+        return not np.bincount(self.given.clause, ~false).all()

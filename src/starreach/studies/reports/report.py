@@ -14,7 +14,9 @@ import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
-from starreach.studies.folders.folder import original_path, read_manifest, read_rows, time_first
+from starreach.studies.folders.folder import load_array, original_path, time_first
+from starreach.studies.folders.manifest import read_manifest
+from starreach.studies.folders.reading import read_rows
 from starreach.studies.folders.rows import (
     COUNTEREXAMPLE_AT,
     PROOF_AT,
@@ -101,13 +103,7 @@ class Rows(ABC, Generic[AnyRow]):
         return self._load(row.counterexample), self._load(original_path(row.sample)), row
 
     def _load(self, name: str) -> Array:
-        folder = Path(self.folder or "").resolve()
-        try:
-            if not (path := (folder / name).resolve()).is_relative_to(folder):
-                raise ValueError("it is outside the folder")
-            return np.asarray(np.load(path))
-        except (OSError, ValueError, EOFError) as error:
-            raise InputError(f"cannot read {name} in {self.folder}: {error}") from error
+        return load_array(Path(self.folder or ""), name)
 
     def plot_counterexample(self, row: AnyRow | None = None) -> "Figure":
         """A counterexample over its original: that of `row`, or the first."""

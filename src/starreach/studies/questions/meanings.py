@@ -1,0 +1,184 @@
+"""What the graph's structure says that a single output is: a logit, a probability or neither.
+
+Each value gets a range that holds for every real input, and a mark if it is a logit: the result of
+a layer of weights, which since then was only added to others, pooled or weighted. The ranges choose
+a threshold and are no part of any proof, so they are not rounded outward.
+"""
+
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from starreach.base.arrays import Bools, Floats, Ints
+from starreach.graph.nodes import Binary, Graph, Linear, Node, Sum, Unary
+from starreach.graph.tensor import WIDEST_SUM
+from starreach.relaxations.functions import Fn, Fn2, apply
+
+#: Stands for infinity, but gives 0 when multiplied by 0. All past its root counts as infinite.
+_HUGE = 1e100
+#: Stored weights that are meant to sum to 1, as in a mean, miss it by their rounding.
+_SLACK = 1e-6
+#: Functions that are monotone on each side of 0.
+_BENDING_AT_0 = {
+    *("LEAKY_RELU", "CLIP", "SIGMOID", "TANH", "SQUARE", "LOG", "EXP", "SQRT", "SOFTPLUS", "ELU"),
+    *("ERF", "SOFTSIGN", "STEP", "FLOOR", "ROUND"),
+}
+USUAL_THRESHOLD = {"logit": 0.0, "probability": 0.5}
+
+
+class Meaning(NamedTuple):
+    """Of some outputs together: they lie from `low` to `high`, whatever the input."""
+
+    low: float
+    high: float
+    weighted: bool
+
+    def allows(self, kind: str) -> bool:
+        """Whether a threshold of that kind is on the right scale. It is for a constant too."""
+        if kind == "probability":
+            return self.low >= -_SLACK and self.high <= 1 + _SLACK
+        return self.weighted
+
+    @property
+    def kind(self) -> str | None:
+        """A key of USUAL_THRESHOLD, if it is certain. An output that cannot cross it is none."""
+        kind = "probability" if self.allows("probability") else "logit"
+        return kind if self.allows(kind) and self.low < USUAL_THRESHOLD[kind] < self.high else None
+
+
+class _Values(NamedTuple):
+    low: Floats
+    high: Floats
+    weighted: Bools
+
+
+_known: WeakKeyDictionary[Graph, _Values] = WeakKeyDictionary()
+
+
+def meaning(graph: Graph, positions: Ints) -> Meaning:
+    """Of the outputs at these flat positions."""
+    if graph.head == "sigmoid":
+        return Meaning(0.0, 1.0, False)
+    if graph not in _known:
+        _known[graph] = _outputs(graph)
+    low, high, weighted = (part[positions] for part in _known[graph])
+    return Meaning(float(low.min()), float(high.max()), bool(weighted.all()))
+
+
+@np.errstate(all="ignore")
+def _outputs(graph: Graph) -> _Values:
+    walk = _Walk(graph.input_size + sum(node.size for node in graph.nodes), graph.input_size)
+    for node in graph.nodes:
+        walk.add(node)
+    slots = graph.output.ravel()
+    low, high, weighted = (
+        _infinite(walk.low[slots]),
+        _infinite(walk.high[slots]),
+        walk.weighted[slots],
+    )
+    if (endless := weighted & np.isinf(low) & np.isinf(high)).any():
+        weighted &= ~(endless & _stays_in_unit_range(graph))
+    return _Values(low, high, weighted)
+
+
+def _stays_in_unit_range(graph: Graph) -> Bools:
+    """Ranges miss cancellation, as in relu(z) − relu(z − 1). Large inputs show it."""
+    x = 1e4 * np.random.default_rng(0).standard_normal((4, *graph.input_shape))
+    inside = np.ones(graph.output.size, bool)
+    for point in (*x, *-x):
+        inside &= np.abs(graph.evaluate(point).ravel() - 0.5) <= 0.5 + _SLACK
+        if not inside.any():
+            break
+    return inside
+
+
+def _infinite(x: Floats) -> Floats:
+    return np.where(np.abs(x) > _HUGE**0.5, np.copysign(np.inf, x), x)
+
+
+class _Walk:
+    def __init__(self, slots: int, inputs: int) -> None:
+        self.low, self.high = np.full(slots, -_HUGE), np.full(slots, _HUGE)
+        self.weighted = np.arange(slots) < inputs
+        #: A sum of non-negative terms of which this value is one, and the value that it inverts.
+        self._total, self._inverse = np.full(slots, -1), np.full(slots, -1)
+        self._at = inputs
+
+    def add(self, node: Node) -> None:
+        slots = np.arange(self._at, self._at + node.size)
+        self._at += node.size
+        match node:
+            case Linear():
+                values = self._linear(node, slots)
+            case Sum():
+                values = self._sum(node, slots)
+            case Unary():
+                values = self._unary(node, slots)
+            case Binary(function=Fn2.MAXIMUM):
+                ends = self.low[node.x].max(0), self.high[node.x].max(0)
+                values = _Values(*ends, self.weighted[node.x].all(0))
+            case Binary(function=Fn2.PRODUCT):
+                values = self._product(node)
+            case _:
+                return
+        for ends, new, unknown in (self.low, values.low, -_HUGE), (self.high, values.high, _HUGE):
+            ends[slots] = np.nan_to_num(_infinite(new), nan=unknown, posinf=_HUGE, neginf=-_HUGE)
+        self.weighted[slots] = values.weighted
+
+    def _linear(self, node: Linear, slots: Ints) -> _Values:
+        weight, low, high = node.weight, self.low[node.x], self.high[node.x]
+        plus, minus = np.maximum(weight, 0).T, np.minimum(weight, 0).T
+        # A row that selects, averages or totals is no layer of weights.
+        used, size = weight != 0, np.abs(weight).max(axis=1)
+        count = used.sum(axis=1)
+        even = (~used | (weight == size[:, None])).all(axis=1)
+        selects = (count == 1) & (weight.shape[1] > 1)
+        pools = even & ((count > WIDEST_SUM) | (np.abs(size * count - 1) < _SLACK))
+        weighted = ~(selects | pools) | ~(~self.weighted[node.x] @ used.T)
+        if weight.shape[0] == 1 and (weight >= 1).all():
+            positive = (low >= 0).all(axis=1)
+            self._total[node.x[positive]] = slots[positive, None]
+        ends = low @ plus + high @ minus, high @ plus + low @ minus
+        return _Values(ends[0].ravel(), ends[1].ravel(), weighted.ravel())
+
+    def _sum(self, node: Sum, slots: Ints) -> _Values:
+        ends = np.array([node.scale * self.low[node.x], node.scale * self.high[node.x]])
+        least, most = ends.min(axis=0), ends.max(axis=0)
+        parts = (node.scale >= 1) & (least >= 0).all(axis=0) & (node.bias >= 0)
+        self._total[node.x[parts]] = np.broadcast_to(slots, parts.shape)[parts]
+        weighted = (self.weighted[node.x] | (least == most)).all(axis=0)
+        return _Values(least.sum(axis=0) + node.bias, most.sum(axis=0) + node.bias, weighted)
+
+    def _unary(self, node: Unary, slots: Ints) -> _Values:
+        f, low, high = node.function, self.low[node.x], self.high[node.x]
+        weighted = self.weighted[node.x] & (f == Fn.LEAKY_RELU and node.p > 0)
+        if f == Fn.RECIPROCAL:
+            self._inverse[slots] = node.x
+            ends = np.where(low >= 0, 1 / np.abs(_infinite(np.array([high, low]))), np.nan)
+            return _Values(*ends, weighted)
+        if f.name not in _BENDING_AT_0:
+            return _Values(low - np.inf, high + np.inf, weighted)
+        if f in (Fn.LOG, Fn.SQRT):
+            low = np.maximum(low, 0.0)
+        points = np.array([low, np.clip(0.0, low, high), high])
+        values = apply(f, _infinite(points), node.p, node.q)
+        # Some formulas give NaN at infinity, such as 0·x.
+        values = np.where(np.isnan(values), apply(f, points, node.p, node.q), values)
+        return _Values(values.min(axis=0), values.max(axis=0), weighted)
+
+    def _product(self, node: Binary) -> _Values:
+        low, high = self.low[node.x], self.high[node.x]
+        corners = np.array([a * b for a in (low[0], high[0]) for b in (low[1], high[1])])
+        share = self._is_share(*node.x) | self._is_share(*node.x[::-1])
+        most = np.where(share, np.minimum(corners.max(axis=0), 1.0), corners.max(axis=0))
+        weighted = (self.weighted[node.x] & (low[::-1] >= 0)).any(axis=0)
+        return _Values(corners.min(axis=0), most, weighted)
+
+    def _is_share(self, part: Ints, factor: Ints) -> Bools:
+        """Whether part · factor is a / (a + b) with a, b ≥ 0, as in a softmax written out."""
+        whole, found = self._inverse[factor], np.zeros(len(part), bool)
+        while (active := (part >= 0) & (part < whole)).any():
+            part = np.where(active, self._total[part], -1)
+            found |= active & (part == whole)
+        return found

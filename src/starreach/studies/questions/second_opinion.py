@@ -1,0 +1,94 @@
+"""A check of every proof against the deployed model, before it is called `verified`.
+
+A proof is about our graph of the model and our inequalities for the goal. So the user's own file is
+run at a few inputs of the set. The graph must agree with it there, and its real output must meet
+the goal. This is a test, which can only take a proof away.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from starreach.base.arrays import Array, Floats
+from starreach.base.errors import InputError, UnsupportedError
+from starreach.graph.nodes import Graph
+from starreach.layers.agreement import NO_CHECK, disagreements
+from starreach.layers.freshness import is_ours
+from starreach.layers.model import Model
+from starreach.specs.inputs import InputSet
+
+SECOND_OPINION = "second opinion"
+BROKEN = (
+    "second opinion: the bound holds for the network over the reals, but the model's own output "
+    "breaks the goal at an input of the set"
+)
+
+
+class Disagreement(UnsupportedError):
+    """The deployed model does not confirm the graph. The query is then `unknown`."""
+
+
+class Probe(NamedTuple):
+    #: In the model's shape and type.
+    x: Array
+    #: Its parameters, or None if it cannot serve as a counterexample.
+    theta: Floats | None
+
+
+def probes(
+    inputs: InputSet, weakest: Floats | None, dtype: type[np.floating], sample: Array | None = None
+) -> list[Probe]:
+    """The sample or else the set's centre, the corner that the bound points to, and a random one.
+
+    If the engine names no corner, the one opposite the random one stands in.
+    """
+    random = np.random.default_rng(0)
+    boxes = inputs.parameters, inputs.offset
+    sides = [random.random(box.lower.shape) < 0.5 for box in boxes]
+
+    def corner(flipped: bool) -> Probe:
+        pairs = zip(sides, boxes, strict=True)
+        return at(*(np.where(side != flipped, box.lower, box.upper) for side, box in pairs))
+
+    def at(theta: Floats, delta: Floats) -> Probe:
+        allowed = inputs.allowed(theta)
+        if allowed is not None and (x := inputs.point(allowed, delta, dtype)) is not None:
+            return Probe(x, allowed)
+        return first if first is not None else rounded(delta)
+
+    def rounded(x: Floats) -> Probe:
+        with np.errstate(over="ignore"):
+            return Probe(x.reshape(inputs.shape).astype(dtype), None)
+
+    first = None if sample is None else Probe(sample, None)
+    first = first or at(*(box.centre for box in boxes))
+    if weakest is None:
+        return [first, corner(True), corner(False)]
+    return [first, at(np.empty(0), weakest) if inputs.is_box else rounded(weakest), corner(False)]
+
+
+def real_outputs(model: Model, graph: Graph, points: Sequence[Array]) -> list[Floats]:
+    """The deployed model's output at each point, with any softmax. Raises `Disagreement`.
+
+    An output that holds a NaN confirms nothing, so it is a disagreement too.
+    """
+    try:
+        if model.has_runtime:
+            outputs, logits = zip(*map(model.run_both, points), strict=True)
+            reasons = disagreements(graph, np.array(points), outputs, logits)
+        else:  # The graph is the model, unless a subclass says otherwise.
+            own = is_ours(model)
+            outputs = tuple(
+                graph.evaluate(np.array(points))
+                if own
+                else [model.replay(x, False) for x in points]
+            )
+            reasons = [NO_CHECK for y in outputs if not np.isfinite(y).all()]
+    except InputError as error:
+        raise Disagreement(f"second opinion: at an input of the set, {error}") from error
+    # A difference says more than a NaN does.
+    if reasons := sorted(filter(None, reasons), key=NO_CHECK.__eq__):
+        undefined = "the model gives NaN or infinity at an input of the set"
+        raise Disagreement(f"second opinion: {undefined if reasons[0] == NO_CHECK else reasons[0]}")
+    return [np.asarray(y, np.float64) for y in outputs]
