@@ -1,27 +1,42 @@
 """What a graph's wiring says about the axes of its input."""
 
+from bisect import bisect
+from weakref import WeakKeyDictionary
+
 import numpy as np
 
+from starreach.base import clock
 from starreach.base.arrays import Bools, Ints
 from starreach.graph.nodes import Graph, Linear
+
+#: Inference asks about the same few slots of a graph several times.
+_known: WeakKeyDictionary[Graph, dict[bytes, Ints]] = WeakKeyDictionary()
 
 
 def depths(graph: Graph, slots: Ints) -> Ints:
     """For each input, the most matrices on a path from it to these slots; −1 if there is none."""
-    starts = np.cumsum([graph.input_size, *(node.size for node in graph.nodes)])
-    depth = np.full(starts[-1], -1)
+    known, key = _known.setdefault(graph, {}), slots.tobytes()
+    if key not in known:
+        known[key] = _depths(graph, slots)
+    return known[key]
+
+
+def _depths(graph: Graph, slots: Ints) -> Ints:
+    starts = np.cumsum([graph.input_size, *(node.size for node in graph.nodes)]).tolist()
+    depth = np.full(starts[-1], -1, np.int32)
     depth[slots] = 0
-    for node, start in zip(graph.nodes[::-1], starts[-2::-1], strict=True):
-        # Given a view of `depth`, `at` would copy all of it for each node.
-        own = depth[start : start + node.size].copy()
-        if own.max() < 0:
-            continue
+    for i in reversed(range(bisect(starts, slots.max()))):
+        clock.check()
+        node, own = graph.nodes[i], depth[starts[i] : starts[i + 1]]
         if isinstance(node, Linear):
             # A single row of weights is a sum, which every path takes once or not at all.
-            own = own.reshape(len(node.x), -1).max(axis=1, keepdims=True)
-            own = own + ((own >= 0) & (len(node.weight) > 1))
-        np.maximum.at(depth, node.x.ravel(), np.broadcast_to(own, node.x.shape).ravel())
-    return depth[: graph.input_size].reshape(graph.input_shape)
+            own = own.reshape(len(node.x), -1).max(axis=1)
+            own = (own + ((own >= 0) & (len(node.weight) > 1))).repeat(node.x.shape[1])
+        else:
+            # Always a copy: given a view of `depth`, `at` would copy all of that for each node.
+            own = own[None].repeat(node.x.size // len(own), axis=0).ravel()
+        np.maximum.at(depth, node.x.ravel(), own)
+    return depth[: graph.input_size].reshape(graph.input_shape).copy()
 
 
 def _others(ndim: int, axis: int) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import permutations, product
+from itertools import pairwise, permutations, product
 from typing import Protocol
 
 import numpy as np
@@ -104,8 +104,10 @@ def resolve_layout(model: Traceable, shapes: Iterable[Shape], layout: str | None
         raise InputError(_no_fit(model, samples, list(graphs)))
     best = _finalists(sensible, declared)
     # Layouts that give the same function are no choice at all.
-    outputs = [graphs[each].evaluate(each.to_model(probe(sample))).ravel() for each in best]
-    if not np.allclose(outputs, outputs[0], rtol=1e-9, atol=0, equal_nan=True):
+    outputs = (graphs[each].evaluate(each.to_model(probe(sample))).ravel() for each in best)
+    if len(best) > 1 and not all(
+        np.allclose(y, other, rtol=1e-9, atol=0, equal_nan=True) for y, other in pairwise(outputs)
+    ):
         raise InputError(
             f"samples of shape {show(sample)} fit the model's input {show(declared)} in several "
             f"ways; choose with {' or '.join(map(_option, best))}"
