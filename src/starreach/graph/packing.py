@@ -1,6 +1,6 @@
 """From a program to the flat tables of `packed`."""
 
-from bisect import bisect
+from bisect import bisect_left, insort
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -45,34 +45,44 @@ class _Weights:
         return np.asarray(np.minimum.reduceat(plain, every)[np.searchsorted(every, starts)] < 0)
 
 
+class _FreeRows:
+    """Runs of unused rows, which never touch. A request takes the shortest that is long enough."""
+
+    def __init__(self, count: int) -> None:
+        self._runs = [(count, 0)]  # length and start, sorted
+        self._ends, self._starts = {0: count}, {count: 0}
+
+    def _remove(self, start: int) -> int:
+        end = self._ends.pop(start)
+        del self._starts[end], self._runs[bisect_left(self._runs, (end - start, start))]
+        return end
+
+    def take(self, size: int) -> int:
+        _, start = self._runs[bisect_left(self._runs, (size, 0))]
+        if (end := self._remove(start)) > start + size:
+            self.give(start + size, end)
+        return start
+
+    def give(self, start: int, end: int) -> None:
+        if end in self._ends:
+            end = self._remove(end)
+        if start in self._starts:
+            self._remove(start := self._starts[start])
+        self._ends[start], self._starts[end] = end, start
+        insort(self._runs, (end - start, start))
+
+
 def _homes(ops: Array) -> Ints:
-    """First fit, keeping each operation's rows together."""
-    sizes, first = ops["size"].tolist(), ops["first"]
-    # Free rows, as sorted runs that never touch. The last one cannot run out.
-    starts, ends = [0], [sum(sizes) + 1]
-    freed: list[list[int]] = [[] for _ in range(len(ops) + 1)]
-    homes: list[int] = []
-    for i, last_use in enumerate(ops["last_use"].tolist()):
-        k = 0
-        while ends[k] - starts[k] < sizes[i]:
-            k += 1
-        homes.append(starts[k])
-        starts[k] += sizes[i]
-        if starts[k] == ends[k]:
-            del starts[k], ends[k]
-        freed[last_use].append(i)
-        for dead in freed[i]:
-            start, end = homes[dead], homes[dead] + sizes[dead]
-            k = bisect(starts, start)
-            if starts[k] == end:
-                del starts[k]
-                end = ends.pop(k)
-            if k and ends[k - 1] == start:
-                ends[k - 1] = end
-            else:
-                starts.insert(k, start)
-                ends.insert(k, end)
-    return np.asarray(np.repeat(homes - first, sizes) + np.arange(sum(sizes)))
+    """Rows for each operation's values, together, which are used again after its last reader."""
+    sizes, last_uses = ops["size"].tolist(), ops["last_use"].tolist()
+    # Twice the rows, so that the untouched ones are always the longest run.
+    free, homes = _FreeRows(2 * sum(sizes)), []
+    dying = np.argsort(last_uses, stable=True)[::-1].tolist()
+    for i, size in enumerate(sizes):
+        homes.append(free.take(size))
+        while dying and last_uses[dead := dying[-1]] == i:
+            free.give(homes[dead], homes[dead] + sizes[dying.pop()])
+    return np.asarray(np.repeat(homes - ops["first"], sizes) + np.arange(sum(sizes)))
 
 
 def _pack(program: Program) -> Packed:
