@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from starreach.base.arrays import Array, Floats
+from starreach.base.arrays import Array, Bools, Floats
 from starreach.graph.nodes import Graph
 from starreach.specs.box import Box
 from starreach.specs.property import Property
@@ -25,6 +25,9 @@ class Query:
     violates: Callable[[Array], bool]
     dtype: type[np.floating] = np.float32
     logits: bool = True
+    #: Which clauses the deployed model breaks on an input. With it, every clause gets an answer of
+    #: its own, and a counterexample to one does not end the query.
+    broken: Callable[[Array], Bools] | None = None
 
     def witness(self, x: Array) -> Array | None:
         """x as a counterexample in the model's own type, if it is one when replayed."""
@@ -47,6 +50,9 @@ class Outcome:
     parameters: Floats | None = None
     #: With a proof: an input of the set, in float64, where the bound is weakest.
     weakest: Floats | None = None
+    #: A lower bound on each clause, and for a query with `broken`, whether each was refuted.
+    clause_lower: Floats | None = None
+    clause_refuted: Bools | None = None
 
     @property
     def verdict(self) -> str:

@@ -1,10 +1,15 @@
 """Properties of a model's outputs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from starreach.base.arrays import Array, Bools, Floats, Ints
+from starreach.solvers.matrices import Matrix, sparse
+
+#: Past this many outputs, the properties made here have a sparse weight.
+MOST_DENSE = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,32 +18,64 @@ class Property:
 
     Atom i says weight[i] @ y + bias[i] > 0 of the flattened output y, and belongs to clause
     clause[i]. Clauses are numbered from 0 with no gaps, and their atoms are adjacent.
+    `weight` is a numpy array or a scipy.sparse.csr_array.
     """
 
-    weight: Floats
+    weight: Matrix
     bias: Floats
     clause: Ints
+
+    @classmethod
+    def from_entries(
+        cls, atoms: Ints, outputs: Ints, values: Floats, width: int, bias: Floats, clause: Ints
+    ) -> "Property":
+        """The property of `width` outputs whose weight[atoms[j], outputs[j]] is values[j]."""
+        if width > MOST_DENSE:
+            weight = sparse().csr_array((values, (atoms, outputs)), (len(bias), width))
+        else:
+            weight = np.zeros((len(bias), width))
+            np.add.at(weight, (atoms, outputs), values)
+        return cls(weight, bias, clause)
+
+    @cached_property
+    def entries(self) -> tuple[Ints, Ints, Floats]:
+        """The atom, the output and the value of each weight that is not 0, atom by atom."""
+        if isinstance(self.weight, np.ndarray):
+            atoms, outputs = np.nonzero(self.weight)
+            return atoms, outputs, np.asarray(self.weight[atoms, outputs], np.float64)
+        table = self.weight.tocsr().tocoo()
+        return table.row.astype(np.int64), table.col.astype(np.int64), table.data.astype(np.float64)
+
+    @property
+    def clause_count(self) -> int:
+        return int(self.clause[-1]) + 1
+
+    def at_outputs(self, positions: Ints, width: int) -> "Property":
+        """The same property, about these positions of `width` outputs."""
+        atoms, outputs, values = self.entries
+        return self.from_entries(atoms, positions[outputs], values, width, self.bias, self.clause)
 
     @classmethod
     def classified_as(cls, label: int, outputs: int) -> "Property":
         """The label's logit beats every rival's. A single logit z means the logits (0, z)."""
         if outputs == 1:
-            weight = np.array([[1.0 if label else -1.0]])
-        else:
-            weight = -np.delete(np.eye(outputs), label, axis=0)
-            weight[:, label] = 1.0
-        return cls(weight, np.zeros(len(weight)), np.arange(len(weight)))
+            return cls(np.array([[1.0 if label else -1.0]]), np.zeros(1), np.arange(1))
+        atoms, rivals = np.arange(outputs - 1), np.delete(np.arange(outputs), label)
+        places = np.concatenate([np.full(len(atoms), label), rivals])
+        signs = np.repeat([1.0, -1.0], len(atoms))
+        bias = np.zeros(len(atoms))
+        return cls.from_entries(np.tile(atoms, 2), places, signs, outputs, bias, atoms)
 
     @classmethod
     def between(cls, lower: Floats, upper: Floats) -> "Property":
         """Every output lies strictly between its two limits."""
-        identity = np.eye(lower.size)
-        bias = np.concatenate([-lower.ravel(), upper.ravel()])
-        return cls(np.vstack([identity, -identity]), bias, np.arange(len(bias)))
+        n, bias = lower.size, np.concatenate([-lower.ravel(), upper.ravel()])
+        atoms = np.arange(2 * n)
+        return cls.from_entries(atoms, atoms % n, np.repeat([1.0, -1.0], n), n, bias, atoms)
 
     def clause_margins(self, atoms: Floats) -> Floats:
         """Each clause's best atom. Lower bounds on the atoms give lower bounds on the clauses."""
-        starts = np.searchsorted(self.clause, np.arange(self.clause[-1] + 1))
+        starts = np.searchsorted(self.clause, np.arange(self.clause_count))
         return np.maximum.reduceat(atoms, starts, axis=-1)
 
     def margin(self, y: Array) -> float:
@@ -49,4 +86,4 @@ class Property:
         """The property made of the marked clauses, of which there must be one or more."""
         kept = clauses[self.clause]
         renumbered = (np.cumsum(clauses) - 1)[self.clause[kept]]
-        return Property(self.weight[kept], self.bias[kept], renumbered)
+        return Property(self.weight[np.flatnonzero(kept)], self.bias[kept], renumbered)
