@@ -162,5 +162,5 @@ def test_a_list_of_pairs_is_samples_with_their_labels():
 def test_a_data_frame_and_columns_of_an_array_are_refused_by_name():
     with pytest.raises(InputError, match="data frame"):
         load_dataset(pd.DataFrame({"id": [0, 0], "a": [1.0, 2.0]}))
-    with pytest.raises(InputError, match="--features"):
+    with pytest.raises(InputError, match="`features=`"):
         load_dataset(X, Y, features="b,a")

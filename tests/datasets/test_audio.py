@@ -1,4 +1,6 @@
 import hashlib
+import os
+import sys
 import tarfile
 import threading
 import wave
@@ -187,3 +189,97 @@ def test_a_wrong_download_leaves_nothing(served, tmp_path, change, message):
     with pytest.raises(InputError, match="404"):
         speech.fetch(replace(served, url=served.url + "x"))
     assert not list((tmp_path / "cache").iterdir())
+
+
+NOISE = np.random.default_rng(0).normal(size=48000) / 10
+
+
+@pytest.mark.parametrize(
+    ("suffix", "kind", "subtype"),
+    [
+        ("wav", "RF64", None),
+        ("w64", "W64", None),
+        ("au", "AU", None),
+        ("sph", "NIST", None),
+        ("ogg", "OGG", "VORBIS"),
+        ("opus", "OGG", "OPUS"),
+        ("mp3", "MP3", None),
+    ],
+)
+def test_every_format_is_found_and_is_refused_when_cut(tmp_path, suffix, kind, subtype):
+    path = tmp_path / f"a.{suffix}"
+    soundfile.write(path, NOISE, 16000, subtype, format=kind)
+    content = path.read_bytes()
+    np.testing.assert_allclose(
+        load_dataset(tmp_path).sequences, [soundfile.read(path)[0]], atol=1e-6
+    )
+    between_pages = [content.rindex(b"OggS")] if kind == "OGG" else []
+    for end in [len(content) // 2, len(content) - 5, *between_pages]:
+        path.write_bytes(content[:end])
+        with pytest.raises(InputError, match="damaged"):
+            load_dataset(tmp_path)
+
+
+def test_an_mp3_that_does_not_state_its_length_is_read_whole_or_refused(tmp_path):
+    path = tmp_path / "a.mp3"
+    swelling = NOISE * (np.arange(len(NOISE)) > 20000)
+    contents = []
+    for x in (swelling, swelling[::-1]):
+        soundfile.write(path, x, 44100)
+        content = path.read_bytes()
+        contents.append(content[content.index(content[:2], 100) :])  # from the second frame on
+    path.write_bytes(contents[0] + b"TAG" + bytes(125))
+    assert len(load_dataset(path).sequences[0]) >= len(NOISE)
+    # The decoder takes a loud start's large frames for the size of all, and stops early.
+    for content in (contents[0][:-9], contents[1]):
+        path.write_bytes(content)
+        with pytest.raises(InputError, match="only a part"):
+            load_dataset(path)
+
+
+def test_a_flac_file_of_unknown_length(tmp_path):
+    path = write(tmp_path, "a.flac", x=NOISE)
+    clean, content = load_dataset(path).digest(), bytearray(path.read_bytes())
+    content[22:26] = bytes(4)  # STREAMINFO's count of samples, as a writer to a pipe leaves it
+    path.write_bytes(content)
+    assert load_dataset(path).digest() == clean
+    path.write_bytes(content[:-999])
+    with pytest.raises(InputError, match="damaged"):
+        load_dataset(path)
+
+
+def test_audio_that_cannot_be_read_is_not_skipped(tmp_path):
+    write(tmp_path, "yes/a.wav")
+    (tmp_path / "yes/a.m4a").touch()
+    assert len(load_dataset(tmp_path)) == 1
+    (tmp_path / "yes/b.M4A").touch()
+    with pytest.raises(InputError, match=r"b\.M4A .* convert it"):
+        load_dataset(tmp_path)
+
+
+@pytest.mark.parametrize(("train", "test"), [("Train", "Test"), ("training", "TESTING")])
+def test_splits_under_any_usual_name(tmp_path, train, test):
+    write(tmp_path, f"{train}/no/a.wav", f"{train}/yes/a.wav")
+    with pytest.raises(InputError, match='no test split here; give `split="train"`'):
+        load_dataset(tmp_path)
+    write(tmp_path, f"{test}/yes/b.wav", "Val/no/c.wav")
+    assert load_dataset(tmp_path).names == ("yes/b.wav",)
+    assert load_dataset(tmp_path, split="validation").names == ("no/c.wav",)
+    everything = load_dataset(tmp_path, split="all")
+    assert (everything.class_names, sum(everything.labels)) == (("no", "yes"), 2)
+
+
+@pytest.mark.parametrize("classes", [("car", "train"), ("invalid", "valid")])
+def test_a_class_may_have_the_name_of_a_split(tmp_path, classes):
+    write(tmp_path, *(f"{name}/anna/a.wav" for name in classes))
+    assert load_dataset(tmp_path).class_names == classes
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems hold names as Unicode")
+def test_file_names_in_other_encodings_and_unicode_forms(tmp_path):
+    write(tmp_path, "e\u0301te\u0301/a.wav", "hiver/b.wav")
+    (tmp_path / "hiver/b.wav").rename(tmp_path / os.fsdecode(b"hiver/\xe9.wav"))
+    data = load_dataset(tmp_path)
+    assert (data.class_names, data.names[0]) == (("hiver", "\u00e9t\u00e9"), "hiver/\\xe9.wav")
+    (tmp_path / "list.csv").write_text("path,label\n\u00e9t\u00e9/a.wav,1\n", "utf-8")
+    assert len(load_dataset(tmp_path / "list.csv")) == 1

@@ -108,8 +108,8 @@ def test_mapping(data, options, expected):
     [
         (labelled([0, 3]), {}, "sample 1 has the label 3, which is out of range"),
         (labelled([0, 1, 99]), {}, "label 99"),
-        (labelled([3]), {}, "label 3.*--classes"),
-        (labelled(["a", "c"]), {}, "2 classes.*model has 3.*--classes"),
+        (labelled([3]), {}, "label 3.*`classes=`"),
+        (labelled(["a", "c"]), {}, "2 classes.*model has 3.*`classes=`"),
         (labelled(["a", "b", "x"]), {"model_classes": "abc"}, "label x"),
         (labelled([0]), {"classes": "a,b"}, "2 classes are listed"),
         (labelled([0]), {"classes": "0,0,1"}, "twice"),
@@ -130,6 +130,6 @@ def test_absent_classes_shift_nothing_silently(outputs, names):
     try:
         mapping = map_labels(labelled(labels), 5)
     except InputError as error:
-        assert "--classes" in str(error)  # noqa: PT017
+        assert "`classes=`" in str(error)  # noqa: PT017
     else:
-        assert mapping.labels.tolist() == outputs or "--classes 1..5" in mapping.warning
+        assert mapping.labels.tolist() == outputs or '`classes="1..5"`' in mapping.warning

@@ -155,3 +155,26 @@ def test_an_accent_matches_whether_composed_or_not(tmp_path):
     path = tmp_path / "d.ts"
     path.write_text("@classLabel true tea cafe\u0301\n@data\n1,2:caf\u00e9\n", "utf-8")
     assert load_dataset(path).labels.tolist() == [1]
+
+
+def test_ids_that_differ_only_in_unicode_form_are_one_sample(load):
+    check(load("d.csv", LONG.replace("s2", "\u00e9", 1).replace("s2", "e\u0301")))
+
+
+@pytest.mark.parametrize("name", ["null", "NA", "nan"])
+def test_a_class_may_have_the_name_of_a_missing_value(load, name):
+    with pytest.warns(UserWarning, match=f"'{name}' is read as a class"):
+        check(load("d.csv", LONG.replace(",no", f",{name}")))
+    with pytest.raises(InputError, match="line 3 has no label"):
+        load("d.csv", LONG.replace(",no", f",{name}").replace("yes", "1"))
+
+
+def test_ts_as_aeon_writes_it(load):
+    unlabelled = load("d.ts", "@targetlabel false\n@data\n0.25,1.5:4,-2:\n5:6e-1:\n")
+    assert [x.tolist() for x in unlabelled.sequences] == SEQUENCES
+    spaced = "@classLabel true lie sit sit down walk up stairs\n@data\n1:walk up stairs\n2:sit\n"
+    data = load("d.ts", spaced + "3:sit down\n")
+    assert data.class_names == ("lie", "sit", "sit down", "walk up stairs")
+    assert data.labels.tolist() == [3, 1, 2]
+    with pytest.raises(InputError, match="cannot be told apart"):
+        load("d.ts", spaced)

@@ -93,14 +93,15 @@ def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:
     from starreach.studies.questions.feeding import load_steps
 
     given = vars(arguments)
+    model = load_model(arguments.model, **model_choices(arguments))
     data = (load_steps if "every_step" in given else load_dataset)(
         arguments.data,
         given.get("labels"),
         split=given.get("split"),
         regression="tolerance" in given or given.get("plot") == "tube",
         features=given.get("features"),
+        extras=model.sample_inputs,
     )
-    model = load_model(arguments.model, **model_choices(arguments))
     if "front_end" in given:
         from starreach.layers.mfcc import MFCC
 

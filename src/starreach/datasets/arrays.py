@@ -1,7 +1,8 @@
 """Arrays by name, from memory or from numpy's files. Nothing is unpickled."""
 
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,46 +12,7 @@ from starreach.base.arrays import Array
 from starreach.base.errors import InputError
 from starreach.datasets.dataset import Dataset, numbers
 from starreach.datasets.options import Options, damaged
-
-#: What people call each part, in lower case without underscores, and in order of preference.
-PARTS = {
-    "x": ("x", "data", "sequences", "inputs", "features", "arr0"),
-    "y": ("y", "labels", "label", "t", "arr1"),
-    "targets": ("targets", "target"),
-    "lengths": ("lengths", "length", "lens", "seqlen", "seqlens", "seqlengths"),
-    "class_names": ("classnames", "classes"),
-    "sample_rate": ("samplerate",),
-}
-_SPLIT_WORDS = {"train": ("train",), "validation": ("validation", "val"), "test": ("test",)}
-
-
-def find_parts(names: Iterable[str], split: str | None) -> dict[str, str]:
-    """Which array is which part: `x`, or `XTest` or `test_x` where there are splits."""
-    names = list(names)
-    # An exact name comes last, and so wins over one that differs by case.
-    plain = {name.lower().replace("_", ""): name for name in sorted(names)}
-
-    def under(words: tuple[str, ...]) -> dict[str, str]:
-        found = {}
-        for part, aliases in PARTS.items():
-            keys = [k for a in aliases for w in words for k in (a + w, w + a) if k in plain]
-            # A bare t is a time axis; MATLAB's TTest is labels.
-            if keys := [key for key in keys if key != "t"]:
-                found[part] = plain[keys[0]]
-        return found
-
-    whole, chosen = under(("",)), under(_SPLIT_WORDS.get(split or "test", ()))
-    if "x" in whole and split in (None, "all"):
-        return whole
-    if "x" in chosen:
-        return {p: whole[p] for p in ("class_names", "sample_rate") if p in whole} | chosen
-    if len(names) == 1 and split is None:
-        return {"x": names[0]}
-    wanted = "x" if split in (None, "all") else f"x_{split}"
-    raise InputError(
-        f"no array is called {wanted} (found: {', '.join(names[:12]) or 'none'}); name the "
-        "sequences x and the labels y, or choose another --split"
-    )
+from starreach.datasets.parts import Parts, find_parts
 
 
 def name_parts(source: Any) -> dict[str, Any]:
@@ -85,8 +47,16 @@ def _plain(values: Any) -> Any:
 
 
 def from_named(named: Mapping[str, Any], options: Options) -> Dataset:
-    """`x` [sample, time, feature] or a list, with any of the other `PARTS`."""
-    parts = {part: named[name] for part, name in find_parts(named, options.split).items()}
+    """`x` [sample, time, feature] or a list, with any other parts."""
+    named = {str(name): _plain(values) for name, values in named.items()}
+    counts = {name: len(values) if _depth(values) else 0 for name, values in named.items()}
+    return from_parts(find_parts(counts, options), named.__getitem__, options)
+
+
+def from_parts(names: Parts, read: Callable[[str], Any], options: Options) -> Dataset:
+    """The data set of the arrays with these names."""
+    parts = {part: read(name) for part, name in names.known.items()}
+    extras = {key: read(name) for key, name in names.extras.items()}
     x = parts["x"]
     if _depth(x) == 0:
         raise InputError("the data must be a path, an array [sample, time, feature] or a list")
@@ -97,31 +67,53 @@ def from_named(named: Mapping[str, Any], options: Options) -> Dataset:
         answers["targets"] = parts["targets"]
     if "lengths" in parts:
         lengths = _lengths(parts["lengths"], x)
-        steps = answers.get("targets", [])
-        if _depth(steps) > 1 and np.shape(steps)[:2] == np.shape(x)[:2]:
-            answers["targets"] = [t[:n] for t, n in zip(steps, lengths, strict=True)]
+        if "targets" in answers:
+            answers["targets"] = _unpadded(answers["targets"], x, lengths)
+        extras = {name: _unpadded(values, x, lengths) for name, values in extras.items()}
         x = [sequence[:n] for sequence, n in zip(x, lengths, strict=True)]
     if "class_names" in parts and "labels" in answers:
-        answers["class_names"] = np.ravel(parts["class_names"]).astype(str).tolist()
+        answers["class_names"] = list(np.ravel(parts["class_names"]))
     if "sample_rate" in parts:
         rate = numbers(parts["sample_rate"], "sample_rate").ravel()
         if rate.size != 1 or rate[0] < 1 or rate[0] % 1:
             raise InputError("sample_rate must be one whole number of Hz")
         answers["sample_rate"] = int(rate[0])
-    return Dataset(x, **answers)
+    data = Dataset(x, **answers, extras={k: v for k, v in extras.items() if _is_numeric(v)})
+    names.warn_of_unused()
+    return data
 
 
 def read_npz(path: Path, options: Options) -> Dataset:
     with damaged("an .npz file"), zipfile.ZipFile(path) as archive:
         members = {info.filename.removesuffix(".npy"): info for info in archive.infolist()}
-        wanted = find_parts(members, options.split).values()
+        counts = {name: _count(archive, info) for name, info in members.items()}
+        parts = find_parts(counts, options)
         # zipfile never gives more bytes than a member declares.
-        options.check_size(sum(members[name].file_size for name in wanted))
+        sizes = {name: info.file_size for name, info in members.items()}
+        wanted = {*parts.known.values(), *parts.extras.values()}
+        if sum(sizes[name] for name in wanted) > options.max_bytes:
+            asked = {key: name for key, name in parts.extras.items() if key in options.extras}
+            parts, wanted = replace(parts, extras=asked), {*parts.known.values(), *asked.values()}
+        options.check_size(sum(sizes[name] for name in wanted))
         named = {}
-        for name in wanted:
+        for name in sorted(wanted):
             with archive.open(members[name]) as file:
                 named[name] = _parse(file, name)
-    return from_named(named, options)
+    return from_parts(parts, named.__getitem__, options)
+
+
+def _count(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> int | None:
+    """The length of an array's first axis, from its header. None if it will not be loaded."""
+    npy = np.lib.format
+    try:
+        with archive.open(member) as file:
+            old = npy.read_magic(file) == (1, 0)
+            shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
+                file
+            )
+    except ValueError:
+        return None
+    return None if dtype.hasobject else int(shape[0]) if shape else 0
 
 
 def read_npy(path: Path, options: Options) -> Dataset:
@@ -149,6 +141,8 @@ def _parse(file: Any, name: str) -> Array:
 
 def _lengths(values: Any, x: Any) -> list[int]:
     lengths = numbers(values, "lengths").ravel()
+    if lengths.size == 1 and all(_depth(s) and len(s) == lengths[0] for s in x):
+        lengths = lengths.repeat(len(x))  # a note of the one length that all have
     if len(lengths) != len(x):
         raise InputError(f"there are {len(x)} samples but {len(lengths)} lengths")
     for i, (sequence, n) in enumerate(zip(x, lengths, strict=True)):
@@ -161,10 +155,24 @@ def _lengths(values: Any, x: Any) -> list[int]:
     return [int(n) for n in lengths]
 
 
+def _unpadded(values: Any, x: Any, lengths: list[int]) -> Any:
+    """`values` cut as the sequences are, if they have an entry for each step."""
+    if _depth(values) < 2 or list(map(len, values)) != list(map(len, x)):
+        return values
+    return [steps[:n] for steps, n in zip(values, lengths, strict=True)]
+
+
+def _is_numeric(values: Any) -> bool:
+    try:
+        return all(np.asarray(entry).dtype.kind in "biuf" for entry in values)
+    except ValueError:
+        return False
+
+
 def _depth(values: Any) -> int:
     """The number of axes, also of a list of arrays of different lengths."""
     if isinstance(values, list | tuple) or (
         isinstance(values, np.ndarray) and values.dtype == object and values.ndim
     ):
         return 1 + (_depth(values[0]) if len(values) else 0)
-    return int(np.ndim(values))
+    return int(np.ndim(values)) if hasattr(values, "__len__") else 0

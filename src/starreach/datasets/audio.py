@@ -1,7 +1,7 @@
 """Audio files, read and written through soundfile. Nothing is resampled or mixed down."""
 
 import io
-import re
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,15 @@ import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
-from starreach.datasets.dataset import Dataset
+from starreach.datasets.dataset import Dataset, class_name
 from starreach.datasets.options import Options
+from starreach.datasets.truncation import is_cut_short
 
-SUFFIXES = (".wav", ".flac", ".aiff", ".aif", ".ogg", ".mp3")
+SUFFIXES = [".wav", ".flac", ".aiff", ".aif", ".ogg", ".mp3", ".opus", ".oga", ".aifc", ".au"]
+SUFFIXES += [".caf", ".sph", ".w64", ".rf64", ".wave"]
+#: Audio that soundfile cannot read. A folder that has any is refused, not read in part.
+_UNREADABLE = (".m4a", ".aac", ".wma", ".webm", ".amr", ".mp4", ".3gp", ".mka", ".wv", ".ape")
+_BLOCK = 2**20
 #: The bits of each integer format. μ-law and A-law have those of their finest step.
 _BITS = {"PCM_S8": 8, "PCM_U8": 8, "PCM_16": 16, "PCM_24": 24, "PCM_32": 32, "ULAW": 13, "ALAW": 12}
 
@@ -22,12 +27,15 @@ def read_clips(folder: Path, names: Sequence[str], options: Options, **answers: 
     """The files `names` under `folder` as floats in [−1, 1], [samples] or [samples, channel]."""
     import soundfile
 
+    class Forward(soundfile.SoundFile):  # type: ignore[misc]
+        def seekable(self) -> bool:
+            return False  # soundfile would seek after each read, which fails at an unknown length
+
     clips, steps, formats, size = [], [], [], 0
     for name in names:
-        if not (folder / name).is_file():
-            raise InputError(f"the audio file {name!r} is not in {folder.resolve()}")
+        path = _locate(folder, name)
         try:
-            with soundfile.SoundFile(folder / name) as file:
+            with Forward(os.fsencode(path) if os.name == "posix" else path) as file:
                 formats.append((file.samplerate, file.channels))
                 if formats[-1] != formats[0]:
                     raise InputError(
@@ -35,12 +43,16 @@ def read_clips(folder: Path, names: Sequence[str], options: Options, **answers: 
                         f"{_describe(*formats[0])}; convert the clips to one format"
                     )
                 dtype = np.dtype("float64" if file.subtype in ("PCM_32", "DOUBLE") else "float32")
-                size += file.frames * file.channels * dtype.itemsize
-                options.check_size(size)
-                clips.append(file.read(file.frames, dtype=dtype.name))
+                blocks: list[Array] = []
+                while not blocks or len(blocks[-1]):
+                    frames = min(file.frames, _BLOCK // file.channels)
+                    blocks.append(file.read(frames, dtype=dtype.name))
+                    size += blocks[-1].nbytes
+                    options.check_size(size)
+                clips.append(np.concatenate(blocks))
                 steps.append(2.0 ** (1 - _BITS[file.subtype]) if file.subtype in _BITS else 0.0)
-                if _cut_short(file.extra_info):
-                    raise InputError(f"{name} is damaged: it is shorter than its header says")
+                if is_cut_short(path, file, len(clips[-1])):
+                    raise InputError(f"{name} is damaged: only a part of it can be read")
         except (soundfile.LibsndfileError, TypeError) as error:
             cause = getattr(error, "error_string", "it has no header")
             raise InputError(f"{name} is damaged, empty or not audio ({cause})") from error
@@ -54,12 +66,30 @@ def read_clip(path: Path, options: Options) -> Dataset:
 
 def list_clips(folder: Path, pattern: str = "*") -> list[str]:
     """The audio files that match, relative to the folder and sorted. Hidden ones are left out."""
-    paths = (path.relative_to(folder) for path in folder.glob(pattern))
-    return sorted(
-        path.as_posix()
-        for path in paths
-        if path.suffix.lower() in SUFFIXES and not any(p.startswith(".") for p in path.parts)
-    )
+    found = (path.relative_to(folder) for path in folder.glob(pattern))
+    paths = [path for path in found if not any(map(is_hidden, path.parts))]
+    clips = [path for path in paths if path.suffix.lower() in SUFFIXES]
+    converted = {path.with_suffix("") for path in clips}
+    for path in sorted(paths):
+        if path.suffix.lower() in _UNREADABLE and path.with_suffix("") not in converted:
+            raise InputError(f"{path} is in a format that cannot be read; convert it to WAV")
+    return sorted((path.as_posix() for path in clips), key=class_name)
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__MACOSX"
+
+
+def _locate(folder: Path, name: str) -> Path:
+    """The file, even if the name and the disk compose their accents differently."""
+    path = folder
+    for part in Path(name).parts:
+        if not (path / part).exists() and path.is_dir():
+            part = next((p for p in os.listdir(path) if class_name(p) == class_name(part)), part)
+        path /= part
+    if not path.is_file():
+        raise InputError(f"the audio file {name!r} is not in {folder.resolve()}")
+    return path
 
 
 def check_format(data: Dataset, sample_rate: int | None, channels: int | None = None) -> None:
@@ -95,10 +125,3 @@ def write_wav(path: str | Path, samples: Array, sample_rate: int) -> None:
 
 def _describe(rate: int, channels: int) -> str:
     return f"a sample rate of {rate} Hz and {channels} channel{'s' * (channels > 1)}"
-
-
-def _cut_short(log: str) -> bool:
-    """libsndfile reads what is left of a cut file, and only logs the length that it expected."""
-    claim = re.search(r"^\s*(?:data|SSND) : (\d+) \(should be (\d+)\)", log, re.MULTILINE)
-    # A writer to a pipe cannot know the length, and claims about 2 or 4 GiB.
-    return claim is not None and int(claim[2]) < int(claim[1]) < 0x7F000000

@@ -1,7 +1,8 @@
 """The one form that every reader gives, and the checks that all data passes."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,8 @@ class Dataset:
     `labels` may be whole numbers, names or one-hot rows. They are kept as integers from 0, which
     index `class_names` where there are any; `map_labels` says which output of a model each means.
     `targets` are a regression's true outputs. `pcm_steps` is the resolution of each clip's file,
-    0 for one that holds floats. `feature_names` are the columns of a table.
+    0 for one that holds floats. `feature_names` are the columns of a table. `extras` are
+    further arrays by name, each with an entry for every sample, for a model's other inputs.
 
     >>> data = Dataset([np.zeros((5, 2)), np.ones((3, 2))], ["yes", "no"])
     >>> data.labels.tolist(), data.class_names
@@ -33,6 +35,7 @@ class Dataset:
     feature_names: tuple[str, ...] | None
     sample_rate: int | None
     pcm_steps: Floats | None
+    extras: dict[str, list[Array]]
 
     def __init__(
         self,
@@ -45,12 +48,13 @@ class Dataset:
         feature_names: Iterable[str] | None = None,
         sample_rate: int | None = None,
         pcm_steps: Any = None,
+        extras: Mapping[str, Iterable[Any]] | None = None,
     ) -> None:
         given = list(sequences)
         if not given:
             raise InputError("there are no samples")
-        own_names = tuple(map(str, range(len(given)) if names is None else names))
-        classes = None if class_names is None else tuple(map(str, class_names))
+        own_names = tuple(map(as_text, range(len(given)) if names is None else names))
+        classes = None if class_names is None else tuple(map(class_name, class_names))
         if labels is not None:
             labels, classes = _encode(labels, classes, len(given))
         if targets is not None:
@@ -58,7 +62,9 @@ class Dataset:
         if pcm_steps is not None:
             pcm_steps = np.asarray(pcm_steps, np.float64)
         each = {"labels": labels, "targets": targets, "names": own_names, "pcm_steps": pcm_steps}
-        for what, values in each.items():
+        others = {name: list(map(np.asarray, values)) for name, values in (extras or {}).items()}
+        counted = each | {f"entries in {name}": values for name, values in others.items()}
+        for what, values in counted.items():
             if values is not None and len(values) != len(given):
                 raise InputError(f"there are {len(given)} samples but {len(values)} {what}")
         fields = {
@@ -66,6 +72,7 @@ class Dataset:
             "class_names": classes,
             "feature_names": None if feature_names is None else tuple(feature_names),
             "sample_rate": sample_rate,
+            "extras": others,
         }
         for field, value in (each | fields).items():
             object.__setattr__(self, field, value)
@@ -96,17 +103,35 @@ class Dataset:
             feature_names=self.feature_names,
             sample_rate=self.sample_rate,
             pcm_steps=None if self.pcm_steps is None else self.pcm_steps[at],
+            extras={name: [values[i] for i in at] for name, values in self.extras.items()},
         )
 
-    def digest(self) -> str:
-        """The SHA-256 of all that a verdict depends on, whatever file it came from."""
+    def digest(self, extras: Iterable[str] = ()) -> str:
+        """The SHA-256 of all that a verdict depends on, whatever file it came from.
+
+        Of `extras`, it covers those that are named: the ones that the model takes.
+        """
         labels = None if self.labels is None else self.labels.tolist()
         content = hashlib.sha256(
             repr((len(self), labels, self.class_names, self.sample_rate)).encode()
         )
         for values in self.sequences + (self.targets or []):
             content.update(repr(values.shape).encode() + values.astype("<f8").tobytes())
+        for name in sorted(extras):
+            for values in self.extras[name]:
+                content.update(repr((name, values.shape)).encode() + values.astype("<f8").tobytes())
         return content.hexdigest()
+
+
+def as_text(value: object) -> str:
+    """Text that any UTF-8 file can hold. Other bytes, as in an old file name, become \\xe9."""
+    raw = value if isinstance(value, bytes) else str(value).encode(errors="surrogateescape")
+    return raw.decode(errors="backslashreplace")
+
+
+def class_name(value: object) -> str:
+    """The one spelling of a name whose accents may be composed or not."""
+    return unicodedata.normalize("NFC", as_text(value))
 
 
 def numbers(values: Any, what: str) -> Array:
@@ -150,10 +175,12 @@ def _encode(
         raise InputError(f"a class is listed twice in {list(classes)}")
     try:
         y = np.atleast_1d(np.asarray(labels))
+        if y.dtype.kind in "OT":
+            y = np.array([as_text(v) if isinstance(v, bytes) else v for v in y.tolist()])
     except ValueError as error:
         raise InputError("each sample must have one label") from error
-    if y.dtype == object:
-        y = np.array(y.tolist())
+    if y.size == 0:
+        raise InputError(f"there are {count} samples, but the list of labels is empty")
     if y.size == count:
         y = y.ravel()
     elif y.ndim == 2 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
@@ -164,7 +191,7 @@ def _encode(
             "regression's values as `targets`"
         )
     if y.dtype.kind in "SU":
-        words = [word.strip() for word in y.astype(str).tolist()]
+        words = [class_name(word).strip() for word in y.tolist()]
         if "" in words:
             raise InputError(f"sample {words.index('')} has no label")
         position = {name: i for i, name in enumerate(classes or sorted(set(words)))}

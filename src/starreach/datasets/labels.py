@@ -8,9 +8,9 @@ import numpy as np
 
 from starreach.base.arrays import Ints
 from starreach.base.errors import InputError
-from starreach.datasets.dataset import Dataset
+from starreach.datasets.dataset import Dataset, class_name
 
-_FIX = "list the labels in the order of the outputs with --classes (classes= in Python)"
+_FIX = "list the labels in the order of the outputs with `classes=`"
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ def map_labels(
             raise InputError(
                 "the data has a regression's targets; labels are whole numbers or names"
             )
-        raise InputError("the data has no labels; give them with --labels (labels= in Python)")
+        raise InputError("the data has no labels; give them with `labels=`")
     present, inverse = np.unique(data.labels, return_inverse=True)
     used = [str(i) if data.class_names is None else data.class_names[i] for i in present]
     warning = None
@@ -66,7 +66,7 @@ def map_labels(
         if present[0] > 0:
             warning = (
                 f"no label is 0 or {outputs}, so they may count from either; they are taken to "
-                f"count from 0, and --classes 1..{outputs} counts them from 1"
+                f'count from 0, and `classes="1..{outputs}"` counts them from 1'
             )
     output = {name: i for i, name in enumerate(names)}
     for k, name in enumerate(used):
@@ -84,6 +84,7 @@ def _by_name(
 ) -> tuple[tuple[str, ...], str]:
     numeric = all(re.fullmatch(r"-?\d+", name) for name in declared)
     if stated is not None and len(stated) == outputs:
+        stated = list(map(class_name, stated))
         spelling = {name.casefold(): name for name in used}
         matched = tuple(n if n in used else spelling.get(n.casefold(), n) for n in stated)
         # Numbers that overlap may only count from another start; shared words are no accident.
@@ -110,7 +111,7 @@ def listed_classes(classes: str | Sequence[object], outputs: int) -> tuple[str, 
         classes = range(int(span[1]), int(span[2]) + 1) if span else classes.split(",")
     if len(classes) != outputs:
         raise InputError(f"{len(classes)} classes are listed, but the model has {outputs}")
-    names = tuple(str(name).strip() for name in classes)
+    names = tuple(class_name(name).strip() for name in classes)
     if len(set(names)) < outputs:
         raise InputError(f"a class is listed twice in {_some(names)}")
     return names

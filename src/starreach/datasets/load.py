@@ -1,7 +1,7 @@
 """One entry to every reader."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ def load_dataset(
     split: str | None = None,
     regression: bool = False,
     features: str | Sequence[str] | None = None,
+    extras: Collection[str] = (),
     max_bytes: int = MAX_BYTES,
 ) -> Dataset:
     """Data from a file, a folder of audio, or arrays.
@@ -39,14 +40,17 @@ def load_dataset(
     file's. `labels` and `targets` are arrays or files, and replace any that the source has. `split`
     chooses from a source that has splits, "test" by default. `regression` reads labels as targets
     even if they are whole numbers. `features` names a table's feature columns in the model's order.
-    `max_bytes` limits the decompressed size.
+    Further arrays with an entry for each sample are kept for a model's other inputs; a warning
+    names those that are not in `extras`, and any other that is not used. `max_bytes` limits the
+    decompressed size.
 
     >>> import numpy as np
     >>> load_dataset([np.zeros((5, 2)), np.ones((3, 2))], [0, 1])
     <Dataset of 2 samples [3..5, 2], 2 classes>
     """
     columns = features.split(",") if isinstance(features, str) else features
-    options = Options(split, regression, columns, max_bytes)
+    extras = [extras] if isinstance(extras, str) else extras
+    options = Options(split, regression, columns, max_bytes, extras)
     if isinstance(source, Dataset):
         data = source
     elif isinstance(source, str | os.PathLike):
@@ -55,7 +59,7 @@ def load_dataset(
         named = source if isinstance(source, Mapping) else arrays.name_parts(source)
         data = arrays.from_named(named, options)
     if features is not None and data.feature_names is None:
-        raise InputError("--features names a long-form table's columns, and this data has none")
+        raise InputError("`features=` names a long-form table's columns, and this data has none")
     if labels is None and targets is None:
         return data
     labels, targets = (
@@ -69,6 +73,7 @@ def load_dataset(
         feature_names=data.feature_names,
         sample_rate=data.sample_rate,
         pcm_steps=data.pcm_steps,
+        extras=data.extras,
     )
 
 
@@ -79,7 +84,7 @@ def _read(path: Path, options: Options) -> Dataset:
     if suffix not in _READERS:
         raise InputError(f"unknown kind of data; give a folder or one of {', '.join(_READERS)}")
     if options.split not in (None, "all") and suffix not in (".npz", ".mat"):
-        raise InputError(f"a {suffix} file has no splits; leave --split out")
+        raise InputError(f"a {suffix} file has no splits; leave `split=` out")
     return _READERS[suffix](path, options)
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.datasets.arrays import find_parts, from_named
+from starreach.datasets.arrays import from_parts
 from starreach.datasets.dataset import Dataset
 from starreach.datasets.options import Options, damaged
+from starreach.datasets.parts import find_parts
 
 # The types of data elements in a level 5 MAT-file.
 _MATRIX, _COMPRESSED = 14, 15
@@ -32,7 +32,11 @@ def read_mat(path: Path, options: Options) -> Dataset:
         loaded: dict[str, Any] = dict(matlab.loadmat(path))
     objects = [name for name, value in loaded.items() if isinstance(value, matlab.MatlabOpaque)]
     named = {k: v for k, v in loaded.items() if k not in objects and not k.startswith("__")}
-    names = find_parts(named, options.split)
+    # A variable that was set to [] is not there.
+    empty = [name for name, value in named.items() if 0 in value.shape]
+    found = find_parts({k: _count(v) for k, v in named.items() if k not in empty}, options)
+    found.unused.extend(objects + empty)
+    names = found.known
     if objects and not {"y", "targets"} & set(names):
         raise UnsupportedError(
             "it holds a categorical, string or table, which only MATLAB can read; save the labels "
@@ -40,6 +44,8 @@ def read_mat(path: Path, options: Options) -> Dataset:
         )
     parts = {part: _plain(named[name]) for part, name in names.items() if part != "x"}
     y = parts.get("y", parts.get("targets"))
+    if isinstance(y, list) and (blank := [i for i, cell in enumerate(y) if cell.size == 0]):
+        raise InputError(f"sample {blank[0]} has no label")
     parts["x"] = _sequences(named[names["x"]], y)
     if isinstance(y, np.ndarray) and y.ndim == 2 and len(y) != len(parts["x"]):
         parts["y" if "y" in parts else "targets"] = y = y.T
@@ -53,7 +59,16 @@ def read_mat(path: Path, options: Options) -> Dataset:
         labels = parts["y"].astype(np.int64)
         parts.setdefault("class_names", np.arange(1, labels.max() + 1))
         parts["y"] = labels - 1
-    return from_named(parts, Options(None, options.regression, None, options.max_bytes))
+    values = {name: _plain(named[name]) for name in found.extras.values()}
+    values |= {names.setdefault(part, f"<{part}>"): value for part, value in parts.items()}
+    return from_parts(found, values.__getitem__, options)
+
+
+def _count(value: Any) -> int | None:
+    """The samples in a cell array or a vector. Those of any other array may be on either side."""
+    if not isinstance(value, np.ndarray):
+        return None
+    return value.size if value.dtype == object or value.size == max(value.shape) else None
 
 
 def _sequences(x: Any, y: Any) -> Any:
@@ -77,8 +92,10 @@ def _sequences(x: Any, y: Any) -> Any:
     return x if first else x.T
 
 
-def _plain(value: Array) -> Any:
+def _plain(value: Any) -> Any:
     """Cells of text or of single numbers as one array; cells of sequences as a list."""
+    if not isinstance(value, np.ndarray):  # a sparse matrix, such as one-hot labels
+        value = value.toarray()
     if value.dtype != object:
         return value.ravel() if value.ndim == 2 and 1 in value.shape else value
     cells = [np.asarray(cell) for cell in value.ravel(order="F")]

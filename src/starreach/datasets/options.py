@@ -1,6 +1,6 @@
 """What a reader is asked for, and the rules that all readers share."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,12 @@ import numpy as np
 from starreach.base.errors import InputError, UnsupportedError
 
 SPLITS = ("train", "validation", "test", "all")
+#: What people call each split, in lower case.
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "validation": ("validation", "val", "valid", "dev"),
+    "test": ("test", "testing"),
+}
 MAX_BYTES = 2**31
 MAX_SAMPLES = 10**6
 
@@ -22,6 +28,7 @@ class Options:
     regression: bool = False
     features: Sequence[str] | None = None
     max_bytes: int = MAX_BYTES
+    extras: Collection[str] = ()
 
     def __post_init__(self) -> None:
         if self.split not in (None, *SPLITS):

@@ -3,17 +3,16 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from itertools import islice, pairwise
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from starreach.base.errors import InputError
-from starreach.datasets import text
+from starreach.datasets import text, times
 from starreach.datasets.audio import read_clips
-from starreach.datasets.dataset import Dataset
+from starreach.datasets.dataset import Dataset, class_name
 from starreach.datasets.options import Options
 from starreach.datasets.text import LABEL_HEADERS, MISSING, Row, key
 
@@ -108,37 +107,40 @@ def _read_long(table: _Table, label: int | None, options: Options) -> Dataset:
     """Samples come in the order of their first rows, and steps in the order of their times."""
     identity, time = table.column(_ID), table.column(_TIME)
     assert identity is not None  # the header was found by it
+    time = _dates(table, identity) if time is None else time
     columns = _feature_columns(table, {identity, time, label}, label is not None, options)
     groups: dict[str, list[int]] = {}
     for i, (line, (name,)) in enumerate(table.cells(identity)):
         if not name:
             raise InputError(f"line {line} has no {table.header[identity]}; fill it on every row")
-        groups.setdefault(name, []).append(i)
+        groups.setdefault(class_name(name), []).append(i)
     values = np.array(text.parse_numbers(table.cells(*columns), table.separator))
     if time is not None:
-        times = _times(table.cells(time), table.separator)
-        for name, at in groups.items():
-            at.sort(key=times.__getitem__)
-            for i, j in pairwise(at):
-                if times[i] == times[j]:
-                    raise InputError(
-                        f"lines {table.body[i].line} and {table.body[j].line} are both sample "
-                        f"{name!r} at time {table.body[i].cells[time]}; remove one"
-                    )
+        ordered = times.in_order(table.cells(time), list(groups.values()), table.separator)
+        groups = dict(zip(groups, ordered, strict=True))
     answers = {} if label is None else _answers(table, label, groups, options)
     sequences, names = [values[at] for at in groups.values()], [table.header[c] for c in columns]
     return Dataset(sequences, **answers, names=groups, feature_names=names)
+
+
+def _dates(table: _Table, identity: int) -> int | None:
+    """A column called date, if it has one for each step. Plain numbers there may be a feature."""
+    column = table.column(("datetime", "date"))
+    if column is None or not re.match(r"\d+([-/:]|\.\d+\.)", table.body[0].cells[column]):
+        return None
+    steps = {tuple(cells) for _, cells in table.cells(identity, column)}
+    return column if len(steps) == len(table.body) else None
 
 
 def _feature_columns(
     table: _Table, taken: set[int | None], labelled: bool, options: Options
 ) -> list[int]:
     if options.features is not None:
-        folded = [name.casefold() for name in table.header]
+        folded = [_folded(name) for name in table.header]
         for name in options.features:
-            if folded.count(name.strip().casefold()) != 1:
+            if folded.count(_folded(name)) != 1:
                 raise InputError(f"no one column is called {name!r} in {', '.join(table.header)}")
-        return [folded.index(name.strip().casefold()) for name in options.features]
+        return [folded.index(_folded(name)) for name in options.features]
     # A column without a name is empty, or the row numbers that pandas and R write.
     columns = [
         c
@@ -147,7 +149,7 @@ def _feature_columns(
         and name != "Unnamed: 0"
         and (name or (c > 0 and any(cell for _, (cell,) in table.cells(c))))
     ]
-    fix = "name the feature columns in order with --features (features= in Python)"
+    fix = "name the feature columns in order with `features=`"
     if labelled:  # otherwise a column of words may be the labels, under another name
         columns = [c for c in columns if not _is_remarks(table.cells(c))]
     if not columns:
@@ -172,19 +174,8 @@ def _is_remarks(column: list[Row]) -> bool:
     return bool(filled) and all(cell[0].isalpha() for cell in filled)
 
 
-def _times(cells: list[Row], separator: str) -> list[Any]:
-    if text.is_number(cells[0].cells[0]):
-        return np.ravel(text.parse_numbers(cells, separator)).tolist()
-    times = []
-    for line, (cell,) in cells:
-        try:
-            moment = datetime.fromisoformat(cell)
-        except ValueError as error:
-            raise InputError(
-                f"line {line} has the time {cell[:40]!r}; use a number or 2024-01-31 13:00:00"
-            ) from error
-        times.append(moment.replace(tzinfo=moment.tzinfo or UTC))
-    return times
+def _folded(name: str) -> str:
+    return class_name(name).strip().casefold()
 
 
 def _answers(

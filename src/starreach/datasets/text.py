@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-import unicodedata
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,9 +12,12 @@ import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.errors import InputError
+from starreach.datasets.dataset import class_name
 from starreach.datasets.options import Options
 
 MISSING = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null"}
+#: Marks of a missing value that are also names: of a null class, North America, Min Nan.
+_ALSO_NAMES = {"na", "nan", "null"}
 LABEL_HEADERS = ("label", "labels", "class", "classlabel", "target")
 _NUMBER = re.compile(r"[-+−]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
@@ -48,7 +51,7 @@ def rows(text: str, separator: str) -> Iterator[Row]:
 
 def key(header: str) -> str:
     """A column's name without case, spaces, punctuation or a unit in brackets."""
-    return re.sub(r"[(\[].*[)\]]$|[\W_]", "", header.casefold())
+    return re.sub(r"[(\[].*[)\]]$|[\W_]", "", class_name(header).casefold())
 
 
 def is_number(cell: str) -> bool:
@@ -57,6 +60,15 @@ def is_number(cell: str) -> bool:
 
 def parse_numbers(table: Sequence[Row], separator: str) -> list[Floats]:
     """Each row's cells as numbers, with one decimal mark for the whole table."""
+    check_numbers(table, separator)
+    return [np.array([float(plain_number(cell)) for cell in cells]) for _, cells in table]
+
+
+def plain_number(cell: str) -> str:
+    return cell.replace(",", ".").replace("−", "-")
+
+
+def check_numbers(table: Sequence[Row], separator: str) -> None:
     marked: dict[str, tuple[int, str]] = {}
     ambiguous = True
     for line, cells in table:
@@ -85,14 +97,20 @@ def parse_numbers(table: Sequence[Row], separator: str) -> list[Floats]:
             "line {} has {!r}, which may be a decimal or thousands; save with commas between "
             "cells, decimal points and no thousands separators".format(*marked[unusual])
         )
-    return [np.array([_float(cell) for cell in cells]) for _, cells in table]
 
 
 def parse_labels(table: Sequence[Row], separator: str) -> Any:
     """The one cell of each row: numbers if all are, and names otherwise."""
+    distinct = {cell for _, (cell,) in table}
+    named = len(distinct) > 1 and not any(map(is_number, distinct))
+    doubtful = {cell for cell in distinct if named and cell.casefold() in _ALSO_NAMES}
+    missing = {c for c in distinct if c.casefold() in MISSING or re.fullmatch(r"#[A-Z/0]+[!?]", c)}
+    missing -= doubtful | ({"-"} if "+" in distinct else set())
     for line, (cell,) in table:
-        if cell.casefold() in MISSING or re.fullmatch(r"#[A-Z/0]+[!?]", cell):
+        if cell in missing:
             raise InputError(f"line {line} has no label ({cell!r}); fill it or remove the row")
+    for name in sorted(doubtful):
+        warnings.warn(f"the label {name!r} is read as a class, not as missing", stacklevel=2)
     words = [row for row in table if not is_number(row.cells[0])]
     if not words:
         return np.ravel(parse_numbers(table, separator))
@@ -101,7 +119,7 @@ def parse_labels(table: Sequence[Row], separator: str) -> Any:
             f"line {words[0].line} has the only label that is not a number, "
             f"{words[0].cells[0][:40]!r}; correct it"
         )
-    return np.array([unicodedata.normalize("NFC", cell) for _, (cell,) in table])
+    return np.array([class_name(cell) for _, (cell,) in table])
 
 
 def read_label_list(path: Path, options: Options) -> Any:
@@ -113,7 +131,3 @@ def read_label_list(path: Path, options: Options) -> Any:
         if len(cells) > 1:
             raise InputError(f"line {line} has several cells; give one label a line")
     return parse_labels(table, "\t")
-
-
-def _float(cell: str) -> float:
-    return float(cell.replace(",", ".").replace("−", "-"))

@@ -1,7 +1,7 @@
 """The .ts format of aeon and sktime: a header of @ lines, then one sample a line."""
 
 import re
-import unicodedata
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,13 @@ import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.errors import InputError
-from starreach.datasets.dataset import Dataset
+from starreach.datasets.dataset import Dataset, class_name
 from starreach.datasets.options import Options
 from starreach.datasets.text import Row, is_number, parse_numbers, read_text
+from starreach.datasets.times import UnreadableTimeError, in_order
+
+#: (time,value). A time may have colons of its own.
+_PAIR = re.compile(r"\(([^(),]*),([^(),]*)\)")
 
 
 def read_ts(path: Path, options: Options) -> Dataset:
@@ -40,8 +44,9 @@ def read_ts(path: Path, options: Options) -> Dataset:
             line, _, answer = line.rpartition(":")
             if not line:
                 raise InputError(f"line {n} does not end with ':' and a label")
-            answers.append(Row(n, [answer.strip()]))
-        x = _sequence(n, line, stated("@timestamps") == "true")
+            answers.append(Row(n, [" ".join(answer.split())]))
+        # aeon ends every feature with a colon, whether or not a label follows.
+        x = _sequence(n, line.rstrip(": "), stated("@timestamps") == "true")
         for what, found, wanted in ("features", x.shape[1], features), ("steps", len(x), length):
             if wanted and str(found) != wanted:
                 raise InputError(f"line {n} has {found} {what}, but the header says {wanted}")
@@ -51,6 +56,7 @@ def read_ts(path: Path, options: Options) -> Dataset:
     if regression or (classified and options.regression):
         y = {"targets": np.ravel(parse_numbers(answers, ","))}
     elif classified:
+        classes = _whole_names(classes, {a for _, (a,) in answers})
         spelling = {_folded(name): name for name in classes} | {name: name for name in classes}
         labels = [spelling.get(a, spelling.get(_folded(a), a)) for _, (a,) in answers]
         for (n, _), label in zip(answers, labels, strict=True):
@@ -60,20 +66,57 @@ def read_ts(path: Path, options: Options) -> Dataset:
     return Dataset(sequences, **y)
 
 
+def _whole_names(words: list[str], labels: set[str]) -> list[str]:
+    """The header's words, with those of a label that has spaces in it joined again."""
+    phrases = sorted({_folded(label) for label in labels if " " in label}, key=len, reverse=True)
+    names: list[str] = []
+    rest = words
+    while rest:
+        sizes = (len(phrase.split()) for phrase in phrases if _starts(rest, phrase.split()))
+        size = next(sizes, 1)
+        names.append(" ".join(rest[:size]))
+        rest = rest[size:]
+    # Beside such a label, the words of an absent class cannot be told from several classes.
+    used = {" ".join(_folded(label).split()) for label in labels}
+    absent = [_folded(name) not in used or name in names[:i] for i, name in enumerate(names)]
+    for name, *run in zip(names, absent, absent[1:], strict=False):
+        if phrases and all(run):
+            raise InputError(
+                f"some labels have spaces, so the classes of @classLabel from {name!r} on cannot "
+                "be told apart; write their spaces as underscores"
+            )
+    return names
+
+
+def _starts(words: list[str], phrase: list[str]) -> bool:
+    return [class_name(word).casefold() for word in words[: len(phrase)]] == phrase
+
+
 def _sequence(n: int, line: str, timestamps: bool) -> Floats:
-    if timestamps:  # (time,value) pairs, and a time may have colons of its own
-        line = re.sub(r"\([^(),]*,([^(),]*)\)", r"\1", line)
+    stamps = [Row(n, [time.strip()]) for time, _ in _PAIR.findall(line)] if timestamps else []
+    if stamps:
+        line = _PAIR.sub(r"\2", line)
     table = [Row(n, [cell.strip() for cell in part.split(",")]) for part in line.split(":")]
     if len(lengths := sorted({len(row.cells) for row in table})) > 1:
         raise InputError(
             f"line {n} has features of {lengths[0]} and of {lengths[-1]} steps; within a sample, "
             "all must have one length"
         )
-    return np.stack(parse_numbers(table, ","), axis=1)
+    values = np.array(parse_numbers(table, ","))
+    if stamps:
+        if len(stamps) != values.size:
+            raise InputError(f"line {n} has values with and without time stamps")
+        positions = np.arange(values.size).reshape(values.shape).tolist()
+        try:
+            values = values.ravel()[in_order(stamps, positions, ",", ties=True)]
+        except UnreadableTimeError:
+            message = "some time stamps cannot be read, so their steps keep the file's order"
+            warnings.warn(message, stacklevel=1)
+    return np.ascontiguousarray(values.T)
 
 
 def _folded(label: str) -> str:
     """Writers of the format lower the case of labels, and turn 1 into 1.0."""
     if is_number(label):
         return re.sub(r"\.0*$", "", label)
-    return unicodedata.normalize("NFC", label).casefold()
+    return class_name(label).casefold()

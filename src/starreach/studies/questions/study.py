@@ -45,8 +45,8 @@ class Study:
     ) -> None:
         self.options = options
         model = model if isinstance(model, Model) else load_model(model)
-        self.data = feeding.data_for(data, options)
-        self.model: Model = model.for_data(())
+        self.data = feeding.data_for(data, options, model.sample_inputs)
+        self.model: Model = model.for_data(self.data.extras)
         self.sample_rate = feeding.sample_rate(self.model, self.data, options.sample_rate)
         if settings.arithmetic == "float32" and self.model.dtype is np.float16:
             raise InputError("the model runs in float16, which float32 arithmetic does not cover")
@@ -63,6 +63,8 @@ class Study:
         self.remarks.append(f"layout: {layout}")
         if data.feature_names:
             self.remarks.append(f"features: {', '.join(data.feature_names)}")
+        if self.model.sample_inputs:
+            self.remarks.append(f"inputs from the data: {', '.join(self.model.sample_inputs)}")
 
         chosen = feeding.chosen_samples(len(data), options.samples)
         # The longest sample meets any limit first.
@@ -114,7 +116,7 @@ class Study:
         return feeding.cast(self.data.sequences[i], self.model, self.layout)
 
     def _extras(self, i: int) -> dict[str, Array]:
-        return {}
+        return {name: self.data.extras[name][i] for name in self.model.sample_inputs}
 
     def _model_for(self, i: int) -> Model:
         return self.model.given(self._extras(i))
@@ -185,7 +187,7 @@ class Study:
             "title": self.options.title,
             "model_sha256": self.model.digest(),
             "trace_sha256": hashlib.sha256(traced.encode()).hexdigest() if traced else None,
-            "data_sha256": self.data.digest(),
+            "data_sha256": self.data.digest(self.model.sample_inputs),
             "samples": len(self.data),
             "sample_rate": self.sample_rate,
             "layout": self.layout.axes,
