@@ -34,9 +34,10 @@ _EXPORTS = {
     "specs.parameters": "Parameter",
     "specs.signal": "Signal",
     "specs.property": "Property",
-    "studies.reports.reach_plots": (
+    "studies.drawings.outputs": (
         "plot_output_ranges plot_radius_map plot_reach_set plot_reach_tube radius_map"
     ),
+    "studies.drawings.parts": "plot_parts",
     "studies.reports.report": "Radii Report load_report",
     "studies.run": "radius verify",
     "studies.questions.vnnlib": "VnnlibResult verify_vnnlib",
@@ -95,13 +96,14 @@ if TYPE_CHECKING:
     from starreach.specs.perturbations import UserStar as UserStar
     from starreach.specs.property import Property as Property
     from starreach.specs.signal import Signal as Signal
+    from starreach.studies.drawings.outputs import plot_output_ranges as plot_output_ranges
+    from starreach.studies.drawings.outputs import plot_radius_map as plot_radius_map
+    from starreach.studies.drawings.outputs import plot_reach_set as plot_reach_set
+    from starreach.studies.drawings.outputs import plot_reach_tube as plot_reach_tube
+    from starreach.studies.drawings.outputs import radius_map as radius_map
+    from starreach.studies.drawings.parts import plot_parts as plot_parts
     from starreach.studies.questions.vnnlib import VnnlibResult as VnnlibResult
     from starreach.studies.questions.vnnlib import verify_vnnlib as verify_vnnlib
-    from starreach.studies.reports.reach_plots import plot_output_ranges as plot_output_ranges
-    from starreach.studies.reports.reach_plots import plot_radius_map as plot_radius_map
-    from starreach.studies.reports.reach_plots import plot_reach_set as plot_reach_set
-    from starreach.studies.reports.reach_plots import plot_reach_tube as plot_reach_tube
-    from starreach.studies.reports.reach_plots import radius_map as radius_map
     from starreach.studies.reports.report import Radii as Radii
     from starreach.studies.reports.report import Report as Report
     from starreach.studies.reports.report import load_report as load_report

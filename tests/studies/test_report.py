@@ -72,7 +72,16 @@ def test_the_pr_plot_draws_the_bracket(report):
     assert (list(summary.pr), list(summary.pr_upper)) == ([100, 75, 25], [100, 75, 50])
     (ax,) = report.plot_pr().axes
     assert ax.lines[0].get_xydata().tolist() == [[0.1, 100], [1, 75], [2, 25]]
-    assert [2, 50] in ax.collections[0].get_paths()[0].vertices.tolist()
+    # Between the levels 1 and 2, only 25% is proved, and only 25% is refuted.
+    assert ax.lines[0].get_drawstyle() == "steps-pre"
+    band = ax.collections[0].get_paths()[0]
+    assert band.contains_points([(1.1, 26), (1.9, 74), (1.5, 24), (1.5, 76)]).tolist() == [
+        1,
+        1,
+        0,
+        0,
+    ]
+    assert ax.collections[1].get_segments()[2].tolist() == [[2, 25], [2, 50]]
     (ax,) = report.plot_runtime().axes
     assert list(ax.lines[0].get_ydata()) == list(summary.seconds)
 

@@ -3,10 +3,12 @@
 import argparse
 from pathlib import Path
 
+import starreach
 from starreach.base.errors import InputError
 from starreach.cli import arguments as shared
 
 _PLOTS = {
+    "parts": "plot_parts",
     "ranges": "plot_output_ranges",
     "set": "plot_reach_set",
     "tube": "plot_reach_tube",
@@ -41,14 +43,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"starreach plot {plot} takes {wanted}")
     if outputs and len(outputs) != {"set": 2, "tube": 1}.get(plot):
         raise InputError("--outputs takes two outputs for a set, and one for a tube")
-    from starreach.studies.reports import reach_plots
-
     model, data = shared.inputs(arguments)
     options = shared.options(arguments) | {"sample": arguments.sample}
     if plot == "map":  # a search for each value takes a while
         options["progress"] = True
     if outputs:
         options |= {"outputs": tuple(outputs)} if plot == "set" else {"output": outputs[0]}
-    getattr(reach_plots, _PLOTS[plot])(model, data, *asked, **options).savefig(arguments.file)
+    getattr(starreach, _PLOTS[plot])(model, data, *asked, **options).savefig(arguments.file)
     print(f"wrote {arguments.file}")
     return 0

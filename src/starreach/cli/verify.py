@@ -46,7 +46,7 @@ def show(report: "Rows[Any]") -> int:
 
 def run(arguments: argparse.Namespace) -> int:
     perturbations = shared.perturbations(arguments)
-    from starreach.studies.reports.cells import eps_text, percent_text, title
+    from starreach.studies.reports.cells import percent_text
     from starreach.studies.run import verify
 
     model, data = shared.inputs(arguments)
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     status, required = show(report), arguments.require_pr
     # A PR of NaN, where no sample is right without noise, passes no gate.
     for cell in (c for c in report.cells if required is not None and not c.pr >= required):
-        line = f"{title(cell.perturbation, cell.options)} {eps_text(cell.perturbation, cell.eps)}"
+        line = report.names.heading(cell.perturbation, cell.options, cell.eps)
         print(
             f"starreach: the proved PR of {line} is {percent_text(cell.pr)}, not the required "
             f"{required:g}%",

@@ -119,6 +119,11 @@ class Signal:
         """The names of its causes, which do not depend on ε."""
         return [cause.name for cause in self.causes]
 
+    @property
+    def labels(self) -> list[str]:
+        """What sets it apart from the other members of a union."""
+        return [c.name for c in self.causes if isinstance(c, Label) and c not in self.sources]
+
     def _with(self, **changes: Any) -> Signal:
         return replace(self, given=None, **changes)
 
@@ -190,6 +195,8 @@ class Signal:
     __rmul__ = __mul__
 
     def times(self, factor: Parameter) -> Signal:
+        if factor.low == factor.high:
+            return (self * factor.low).labelled(factor.text(factor.low))
         low, high = self.low, self.high
         if self.sources:
             low, high = _scaled(low, high, factor.low, factor.high)

@@ -15,7 +15,9 @@ from starreach.base.errors import InputError
 from starreach.base.keywords import lists_options
 from starreach.engines.keywords import TuningKeywords
 from starreach.engines.settings import Settings
-from starreach.specs.perturbations import FRACTIONS, KINDS, Decibel, Perturbation, UserBox
+from starreach.sets.star import Star
+from starreach.specs.perturbations import Perturbation
+from starreach.specs.perturbations.asking import first_guesses, listed
 from starreach.studies.folders.folder import Folder, load_array, open_folder
 from starreach.studies.folders.rows import UNCHECKED, AnyRow, RadiusRow, Result, Row
 from starreach.studies.questions.cases import Case
@@ -27,7 +29,6 @@ from starreach.studies.reports.report import Radii, Report
 from starreach.studies.workers.lanes import Processes, Work, run_here, run_on
 
 Key = tuple[Any, ...]
-FIRST_GUESS = dict.fromkeys(FRACTIONS, 0.1) | {"linf": 0.01, "db": -80.0, "box": 1.0}
 
 
 _with_options = lists_options([TuningKeywords, Keywords], [Settings, Options])
@@ -37,7 +38,7 @@ _with_options = lists_options([TuningKeywords, Keywords], [Settings, Options])
 def verify(
     model: Any,
     data: Any,
-    perturbations: Perturbation | Iterable[Perturbation],
+    perturbations: Perturbation | Star | Iterable[Perturbation | Star],
     **options: Unpack[Keywords],
 ) -> Report:
     """Give each sample a verdict under each perturbation, and count the percentage robustness.
@@ -86,10 +87,7 @@ def radius(
     """
     if not 1e-9 <= precision < math.inf:
         raise InputError(f"the precision must be at least 1e-9, not {precision}")
-    given = perturbations if isinstance(perturbations, Iterable) else [perturbations]
-    guesses = _listed([_as_guess(p) for p in given])
-    if any(p.eps == 0 and not isinstance(p, Decibel) for p in guesses):
-        raise InputError("the first guess at a radius must be above 0")
+    guesses = first_guesses(perturbations)
     asked = {(p.name, p.options): p for p in guesses}
     study = Study(model, data, guesses, *split_options(options))
     if options.get("every_step"):  # A radius is that of all the steps together.
@@ -97,20 +95,8 @@ def radius(
     return Radii(*_run(study, "radius", RadiusRow, asked, partial(Search, precision=precision)))
 
 
-def _as_guess(given: Any) -> Any:
-    is_kind = isinstance(given, type) and given in KINDS.values() and given is not UserBox
-    return given(FIRST_GUESS[given.name]) if is_kind else given
-
-
 def _by_key(perturbations: Any) -> dict[Key, Perturbation]:
-    return {(p.name, p.options, p.eps): p for p in _listed(perturbations)}
-
-
-def _listed(perturbations: Any) -> list[Perturbation]:
-    given = list(perturbations) if isinstance(perturbations, Iterable) else [perturbations]
-    if not given or not all(isinstance(p, Perturbation) for p in given):
-        raise InputError(f"give perturbations such as MFAI(0.1), not {perturbations!r}")
-    return given
+    return {(p.name, p.options, p.eps): p for p in listed(perturbations)}
 
 
 def _run(

@@ -35,7 +35,6 @@ __all__ = [
     "described",
 ]
 
-FRACTIONS = ("sfsi", "sfai", "mfsi", "mfai")
 
 #: The kinds that the command line offers, in the order that tables list them.
 KINDS: dict[str, type[Perturbation]] = {

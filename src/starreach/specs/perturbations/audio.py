@@ -251,7 +251,9 @@ class Equaliser(Perturbation):
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         # As x + Σ (gᵢ − 1)·xᵢ, so that only the change is filtered and noise is enclosed closely.
-        low, high = float(down(amplitude(-self.eps)[0] - 1)), float(up(amplitude(self.eps)[1] - 1))
+        low, high = amplitude(-self.eps)[0] - 1, amplitude(self.eps)[1] - 1
+        if self.eps:
+            low, high = float(down(low)), float(up(high))
         edges, steps = np.asarray(self.edges).tolist(), len(sample.x)
         if (rate := _rate(self, sample, edges)) is None:
             return _within(signal, high * np.linalg.norm(_peak(signal), axis=0))

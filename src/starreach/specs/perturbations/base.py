@@ -111,10 +111,6 @@ class Perturbation(ABC):
             )
         return _disturbed(self, sample.clean, sample)
 
-    def _is_box(self) -> bool:
-        kind = type(self)
-        return kind._ends is not Perturbation._ends or kind.disturb is Perturbation.disturb
-
     def _ends(self, x: Floats) -> tuple[Floats, Floats]:
         raise InputError(f"{type(self).__name__} must define disturb or box")
 
@@ -124,7 +120,10 @@ class Perturbation(ABC):
         Without `sample_rate`, a kind that depends on it gives a box that holds at every rate.
         """
         with np.errstate(over="ignore", invalid="ignore"):
-            if self._is_box():
+            if (
+                type(self)._ends is not Perturbation._ends
+                or type(self).disturb is Perturbation.disturb
+            ):
                 lower, upper = self._ends(np.asarray(x, np.float64))
             else:
                 sample = Sample(np.asarray(x), sample_rate, any_rate=True)
@@ -156,12 +155,11 @@ class Perturbation(ABC):
     def options(self) -> str:
         """What sets it apart from others of its kind and ε, as in "feature=2 step=0"."""
         fields = dataclasses.fields(self)  # type: ignore[arg-type]
-        values = [(field, getattr(self, field.name)) for field in fields if field.name != "eps"]
+        values = [(field, getattr(self, field.name)) for field in fields if field.init]
         return " ".join(
             f"{field.name}={digest(v) if isinstance(v, np.ndarray) else v}"
             for field, v in values
-            if field.kw_only or not self._is_box()
-            if isinstance(v, np.ndarray) or v != field.default
+            if field.name != "eps" and (isinstance(v, np.ndarray) or v != field.default)
         )
 
 

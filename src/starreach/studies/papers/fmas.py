@@ -9,15 +9,16 @@ from starreach.base.arrays import Array
 from starreach.datasets import Dataset, case_studies
 from starreach.importers import load_model
 from starreach.layers.model import Model
-from starreach.specs.perturbations import FRACTIONS, KINDS, Perturbation
+from starreach.specs.perturbations import MFAI, MFSI, SFAI, SFSI, Perturbation
 from starreach.studies.papers.fmas_published import ACCURACY, TABLES
 from starreach.studies.papers.write_up import Setting, WriteUp
-from starreach.studies.reports.cells import eps_text, title
 from starreach.studies.reports.figures import COLOURS, GREY, panels
 from starreach.studies.reports.report import Report
 from starreach.studies.reports.tables import Table
 
 QUICK, FULL = Setting("quick", 10, 0.25), Setting("full", 1, 0.5)
+KINDS = SFSI, SFAI, MFSI, MFAI
+FRACTIONS = [kind.name for kind in KINDS]
 #: The paper's 50 to 90%, and below them the range in which MFAI changes.
 EPSILONS = (0.01, 0.05, 0.1, 0.2, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9)
 NETWORKS = {
@@ -47,7 +48,7 @@ def reproduce(page: WriteUp) -> None:
         for name, data in tests.items()
     ]
     page.table("accuracy", Table(["network", "samples", "ours (%)", "paper (%)"], lines))
-    asked = [KINDS[kind](eps) for kind in FRACTIONS for eps in EPSILONS]  # type: ignore[call-arg]
+    asked = [kind(eps) for kind in KINDS for eps in EPSILONS]
     for name, (heading, _) in NETWORKS.items():
         data = page.setting.choose(tests[name])
         report = page.run(name, name, data, asked, timeout=page.setting.timeout)
@@ -105,7 +106,16 @@ def _table(report: Report, estimate: Mapping[tuple[str, float], float], name: st
             pr, seconds = (f"{value:.2f}" for value in published[FRACTIONS.index(kind) :: 4])
         ours = (f"{value:.2f}" for value in (cell.pr, cell.pr_upper, cell.seconds))
         corners = f"{estimate[kind, cell.eps]:.2f}"
-        lines.append([title(kind, ""), eps_text(kind, cell.eps), *ours, corners, pr, seconds])
+        lines.append(
+            [
+                report.names.title(kind),
+                report.names[kind].text(cell.eps),
+                *ours,
+                corners,
+                pr,
+                seconds,
+            ]
+        )
     header = ["perturbation", "eps", "proved (%)", "not refuted (%)", "seconds"]
     return Table([*header, "two corners (%, no proof)", "paper (%)", "paper's seconds"], lines)
 

@@ -172,6 +172,13 @@ class Context:
         decided = self.goal.decide(y.reshape(-1, self.goal.scores))[step]
         return "no class" if decided == NONE else one_line(self.class_names[decided])
 
+    def finding(self, case: Case, answer: Answer) -> dict[str, Any]:
+        """The columns that put an answer's counterexample into words."""
+        if answer.counterexample is None or answer.member is None or answer.theta is None:
+            return {}
+        words = one_line(answer.member.words(answer.theta))
+        return {"parameters": words, "becomes": self.becomes(case, answer.counterexample)}
+
     def query(self, case: Case, member: Signal) -> Query:
         """The question about one member of a set. Its graph holds on all of that member."""
         inputs = member.inputs(self.layout.to_model)

@@ -39,11 +39,11 @@ class Doublings:
         self.guess, about = guess, described(guess)
         #: Levels this close are as good as one.
         self.precision = math.log2(1 + precision)
-        if about.level:
-            room = (about.highest - guess.eps) / 20 * math.log2(10)
-        else:
-            room = math.log2(about.highest / guess.eps)
-        self.lowest, self.highest = LOWEST, room if math.isfinite(room) else HIGHEST
+        self.lowest, self.highest = LOWEST, HIGHEST
+        if math.isfinite(about.highest) and about.level:
+            self.highest = (about.highest - guess.eps) / 20 * math.log2(10)
+        elif math.isfinite(about.highest):
+            self.highest = math.log2(about.highest / guess.eps)
 
     def at(self, level: float) -> Perturbation:
         return self.guess.scaled(2.0**level)
@@ -215,6 +215,7 @@ class Search:
             verdict="error" if bracket.error else "tight" if bracket.tight else "unknown",
             seconds=round(clock.now() - start, 6),
             note=bracket.reason if bracket.error else note or bracket.reason,
+            **context.finding(case, bracket.refutation),
         )
         return [Result(row, bracket.refutation.counterexample, context.layout.to_model(case.x))]
 

@@ -20,7 +20,7 @@ from starreach.layers.chunks import check_chunk
 from starreach.layers.freshness import graph_digest, snapshot, unchanging
 from starreach.layers.layout import runs_along_features
 from starreach.layers.model import Model
-from starreach.specs.perturbations import FRACTIONS, Perturbation
+from starreach.specs.perturbations import Perturbation, described
 from starreach.studies.folders.manifest import FORMAT
 from starreach.studies.questions import feeding
 from starreach.studies.questions.aims import ClassAim, ValueAim
@@ -98,8 +98,9 @@ class Study:
             run=self._run,
         )
 
+        self._kinds = {p.name: described(p).stored() for p in perturbations}
         largest = {(p.name, p.options): p for p in sorted(perturbations, key=lambda p: p.eps)}
-        by_feature = any(name in FRACTIONS for name, _ in largest)
+        by_feature = any(described(p).by_feature for p in perturbations)
         if by_feature and options.layout and runs_along_features(layout, graph):
             self.warnings.append(
                 f'the model runs along the axis that `layout="{layout}"` calls the features, so '
@@ -194,6 +195,7 @@ class Study:
             "classes": list(self.labels.names) if self.labels else None,
             "goal": self._aim.words + ("" if step is None else f" at step {step}"),
             "threshold": self._aim.threshold,
+            "perturbations": self._kinds,
             # More time or more workers change no finished row; each row has its own timeout.
             "settings": {k: v for k, v in settings.items() if k not in ("timeout", "jobs")},
             "remarks": self.remarks + [f"warning: {warning}" for warning in self.warnings],

@@ -105,6 +105,7 @@ class Sweep:
             seconds=round(answer.seconds, 6),
             stage=answer.stage,
             note=answer.reason or case.note(perturbation),
+            **context.finding(case, answer),
         )
         if answer.counterexample is None:
             return Result(row)

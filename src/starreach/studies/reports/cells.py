@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from starreach.specs.perturbations import FRACTIONS, KINDS
 from starreach.studies.folders.rows import VERDICTS, Row
+from starreach.studies.reports.names import kind_order
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,23 +55,6 @@ def count_cells(rows: Iterable[Row]) -> list[Cell]:
             Cell(perturbation=key[0], options=key[1], eps=key[2], seconds=seconds, **verdicts)
         )
     return cells
-
-
-def kind_order(perturbation: str) -> int:
-    return [*KINDS, perturbation].index(perturbation)
-
-
-def title(perturbation: str, options: str) -> str:
-    name = perturbation.upper() if perturbation in FRACTIONS else perturbation
-    return f"{name} {options}".strip()
-
-
-def eps_text(perturbation: str, eps: float, digits: int = 10) -> str:
-    if not math.isfinite(eps):
-        return "none"
-    if perturbation in FRACTIONS:
-        return f"{100 * eps:.{digits}g}%"
-    return f"{eps:.{digits}g}" + (" dB" if perturbation == "db" else "")
 
 
 def percent_text(percent: float) -> str:

@@ -8,14 +8,14 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from starreach.base.errors import InputError
-from starreach.studies.folders.rows import one_line
-from starreach.studies.reports.cells import eps_text, title
+from starreach.studies.folders.rows import Row, one_line
 from starreach.studies.reports.figures import png
-from starreach.studies.reports.report import Report, Rows
+from starreach.studies.reports.names import Names, finding, refuted_at
+from starreach.studies.reports.sound import players
 from starreach.studies.reports.tables import Table
 
 _MOST_ROWS = 2000
-_MOST_COUNTEREXAMPLES = 4
+_MOST_COUNTEREXAMPLES = 6
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
        max-width: 64rem; margin: 2rem auto; padding: 0 1rem; }
@@ -26,6 +26,8 @@ table { border-collapse: collapse; display: block; overflow-x: auto; font-size: 
 th, td { padding: .25rem .7rem; border-bottom: 1px solid #dde3ea; vertical-align: top; }
 th { background: #eef3f8; }
 img { max-width: 100%; margin-top: 1rem; }
+.players { display: flex; flex-wrap: wrap; gap: .5rem 2rem; margin-bottom: 1.5rem; }
+figure { margin: 0; }
 summary { cursor: pointer; margin: .6rem 0; color: #0072b2; }
 """
 _PR = (
@@ -39,7 +41,8 @@ _RADII = (
 )
 
 
-def page(report: Rows[Any]) -> str:
+def page(report: Any) -> str:
+    """The page of a `Report` or of `Radii`."""
     heading = _text(str(report.manifest.get("title")))
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -52,13 +55,13 @@ def page(report: Rows[Any]) -> str:
 
 
 def _sections(report: Any) -> Iterator[str]:
-    yield f"<p>{_PR if isinstance(report, Report) else f'{_RADII} {_PR}'}</p>"
+    yield f"<p>{_PR if report.kind is Row else f'{_RADII} {_PR}'}</p>"
     yield report.table().to_html()
     remarks = [*report.manifest.get("remarks", []), *report.notes]
     yield f"<ul>{''.join(f'<li>{_text(line)}</li>' for line in remarks)}</ul>"
     if report.rows:
         yield "<h2>Robustness</h2>" + _image(report.plot_pr(), "PR against epsilon")
-    if report.rows and isinstance(report, Report):
+    if report.rows and report.kind is Row:
         if any(row.label is not None for row in report.rows):
             yield _folded("PR of each class", report.table(by_class=True))
         yield "<h2>Runtime</h2>" + _image(report.plot_runtime(), "total runtime against epsilon")
@@ -69,39 +72,54 @@ def _sections(report: Any) -> Iterator[str]:
     for verdict in report.kind.verdicts:
         if rows := [row for row in report.rows if row.verdict == verdict]:
             cut = f" (the first {_MOST_ROWS} are listed)" if len(rows) > _MOST_ROWS else ""
-            yield _folded(f"{verdict}: {len(rows)} rows{cut}", _row_table(rows[:_MOST_ROWS]))
-    shown = ("remarks", "title")
+            yield _folded(
+                f"{verdict}: {len(rows)} rows{cut}", _row_table(rows[:_MOST_ROWS], report.names)
+            )
+    shown = ("remarks", "title", "perturbations")
     facts = [[key, _fact(value)] for key, value in report.manifest.items() if key not in shown]
     yield "<h2>The run</h2>" + Table(["field", "value"], facts, labels=2).to_html()
 
 
-def _counterexamples(report: Rows[Any]) -> Iterator[str]:
+def _counterexamples(report: Any) -> Iterator[str]:
     """For each perturbation, the one at the smallest ε."""
     smallest: dict[tuple[str, str], Any] = {}
-    for row in sorted(filter(report.has_counterexample, report.rows), key=_refuted_at):
+    for row in sorted(filter(report.has_counterexample, report.rows), key=refuted_at):
         smallest.setdefault((row.perturbation, row.options), row)
     for row in list(smallest.values())[:_MOST_COUNTEREXAMPLES]:
         try:
-            yield _image(report.plot_counterexample(row), f"counterexample to sample {row.sample}")
+            yield _counterexample(report, row)
         except InputError as error:
             yield f"<p>{_text(str(error))}</p>"
 
 
-def _refuted_at(row: Any) -> float:
-    return float(row.refuted if hasattr(row, "refuted") else row.eps)
+def _counterexample(report: Any, row: Any) -> str:
+    found, original, heading = report.along_time(row)
+    if not (rate := report.manifest.get("sample_rate")):
+        return _image(report.plot_counterexample(row), heading)
+    clips = {"clean": original, "disturbed": found}
+    return _image(report.plot_spectrograms(row), heading) + players(clips, rate)
 
 
-def _row_table(rows: list[Any]) -> Table:
-    radii = [name for name in ("eps", "proved", "refuted") if hasattr(rows[0], name)]
+def _row_table(rows: list[Any], names: Names) -> Table:
+    def radii(row: Any) -> dict[str, str]:
+        if isinstance(row, Row):
+            return {"eps": names[row.perturbation].text(row.eps)}
+        proved, refuted = names.radii(row.perturbation, row.proved, row.refuted)
+        return {"proved": proved, "refuted": refuted}
+
     others = [name for name in ("margin_lower", "stage", "seconds") if hasattr(rows[0], name)]
-    others += ["note"] * any(row.note for row in rows)
+    if any(row.note for row in rows):
+        others.append("note")
+    found = any(map(finding, rows))
     lines = [
-        [row.name, row.class_name, title(row.perturbation, row.options), str(row.sample)]
-        + [eps_text(row.perturbation, getattr(row, name), 4) for name in radii]
+        [row.name, row.class_name, names.title(row.perturbation, row.options)]
+        + ([finding(row)] if found else [])
+        + [str(row.sample), *radii(row).values()]
         + [_fact(getattr(row, name)) for name in others]
         for row in rows
     ]
-    return Table(["name", "class", "perturbation", "sample", *radii, *others], lines, labels=3)
+    labels = ["name", "class", "perturbation", *(["counterexample"] if found else [])]
+    return Table([*labels, "sample", *radii(rows[0]), *others], lines, labels=len(labels))
 
 
 def _fact(value: object) -> str:

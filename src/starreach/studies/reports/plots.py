@@ -1,6 +1,8 @@
 """Plots of results. They need no model."""
 
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import cycle, groupby
 from typing import Any
 
@@ -10,42 +12,50 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from starreach.base.arrays import Array
-from starreach.specs.perturbations import FRACTIONS
-from starreach.studies.folders.rows import RadiusRow, Row
-from starreach.studies.reports.cells import Cell, eps_text, title
+from starreach.specs.perturbations import Description
+from starreach.studies.folders.rows import RadiusRow
+from starreach.studies.reports.cells import Cell
 from starreach.studies.reports.figures import BLUE, COLOURS, GREY, RED, panels, plain
+from starreach.studies.reports.names import Names
 
-_UNITS = dict.fromkeys(FRACTIONS, "ε (share of the mean)") | {
-    "db": "ε (dB from the peak)",
-    "box": "ε (scale of the box)",
-}
 _MOST_FEATURES = 12
+_LEGEND_WIDTH = 28
 
 
-def _percent(eps: float, _: object) -> str:
-    return eps_text(FRACTIONS[0], eps, 4)
+def _format(panel: Axes, about: Description) -> None:
+    if about.unit == "%":
+        panel.xaxis.set_major_formatter(lambda eps, _: about.text(eps, 4))
+    if about.whole:
+        panel.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
-def _by_unit(kinds: Iterable[str], ax: Axes | None) -> tuple[Figure, dict[str, Axes]]:
+def _by_unit(kinds: Iterable[str], names: Names, ax: Axes | None) -> tuple[Figure, dict[str, Axes]]:
     """A panel for each unit of ε, under every kind that uses it."""
-    unit_of = {kind: _UNITS.get(kind, "ε") for kind in kinds}
+    unit_of = {kind: (names[kind].axis, names[kind].unit) for kind in kinds}
     units = list(dict.fromkeys(unit_of.values()))
-    figure, axes = panels(1, max(len(units), 1), ax=ax)
+    # Each has its legend beside it, so more than two go one under another.
+    count = max(len(units), 1)
+    figure, axes = panels(1, count, ax=ax) if count < 3 else panels(count, ax=ax, height=2.6)
+    if ax is None and count == 2:
+        figure.set_figwidth(12.4)
     panel_of = {kind: axes[units.index(unit)] for kind, unit in unit_of.items()}
     for kind, panel in panel_of.items():
-        panel.set_xlabel(unit_of[kind])
-        if kind in FRACTIONS:
-            panel.xaxis.set_major_formatter(_percent)
+        panel.set_xlabel(plain(names[kind].axis))
+        _format(panel, names[kind])
     return figure, panel_of
 
 
-def _series(cells: Sequence[Cell]) -> Iterator[tuple[list[Cell], dict[str, Any]]]:
+def _label(names: Names, kind: str, options: str) -> str:
+    return textwrap.fill(plain(names.title(kind, options)), _LEGEND_WIDTH, break_long_words=False)
+
+
+def _series(cells: Sequence[Cell], names: Names) -> Iterator[tuple[list[Cell], dict[str, Any]]]:
     families = groupby(cells, lambda cell: (cell.perturbation, cell.options))
     # Hollow markers of several sizes, as lines often coincide.
     markers = cycle(zip("os^Dv", (10, 7, 6, 5, 7), strict=True))
     for (family, group), colour, (marker, size) in zip(families, cycle(COLOURS), markers):
         style = {"color": colour, "marker": marker, "markersize": size, "fillstyle": "none"}
-        yield list(group), style | {"label": plain(title(*family))}
+        yield list(group), style | {"label": _label(names, *family)}
 
 
 def _finish_pr(axes: Iterable[Axes]) -> None:
@@ -59,23 +69,28 @@ def _legend(ax: Axes) -> None:
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
 
-def pr(cells: Sequence[Cell], ax: Axes | None) -> Figure:
-    figure, panel_of = _by_unit((cell.perturbation for cell in cells), ax)
-    for line, style in _series(cells):
+def pr(cells: Sequence[Cell], names: Names, ax: Axes | None) -> Figure:
+    figure, panel_of = _by_unit((cell.perturbation for cell in cells), names, ax)
+    for line, style in _series(cells, names):
         panel = panel_of[line[0].perturbation]
         eps, proved, upper = np.array([(cell.eps, cell.pr, cell.pr_upper) for cell in line]).T
-        panel.plot(eps, proved, **style)
-        if len(line) > 1:
-            panel.fill_between(eps, proved, upper, color=style["color"], alpha=0.2, linewidth=0)
-        else:
-            panel.vlines(eps, proved, upper, color=style["color"], alpha=0.2, linewidth=12)
+        # Between two levels, only the larger one's proofs and the smaller one's refutations hold.
+        panel.plot(eps, proved, drawstyle="steps-pre", **style)
+        band = {"color": style["color"], "alpha": 0.2}
+        ends, low, high = (
+            np.repeat(eps, 2)[1:-1],
+            np.repeat(proved, 2)[2:],
+            np.repeat(upper, 2)[:-2],
+        )
+        panel.fill_between(ends, low, high, linewidth=0, **band)
+        panel.vlines(eps, proved, upper, linewidth=4 if len(line) > 1 else 12, **band)
     _finish_pr(panel_of.values())
     return figure
 
 
-def runtime(cells: Sequence[Cell], ax: Axes | None) -> Figure:
-    figure, panel_of = _by_unit((cell.perturbation for cell in cells), ax)
-    for line, style in _series(cells):
+def runtime(cells: Sequence[Cell], names: Names, ax: Axes | None) -> Figure:
+    figure, panel_of = _by_unit((cell.perturbation for cell in cells), names, ax)
+    for line, style in _series(cells, names):
         eps, seconds = [cell.eps for cell in line], [cell.seconds for cell in line]
         panel_of[line[0].perturbation].plot(eps, seconds, clip_on=False, **style)
     times = [cell.seconds for cell in cells if cell.seconds > 0] or [1.0]
@@ -88,8 +103,10 @@ def runtime(cells: Sequence[Cell], ax: Axes | None) -> Figure:
     return figure
 
 
-def radii(groups: Mapping[tuple[str, str], Sequence[RadiusRow]], ax: Axes | None) -> Figure:
-    figure, panel_of = _by_unit((kind for kind, _ in groups), ax)
+def radii(
+    groups: Mapping[tuple[str, str], Sequence[RadiusRow]], names: Names, ax: Axes | None
+) -> Figure:
+    figure, panel_of = _by_unit((kind for kind, _ in groups), names, ax)
     for (family, rows), colour in zip(groups.items(), cycle(COLOURS)):
         panel = panel_of[family[0]]
         beside = [r for (kind, _), each in groups.items() if panel_of[kind] is panel for r in each]
@@ -100,19 +117,18 @@ def radii(groups: Mapping[tuple[str, str], Sequence[RadiusRow]], ax: Axes | None
         proved, refuted = np.array([(row.proved, row.refuted) for row in rows]).T
         lower = 100 * (1 - np.searchsorted(np.sort(proved), eps, "left") / len(rows))
         upper = 100 * (1 - np.searchsorted(np.sort(refuted), eps, "right") / len(rows))
-        panel.step(eps, lower, where="post", color=colour, label=plain(title(*family)))
+        panel.step(eps, lower, where="post", color=colour, label=_label(names, *family))
         panel.fill_between(eps, lower, upper, step="post", color=colour, alpha=0.2, linewidth=0)
     for kind, panel in panel_of.items():
         low, high = panel.dataLim.intervalx
-        if 0 < 30 * low < high:
+        if 0 < 30 * low < high and names[kind].unit != "dB":
             panel.set_xscale("log")
-            if kind in FRACTIONS:
-                panel.xaxis.set_major_formatter(_percent)
+            _format(panel, replace(names[kind], whole=False))
     _finish_pr(panel_of.values())
     return figure
 
 
-def counterexample(found: Array, original: Array, row: Row | RadiusRow, rate: int | None) -> Figure:
+def counterexample(found: Array, original: Array, rate: int | None, heading: str) -> Figure:
     change = found.astype(float) - original
     size = np.abs(change).max(axis=0)
     # The features that moved most, in their own order.
@@ -141,10 +157,7 @@ def counterexample(found: Array, original: Array, row: Row | RadiusRow, rate: in
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=not rate))
     for ax in axes[: len(shown) + lone][-columns:]:
         ax.set_xlabel("time (s)" if rate else "step")
-    eps = row.eps if isinstance(row, Row) else row.refuted
-    name = "" if row.name == str(row.sample) else f" ({row.name})"
-    what = f"{title(row.perturbation, row.options)} at {eps_text(row.perturbation, eps, 4)}"
-    figure.suptitle(plain(f"Sample {row.sample}{name}: {what}"), fontsize="medium")
+    figure.suptitle(plain(heading), fontsize="medium", wrap=True)
     handles, labels = axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
     return figure

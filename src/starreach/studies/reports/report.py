@@ -29,14 +29,8 @@ from starreach.studies.folders.rows import (
     one_line,
     to_line,
 )
-from starreach.studies.reports.cells import (
-    Cell,
-    count_cells,
-    eps_text,
-    kind_order,
-    percent_text,
-    title,
-)
+from starreach.studies.reports.cells import Cell, count_cells, percent_text
+from starreach.studies.reports.names import Names, finding, kind_order, refuted_at
 from starreach.studies.reports.tables import Table
 
 if TYPE_CHECKING:
@@ -65,6 +59,10 @@ class Rows(ABC, Generic[AnyRow]):
         self.rows: list[AnyRow] = sorted(rows, key=lambda row: row.key)
         self.manifest, self.folder = dict(manifest), folder
         self._found: Mapping[tuple[Any, ...], Result[AnyRow]] = found or {}
+
+    @property
+    def names(self) -> Names:
+        return Names(self.manifest)
 
     @abstractmethod
     def table(self) -> Table: ...
@@ -109,9 +107,25 @@ class Rows(ABC, Generic[AnyRow]):
         """A counterexample over its original: that of `row`, or the first."""
         from starreach.studies.reports import plots
 
+        found, original, heading = self.along_time(row)
+        return plots.counterexample(found, original, self.manifest.get("sample_rate"), heading)
+
+    def plot_spectrograms(self, row: AnyRow | None = None) -> "Figure":
+        """The spectrograms of a clean clip, of its counterexample and of their difference."""
+        from starreach.studies.reports import sound
+
+        if not (rate := self.manifest.get("sample_rate")):
+            raise InputError("spectrograms need audio with a sample rate")
+        found, original, heading = self.along_time(row)
+        return sound.spectrograms(found, original, rate, heading)
+
+    def along_time(self, row: AnyRow | None) -> tuple[Array, Array, str]:
+        """A counterexample and its original as [time, feature], and a line that says what it is."""
         *pair, row = self._pair(row)
         found, original = (time_first(x, self.manifest["layout"]) for x in pair)
-        return plots.counterexample(found, original, row, self.manifest.get("sample_rate"))
+        name = "" if row.name == str(row.sample) else f" ({row.name})"
+        what = self.names.heading(row.perturbation, row.options, refuted_at(row))
+        return found, original, f"Sample {row.sample}{name}, {what}: {finding(row)}".rstrip(": ")
 
     def to_frame(self) -> "pd.DataFrame":
         """Every row, with the columns of the CSV file."""
@@ -186,9 +200,13 @@ class Report(Rows[Row]):
             groups[(row.label, row.class_name) if by_class else (None, "")].append(row)
         verdicts = ["verified", "falsified", "unknown", "misclassified"]
         verdicts += ["error"] * any(row.verdict == "error" for row in self.rows)
+        names = self.names
         lines = [
             [name] * by_class
-            + [title(cell.perturbation, cell.options), eps_text(cell.perturbation, cell.eps)]
+            + [
+                names.title(cell.perturbation, cell.options),
+                names[cell.perturbation].text(cell.eps),
+            ]
             + [percent_text(cell.pr), percent_text(cell.pr_upper)]
             + [str(getattr(cell, verdict)) for verdict in verdicts]
             + [f"{cell.seconds:.3f}"]
@@ -202,13 +220,13 @@ class Report(Rows[Row]):
         """Proved PR against ε, under a band that reaches up to the PR not refuted."""
         from starreach.studies.reports import plots
 
-        return plots.pr(self.cells, ax)
+        return plots.pr(self.cells, self.names, ax)
 
     def plot_runtime(self, ax: "Axes | None" = None) -> "Figure":
         """Total runtime against ε."""
         from starreach.studies.reports import plots
 
-        return plots.runtime(self.cells, ax)
+        return plots.runtime(self.cells, self.names, ax)
 
 
 class Radii(Rows[RadiusRow]):
@@ -224,26 +242,46 @@ class Radii(Rows[RadiusRow]):
                 group.append(row)
         return groups
 
+    def _in_words(self, row: RadiusRow) -> str:
+        if row.verdict == "misclassified":
+            return ""
+        return self.names[row.perturbation].bracket(row.proved, row.refuted)
+
+    @property
+    def notes(self) -> list[str]:
+        """First what holds for all samples together, for each perturbation."""
+        notes = []
+        for (kind, options), rows in self._groups().items():
+            if rows:
+                weakest = min(row.proved for row in rows), min(row.refuted for row in rows)
+                over = f", over all {len(rows)} samples" if len(rows) > 1 else ""
+                words = self.names[kind].bracket(*weakest)
+                notes.append(f"{self.names.title(kind, options)}{over}: {words}")
+        return notes[:_MOST_NOTES] + super().notes
+
     def table(self, *, by_sample: bool = False) -> Table:
         """The medians over the samples that are right without noise, or each sample's radii."""
+        names = self.names
         if by_sample:
             lines = [
-                [row.name, title(row.perturbation, row.options), row.verdict]
-                + [eps_text(row.perturbation, eps, 4) for eps in (row.proved, row.refuted)]
+                [
+                    *(row.name, names.title(row.perturbation, row.options), row.verdict),
+                    *names.radii(row.perturbation, row.proved, row.refuted),
+                    "; ".join(filter(None, [self._in_words(row), finding(row)])),
+                ]
                 for row in self.rows
             ]
-            return Table(
-                ["sample", "perturbation", "verdict", "proved", "refuted"], lines, labels=3
-            )
+            header = ["sample", "perturbation", "verdict", "proved", "refuted", "in words"]
+            return Table(header, lines, labels=3, remarks=1)
         lines = []
         for (kind, options), rows in self._groups().items():
             proved = [row.proved for row in rows] or [-math.inf]
             refuted = [row.refuted for row in rows] or [math.inf]
-            radii = min(proved), statistics.median_low(proved), statistics.median_low(refuted)
+            least, _ = names.radii(kind, min(proved), math.inf)
+            medians = names.radii(kind, *map(statistics.median_low, (proved, refuted)))
             counts = len(rows), sum(row.verdict == "tight" for row in rows)
             seconds = f"{sum(row.seconds for row in rows):.2f}"
-            texts = (eps_text(kind, radius, 4) for radius in radii)
-            lines.append([title(kind, options), *texts, *map(str, counts), seconds])
+            lines.append([names.title(kind, options), least, *medians, *map(str, counts), seconds])
         header = ["least proved", "median proved", "median refuted", "correct", "tight", "seconds"]
         return Table(["perturbation", *header], lines)
 
@@ -251,7 +289,7 @@ class Radii(Rows[RadiusRow]):
         """Proved PR at every ε, under a band that reaches up to the PR not refuted."""
         from starreach.studies.reports import plots
 
-        return plots.radii(self._groups(), ax)
+        return plots.radii(self._groups(), self.names, ax)
 
 
 def load_report(folder: str | Path) -> Report | Radii:

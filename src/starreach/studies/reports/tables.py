@@ -22,11 +22,17 @@ _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
 
 @dataclass(frozen=True)
 class Table:
-    """The first `labels` columns are aligned left, and the rest, which hold numbers, right."""
+    """The first `labels` columns and the last `remarks` are aligned left, and the rest right."""
 
     header: list[str]
     rows: list[list[str]]
     labels: int = 1
+    remarks: int = 0
+
+    @property
+    def _left(self) -> list[bool]:
+        columns = len(self.header)
+        return [not self.labels <= i < columns - self.remarks for i in range(columns)]
 
     def _cells(self) -> list[list[str]]:
         return [[one_line(cell) for cell in row] for row in (self.header, *self.rows)]
@@ -35,8 +41,8 @@ class Table:
         widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
         return [
             [
-                cell.ljust(width) if i < self.labels else cell.rjust(width)
-                for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+                cell.ljust(width) if left else cell.rjust(width)
+                for cell, width, left in zip(row, widths, self._left, strict=True)
             ]
             for row in cells
         ]
@@ -49,20 +55,20 @@ class Table:
     def to_markdown(self) -> str:
         cells = [[re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", c) for c in r] for r in self._cells()]
         header, *rows = self._padded(cells)
-        rule = ["-" * (len(c) - 1) + "-:"[i >= self.labels] for i, c in enumerate(header)]
+        rule = ["-" * (len(c) - 1) + ":-"[left] for c, left in zip(header, self._left, strict=True)]
         return "".join(f"| {' | '.join(row)} |\n" for row in (header, rule, *rows))
 
     def to_latex(self) -> str:
         """A tabular that needs no package."""
         cells = [["".join(_LATEX.get(c, c) for c in cell) for cell in r] for r in self._cells()]
         header, *rows = (" & ".join(row) + r" \\" for row in self._padded(cells))
-        align = ("l" * self.labels).ljust(len(self.header), "r")
+        align = "".join("l" if left else "r" for left in self._left)
         lines = [rf"\begin{{tabular}}{{{align}}}", r"\hline", header, r"\hline", *rows, r"\hline"]
         return "\n".join([*lines, r"\end{tabular}", ""])
 
     def to_html(self) -> str:
         def line(tag: str, row: list[str]) -> str:
-            sides = ["left"] * self.labels + ["right"] * (len(row) - self.labels)
+            sides = ["left" if left else "right" for left in self._left]
             cells = (
                 f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>'
                 for cell, side in zip(row, sides, strict=True)

@@ -5,6 +5,7 @@ The method is `star` unless one is given.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
@@ -13,67 +14,138 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from starreach.base.arrays import Floats, Ints
+from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError, UnsupportedError
+from starreach.engines.query import Query
 from starreach.engines.reach import reach
+from starreach.engines.settings import Settings
 from starreach.graph.concrete import Evaluator
 from starreach.graph.nodes import Graph
 from starreach.sets.star import Star
 from starreach.sets.union import StarUnion
 from starreach.specs.box import Box
+from starreach.specs.inputs import InputSet
 from starreach.specs.perturbations import Perturbation, UserBox
 from starreach.studies.questions.cases import Case
 from starreach.studies.questions.goals import Within
 from starreach.studies.questions.options import split_options
 from starreach.studies.questions.study import Study
-from starreach.studies.reports.cells import eps_text, title
 from starreach.studies.reports.figures import BLUE, GREEN, GREY, ORANGE, RED, panels, plain
+from starreach.studies.reports.names import Names
 from starreach.studies.run import radius
 
-MOST_CELLS = 5000
+MOST_CELLS, MOST_MEMBERS = 5000, 1000
 
 
 def _study(model: Any, data: Any, perturbations: list[Perturbation], **options: Any) -> Study:
     return Study(model, data, perturbations, *split_options({"method": "star"} | options))
 
 
-def _graph(study: Study, box: Box) -> Graph:
+def one_sample(
+    model: Any, data: Any, perturbations: list[Perturbation], sample: int, options: dict[str, Any]
+) -> tuple[Study, Case]:
+    study = _study(model, data, perturbations, samples=[sample], **options)
+    return study, study.cases[0]
+
+
+def _graph(query: Query) -> Graph:
     """It ends in the logits, for a classifier, or else in the output."""
-    graph = study.model.graph(box.lower.shape, box)
-    if study.goal.logits and graph.head:
-        graph = replace(graph, output=graph.logits, head=None, programs={})
+    graph = query.graph
+    if query.logits and graph.head:
+        graph = replace(graph, output=graph.logits, head=None, rows=None, programs={})
     return graph
 
 
-def _reach(study: Study, case: Case, perturbation: Perturbation) -> Star | StarUnion:
-    box = study.context.query(case, next(case.members(perturbation))).box
-    return reach(_graph(study, box), Star.from_bounds(box.lower, box.upper), study.context.settings)
+def _queries(study: Study, case: Case, perturbation: Perturbation) -> list[Query]:
+    members = list(islice(case.members(perturbation), MOST_MEMBERS + 1))
+    if len(members) > MOST_MEMBERS:
+        raise UnsupportedError(
+            f"{perturbation.name} has more than the {MOST_MEMBERS} cases that a plot can show"
+        )
+    queries = [study.context.query(case, member) for member in members]
+    for query, member in zip(queries, members, strict=True):
+        vars(query).setdefault("inputs", member.inputs(study.layout.to_model))
+    return queries
 
 
-def _random(box: Box) -> Iterator[Floats]:
+def _star(inputs: InputSet, settings: Settings) -> Star:
+    """A star around the set. A disc of parameters becomes its square."""
+    star = Star.from_bounds(inputs.offset.lower, inputs.offset.upper)
+    if not len(inputs.basis):
+        return star
+    moving: Any = Star.from_bounds(inputs.parameters.lower, inputs.parameters.upper)
+    if inputs.limits is not None:
+        moving = moving.intersect(*inputs.limits)
+    if inputs.front is not None:
+        moving = reach(inputs.front, moving, replace(settings, method="star"))
+    star += moving.affine_map(inputs.basis.reshape(len(inputs.basis), -1).T).reshape(inputs.shape)
+    error = np.broadcast_to(inputs.error, inputs.shape).ravel()
+    return Star.from_parts(star.parts.widened(error), inputs.shape)
+
+
+def _reach(study: Study, queries: list[Query]) -> Star | StarUnion:
+    settings, graphs = study.context.settings, {query.graph: _graph(query) for query in queries}
+    sets = [reach(graphs[q.graph], _star(q.inputs, settings), settings) for q in queries]
+    if len(sets) == 1:
+        return sets[0]
+    return StarUnion(
+        [star for each in sets for star in ([each] if isinstance(each, Star) else each)]
+    )
+
+
+def _point(query: Query, theta: Floats, delta: Floats) -> list[Array]:
+    """The input near these, if there is one."""
+    allowed = query.inputs.allowed(theta)
+    x = None if allowed is None else query.inputs.point(allowed, delta, np.float64)
+    return [] if x is None else [x]
+
+
+def _random(queries: list[Query]) -> Iterator[Array]:
     rng = np.random.default_rng(0)
-    for turn in range(400):
+
+    def draw(box: Box, corner: bool) -> Floats:
         share = rng.random(box.lower.shape)
+        return box.lower + (share.round() if corner else share) * (box.upper - box.lower)
+
+    for turn in range(400):
         # Corners reach further out than points from inside.
-        yield box.lower + (share.round() if turn % 2 else share) * (box.upper - box.lower)
+        query, corner = queries[turn // 2 % len(queries)], bool(turn % 2)
+        inputs = query.inputs
+        yield from _point(query, draw(inputs.parameters, corner), draw(inputs.offset, corner))
 
 
-def _extreme(graph: Graph, box: Box, dims: Ints) -> Iterator[Floats]:
+def _extreme(queries: list[Query], dims: Ints) -> Iterator[Array]:
     """Inputs that push two outputs far in each direction. Random ones stay near the middle."""
-    evaluator = Evaluator(graph, 1, logits=False)
-    low, high = box.lower.reshape(-1, 1), box.upper.reshape(-1, 1)
-    weights = np.zeros((graph.output.size, 1))
-    for angle in np.linspace(0, 2 * np.pi, 36, endpoint=False):
-        x, weights[dims, 0] = (low + high) / 2, (np.cos(angle), np.sin(angle))
+    evaluators: dict[Graph, Evaluator] = {}
+    for query, angle in zip(cycle(queries), np.linspace(0, 2 * np.pi, 36, endpoint=False)):
+        if query.graph not in evaluators:
+            evaluators[query.graph] = Evaluator(_graph(query), 1, logits=False)
+        evaluator, inputs = evaluators[query.graph], query.inputs
+        weights = np.zeros((query.graph.output.size, 1))
+        weights[dims, 0] = np.cos(angle), np.sin(angle)
+        basis = inputs.basis.reshape(len(inputs.basis), inputs.offset.lower.size)
+        theta, delta = inputs.parameters.centre, inputs.offset.centre
         for step in (0.5, 0.5, 0.25, 0.1):
-            evaluator.outputs(x)
-            uphill = np.sign(np.nan_to_num(evaluator.gradients(weights)))
-            x = np.clip(x + step * (high - low) * uphill, low, high)
-        yield x.reshape(box.lower.shape)
+            at = inputs.coefficients(theta)
+            evaluator.outputs((delta.ravel() + at @ basis).reshape(-1, 1))
+            uphill = np.nan_to_num(evaluator.gradients(weights)).ravel()
+            # A difference will do, as coefficients are products of parameters.
+            slopes = [
+                (inputs.coefficients(theta + e) - at) @ basis @ uphill for e in np.eye(len(theta))
+            ]
+            theta = _stepped(theta, np.array(slopes), inputs.parameters, step)
+            delta = _stepped(delta, uphill.reshape(inputs.shape), inputs.offset, step)
+        yield from _point(query, theta, delta)
+
+
+def _stepped(x: Floats, uphill: Floats, box: Box, step: float) -> Floats:
+    return np.clip(x + step * (box.upper - box.lower) * np.sign(uphill), box.lower, box.upper)
 
 
 def _clean(study: Study, case: Case) -> Floats:
-    y = study.model.replay(study.layout.to_model(case.x), logits=study.goal.logits)
+    y = study.context.model_for(case).replay(
+        study.layout.to_model(case.x), logits=study.goal.logits
+    )
     return np.asarray(y, np.float64)
 
 
@@ -83,9 +155,11 @@ def _names(study: Study, case: Case) -> list[str]:
     return [plain(str(name)) for name in names]
 
 
-def _heading(perturbation: Perturbation, what: str) -> str:
-    size = eps_text(perturbation.name, perturbation.eps)
-    return plain(f"{what}: {title(perturbation.name, perturbation.options)} at {size}")
+def heading(perturbation: Perturbation, what: str) -> str:
+    names = Names.of([perturbation])
+    return plain(
+        f"{what}: {names.heading(perturbation.name, perturbation.options, perturbation.eps)}"
+    )
 
 
 def plot_output_ranges(
@@ -101,9 +175,9 @@ def plot_output_ranges(
 
     Ranges may overlap for a verified sample, as verdicts bound the differences of logits.
     """
-    study = _study(model, data, [perturbation], samples=[sample], **options)
-    (case,) = study.cases
-    lower, upper = (end.ravel()[case.watched] for end in _reach(study, case, perturbation).bounds())
+    study, case = one_sample(model, data, [perturbation], sample, options)
+    ends = _reach(study, _queries(study, case, perturbation)).bounds()
+    lower, upper = (end.ravel()[case.watched] for end in ends)
     figure, (ax,) = panels(ax=ax)
     at = np.arange(case.watched.size)
     own = (at == case.label) & (len(at) > 1)
@@ -117,7 +191,7 @@ def plot_output_ranges(
         ax.get_xticklabels()[k].set(color=GREEN, fontweight="bold")
     words = ("class", "logit") if study.goal.logits else ("output", "value")
     ax.set(xlabel=words[0], ylabel=words[1], xlim=(-0.6, len(at) - 0.4))
-    ax.set_title(_heading(perturbation, f"Sample {case.sample}"), fontsize="medium")
+    ax.set_title(heading(perturbation, f"Sample {case.sample}"), fontsize="medium", wrap=True)
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return figure
 
@@ -133,8 +207,7 @@ def plot_reach_set(
     **options: Any,
 ) -> Figure:
     """The reach set on two outputs, by default the two largest, over those of sampled inputs."""
-    study = _study(model, data, [perturbation], samples=[sample], **options)
-    (case,) = study.cases
+    study, case = one_sample(model, data, [perturbation], sample, options)
     clean = _clean(study, case).ravel()[case.watched]
     pair = list(np.argsort(-clean)[:2] if outputs is None else outputs)
     if len(set(pair)) != 2 or not all(0 <= k < len(clean) for k in pair):
@@ -144,14 +217,17 @@ def plot_reach_set(
     dims = case.watched[pair]
     figure, (ax,) = panels(ax=ax, height=4.4)
     style = {"facecolor": BLUE, "edgecolor": BLUE, "alpha": 0.25, "label": "reach set"}
-    _reach(study, case, perturbation).plot((int(dims[0]), int(dims[1])), ax=ax, **style)
+    queries = _queries(study, case, perturbation)
+    _reach(study, queries).plot((int(dims[0]), int(dims[1])), ax=ax, **style)
 
-    box = study.context.query(case, next(case.members(perturbation))).box
     for label, inputs, colour, size in (
-        ("random inputs", _random(box), ORANGE, 3),
-        ("extreme inputs", _extreme(_graph(study, box), box, dims), GREY, 5),
+        ("random inputs", _random(queries), ORANGE, 3),
+        ("extreme inputs", _extreme(queries, dims), GREY, 5),
     ):
-        points = [study.model.replay(x, logits=study.goal.logits).ravel()[dims] for x in inputs]
+        points = [
+            study.context.model_for(case).replay(x, logits=study.goal.logits).ravel()[dims]
+            for x in inputs
+        ]
         ax.plot(*np.transpose(points), ".", color=colour, ms=size, label=label)
     ax.plot(*clean[pair], "k+", ms=10, label="without noise")
     if study.goal.logits:
@@ -161,7 +237,7 @@ def plot_reach_set(
             ax.set(**limits)
     word, names = "logit of class" if study.goal.logits else "output", _names(study, case)
     ax.set(xlabel=f"{word} {names[pair[0]]}", ylabel=f"{word} {names[pair[1]]}")
-    ax.set_title(_heading(perturbation, f"Sample {case.sample}"), fontsize="medium")
+    ax.set_title(heading(perturbation, f"Sample {case.sample}"), fontsize="medium", wrap=True)
     entries = dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
     ax.legend(entries.values(), entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return figure
@@ -198,7 +274,7 @@ def plot_reach_tube(
             at = at.reshape(len(at), -1)
         if not 0 <= output < at.shape[1]:
             raise InputError(f"there is no output {output}: they are 0 to {at.shape[1] - 1}")
-        ends = _reach(study, case, perturbation).bounds()
+        ends = _reach(study, _queries(study, case, perturbation)).bounds()
         values = [y.ravel()[case.watched] for y in (*ends, clean)]
         values += [*study.goal.limits(case.expected), case.expected.ravel()]
         curves.append(np.array(values)[:, at[:, output]])
@@ -216,7 +292,7 @@ def plot_reach_tube(
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set(xlabel="step" if stepped else "sample", ylabel=f"output {output}")
     what = f"Sample {sample}" if stepped else "Each sample"
-    ax.set_title(_heading(perturbation, what), fontsize="medium")
+    ax.set_title(heading(perturbation, what), fontsize="medium", wrap=True)
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return figure
 
@@ -226,8 +302,7 @@ def radius_map(model: Any, data: Any, *, sample: int = 0, **options: Any) -> Flo
 
     Radii are absolute and found to 5%. None exceeds 4096 times the sample's largest value.
     """
-    study = _study(model, data, [], samples=[sample], **options)
-    (case,) = study.cases
+    study, case = one_sample(model, data, [], sample, options)
     if case.verdict is not None:
         raise InputError(f"sample {sample} is wrong without noise, so it has no radii")
     if (size := case.x.size) > MOST_CELLS:

@@ -1,0 +1,49 @@
+"""How the perturbations in rows read, for any kind that a folder may hold."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from starreach.specs.perturbations import KINDS, Description, Perturbation, described
+from starreach.studies.folders.rows import RadiusRow, Row
+
+
+class Names:
+    """From the descriptions that a manifest keeps, or else from the built-in kinds."""
+
+    def __init__(self, manifest: Mapping[str, Any] | None = None) -> None:
+        self._stored = (manifest or {}).get("perturbations") or {}
+
+    @classmethod
+    def of(cls, perturbations: Iterable[Perturbation]) -> "Names":
+        return cls({"perturbations": {p.name: described(p).stored() for p in perturbations}})
+
+    def __getitem__(self, kind: str) -> Description:
+        if kind in self._stored:
+            return Description.from_stored(self._stored[kind])
+        return KINDS[kind].description if kind in KINDS else Description()
+
+    def title(self, kind: str, options: str = "") -> str:
+        title = self[kind].title
+        return f"{kind if title is None else title} {options}".strip()
+
+    def radii(self, kind: str, proved: float, refuted: float) -> list[str]:
+        """Each is rounded so that it claims no more than is known."""
+        return [self[kind].text(proved, 4, "down"), self[kind].text(refuted, 4, "up")]
+
+    def heading(self, kind: str, options: str, eps: float) -> str:
+        return f"{self.title(kind, options)} at {self[kind].text(eps, 4)}"
+
+
+def refuted_at(row: Row | RadiusRow) -> float:
+    return row.eps if isinstance(row, Row) else row.refuted
+
+
+def finding(row: Row | RadiusRow) -> str:
+    """A row's counterexample in words, as in "gain -5.2 dB turns 3 into 8"."""
+    if not row.becomes:
+        return row.parameters
+    return f"{row.parameters or 'the noise'} turns {row.class_name} into {row.becomes}"
+
+
+def kind_order(kind: str) -> int:
+    return [*KINDS, kind].index(kind)
