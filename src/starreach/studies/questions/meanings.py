@@ -103,6 +103,8 @@ class _Walk:
         self.weighted = np.arange(slots) < inputs
         #: A sum of non-negative terms of which this value is one, and the value that it inverts.
         self._total, self._inverse = np.full(slots, -1), np.full(slots, -1)
+        #: The first copy of each value, as an exporter may write eᶻ twice; and each one's eᶻ.
+        self._first, self._exp = np.arange(slots), np.full(slots, -1)
         self._at = inputs
 
     def add(self, node: Node) -> None:
@@ -138,7 +140,7 @@ class _Walk:
         weighted = ~(selects | pools) | ~(~self.weighted[node.x] @ used.T)
         if weight.shape[0] == 1 and (weight >= 1).all():
             positive = (low >= 0).all(axis=1)
-            self._total[node.x[positive]] = slots[positive, None]
+            self._total[self._first[node.x[positive]]] = slots[positive, None]
         ends = low @ plus + high @ minus, high @ plus + low @ minus
         return _Values(ends[0].ravel(), ends[1].ravel(), weighted.ravel())
 
@@ -146,7 +148,7 @@ class _Walk:
         ends = np.array([node.scale * self.low[node.x], node.scale * self.high[node.x]])
         least, most = ends.min(axis=0), ends.max(axis=0)
         parts = (node.scale >= 1) & (least >= 0).all(axis=0) & (node.bias >= 0)
-        self._total[node.x[parts]] = np.broadcast_to(slots, parts.shape)[parts]
+        self._total[self._first[node.x[parts]]] = np.broadcast_to(slots, parts.shape)[parts]
         weighted = (self.weighted[node.x] | (least == most)).all(axis=0)
         return _Values(least.sum(axis=0) + node.bias, most.sum(axis=0) + node.bias, weighted)
 
@@ -159,6 +161,9 @@ class _Walk:
             return _Values(*ends, weighted)
         if f.name not in _BENDING_AT_0:
             return _Values(low - np.inf, high + np.inf, weighted)
+        if f == Fn.EXP:
+            self._first[slots] = np.where(self._exp[node.x] < 0, slots, self._exp[node.x])
+            self._exp[node.x] = self._first[slots]
         if f in (Fn.LOG, Fn.SQRT):
             low = np.maximum(low, 0.0)
         points = np.array([low, np.clip(0.0, low, high), high])
@@ -178,6 +183,7 @@ class _Walk:
     def _is_share(self, part: Ints, factor: Ints) -> Bools:
         """Whether part · factor is a / (a + b) with a, b ≥ 0, as in a softmax written out."""
         whole, found = self._inverse[factor], np.zeros(len(part), bool)
+        part = self._first[part]
         while (active := (part >= 0) & (part < whole)).any():
             part = np.where(active, self._total[part], -1)
             found |= active & (part == whole)
