@@ -47,11 +47,11 @@ def test_a_property_for_the_wrong_class_is_caught(monkeypatch):
 
 
 def test_a_graph_that_differs_only_inside_the_set_is_caught(tmp_path, monkeypatch):
+    model = save_onnx(tmp_path / "m.onnx", [("Relu", "x", "y", {})], (1, 2))
+    assert sr.verify(model, pairs(5), sr.Linf(0.5)).rows[0].verdict == "verified"
     # The import check's probe lies within ±1, where this wrong ReLU is right.
     real = Tensor.apply
     monkeypatch.setattr(Tensor, "apply", lambda x, *f: real(x, *f) - real(x - 5.0, *f) * 0.1)
-    nodes = [("Relu", "x", "y", {})]
-    model = save_onnx(tmp_path / "m.onnx", nodes, (1, 2))
     near, far = sr.verify(model, pairs(1, 5), sr.Linf(0.5)).rows
     assert near.verdict == "verified"
     assert (far.verdict, far.margin_lower) == ("unknown", -math.inf)
