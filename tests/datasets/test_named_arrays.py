@@ -87,16 +87,17 @@ masked (float[1, 4, 2] x, float[1, 4, 1] mask) => (float[1, 2] y) {
 }"""
 
 
-def test_each_sample_is_verified_with_its_own_second_input(npz, tmp_path):
+def test_each_sample_is_verified_with_its_own_second_input(npz, tmp_path, capsys):
     onnx.save(onnx.parser.parse_model(MASKED), model := tmp_path / "m.onnx")
     x = np.tile([[1.0, 0], [0.1, 0], [0, 1], [0, 0]], (3, 1, 1))
     mask = np.eye(4)[:3, :, None]
     data, out = npz(x=x, y=[0, 0, 0], mask=mask), tmp_path / "out"
-    rows = sr.verify(model, data, sr.Linf(0.2), method="star", out=out).to_frame()
+    rows = sr.verify(model, data, sr.Linf(0.2), out=out).to_frame()
     assert rows.verdict.tolist() == ["verified", "falsified", "misclassified"]
     npz(x=x, y=[0, 0, 0], mask=mask[::-1])
-    command = ["verify", model, data, "--perturb", "linf", "--eps", 0.2, "--method", "star"]
-    assert main([*map(str, command), "--out", str(out)]) == 2  # other data than the folder's
+    command = ["verify", model, data, "--perturb", "linf", "--eps", 0.2]
+    assert main([*map(str, command), "--out", str(out)]) == 2
+    assert "data" in capsys.readouterr().err.replace(str(out), "")
 
 
 def test_names_as_utf_8_bytes_and_with_any_accents(npz):

@@ -1,3 +1,5 @@
+import time
+
 import pytest
 from threadpoolctl import threadpool_info
 
@@ -72,3 +74,22 @@ def test_a_query_that_kills_every_worker_of_a_cluster_is_one_error_row(cluster):
     model, address = Faulty("kill", TRIGGER), cluster.scheduler_address
     report = sr.verify(model, DATA, SWEEP, method="star", scheduler=address)
     assert answers(report) == expected((1, "linf", "", 1))
+
+
+def test_a_cluster_with_no_workers_left_says_so(monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    from starreach.studies.workers import cluster as module
+
+    monkeypatch.setattr(module, "WARN_AFTER", 0)
+    monkeypatch.setattr(module, "GIVE_UP_AFTER", 0)
+    with distributed.LocalCluster(
+        n_workers=1, processes=False, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+    ) as local:
+        lanes = module.Cluster(None, local.scheduler_address)
+        local.scale(0)
+        time.sleep(1.1)
+        with pytest.warns(UserWarning, match="no workers left; waiting"):
+            lanes.check()
+        with pytest.raises(sr.InputError, match="no workers left; start some"):
+            lanes.check()
+        lanes.close()

@@ -1,7 +1,9 @@
 """Lanes on a Dask cluster, through joblib's back end. They need no shared disk."""
 
 import threading
+import time
 import uuid
+import warnings
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from types import SimpleNamespace
@@ -20,6 +22,10 @@ except ImportError as error:
     raise InputError(
         "a scheduler needs Dask: install starreach with its `cluster` extra"
     ) from error
+
+#: Without workers, a run warns after the first many seconds and ends after the second. A worker
+#: that has died usually restarts before either.
+WARN_AFTER, GIVE_UP_AFTER = 5.0, 30.0
 
 
 class _Carrier(distributed.WorkerPlugin):  # type: ignore[misc]
@@ -72,6 +78,7 @@ class Cluster:
             self._backend.start_call()
             stack.callback(self._backend.stop_call)
             self._stack = stack.pop_all()
+        self._staffed_at, self._warned = time.monotonic(), False
 
     def submit(self, lane: int, work: Work, seconds: float) -> Future[Any]:
         # joblib.Parallel never hears of a call that killed its workers, so use the back end itself.
@@ -92,6 +99,23 @@ class Cluster:
     def check(self) -> None:
         if self._client.status != "running":
             raise self._lost()
+        now = time.monotonic()
+        if now - self._staffed_at < 1.0:  # Asking takes a round trip.
+            return
+        try:
+            staffed = bool(self._client.nthreads())
+        except OSError as error:
+            raise self._lost() from error
+        empty = f"the Dask cluster at {self._address} has no workers left"
+        if staffed:
+            self._staffed_at, self._warned = now, False
+        elif now - self._staffed_at > GIVE_UP_AFTER and self._warned:
+            raise InputError(
+                f"{empty}; start some and run the same command, which keeps every finished row"
+            )
+        elif now - self._staffed_at > WARN_AFTER and not self._warned:
+            self._warned = True
+            warnings.warn(f"{empty}; waiting up to {GIVE_UP_AFTER:g} s for one", stacklevel=1)
 
     def _lost(self) -> InputError:
         return InputError(
