@@ -47,7 +47,7 @@ def test_every_option_is_listed_and_has_a_flag():
     assert {f"--{name.replace('_', '-')}" for name in set(NAMES) - python_only} <= flags("verify")
 
 
-@pytest.mark.parametrize("command", ["demo", "verify", "radius", "report", "plot"])
+@pytest.mark.parametrize("command", ["demo", "verify", "radius", "report", "compare", "plot"])
 def test_every_flag_is_in_the_manual(command):
     assert flags(command) <= set(re.findall(r"--[a-z-]+", (DOCS / "cli.md").read_text("utf-8")))
 

@@ -82,9 +82,8 @@ def test_a_cluster_with_no_workers_left_says_so(monkeypatch):
 
     monkeypatch.setattr(module, "WARN_AFTER", 0)
     monkeypatch.setattr(module, "GIVE_UP_AFTER", 0)
-    with distributed.LocalCluster(
-        n_workers=1, processes=False, host="127.0.0.1", dashboard_address="127.0.0.1:0"
-    ) as local:
+    here = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(n_workers=1, processes=False, **here) as local:
         lanes = module.Cluster(None, local.scheduler_address)
         local.scale(0)
         time.sleep(1.1)

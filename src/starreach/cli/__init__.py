@@ -18,6 +18,7 @@ COMMANDS = {
     "verify": "prove or refute each sample's robustness, and print the PR table",
     "radius": "find each sample's largest proved and smallest refuted eps",
     "report": "write a results folder as one HTML page, or as a table",
+    "compare": "set two results folders side by side, and list the proofs lost and gained",
     "plot": "draw output ranges, a reach set, a reach tube or a map of radii",
     "inspect": "show a model's layout and layers, and anything unsupported",
     "vnnlib": "decide a VNN-LIB property",
