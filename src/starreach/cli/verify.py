@@ -2,7 +2,8 @@
 
 import argparse
 import sys
-from typing import TYPE_CHECKING, Any
+from itertools import product
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from starreach.cli import arguments as shared
 from starreach.cli.flags import with_flags
@@ -11,17 +12,24 @@ if TYPE_CHECKING:
     from starreach.studies.reports.report import Rows
 
 
+class Gate(NamedTuple):
+    flag: str
+    name: str
+    #: The attribute of a `Cell`.
+    share: str
+
+
+GATES = Gate("pr", "proved PR", "pr"), Gate("accuracy", "certified accuracy", "certified_accuracy")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_perturbations(parser)
     shared.add_running(parser, out_required=True)
     shared.add_settings(parser)
     shared.add_inputs(parser)
-    parser.add_argument(
-        "--require-pr",
-        type=_percent,
-        metavar="PERCENT",
-        help="exit with 3 unless the proved PR is at least this on every line",
-    )
+    for gate in GATES:
+        text = f"exit with 3 unless the {gate.name} is at least this on every line"
+        parser.add_argument(f"--require-{gate.flag}", type=_percent, metavar="PERCENT", help=text)
 
 
 def _percent(text: str) -> float:
@@ -52,14 +60,16 @@ def run(arguments: argparse.Namespace) -> int:
     model, data = shared.inputs(arguments)
     options = shared.options(arguments)
     report = verify(model, data, perturbations, progress=True, isolate=True, **options)
-    status, required = show(report), arguments.require_pr
-    # A PR of NaN, where no sample is right without noise, passes no gate.
-    for cell in (c for c in report.cells if required is not None and not c.pr >= required):
-        line = report.names.heading(cell.perturbation, cell.options, cell.eps)
-        print(
-            f"starreach: the proved PR of {line} is {percent_text(cell.pr)}, not the required "
-            f"{required:g}%",
-            file=sys.stderr,
-        )
-        status = status or 3
+    status = show(report)
+    for gate, cell in product(GATES, report.cells):
+        required, reached = getattr(arguments, f"require_{gate.flag}"), getattr(cell, gate.share)
+        # A PR of NaN, where no sample is right without noise, passes no gate.
+        if required is not None and not reached >= required:
+            line = report.names.heading(cell.perturbation, cell.options, cell.eps)
+            print(
+                f"starreach: the {gate.name} of {line} is {percent_text(reached)}, not the "
+                f"required {required:g}%",
+                file=sys.stderr,
+            )
+            status = status or 3
     return status

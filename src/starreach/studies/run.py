@@ -23,6 +23,7 @@ from starreach.studies.folders.rows import UNCHECKED, AnyRow, RadiusRow, Result,
 from starreach.studies.questions.cases import Case
 from starreach.studies.questions.options import Keywords, Options, split_options
 from starreach.studies.questions.radii import Search
+from starreach.studies.questions.steps import StepSweep, with_right_steps_open
 from starreach.studies.questions.study import Study
 from starreach.studies.questions.sweep import Sweep
 from starreach.studies.reports.report import Radii, Report
@@ -53,7 +54,9 @@ def verify(
     """
     asked = _by_key(perturbations)
     study = Study(model, data, asked.values(), *split_options(options))
-    return Report(*_run(study, "verify", Row, asked, Sweep))
+    if steps := study.options.every_step:
+        study.cases = list(map(with_right_steps_open, study.cases))
+    return Report(*_run(study, "verify", Row, asked, StepSweep if steps else Sweep))
 
 
 def swept(
@@ -90,8 +93,6 @@ def radius(
     guesses = first_guesses(perturbations)
     asked = {(p.name, p.options): p for p in guesses}
     study = Study(model, data, guesses, *split_options(options))
-    if options.get("every_step"):  # A radius is that of all the steps together.
-        study.context = replace(study.context, counts_steps=False)
     return Radii(*_run(study, "radius", RadiusRow, asked, partial(Search, precision=precision)))
 
 

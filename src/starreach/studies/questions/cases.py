@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from itertools import compress, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ from starreach.studies.questions.second_opinion import (
     BROKEN,
     SECOND_OPINION,
     Disagreement,
+    Probe,
     probes,
     real_outputs,
 )
@@ -110,6 +111,20 @@ class Answer(NamedTuple):
     #: Where the counterexample lies: the member of the set, and its parameters θ.
     member: Signal | None = None
     theta: Floats | None = None
+    #: A letter for each step's verdict, where steps are counted.
+    steps: str = ""
+
+
+def guarded(ask: Callable[[], Answer]) -> Answer:
+    """The answer with its time. Whatever goes wrong inside, it is then `unknown` or `error`."""
+    start = clock.now()
+    try:
+        answer = ask()
+    except UnsupportedError as error:
+        answer = Answer("unknown", reason=one_line(str(error)))
+    except Exception as error:
+        answer = Answer("error", reason=describe(error))
+    return answer._replace(seconds=clock.now() - start)
 
 
 class Trace(NamedTuple):
@@ -129,7 +144,6 @@ class Context:
     settings: Settings
     #: What the goal's decisions are called.
     class_names: tuple[str, ...] = ()
-    counts_steps: bool = False
     #: Of a model with a user's own code, which a worker may not get whole.
     trace: Trace | None = None
     #: The model is taken not to change while this object is in use.
@@ -198,15 +212,21 @@ class Context:
         hull = member.box()
         return Box(self.layout.to_model(hull.lower), self.layout.to_model(hull.upper))
 
-    def _confirmed(self, case: Case, member: Signal, query: Query, proof: Outcome) -> Outcome:
-        """The proof, if the second opinion lets it stand, or else a counterexample that it met."""
+    def second_look(
+        self, case: Case, member: Signal, query: Query, weakest: Floats | None
+    ) -> list[tuple[Probe, Floats]]:
+        """A few inputs, each with the watched values of its real output. Raises `Disagreement`."""
         inputs, sample = member.inputs(self.layout.to_model), self.layout.to_model(case.x)
         inside = self._hull(member).contains(sample)
-        points = probes(inputs, proof.weakest, query.dtype, sample if inside else None)
+        points = probes(inputs, weakest, query.dtype, sample if inside else None)
         with unchanging(self.run):
             outputs = real_outputs(self.model_for(case), query.graph, [p.x for p in points])
-        judged = (self.goal.broken(case.expected, y.ravel()[case.watched]) for y in outputs)
-        wrong = list(compress(points, judged))
+        return [(p, y.ravel()[case.watched]) for p, y in zip(points, outputs, strict=True)]
+
+    def _confirmed(self, case: Case, member: Signal, query: Query, proof: Outcome) -> Outcome:
+        """The proof, if the second opinion lets it stand, or else a counterexample that it met."""
+        seen = self.second_look(case, member, query, proof.weakest)
+        wrong = [probe for probe, y in seen if self.goal.broken(case.expected, y)]
         for x, theta in wrong:
             if theta is not None and query.violates(x):
                 return Outcome(-math.inf, SECOND_OPINION, x, parameters=theta)
@@ -221,20 +241,14 @@ class Context:
         settings: Settings,
         engine: Callable[[Query, Settings], Outcome] | None = None,
     ) -> Answer:
-        """Whatever goes wrong inside, the answer is then `unknown` or `error`."""
-        start = clock.now()
-        try:
-            outcome, member = self._decide(case, perturbation, settings, engine)
-            if math.isnan(outcome.margin_lower):
-                raise ArithmeticError(f"stage {outcome.stage} gave a bound of NaN")
-        except UnsupportedError as error:
-            return Answer("unknown", seconds=clock.now() - start, reason=one_line(str(error)))
-        except Exception as error:
-            return Answer("error", seconds=clock.now() - start, reason=describe(error))
-        margin, seconds = float(outcome.margin_lower), clock.now() - start
-        answer = Answer(
-            outcome.verdict, margin, seconds, outcome.stage, timed_out=outcome.timed_out
+        return guarded(
+            lambda: self.answer(case, *self._decide(case, perturbation, settings, engine))
         )
+
+    def answer(self, case: Case, outcome: Outcome, member: Signal | None) -> Answer:
+        if math.isnan(margin := float(outcome.margin_lower)):
+            raise ArithmeticError(f"stage {outcome.stage} gave a bound of NaN")
+        answer = Answer(outcome.verdict, margin, stage=outcome.stage, timed_out=outcome.timed_out)
         if outcome.counterexample is None:
             return answer
         return answer._replace(

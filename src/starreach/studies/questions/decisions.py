@@ -91,10 +91,14 @@ class Decision(ABC):
         step, clause = np.repeat(steps, sizes), np.repeat(np.arange(len(sizes)), sizes)
         return differences(table[step, plus], table[step, minus], bias, clause, outputs)
 
+    def clause_steps(self, held: Held) -> Ints:
+        """The step of each clause of `prop`."""
+        return np.array([step for step, _ in self._all_clauses(held)])
+
     def step_margins(self, held: Held, margins: Floats) -> Floats:
         """From bounds on the clauses of `prop`: positive at each step that is proved."""
         least = np.where(held.counted, np.inf, -np.inf)
-        np.minimum.at(least, [step for step, _ in self._all_clauses(held)], margins)
+        np.minimum.at(least, self.clause_steps(held), margins)
         return least
 
     def _all_clauses(self, held: Held) -> Iterator[tuple[int, Clause]]:

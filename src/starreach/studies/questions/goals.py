@@ -14,6 +14,7 @@ import numpy as np
 from starreach.base.arrays import Floats, Ints
 from starreach.base.errors import InputError
 from starreach.graph.nodes import Graph
+from starreach.solvers.matrices import sparse
 from starreach.specs.property import Property
 
 
@@ -33,11 +34,9 @@ class Goal(Protocol):
 
 def differences(plus: Ints, minus: Ints, bias: Floats, clause: Ints, outputs: int) -> Property:
     """The atoms y[plus] − y[minus] + bias > 0. A position of −1 leaves its term out."""
-    weight = np.zeros((len(bias), outputs))
-    for positions, sign in (plus, 1.0), (minus, -1.0):
-        atoms = np.flatnonzero(positions >= 0)
-        weight[atoms, positions[atoms]] = sign
-    return Property(weight, bias, clause)
+    positions, signs = np.array([plus, minus]).T, np.array([1.0, -1.0])
+    atoms, side = np.nonzero(positions >= 0)
+    return Property.from_entries(atoms, positions[atoms, side], signs[side], outputs, bias, clause)
 
 
 class _OnOutputs:
@@ -96,31 +95,33 @@ class Holds(_OnOutputs):
     def __post_init__(self) -> None:
         if not isinstance(self.given, Property):
             raise InputError(f"prop must be a Property, not {type(self.given).__name__}")
-        weight = np.asarray(self.given.weight, np.float64)
+        weight: Any = self.given.weight
+        is_sparse = hasattr(weight, "tocsr")
+        weight = sparse().csr_array(weight, dtype=float) if is_sparse else np.asarray(weight, float)
         bias, clause = np.asarray(self.given.bias, np.float64), np.asarray(self.given.clause)
         if (
             weight.ndim != 2
-            or not weight.size
+            or 0 in weight.shape
             or not bias.shape == clause.shape == weight.shape[:1]
         ):
             raise InputError("a Property needs a weight [atoms, outputs], bias and clause [atoms]")
-        if not (np.isfinite(weight).all() and np.isfinite(bias).all()):
+        if not (
+            np.isfinite(weight.data if is_sparse else weight).all() and np.isfinite(bias).all()
+        ):
             raise InputError("a weight or bias of the Property is NaN or infinite")
         if clause[0] != 0 or not np.isin(np.diff(clause), (0, 1)).all():
             raise InputError("a Property's clauses must be numbered in order from 0, with no gaps")
         object.__setattr__(self, "given", Property(weight, bias, clause.astype(np.int64)))
 
     def __str__(self) -> str:
-        parts = self.given.weight, self.given.bias, self.given.clause
+        weight = self.given.weight
+        weights = (weight,) if isinstance(weight, np.ndarray) else self.given.entries
+        parts = *weights, self.given.bias, self.given.clause
         digest = hashlib.sha256(repr([part.tolist() for part in parts]).encode()).hexdigest()
         return f"the given property ({digest[:12]}) holds"
 
     def prop(self, expected: None, watched: Ints, outputs: int) -> Property:
-        if len(watched) == outputs:
-            return self.given
-        weight = np.zeros((len(self.given.bias), outputs))
-        weight[:, watched] = self.given.weight
-        return Property(weight, self.given.bias, self.given.clause)
+        return self.given.at_outputs(watched, outputs)
 
     def broken(self, expected: None, y: Floats) -> bool:
         if (width := self.given.weight.shape[1]) != y.size:

@@ -20,6 +20,7 @@ from starreach.layers.chunks import check_chunk
 from starreach.layers.freshness import graph_digest, snapshot, unchanging
 from starreach.layers.layout import runs_along_features
 from starreach.layers.model import Model
+from starreach.layers.stream import Stream
 from starreach.specs.perturbations import Perturbation, described
 from starreach.studies.folders.manifest import FORMAT
 from starreach.studies.questions import feeding
@@ -93,7 +94,6 @@ class Study:
             self.goal,
             settings,
             class_names=self._aim.decided_names,
-            counts_steps=options.every_step,
             trace=next(iter(self._traces), None),
             run=self._run,
         )
@@ -177,6 +177,13 @@ class Study:
         for warning in self.warnings:
             warnings.warn(warning, stacklevel=4)
 
+    def _step_seconds(self) -> list[float] | None:
+        """Of a stream on audio: when its first window ends, and the time from one to the next."""
+        model, rate = self.model, self.sample_rate
+        if not (rate and isinstance(model, Stream)):
+            return None
+        return [(model.window - model.pad) / rate, model.hop / rate]
+
     def manifest(self, command: str) -> dict[str, Any]:
         step = self.options.output_step
         settings = asdict(self.context.settings)
@@ -195,6 +202,7 @@ class Study:
             "classes": list(self.labels.names) if self.labels else None,
             "goal": self._aim.words + ("" if step is None else f" at step {step}"),
             "threshold": self._aim.threshold,
+            "step_seconds": self._step_seconds(),
             "perturbations": self._kinds,
             # More time or more workers change no finished row; each row has its own timeout.
             "settings": {k: v for k, v in settings.items() if k not in ("timeout", "jobs")},

@@ -46,7 +46,7 @@ class Sweep:
     def _next(self, context: Context, given: Answer | None) -> list[Result[Row]]:
         family = self._families[0]
         asked = family.pop(self._choose(len(family)))
-        answer = given or context.ask(self._case, asked, context.settings)
+        answer = given or self._ask(context, asked)
         results = [self._result(context, asked, answer)]
         if answer.verdict == "unknown":
             self._open.append((asked, results[0].row))
@@ -55,6 +55,9 @@ class Sweep:
         if not family:
             self._families, self._turn, self._open = self._families[1:], 0, []
         return results
+
+    def _ask(self, context: Context, perturbation: Perturbation) -> Answer:
+        return context.ask(self._case, perturbation, context.settings)
 
     def _choose(self, count: int) -> int:
         return (-1, 0, count // 2)[min(self._turn, 2)]

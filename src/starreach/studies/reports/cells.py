@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from starreach.studies.folders.rows import VERDICTS, Row
+from starreach.studies.folders.rows import STEP_LETTERS, VERDICTS, Row
 from starreach.studies.reports.names import kind_order
 
 
@@ -22,6 +22,11 @@ class Cell:
     error: int
     misclassified: int
     seconds: float
+    #: Of all the samples together, where steps are counted.
+    steps_verified: int = 0
+    steps_falsified: int = 0
+    steps_unknown: int = 0
+    steps_misclassified: int = 0
 
     @property
     def correct(self) -> int:
@@ -38,6 +43,11 @@ class Cell:
         """The percentage of those that are not refuted."""
         return self._percent(self.correct - self.falsified)
 
+    @property
+    def certified_accuracy(self) -> float:
+        """The percentage of all samples that are verified, which a misclassified one is not."""
+        return 100 * self.verified / (self.correct + self.misclassified)
+
     def _percent(self, count: int) -> float:
         return 100 * count / self.correct if self.correct else math.nan
 
@@ -51,6 +61,8 @@ def count_cells(rows: Iterable[Row]) -> list[Cell]:
         counts = Counter(row.verdict for row in groups[key])
         seconds = math.fsum(row.seconds for row in groups[key])
         verdicts = {verdict: counts[verdict] for verdict in VERDICTS}
+        letters = Counter("".join(row.steps for row in groups[key]))
+        verdicts |= {f"steps_{verdict}": letters[k] for verdict, k in STEP_LETTERS.items()}
         cells.append(
             Cell(perturbation=key[0], options=key[1], eps=key[2], seconds=seconds, **verdicts)
         )

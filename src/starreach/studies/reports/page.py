@@ -33,7 +33,8 @@ summary { cursor: pointer; margin: .6rem 0; color: #0072b2; }
 _PR = (
     "Of the samples that are right without noise, percentage robustness (PR) is the share that "
     "stay right under every perturbation of size ε. The true PR lies between the share that is "
-    "proved and the share that no counterexample refutes."
+    "proved and the share that no counterexample refutes. Certified accuracy is the share of "
+    "all the samples that are proved."
 )
 _RADII = (
     "Each sample is proved robust up to one ε, and has a counterexample at a larger one. Its true "
@@ -64,6 +65,8 @@ def _sections(report: Any) -> Iterator[str]:
     if report.rows and report.kind is Row:
         if any(row.label is not None for row in report.rows):
             yield _folded("PR of each class", report.table(by_class=True))
+        if any(row.steps for row in report.rows):
+            yield "<h2>Steps</h2>" + _image(report.plot_steps(), "each step's verdict over time")
         yield "<h2>Runtime</h2>" + _image(report.plot_runtime(), "total runtime against epsilon")
     if pictures := list(_counterexamples(report)):
         yield "<h2>Counterexamples</h2>"

@@ -39,6 +39,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_NOTES = 8
+_STEP_COLUMNS = {
+    "steps_verified": "steps proved",
+    "steps_falsified": "refuted",
+    "steps_unknown": "open",
+    "steps_misclassified": "wrong",
+}
 
 
 class Rows(ABC, Generic[AnyRow]):
@@ -191,7 +197,8 @@ class Report(Rows[Row]):
         """The cells as a data frame."""
         import pandas as pd
 
-        return pd.DataFrame(asdict(c) | {"pr": c.pr, "pr_upper": c.pr_upper} for c in self.cells)
+        shares = "pr", "pr_upper", "certified_accuracy"
+        return pd.DataFrame(asdict(c) | {s: getattr(c, s) for s in shares} for c in self.cells)
 
     def table(self, *, by_class: bool = False) -> Table:
         """The cells as text, over all samples or for each class. It has the same exports."""
@@ -200,6 +207,7 @@ class Report(Rows[Row]):
             groups[(row.label, row.class_name) if by_class else (None, "")].append(row)
         verdicts = ["verified", "falsified", "unknown", "misclassified"]
         verdicts += ["error"] * any(row.verdict == "error" for row in self.rows)
+        steps = _STEP_COLUMNS if any(row.steps for row in self.rows) else {}
         names = self.names
         lines = [
             [name] * by_class
@@ -209,11 +217,14 @@ class Report(Rows[Row]):
             ]
             + [percent_text(cell.pr), percent_text(cell.pr_upper)]
             + [str(getattr(cell, verdict)) for verdict in verdicts]
+            + [percent_text(cell.certified_accuracy)]
+            + [str(getattr(cell, count)) for count in steps]
             + [f"{cell.seconds:.3f}"]
             for (_, name), rows in sorted(groups.items(), key=lambda group: group[0][0] or 0)
             for cell in count_cells(rows)
         ]
-        header = ["perturbation", "eps", "PR proved", "not refuted", *verdicts, "seconds"]
+        header = ["perturbation", "eps", "PR proved", "not refuted", *verdicts]
+        header += ["certified accuracy", *steps.values(), "seconds"]
         return Table(["class"] * by_class + header, lines, labels=1 + by_class)
 
     def plot_pr(self, ax: "Axes | None" = None) -> "Figure":
@@ -227,6 +238,12 @@ class Report(Rows[Row]):
         from starreach.studies.reports import plots
 
         return plots.runtime(self.cells, self.names, ax)
+
+    def plot_steps(self, ax: "Axes | None" = None) -> "Figure":
+        """Each step's verdict over time, after a run with `every_step`."""
+        from starreach.studies.reports.step_plots import plot_steps
+
+        return plot_steps(self.rows, self.names, self.manifest.get("step_seconds"), ax)
 
 
 class Radii(Rows[RadiusRow]):
