@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from starreach.graph.nodes import Unary
 from starreach.graph.ops import Affine, Energy, Load, reads
 from starreach.graph.packing import pack
 from starreach.graph.repeats import TracedStep
+from starreach.graph.sparsity import Diagonals, cheaper_form
 from starreach.graph.tensor import Builder
 from starreach.relaxations.functions import Fn, Fn2
 from tests.networks import around, gru, log_bands, lstm, traced
@@ -26,12 +28,18 @@ def mixed(x):
     return (padded.max(1) * h.mean(1) + h[:, 0] * h[:, 0] + h[:, 0]).softmax()
 
 
-def sparse_matrix(height=40, width=64):
+def sparse_matrix(height=60, width=128):
     """Rows of 0 to 3 entries, and columns of none."""
     rng, weight = np.random.default_rng(1), np.zeros((height, width))
     for i, row in enumerate(weight):
         row[rng.choice(width, i % 4, replace=False)] = rng.normal(size=i % 4)
     return weight
+
+
+def banded_matrix(size=240, channels=8):
+    """A convolution over three steps, written out as one matrix."""
+    step = np.arange(size) // channels
+    return np.random.default_rng(1).normal(size=(size, size)) * (abs(step[:, None] - step) <= 1)
 
 
 def delay_line(x):
@@ -64,7 +72,8 @@ STACK = sr.Sequential(layer(sr.GRU, 3, 3, sequences=True), layer(sr.LSTM, 4, 4))
 PADDED = sr.Conv1D(np.random.default_rng(0).normal(size=(2, 3, 5)), padding="same")
 
 GRAPHS = {
-    "sparse": traced((2, 64), lambda x: (x.tanh().linear(sparse_matrix()) + 1).relu()),
+    "sparse": traced((2, 128), lambda x: (x.tanh().linear(sparse_matrix()) + 1).relu()),
+    "banded": traced((2, 240), lambda x: (x.tanh().linear(banded_matrix() / 8) + 1).relu()),
     "delay line": traced((6, 2), delay_line),
     "uneven frames": traced((80,), uneven_frames),
     "stacked": STACK.graph((2, 5, 3)),
@@ -159,13 +168,40 @@ def test_zeros_cost_no_products():
     terms = [t for op in lower(GRAPHS["padded"]).ops if isinstance(op, Affine) for t in op.terms]
     assert [weight.shape for weight, _ in terms] == [(2, 9)] * 3
     assert not pack(lower(GRAPHS["sparse"])).ops["dense"].any()
+    assert pack(lower(GRAPHS["banded"])).work[-1] < 2 * 240**2 / 3
 
 
-def test_a_value_that_is_multiplied_by_zero_is_still_computed():
-    weight = sparse_matrix()
-    assert not weight.any(axis=0).all()
-    program = lower(traced((64,), lambda x: x.apply(Fn.LOG).linear(weight)))
-    assert sum(op.size for op in program.ops if isinstance(op, Unary)) == 64
+@pytest.mark.parametrize("rows", [slice(None), slice(3)])
+@pytest.mark.parametrize("weight", [sparse_matrix(), banded_matrix()], ids=["sparse", "banded"])
+def test_a_value_that_is_multiplied_by_zero_is_still_computed(weight, rows):
+    def build(x):
+        logarithms = x.builder.concatenate(
+            [x[k : k + 1].apply(Fn.LOG) for k in range(len(x.slots))]
+        )
+        return logarithms.linear(weight)[rows]
+
+    program = lower(traced(weight.shape[1:], build))
+    assert sum(isinstance(op, Unary) for op in program.ops) == weight.shape[1]
+
+
+def test_a_cheaper_form_is_the_same_matrix():
+    rng, found = np.random.default_rng(0), Counter()
+    for _ in range(200):
+        height, width = rng.integers(1, 300, 2)
+        gaps = np.arange(height)[:, None] * width / height - np.arange(width)
+        kept = (abs(gaps) < rng.uniform(0, 30)) & (rng.random(gaps.shape) < rng.random())
+        weight = rng.normal(size=gaps.shape) * kept * (rng.random((height, 1)) < 0.9)
+        form, rebuilt, read = cheaper_form(weight), np.zeros_like(weight), np.zeros(width, bool)
+        found[type(form)] += 1
+        if isinstance(form, Diagonals):
+            np.add.at(rebuilt, (np.arange(height), form.columns), form.scales)
+            read[form.columns] = True
+        elif form is not None:
+            assert [i for block in form for i in range(height)[block.rows]] == list(range(height))
+            for block in form:
+                rebuilt[block.rows, block.columns], read[block.columns] = block.matrix, True
+        assert form is None or (read.all() and (rebuilt == weight).all())
+    assert min(found[Diagonals], found[list]) >= 10
 
 
 def test_live_values_never_share_a_home():

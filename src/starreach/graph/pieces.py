@@ -13,7 +13,7 @@ from starreach.graph.demand import UNREAD, Part, demand
 from starreach.graph.draft import Copies, Draft
 from starreach.graph.nodes import Binary, Linear, Sum, Unary
 from starreach.graph.ops import Affine, Energy, Load, Op
-from starreach.graph.sparsity import Diagonals, diagonals
+from starreach.graph.sparsity import Block, Diagonals, cheaper_form
 
 #: An elementwise function of n inputs costs n² generators, so inputs are loaded in short runs.
 WIDEST_LOAD = 256
@@ -63,7 +63,7 @@ class _Cutter:
         self.place = np.zeros(draft.size, np.int64)
         self.needed = self.demand.reader != UNREAD
         self.zero: Bools | None = None
-        self._diagonals: dict[int, Diagonals | None] = {}
+        self._forms: dict[int, Diagonals | list[Block] | None] = {}
         self._submatrices: dict[tuple[int, int, bytes], tuple[Floats, Floats]] = {}
 
     def add(
@@ -115,19 +115,28 @@ class _Cutter:
         self.add_rows((Copy(node.step, part, x) for x in node.x), out, rank)
 
     def products(self, node: Linear, out: Ints, rank: int) -> None:
-        """A piece for each row of x."""
+        """A piece for each row of x, and for each block of a sparse matrix."""
         out = out.reshape(len(node.x), -1)
         rows = np.flatnonzero(self.needed[out].any(axis=1))
-        no_bias = np.zeros(len(node.weight))
-        terms = self.product_terms(node.weight, node.x[rows])
-        self.add_rows((Affine(each, no_bias, no_bias) for each in terms), out[rows], rank)
+        weight, xs, out = node.weight, node.x[rows], out[rows]
+        if id(weight) not in self._forms:
+            self._forms[id(weight)] = cheaper_form(weight)
+        # Without some of its rows, a sparse form might not read every column.
+        form = self._forms[id(weight)] if self.needed[out].all() else None
+        if isinstance(form, Diagonals):
+            terms = [tuple(zip(form.scales, x[form.columns], strict=True)) for x in xs]
+            self.add_affine(terms, out, rank)
+            return
+        for block in form or [Block(slice(None), slice(None), weight)]:
+            terms = self.unpadded(block.matrix, xs[:, block.columns])
+            self.add_affine(terms, out[:, block.rows], rank)
 
-    def product_terms(self, weight: Floats, xs: Ints) -> list[Terms]:
-        """weight @ x for each x, without the work of a sparse matrix's zeros or of zero padding."""
-        if id(weight) not in self._diagonals:
-            self._diagonals[id(weight)] = diagonals(weight)
-        if sparse := self._diagonals[id(weight)]:
-            return [tuple(zip(sparse.scales, x[sparse.columns], strict=True)) for x in xs]
+    def add_affine(self, terms: list[Terms], out: Ints, rank: int) -> None:
+        no_bias = np.zeros(out.shape[1])
+        self.add_rows((Affine(each, no_bias, no_bias) for each in terms), out, rank)
+
+    def unpadded(self, weight: Floats, xs: Ints) -> list[Terms]:
+        """weight @ x for each x, without the columns that meet zero padding."""
         terms: list[Terms] = [((weight, x),) for x in xs]
         if self.zero is not None:
             padding = self.zero[xs]
