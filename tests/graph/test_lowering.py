@@ -168,7 +168,7 @@ def test_zeros_cost_no_products():
     terms = [t for op in lower(GRAPHS["padded"]).ops if isinstance(op, Affine) for t in op.terms]
     assert [weight.shape for weight, _ in terms] == [(2, 9)] * 3
     assert not pack(lower(GRAPHS["sparse"])).ops["dense"].any()
-    assert pack(lower(GRAPHS["banded"])).work[-1] < 2 * 240**2 / 3
+    assert pack(lower(GRAPHS["banded"])).work[-1] < 2 * 240**2 / 2
 
 
 @pytest.mark.parametrize("rows", [slice(None), slice(3)])

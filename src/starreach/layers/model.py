@@ -237,7 +237,7 @@ class Sequential(Model):
         return any(model.carries_state for model in self.models)
 
     def initial_states(self, shape: Shape) -> dict[str, Array]:
-        states = {}
+        states: dict[str, Array] = {}
         for position, model in enumerate(self.models, 1):
             states |= _numbered(model.initial_states(shape), position)
             if position < len(self.models):
