@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import inspect
 import re
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 
 import starreach as sr
 from starreach import cli
+from starreach.engines.settings import Settings
 from starreach.studies.questions.options import NAMES
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -64,3 +66,12 @@ def test_start_up_imports_nothing_heavy():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "starreach" in loaded
     assert not {"numba", "scipy", "onnx", "onnxruntime", "matplotlib", "pandas"} & set(loaded)
+
+
+@pytest.mark.parametrize("function", [sr.verify, sr.radius, sr.reach, sr.Model.reach])
+def test_help_shows_every_option(function):
+    names = NAMES if function in (sr.verify, sr.radius) else vars(Settings())
+    parameters = inspect.signature(function).parameters
+    assert set(names) <= set(parameters)
+    assert parameters["timeout"].default == Settings().timeout
+    assert all(f"\n{name}: " in function.__doc__ for name in names if name != "method")

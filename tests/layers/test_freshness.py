@@ -99,3 +99,25 @@ def test_private_weights_survive_pickling_and_a_lock_does_not_stop_it():
     copy = pickle.loads(pickle.dumps(Private(WEAK)))
     digests = [graph_digest(model.graph((1, 2))) for model in (copy, Private(WEAK), Private(SAFE))]
     assert digests[0] == digests[1] != digests[2]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_folder_is_refused_once_the_weights_change(way, tmp_path):
+    model, edit = way()
+    assert verdict(model, out=tmp_path) == verdict(model, out=tmp_path) == "verified"
+    edit(WEAK)
+    with pytest.raises(sr.InputError, match="another model"):
+        verdict(model, out=tmp_path)
+
+
+def test_a_worker_proves_nothing_about_other_weights():
+    model, edit = in_a_global()
+    edit(WEAK)
+    (row,) = sr.verify(model, sr.Dataset([[3.0, 1.0]], [0]), sr.Linf(1), isolate=True).rows
+    assert row.verdict == "error"
+    assert "differs from the caller's" in row.note
+
+
+def test_a_loaded_file_is_traced_once():
+    model = sr.load_model(sr.case_studies.model_path("vowels_lstm"))
+    assert model.graph((1, 2, 12)) is model.graph((1, 2, 12))
