@@ -186,6 +186,22 @@ def test_a_long_clip_without_a_window_gets_advice():
 
 
 @pytest.mark.filterwarnings("ignore:the data has no labels")
+@pytest.mark.parametrize("cached", [True, False])
+def test_a_step_may_skip_most_of_a_clip_only_if_it_forgets_its_states(cached):
+    nodes = [
+        node("Concat", "s x" if cached else "x s", "joined", axis=1),
+        node("Gather", "joined last", "y", axis=1),
+        node("Gather", "x last", "s_out", axis=1),
+    ]
+    ports = {"inputs": {"s": [1, 2]}, "outputs": {"y": [1, 2], "s_out": [1, 2]}}
+    last = {"last": [-2, -1] if cached else [-3, -1]}
+    step = sr.load_model(model(nodes, [1, None], last, **ports))
+    warned = pytest.warns(UserWarning, match="first chunk")
+    with warned if cached else pytest.raises(sr.InputError, match="of length 20 it reads only 1"):
+        sr.verify(step, sr.Dataset([np.arange(20.0)]), sr.Linf(0.01), method="star")
+
+
+@pytest.mark.filterwarnings("ignore:the data has no labels")
 def test_the_command_line_streams(tmp_path, capsys):
     onnx.save(lstm_step(), file := str(tmp_path / "step.onnx"))
     np.savez(data := str(tmp_path / "data.npz"), x=RNG.normal(size=(2, 7, 3)))

@@ -34,18 +34,29 @@ def stream_advice(model: Model, samples: Sequence[Shape]) -> str:
 
 
 def check_chunk(model: Model, layout: Layout, graph: Graph) -> str | None:
-    """A remark, if a step is about to be verified for one chunk. Refuses what cannot be a chunk."""
+    """A warning that a step is verified for one chunk only. Refuses what cannot be a chunk."""
     if not model.carries_state:
         return None
-    if (axis := layout.axes.find("t")) >= 0 and graph.input_shape[axis] > 1:
+    if (axis := layout.axes.find("t")) >= 0:
         read = np.flatnonzero(read_along(graph, graph.output, axis))
         length = graph.input_shape[axis]
-        # A file may accept any length, and yet answer for its first or last window alone.
-        if len(read) and read[-1] - read[0] + 1 < length / 2:
+        # A file may accept any length, and yet go from its states straight to one window's answer.
+        if len(read) and read[-1] - read[0] + 1 < length / 2 and _reads_states(model, graph):
             raise InputError(
                 f"{_STEP}, and of a clip of length {length} it reads only {len(read)}; {_HOW}"
             )
     return f"{_STEP}, and each sample is verified as its first chunk; for whole clips, {_HOW}"
+
+
+def _reads_states(model: Model, graph: Graph) -> bool:
+    """A convolution's cache is forgotten along a long clip, just as it is in a stream."""
+    x = probe(graph.input_shape)
+    try:
+        first = model.initial_states(x.shape)
+    except InputError:
+        return True
+    other = {name: value + probe(value.shape) for name, value in first.items()}
+    return not np.array_equal(model.run_step(x, first)[1], model.run_step(x, other)[1])
 
 
 def stream_facts(model: Model) -> Iterator[str]:

@@ -72,7 +72,7 @@ class Study:
         by_length = sorted(chosen, key=lambda i: len(data.sequences[i]))
         with feeding.naming(data, longest := by_length[-1]):
             graph = self._model_for(longest).graph_at(layout.to_model(self._cast(longest)))
-            self.remarks += filter(None, [check_chunk(shapes_only, layout, graph)])
+            self.warnings += filter(None, [check_chunk(shapes_only, layout, graph)])
         #: The axis of the output that counts steps, if it has one.
         self.step_axis: int | None = 0
         if not ends_in_stream(self.model):
