@@ -183,6 +183,9 @@ def test_a_long_clip_without_a_window_gets_advice():
     fixed = sr.load_model(model(nodes, [1, 3, 4], {"w": RNG.normal(size=(2, 3, 2))}))
     with pytest.raises(sr.InputError, match=r"slide it over longer clips.*window of 4"):
         sr.verify(fixed, data, sr.Linf(0.01))
+    front = sr.MFCC(sample_rate=200, frame_length=50, frame_step=50, filters=3)
+    with pytest.raises(sr.InputError, match="window of 200"):
+        sr.verify(front.before(fixed), sr.Dataset([RNG.normal(size=500)]), sr.Linf(0.01))
 
 
 @pytest.mark.filterwarnings("ignore:the data has no labels")

@@ -8,7 +8,7 @@ from starreach.base.errors import InputError
 from starreach.graph.nodes import Graph
 from starreach.layers.agreement import probe
 from starreach.layers.axes import read_along
-from starreach.layers.layout import Layout
+from starreach.layers.layout import Layout, resolve_layout
 from starreach.layers.model import Model
 from starreach.layers.shapes import Shape
 from starreach.layers.stream import Stream
@@ -22,15 +22,24 @@ def stream_advice(model: Model, samples: Sequence[Shape]) -> str:
     """How a message about samples that do not fit ends, if a stream may be what is meant."""
     if model.carries_state:
         return f"; {_STEP}: to run it over whole clips, {_HOW}"
-    declared = model.input_shape or ()
-    for axes in model.given(None).layouts()[:1]:
-        length = declared[axes.find("t")] if "t" in axes and len(axes) == len(declared) else None
-        width = declared[axes.find("f")] if length and "f" in axes else 1
-        if isinstance(length, int) and all(
-            sample[0] >= length and np.prod(sample[1:]) == width for sample in samples
-        ):
-            return f"; to slide it over longer clips, give {_SPELLING}, with a window of {length}"
-    return ""
+    window = _usual_length(model)
+    if window is None or any(sample[0] < window for sample in samples):
+        return ""
+    try:
+        resolve_layout(model, [(window, *sample[1:]) for sample in samples])
+    except InputError:
+        return ""
+    return f"; to slide it over longer clips, give {_SPELLING}, with a window of {window}"
+
+
+def _usual_length(model: Model) -> int | None:
+    """That of a fixed time axis or, behind a front end, the second that keyword spotters take."""
+    if model.input_shape is None:
+        return model.sample_rate
+    for axes in model.layouts()[:1]:
+        if isinstance(length := dict(zip(axes, model.input_shape, strict=True)).get("t"), int):
+            return length
+    return None
 
 
 def check_chunk(model: Model, layout: Layout, graph: Graph) -> str | None:

@@ -22,8 +22,7 @@ from starreach.graph.tensor import Tensor
 from starreach.layers.agreement import check_agreement, probe
 from starreach.layers.freshness import FreshGraphs, is_ours, public
 from starreach.layers.layout import model_layouts
-from starreach.layers.shapes import Declared as Declared
-from starreach.layers.shapes import Shape as Shape
+from starreach.layers.shapes import Declared, Shape
 from starreach.layers.tracer import Tracer
 from starreach.specs.box import Box
 
