@@ -208,6 +208,21 @@ def test_a_proof_needs_the_deployed_model_to_agree(tmp_path, deployed, answer, n
     assert (result.answer, note in result.note) == (answer, True)
 
 
+@pytest.mark.parametrize("steps", ["3", "T"])
+def test_time_first_inputs_are_not_taken_for_a_batch(tmp_path, steps):
+    """Read as a batch of three single steps, the last output would be tanh(0)."""
+    text = f"""<ir_version: 8, opset_import: ["" : 17]>
+        net (float[{steps}, N, 1] x) => (float[{steps}, 1, N, 1] y) <float[1, 1, 1] w = {{1}}> {{
+            y = RNN <hidden_size = 1> (x, w, w)
+        }}"""
+    onnx.save(onnx.parser.parse_model(text), model := tmp_path / "m.onnx")
+    (prop := tmp_path / "p.vnnlib").write_text(
+        "".join(f"(declare-const {c}_{k} Real)" for c in "XY" for k in range(3))
+        + "(assert (and (= X_0 1) (= X_1 1) (= X_2 0) (>= Y_2 0.5)))"
+    )
+    assert sr.verify_vnnlib(model, prop).answer == "sat"
+
+
 def test_an_error_leaves_no_earlier_answer(run, tmp_path):
     out = tmp_path / "result.txt"
     run(SQUARE + "(assert (>= Y_0 1))", "--out", out)

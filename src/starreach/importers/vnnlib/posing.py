@@ -10,8 +10,9 @@ from starreach.graph.nodes import Graph
 from starreach.graph.tensor import Tensor
 from starreach.importers.vnnlib.cases import Case, is_copy
 from starreach.importers.vnnlib.linear import ONE, Term, below
+from starreach.layers.axes import couples
 from starreach.layers.model import Model
-from starreach.layers.shapes import Shape
+from starreach.layers.shapes import Declared, Shape
 from starreach.specs.box import Box
 
 
@@ -44,15 +45,24 @@ class _Posed(Model):
 def _shapes(model: Model, inputs: int) -> Iterator[Shape]:
     """Free axes have length 1, but for one. The inputs may fill a fixed batch, or one sample."""
     one = (None,) if model.input_shape is None else model.input_shape
-    for declared in dict.fromkeys([one, getattr(model, "declared", None) or one]):
+    for declared in dict.fromkeys([getattr(model, "declared", None) or one, one]):
         base = tuple(n if isinstance(n, int) else 1 for n in declared)
-        free = [k for k, n in enumerate(declared) if not isinstance(n, int)]
-        shapes = [(*base[:k], inputs // max(prod(base), 1), *base[k + 1 :]) for k in free[::-1]]
+        free = [k for k, n in enumerate(declared) if not isinstance(n, int)][::-1]
+        shapes = [(*base[:k], inputs // max(prod(base), 1), *base[k + 1 :]) for k in free]
         yield from (shape for shape in dict.fromkeys(shapes or [base]) if prod(shape) == inputs)
 
 
 def _squeezed(shape: Shape) -> Shape:
     return tuple(n for n in shape if n != 1)
+
+
+def _likeliest(graphs: dict[Shape, Graph], declared: Declared | None) -> Shape:
+    """The inputs are one sequence before they are a batch of single steps."""
+    free = [k for k, n in enumerate(declared or ()) if not isinstance(n, int)]
+    for shape, graph in graphs.items():
+        if len(graphs) == 1 or any(shape[k] > 1 and couples(graph, k) for k in free):
+            return shape
+    return next(iter(graphs))
 
 
 class Poser:
@@ -66,20 +76,23 @@ class Poser:
         problem = InputError(f"the property has {size}, but the model takes {list(taken or ())}")
         shapes = list(_shapes(model, len(inputs)))
         if len(named) > 1:
-            shapes = [shape for shape in [*shapes, named] if _squeezed(shape) == _squeezed(named)]
+            shapes = [s for s in shapes if _squeezed(s) == _squeezed(named)] or [named]
         # A file may declare the first output alone, or all of them.
         for choice in dict.fromkeys([model, model.with_all_outputs()]):
-            self._posed.clear()
+            fitting = {}
             for shape in shapes:
-                self.model, self.shape = choice, shape
                 try:
-                    found = self(case)[0].output.size - len(case.watched)
+                    graph = choice.graph(shape, case.box(shape, dtype))
                 except InputError as error:
                     problem = error
                     continue
-                if found == len(outputs):
-                    return
+                if graph.output.size == len(outputs):
+                    fitting[shape] = graph
+                found = graph.output.size
                 problem = InputError(f"the property has {len(outputs)} outputs, the model {found}")
+            if fitting:
+                self.model, self.shape = choice, _likeliest(fitting, taken)
+                return
         raise problem
 
     def __call__(self, case: Case) -> tuple[Graph, Box]:

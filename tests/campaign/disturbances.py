@@ -1,0 +1,204 @@
+"""Sets of inputs for both campaigns, with their points computed from the definitions alone.
+
+A stage gives starreach's perturbation, a number of parameters k, and `move(y, θ)`: what the stage
+makes of y for θ in [−1, 1]ᵏ. Its level comes from the clean sample x.
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import numpy as np
+from scipy.optimize import least_squares
+
+import starreach as sr
+
+RATE = 1000
+
+
+def _decibels(ratio):
+    return float(20 * np.log10(ratio))
+
+
+def _rms(x):
+    return np.sqrt(np.mean(x**2))
+
+
+def _box(perturbation, radius):
+    return perturbation, radius.size, lambda y, t: y + radius * t.reshape(radius.shape)
+
+
+def linf(dice, x, size):
+    return _box(sr.Linf(size), np.full(x.shape, size))
+
+
+def decibel(dice, x, size):
+    return _box(sr.Decibel(_decibels(size)), np.full(x.shape, size * np.abs(x).max()))
+
+
+def fmas(dice, x, size):
+    step, feature = (dice.count(-n, n - 1) for n in x.shape)
+    every = slice(None)
+    perturbation, moving = dice.pick(
+        [
+            (sr.SFSI(size, feature=feature, step=step), (step, feature)),
+            (sr.SFAI(size, feature=feature), (every, feature)),
+            (sr.MFSI(size, step=step), (step, every)),
+            (sr.MFAI(size), (every, every)),
+        ]
+    )
+    mask = np.zeros(x.shape)
+    mask[moving] = 1
+    return _box(perturbation, mask * size * np.abs(x.mean(axis=0)))
+
+
+def gain(dice, x, size):
+    eps = _decibels(1 + size)
+    return sr.Gain(eps), 1, lambda y, t: y * 10 ** (eps * t[0] / 20)
+
+
+def mix(dice, x, size):
+    recordings = [dice.normal(dice.count(3, 2 * len(x))) for _ in range(dice.count(1, 2))]
+    cut = np.array([r[np.arange(len(x)) % len(r)] for r in recordings])
+    scaled = np.array([n * _rms(x) / _rms(n) for n in cut])
+    return (
+        sr.Mix(_decibels(size), recordings),
+        len(cut),
+        lambda y, t: y + size * (t + 1) / 2 @ scaled,
+    )
+
+
+def hum(dice, x, size):
+    hertz = [dice.between(20, 490) for _ in range(dice.count(1, 2))]
+
+    def move(y, t):
+        for f, (u, v) in zip(hertz, t.reshape(-1, 2), strict=True):
+            wave = np.sin(2 * np.pi * f * np.arange(len(x)) / RATE + np.arctan2(v, u))
+            y = y + size * min(np.hypot(u, v), 1) * np.sqrt(2) * _rms(x) * wave
+        return y
+
+    return sr.Hum(_decibels(size), hz=hertz), 2 * len(hertz), move
+
+
+def equaliser(dice, x, size):
+    edges, eps = dice.pick([[250], [125, 375], [90, 260]]), _decibels(1 + size)
+    bins = np.minimum(np.arange(len(x)), len(x) - np.arange(len(x)))
+    band = sum(bins * RATE >= edge * len(x) for edge in edges)
+
+    def move(y, t):
+        return np.fft.ifft(np.fft.fft(y) * 10 ** (eps * t[band] / 20)).real
+
+    return sr.Equaliser(eps, edges), len(edges) + 1, move
+
+
+def echo(dice, x, size):
+    lags = dice.rng.permutation(np.arange(1, 7))[: dice.count(1, 2)]
+    delays = [(lag + dice.between(-0.4, 0.4)) * 1000 / RATE for lag in lags]
+
+    def move(y, t):
+        return y + size * t @ [np.concatenate([np.zeros(lag), y])[: len(y)] for lag in lags]
+
+    return sr.Echo(_decibels(size), delays), len(lags), move
+
+
+def _by_feature(kind, change):
+    def stage(dice, x, size):
+        features = dice.pick([None, None, [dice.count(0, x.shape[1] - 1)]])
+        mask = np.ones(x.shape[1]) if features is None else np.eye(x.shape[1])[features[0]]
+        return getattr(sr, kind)(size, features), len(mask), lambda y, t: change(y, size * t * mask)
+
+    return stage
+
+
+bias = _by_feature("Bias", lambda y, b: y + b)
+scale = _by_feature("Scale", lambda y, s: y * (1 + s))
+drift = _by_feature("Drift", lambda y, d: y + np.outer(np.arange(len(y)) / max(len(y) - 1, 1), d))
+
+
+def shift(dice, x, size):
+    eps = dice.count(1, 2)
+
+    def move(y, t):
+        source = np.arange(len(y)) - int(np.round(t[0] * eps))
+        inside = np.clip(source, 0, len(y) - 1)
+        return y[inside] if y.ndim > 1 else y[inside] * (source == inside)
+
+    return sr.Shift(eps), 1, move
+
+
+def drop(dice, x, size):
+    eps = dice.count(1, 2)
+
+    def move(y, t):
+        y = y.copy()
+        for step in np.sort([k for k in np.argsort(-t)[:eps] if k and t[k] > 0]).tolist():
+            y[step] = y[step - 1]
+        return y
+
+    return sr.Drop(eps), len(x), move
+
+
+def directions(dice, x, size):
+    basis = dice.normal(dice.count(1, 3), *x.shape)
+    return sr.Directions(size, basis), len(basis), lambda y, t: y + np.tensordot(size * t, basis, 1)
+
+
+def star(dice, x, size):
+    """Offsets V·α with |α| ≤ 1 and normal·α ≤ 1/2. A point past that limit is drawn back."""
+    basis, normal = dice.normal(*x.shape, 3), dice.normal(3)
+    limits = np.vstack([np.eye(3), -np.eye(3), normal]), np.r_[np.ones(6), 0.5]
+    perturbation = sr.UserStar(sr.Star(np.zeros(x.shape), basis, *limits), relative=True, eps=size)
+    return perturbation, 3, lambda y, t: y + size * basis @ t / max(2.000001 * normal @ t, 1)
+
+
+_BOTH = {linf: 6, shift: 0.5, directions: 1, star: 0.7}
+SERIES = _BOTH | {fmas: 2, bias: 1, scale: 1, drift: 1, drop: 0.5}
+AUDIO = _BOTH | {linf: 1, decibel: 1, gain: 2, mix: 2, hum: 2, equaliser: 2, echo: 2}
+CHAINS = 0.2
+
+
+@dataclass(frozen=True)
+class Disturbed:
+    """A perturbation, and the points of what it makes of the sample x."""
+
+    x: np.ndarray
+    perturbation: object
+    stages: list
+
+    @classmethod
+    def draw(cls, dice, x, size):
+        """`size` is about how far a value of 1 may move."""
+        kinds, count = AUDIO if x.ndim == 1 else SERIES, 1
+        while count < 3 and dice.chance(CHAINS):
+            count += 1
+        stages = [dice.weighted(kinds)(dice, x, size) for _ in range(count)]
+        return cls(x, reduce(lambda a, b: a.then(b), [stage[0] for stage in stages]), stages)
+
+    @property
+    def variables(self):
+        return sum(k for _, k, _ in self.stages)
+
+    def at(self, theta):
+        y = self.x
+        for _, k, move in self.stages:
+            y, theta = move(y, theta[:k]), theta[k:]
+        return y
+
+    def may_hold(self, point):
+        """Whether one stage gives this point, but for its rounding. A chain is not judged."""
+        (perturbation, k, _), *later = self.stages
+        if later:
+            return True
+        if perturbation.name == "shift":
+            trials = np.linspace(-1, 1, 5)[:, None]
+        elif perturbation.name == "drop":
+            trials = [np.r_[0, (point[1:] == point[:-1]).reshape(k - 1, -1).all(axis=1)]]
+        else:
+            fit = least_squares(
+                lambda theta: (self.at(theta) - point).ravel(),
+                np.full(k, 0.01),
+                bounds=(-1, 1),
+                gtol=1e-14,
+            )
+            trials = [fit.x]
+        slack = 1e-6 * (1 + np.abs(self.x).max()) + 0.02 * np.abs(point - self.x).max()
+        return any(np.abs(self.at(theta) - point).max() <= slack for theta in trials)
