@@ -283,3 +283,14 @@ def test_file_names_in_other_encodings_and_unicode_forms(tmp_path):
     assert (data.class_names, data.names[0]) == (("hiver", "\u00e9t\u00e9"), "hiver/\\xe9.wav")
     (tmp_path / "list.csv").write_text("path,label\n\u00e9t\u00e9/a.wav,1\n", "utf-8")
     assert len(load_dataset(tmp_path / "list.csv")) == 1
+
+
+def test_what_a_list_says_and_is_not_followed_is_named(tmp_path):
+    write(tmp_path, "yes/a.wav")
+    (tmp_path / "list.csv").write_text("path,start,label,split\nyes/a.wav,0,1,a\nyes/a.wav,2,0,b\n")
+    with pytest.warns(UserWarning, match="column") as caught:
+        assert len(load_dataset(tmp_path / "list.csv")) == 2
+    assert [str(w.message).split()[-2] for w in caught] == ["split", "start"]
+    (tmp_path / "testing_list.txt").write_text("yes/a.wav\nyes/b.wav\nno/a.wav\n")
+    with pytest.warns(UserWarning, match=r"1 clips .* missing, such as yes/b\.wav"):
+        assert len(load_dataset(tmp_path)) == 1

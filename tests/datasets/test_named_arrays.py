@@ -127,3 +127,10 @@ def test_other_shapes_of_labels_in_a_mat_file(tmp_path):
     assert load_dataset(path).digest() == CLEAN
     with pytest.raises(InputError, match="labels is empty"):
         load_dataset(X, [])
+
+
+def test_an_open_npz_file_and_masked_values(npz):
+    with np.load(npz(x=X, y=Y, notes=[{}])) as arrays, pytest.warns(UserWarning, match="notes"):
+        assert len(load_dataset(arrays)) == 3
+    with pytest.raises(InputError, match="sample 1 has masked values"):
+        load_dataset(np.ma.masked_equal(X, 9))

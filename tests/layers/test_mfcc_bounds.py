@@ -16,6 +16,7 @@ FRONT_ENDS = {
     "librosa": sr.MFCC(
         **SMALL, preset="librosa", fft_size=40, coefficients=4, dynamic_range=20, padding="reflect"
     ),
+    "tensorflow": sr.MFCC(**SMALL, preset="tensorflow", coefficients=4),
 }
 T = np.arange(90)
 VOICE = 0.4 * np.sin(0.4 * T) + 0.1 * np.random.default_rng(0).normal(size=T.size)
@@ -82,6 +83,19 @@ def test_bounds_enclose_sampled_and_attacked_outputs(tmp_path, preset, clip, met
             outputs = extremes(model, x, radius * (1 - 1e-9))
             assert np.isfinite([low, high]).all()
             assert ((low <= outputs) & (outputs <= high)).all()
+
+
+@pytest.mark.parametrize(("normalise", "magnitude"), [("max", True), ("peak", False)])
+def test_bounds_follow_the_level_that_a_clip_is_normalised_by(normalise, magnitude):
+    front_end = sr.MFCC(**SMALL, preset="tf.signal", normalise=normalise, magnitude=magnitude)
+    np.testing.assert_allclose(front_end(VOICE / 50), front_end(VOICE), atol=1e-12)
+    for radius in (1e-4, 0.05):
+        low, high = sr.reach(
+            front_end, sr.Star.from_bounds(VOICE - radius, VOICE + radius)
+        ).bounds()
+        outputs = extremes(front_end, VOICE, radius * (1 - 1e-9))
+        assert np.isfinite([low, high]).all()
+        assert ((low <= outputs) & (outputs <= high)).all()
 
 
 @pytest.mark.parametrize("method", ["star", "deeppoly"])

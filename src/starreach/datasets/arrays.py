@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -48,9 +49,13 @@ def _plain(values: Any) -> Any:
 
 def from_named(named: Mapping[str, Any], options: Options) -> Dataset:
     """`x` [sample, time, feature] or a list, with any other parts."""
-    named = {str(name): _plain(values) for name, values in named.items()}
-    counts = {name: len(values) if _depth(values) else 0 for name, values in named.items()}
-    return from_parts(find_parts(counts, options), named.__getitem__, options)
+    keys = {str(key): key for key in named if not str(key).startswith("__")}
+    counts: dict[str, int | None] = dict.fromkeys(keys)
+    for name, key in keys.items():
+        with suppress(ValueError):  # an open .npz file refuses to give its pickled members
+            values = _plain(named[key])
+            counts[name] = len(values) if _depth(values) else 0
+    return from_parts(find_parts(counts, options), lambda name: _plain(named[keys[name]]), options)
 
 
 def from_parts(names: Parts, read: Callable[[str], Any], options: Options) -> Dataset:

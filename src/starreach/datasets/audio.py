@@ -19,6 +19,7 @@ SUFFIXES += [".caf", ".sph", ".w64", ".rf64", ".wave"]
 #: Audio that soundfile cannot read. A folder that has any is refused, not read in part.
 _UNREADABLE = (".m4a", ".aac", ".wma", ".webm", ".amr", ".mp4", ".3gp", ".mka", ".wv", ".ape")
 _BLOCK = 2**20
+_UNKNOWN_FRAMES = 2**63 - 1
 #: The bits of each integer format. μ-law and A-law have those of their finest step.
 _BITS = {"PCM_S8": 8, "PCM_U8": 8, "PCM_16": 16, "PCM_24": 24, "PCM_32": 32, "ULAW": 13, "ALAW": 12}
 
@@ -43,6 +44,8 @@ def read_clips(folder: Path, names: Sequence[str], options: Options, **answers: 
                         f"{_describe(*formats[0])}; convert the clips to one format"
                     )
                 dtype = np.dtype("float64" if file.subtype in ("PCM_32", "DOUBLE") else "float32")
+                if file.frames != _UNKNOWN_FRAMES:
+                    options.check_size(size + file.frames * file.channels * dtype.itemsize)
                 blocks: list[Array] = []
                 while not blocks or len(blocks[-1]):
                     frames = min(file.frames, _BLOCK // file.channels)

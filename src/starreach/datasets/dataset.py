@@ -136,6 +136,8 @@ def class_name(value: object) -> str:
 
 def numbers(values: Any, what: str) -> Array:
     """`values` as a finite array: float32 if they were, float64 otherwise."""
+    if np.ma.is_masked(values):
+        raise InputError(f"{what} has masked values; fill or remove them")
     try:
         array = np.asarray(values)
     except ValueError as error:

@@ -1,6 +1,7 @@
 """Folders of audio: FSDD's layout, that of Speech Commands, or a folder for each class."""
 
 import re
+import warnings
 from pathlib import Path
 
 from starreach.base.errors import InputError
@@ -81,6 +82,11 @@ def read_speech_commands(folder: Path, options: Options) -> Dataset:
         if name.split("/")[0] in words and (class_name(name) in listed) == (split in _LISTS)
     ]
     _require(names, folder, split)
+    if split in _LISTS:  # a whole word may be left out on purpose
+        absent = {n for n in listed if n.split("/")[0] in words} - set(map(class_name, names))
+        if absent:
+            message = f"{len(absent)} clips of {_LISTS[split]} are missing, such as {min(absent)}"
+            warnings.warn(message, stacklevel=2)
     labels = [name.split("/")[0] for name in names]
     return read_clips(folder, names, options, labels=labels, class_names=words)
 

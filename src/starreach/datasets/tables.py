@@ -1,6 +1,7 @@
 """Tables: a list of audio files, long-form sequences, or the UCR archive's one row a sample."""
 
 import re
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
@@ -19,6 +20,9 @@ from starreach.datasets.text import LABEL_HEADERS, MISSING, Row, key
 _PATH = ("path", "filepath", "file", "filename", "audio", "wav")
 _ID = ("id", "sampleid", "sequenceid", "seriesid", "caseid", "sample", "sequence", "series", "case")
 _TIME = ("time", "timestep", "timestamp", "step", "frame", "t")
+#: Columns that would choose rows, or parts of clips, if they were read.
+_SPLIT = ("split", "subset", "set", "partition")
+_SEGMENT = ("start", "starttime", "onset", "offset", "end", "endtime", "stop")
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_ROWS = 100
 
@@ -58,6 +62,7 @@ def read_table(path: Path, options: Options) -> Dataset:
     label = table.column(LABEL_HEADERS)
     if label is None and table.column(["x"]) is None:  # beside x, y is a coordinate
         label = table.column(["y"])
+    _warn_of_columns(table, _SPLIT, "every row is read")
     files = table.column(_PATH)
     if files is None or (table.column(_ID) is not None and table.column(_TIME) is not None):
         return _read_long(table, label, options)
@@ -66,9 +71,17 @@ def read_table(path: Path, options: Options) -> Dataset:
     for line, (name,) in table.cells(files):
         if not name:
             raise InputError(f"line {line} has no path")
+    _warn_of_columns(table, _SEGMENT, "every clip is read whole")
     names = [name.replace("\\", "/") for _, (name,) in table.cells(files)]
     labels = text.parse_labels(table.cells(label), table.separator)
     return read_clips(path.parent, names, options, **options.answers(labels))
+
+
+def _warn_of_columns(table: _Table, keys: tuple[str, ...], instead: str) -> None:
+    for c, name in enumerate(table.header):
+        if key(name) in keys and len({cells[c] for _, cells in table.body}) > 1:
+            warnings.warn(f"{instead}, whatever the column {name} says", stacklevel=2)
+            return
 
 
 def _find_header(content: str) -> _Table | None:

@@ -106,7 +106,8 @@ def _sequence(n: int, line: str, timestamps: bool) -> Floats:
     if stamps:
         if len(stamps) != values.size:
             raise InputError(f"line {n} has values with and without time stamps")
-        positions = np.arange(values.size).reshape(values.shape).tolist()
+        steps = values.shape[1]
+        positions = [range(start, start + steps) for start in range(0, values.size, steps)]
         try:
             values = values.ravel()[in_order(stamps, positions, ",", ties=True)]
         except UnreadableTimeError:

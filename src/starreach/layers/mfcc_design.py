@@ -35,8 +35,8 @@ class Design:
     """
 
     sample_rate: int
-    clip_length: int | None = _optional(None)
     normalise: Literal["none", "peak", "max"] = _optional("none")
+    clip_length: int | None = _optional(None)
     gain: float = 1.0
     preemphasis: float = 0.97
     preemphasis_scope: Literal["frame", "signal"] = "frame"
@@ -185,8 +185,8 @@ class Design:
         k = np.arange(self.coefficients or p)[:, None]
         matrix = np.eye(p)
         if self.dct:
-            squared_scale = {"ortho": (1 + (k > 0)) / p, "htk": 2 / p, "none": 4}[self.dct_scale]
-            matrix = np.cos(np.pi * k * (np.arange(p) + 0.5) / p) * np.sqrt(squared_scale)
+            squared: dict[str, Any] = {"ortho": (1 + (k > 0)) / p, "htk": 2 / p, "none": 4}
+            matrix = np.cos(np.pi * k * (np.arange(p) + 0.5) / p) * np.sqrt(squared[self.dct_scale])
             if self.lifter:
                 matrix *= 1 + self.lifter / 2 * np.sin(
                     np.pi * (k + self.lifter_start) / self.lifter
