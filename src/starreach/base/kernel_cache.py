@@ -104,7 +104,9 @@ def _folders() -> list[Path]:
     if config.CACHE_DIR:
         return [Path(config.CACHE_DIR, "starreach")]
     beside_the_code = Path(__file__).parent / "__pycache__"
-    return [platformdirs.user_cache_path("starreach") / "kernels", beside_the_code / "kernels"]
+    # For a user with no home the first is "~/.cache", which would lie in the working folder.
+    places = platformdirs.user_cache_path("starreach"), beside_the_code
+    return [place / "kernels" for place in places if place.is_absolute()]
 
 
 def _checksum(name: str, payload: bytes) -> bytes:

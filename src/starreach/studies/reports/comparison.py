@@ -97,7 +97,7 @@ class Comparison:
         lines = []
         for line, pairs in groups.items():
             cells = [count_cells(rows)[0] for rows in zip(*pairs, strict=True)]
-            percents = [c.pr for c in cells] + [100 * c.verified / len(pairs) for c in cells]
+            percents = [c.pr for c in cells] + [c.certified_accuracy for c in cells]
             changes = sum(pair.lost for pair in pairs), sum(pair.gained for pair in pairs)
             start = [*self._words(line), str(len(pairs))]
             lines.append([*start, *map(percent_text, percents), *map(str, changes)])
