@@ -12,6 +12,7 @@ from tests.campaign.oracle import LONG, STEPS, evaluate
 ACCURACY = 0.9 * 2.0**-20
 ROUNDED_ONCE = (Fn.LEAKY_RELU, Fn.SQUARE)
 RELATIVE = (Fn.SQRT, Fn.RECIPROCAL)
+CHOICES = (Fn.CLIP, Fn.STEP, Fn.FLOOR, Fn.ROUND)
 
 
 def execute(graph, points, rng):
@@ -39,10 +40,14 @@ def execute(graph, points, rng):
 
     def unary(m, op, v):
         y = STEPS[Unary](LONG, op, LONG.lift(v))
-        if op.function is Fn.CLIP or (op.function is Fn.LEAKY_RELU and op.p == 0):
+        if op.function in CHOICES or (op.function is Fn.LEAKY_RELU and op.p == 0):
             return y  # a choice, not arithmetic
         if op.function not in ROUNDED_ONCE:
             room = ACCURACY * (np.abs(y) + (op.function not in RELATIVE))
+            if op.function in (Fn.SIN, Fn.COS):
+                room += ACCURACY * np.abs(v[:, op.x])
+            elif op.function in (Fn.GELU, Fn.GELU_TANH):
+                room = 7 * ACCURACY * np.abs(v[:, op.x])
             y = y + room * rng.integers(-1, 2, y.shape)
         return rounded(np.maximum(y, 0) if op.function is Fn.EXP else y)
 

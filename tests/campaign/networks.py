@@ -90,6 +90,10 @@ def unary(function, draw, x):
         p = draw.pick([0.0, 0.0, -1.0, 0.125, float(draw.numbers())])
     elif function is Fn.ELU:
         p = draw.pick([1.0, 0.0, draw.positive()])
+    elif function is Fn.STEP:
+        p = draw.pick([0.0, 0.0, draw.positive() / 100])
+    elif function is Fn.GELU:
+        p = draw.pick([0.5**0.5, 0.5, 1.0])
     elif function is Fn.CLIP:
         low, high = np.sort(draw.numbers(2))
         p, q = draw.pick([(low, high), (low, high), (-np.inf, high), (low, np.inf), (low, low)])
@@ -119,6 +123,20 @@ def _interpolation(draw, x, y):
     return n + _partner(draw, x).sigmoid() * (x - n)
 
 
+def _hypot(draw, x, y):
+    """Sometimes with a floor under the root, and sometimes squared again."""
+    power = x * x + y.apply(Fn.SQUARE)
+    root = (power + draw.positive() if draw.chance(0.2) else power).apply(Fn.SQRT)
+    return root * root if draw.chance(0.1) else root
+
+
+def written_gelu(draw, x):
+    """As exporters spell it, with the half in any of its places."""
+    root = float(np.float32(0.5**0.5))
+    bell = (x * root).apply(Fn.ERF) + 1 if draw.chance(0.7) else 1 - (x * -root).apply(Fn.ERF)
+    return draw.pick([lambda: x * bell * 0.5, lambda: (x * 0.5) * bell, lambda: x * (bell * 0.5)])()
+
+
 PAIRS = {
     "product": lambda draw, x, y: x * y,
     "gate": lambda draw, x, y: x.sigmoid() * y if draw.chance(0.5) else y * x.sigmoid(),
@@ -129,6 +147,7 @@ PAIRS = {
     "quotient": lambda draw, x, y: x / _positive(draw, y),
     "difference": lambda draw, x, y: x - y + draw.numbers(),
     "magnitude": lambda draw, x, y: (x * x + y * y).apply(Fn.SQRT).apply(Fn.SQUARE),
+    "hypot": _hypot,
 }
 
 
@@ -233,7 +252,7 @@ BLOCKS = {
     "unrolled gru": partial(recurrent, _unrolled_gru_step, 3, 1),
     "rnn": partial(recurrent, cells.rnn_step, 1, 1),
     **{f.__name__: f for f in (dense, convolution, pooling, reduction, softmax, bands)},
-    **{f.__name__: f for f in (layer_norm, batch_norm, seesaw)},
+    **{f.__name__: f for f in (layer_norm, batch_norm, seesaw, written_gelu)},
 }
 #: The exact methods have their own code for networks made only of these.
 PIECEWISE = ["leaky_relu", "leaky_relu", "clip", "maximum", "pooling", "convolution", "difference"]

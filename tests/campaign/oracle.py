@@ -37,10 +37,17 @@ def _erf(x):
     return mp.erf(x) if abs(x) < 60 else mp.sign(x)
 
 
+def _within_reach(x):
+    """Whether the digits that are kept of x still tell its phase."""
+    return abs(x) < mp.mpf(2) ** 3000
+
+
 LONG = SimpleNamespace(
     lift=lambda x: np.asarray(x, np.longdouble),
     erf=_long_erf,
     **{f.__name__: f for f in (np.exp, np.expm1, np.log, np.log1p, np.sqrt, np.tanh)},
+    **{f.__name__: f for f in (np.sin, np.cos, np.floor, np.rint)},
+    pi=np.arccos(np.longdouble(-1)),
     reciprocal=np.reciprocal,
 )
 EXACT = SimpleNamespace(
@@ -52,6 +59,11 @@ EXACT = SimpleNamespace(
     log1p=_exactly(mp.log1p),
     sqrt=_exactly(mp.sqrt, lambda x: x >= 0),
     tanh=_exactly(lambda x: mp.tanh(min(max(x, -1e6), 1e6))),
+    sin=_exactly(mp.sin, _within_reach),
+    cos=_exactly(mp.cos, _within_reach),
+    floor=_exactly(mp.floor),
+    rint=_exactly(mp.nint),
+    pi=+mp.pi,
     reciprocal=_exactly(lambda x: 1 / x, lambda x: x != 0),
 )
 
@@ -64,6 +76,10 @@ def larger(x, y):
 def sigmoid(m, x):
     small = m.exp(-abs(x))
     return np.where(x > 0, m.lift(1), small) / (1 + small)
+
+
+def gelu_tanh(m, x):
+    return x * sigmoid(m, m.sqrt(8 / m.pi) * (x + x * x * x * 44715 / 1000000))
 
 
 UNARY = {
@@ -80,12 +96,20 @@ UNARY = {
     Fn.ELU: lambda m, x, p, q: np.where(x > 0, x, m.expm1(-abs(x)) * p),
     Fn.ERF: lambda m, x, p, q: m.erf(x),
     Fn.SOFTSIGN: lambda m, x, p, q: x / (1 + abs(x)),
+    Fn.STEP: lambda m, x, p, q: np.where(x != x, x, m.lift(x > 0)),
+    Fn.FLOOR: lambda m, x, p, q: m.floor(x),
+    Fn.ROUND: lambda m, x, p, q: m.rint(x),
+    Fn.SIN: lambda m, x, p, q: m.sin(x),
+    Fn.COS: lambda m, x, p, q: m.cos(x),
+    Fn.GELU: lambda m, x, p, q: x * (1 + m.erf(x * p)) / 2,
+    Fn.GELU_TANH: lambda m, x, p, q: gelu_tanh(m, x),
 }
 BINARY = {
     Fn2.PRODUCT: lambda m, x, y: x * y,
     Fn2.GATE: lambda m, x, y: sigmoid(m, x) * y,
     Fn2.GATE_TANH: lambda m, x, y: sigmoid(m, x) * m.tanh(y),
     Fn2.MAXIMUM: lambda m, x, y: larger(x, y),
+    Fn2.HYPOT: lambda m, x, y: m.sqrt(x * x + y * y),
 }
 
 

@@ -21,7 +21,6 @@ from starreach.graph.ops import Energy
 from starreach.graph.packed import Kind
 from starreach.relaxations import planes
 from starreach.relaxations.functions import Fn, Fn2
-from starreach.relaxations.strips import code
 from tests.campaign.cases import SETS_PER_NETWORK, numbered_network
 from tests.campaign.runner import run
 
@@ -67,7 +66,7 @@ def spoil_star(patch, function, sides):
         while (i := state.control["op"][0]) < stop:
             if (status := kernel(packed, state, i + 1, False)) != DONE:
                 return status
-            if packed.ops[i]["kind"] == Kind.CURVE and packed.ops[i]["function"] == code(function):
+            if packed.ops[i]["kind"] == Kind.CURVE and packed.ops[i]["function"] == function:
                 spoil(state, packed.ops[i])
         return kernel(packed, state, stop, measure)
 

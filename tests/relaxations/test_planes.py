@@ -7,6 +7,7 @@ from scipy.optimize import linprog
 
 from starreach.relaxations import planes
 from starreach.relaxations.functions import Fn, Fn2, apply, apply2
+from starreach.relaxations.polygon import DL, DU, KX, KY, SL, SU
 
 
 def sigmoid(x):
@@ -35,12 +36,22 @@ EXACT = {
     (Fn.ELU, 1.67, 0): lambda x, y: x if x > 0 else 1.67 * mp.expm1(max(x, -1e4)),
     (Fn.ERF, 0, 0): lambda x, y: mp.erf(max(min(x, 100), -100)),
     (Fn.SOFTSIGN, 0, 0): lambda x, y: x / (1 + abs(x)),
+    (Fn.STEP, 0, 0): lambda x, y: int(x > 0),
+    (Fn.FLOOR, 0, 0): lambda x, y: mp.floor(x),
+    (Fn.ROUND, 0, 0): lambda x, y: mp.nint(x),
+    (Fn.SIN, 0, 0): lambda x, y: mp.sin(x),
+    (Fn.COS, 0, 0): lambda x, y: mp.cos(x),
+    (Fn.GELU, 0.707, 0): lambda x, y: x * (1 + mp.erf(max(min(0.707 * x, 30), -30))) / 2,
+    (Fn.GELU_TANH, 0, 0): lambda x, y: (
+        x * (1 + tanh(mp.sqrt(2 / mp.pi) * (x + mp.mpf("0.044715") * x**3))) / 2
+    ),
 }
 EXACT_PAIRS = {
     Fn2.PRODUCT: lambda x, y: x * y,
     Fn2.GATE: lambda x, y: sigmoid(x) * y,
     Fn2.GATE_TANH: lambda x, y: sigmoid(x) * tanh(y),
     Fn2.MAXIMUM: max,
+    Fn2.HYPOT: mp.hypot,
 }
 CASES = [(*key, f) for key, f in EXACT.items()] + [(k, 0, 0, f) for k, f in EXACT_PAIRS.items()]
 each_function = pytest.mark.parametrize(
@@ -60,9 +71,9 @@ def random_regions(rng, function, n, *, extreme):
     low, high = centre - radius, centre + radius
     region = planes.box_region(low[0], high[0], low[1], high[1])
     if isinstance(function, Fn2):
-        p, q = region[:, 4] * centre[0], region[:, 5] * centre[1]
+        p, q = region[:, KX] * centre[0], region[:, KY] * centre[1]
         cuts = rng.uniform(0.05, 2.4, (4, n)) + 1e-15 * (np.abs(p) + np.abs(q))
-        region[:, 6:] = np.array([p + q, p + q, p - q, p - q]).T + cuts.T * [-1, 1, -1, 1]
+        region[:, SL:] = np.array([p + q, p + q, p - q, p - q]).T + cuts.T * [-1, 1, -1, 1]
     return region
 
 
@@ -70,7 +81,9 @@ def grid(region, function):
     """Points of one region: a dense grid, and points just inside each cut."""
     xl, xu, yl, yu, kx, ky, sl, su, dl, du = region
     if isinstance(function, Fn):
-        x = np.clip(np.r_[np.linspace(xl, xu, 2001), 0, 0.5, 0.75, -1], xl, xu)
+        jumps = np.arange(-40, 40) / 2
+        x = np.r_[np.linspace(xl, xu, 2001), 0.75, jumps, *np.nextafter(jumps, [[-99], [99]])]
+        x = np.clip(x, xl, xu)
         return x, np.zeros_like(x)
     xs, ys = np.linspace(xl, xu, 101).clip(xl, xu), np.linspace(yl, yu, 101).clip(yl, yu)
     x, y = (a.ravel() for a in np.meshgrid(xs, ys))
@@ -134,7 +147,48 @@ def test_strips_are_close_to_the_sampled_residual(function, p, q, exact):
         assert low <= g.min()
         assert g.max() <= high
         if (a or b) and function.name not in ("RECIPROCAL", "LOG", "SQRT"):  # too steep to sample
-            assert high - low <= 1.05 * np.ptp(g) + 1e-7 * (1 + np.abs(g).max())
+            # The grid misses the tip of a cone by up to a step.
+            step = 0.02 * max(np.ptp(x), np.ptp(y)) if function is Fn2.HYPOT else 0
+            assert high - low <= 1.05 * np.ptp(g) + step + 1e-7 * (1 + np.abs(g).max())
+
+
+def test_every_function_has_a_case():
+    assert {function for function, *_ in CASES} == {*Fn, *Fn2}
+
+
+@pytest.mark.parametrize("code", [-1, max(Fn) + 1, max(Fn2) + 1])
+def test_a_code_with_no_entry_gets_no_bound(code):
+    region = planes.box_region(1.0, 2.0, 1.0, 2.0)
+    for strip in (planes.strip(code, region), *planes.planes(code, region)):
+        assert (strip.low[0], strip.high[0]) == (-np.inf, np.inf)
+
+
+@pytest.mark.parametrize(("low", "high"), [(0.1, 3), (-3, -0.1), (0, 0), (-0.1, -0.1), (-2, 2)])
+def test_a_step_takes_both_values_within_its_tolerance(low, high):
+    region, x = planes.box_region(low, high), np.clip([-0.1, 0.1], low, high)
+    assert np.array(planes.image(Fn.STEP, region, 0.1)).ravel().tolist() == [0, 1]
+    for a in (-2.0, 0.3):
+        strip, g = planes.residual(Fn.STEP, region, a, 0.0, 0.1), np.r_[-a * x, 1 - a * x]
+        assert strip.low <= g.min()
+        assert g.max() <= strip.high
+    assert np.ptp(planes.image(Fn.STEP, region, 0.0)) == (low <= 0 < high)
+
+
+def test_a_magnitude_is_exact_along_a_ray_and_a_chord_along_a_line():
+    for (x, y), (dx, dy), width in [
+        ((3, -4), (1.5, -2), 0),
+        ((4, 0), (0, 3), 1),
+        ((0, 0), (3, 4), 5),
+    ]:
+        region = planes.box_region(x - dx, x + dx, y - abs(dy), y + abs(dy))
+        if dx:
+            sign = -np.sign(dy)
+            cut = [SL, SU] if sign > 0 else [DL, DU]
+            region[:, cut] = (
+                region[0, KX] * x + sign * region[0, KY] * y + np.array([-1e-14, 1e-14])
+            )
+        strip = planes.strip(Fn2.HYPOT, region)
+        assert strip.high - strip.low == pytest.approx([width], abs=1e-10)
 
 
 def test_the_extreme_inside_a_gate_is_found():
@@ -159,7 +213,7 @@ def test_undefined_or_overflowing_functions_give_no_bound(function, low, high):
 
 def test_separate_planes_are_near_the_best_where_they_lean():
     regions = random_regions(np.random.default_rng(2), Fn2.GATE_TANH, 30, extreme=False)
-    regions[:, 6:] = [-np.inf, np.inf, -np.inf, np.inf]
+    regions[:, SL:] = [-np.inf, np.inf, -np.inf, np.inf]
     above = planes.planes(Fn2.GATE_TANH, regions)[1]
     for region, a, b, low, high in zip(regions, *above, strict=True):
         x, y = (points[::7] for points in grid(region, Fn2.GATE_TANH))

@@ -1,4 +1,4 @@
-"""Identities that turn sigmoids and products into gates, which have tighter relaxations."""
+"""Identities that turn several operations into one function, which has a tighter relaxation."""
 
 import numpy as np
 
@@ -42,7 +42,54 @@ def _square(draft: Draft, x: Ints) -> Node:
     e = _argument(draft, x, Fn.SQRT)
     if e is not None and _is_sum_of_squares(draft, e):
         return _signed_sum([1.0], e)
+    node, places = draft.producer(x)
+    if isinstance(node, Binary) and node.function == Fn2.HYPOT:
+        squares = [draft.add(_square(draft, leg)) for leg in node.x[:, places]]
+        return _signed_sum([1.0, 1.0], *squares)
     return Unary(Fn.SQUARE, x)
+
+
+def _magnitude(draft: Draft, e: Ints, floored: bool = True) -> Binary | None:
+    """√e, if e is x² + y², or if `floored` that plus a positive constant."""
+    node, places = draft.producer(e)
+    if not isinstance(node, Sum) or (node.scale != 1).any():
+        return None
+    terms, bias = node.x[:, places], node.bias[places]
+    if floored and len(terms) == 1 and (bias > 0).all():
+        if (inner := _magnitude(draft, terms[0], floored=False)) is None:
+            return None
+        constant = draft.add(Sum(np.empty((0, len(e))), terms[:0], np.sqrt(bias)))
+        return Binary(Fn2.HYPOT, np.array([draft.add(inner), constant]))
+    legs = [_argument(draft, term, Fn.SQUARE) for term in terms[:2]]
+    if len(terms) != 2 or bias.any() or any(leg is None for leg in legs):
+        return None
+    return Binary(Fn2.HYPOT, np.array(legs))
+
+
+def _scaled(draft: Draft, slots: Ints) -> tuple[Ints, float, float]:
+    """(x, scale, bias) with slots = scale·x + bias, through one sum if it has that form."""
+    node, places = draft.producer(slots)
+    if not isinstance(node, Sum) or len(node.x) != 1 or np.ptp(node.scale) or np.ptp(node.bias):
+        return slots, 1.0, 0.0
+    return node.x[0, places], float(node.scale[0, 0]), float(node.bias[0])
+
+
+def _gelu(draft: Draft, first: Ints, second: Ints) -> Node | None:
+    """x·(1 + erf(p·x)) in the spellings of PyTorch and Keras, with ½ on either factor or none."""
+    erf, scale, bias = _scaled(draft, second)
+    if (scale, bias) == (0.5, 0.0):
+        erf, scale, bias = _scaled(draft, erf)
+        scale, bias = scale / 2, bias / 2
+    z = _argument(draft, erf, Fn.ERF) if abs(scale) == bias and bias in (0.5, 1.0) else None
+    if z is None:
+        return None
+    x, p, shift = _scaled(draft, z)
+    p *= scale / bias  # erf is odd
+    y, half, offset = (x, 1.0, 0.0) if (first == x).all() else _scaled(draft, first)
+    if shift or offset or (y != x).any() or half not in (0.5, 1.0) or not 0.5 <= p <= 1:
+        return None
+    gelu, factor = Unary(Fn.GELU, x, p), 2 * half * bias
+    return gelu if factor == 1 else _signed_sum([factor], draft.add(gelu))
 
 
 def _product(draft: Draft, node: Binary) -> Node:
@@ -51,6 +98,8 @@ def _product(draft: Draft, node: Binary) -> Node:
     for gate, y in (node.x, node.x[::-1]):
         if (x := _argument(draft, gate, Fn.SIGMOID)) is not None:
             return _gate(draft, x, y)
+        if gelu := _gelu(draft, y, gate):
+            return gelu
     return node
 
 
@@ -89,6 +138,8 @@ def fuse_gates(draft: Draft, node: Node) -> Node:
             return _product(draft, node)
         case Unary(function=Fn.SQUARE):
             return _square(draft, node.x)
+        case Unary(function=Fn.SQRT):
+            return _magnitude(draft, node.x) or node
         case Sum() if len(node.x) == 1:
             return _complement(draft, node)
         case Sum() if len(node.x) == 2:

@@ -10,7 +10,6 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.graph.nodes import Unary
 from starreach.graph.ops import Affine, Energy, Load, Program
 from starreach.graph.packed import OP, SLOT, TERM, Kind, Packed
-from starreach.relaxations.strips import code
 
 
 class _Weights:
@@ -117,7 +116,7 @@ def _pack(program: Program) -> Packed:
                 terms.append((at, len(x), gradients, True))
                 gradients += op.size * len(x)
             else:
-                kind, function = Kind.CURVE, code(op.function)
+                kind, function = Kind.CURVE, int(op.function)
                 if isinstance(op, Unary):
                     p, q = op.p, op.q
             operands.append(x)

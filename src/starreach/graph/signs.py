@@ -11,14 +11,7 @@ from numpy.typing import ArrayLike
 from starreach.base import clock
 from starreach.base.arrays import Floats
 from starreach.graph.nodes import Binary, Graph, Linear, Node, Sum, Unary
-from starreach.relaxations.functions import Fn, Fn2
-
-#: Each function's values over the reals. A runtime's approximation may leave them.
-_VALUES = {
-    Fn.SIGMOID: (0.0, 1.0),
-    **dict.fromkeys([Fn.TANH, Fn.ERF, Fn.SOFTSIGN], (-1.0, 1.0)),
-    **dict.fromkeys([Fn.EXP, Fn.SOFTPLUS], (0.0, np.inf)),
-}
+from starreach.relaxations.functions import CURVES, Fn, Fn2
 
 
 def _signs(negative: ArrayLike, positive: ArrayLike) -> tuple[Floats, Floats]:
@@ -48,8 +41,8 @@ def _range(node: Node, low: Floats, high: Floats, real: bool) -> tuple[Floats, F
             return _signs(minus & (p > 0), plus | (minus & (p < 0)))
         case Unary(function=Fn.SQUARE):
             return _signs(np.zeros_like(minus), minus | plus)
-        case Unary(function=function) if real and function in _VALUES:
-            least, most = _VALUES[function]
+        case Unary(function=function) if real:  # a runtime's approximation may leave the codomain
+            least, most = CURVES[function].codomain
             return np.full(node.size, least), np.full(node.size, most)
     return np.full(node.size, -np.inf), np.full(node.size, np.inf)
 

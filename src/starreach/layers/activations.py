@@ -38,12 +38,11 @@ def selu(x: Tensor, alpha: float = 1.6732632423543772, gamma: float = 1.05070098
 
 
 def gelu(x: Tensor) -> Tensor:
-    return x * x.builder.combine([(0.5, (x * math.sqrt(0.5)).apply(Fn.ERF))], 0.5)
+    return x.apply(Fn.GELU, math.sqrt(0.5))
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
-    inner = (x + 0.044715 * (x.apply(Fn.SQUARE) * x)) * math.sqrt(2 / math.pi)
-    return x * x.builder.combine([(0.5, inner.tanh())], 0.5)
+    return x.apply(Fn.GELU_TANH)
 
 
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {

@@ -9,7 +9,8 @@ import numpy as np
 from starreach.base.arrays import Floats
 from starreach.relaxations import planes as joint
 from starreach.relaxations.functions import Fn, Fn2, apply, apply2
-from starreach.relaxations.planes import Strip, box_region, residual
+from starreach.relaxations.planes import residual
+from starreach.relaxations.polygon import XL, XU, YL, YU, Strip, box_region
 
 
 def _square_slopes(l: Floats, u: Floats) -> tuple[Floats, Floats]:
@@ -24,7 +25,7 @@ def _log_slopes(l: Floats, u: Floats) -> tuple[Floats, Floats]:
 
 def _gate_plane(function: Fn2, region: Floats, upper: bool) -> Strip:
     """Table 1: the better of two planes through an anchor, each parallel to one axis."""
-    xl, xu, yl, yu = region.T[:4]
+    xl, xu, yl, yu = region.T[[XL, XU, YL, YU]]
     positive, negative = yl >= 0, yu < 0
     if upper:
         x, y, other_y = np.where(negative, xl, xu), yu, yl
@@ -53,11 +54,11 @@ def planes(
     function: Fn | Fn2, region: Floats, p: float = 0.0, q: float = 0.0
 ) -> tuple[Strip, Strip]:
     """As `relaxations.planes.planes`, over the regions' boxes. Other functions get our planes."""
-    box = box_region(*region.T[:4])
+    box = box_region(*region.T[[XL, XU, YL, YU]])
     if function is Fn2.GATE or function is Fn2.GATE_TANH:
         return _gate_plane(function, box, False), _gate_plane(function, box, True)
     if function is Fn.SQUARE or function is Fn.LOG:
-        slopes = (_square_slopes if function is Fn.SQUARE else _log_slopes)(*box.T[:2])
+        slopes = (_square_slopes if function is Fn.SQUARE else _log_slopes)(*box.T[[XL, XU]])
         below, above = (residual(function, box, np.nan_to_num(a), 0.0) for a in slopes)
         return below, above
     return joint.planes(function, box, p, q)

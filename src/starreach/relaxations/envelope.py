@@ -8,10 +8,16 @@ import math
 
 from starreach.base.arrays import Floats
 from starreach.base.jit import kernel
-from starreach.relaxations.polygon import Region, outline
-from starreach.relaxations.strips import TWO, residual, value
+from starreach.relaxations.functions import TWO
+from starreach.relaxations.lookup import tangent, value
+from starreach.relaxations.outline import CORNERS, X, Y, outline
+from starreach.relaxations.polygon import Region
+from starreach.relaxations.strips import residual
 
-SAMPLES = 25
+#: In two variables: the corners, the middles of the edges, points halfway in, and last the centre.
+SAMPLES = 3 * CORNERS + 1
+#: The column of a sample's residual, after X and Y.
+G = 2
 #: A plane tilts from the strip by about this many strip widths over the region, at most. Across a
 #: thin region the hull is very steep, and steep planes magnify the operands' own errors.
 TILT = 2.0
@@ -26,22 +32,22 @@ def sample(
     """Fill `samples` with points of the region and the residual f − a·x − b·y at each."""
     if f < TWO:
         for k in range(SAMPLES):
-            samples[k, 0] = region[0] + (region[1] - region[0]) * k / (SAMPLES - 1)
-            samples[k, 1] = 0.0
+            samples[k, X] = region.xl + (region.xu - region.xl) * k / (SAMPLES - 1)
+            samples[k, Y] = 0.0
     else:
         outline(region, work)
-        for axis in range(2):
+        for axis in (X, Y):
             centre = 0.0
-            for k in range(8):
-                centre += work[k, axis] / 8
-            samples[24, axis] = centre
-            for k in range(8):
+            for k in range(CORNERS):
+                centre += work[k, axis] / CORNERS
+            samples[SAMPLES - 1, axis] = centre
+            for k in range(CORNERS):
                 samples[k, axis] = work[k, axis]
-                samples[8 + k, axis] = (work[k, axis] + work[(k + 1) % 8, axis]) / 2
-                samples[16 + k, axis] = (work[k, axis] + centre) / 2
+                samples[CORNERS + k, axis] = (work[k, axis] + work[(k + 1) % CORNERS, axis]) / 2
+                samples[2 * CORNERS + k, axis] = (work[k, axis] + centre) / 2
     for k in range(SAMPLES):
-        x, y = samples[k, 0], samples[k, 1]
-        samples[k, 2] = value(f, x, y, p, q) - a * x - b * y
+        x, y = samples[k, X], samples[k, Y]
+        samples[k, G] = (value(f, x, p, q) if f < TWO else tangent(f, x, y)[0]) - a * x - b * y
 
 
 @kernel
@@ -51,13 +57,13 @@ def leaning_point(
     """A point `lean` of the way from the region's centre to where sign·f is largest."""
     best, top = 0, -math.inf
     for k in range(SAMPLES):
-        height = sign * (samples[k, 2] + a * samples[k, 0] + b * samples[k, 1])
+        height = sign * (samples[k, G] + a * samples[k, X] + b * samples[k, Y])
         if height > top:
             best, top = k, height
     centre = SAMPLES // 2 if f < TWO else SAMPLES - 1
     # A little off the line between them, which often is an edge of the hull.
-    x = samples[centre, 0] + (lean + 1.3e-4) * (samples[best, 0] - samples[centre, 0])
-    y = samples[centre, 1] + (lean + 0.7e-4) * (samples[best, 1] - samples[centre, 1])
+    x = samples[centre, X] + (lean + 1.3e-4) * (samples[best, X] - samples[centre, X])
+    y = samples[centre, Y] + (lean + 0.7e-4) * (samples[best, Y] - samples[centre, Y])
     return x, y
 
 
@@ -84,7 +90,7 @@ def _hull_slopes(
         worst = 1e-9 * abs(floor)
         found = False
         for k in range(SAMPLES):
-            sx, sy, sz = (samples[k, 0] - x0) * kx, (samples[k, 1] - y0) * ky, sign * samples[k, 2]
+            sx, sy, sz = (samples[k, X] - x0) * kx, (samples[k, Y] - y0) * ky, sign * samples[k, G]
             above = sz - uz - a * (sx - ux) - b * (sy - uy)
             if above > worst:
                 worst, x, y, z, found = above, sx, sy, sz, True
@@ -130,14 +136,14 @@ def best_plane(
     `samples` must come from `sample` with the slopes of `strip`.
     """
     a, b, low, high = strip
-    rx, ry = (region[1] - region[0]) / 2, (region[3] - region[2]) / 2
+    rx, ry = (region.xu - region.xl) / 2, (region.yu - region.yl) / 2
     width = high - low
     side = high if sign > 0 else -low
     da, db = _hull_slopes(samples, sign, x0, y0, rx, ry, side - (1.0 + 2.0 * TILT) * width)
     hull = -math.inf
     for k in range(SAMPLES):
-        tilt = da * (samples[k, 0] - x0) + db * (samples[k, 1] - y0)
-        hull = max(hull, sign * (samples[k, 2] - tilt))
+        tilt = da * (samples[k, X] - x0) + db * (samples[k, Y] - y0)
+        hull = max(hull, sign * (samples[k, G] - tilt))
     if not hull < side - LEAST_GAIN * width:
         return strip
     new_low, new_high = residual(f, region, a + da, b + db, p, q, work)

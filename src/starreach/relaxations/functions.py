@@ -1,10 +1,28 @@
-"""The non-linear functions that have a relaxation, and their values in numpy."""
+"""The non-linear functions. Each is one entry of `CURVES` or `SURFACES`, which every engine reads.
 
+This is plain Python, and does not load numba. `relaxations.lookup` compiles the formulas for
+kernels, so they keep to floats, `math`, numpy's ufuncs and the `HELPERS`.
+docs/relaxations.md derives the bounds that are built on them.
+
+>>> apply(Fn.CLIP, np.array([-2.0, 0.5, 7.0]), 0.0, 6.0)
+array([0. , 0.5, 6. ])
+>>> kinks(Fn.CLIP, 0.0, np.inf)
+(0.0,)
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from enum import IntEnum
+from math import inf, nan
+from typing import Any
 
 import numpy as np
 
 from starreach.base.arrays import Floats
+
+#: Codes from here on are functions of two variables.
+TWO = 64
 
 
 class Fn(IntEnum):
@@ -23,43 +41,423 @@ class Fn(IntEnum):
     ELU = 10  # x if x > 0 else p·(eˣ − 1), with p ≥ 0
     ERF = 11
     SOFTSIGN = 12
+    STEP = 13  # 1 if x > 0 else 0. With p > 0, bounds allow either value where |x| ≤ p
+    FLOOR = 14
+    ROUND = 15  # halves go to the even neighbour
+    SIN = 16
+    COS = 17
+    GELU = 18  # x·(1 + erf(p·x))/2, with ½ ≤ p ≤ 1: p is √½, as the model stores it
+    GELU_TANH = 19  # x·(1 + tanh(√(2/π)·(x + 0.044715·x³)))/2
 
 
 class Fn2(IntEnum):
     """Functions of two variables x and y."""
 
-    PRODUCT = 0  # x·y
-    GATE = 1  # σ(x)·y
-    GATE_TANH = 2  # σ(x)·tanh(y)
-    MAXIMUM = 3
+    PRODUCT = TWO  # x·y
+    GATE = TWO + 1  # σ(x)·y
+    GATE_TANH = TWO + 2  # σ(x)·tanh(y)
+    MAXIMUM = TWO + 3
+    HYPOT = TWO + 4  # √(x² + y²)
 
 
-PIECEWISE_LINEAR = (Fn.LEAKY_RELU, Fn.CLIP)
+class Family(IntEnum):
+    """Which argument bounds a function. A code with no entry is of no family, and gets no bound."""
+
+    SMOOTH = 1  # continuous, and convex or concave between its breaks
+    LINEAR = 2  # continuous, and linear between its breaks
+    STAIRS = 3  # constant between jumps, which are evenly spaced and of one height
+    PRODUCT = 4  # S(x)·T(y), with S the identity or σ, and T the identity or tanh
+    CONVEX = 5  # convex, with f(t·x, t·y) = t·f(x, y) for t ≥ 0 and both slopes in [−1, 1]
+
+
+Pair = tuple[float, float]
+#: A float32 activation is taken to be within this many roundoffs, 2⁻²⁰: docs/guarantees.md.
+ACTIVATION = 16.0
+#: Keeps a guess away from a division by zero, or a logarithm of it.
+SMALL = 1e-300
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    """What every function states."""
+
+    family: Family
+    #: (x, y, out, p) → the error of a float32 run, in roundoffs, where the operands and the result
+    #: are at most these in magnitude. It is infinite if a step inside may overflow.
+    float32_error: Callable[[float, float, float, float], float]
+    #: Not even a float32 run gives a negative result.
+    never_negative: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Curve(Entry):
+    """A function of one variable. Its formulas take x, or a range [l, u], and then p and q."""
+
+    family: Family = Family.SMOOTH
+    float32_error: Callable[[float, float, float, float], float] = lambda x, y, out, p: (
+        ACTIVATION * (1.0 + out)
+    )
+    array: Callable[[Floats, float, float], Any]
+    #: f(x), within `curves.VALUE_ERROR` of itself, plus `absolute_error`.
+    value: Callable[[float, float, float], float]
+    #: f′(x), from the left at a kink, within `curves.SLOPE_ERROR` of itself, plus
+    #: `absolute_error`. For stairs it is a trend, which also steers attacks.
+    slope: Callable[[float, float, float], float]
+    absolute_error: float = 0.0
+    #: (a, x, p) → where f′ is nearest to a, on the piece that holds x. An error here costs only
+    #: tightness. NaN means that the point is searched for.
+    touching_point: Callable[[float, float, float], float] = lambda a, x, p: nan
+    #: Two points, in order, that cut [l, u] into the family's pieces, and may lie outside it; NaN
+    #: if two are too few. For stairs, the first and the last jump.
+    breaks: Callable[[float, float, float, float], Pair] = lambda l, u, p, q: (0.0, 0.0)
+    #: The least and the greatest value at which f turns inside [l, u].
+    turns: Callable[[float, float, float, float], Pair] = lambda l, u, p, q: (inf, -inf)
+    #: Whether all of [l, u] is in the domain.
+    defined: Callable[[float, float, float, float], bool] = lambda l, u, p, q: True
+    codomain: Pair = (-inf, inf)
+    #: Whether `value` is free of rounding on [l, u].
+    exact: Callable[[float, float, float, float], bool] = lambda l, u, p, q: False
+    #: p is a tolerance on x: bounds hold for f at any point that near.
+    blurred: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Surface(Entry):
+    """A function of two variables."""
+
+    array: Callable[[Floats, Floats], Any]
+    #: (f, ∂f/∂x, ∂f/∂y). In the convex family the slopes are a subgradient, up to rounding.
+    tangent: Callable[[float, float], tuple[float, float, float]]
+    #: It bends along x = y alone, so its region is best cut by x − y, with no scaling.
+    bends_on_diagonal: bool = False
+
+
+def sigmoid(x: float) -> float:
+    return 1.0 / (1.0 + math.exp(-x))
+
+
+def quick_tanh(x: float) -> float:
+    """Three times faster than the library's, but its error is absolute."""
+    return 2.0 / (1.0 + math.exp(-2.0 * x)) - 1.0
+
+
+def _gate(x: float, y: float) -> tuple[float, float, float]:
+    s = sigmoid(x)
+    return s * y, s * (1.0 - s) * y, s
+
+
+def _gate_tanh(x: float, y: float) -> tuple[float, float, float]:
+    s, t = sigmoid(x), quick_tanh(y)
+    return s * t, s * (1.0 - s) * t, s * (1.0 - t * t)
+
+
+def _hypot(x: float, y: float) -> tuple[float, float, float]:
+    norm = math.sqrt(x * x + y * y)
+    if not 1e-150 < norm < 1e150:  # the squares left float64's range
+        norm = math.hypot(x, y)
+    return (norm, x / norm, y / norm) if norm > SMALL else (norm, 0.0, 0.0)
+
+
+#: Beyond this, multiples of π are too coarse to place a wave's breaks and turns.
+_FAR = 2.0**20
+
+
+def _wave_breaks(l: float, u: float, zero: float) -> Pair:
+    """For sin(x − zero), which changes its bend where it is 0."""
+    first = zero + math.pi * (np.floor((l - zero) / math.pi) + 1.0)
+    return (first, first + math.pi) if abs(l) < _FAR and u < first + math.tau else (nan, nan)
+
+
+def _wave_turns(l: float, u: float, peak: float) -> Pair:
+    start, end, far = (l - peak) / math.tau, (u - peak) / math.tau, max(-l, u) >= _FAR
+    low = -1.0 if far or np.ceil(start - 0.5) <= end - 0.5 else inf
+    return low, 1.0 if far or np.ceil(start) <= end else -inf
+
+
+def _gelu_logit(x: float) -> float:
+    """v with GELU_TANH(x) = x·σ(v). The factor is 2·√(2/π)."""
+    return 1.5957691216057308 * (x + 0.044715 * x * x * x)
+
+
+def _gelu_tanh_slope(x: float, p: float, q: float) -> float:
+    x = min(max(x, -40.0), 40.0)  # the slope is 0 or 1 by then, and x³ cannot overflow
+    v = _gelu_logit(x)
+    return sigmoid(v) * (1.0 + sigmoid(-v) * (3.0 * v - 2.0 * 1.5957691216057308 * x))
+
+
+#: The functions above that formulas call.
+HELPERS = (sigmoid, quick_tanh, _wave_breaks, _wave_turns, _gelu_logit)
+
+
+def _no_error(x: float, y: float, out: float, p: float) -> float:
+    return 0.0
+
+
+def _relative_error(x: float, y: float, out: float, p: float) -> float:
+    return ACTIVATION * out
+
+
+def _wave_error(x: float, y: float, out: float, p: float) -> float:
+    return ACTIVATION * (1.0 + out + x)
+
+
+def _gelu_error(x: float, y: float, out: float, p: float) -> float:
+    """For the formula run step by step, as docs/rounding.md counts it."""
+    return 8 * ACTIVATION * x + 1e-29 if x < 1e12 else inf
+
+
+def _always(l: float, u: float, p: float, q: float) -> bool:
+    return True
+
+
+def _special() -> Any:
+    import scipy.special  # slow to load, and most models never need it
+
+    return scipy.special
+
+
+#: Sines, cosines and GELU have values or slopes that cancel, and breaks that are rounded.
+_CANCELLING = 2.0**-46
+
+CURVES = {
+    Fn.LEAKY_RELU: Curve(
+        family=Family.LINEAR,
+        array=lambda x, p, q: np.where(x > 0, x, p * x),
+        value=lambda x, p, q: x if x > 0 else p * x,
+        slope=lambda x, p, q: 1.0 if x > 0 else p,
+        turns=lambda l, u, p, q: (0.0 if l < 0 < u else inf, -inf),
+        exact=lambda l, u, p, q: p == 0 or p == -1 or l >= 0,
+        float32_error=lambda x, y, out, p: ACTIVATION * out if p else 0.0,
+    ),
+    Fn.CLIP: Curve(
+        family=Family.LINEAR,
+        array=np.clip,
+        value=lambda x, p, q: min(max(x, p), q),
+        slope=lambda x, p, q: 1.0 if p < x <= q else 0.0,
+        breaks=lambda l, u, p, q: (p, q),
+        exact=_always,
+        float32_error=_no_error,
+    ),
+    Fn.SIGMOID: Curve(
+        array=lambda x, p, q: _special().expit(x),
+        value=lambda x, p, q: sigmoid(x),
+        slope=lambda x, p, q: sigmoid(x) * sigmoid(-x),
+        touching_point=lambda a, x, p: math.copysign(
+            2.0 * math.acosh(max(0.5 / math.sqrt(max(a, SMALL)), 1.0)), x
+        ),
+        codomain=(0.0, 1.0),
+        # It may stand for 1 − σ(−x): the error of a value near 1, and then a subtraction's.
+        float32_error=lambda x, y, out, p: 2.1 * ACTIVATION,
+    ),
+    Fn.TANH: Curve(
+        array=lambda x, p, q: np.tanh(x),
+        value=lambda x, p, q: math.tanh(x),
+        slope=lambda x, p, q: 4.0 * sigmoid(2.0 * x) * sigmoid(-2.0 * x),
+        touching_point=lambda a, x, p: math.copysign(
+            math.acosh(max(1.0 / math.sqrt(max(a, SMALL)), 1.0)), x
+        ),
+        codomain=(-1.0, 1.0),
+    ),
+    Fn.SQUARE: Curve(
+        array=lambda x, p, q: x * x,
+        value=lambda x, p, q: x * x,
+        slope=lambda x, p, q: 2.0 * x,
+        touching_point=lambda a, x, p: a / 2.0,
+        turns=lambda l, u, p, q: (0.0 if l < 0 < u else inf, -inf),
+        codomain=(0.0, inf),
+        float32_error=_relative_error,
+        never_negative=True,
+    ),
+    Fn.LOG: Curve(
+        array=lambda x, p, q: np.log(x),
+        value=lambda x, p, q: math.log(x),
+        slope=lambda x, p, q: 1.0 / x,
+        touching_point=lambda a, x, p: 1.0 / max(a, SMALL),
+        defined=lambda l, u, p, q: l > 0,
+    ),
+    Fn.EXP: Curve(
+        array=lambda x, p, q: np.exp(x),
+        value=lambda x, p, q: math.exp(x),
+        slope=lambda x, p, q: math.exp(x),
+        touching_point=lambda a, x, p: math.log(max(a, SMALL)),
+        codomain=(0.0, inf),
+        never_negative=True,
+    ),
+    Fn.SQRT: Curve(
+        array=lambda x, p, q: np.sqrt(x),
+        value=lambda x, p, q: math.sqrt(x),
+        slope=lambda x, p, q: 0.5 / math.sqrt(x),
+        touching_point=lambda a, x, p: 0.25 / a / a if a > 0 else inf,
+        defined=lambda l, u, p, q: l >= 0,
+        codomain=(0.0, inf),
+        float32_error=_relative_error,
+        never_negative=True,
+    ),
+    Fn.RECIPROCAL: Curve(
+        array=lambda x, p, q: 1 / x,
+        value=lambda x, p, q: 1.0 / x,
+        slope=lambda x, p, q: -1.0 / x / x,
+        touching_point=lambda a, x, p: math.copysign(1.0 / math.sqrt(max(-a, SMALL)), x),
+        defined=lambda l, u, p, q: l > 0 or u < 0,
+        float32_error=_relative_error,
+    ),
+    Fn.SOFTPLUS: Curve(
+        array=lambda x, p, q: np.logaddexp(x, 0),
+        value=lambda x, p, q: max(x, 0.0) + math.log1p(math.exp(-abs(x))),
+        slope=lambda x, p, q: sigmoid(x),
+        touching_point=lambda a, x, p: math.log(max(a, SMALL) / max(1.0 - a, SMALL)),
+        codomain=(0.0, inf),
+        # Some kernels compute log(1 + eˣ), and eˣ overflows at 88.7.
+        float32_error=lambda x, y, out, p: ACTIVATION * (1.0 + out) if out <= 88 else inf,
+    ),
+    Fn.ELU: Curve(
+        array=lambda x, p, q: np.where(x > 0, x, p * np.expm1(np.minimum(x, 0))),
+        value=lambda x, p, q: x if x > 0 else p * math.expm1(x),
+        slope=lambda x, p, q: 1.0 if x > 0 else p * math.exp(x),
+        touching_point=lambda a, x, p: math.log(max(a, SMALL) / max(p, SMALL)),
+        float32_error=lambda x, y, out, p: ACTIVATION * (1.0 + abs(p) + out),
+    ),
+    Fn.ERF: Curve(
+        array=lambda x, p, q: _special().erf(x),
+        value=lambda x, p, q: math.erf(x),
+        slope=lambda x, p, q: 2.0 / math.sqrt(math.pi) * math.exp(-x * x),
+        touching_point=lambda a, x, p: math.copysign(
+            math.sqrt(max(-math.log(max(a, SMALL) * math.sqrt(math.pi) / 2.0), 0.0)), x
+        ),
+        codomain=(-1.0, 1.0),
+    ),
+    Fn.SOFTSIGN: Curve(
+        array=lambda x, p, q: x / (1 + np.abs(x)),
+        value=lambda x, p, q: x / (1.0 + abs(x)),
+        slope=lambda x, p, q: 1.0 / (1.0 + abs(x)) / (1.0 + abs(x)),
+        touching_point=lambda a, x, p: math.copysign(
+            max(1.0 / math.sqrt(max(a, SMALL)) - 1.0, 0.0), x
+        ),
+        codomain=(-1.0, 1.0),
+    ),
+    Fn.STEP: Curve(
+        family=Family.STAIRS,
+        array=lambda x, p, q: np.heaviside(x, 0.0),
+        value=lambda x, p, q: 1.0 if x > 0 else 0.0,
+        slope=lambda x, p, q: 0.5 / (1.0 + abs(x)) / (1.0 + abs(x)),
+        codomain=(0.0, 1.0),
+        exact=_always,
+        blurred=True,
+        float32_error=_no_error,
+    ),
+    Fn.FLOOR: Curve(
+        family=Family.STAIRS,
+        array=lambda x, p, q: np.floor(x),
+        value=lambda x, p, q: np.floor(x),
+        slope=lambda x, p, q: 1.0,
+        breaks=lambda l, u, p, q: (np.floor(l) + 1.0, np.floor(u)),
+        exact=_always,
+        float32_error=_no_error,
+    ),
+    Fn.ROUND: Curve(
+        family=Family.STAIRS,
+        array=lambda x, p, q: np.rint(x),
+        value=lambda x, p, q: np.rint(x),
+        slope=lambda x, p, q: 1.0,
+        breaks=lambda l, u, p, q: (np.rint(l) + 0.5, np.rint(u) - 0.5),
+        exact=_always,
+        float32_error=_no_error,
+    ),
+    Fn.SIN: Curve(
+        array=lambda x, p, q: np.sin(x),
+        value=lambda x, p, q: math.sin(x),
+        slope=lambda x, p, q: math.cos(x),
+        absolute_error=_CANCELLING,
+        breaks=lambda l, u, p, q: _wave_breaks(l, u, 0.0),
+        turns=lambda l, u, p, q: _wave_turns(l, u, math.pi / 2),
+        codomain=(-1.0, 1.0),
+        float32_error=_wave_error,
+    ),
+    Fn.COS: Curve(
+        array=lambda x, p, q: np.cos(x),
+        value=lambda x, p, q: math.cos(x),
+        slope=lambda x, p, q: -math.sin(x),
+        absolute_error=_CANCELLING,
+        breaks=lambda l, u, p, q: _wave_breaks(l, u, math.pi / 2),
+        turns=lambda l, u, p, q: _wave_turns(l, u, 0.0),
+        codomain=(-1.0, 1.0),
+        float32_error=_wave_error,
+    ),
+    Fn.GELU: Curve(
+        array=lambda x, p, q: x * (_special().erfc(-p * x) / 2),
+        value=lambda x, p, q: x * (math.erfc(-p * x) / 2.0),
+        slope=lambda x, p, q: (
+            math.erfc(-p * x) / 2.0 + p * x * math.exp(-p * x * p * x) / math.sqrt(math.pi)
+        ),
+        absolute_error=_CANCELLING,
+        breaks=lambda l, u, p, q: (-1.0 / p, 1.0 / p),
+        turns=lambda l, u, p, q: (
+            -0.1201878 / p if p * l < -0.5315 and p * u > -0.5317 else inf,
+            -inf,
+        ),
+        defined=lambda l, u, p, q: 0.5 <= p <= 1.0,
+        float32_error=_gelu_error,
+    ),
+    Fn.GELU_TANH: Curve(
+        array=lambda x, p, q: x * _special().expit(_gelu_logit(x)),  # type: ignore[arg-type]
+        value=lambda x, p, q: x * sigmoid(_gelu_logit(x)),
+        slope=_gelu_tanh_slope,
+        absolute_error=_CANCELLING,
+        breaks=lambda l, u, p, q: (-1.4185040087908283, 1.4185040087908283),
+        turns=lambda l, u, p, q: (-0.17004076 if l < -0.7524 and u > -0.7525 else inf, -inf),
+        float32_error=_gelu_error,
+    ),
+}
+
+SURFACES = {
+    Fn2.PRODUCT: Surface(
+        family=Family.PRODUCT,
+        array=np.multiply,
+        tangent=lambda x, y: (x * y, y, x),
+        float32_error=_relative_error,
+    ),
+    Fn2.GATE: Surface(
+        family=Family.PRODUCT,
+        array=lambda x, y: _special().expit(x) * y,
+        tangent=_gate,
+        float32_error=lambda x, y, out, p: 3 * ACTIVATION * y,
+    ),
+    Fn2.GATE_TANH: Surface(
+        family=Family.PRODUCT,
+        array=lambda x, y: _special().expit(x) * np.tanh(y),
+        tangent=_gate_tanh,
+        float32_error=lambda x, y, out, p: 6 * ACTIVATION,
+    ),
+    Fn2.MAXIMUM: Surface(
+        family=Family.CONVEX,
+        array=np.maximum,
+        tangent=lambda x, y: (x, 1.0, 0.0) if x > y else (y, 0.0, 1.0),
+        bends_on_diagonal=True,
+        float32_error=_no_error,
+    ),
+    Fn2.HYPOT: Surface(
+        family=Family.CONVEX,
+        array=np.hypot,
+        tangent=_hypot,
+        # The model squares, adds and takes a root. Squares underflow, and overflow past 1.8e19.
+        float32_error=lambda x, y, out, p: 3 * ACTIVATION * out + 1e-11 if out < 1e19 else inf,
+        never_negative=True,
+    ),
+}
 
 
 def apply(function: Fn, x: Floats, p: float = 0.0, q: float = 0.0) -> Floats:
-    from scipy.special import erf, expit
-
-    formulas = {
-        Fn.LEAKY_RELU: lambda: np.where(x > 0, x, p * x),
-        Fn.CLIP: lambda: np.clip(x, p, q),
-        Fn.SIGMOID: lambda: expit(x),
-        Fn.TANH: lambda: np.tanh(x),
-        Fn.SQUARE: lambda: x * x,
-        Fn.LOG: lambda: np.log(x),
-        Fn.EXP: lambda: np.exp(x),
-        Fn.SQRT: lambda: np.sqrt(x),
-        Fn.RECIPROCAL: lambda: 1 / x,
-        Fn.SOFTPLUS: lambda: np.logaddexp(x, 0),
-        Fn.ELU: lambda: np.where(x > 0, x, p * np.expm1(np.minimum(x, 0))),
-        Fn.ERF: lambda: erf(x),
-        Fn.SOFTSIGN: lambda: x / (1 + np.abs(x)),
-    }
-    return np.asarray(formulas[function]())  # type: ignore[no-untyped-call]
+    return np.asarray(CURVES[function].array(x, p, q))
 
 
 def apply2(function: Fn2, x: Floats, y: Floats) -> Floats:
-    if function == Fn2.MAXIMUM:
-        return np.maximum(x, y)
-    left = x if function == Fn2.PRODUCT else apply(Fn.SIGMOID, x)
-    return left * (np.tanh(y) if function == Fn2.GATE_TANH else y)
+    return np.asarray(SURFACES[function].array(x, y))
+
+
+def kinks(function: Fn | Fn2, p: float, q: float) -> tuple[float, ...]:
+    """Where a piecewise-linear function bends (a maximum does along x − y); none for others."""
+    if isinstance(function, Fn2):
+        return (0.0,) if SURFACES[function].bends_on_diagonal else ()
+    entry = CURVES[function]
+    breaks = entry.breaks(-inf, inf, p, q) if entry.family == Family.LINEAR else ()
+    return tuple(sorted({t for t in breaks if math.isfinite(t)}))

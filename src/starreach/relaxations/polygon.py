@@ -1,56 +1,56 @@
-"""The joint range of two operands: a box with its corners cut off.
+"""The records that relaxations take and give. This module does not load numba."""
 
-A region is (xl, xu, yl, yu, kx, ky, sl, su, dl, du): the points of the box with
-sl ≤ kx·x + ky·y ≤ su and dl ≤ kx·x − ky·y ≤ du, for positive kx and ky.
-"""
+from typing import NamedTuple
 
-from typing import TypeAlias
+import numpy as np
+from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Floats
-from starreach.base.jit import kernel
-from starreach.base.rounding import UNIT
-
-Region: TypeAlias = tuple[float, float, float, float, float, float, float, float, float, float]
-XL, XU, YL, YU, KX, KY, SL, SU, DL, DU = range(10)
 
 
-@kernel
-def region_at(regions: Floats, i: int) -> Region:
-    r = regions
-    return r[i, 0], r[i, 1], r[i, 2], r[i, 3], r[i, 4], r[i, 5], r[i, 6], r[i, 7], r[i, 8], r[i, 9]
+class Region(NamedTuple):
+    """The joint range of two operands: a box with its corners cut off.
 
-
-@kernel
-def outline(region: Region, points: Floats) -> tuple[float, float]:
-    """Write a closed path to points[:8, :2], and return how far off it may be in x and in y.
-
-    Each point is where the lines of two neighbouring constraints meet, so the path covers every
-    edge of the region even if some constraints are slack. Tightening them first removes overshoot.
+    It holds the points of [xl, xu] × [yl, yu] with sl ≤ kx·x + ky·y ≤ su and
+    dl ≤ kx·x − ky·y ≤ du, for positive kx and ky. A function of one variable reads xl and xu only.
     """
-    xl, xu, yl, yu, kx, ky, sl, su, dl, du = region
-    pl, pu, ql, qu = kx * xl, kx * xu, ky * yl, ky * yu
-    size = max(abs(pl), abs(pu)) + max(abs(ql), abs(qu))
-    # A side that is narrow beside its offset would lose more to rounding than the cuts gain.
-    if not 1e-100 < size < min(1e8 * min(pu - pl, qu - ql), 1e100):
-        for k in range(8):
-            points[k, 0] = xu if k < 2 or k > 5 else xl
-            points[k, 1] = yu if k < 4 else yl
-        return 0.0, 0.0
-    sl, su, dl, du = max(sl, pl + ql), min(su, pu + qu), max(dl, pl - qu), min(du, pu - ql)
-    pu = min(pu, (su + du) / 2, su - ql, du + qu)
-    pl = max(pl, (sl + dl) / 2, sl - qu, dl + ql)
-    qu = min(qu, (su - dl) / 2, su - pl, pu - dl)
-    ql = max(ql, (sl - du) / 2, sl - pu, pl - du)
-    su = min(su, pu + qu, 2 * pu - dl, 2 * qu + du)
-    sl = max(sl, pl + ql, 2 * pl - du, 2 * ql + dl)
-    du = min(du, pu - ql, 2 * pu - sl, su - 2 * ql)
-    dl = max(dl, pl - qu, 2 * pl - su, sl - 2 * qu)
-    # Each bound above is a valid consequence, rounded at most 2⁸ times by UNIT·size.
-    pad = 512 * UNIT * size
-    pl, ql, sl, dl = pl - pad, ql - pad, sl - pad, dl - pad
-    pu, qu, su, du = pu + pad, qu + pad, su + pad, du + pad
-    ps = (pu, su - qu, qu + dl, pl, pl, sl - ql, ql + du, pu)
-    qs = (su - pu, qu, qu, pl - dl, sl - pl, ql, ql, pu - du)
-    for k in range(8):
-        points[k, 0], points[k, 1] = ps[k] / kx, qs[k] / ky
-    return pad / kx, pad / ky
+
+    xl: float
+    xu: float
+    yl: float
+    yu: float
+    kx: float
+    ky: float
+    sl: float
+    su: float
+    dl: float
+    du: float
+
+
+#: The columns of an array with a region in each row.
+XL, XU, YL, YU, KX, KY, SL, SU, DL, DU = range(len(Region._fields))
+
+
+class Strip(NamedTuple):
+    """low ≤ f(x, y) − a·x − b·y ≤ high."""
+
+    a: Floats
+    b: Floats
+    low: Floats
+    high: Floats
+
+
+#: In a table of planes, [i, UNDER] and [i, OVER] are the strips that are best under and over
+#: element i. Along the last axis, operand k has its slope at SLOPE + k.
+UNDER, OVER = range(2)
+SLOPE, LOW, HIGH = 0, 2, 3
+
+
+def box_region(xl: ArrayLike, xu: ArrayLike, yl: ArrayLike = 0.0, yu: ArrayLike = 0.0) -> Floats:
+    """Boxes, with kx and ky that make each a square, and no corner cut."""
+    sides = np.array(np.broadcast_arrays(xl, xu, yl, yu), np.float64).reshape(4, -1)
+    with np.errstate(all="ignore"):
+        scales = 2 / (sides[[XU, YU]] - sides[[XL, YL]])
+    scales[~((scales > 1e-100) & (scales < 1e100))] = 1.0
+    uncut = np.broadcast_to([[-np.inf], [np.inf], [-np.inf], [np.inf]], sides.shape)
+    return np.ascontiguousarray(np.vstack([sides, scales, uncut]).T)

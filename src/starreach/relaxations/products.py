@@ -1,4 +1,4 @@
-"""Planes around a function of two variables. docs/relaxations.md has the derivations.
+"""Planes around a product or a gate. docs/relaxations.md has the derivations.
 
 A product is S(x)·T(y), with S the identity or σ and T the identity or tanh. The residual
 g = S(x)·T(y) − a·x − b·y takes its extremes on the region's edges, or at one point inside.
@@ -9,34 +9,31 @@ import math
 from starreach.base.arrays import Floats
 from starreach.base.jit import kernel
 from starreach.base.rounding import TINY, UNIT
-from starreach.relaxations.curves import VALUE_ERROR, finite_or_all, sigmoid
-from starreach.relaxations.functions import Fn2
-from starreach.relaxations.polygon import Region, outline
+from starreach.relaxations.curves import VALUE_ERROR, finite_or_all
+from starreach.relaxations.functions import Fn2, quick_tanh, sigmoid
+from starreach.relaxations.outline import CORNERS, X, Y, outline
+from starreach.relaxations.polygon import Region
 
 #: Edges are bisected until the bound is within this share of the residual's sampled width.
 TOLERANCE = 0.004
 MAX_POINTS = 48
 #: The largest |σ″| and |tanh″|, rounded up.
 SIGMOID_BEND, TANH_BEND = 0.09622504487, 0.76980035892
-# Columns of the workspace: a point with its factors and residual, and a queue of segments.
-X, Y, S, T, G, START, END = range(7)
+#: σ″ is extreme where σ = ½ ± SIGMOID_TURN, and tanh″ where tanh = ±TANH_TURN.
+SIGMOID_TURN, TANH_TURN = math.sqrt(1 / 12), math.sqrt(1 / 3)
+# Columns of the workspace after X and Y: a point's factors and residual, and a queue of segments.
+S, T, G, START, END = range(2, 7)
 WORKSPACE = (2 * MAX_POINTS, 7)
 
 
 @kernel
-def left(f: int, x: float) -> float:
+def _left(f: int, x: float) -> float:
     return x if f == Fn2.PRODUCT else sigmoid(x)
 
 
 @kernel
-def right(f: int, y: float) -> float:
-    """T(y). This tanh is three times faster than the library's, but its error is absolute."""
-    return 2.0 * sigmoid(2.0 * y) - 1.0 if f == Fn2.GATE_TANH else y
-
-
-@kernel
-def value(f: int, x: float, y: float) -> float:
-    return max(x, y) if f == Fn2.MAXIMUM else left(f, x) * right(f, y)
+def _right(f: int, y: float) -> float:
+    return quick_tanh(y) if f == Fn2.GATE_TANH else y
 
 
 @kernel
@@ -62,8 +59,8 @@ def _curvature(
     v0, v1 = s0 * (1.0 - s0), s1 * (1.0 - s1)
     rate_l, rate_u = min(v0, v1), 0.25 if s0 <= 0.5 <= s1 else max(v0, v1)
     v0, v1 = v0 * (1.0 - 2.0 * s0), v1 * (1.0 - 2.0 * s1)
-    bend_l = -SIGMOID_BEND if s0 <= 0.7886751345948129 <= s1 else min(v0, v1)
-    bend_u = SIGMOID_BEND if s0 <= 0.21132486540518713 <= s1 else max(v0, v1)
+    bend_l = -SIGMOID_BEND if s0 <= 0.5 + SIGMOID_TURN <= s1 else min(v0, v1)
+    bend_u = SIGMOID_BEND if s0 <= 0.5 - SIGMOID_TURN <= s1 else max(v0, v1)
     low, high = _times(bend_l, bend_u, t0, t1)
     low, high = low * dx * dx, high * dx * dx
     size = dx * dx * max(-t0, t1) + abs(cross)
@@ -72,8 +69,8 @@ def _curvature(
         rate_l *= min(v0, v1)
         rate_u *= 1.0 if t0 <= 0.0 <= t1 else max(v0, v1)
         v0, v1 = -2.0 * t0 * v0, -2.0 * t1 * v1
-        bend_l = -TANH_BEND if t0 <= 0.5773502691896258 <= t1 else min(v0, v1)
-        bend_u = TANH_BEND if t0 <= -0.5773502691896258 <= t1 else max(v0, v1)
+        bend_l = -TANH_BEND if t0 <= TANH_TURN <= t1 else min(v0, v1)
+        bend_u = TANH_BEND if t0 <= -TANH_TURN <= t1 else max(v0, v1)
         bend_l, bend_u = _times(bend_l, bend_u, s0, s1)
         low, high = low + bend_l * dy * dy, high + bend_u * dy * dy
         size += dx * dx + dy * dy
@@ -138,33 +135,19 @@ def _inner_extreme(region: Region, a: float, b: float) -> float:
 
 
 @kernel
-def _maximum_residual(work: Floats, a: float, b: float) -> tuple[float, float]:
-    """max(x, y) is convex, and above λx + (1 − λ)y for λ in [0, 1]: corners bound both sides."""
-    low, high = -math.inf, -math.inf
-    for share in (0.0, 1.0, min(max(a, 0.0), 1.0)):
-        least = math.inf
-        for k in range(8):
-            x, y = work[k, X], work[k, Y]
-            least = min(least, share * x + (1.0 - share) * y - a * x - b * y)
-            high = max(high, max(x, y) - a * x - b * y)
-        low = max(low, least)
-    return low, high
-
-
-@kernel
 def _edge_residual(f: int, work: Floats, a: float, b: float) -> tuple[float, float]:
-    """Bounds on g along the closed path in work[:8], up to the error of evaluating g."""
+    """Bounds on g along the closed path in `work`, up to the error of evaluating g."""
     seen_low, seen_high, queued = math.inf, -math.inf, 0
-    for k in range(8):
+    for k in range(CORNERS):
         x, y = work[k, X], work[k, Y]
-        work[k, S] = work[k - 1, S] if k and x == work[k - 1, X] else left(f, x)
-        work[k, T] = work[k - 1, T] if k and y == work[k - 1, Y] else right(f, y)
+        work[k, S] = work[k - 1, S] if k and x == work[k - 1, X] else _left(f, x)
+        work[k, T] = work[k - 1, T] if k and y == work[k - 1, Y] else _right(f, y)
         g = work[k, G] = work[k, S] * work[k, T] - a * x - b * y
         seen_low, seen_high = min(seen_low, g), max(seen_high, g)
-        if x != work[(k + 1) % 8, X] or y != work[(k + 1) % 8, Y]:
-            work[queued, START], work[queued, END] = k, (k + 1) % 8
+        if x != work[(k + 1) % CORNERS, X] or y != work[(k + 1) % CORNERS, Y]:
+            work[queued, START], work[queued, END] = k, (k + 1) % CORNERS
             queued += 1
-    low, high, points, done = seen_low, seen_high, 8, 0
+    low, high, points, done = seen_low, seen_high, CORNERS, 0
     while done < queued:
         i, j = int(work[done, START]), int(work[done, END])
         done += 1
@@ -182,8 +165,8 @@ def _edge_residual(f: int, work: Floats, a: float, b: float) -> tuple[float, flo
             continue
         x, y = work[i, X] + dx / 2, work[i, Y] + dy / 2
         work[points, X], work[points, Y] = x, y
-        work[points, S] = left(f, x) if dx != 0 else work[i, S]
-        work[points, T] = right(f, y) if dy != 0 else work[i, T]
+        work[points, S] = _left(f, x) if dx != 0 else work[i, S]
+        work[points, T] = _right(f, y) if dy != 0 else work[i, T]
         g = work[points, G] = work[points, S] * work[points, T] - a * x - b * y
         seen_low, seen_high = min(seen_low, g), max(seen_high, g)
         work[queued, START], work[queued, END] = i, points
@@ -197,8 +180,8 @@ def _edge_residual(f: int, work: Floats, a: float, b: float) -> tuple[float, flo
 def residual(f: int, region: Region, a: float, b: float, work: Floats) -> tuple[float, float]:
     """Bounds on f(x, y) − a·x − b·y over the region."""
     off_x, off_y = outline(region, work)
-    size_x, size_y = abs(region[0]) + abs(region[1]), abs(region[2]) + abs(region[3])
-    for k in range(8):
+    size_x, size_y = abs(region.xl) + abs(region.xu), abs(region.yl) + abs(region.yu)
+    for k in range(CORNERS):
         size_x, size_y = max(size_x, abs(work[k, X])), max(size_y, abs(work[k, Y]))
     # Each bisection moves a point off its segment by a rounding error.
     off_x += 4 * MAX_POINTS * UNIT * size_x + TINY
@@ -206,12 +189,8 @@ def residual(f: int, region: Region, a: float, b: float, work: Floats) -> tuple[
     s = size_x + off_x if f == Fn2.PRODUCT else 1.0
     t = 1.0 if f == Fn2.GATE_TANH else size_y + off_y
     error = VALUE_ERROR * (abs(a) * size_x + abs(b) * size_y) + abs(a) * off_x + abs(b) * off_y
-    if f == Fn2.MAXIMUM:
-        low, high = _maximum_residual(work, a, b)
-        error += VALUE_ERROR * (size_x + size_y) + off_x + off_y
-    else:
-        low, high = _edge_residual(f, work, a, b)
-        error += _value_error(f, s, t) + t * off_x + s * off_y
+    low, high = _edge_residual(f, work, a, b)
+    error += _value_error(f, s, t) + t * off_x + s * off_y
     if f == Fn2.GATE_TANH:
         inner = _inner_extreme(region, a, b)
         if not math.isnan(inner):
@@ -227,20 +206,10 @@ def _secant(u0: float, u1: float, v0: float, v1: float, tangent: float) -> float
 
 
 @kernel
-def slopes_and_image(f: int, region: Region, work: Floats) -> tuple[float, float, float, float]:
+def slopes_and_image(f: int, region: Region) -> tuple[float, float, float, float]:
     """Slopes (a, b) that make the residual narrow, and an interval around f's values."""
-    xl, xu, yl, yu = region[0], region[1], region[2], region[3]
-    if not math.isfinite(xl + xu + yl + yu):
-        return 0.0, 0.0, -math.inf, math.inf
-    if f == Fn2.MAXIMUM:
-        outline(region, work)
-        ahead = behind = 0.0
-        for k in range(8):
-            ahead = max(ahead, work[k, X] - work[k, Y])
-            behind = max(behind, work[k, Y] - work[k, X])
-        a = ahead / (ahead + behind) if behind > 0 else 1.0
-        return a, 1.0 - a, max(xl, yl), max(xu, yu)
-    s0, s1, t0, t1 = left(f, xl), left(f, xu), right(f, yl), right(f, yu)
+    xl, xu, yl, yu = region.xl, region.xu, region.yl, region.yu
+    s0, s1, t0, t1 = _left(f, xl), _left(f, xu), _right(f, yl), _right(f, yu)
     s, t = s0 / 2 + s1 / 2, t0 / 2 + t1 / 2
     a = t * (1.0 if f == Fn2.PRODUCT else _secant(xl, xu, s0, s1, s * (1.0 - s)))
     b = s * (_secant(yl, yu, t0, t1, 1.0 - t * t) if f == Fn2.GATE_TANH else 1.0)
@@ -258,7 +227,7 @@ def tangent_strip(
 
     Taylor's theorem for a gate: ten times cheaper than `residual`, and as good on tiny ranges.
     """
-    s, t = sigmoid(x), right(f, y)
+    s, t = sigmoid(x), _right(f, y)
     size = 1.0 if f == Fn2.GATE_TANH else abs(y) + ry
     error = SIGMOID_BEND * size * rx * rx + 0.5 * rx * ry
     b = s

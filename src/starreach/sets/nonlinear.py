@@ -11,20 +11,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from starreach.base import clock
 from starreach.base.arrays import Floats, Ints
-from starreach.relaxations.functions import PIECEWISE_LINEAR, Fn, Fn2, apply, apply2
+from starreach.relaxations.functions import CURVES, Fn, Fn2, apply, apply2, kinks
+from starreach.relaxations.polygon import DL, DU, KX, KY, SL, SU, XL, XU, YL, YU, Strip, box_region
 from starreach.sets.enclosure import Enclosure
 from starreach.sets.forms import Forms
 from starreach.sets.intervals import midpoint_radius
 from starreach.sets.predicate import Predicate
-
-if TYPE_CHECKING:
-    from starreach.relaxations.planes import Strip
 
 #: An error under this fraction of a value's size is rounding, and is not worth a variable.
 NEGLIGIBLE = 1e-10
@@ -33,35 +30,27 @@ BELOW, ABOVE, BOTH = (-1.0,), (1.0,), (-1.0, 1.0)
 
 
 def _planes() -> ModuleType:
+    """The kernels, which load numba. Stars that are only mapped and cut never need them."""
     with clock.paused():
         from starreach.relaxations import planes
 
     return planes
 
 
-def kinks(function: Fn | Fn2, p: float, q: float) -> tuple[float, ...]:
-    """Where a piecewise-linear function bends (a maximum does along x − y); none for others."""
-    if isinstance(function, Fn2):  # the two enumerations share their integers
-        return (0.0,) if function is Fn2.MAXIMUM else ()
-    if function not in PIECEWISE_LINEAR:
-        return ()
-    return (0.0,) if function is Fn.LEAKY_RELU else tuple(t for t in (p, q) if np.isfinite(t))
-
-
 def region_of(function: Fn | Fn2, operands: Sequence[Enclosure]) -> Floats:
     """The operands' box, with its corners cut by what they have in common."""
-    region: Floats = _planes().box_region(*(b for x in operands for b in (x.lower, x.upper)))
+    region = box_region(*(b for x in operands for b in (x.lower, x.upper)))
     if function is Fn2.MAXIMUM:
-        region[:, 4:6] = 1.0
+        region[:, [KX, KY]] = 1.0
     if len(operands) == 2:
-        x, y = (operand.forms.mapped(region[:, 4 + k]) for k, operand in enumerate(operands))
-        region[:, 6:] = np.transpose([*(x + y).bounds(), *(x - y).bounds()])
+        x, y = operands[0].forms.mapped(region[:, KX]), operands[1].forms.mapped(region[:, KY])
+        region[:, [SL, SU, DL, DU]] = np.transpose([*(x + y).bounds(), *(x - y).bounds()])
     return region
 
 
 def gaps(function: Fn | Fn2, operands: Sequence[Enclosure], p: float, q: float) -> Floats:
     """How wide each unit's strip would be over the operands' box; 0 if that is only rounding."""
-    box = _planes().box_region(*(b for x in operands for b in (x.lower, x.upper)))
+    box = box_region(*(b for x in operands for b in (x.lower, x.upper)))
     strip = _planes().strip(function, box, p, q)
     with np.errstate(all="ignore"):
         width = strip.high - strip.low
@@ -79,7 +68,8 @@ def _candidates(
     function: Fn | Fn2, region: Floats, p: float, q: float
 ) -> Iterator[tuple[Strip, tuple[float, ...]]]:
     """Strips, each with the sides that may be faces of the function's convex hull."""
-    planes, (xl, xu, yl, yu) = _planes(), region[:, :4].T
+    planes, (xl, xu, yl, yu) = _planes(), region.T[[XL, XU, YL, YU]]
+    bends = kinks(function, p, q)
 
     def sloped(a: Floats | float, b: Floats | float = 0.0) -> Strip:
         slopes = (np.nan_to_num(s, nan=0.0, posinf=0.0, neginf=0.0) for s in (a, b))
@@ -87,8 +77,10 @@ def _candidates(
 
     if function is Fn2.MAXIMUM:
         yield from ((sloped(a, 1 - a), BELOW) for a in (0.0, 1.0))
-    elif function is Fn.LEAKY_RELU:
-        yield from ((sloped(a), BELOW if p < 1 else ABOVE) for a in (p, 1.0))
+    elif isinstance(function, Fn) and len(bends) == 1:
+        slope = CURVES[function].slope
+        before, after = slope(bends[0], p, q), slope(np.inf, p, q)
+        yield from ((sloped(a), BELOW if before < after else ABOVE) for a in (before, after))
     elif isinstance(function, Fn2):
         # The plane through a corner and its two neighbours: for x·y, exactly McCormick's.
         f = [[apply2(function, x, y) for y in (yl, yu)] for x in (xl, xu)]
@@ -100,12 +92,12 @@ def _candidates(
     else:
         step = (xu - xl) / 16
         chords = [(xl, xl + step), (xu - step, xu)]
-        if function is Fn.CLIP:
-            chords = list(combinations((xl, np.clip(p, xl, xu), np.clip(q, xl, xu), xu), 2))
+        if bends:
+            chords = list(combinations((xl, *(np.clip(t, xl, xu) for t in bends), xu), 2))
         for left, right in chords:
             rise = apply(function, right, p, q) - apply(function, left, p, q)
             yield sloped(rise / (right - left)), BOTH
-    if function is Fn2.MAXIMUM or not kinks(function, p, q):
+    if function is Fn2.MAXIMUM or not bends:
         yield from zip(planes.planes(function, region, p, q), (BELOW, ABOVE), strict=True)
 
 
@@ -118,14 +110,14 @@ def _faces(
         for sign in sides:
             limit, loose = (strip.high, base.high) if sign > 0 else (-strip.low, -base.low)
             slopes = sign * np.array([base.a - strip.a, base.b - strip.b])
-            reach = np.maximum(slopes * region[:, [0, 2]].T, slopes * region[:, [1, 3]].T)
+            reach = np.maximum(slopes * region.T[[XL, YL]], slopes * region.T[[XU, YU]])
             depth = reach.sum(axis=0) + loose - limit
             units = np.flatnonzero(np.isfinite(depth) & (depth > 1e-7 * (base.high - base.low)))
             weights = sign * np.array([np.ones(len(region)), -strip.a, -strip.b]).T
             found.append(np.column_stack([np.arange(len(region)), depth, limit, weights])[units])
-    rows = np.unique(np.vstack(found), axis=0)
-    rows = rows[np.argsort(-rows[:, 1], kind="stable")]
-    return rows[:, 0].astype(np.int64), rows[:, 3:], rows[:, 2]
+    unit, depth, limit, *columns = np.unique(np.vstack(found), axis=0).T
+    order = np.argsort(-depth, kind="stable")
+    return unit[order].astype(np.int64), np.transpose(columns)[order], limit[order]
 
 
 @np.errstate(all="ignore")
@@ -147,7 +139,7 @@ def relax(
     region = region_of(function, operands) if region is None else region
     base = planes.strip(function, region, p, q)
     forms = Forms.constant(*midpoint_radius(base.low, base.high))
-    for slope, operand in zip(base[:2], operands, strict=False):
+    for slope, operand in zip((base.a, base.b), operands, strict=False):
         forms = operand.forms.mapped(slope) + forms
     predicate = Predicate.all(operand.predicate for operand in operands)
     result = Enclosure.of(forms, predicate, *planes.image(function, region, p, q))
@@ -159,10 +151,10 @@ def relax(
     forms = result.forms.named(np.flatnonzero(np.isfinite(error) & (error > rounding)))
     bent = np.flatnonzero(np.isfinite(error) & (base.high - base.low > rounding))
     if len(bent) and max_rows >= 1:
-        bent_base = planes.Strip(*(column[bent] for column in base))
-        faces = _faces(function, region[bent], bent_base, p, q)
-        count = int(min(len(faces[0]), max_rows))
-        units, weights, limits = bent[faces[0][:count]], faces[1][:count], faces[2][:count]
+        bent_base = Strip(*(column[bent] for column in base))
+        units, weights, limits = _faces(function, region[bent], bent_base, p, q)
+        count = int(min(len(units), max_rows))
+        units, weights, limits = bent[units[:count]], weights[:count], limits[:count]
         excess = Forms.constant(-limits, None if slack is None else slack[units])
         for weight, term in zip(weights.T, [forms, *(x.forms for x in operands)], strict=False):
             excess = term.take(units).mapped(weight) + excess

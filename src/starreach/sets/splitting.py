@@ -10,10 +10,11 @@ import numpy as np
 from starreach.base.arrays import Floats
 from starreach.base.clock import Deadline
 from starreach.base.errors import InputError
-from starreach.relaxations.functions import Fn, Fn2
+from starreach.relaxations.functions import Fn, Fn2, kinks
+from starreach.relaxations.polygon import DL, DU
 from starreach.sets.enclosure import Enclosure
 from starreach.sets.forms import Forms
-from starreach.sets.nonlinear import NEGLIGIBLE, kinks, region_of, relax
+from starreach.sets.nonlinear import NEGLIGIBLE, region_of, relax
 from starreach.sets.predicate import Optimiser, Predicate
 
 
@@ -79,7 +80,7 @@ class Piecewise:
         if len(self.operands) == 2:
             operands = [x.given(self.switch.predicate) for x in self.operands]
             region = region_of(self.function, operands)
-            region[:, 8], region[:, 9] = self.switch.lower, self.switch.upper
+            region[:, DL], region[:, DU] = self.switch.lower, self.switch.upper
         return relax(
             self.function, operands, self.p, self.q, region=region, slack=slack, max_rows=max_rows
         )

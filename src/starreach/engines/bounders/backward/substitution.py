@@ -8,6 +8,7 @@ from starreach.base.arrays import Array, Bools, Floats
 from starreach.base.jit import kernel, summing_kernel
 from starreach.graph.matrices import apply_terms
 from starreach.graph.packed import Kind, Packed
+from starreach.relaxations.polygon import HIGH, LOW, OVER, SLOPE, UNDER
 
 
 @summing_kernel
@@ -59,10 +60,10 @@ def substitute(
                 low, high, slack = energies[slot, 0], energies[slot, 1], 0.0
             else:
                 at = op.curves + r
-                low, high, mass = planes[at, 0, 2], planes[at, 1, 3], 0.0
+                low, high, mass = planes[at, UNDER, LOW], planes[at, OVER, HIGH], 0.0
                 for side in range(op.read_count // op.size):
                     x = reads[op.reads + side * op.size + r]
-                    below, above = planes[at, 0, side], planes[at, 1, side]
+                    below, above = planes[at, UNDER, SLOPE + side], planes[at, OVER, SLOPE + side]
                     if below != 0 or above != 0:
                         _add_by_sign(forms[homes[x]], row, below, above)
                     mass += max(abs(below), abs(above)) * max(-values[x].lower, values[x].upper)

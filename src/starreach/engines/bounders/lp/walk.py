@@ -16,11 +16,11 @@ from starreach.engines.forward import star_ranges
 from starreach.engines.settings import Settings
 from starreach.graph.nodes import Binary, Unary
 from starreach.graph.ops import Affine, Energy, Load, Program, reads
-from starreach.relaxations.functions import Fn2
+from starreach.relaxations.functions import Fn2, kinks
 from starreach.sets.enclosure import Enclosure
 from starreach.sets.forms import Forms
 from starreach.sets.intervals import midpoint_radius
-from starreach.sets.nonlinear import gaps, kinks, relax
+from starreach.sets.nonlinear import gaps, relax
 from starreach.sets.predicate import Predicate
 from starreach.sets.splitting import Piecewise, cut
 from starreach.specs.box import Box

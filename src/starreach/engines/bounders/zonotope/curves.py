@@ -14,32 +14,15 @@ from starreach.engines.bounders.zonotope.rows import (
 )
 from starreach.engines.bounders.zonotope.state import PENDING, State
 from starreach.graph.packed import Packed
-from starreach.relaxations.functions import Fn, Fn2
-from starreach.relaxations.polygon import XL, XU, YL, YU, Region, region_at
+from starreach.relaxations import lookup
+from starreach.relaxations.functions import TWO, Fn2
+from starreach.relaxations.outline import region_at
+from starreach.relaxations.polygon import XL, XU, YL, YU, Region
 from starreach.relaxations.products import tangent_strip
-from starreach.relaxations.strips import TWO, narrow_strip
+from starreach.relaxations.strips import narrow_strip
 
 #: Below this half-width, Taylor's bound on a gate is as good as the polygon's.
 NARROW = 1e-4
-#: A float32 activation is taken to be within this many units of roundoff: docs/guarantees.md.
-ACTIVATION = 16.0
-
-
-@kernel
-def _execution_error(f: int, p: float, y: float, out: float) -> float:
-    """In units of roundoff, for a second operand and a result of at most these magnitudes."""
-    if f == Fn.CLIP or f == TWO + Fn2.MAXIMUM or (f == Fn.LEAKY_RELU and p == 0):
-        return 0.0
-    if f == Fn.LEAKY_RELU or f == Fn.SQUARE or f == TWO + Fn2.PRODUCT:
-        return ACTIVATION * out
-    if f == TWO + Fn2.GATE:
-        return 3 * ACTIVATION * y
-    if f == TWO + Fn2.GATE_TANH:
-        return 6 * ACTIVATION
-    if f == Fn.SQRT or f == Fn.RECIPROCAL:
-        return ACTIVATION * out
-    # A sigmoid may stand for 1 − σ(−x), whose error is that of a value near 1.
-    return ACTIVATION * (2.1 if f == Fn.SIGMOID else 1 + abs(p) + out)
 
 
 @kernel
@@ -49,21 +32,23 @@ def _measure(
     """The joint range of the values in slots i and j, whose whole rows are xs and ys."""
     x, y, inf = values[i], values[j], math.inf
     if f < TWO:
-        return x.lower, x.upper, 0.0, 0.0, 1.0, 1.0, -inf, inf, -inf, inf
+        return Region(x.lower, x.upper, 0.0, 0.0, 1.0, 1.0, -inf, inf, -inf, inf)
     kx, ky = 2 / (x.upper - x.lower), 2 / (y.upper - y.lower)
-    if f == TWO + Fn2.MAXIMUM:
+    if lookup.bends_on_diagonal(f):
         kx = ky = min(kx, ky)
     if not (min(kx, ky) > 1e-30 and max(kx, ky) < 1e30):
-        return x.lower, x.upper, y.lower, y.upper, 1.0, 1.0, -inf, inf, -inf, inf
+        return Region(x.lower, x.upper, y.lower, y.upper, 1.0, 1.0, -inf, inf, -inf, inf)
     plus, minus = diagonal_norms(xs, ys, kx, ky)
     p, q, grow = kx * x.centre, ky * y.centre, inflation(len(xs), unit)
     rest = kx * (x.error + 8 * unit * x.radius) + ky * (y.error + 8 * unit * y.radius)
     rest += 8 * UNIT * (abs(p) + abs(q)) + 4 * (len(xs) + 1) * tiny * (1 + kx + ky)
     plus, minus = (plus + rest) * grow, (minus + rest) * grow
     if not math.isfinite(plus + minus):
-        return x.lower, x.upper, y.lower, y.upper, kx, ky, -inf, inf, -inf, inf
+        return Region(x.lower, x.upper, y.lower, y.upper, kx, ky, -inf, inf, -inf, inf)
     s, d = p + q, p - q
-    return x.lower, x.upper, y.lower, y.upper, kx, ky, s - plus, s + plus, d - minus, d + minus
+    return Region(
+        x.lower, x.upper, y.lower, y.upper, kx, ky, s - plus, s + plus, d - minus, d + minus
+    )
 
 
 @kernel
@@ -73,7 +58,7 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
     control, op, values, blocks = state.control[0], ops[i], state.values, state.blocks
     arena, regions, unit = state.arena, state.regions, control.unit
     f, start, width = op.function, blocks[i].start, blocks[i].width
-    gate = f == TWO + Fn2.GATE or f == TWO + Fn2.GATE_TANH
+    gate = f == Fn2.GATE or f == Fn2.GATE_TANH
     spare, work = blocks[i].offset + op.size * width, state.scratch.workspace
     xs = ys = arena[:0]
     errors, spans = 0.0, TINY
@@ -110,7 +95,9 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
         if control.measured == i:
             region = region_at(regions, op.curves + r)
         elif narrow:
-            region = x.lower, x.upper, y.lower, y.upper, 1.0, 1.0, -1e300, 1e300, -1e300, 1e300
+            region = Region(
+                x.lower, x.upper, y.lower, y.upper, 1.0, 1.0, -1e300, 1e300, -1e300, 1e300
+            )
         else:
             region = _measure(f, values, x_slot, y_slot, xs, ys, unit, control.tiny)
         if control.keep_regions:
@@ -120,7 +107,7 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
             continue
         if narrow:
             rx, ry = rx * (1 + 4 * UNIT), ry * (1 + 4 * UNIT)
-            v.centre, a, b, error = tangent_strip(f - TWO, x.centre, rx, y.centre, ry)
+            v.centre, a, b, error = tangent_strip(f, x.centre, rx, y.centre, ry)
             reach = (abs(a) * rx + abs(b) * ry + error) * (1 + 8 * UNIT) + 2 * UNIT * abs(v.centre)
             v.lower, v.upper = v.centre - reach, v.centre + reach
         else:
@@ -130,15 +117,12 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
             error = (high - low) / 2 + 8 * UNIT * size
         v.mass, v.slack = max(-v.lower, v.upper), 0.0
         if control.model_unit:
-            if f == Fn.SOFTPLUS and x.upper > 88:
-                return False  # some kernels overflow in log(1 + eˣ)
-            units = _execution_error(f, op.p, max(-y.lower, y.upper), v.mass)
+            size_x, size_y = max(-x.lower, x.upper), max(-y.lower, y.upper)
+            units = lookup.float32_error(f, size_x, size_y, v.mass, op.p)
+            if not units < math.inf:
+                return False
             v.slack = control.model_unit * units + (control.model_tiny if units else 0.0)
-            floor = (
-                0.0
-                if v.lower >= 0 and (f == Fn.SQUARE or f == Fn.SQRT or f == Fn.EXP)
-                else -math.inf
-            )
+            floor = 0.0 if v.lower >= 0 and lookup.never_negative(f) else -math.inf
             v.lower, v.upper = max(v.lower - 1.01 * v.slack, floor), v.upper + 1.01 * v.slack
         error += abs(a) * (x.error + 4 * unit * x.radius) + abs(b) * (y.error + 4 * unit * y.radius)
         error += control.tiny * (4 * width * (1 + abs(a) + abs(b)) + x.radius + y.radius)
