@@ -1,13 +1,19 @@
 """A graph builder that knows which inputs the graph is for."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.errors import UnsupportedError
+from starreach.graph.lowering import lower
 from starreach.graph.tensor import Builder, Tensor
+from starreach.layers.agreement import probe
 from starreach.specs.box import Box
+
+
+class UndecidedError(UnsupportedError):
+    """No one graph computes the model on the whole set. Each point still has a graph of its own."""
 
 
 class Tracer(Builder):
@@ -23,22 +29,31 @@ class Tracer(Builder):
         self.concrete = concrete
         self.decisions: list[bytes] = []
 
-    def bounds(self, x: Tensor) -> tuple[Floats, Floats]:
-        if self.box is None:
-            raise UnsupportedError(
-                f"{self.source}: compares values that depend on the input, so the graph needs a "
-                "box of inputs"
-            )
-        if (x.slots < self.input.slots.size).all():
-            return self.box.lower.ravel()[x.slots], self.box.upper.ravel()[x.slots]
-        graph = self.finish(x)
-        if self.concrete:
-            value = np.asarray(graph.evaluate(self.box.lower))
-            return value, value
-        from starreach.engines.forward import star_ranges
-        from starreach.graph.lowering import lower
+    def is_input(self, x: Tensor) -> bool:
+        return bool((x.slots < self.input.slots.size).all())
 
-        # A comparison must come out the same way over the reals and in the deployed model.
-        program = lower(graph, logits=False)
-        ranges = star_ranges(program, self.box, "float32", variables=False)
-        return ranges.lower[program.outputs], ranges.upper[program.outputs]
+    def bounds(self, x: Tensor) -> Iterator[tuple[Floats, Floats]]:
+        """Bounds on x, each costlier and tighter than the last: intervals, and then the star."""
+        if self.box is None:
+            yield np.full(x.shape, -np.inf), np.full(x.shape, np.inf)
+        elif self.is_input(x):
+            yield self.box.lower.ravel()[x.slots], self.box.upper.ravel()[x.slots]
+        elif self.concrete:
+            value = np.asarray(self.finish(x).evaluate(self.box.lower))
+            yield value, value
+        else:
+            from starreach.engines.forward import star_ranges
+
+            # A comparison must come out the same way over the reals and in the deployed model.
+            program = lower(self.finish(x), logits=False)
+            for variables in (False, True):
+                ranges = star_ranges(program, self.box, "float32", variables=variables)
+                yield ranges.lower[program.outputs], ranges.upper[program.outputs]
+
+    def seems_defined(self, x: Tensor) -> bool:
+        """Whether x is finite at a few inputs. This is no proof, and no proof rests on it."""
+        if self.box is None:
+            points = [scale * probe(self.input.shape) for scale in (-1, 0, 1)]
+        else:
+            points = [self.box.lower, self.box.centre, self.box.upper]
+        return bool(np.isfinite(self.finish(x).evaluate(np.array(points))).all())

@@ -11,12 +11,17 @@ from starreach.base.arrays import Array
 from starreach.base.errors import UnsupportedError
 from starreach.graph.tensor import Tensor
 from starreach.importers.onnx.limits import MAX_TRIPS
-from starreach.importers.onnx.logic import decided
+from starreach.importers.onnx.logic import as_operand
+from starreach.importers.onnx.masks import Undecided, choose, computed, decided
 from starreach.importers.onnx.registry import ANY, operator
 from starreach.layers.windows import check_size
 
 if TYPE_CHECKING:
     from starreach.importers.onnx.walker import Call
+
+
+#: These take an undecided mask as it is.
+CARRYING = ("If", "Loop", "SequenceConstruct", "SequenceInsert")
 
 
 def _count_trips(call: Call, trips: int) -> None:
@@ -28,20 +33,34 @@ def _count_trips(call: Call, trips: int) -> None:
 
 
 def _joined(call: Call, parts: Sequence[Any], axis: int, *, stack: bool = True) -> Any:
-    parts = [decided(part) for part in parts]
+    parts = [as_operand(part) for part in parts]
     check_size([sum(np.prod(part.shape) for part in parts)])
     owner = call.builder if any(isinstance(part, Tensor) for part in parts) else np
     return (owner.stack if stack else owner.concatenate)(parts, axis)
 
 
 @operator("If", variable=(), always=True)
-def _if(call: Call, condition: Array) -> tuple[Any, ...]:
-    return tuple(call.run("then_branch" if condition.item() else "else_branch", []))
+def _if(call: Call, condition: Array | Undecided) -> tuple[Any, ...]:
+    if not isinstance(condition, Undecided):
+        return tuple(call.run("then_branch" if condition.item() else "else_branch", []))
+    low, high = condition.low.reshape(()), condition.high.reshape(())
+    mask = Undecided(low, high, condition.source, computed(condition).reshape())
+    sides = zip(call.run("then_branch", []), call.run("else_branch", []), strict=True)
+    return tuple(_merged(mask, yes, no) for yes, no in sides)
+
+
+def _merged(mask: Undecided, yes: Any, no: Any) -> Any:
+    if yes is no:
+        return yes
+    if isinstance(yes, list) or yes.shape != no.shape:
+        decided(mask)
+    same = isinstance(yes, np.ndarray) and isinstance(no, np.ndarray) and np.array_equal(yes, no)
+    return yes if same else choose(mask, yes, no)
 
 
 @operator("Loop", variable=ANY[2:], always=True)
 def _loop(call: Call, limit: Array | None, condition: Any, *state: Any) -> tuple[Any, ...]:
-    last = np.inf if limit is None else limit.item()
+    last = np.inf if limit is None else decided(limit).item()
     counted = condition is None
     if counted:
         _count_trips(call, int(min(last, MAX_TRIPS + 1)))

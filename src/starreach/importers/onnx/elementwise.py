@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
@@ -157,7 +157,11 @@ def _smaller(x: Tensor, other: Any) -> Tensor:
 
 @operator("Max", "Min", variable=ANY)
 def _extreme(call: Call, *operands: Any) -> Any:
-    return reduce(_larger if call.node.op == "Max" else _smaller, _variable_first(*operands))
+    return extreme(operands, largest=call.node.op == "Max")
+
+
+def extreme(operands: Sequence[Any], *, largest: bool) -> Any:
+    return reduce(_larger if largest else _smaller, _variable_first(*operands))
 
 
 @operator("Clip", variable=ANY)

@@ -21,7 +21,7 @@ from starreach.graph.tensor import Tensor
 from starreach.importers.onnx.file import fingerprint, naming_damage
 from starreach.importers.onnx.inputs import listed, read_inputs
 from starreach.importers.onnx.loaded import Loaded
-from starreach.importers.onnx.logic import computed
+from starreach.importers.onnx.masks import computed, undecided_error
 from starreach.importers.onnx.parsed import Body
 from starreach.importers.onnx.signature import quantisation_caution, unsupported
 from starreach.importers.onnx.states import pair_states
@@ -30,6 +30,7 @@ from starreach.layers.agreement import probe
 from starreach.layers.axes import batch_axis
 from starreach.layers.model import Model, real_array
 from starreach.layers.shapes import Shape, conform, fits, show, trial_lengths
+from starreach.layers.tracer import Tracer
 from starreach.layers.windows import check_size
 
 #: One output's name, or several, or `...` for all. Several are flattened and joined.
@@ -172,7 +173,8 @@ class OnnxModel(Model):
         feeds = {**self._others(slots.shape), **states}
         feeds[self.inputs.data.name] = Tensor(builder, slots)
         _check_fed(body, feeds)
-        values = Walker(builder, self.dtype, self._file.prepared).run(body, feeds, {})
+        walker = Walker(builder, self.dtype, self._file.prepared)
+        values = walker.run(body, feeds, {})
         for name, value in zip(body.outputs, values, strict=True):
             if isinstance(value, list):
                 raise UnsupportedError(f"the output {name!r} is a sequence, not a tensor; stack it")
@@ -184,6 +186,9 @@ class OnnxModel(Model):
                 f"the model's output is empty, with the shape {show(y.shape)}, at input shape "
                 f"{show(slots.shape)}"
             )
+        # The side of a choice that is not taken may be a logarithm of a negative number.
+        if walker.left_open and isinstance(builder, Tracer) and not builder.seems_defined(y):
+            raise undecided_error(walker.left_open)
         carried = {name: Tensor(builder, s.slots) for name, s in zip(states, new, strict=True)}
         return self._with_head(y[first]), carried
 

@@ -13,13 +13,16 @@ from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.graph.tensor import Builder, Tensor
 from starreach.importers.onnx.confirmation import confirm, doubts
+from starreach.importers.onnx.control import CARRYING
 from starreach.importers.onnx.file import MISFITS, first_line
 from starreach.importers.onnx.folding import Folded, fold
 from starreach.importers.onnx.limits import MAX_COPIED, MAX_KEPT, MAX_STEPS, check_growth
-from starreach.importers.onnx.logic import Undecided, propagate
+from starreach.importers.onnx.logic import as_operand, propagate
+from starreach.importers.onnx.masks import Undecided, undecided_error
 from starreach.importers.onnx.operators import OPERATORS, refusal
 from starreach.importers.onnx.parsed import Body, Node
 from starreach.importers.onnx.registry import Prepared
+from starreach.layers.tracer import UndecidedError
 
 
 class Walker:
@@ -34,6 +37,8 @@ class Walker:
         self.copied = 0
         self._kept: dict[Node, int] = {}
         self._room = 0
+        #: The first comparison that was not decided, if any.
+        self.left_open = ""
 
     def run(self, body: Body, inputs: Mapping[str, Any], outer: Mapping[str, Any]) -> list[Any]:
         if not self.steps:
@@ -55,12 +60,17 @@ class Walker:
                 if missing := node.used.intersection(node.outputs[len(results) :]):
                     raise UnsupportedError(f"its output {min(missing)!r} is not supported")
             except InputError as error:
+                # With every comparison decided, as at a single point, the node might run.
+                if self.left_open and not isinstance(error, UndecidedError):
+                    raise undecided_error(self.left_open) from error
                 if str(error).startswith(self.builder.source):
                     raise
                 raise type(error)(f"{self.builder.source}: {error}") from error
             except MemoryError as error:
                 raise UnsupportedError(f"{node.label} needs more memory than there is") from error
             except MISFITS as error:
+                if self.left_open:
+                    raise undecided_error(self.left_open) from error
                 raise InputError(
                     f"{node.label} cannot run on an input of shape "
                     f"{list(self.builder.input.shape)}: {first_line(error)}"
@@ -81,8 +91,11 @@ class Walker:
     def _apply(self, node: Node, values: list[Any], scope: Mapping[str, Any]) -> Sequence[Any]:
         call = Call(self, node, scope)
         entry = OPERATORS.get(node.op)
-        if any(isinstance(value, Undecided) for value in values):
-            return propagate(call, values)
+        if any(isinstance(value, Undecided) for value in values) and node.op not in CARRYING:
+            check_growth(node, values)
+            if (propagated := propagate(call, values)) is not None:
+                return propagated
+            values = list(map(as_operand, values))
         variable = [k for k, value in enumerate(values) if isinstance(value, Tensor)]
         if entry is None and (reason := refusal(node.op, bool(variable))):
             raise UnsupportedError(reason)
