@@ -65,6 +65,31 @@ def test_a_branch_on_the_data_is_not_frozen_by_tracing():
         sr.load_model(module, torch.zeros(1, 3))
 
 
+def copied_in_place(x):
+    y = torch.zeros(1, 3)
+    y[:] = x
+    return y
+
+
+@pytest.mark.parametrize(
+    "holds",
+    [
+        lambda x: torch.equal(x, x.clamp(-2, 2)),
+        lambda x: x.allclose(x.clamp(-2, 2)),
+        lambda x: torch.equal(copied_in_place(x) > 2, torch.zeros(1, 3, dtype=bool)),
+        lambda x: np.asarray(x).max() < 2,
+    ],
+)
+def test_a_branch_that_raises_no_warning_is_refused(holds):
+    with pytest.raises(sr.UnsupportedError, match="reads values that depend on its input"):
+        sr.load_model(Network(lambda x: x if holds(x) else -x), torch.zeros(1, 3))
+
+
+def test_a_branch_on_constants_loads_and_data_is_followed():
+    module = Network(lambda x: x + (x.data > 2) if torch.equal(*torch.ones(2)) else -x)
+    assert sr.load_model(module, torch.zeros(1, 2))([[1.0, 3.0]]).tolist() == [[1, 4]]
+
+
 def test_convolutions_norms_and_activations():
     stack = nn.Sequential(
         *(nn.Conv1d(3, 6, 3, padding=1, padding_mode="reflect"), nn.GELU(), nn.GroupNorm(2, 6)),
@@ -106,7 +131,7 @@ def test_the_manual_takes_a_module_to_a_pr_table(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     scope = {}
     for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        if "keras" not in block:
+        if "keras" not in block and "silero" not in block:
             exec(block, scope)
     assert "MFAI" in capsys.readouterr().out
     for command in re.findall(r"^starreach ((?:inspect|verify) .*)", page, re.MULTILINE):

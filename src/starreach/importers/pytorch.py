@@ -16,8 +16,12 @@ from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.importers.onnx.file import first_line
 from starreach.importers.onnx.model import OnnxModel
+from starreach.importers.pytorch_reads import data_as_detach, python_reads
 from starreach.layers.agreement import probe
 from starreach.layers.model import real_array
+
+#: The operator behind `item`, `bool`, `int` and `float`.
+SINGLE_VALUE = "_local_scalar_dense"
 
 
 def from_module(original: torch.nn.Module, example: Any) -> tuple[OnnxModel, Array]:
@@ -121,14 +125,25 @@ def _matches(model: OnnxModel, module: torch.nn.Module, inputs: Sequence[Array])
 def _export(module: torch.nn.Module, x: Array, free: Sequence[int]) -> onnx.ModelProto:
     """By tracing if that records the whole module, since only tracing keeps lengths free."""
     inputs = (_tensor(module, x),)
-    for axes in (free, []):
+    with warnings.catch_warnings(action="ignore"):
+        reads = python_reads(module, _tensor(module, x))
+    # TorchScript keeps a branch on a single value. Otherwise the newer exporter must judge it.
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):  # type: ignore[attr-defined]
+        reads -= {SINGLE_VALUE}
+    if frozen := sorted(reads - {SINGLE_VALUE}):
+        raise UnsupportedError(
+            f"the module reads values that depend on its input into Python, by `{frozen[0]}`, and "
+            "an export would freeze them; choose with torch.where or torch.cond instead"
+        )
+    for axes in () if reads else (free, []):
         with suppress(Exception), _silenced(), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             file: Any = io.BytesIO()
             names = {"x": {axis: f"axis{axis}" for axis in axes}}
-            torch.onnx.export(
-                module, inputs, file, input_names=["x"], dynamic_axes=names, dynamo=False
-            )
+            with data_as_detach():
+                torch.onnx.export(
+                    module, inputs, file, input_names=["x"], dynamic_axes=names, dynamo=False
+                )
             if any(_froze_a_value(warning) for warning in caught):
                 break
             return onnx.load_model_from_string(file.getvalue())
