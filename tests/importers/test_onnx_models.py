@@ -135,9 +135,9 @@ def test_a_graph_is_never_reused_for_a_box_with_another_mask():
     # One feature may be zero, but the other keeps its step in.
     assert loaded.graph((2, 2), Box(full - 0.5, full + 0.5)).evaluate(full) == 10
     assert loaded.graph((2, 2), Box(padded, padded * 2)).evaluate(padded) == 5
-    for box in (Box(padded, full), Box(padded - 1e-300, padded), None):
-        with pytest.raises(sr.UnsupportedError, match="Equal node 'same'"):
-            loaded.graph((2, 2), box)
+    for box in (Box(padded, full), None):
+        assert loaded.graph((2, 2), box).evaluate(np.array([full, padded])).tolist() == [10, 5]
+    assert loaded.graph((2, 2), Box(padded - 1e-300, padded)).evaluate(padded - 1e-300) == 7
 
 
 def test_comparisons_of_computed_values_use_their_bounds():
@@ -148,8 +148,7 @@ def test_comparisons_of_computed_values_use_their_bounds():
         np.testing.assert_allclose(np.ravel(found), expected, atol=1e-9)
     # Float32 rounds this upper end onto the threshold.
     for upper in (0.6, 0.5 - 1e-9):
-        with pytest.raises(sr.UnsupportedError, match="Less node"):
-            loaded.reach(sr.Star.from_bounds([0], [upper]))
+        assert loaded.reach(sr.Star.from_bounds([0], [upper])).bounds()[1] >= 2 * upper
 
 
 def choice(op, operands, other, products):
@@ -178,8 +177,10 @@ def test_a_continuous_choice_by_sign_needs_no_decision(op, products):
     jumps = [node("Add", "x half", "o"), node("Sigmoid", "x", "o"), node("Mul", "x mixed", "o")]
     others = [*(("x zero", jump) for jump in jumps), ("x half", node("Neg", "x", "o"))]
     for operands, other in others:
-        with pytest.raises(sr.UnsupportedError, match="needs the mask"):
-            sr.load_model(choice(op, operands, other, products)).graph((2,), box)
+        proto = choice(op, operands, other, products)
+        traced = sr.load_model(proto).graph((2,), box)
+        for x in np.array([[-1, 0.5], [0.25, -0.5], [0, 1]], np.float32):
+            np.testing.assert_allclose(traced.evaluate(x), run(proto, x), atol=1e-6)
 
 
 def test_a_wrong_import_is_caught_at_load_and_at_each_new_shape(monkeypatch):

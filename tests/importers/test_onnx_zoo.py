@@ -124,5 +124,5 @@ def test_keras_masking_is_decided_for_each_box(shared):
     low, high = bounds(model, padded, real_steps, "star")
     assert low <= model(padded) <= high
     assert not low <= model(padded + 1e-9) <= high  # the padding now counts as two more steps
-    with pytest.raises(sr.UnsupportedError, match=r"mask from Equal node .*smaller radius"):
-        bounds(model, padded, 1e-3, "star")
+    low, high = bounds(model, padded, 1e-3, "star")
+    assert all(low <= model(x) <= high for x in (padded, padded + 1e-9))

@@ -86,7 +86,8 @@ def test_a_branch_that_raises_no_warning_is_refused(holds):
 
 
 def test_a_branch_on_constants_loads_and_data_is_followed():
-    module = Network(lambda x: x + (x.data > 2) if torch.equal(*torch.ones(2)) else -x)
+    one = torch.ones(1)
+    module = Network(lambda x: x + (x.data > 2) if torch.equal(one, one) else -x)
     assert sr.load_model(module, torch.zeros(1, 2))([[1.0, 3.0]]).tolist() == [[1, 4]]
 
 

@@ -1,0 +1,147 @@
+"""Further inputs and outputs: fixed values, states, and arrays that go with each sample."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+import starreach as sr
+from starreach.cli import main
+from starreach.graph.tensor import Builder
+from tests.importers.oracles import model, node, recurrent_weights, run, save
+from tests.importers.test_onnx_models import refused
+
+RNG = np.random.default_rng(0)
+
+
+def scaled():
+    """x · rate, and its sum as a second output."""
+    nodes = [node("Cast", "rate", "r", to=1), node("Mul", "x r"), node("ReduceSum", "y", "total")]
+    outputs = {"y": [1, 2], "total": [1, 1]}
+    return model(nodes, [1, 2], inputs={"rate": ([], np.int64)}, outputs=outputs)
+
+
+def test_a_fixed_input_and_a_choice_of_outputs():
+    refused(scaled(), r"""inputs 'rate'; give each its value, as in `inputs=\{"rate": \.\.\.\}`""")
+    digests = set()
+    for rate, output, expected in [
+        (3, None, [[3, 6]]),
+        (2.0, "y", [[2, 4]]),
+        (3, "total", [[9]]),
+        (3, ..., [3, 6, 9]),
+        (3, ["total", "y"], [9, 3, 6]),
+    ]:
+        loaded = pickle.loads(
+            pickle.dumps(sr.load_model(scaled(), inputs={"rate": rate}, output=output))
+        )
+        assert loaded([1.0, 2]).tolist() == loaded.replay(np.array([1, 2])).tolist() == expected
+        assert loaded.with_all_outputs()([1.0, 2]).tolist() == [rate, 2 * rate, 3 * rate]
+        digests.add(loaded.digest())
+    assert len(digests) == 5
+
+
+@pytest.mark.parametrize(
+    ("choices", "words"),
+    [
+        ({"inputs": {"rate": 0.5}}, "'rate' takes finite numbers of type int64"),
+        ({"inputs": {"rate": None}}, "'rate' takes finite numbers"),
+        ({"inputs": {"rate": [1, 2]}}, r"'rate' takes the shape \[\], not \[2\]"),
+        ({"inputs": {"sr": 1}}, "no input 'sr'; its inputs are 'x', 'rate'"),
+        ({"inputs": {"rate": 1, "x": 0}}, "no input left for the data"),
+        ({"inputs": {"rate": 1}, "output": "z"}, "no output 'z'; its outputs are 'y', 'total'"),
+        ({"inputs": ["rate"]}, "must be dictionaries"),
+    ],
+)
+def test_wrong_choices(choices, words):
+    with pytest.raises(sr.InputError, match=words):
+        sr.load_model(scaled(), **choices)
+
+
+def streaming_lstm():
+    """Its names and order say nothing of which state is which, but its wiring does."""
+    layer = node("LSTM", "x W R B _ b a", "y p q", hidden_size=4)
+    states = [1, "batch", 4]
+    return model(
+        [layer],
+        ["time", "batch", 3],
+        recurrent_weights("LSTM", 3, 4),
+        inputs={"a": states, "b": states},
+        outputs={"y": None, "p": states, "q": states},
+    )
+
+
+def test_steps_from_a_given_state_equal_one_run():
+    first, x = RNG.normal(size=4).astype("f"), RNG.normal(size=(3, 1, 1, 3)).astype("f")
+    zeros = np.zeros((1, 1, 4), "f")
+    expected = run(streaming_lstm(), x[:, 0], a=first + zeros, b=zeros)
+    loaded = sr.load_model(streaming_lstm(), inputs={"a": first})
+    np.testing.assert_allclose(loaded(x[:, 0]), expected, atol=1e-6)
+    builder = Builder(x.shape)
+    symbolic = deployed = loaded.initial_states(x.shape[1:])
+    for t in range(3):
+        y, symbolic = loaded.step(builder.input[t], symbolic)
+        output, _, deployed = loaded.run_step(x[t], deployed)
+        for found in (output, builder.finish(y).evaluate(x)):
+            np.testing.assert_allclose(found, expected[t : t + 1], atol=1e-6)
+
+
+def two_states(a, b, next_a, next_b):
+    nodes = [node("Add", f"{a} x", next_a), node("Sub", f"{b} x", next_b)]
+    nodes.append(node("ReduceSum", next_a))
+    outputs = {"y": [1, 1], next_b: [1, 2], next_a: [1, 2]}
+    return model(nodes, [1, 1], inputs={a: [1, 2], b: [1, 2]}, outputs=outputs)
+
+
+@pytest.mark.parametrize(
+    ("names", "states"),
+    [
+        ("h0 c0 hn cn", None),
+        ("state_in_0 state_in_1 state_out_0 state_out_1", None),
+        ("cacheA cacheB newCacheA newCacheB", None),
+        ("a b p q", {"a": "p"}),
+    ],
+)
+def test_states_of_one_shape_are_paired_by_name(names, states):
+    loaded = sr.load_model(two_states(*names.split()), states=states)
+    new = loaded.run_step(np.ones(1), loaded.initial_states((1, 1)))[2]
+    assert [new[name][0, 0] for name in names.split()[:2]] == [1, -1]
+
+
+def test_states_are_never_paired_by_order():
+    loaded = sr.load_model(two_states(*"abpq"))
+    with pytest.raises(sr.InputError, match=r"'a' could be 'q', 'p'; say which, as in `states="):
+        loaded.initial_states((1, 1))
+
+
+def masked(batch=1):
+    """The scores are the sums of the features, over the steps that the mask keeps."""
+    nodes = [node("Unsqueeze", "mask two", "m"), node("Mul", "x m", "kept")]
+    nodes.append(node("ReduceSum", "kept one", keepdims=0))
+    return model(nodes, [batch, "T", 2], {"one": [1], "two": [2]}, inputs={"mask": [batch, "T"]})
+
+
+@pytest.mark.parametrize("batch", [1, 4, "N"])
+def test_an_input_that_goes_with_each_sample(batch):
+    loaded, x = sr.load_model(masked(batch)), np.arange(6.0).reshape(3, 2)
+    assert loaded.sample_inputs == ("mask",)
+    for mask, expected in (([1, 0, 1], [[4, 6]]), ([[0], [1], [0]], [[2, 3]])):
+        one = loaded.given({"mask": np.array(mask)})
+        assert one(x).tolist() == one.replay(x).tolist() == expected
+    with pytest.raises(sr.InputError, match="needs 'mask': store 'mask' in the data"):
+        loaded(x)
+    with pytest.raises(sr.InputError, match="'mask' takes the shape"):
+        loaded.given({"mask": np.ones(2)})(x)
+
+
+def test_the_flags(tmp_path, capsys):
+    path = str(save(scaled(), tmp_path / "m.onnx"))
+    np.save(tmp_path / "rate.npy", 7)
+    assert main(["inspect", path]) == 2
+    assert "--input rate=..." in capsys.readouterr().out
+    assert main(["inspect", path, "--input", f"rate={tmp_path}/rate.npy", "--output", "total"]) == 0
+    shown = capsys.readouterr().out
+    assert "given: 'rate' is 7" in shown
+    assert "output (not verified): 'y'" in shown
+    for wrong in ("rate", "rate=1,2", "rate=absent.npy"):
+        assert main(["inspect", path, "--input", wrong]) == 2
+        assert capsys.readouterr().err.count("\n") == 1
