@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from starreach.importers.onnx.walker import Call
 
 
-def _matrices(weight: Array, transposed: bool) -> Floats:
+def _matrices(weight: Array, transposed: bool, factor: float = 1.0) -> Floats:
     matrices = np.atleast_2d(weight) if weight.ndim < 2 or not transposed else weight.mT
-    return np.array(matrices, np.float64, order="C")
+    return np.multiply(matrices, factor, dtype=np.float64, order="C")
 
 
 def _swap(x: Tensor) -> Tensor:
@@ -69,15 +69,15 @@ def _gemm(call: Call, a: Any, b: Any, c: Any = None) -> Tensor:
     if a.ndim != 2 or b.ndim != 2:
         raise ValueError(f"it takes matrices, not shapes {list(a.shape)} and {list(b.shape)}")
     a = a.transpose(1, 0) if call.get("transA") else a
+    alpha, beta = call.get("alpha", 1.0), call.get("beta", 1.0)
+    # A kernel may add the products onto C. With α in the weights, lowering makes that one sum.
     if isinstance(b, Tensor):
-        product = matmul(call, a, _swap(b) if call.get("transB") else b)
+        product = scaled(matmul(call, a, _swap(b) if call.get("transB") else b), alpha)
+        c = c if c is None else call.builder.summand(c, a.shape[1] + 1)
     else:
-        weight = call.walker.prepared(b, _matrices, not call.get("transB"))
+        weight = call.walker.prepared(b, _matrices, not call.get("transB"), alpha)
         product = _apply(call.builder.tensor(a), weight)
-    beta = call.get("beta", 1.0)
-    if c is not None and beta != 1:
-        c = c * np.float64(beta)
-    return shifted(scaled(product, call.get("alpha", 1.0)), c)
+    return shifted(product, c if c is None or beta == 1 else c * np.float64(beta))
 
 
 @operator("Einsum", variable=ANY)
