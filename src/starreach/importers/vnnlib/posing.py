@@ -13,6 +13,7 @@ from starreach.importers.vnnlib.linear import ONE, Term, below
 from starreach.layers.axes import couples
 from starreach.layers.model import Model
 from starreach.layers.shapes import Declared, Shape
+from starreach.layers.tracer import UndecidedError
 from starreach.specs.box import Box
 
 
@@ -65,6 +66,14 @@ def _likeliest(graphs: dict[Shape, Graph], declared: Declared | None) -> Shape:
     return next(iter(graphs))
 
 
+def _some_graph(model: Model, box: Box) -> Graph:
+    """One that shows the model's shapes."""
+    try:
+        return model.graph(box.lower.shape, box)
+    except UndecidedError:
+        return model.graph_at(box.centre)
+
+
 class Poser:
     """Finds the input shape and the outputs that a file's variables stand for, from one case."""
 
@@ -82,7 +91,7 @@ class Poser:
             fitting = {}
             for shape in shapes:
                 try:
-                    graph = choice.graph(shape, case.box(shape, dtype))
+                    graph = _some_graph(choice, case.box(shape, dtype))
                 except InputError as error:
                     problem = error
                     continue
@@ -95,9 +104,9 @@ class Poser:
                 return
         raise problem
 
-    def __call__(self, case: Case) -> tuple[Graph, Box]:
+    def __call__(self, case: Case) -> tuple[Model, Box]:
         model, box = self.model, case.box(self.shape, self.dtype)
         if case.ties or case.watched:
             key = case.tie_key, *case.watched
             model = self._posed.setdefault(key, _Posed(model, case))
-        return model.graph(self.shape, box), box
+        return model, box

@@ -16,10 +16,13 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
+from starreach.graph.nodes import Graph
 from starreach.layers.freshness import graph_digest, unchanging
 from starreach.layers.layout import Layout
 from starreach.layers.model import Model
+from starreach.layers.tracer import UndecidedError
 from starreach.specs.box import Box
+from starreach.specs.inputs import InputSet
 from starreach.specs.perturbations import Perturbation, Sample
 from starreach.specs.signal import Signal
 from starreach.studies.folders.rows import one_line
@@ -33,6 +36,7 @@ from starreach.studies.questions.second_opinion import (
     probes,
     real_outputs,
 )
+from starreach.studies.questions.undecided import find_counterexample
 from starreach.studies.questions.unions import decide_union
 
 
@@ -203,10 +207,44 @@ class Context:
                     "in attributes, not in globals, or use one job"
                 )
             graph = self.model_for(case).graph(inputs.shape, self._hull(member))
+        return self._query(case, inputs, graph)
+
+    def _query(self, case: Case, inputs: InputSet, graph: Graph) -> Query:
+        with clock.paused():
             self.goal.check(graph, case.watched)
         prop, dtype = self.goal.prop(case.expected, case.watched, case.outputs), case.x.dtype.type
         asked: Any = inputs.offset if inputs.is_box else inputs
         return Query(graph, asked, prop, self.violates(case), dtype, self.goal.logits)
+
+    def refutation(
+        self, case: Case, member: Signal, settings: Settings, why: UndecidedError
+    ) -> Outcome:
+        """A counterexample in a member that has no graph. If none is found, raises `why`."""
+        with clock.paused():
+            from starreach.engines.decide import decide
+
+        inputs, violates = member.inputs(self.layout.to_model), self.violates(case)
+
+        def replay(x: Array, theta: Floats) -> Outcome | None:
+            return Outcome(-math.inf, "replay", x, parameters=theta) if violates(x) else None
+
+        def attack(graph: Graph, seconds: float) -> Outcome | None:
+            outcome = decide(self._query(case, inputs, graph), replace(settings, timeout=seconds))
+            if (x := outcome.counterexample) is None:
+                return None
+            return Outcome(-math.inf, outcome.stage, x, parameters=outcome.parameters)
+
+        found = find_counterexample(
+            inputs,
+            case.x.dtype.type,
+            settings.timeout,
+            replay=replay,
+            graph_at=self.model_for(case).graph_at,
+            attack=attack,
+        )
+        if found is None:
+            raise why
+        return found
 
     def _hull(self, member: Signal) -> Box:
         hull = member.box()
@@ -273,7 +311,10 @@ class Context:
             raise InputError(f"{perturbation.name} gives no set for this sample")
 
         def ask(member: Signal, seconds: float) -> Outcome:
-            query = self.query(case, member)
+            try:
+                query = self.query(case, member)
+            except UndecidedError as error:
+                return self.refutation(case, member, replace(settings, timeout=seconds), error)
             outcome = (engine or decide)(query, replace(settings, timeout=seconds))
             proved = outcome.verdict == "verified"
             return self._confirmed(case, member, query, outcome) if proved else outcome

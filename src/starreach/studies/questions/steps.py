@@ -10,6 +10,7 @@ from starreach.base import clock
 from starreach.base.arrays import Array, Bools, Floats
 from starreach.engines.query import Outcome
 from starreach.engines.settings import Settings
+from starreach.layers.tracer import UndecidedError
 from starreach.specs.perturbations import Perturbation, Sample
 from starreach.specs.signal import Signal
 from starreach.studies.folders.rows import STEP_LETTERS, Result, Row
@@ -68,7 +69,12 @@ class _Tally:
             from starreach.engines.decide import decide
 
         context, case = self._context, self._case
-        query = context.query(case, member)
+        try:
+            query = context.query(case, member)
+        except UndecidedError as error:
+            self._margins[:] = -np.inf
+            self._keep(context.refutation(case, member, settings, error), member)
+            return
         query = replace(query, broken=lambda x: self._wrong(x)[self._step_of_clause])
         outcome = decide(query, settings)
         lower: Floats | None = outcome.clause_lower

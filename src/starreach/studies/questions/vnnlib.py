@@ -17,15 +17,21 @@ from starreach.engines.forward import star_ranges
 from starreach.engines.one_pass import program_for
 from starreach.engines.query import Query
 from starreach.engines.settings import Settings
+from starreach.graph.nodes import Graph
 from starreach.graph.signs import exact_ranges
 from starreach.importers import load_model, vnnlib
 from starreach.importers.vnnlib.cases import Case
 from starreach.importers.vnnlib.posing import Poser
 from starreach.layers.agreement import NO_CHECK, disagreements
 from starreach.layers.model import Model
+from starreach.layers.tracer import UndecidedError
+from starreach.specs.inputs import InputSet
+from starreach.studies.questions.undecided import find_counterexample
 
 #: Seconds.
 SHORTEST_TURN = 0.2
+#: Where no proof is possible, the attack ends early enough for the answer to be "unknown".
+UNDECIDED_SHARE = 0.8
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,13 +64,33 @@ class _Question:
 
     def __init__(self, poser: Poser, case: Case, settings: Settings) -> None:
         self.model, self.case, self.settings = poser.model, case, settings
-        self.graph, self.box = poser(case)
+        self.posed, self.box = poser(case)
         self.covered = poser.dtype
+
+    def answer(self, deadline: Deadline) -> VnnlibResult:
+        try:
+            graph = self.posed.graph(self.box.lower.shape, self.box)
+        except UndecidedError as error:
+            return self._refutation(deadline) or VnnlibResult("unknown", 0.0, note=str(error))
+        return self._settle(graph, deadline)
+
+    def _refutation(self, deadline: Deadline) -> VnnlibResult | None:
+        def if_sat(result: VnnlibResult) -> VnnlibResult | None:
+            return result if result.answer == "sat" else None
+
+        return find_counterexample(
+            InputSet(self.box),
+            np.float64,
+            deadline.left * UNDECIDED_SHARE,
+            replay=lambda x, _: if_sat(self._replayed(x)),
+            graph_at=self.posed.graph_at,
+            attack=lambda graph, seconds: if_sat(self._settle(graph, Deadline(seconds))),
+        )
 
     def _replayed(self, near: Array) -> VnnlibResult:
         """The deployed model at a point of the case's inputs: "sat" if that is unsafe."""
         point = self.case.point(near, self.model.dtype)
-        x = point.x.reshape(self.graph.input_shape)
+        x = point.x.reshape(self.box.lower.shape)
         with np.errstate(over="ignore"):
             y = self.model.replay(x.astype(self.model.dtype), False).astype(np.float64)
         answer = "sat" if self.case.is_unsafe(point, y.ravel()) else "unknown"
@@ -117,7 +143,8 @@ class _Question:
         doubt = next((r for r in reasons if r not in ("", NO_CHECK)), min(reasons))
         return VnnlibResult("unknown" if doubt else "unsat", 0.0, note=doubt)
 
-    def settle(self, deadline: Deadline) -> VnnlibResult:
+    def _settle(self, graph: Graph, deadline: Deadline) -> VnnlibResult:
+        self.graph = graph
         if not (case := self._open_part()).clauses:
             return self._second_opinion(None)
 
@@ -150,7 +177,7 @@ def _settle_all(model: Model, cases: list[Case], settings: Settings) -> VnnlibRe
         if share <= spent:
             verdict = VnnlibResult("timeout", 0.0)
             continue
-        result = _Question(poser, case, settings).settle(Deadline(share))
+        result = _Question(poser, case, settings).answer(Deadline(share))
         if result.answer == "sat":
             return result
         if result.answer == "timeout":
