@@ -180,6 +180,24 @@ def test_the_first_versions_of_resizing(op, opset, scales):
     agree(model([layer], [1, 1, 2, 7], {"scales": scales}, opset=opset), (1, 1, 2, 7))
 
 
+@pytest.mark.parametrize(
+    "mode", ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
+)
+def test_linear_resizing(mode):
+    for inputs in ("x _ scales", "x _ _ sizes"):
+        layer = node("Resize", inputs, mode="linear", coordinate_transformation_mode=mode)
+        constants = {"scales": [1, 1, 2.5, 0.5], "sizes": [1, 1, 1, 9]}
+        agree(model([layer], [1, 1, 3, 6], constants), (1, 1, 3, 6))
+
+
+@pytest.mark.parametrize("reduction", ["add", "mul", "max", "min"])
+def test_scatters_that_join_their_updates(reduction):
+    constants = {"data": RNG.normal(size=(3, 2)), "each": [[0, 2], [0, -1]], "rows": [[1], [1]]}
+    for op, indices in (("ScatterElements", "each"), ("ScatterND", "rows")):
+        layer = node(op, f"data {indices} x", reduction=reduction)
+        agree(model([layer], [2, 2], constants), (2, 2))
+
+
 @pytest.mark.parametrize("indices", [[1, 4], [[0, 1], [2, 0]]])
 def test_sparse_weights(indices):
     values = numpy_helper.from_array(np.array([2, 3], np.float32), "w")

@@ -50,6 +50,19 @@ def test_one_sample_fills_a_fixed_batch():
     assert ((low <= loaded(one)) & (loaded(one) <= high) & (high - low < 0.1)).all()
 
 
+@pytest.mark.parametrize(("shape", "layout"), [([5, 1, 2], None), ([5, 2], "tf")])
+def test_independent_steps_are_no_batch_if_the_data_fills_them(shape, layout):
+    proto = model([node("MatMul", "x w")], shape, {"w": np.eye(2, 3)})
+    data = sr.Dataset([np.c_[[0, 0, 0, 0, 1], [1, 1, 1, 1, 0]]], [0])
+    rows = sr.verify(proto, data, [sr.Linf(0.4), sr.Linf(0.6)], output_step=-1, layout=layout).rows
+    assert [row.verdict for row in rows] == ["verified", "falsified"]
+
+
+def test_a_trial_length_past_a_limit_does_not_refuse_the_model():
+    nodes = [node("Softmax", "x", "p"), node("MatMul", "p w")]
+    assert sr.load_model(model(nodes, [1, "T"], {"w": np.ones((3, 1))}))([1.0, 2, 3]).round(9) == 1
+
+
 def test_a_fixed_time_axis_is_not_taken_for_a_batch():
     nodes = [node("Unsqueeze", "x one", "u"), node("LSTM", "u W R B", hidden_size=4)]
     loaded = sr.load_model(model(nodes, [5, 3], WEIGHTS | {"one": [1]}))
@@ -244,8 +257,8 @@ def test_metadata():
 @pytest.mark.parametrize(
     ("layer", "words"),
     [
-        (node("Floor", "x"), "Floor node 'y': is discontinuous"),
-        (node("Sin", "x"), "Sin node 'y': is not supported"),
+        (node("Shrink", "x"), "Shrink node 'y': is discontinuous"),
+        (node("Tan", "x"), "Tan node 'y': is not supported"),
         (node("ArgMax", "x"), "export the scores"),
         (node("RandomNormalLike", "x"), "is random"),
         (node("Dropout", "x half true"), "training mode"),

@@ -11,3 +11,7 @@ class InputError(ValueError):
 
 class UnsupportedError(InputError):
     """The input is valid, but is past a stated limit or uses something without a sound bound."""
+
+
+class TooLargeError(UnsupportedError):
+    """A model is past a limit at this input shape. A shorter input may be within it."""

@@ -17,7 +17,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from starreach.base import clock
 from starreach.base.arrays import Array, Floats, Ints
-from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.errors import InputError, TooLargeError
 from starreach.graph.nodes import Binary, Graph, Linear, Node, Repeat, Sum, Unary
 from starreach.relaxations.functions import Fn, Fn2
 
@@ -25,6 +25,8 @@ MAX_SLOTS = 50_000_000
 MAX_NODES = 500_000
 #: Longer sums are chained, so that an engine can forget each step's values as it goes.
 WIDEST_SUM = 8
+#: Every operation's allowance for rounding covers any order of addition of this many terms.
+SHORT_SUM = 128
 
 Operand: TypeAlias = "Tensor | Array | float"
 Axes: TypeAlias = int | Sequence[int] | None
@@ -51,7 +53,7 @@ class Builder:
     def _check_room(self, size: int, nodes: int = 1) -> None:
         clock.check()
         if self._size + size > MAX_SLOTS or len(self._nodes) + nodes > MAX_NODES:
-            raise UnsupportedError(
+            raise TooLargeError(
                 f"{self.source}: the unrolled model is past the limit of {MAX_SLOTS:,} values or "
                 f"{MAX_NODES:,} operations; use shorter sequences"
             )
@@ -311,7 +313,10 @@ class Tensor:
         return self._reduce(axis, keepdims, lambda x: _sum_last(x) / x.shape[-1])
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return self._reduce(axis, keepdims, _max_last)
+        return self._reduce(axis, keepdims, lambda x: _in_pairs(x, Tensor.maximum))
+
+    def prod(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return self._reduce(axis, keepdims, lambda x: _in_pairs(x, Tensor.__mul__))
 
     def softmax(self, axis: int = -1, *, log: bool = False) -> Tensor:
         """1 / Σⱼ exp(xⱼ − xᵢ): differences keep what the logits have in common out of the bound."""
@@ -338,8 +343,9 @@ def _sum_last(x: Tensor) -> Tensor:
     return total
 
 
-def _max_last(x: Tensor) -> Tensor:
+def _in_pairs(x: Tensor, join: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Reduce the last axis as a balanced tree."""
     while (n := x.shape[-1]) > 1:
-        pairs = x[..., 0 : n - 1 : 2].maximum(x[..., 1:n:2])
+        pairs = join(x[..., 0 : n - 1 : 2], x[..., 1:n:2])
         x = x.builder.concatenate([pairs, x[..., n - n % 2 :]], -1)
     return x[..., 0]

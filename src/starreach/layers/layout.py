@@ -32,6 +32,8 @@ class Traceable(Protocol):
 
     def graph_at(self, x: Array) -> Graph: ...
 
+    def unbatched(self) -> Traceable: ...
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -82,6 +84,17 @@ def resolve_layout(model: Traceable, shapes: Iterable[Shape], layout: str | None
     one with the fewest outputs wins, since time put on the batch axis gives a row for each step.
     """
     samples = sorted(set(map(tuple, shapes)))
+    try:
+        return _resolve(model, samples, layout)
+    except InputError:
+        # Steps that a model treats one by one look like a fixed batch, until the data fills them.
+        if (whole := model.unbatched()) is not model:
+            with suppress(InputError):
+                return _resolve(whole, samples, layout)
+        raise
+
+
+def _resolve(model: Traceable, samples: list[Shape], layout: str | None) -> Layout:
     if not samples or {len(sample) for sample in samples} not in ({1}, {2}):
         found = f", not {show(samples[-1])}; leave out batch and channel axes" if samples else ""
         raise InputError(f"every sample must be [time, feature], or every sample [samples]{found}")

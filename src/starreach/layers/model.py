@@ -139,6 +139,10 @@ class Model(ABC):
         """`run_both` from these states: the output, the logits and the new states."""
         return *self.run_both(x), {}
 
+    def unbatched(self) -> Model:
+        """The model with no axis taken for a fixed batch that one sample fills."""
+        return self
+
     def with_all_outputs(self) -> Model:
         """The model whose output is all those of its file, flattened and joined in order."""
         return self

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
-from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.errors import InputError, TooLargeError
 from starreach.graph.tensor import MAX_SLOTS, Tensor
 
 #: A group that reads at most this many values is a sum of scaled terms, not a matrix of its own.
@@ -64,7 +64,7 @@ class Window:
 def check_size(shape: Iterable[Any]) -> None:
     """Refuse a tensor past the limit before any memory is spent on it."""
     if (size := prod(map(int, shape))) > MAX_SLOTS:
-        raise UnsupportedError(
+        raise TooLargeError(
             f"a tensor of {size:,} values is past the limit of {MAX_SLOTS:,}; use a smaller model "
             "or shorter sequences"
         )

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from starreach.base.arrays import Array
-from starreach.base.errors import UnsupportedError
+from starreach.base.errors import TooLargeError, UnsupportedError
 from starreach.graph.tensor import Tensor
 from starreach.importers.onnx.limits import MAX_TRIPS
 from starreach.importers.onnx.logic import as_operand
@@ -27,7 +27,7 @@ CARRYING = ("If", "Loop", "SequenceConstruct", "SequenceInsert")
 def _count_trips(call: Call, trips: int) -> None:
     call.walker.trips += trips
     if call.walker.trips > MAX_TRIPS:
-        raise UnsupportedError(
+        raise TooLargeError(
             f"the model's loops are past the limit of {MAX_TRIPS:,} trips; use shorter sequences"
         )
 

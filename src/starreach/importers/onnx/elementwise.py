@@ -47,6 +47,12 @@ UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
     "Exp": (partial(Tensor.apply, function=Fn.EXP), {}),
     "Log": (partial(Tensor.apply, function=Fn.LOG), {}),
     "Sqrt": (partial(Tensor.apply, function=Fn.SQRT), {}),
+    "Sin": (partial(Tensor.apply, function=Fn.SIN), {}),
+    "Cos": (partial(Tensor.apply, function=Fn.COS), {}),
+    "Floor": (partial(Tensor.apply, function=Fn.FLOOR), {}),
+    "Ceil": (lambda x: -(-x).apply(Fn.FLOOR), {}),
+    "Round": (partial(Tensor.apply, function=Fn.ROUND), {}),
+    "ThresholdedRelu": (lambda x, alpha: x * (x - alpha).apply(Fn.STEP), {"alpha": 1.0}),
     "Erf": (partial(Tensor.apply, function=Fn.ERF), {}),
     "Erfc": (lambda x: 1 - x.apply(Fn.ERF), {}),  # not ONNX, but Keras writes it for GELU
     "Reciprocal": (partial(Tensor.apply, function=Fn.RECIPROCAL), {}),

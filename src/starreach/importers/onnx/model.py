@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from starreach.base.arrays import Array
-from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.errors import InputError, TooLargeError, UnsupportedError
 from starreach.graph.nodes import Graph
 from starreach.graph.tensor import Tensor
 from starreach.importers.onnx.file import fingerprint, naming_damage
@@ -132,7 +132,10 @@ class OnnxModel(Model):
         every = self._chosen(...)
         if every == self.outputs:
             return self
-        return self._changed(outputs=every, batch=None, input_shape=self.declared)
+        return self.unbatched()._changed(outputs=every)
+
+    def unbatched(self) -> OnnxModel:
+        return self._changed(batch=None, input_shape=self.declared) if self.batch else self
 
     def _filled(self, x: Array) -> tuple[Array, tuple[Any, ...]]:
         """x in the declared shape, and where its result is. One sample fills a fixed batch."""
@@ -255,10 +258,14 @@ class OnnxModel(Model):
         given = [] if example is None else [real_array(example, "the example")]
         if given and self.declared and not fits(given[0].shape, self.declared):
             self.check()  # The example may be one sample of a fixed batch.
-        for x in given or map(probe, self._trial_shapes()):
+        for k, x in enumerate(given or map(probe, self._trial_shapes())):
             try:
                 self._find_fixed_batch(self.given(None).graph_at(x))
                 return x.shape
+            except TooLargeError:
+                if not k:
+                    raise
+                break  # Shorter inputs did not fit, and longer ones are larger still.
             except InputError as error:
                 # A free axis may need a length that only the data knows.
                 if isinstance(error, UnsupportedError) or given or x.shape == self.declared:

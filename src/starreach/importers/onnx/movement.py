@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ import onnx
 
 from starreach.base.arrays import Array, Ints
 from starreach.base.errors import UnsupportedError
-from starreach.graph.tensor import Operand, Tensor
+from starreach.graph.tensor import SHORT_SUM, Operand, Tensor
 from starreach.importers.onnx.registry import ANY, axes_of, operator
 from starreach.layers.windows import check_size, zero_filled
 
@@ -25,6 +26,12 @@ SELECTING = (
     *("Gather", "GatherElements", "GatherND", "Slice", "Compress", "Expand", "Tile"),
     *("DepthToSpace", "SpaceToDepth", "ReverseSequence"),
 )
+JOINS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "add": Tensor.__add__,
+    "mul": Tensor.__mul__,
+    "max": Tensor.maximum,
+    "min": lambda a, b: -(-a).maximum(-b),
+}
 
 
 @operator("Reshape", "Flatten", "Transpose", *set(SELECTING) - {"Slice"})
@@ -78,9 +85,29 @@ def _where(call: Call, mask: Array, yes: Operand, no: Operand) -> Tensor:
 
 @operator("ScatterND", "ScatterElements", variable=(0, 2))
 def _scatter(call: Call, data: Operand, indices: Array, updates: Operand) -> Tensor:
-    if call.get("reduction", "none") != "none":
-        raise UnsupportedError(f"reduction={call.get('reduction')!r} is not supported")
-    return call.builder.move(lambda a, b: call.reference(a, indices, b)[0], data, updates)
+    reduction, builder = call.get("reduction", "none"), call.builder
+    if reduction == "none":
+        return builder.move(lambda a, b: call.reference(a, indices, b)[0], data, updates)
+    if reduction not in JOINS:
+        raise UnsupportedError(f"reduction={reduction!r} is not supported")
+    slots, new = builder.tensor(data).slots.copy(), builder.tensor(updates).slots
+    places = np.arange(slots.size).reshape(slots.shape)
+    if call.node.op == "ScatterND":
+        targets = places[tuple(np.moveaxis(indices, -1, 0))]
+    else:
+        index = list(np.indices(indices.shape))
+        index[call.get("axis", 0)] = indices
+        targets = places[tuple(index)]
+    targets, new, rounds = targets.ravel(), new.reshape(targets.shape).ravel(), 0
+    # Each round takes the first update that is left for each place.
+    while targets.size:
+        at, first = np.unique(targets, return_index=True)
+        old = Tensor(builder, slots.take(at))
+        slots.put(at, JOINS[reduction](old, Tensor(builder, new[first])).slots)
+        targets, new, rounds = np.delete(targets, first), np.delete(new, first), rounds + 1
+    if rounds > SHORT_SUM:
+        builder.not_float32 = f"{builder.source}: float32 proofs do not cover so many updates"
+    return Tensor(builder, slots)
 
 
 @operator("Trilu")

@@ -8,6 +8,7 @@ from starreach.importers.onnx import (  # noqa: F401 (importing them fills the t
     movement,
     recurrent,
     reductions,
+    resizing,
     spectral,
     windows,
 )
@@ -23,7 +24,7 @@ ADVICE = {
         "picks a class, which has no useful bound; export the scores as the first output",
     ),
     **dict.fromkeys(
-        ["Floor", "Ceil", "Round", "Mod", "ThresholdedRelu", "Shrink"],
+        ["Mod", "Shrink"],
         "is discontinuous; move it out of the model, into the preparation of the data",
     ),
     "Attention": "is self-attention, and Transformers are not supported",

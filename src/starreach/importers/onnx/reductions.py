@@ -28,6 +28,7 @@ REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
     "ReduceMean": lambda x, axes: x.mean(axes, True),
     "ReduceMax": lambda x, axes: x.max(axes, True),
     "ReduceMin": lambda x, axes: -(-x).max(axes, True),
+    "ReduceProd": lambda x, axes: x.prod(axes, True),
     "ReduceSumSquare": lambda x, axes: x.apply(Fn.SQUARE).sum(axes, True),
     "ReduceL1": lambda x, axes: leaky_relu(x, -1).sum(axes, True),
     "ReduceL2": lambda x, axes: x.apply(Fn.SQUARE).sum(axes, True).apply(Fn.SQRT),

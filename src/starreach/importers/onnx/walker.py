@@ -10,7 +10,7 @@ import numpy as np
 
 from starreach.base import clock
 from starreach.base.arrays import Array
-from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.errors import InputError, TooLargeError, UnsupportedError
 from starreach.graph.tensor import Builder, Tensor
 from starreach.importers.onnx.confirmation import confirm, doubts
 from starreach.importers.onnx.control import CARRYING
@@ -50,7 +50,7 @@ class Walker:
             self.builder.source = node.label
             try:
                 if self.steps > MAX_STEPS or self.copied > MAX_COPIED:
-                    raise UnsupportedError(
+                    raise TooLargeError(
                         f"the unrolled model is past the limit of {MAX_STEPS:,} ONNX nodes or "
                         f"{MAX_COPIED:,} copied values; use shorter sequences"
                     )

@@ -1,4 +1,4 @@
-"""Convolution, pooling and resizing."""
+"""Convolution and pooling."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.arrays import Array, Floats
 from starreach.base.errors import UnsupportedError
 from starreach.graph.tensor import Tensor
 from starreach.importers.onnx.elementwise import shifted
@@ -103,34 +103,3 @@ def _average_pool(call: Call, operand: Tensor | Array) -> Tensor:
             "ceil_mode and count_include_pad; pad explicitly instead"
         )
     return _channels_first(windows.average_pool(_channels_last(x), shape, count_padding=padding))
-
-
-@operator("Resize", "Upsample")
-def _resize(call: Call, x: Tensor, *options: Array | None) -> Tensor:
-    cropping = call.get("coordinate_transformation_mode") == "tf_crop_and_resize"
-    if call.get("mode", "nearest") != "nearest" or cropping:
-        raise UnsupportedError("only mode='nearest' is supported, with no cropping")
-    given = [value for value in options if value is not None and value.size]
-    wanted = given[-1] if given else np.array(call.get("scales"), np.float32)
-    axes = call.get("axes", range(x.ndim))
-    if wanted.dtype.kind == "i":
-        ratios = wanted / np.take(x.shape, axes)
-        keeps_ratio = call.get("keep_aspect_ratio_policy") == "not_smaller"
-        growth = ratios.max() ** len(ratios) if keeps_ratio else ratios.prod()
-    else:
-        growth = wanted.prod(dtype=np.float64)
-    windows.check_size([x.slots.size * growth])
-
-    def resize(slots: Ints) -> Ints:
-        if call.node.opset >= 11:
-            return call.reference(slots.astype(np.float64), *options)[0].round().astype(np.int64)
-        # The first versions round down when they enlarge, and up when they shrink.
-        shape = tuple((np.array(slots.shape, np.float32) * wanted).astype(int))
-        for axis, scale in enumerate(wanted if shape != slots.shape else ()):
-            source = np.arange(shape[axis], dtype=np.float32) / scale
-            slots = slots.take(
-                (np.ceil(source) if scale < 1 else source).astype(int), axis, mode="clip"
-            )
-        return slots
-
-    return x.move(resize)
