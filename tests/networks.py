@@ -2,7 +2,9 @@
 
 import numpy as np
 
+from starreach.engines.findings import Findings
 from starreach.engines.query import Query
+from starreach.engines.settings import Settings
 from starreach.graph.tensor import Builder
 from starreach.relaxations.functions import Fn
 from starreach.specs.box import Box
@@ -85,3 +87,11 @@ def query(graph, box, prop=None):
     return Query(
         graph, box, prop, lambda x: prop.margin(graph.evaluate(x, logits=True)) < 0, np.float64
     )
+
+
+def box_of(query):
+    return getattr(query.inputs, "offset", query.inputs)
+
+
+def problem(query, method="auto"):
+    return Findings(query, Settings(method)).problem

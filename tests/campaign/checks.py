@@ -7,13 +7,14 @@ import numpy as np
 
 from starreach.base.clock import Deadline
 from starreach.engines.bounders.backward.analysis import DeepPoly
+from starreach.engines.bounders.zonotope.clauses import Clauses
 from starreach.engines.bounders.zonotope.passes import Pass, generator_types
-from starreach.engines.branching.cuts import Cut, Empty
-from starreach.engines.branching.walk import Walk
 from starreach.engines.decide import decide
-from starreach.engines.one_pass import program_for
+from starreach.engines.problem import Problem, program_for
 from starreach.engines.query import Query
 from starreach.engines.reach import reach
+from starreach.engines.search.cuts.passes import CutPass
+from starreach.engines.search.cuts.slabs import Empty, StateCut
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Binary, Unary
 from starreach.graph.packed import Kind
@@ -85,7 +86,9 @@ def deeppoly_pass(case):
     """Every range, every octagon and both planes of every unit."""
     settings = _settings(case, "deeppoly")
     program = program_for(case.graph, case.logits, settings)
-    analysis = DeepPoly(program, case.inputs.box, settings, generator_types(program)[0])
+    analysis = DeepPoly(
+        Problem(program, case.inputs.box, case.prop, settings), generator_types(program)[0]
+    )
     if not analysis.run(Deadline()):
         return False
     _ranges(case, "deeppoly", program, analysis.forward.state.values)
@@ -121,23 +124,29 @@ def cut_pass(case):
     """One branch, under random cuts through the points. Its bounds hold for those inside."""
     program, draw = lower(case.graph, logits=case.logits), case.draw
     options = {"dtype": generator_types(program)[0], "arithmetic": case.settings.arithmetic}
-    run = Pass(program, case.inputs.box, keep_regions=True, **options)
+    run = Pass(
+        program,
+        case.inputs.box,
+        keep_regions=True,
+        clauses=Clauses(program, case.prop, early=False),
+        **options,
+    )
     ops, owners, cuts = run.packed.ops, run.packed.slots["owner"], []
     for _ in range(draw.count(1, 4)):
         op = draw.pick([*np.flatnonzero(ops["kind"] == Kind.CURVE).tolist(), len(ops)])
         slots = np.flatnonzero((owners < op) & (ops["last_use"][owners] >= op))
         weight = case.rng.normal(size=len(slots))
         at = np.nan_to_num(float(draw.pick(case.oracle.screened(program)[:, slots] @ weight)))
-        cuts.append(Cut(op, slots, weight, *draw.pick([(-np.inf, at), (at, np.inf)])))
+        cuts.append(StateCut(op, slots, weight, *draw.pick([(-np.inf, at), (at, np.inf)])))
 
     def inside(v):
         return ~np.any([outside(v[:, c.slots] @ c.weight, c.lower, c.upper) for c in cuts], axis=0)
 
     try:
-        walk = Walk(run, tuple(cuts), Deadline())
+        walk = CutPass(run, tuple(cuts), Deadline())
         if not walk.advance(len(ops), persist=True):
             return False
-        atoms = walk.finish(case.prop)
+        bounds = walk.finish(case.prop, np.full(case.prop.clause_count, -np.inf))
     except Empty:
         case.oracle.refute("cuts: an empty branch", lambda v, _: inside(v), program)
         return True
@@ -146,7 +155,9 @@ def cut_pass(case):
     low, high, prop = run.state.values["lower"], run.state.values["upper"], case.prop
 
     def broken(v, lift):
-        under = v[:, program.outputs.ravel()] @ prop.weight.T + prop.bias < atoms
+        atoms = v[:, program.outputs.ravel()] @ prop.weight.T + prop.bias
+        clauses = [reduce(larger, atoms.T[prop.clause == k]) for k in np.unique(prop.clause)]
+        under = np.transpose(clauses) < bounds
         return inside(v) & (outside(v, low, high).any(axis=1) | under.any(axis=1))
 
     case.oracle.refute("cuts: a range or an atom", broken, program)

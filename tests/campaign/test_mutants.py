@@ -14,7 +14,7 @@ from starreach.engines.bounders.backward.analysis import TRANSFORMERS
 from starreach.engines.bounders.lp import walk as lp_walk
 from starreach.engines.bounders.zonotope import passes
 from starreach.engines.bounders.zonotope.state import DONE
-from starreach.engines.branching import walk
+from starreach.engines.search.cuts import passes as cut_passes
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Binary, Unary
 from starreach.graph.ops import Energy
@@ -136,21 +136,22 @@ def test_a_fold_that_pays_99_percent_is_caught(monkeypatch):
 
     def faulty(packed, state):
         before = state.values["error"].copy()
-        fold(packed, state)
+        kept = fold(packed, state)
         state.values["error"] -= 0.01 * (state.values["error"] - before)
+        return kept
 
     monkeypatch.setattr(passes, "fold", faulty)
     assert_caught(monkeypatch, range(1000), "star pass")
 
 
 def test_a_cut_that_is_1_percent_too_deep_is_caught(monkeypatch):
-    with_cut = walk.with_cut
+    with_cut = cut_passes.with_cut
 
     def faulty(*arguments):
         slabs = with_cut(*arguments)
         return slabs and slabs._replace(limits=slabs.limits + np.array([0.01, -0.01]))
 
-    monkeypatch.setattr(walk, "with_cut", faulty)
+    monkeypatch.setattr(cut_passes, "with_cut", faulty)
     assert_caught(monkeypatch, range(1000), "cut pass")
 
 

@@ -5,27 +5,17 @@ from scipy.optimize import linprog
 from starreach.base.clock import Deadline
 from starreach.engines.attack import Attack
 from starreach.engines.bounders.zonotope.passes import Pass
-from starreach.engines.branching.cuts import Cut, Empty, ranges, with_cut
-from starreach.engines.branching.search import Search
 from starreach.engines.decide import decide
+from starreach.engines.findings import Findings
+from starreach.engines.search.cuts.slabs import Empty, StateCut, ranges, with_cut
+from starreach.engines.search.cuts.tree import CutTree
+from starreach.engines.search.frontier import Frontier
+from starreach.engines.search.halving import HalvingTree
 from starreach.engines.settings import METHODS, Settings
 from starreach.graph.lowering import lower
 from starreach.specs.box import Box
 from starreach.specs.property import Property
-from tests.networks import around, lstm, points, query, traced
-
-
-class Checks(Deadline):
-    """A deadline that passes after so many looks at it, on any machine."""
-
-    def __init__(self, count):
-        super().__init__()
-        self.count = count
-
-    @property
-    def passed(self):
-        self.count -= 1
-        return self.count < 0
+from tests.networks import around, lstm, points, problem, query, traced
 
 
 def above(graph, box, level):
@@ -35,16 +25,22 @@ def above(graph, box, level):
 
 
 def least(graph, box):
-    attack = Attack(above(graph, box, -1e3))
+    attack = Attack(Findings(above(graph, box, -1e3), Settings()))
     for _ in range(4):
-        attack.round(np.zeros(1, int), 40, Deadline())
+        attack.round(40, Deadline())
     return attack.best[0] - 1e3
 
 
-def search(ask, checks):
-    return Search(ask, lower(ask.graph), "real", Checks(checks)).run(
-        np.full(1, -np.inf), Attack(ask)
-    )
+def margins_by_turn(tree):
+    """The bound after each split of the weakest branch, until it is above 0."""
+    frontier, known = Frontier(tree, 1, 1.0), np.full(1, -np.inf)
+    frontier.take_back(frontier.lend(0, known), tree.roots(known, Deadline()), 0.0)
+    margins = [frontier.lower()[0]]
+    while frontier.waiting and frontier.count < 3000:
+        lent = frontier.lend(1, known)
+        frontier.take_back(lent, tree.explore(list(lent), 0.0, Deadline()), 0.0)
+        margins.append(frontier.lower()[0])
+    return margins
 
 
 def test_the_attack_beats_sampling_and_its_counterexample_is_in_the_box():
@@ -75,7 +71,10 @@ def test_branching_closes_a_gap_and_its_bound_only_rises(varying, size):
     truth, one_pass = least(graph, box), decide(above(graph, box, 0), Settings("star")).margin_lower
     level = (truth + 2 * one_pass) / 3
     ask = above(graph, box, level)
-    margins = [search(ask, checks).margin_lower for checks in (100, 300, 1000, 20_000)]
+    posed = problem(ask)
+    margins = margins_by_turn(
+        CutTree(posed) if varying > 2 else HalvingTree(posed, posed.free, 1.0)
+    )
     assert margins == sorted(margins)
     assert one_pass < level
     assert 0 < margins[-1] <= truth - level
@@ -105,7 +104,7 @@ def test_ranges_under_cuts_hold_and_are_near_the_lp(dtype):
     assert forward.run()
     slots, normals, slabs = forward.packed.outputs, rng.normal(size=(3, 20)), None
     for normal in normals:
-        slabs = with_cut(slabs, forward, Cut(forward.op, slots, normal, -np.inf, -20.0))
+        slabs = with_cut(slabs, forward, StateCut(forward.op, slots, normal, -np.inf, -20.0))
     low, high = ranges(slabs, forward, slots, np.eye(20), forward.rows(slots)).T
     exact = [
         [s * linprog(s * w, normals @ weight, [-20] * 3, bounds=(-1, 1)).fun for w in weight]
@@ -115,6 +114,6 @@ def test_ranges_under_cuts_hold_and_are_near_the_lp(dtype):
     assert (exact[1] <= high).all()
     assert (high - low).sum() < 1.1 * np.ptp(exact, axis=0).sum() < 1.7 * np.abs(weight).sum()
     for limits in ((20.0, np.inf), (-np.inf, -20.0)):
-        slabs = with_cut(slabs, forward, Cut(forward.op, slots, np.eye(20)[0], *limits))
+        slabs = with_cut(slabs, forward, StateCut(forward.op, slots, np.eye(20)[0], *limits))
     with pytest.raises(Empty):
         ranges(slabs, forward, slots, np.eye(20), forward.rows(slots))

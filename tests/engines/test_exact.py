@@ -7,18 +7,20 @@ import pytest
 
 import starreach as sr
 from starreach.base.clock import Deadline
-from starreach.engines import exact
 from starreach.engines.bounders import lp as star_lp
+from starreach.engines.bounders.relu import substitution
+from starreach.engines.bounders.relu.network import network_of
 from starreach.engines.decide import decide
-from starreach.engines.exact import compiled, kernels, search, substitution
-from starreach.engines.exact.network import network_of
+from starreach.engines.methods import METHODS as TABLE
 from starreach.engines.reach import reach
+from starreach.engines.search import driver, frontier, relu, relu_kernel, trees
+from starreach.engines.search.neurons import NeuronTree
 from starreach.engines.settings import METHODS, Settings
 from starreach.graph.lowering import lower
 from starreach.relaxations.functions import Fn
 from starreach.specs.box import Box
 from starreach.specs.property import Property
-from tests.networks import around, lstm, points, query, traced
+from tests.networks import around, lstm, points, problem, query, traced
 
 BOX = Box(np.array([-1.0, -0.5, 0.25, 0.0]), np.array([1.0, 1.5, 0.25, 1.0]))
 CUBE = sr.Star.from_bounds(BOX.lower, BOX.upper)
@@ -76,13 +78,23 @@ def milp(kind, objective, seed=0, width=6):
 @pytest.fixture(params=["boxes", "neurons", "lp"])
 def one_search(request, monkeypatch):
     """Only one kind of search gets a turn, and random probes cannot do its work."""
-    monkeypatch.setattr(compiled, "probe", lambda net, x, low: kernels.probe(net, x[:1], low))
-    shares = {"boxes": {True: 1e6}, "neurons": {False: 1e6}, "lp": {}}[request.param]
-    monkeypatch.setattr(exact, "compiled_shares", lambda _: shares)
+    monkeypatch.setattr(relu, "probe", lambda net, x, low: relu_kernel.probe(net, x[:1], low))
+
+    def only(problem, deadline):
+        walk = star_lp.walk_for(problem, deadline)
+        if request.param == "lp":
+            return [NeuronTree(walk, problem)]
+        built, boxes = network_of(walk, problem.prop), request.param == "boxes"
+        return [relu.ReluTree(*built, problem.box, boxes, 1.0), NeuronTree(walk, problem)]
+
+    monkeypatch.setattr(trees, "_neuron_trees", only)
+    monkeypatch.setattr(driver, "LEAST_SHARE", 1e-6)
+    monkeypatch.setattr(driver, "KEENNESS", 0)
+    monkeypatch.setattr(NeuronTree, "prior", 1e-12)
 
 
-def searched(q, **options):
-    return exact.decide(q, Settings("auto", **options), Deadline(100))
+def searched(q, timeout=100, **options):
+    return decide(q, Settings("exact-star", timeout, **options), TABLE["auto"].stages[-1:])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -159,26 +171,26 @@ def test_no_method_verifies_a_planted_violation(method):
 @pytest.mark.parametrize("boxes", [True, False])
 def test_no_violating_input_is_ever_dropped(monkeypatch, boxes):
     """One kept violation stops a proof, so verdicts alone would not show that others were lost."""
-    monkeypatch.setattr(compiled, "WORK", 1)
+    monkeypatch.setattr(relu, "WORK", 1)
     graph, rng = network("relu", width=8), np.random.default_rng(0)
     x = BOX.lower + (BOX.upper - BOX.lower) * rng.random((2000, 4))
     prop = Property(np.array([[1.0, -1, 0], [0, 1, 1], [-1, 0, 1]]), 0, np.array([0, 1, 1]))
     margins = prop.clause_margins(graph.evaluate(x) @ prop.weight.T)
     level = np.quantile(margins, 0.1, axis=0)
     q, margins = query(graph, BOX, replace(prop, bias=-level[prop.clause])), margins - level
-    net, free, ranges = network_of(star_lp.walk_for(q, Settings(), Deadline()), q.prop)
+    net, free, ranges = network_of(star_lp.walk_for(problem(q), Deadline()), q.prop)
     z = np.pad(x[:, free], ((0, 0), (0, len(net.bias) - len(free))))
     for j in range(len(free), len(net.bias)):
         values = np.hstack([z[:, : len(free)], np.maximum(z[:, len(free) :], 0)])
         z[:, j] = values @ net.weight[j] + net.bias[j]
-    explorer = compiled.CompiledExplorer(net, free, BOX, boxes=boxes)
-    queue, settled = explorer.roots(ranges, np.full(2, -np.inf)), np.inf
+    explorer = relu.ReluTree(net, free, ranges, BOX, boxes, 1.0)
+    queue, settled = explorer.roots(np.full(2, -np.inf), Deadline()).open, np.inf
     for _ in range(400):
         progress = explorer.explore([queue.pop(0)], 0.0, Deadline())
-        queue, settled = queue + progress.open, min(settled, progress.settled)
+        queue, settled = queue + progress.open, np.minimum(settled, progress.closed)
     covered = margins >= settled
-    assert settled > 0
-    for table, bounds, _ in queue:
+    assert settled.min() > 0
+    for bounds, table, *_ in queue:
         inside = ((table[0] - 1e-12 <= z) & (z <= table[1] + 1e-12)).all(axis=1)
         covered[inside] |= bounds <= margins[inside]
     assert covered.all()
@@ -195,7 +207,7 @@ def test_one_relu_with_a_pinned_input():
 def test_a_tie_is_not_verified(one_search):
     graph = traced((1,), lambda x: x.relu() + (-x).relu())
     q = query(graph, Box(np.array([-1.0]), np.array([2.0])), Property.classified_as(1, 1))
-    assert exact.decide(q, Settings("auto"), Deadline(0.3)).verdict == "unknown"
+    assert searched(q, 0.3).verdict == "unknown"
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1.0, 1e20])
@@ -208,7 +220,7 @@ def test_the_kernel_covers_its_own_rounding(scale):
         graph = traced((2,), lambda x, a=a, b=b, c=bias: x.linear(a, c).relu().linear(b))
         box = Box(-scale * rng.random(2), scale * rng.random(2))
         q = query(graph, box, Property.classified_as(1, 1))
-        net, _, (low, high) = network_of(star_lp.walk_for(q, Settings(), Deadline()), q.prop)
+        net, _, (low, high) = network_of(star_lp.walk_for(problem(q), Deadline()), q.prop)
         # An infinite floor keeps the box whole.
         branch, work = np.vstack([low, high, np.zeros((3, len(low)))]), np.zeros((8, len(low)))
         bound = substitution.bound_clause(net, branch, work, 0, np.inf, 1)
@@ -220,9 +232,10 @@ def test_the_kernel_covers_its_own_rounding(scale):
 
 @pytest.mark.parametrize("options", [{"jobs": 2}, {}], ids=["workers", "depth first"])
 def test_workers_and_a_full_queue_give_the_same_answers(one_search, monkeypatch, options):
-    monkeypatch.setattr(search, "SERIAL_SECONDS", {"threads": 0, "processes": 0})
-    monkeypatch.setattr(search, "MAX_BYTES", 2**26 if options else 1)
-    monkeypatch.setattr(compiled, "WORK", 1)
+    for name in ("THREADS", "PROCESSES"):
+        monkeypatch.setattr(driver, name, getattr(driver, name)._replace(after=0))
+    monkeypatch.setattr(frontier, "MAX_BYTES", 2**26 if options else 1)
+    monkeypatch.setattr(relu, "WORK", 1)
     least = true_margins("clip", 0)[0]
     for shift, verdict in ((1e-5, "verified"), (-1e-5, "falsified")):
         prop = Property(np.array([[1.0, -1, 0]]), np.array([shift - least]), np.array([0]))
@@ -246,13 +259,13 @@ def test_splitting_gates_raises_the_margin():
     graph = lstm(2, units=2)
     q = query(graph, around(graph, 0.7))
     start = decide(q, Settings("star-lp")).margin_lower
-    q = query(graph, q.box, Property(q.prop.weight, q.prop.bias - start - 1e-4, q.prop.clause))
+    q = query(graph, q.inputs, Property(q.prop.weight, q.prop.bias - start - 1e-4, q.prop.clause))
     assert decide(q, Settings("exact-star")).verdict == "unknown"
     outcome = decide(q, Settings("exact-star", split_gates=True, timeout=100))
-    assert 0 < outcome.margin_lower <= min(map(q.prop.margin, graph.evaluate(points(q.box))))
+    assert 0 < outcome.margin_lower <= min(map(q.prop.margin, graph.evaluate(points(q.inputs))))
 
 
 def test_is_piecewise_linear():
-    assert all(exact.is_piecewise_linear(lower(network(kind))) for kind in KINDS)
+    assert all(lower(network(kind)).is_piecewise_linear() for kind in KINDS)
     for other in (lstm(), traced((2,), lambda x: x * x[::-1]), traced((2,), lambda x: x.tanh())):
-        assert not exact.is_piecewise_linear(lower(other))
+        assert not lower(other).is_piecewise_linear()

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from starreach.engines.bounders.zonotope import folding
+from starreach.engines.bounders.zonotope.clauses import Clauses
 from starreach.engines.bounders.zonotope.energy import energy_strip
 from starreach.engines.bounders.zonotope.passes import Pass
 from starreach.engines.decide import decide
@@ -94,13 +95,14 @@ def test_the_output_shares_the_inputs_variables():
 def test_folding_keeps_long_sequences_small_and_sound(dtype, monkeypatch):
     graph = lstm(steps=300, units=8)
     box, prop = around(graph, 0.02), Property.between(np.zeros(3), np.zeros(3))
-    passes = [Pass(lower(graph), box, dtype=dtype) for _ in range(3)]
+    clauses = Clauses(lower(graph), prop)
+    passes = [Pass(lower(graph), box, dtype=dtype, clauses=clauses) for _ in range(3)]
     passes[0].state.control["fold_at"] = 10**6
     assert passes[0].run()
     assert passes[1].run()
     monkeypatch.setattr(folding, "MAX_COLUMNS", 40)
     assert passes[2].run()
-    whole, folded, forced = (result.bound(prop).lower for result in passes)
+    whole, folded, forced = (result.lower for result in passes)
     assert passes[2].columns < 200 < passes[1].columns < passes[0].columns / 2
     np.testing.assert_allclose(folded, whole, atol=1e-4)
     assert (np.maximum(folded, forced) <= (graph.evaluate(points(box, 50)) @ prop.weight.T)).all()

@@ -10,10 +10,9 @@ from starreach.engines.bounders.lp import walk
 from starreach.engines.decide import decide
 from starreach.engines.reach import reach
 from starreach.engines.settings import Settings
-from starreach.graph.lowering import lower
 from starreach.relaxations.functions import Fn
 from starreach.specs.box import Box
-from tests.networks import around, gru, log_bands, lstm, points, query, traced
+from tests.networks import around, gru, log_bands, lstm, points, problem, query, traced
 
 
 def curves(x):
@@ -39,7 +38,7 @@ def box_star(box):
 @pytest.mark.parametrize("radius", [0, 1e-300, 1e-5, 0.3, 800])
 def test_the_star_holds_sampled_outputs_without_help_from_the_plain_star(name, radius):
     graph, box = GRAPHS[name], around(GRAPHS[name], radius)
-    out = star_lp.reach(lower(graph, logits=False), box_star(box), Settings(), Deadline(10))
+    out = reach(graph, box_star(box), Settings("star-lp"))
     (low, high), y = out.bounds(), graph.evaluate(points(box))
     assert (low <= y).all()
     assert (y <= high).all()
@@ -51,7 +50,7 @@ def test_it_is_strictly_tighter_than_the_star_even_when_that_verifies(options):
     graph = lstm(2, units=3)
     q = query(graph, around(graph, 0.1))
     star, refined = (decide(q, Settings(m, **options)) for m in ("star", "star-lp"))
-    worst = min(q.prop.margin(y) for y in graph.evaluate(points(q.box)))
+    worst = min(q.prop.margin(y) for y in graph.evaluate(points(q.inputs)))
     assert 0 < star.margin_lower < refined.margin_lower <= worst
 
 
@@ -85,9 +84,9 @@ def test_steps_before_the_noise_cost_no_variables():
 def test_a_tight_memory_budget_only_loosens(monkeypatch):
     graph = lstm(6)
     q = query(graph, around(graph, 0.3))
-    full = star_lp.decide(q, Settings("star-lp"), Deadline()).margin_lower
+    full = star_lp.bound(problem(q, "star-lp"), Deadline()).lower.min()
     monkeypatch.setattr(walk, "MAX_ENTRIES", 200)
-    assert -np.inf < star_lp.decide(q, Settings("star-lp"), Deadline()).margin_lower < full
+    assert -np.inf < star_lp.bound(problem(q, "star-lp"), Deadline()).lower.min() < full
 
 
 @pytest.mark.parametrize("method", ["star-lp", "exact-star"])
@@ -96,8 +95,8 @@ def test_no_time_and_overflow_prove_nothing_false(method):
     q = query(graph, around(graph, 3))
     outcome = decide(q, Settings(method, timeout=1e-9))
     assert (outcome.verdict, outcome.timed_out) == ("unknown", True)
-    low, high = reach(graph, box_star(q.box), Settings(method, timeout=1e-9)).bounds()
-    y = graph.evaluate(points(q.box))
+    low, high = reach(graph, box_star(q.inputs), Settings(method, timeout=1e-9)).bounds()
+    y = graph.evaluate(points(q.inputs))
     assert ((low <= y) & (y <= high)).all()
     huge = traced((2,), lambda x: ((x * 1e200).relu() * 1e200).linear(np.array([[1.0, -1.0]])))
     box = Box(-np.ones(2), np.ones(2))
@@ -115,5 +114,5 @@ def test_both_methods_beat_the_star_on_the_reference_cnn_lstm(shared):
     star, refined, exact = (
         decide(q, Settings(m, timeout=300)).margin_lower for m in ("star", "star-lp", "exact-star")
     )
-    worst = min(q.prop.margin(y) for y in q.graph.evaluate(points(q.box, 100)))
+    worst = min(q.prop.margin(y) for y in q.graph.evaluate(points(q.inputs, 100)))
     assert star + 1e-3 < refined <= exact <= worst

@@ -91,7 +91,7 @@ GRAPHS = {
 def test_a_program_has_the_values_and_gradients_of_its_graph(graph):
     rng = np.random.default_rng(0)
     x, step = rng.normal(size=(2, 3, *graph.input_shape))
-    evaluator = Evaluator(graph, 3, logits=False)
+    evaluator = Evaluator(lower(graph, logits=False, bands=False), 3)
     y = evaluator.outputs(x.reshape(3, -1).T)
     np.testing.assert_allclose(y.T, graph.evaluate(x).reshape(3, -1), atol=1e-12)
     weights = rng.normal(size=y.shape)

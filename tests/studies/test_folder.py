@@ -12,6 +12,7 @@ import starreach as sr
 from starreach.engines import decide
 from starreach.engines.query import Outcome
 from starreach.studies.folders import folder
+from tests.networks import box_of
 from tests.studies.models import Faulty, first_wins, pairs
 
 DATA = pairs(2, 3, 0.5, -1, 1)
@@ -38,7 +39,7 @@ def asked(monkeypatch):
     seen, real = [], decide.decide
 
     def spy(query, settings):
-        seen.append(query.box.centre[0, 0] / 2)
+        seen.append(box_of(query).centre[0, 0] / 2)
         # The tie would stay open for the whole time-out.
         return Outcome(-1e-9, "star") if seen[-1] == 1 else real(query, settings)
 

@@ -5,8 +5,10 @@ import pytest
 
 import starreach as sr
 from starreach.engines import decide
+from starreach.engines.findings import Findings
 from starreach.engines.query import Outcome
-from starreach.engines.settings import METHODS
+from starreach.engines.settings import METHODS, Settings
+from tests.networks import box_of
 from tests.studies.models import Faulty, first_wins, mean_classifier, pairs, save_onnx
 
 SWEEP = [sr.Linf(eps) for eps in (0.25, 0.75, 1.25, 1.75, 2.25)]
@@ -68,7 +70,7 @@ def test_an_answer_crosses_to_no_other_feature():
 
 def test_a_later_proof_settles_an_unknown_row(monkeypatch):
     def only_the_middle(query, settings):
-        return Outcome(1.0 if query.box.upper[0, 1] == 1.25 else -1.0, "test")
+        return Outcome(1.0 if box_of(query).upper[0, 1] == 1.25 else -1.0, "test")
 
     monkeypatch.setattr(decide, "decide", only_the_middle)
     assert verdicts(sr.verify(first_wins(), pairs(9), SWEEP)) == ["verified"] * 3 + ["unknown"] * 2
@@ -95,11 +97,15 @@ def test_a_nan_bound_is_an_error(monkeypatch):
     assert (row.verdict, row.margin_lower) == ("error", -math.inf)
 
 
+def witness(query, x):
+    findings = Findings(query, Settings())
+    findings.replay(np.ravel(x).astype(float))
+    return findings.outcome(False).counterexample
+
+
 def offer(monkeypatch, x):
     """Replace the engines by one that offers x as a counterexample."""
-    monkeypatch.setattr(
-        decide, "decide", lambda q, _: Outcome(-1.0, "test", q.witness(np.array(x)))
-    )
+    monkeypatch.setattr(decide, "decide", lambda q, _: Outcome(-1.0, "test", witness(q, x)))
 
 
 def test_a_nan_output_falsifies_nothing(tmp_path, monkeypatch):

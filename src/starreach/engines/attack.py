@@ -1,12 +1,12 @@
-"""A targeted, multi-start gradient attack. Only a replayed counterexample leaves it."""
+"""A targeted, multi-start gradient attack on the parameters. Its points count only if replayed."""
 
 import numpy as np
 
-from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
-from starreach.engines.query import Query
+from starreach.engines.findings import Findings
 from starreach.graph.concrete import Evaluator
-from starreach.graph.lowering import lower
+from starreach.solvers.matrices import dense
 from starreach.specs.box import Box
 
 #: Points that descend together, fewer if the program is so large that they would fill memory.
@@ -20,86 +20,102 @@ MOMENTUM = 0.6
 class Attack:
     """Keeps, across rounds, the lowest margin reached for each clause and the point behind it."""
 
-    def __init__(self, query: Query) -> None:
-        self.query, self._rng = query, np.random.default_rng(0)
-        slots = lower(query.graph, logits=query.logits).first[-1]
-        self._batch = int(np.clip(MAX_VALUES // slots, 1, BATCH))
-        self._evaluator = Evaluator(query.graph, self._batch, logits=query.logits)
-        centre = query.box.centre.reshape(-1, 1)
-        self.best = np.nan_to_num(
-            self._margins(np.repeat(centre, self._batch, 1))[1][:, 0], nan=np.inf
-        )
-        self._points = dict.fromkeys(range(len(self.best)), centre[:, 0])
+    def __init__(self, findings: Findings) -> None:
+        self._findings, self._rng = findings, np.random.default_rng(0)
+        self._prop, self._box = findings.problem.prop, findings.problem.box
+        program = findings.concrete_program()
+        self._shape = program.input_shape
+        self._batch = int(np.clip(MAX_VALUES // program.first[-1], 1, BATCH))
+        self._evaluator = Evaluator(program, self._batch)
+        centre = np.repeat(self._box.centre[:, None], self._batch, 1)
+        self.best = self._margins(centre)[1][:, 0].copy()
+        self._points: dict[int, Floats] = {}
         self._rounds = 0
 
     @np.errstate(all="ignore")
     def _margins(self, x: Floats) -> tuple[Floats, Floats]:
-        prop = self.query.prop
+        prop = self._prop
         atoms = prop.weight @ self._evaluator.outputs(x) + prop.bias[:, None]
-        return atoms, prop.clause_margins(atoms.T).T
+        margins = prop.clause_margins(atoms.T).T
+        return atoms, np.where(np.isnan(margins), np.inf, margins)
+
+    def _ranked(self, among: Ints | None = None) -> Ints:
+        """The open clauses, the closest to being broken first."""
+        clauses = np.flatnonzero(self._findings.open) if among is None else among
+        return clauses[np.argsort(self.best[clauses], kind="stable")]
+
+    def _replay(self, x: Floats, margins: Floats) -> None:
+        """Try the lowest point, and the next while each refutes a further clause."""
+        findings = self._findings
+        while not findings.settled:
+            lowest = margins[~findings.refuted].min(axis=0)
+            if lowest.min() > 0 or not findings.replay(x[:, lowest.argmin()]):
+                break
 
     @np.errstate(all="ignore")
-    def descend(
-        self, x: Floats, clauses: Ints, steps: int, deadline: Deadline, box: Box | None = None
-    ) -> Array | None:
+    def _descend(self, x: Floats, aims: Ints, steps: int, deadline: Deadline, box: Box) -> None:
         """Projected sign descent with momentum from the columns of x, each on its own clause."""
-        prop, box = self.query.prop, box or self.query.box
-        low, high = box.lower.reshape(-1, 1), box.upper.reshape(-1, 1)
-        picks = np.arange(self._batch) % len(clauses)
-        x, aimed = np.clip(x[:, picks], low, high), prop.clause[:, None] == clauses[picks]
+        prop, low, high = self._prop, box.lower[:, None], box.upper[:, None]
+        x, aimed = np.clip(x, low, high), prop.clause[:, None] == aims
         velocity = np.zeros_like(x)
         for size in [*np.geomspace(FIRST_STEP, LAST_STEP, steps), 0.0]:
             atoms, margins = self._margins(x)
-            margins[np.isnan(margins)] = np.inf
-            for clause in np.flatnonzero(margins.min(axis=1) < self.best).tolist():
-                k = margins[clause].argmin()
-                self.best[clause], self._points[clause] = margins[clause, k], x[:, k].copy()
-            k = margins.min(axis=0).argmin()
-            if margins[:, k].min() <= 0 and (found := self.query.witness(x[:, k])) is not None:
-                return found
-            if size == 0 or deadline.passed:
+            for clause in aims[margins[aims].min(axis=1) < self.best[aims]].tolist():
+                self._points[clause] = x[:, margins[clause].argmin()].copy()
+            self.best = np.minimum(self.best, margins.min(axis=1))
+            if margins.min() <= 0:
+                self._replay(x, margins)
+            if size == 0 or deadline.passed or self._findings.settled:
                 break
             atom = np.where(aimed, atoms, -np.inf).argmax(axis=0)
-            gradient = np.nan_to_num(self._evaluator.gradients(prop.weight[atom].T))
+            gradient = np.nan_to_num(self._evaluator.gradients(dense(prop.weight[atom]).T))
             norm = (np.abs(gradient) * (high - low)).sum(axis=0)
             velocity = MOMENTUM * velocity + np.nan_to_num(gradient / norm)
             x = np.clip(x - size * (high - low) * np.sign(velocity), low, high)
-        return None
+
+    @np.errstate(all="ignore")
+    def pulls(self) -> Floats:
+        """How far each parameter moves the closest clauses, by their slopes at random points."""
+        prop, box, aims = self._prop, self._box, np.resize(self._ranked()[:2], self._batch)
+        share = self._rng.random((len(box.lower), self._batch))
+        atoms, _ = self._margins(box.lower[:, None] * (1 - share) + box.upper[:, None] * share)
+        atom = np.where(prop.clause[:, None] == aims, atoms, -np.inf).argmax(axis=0)
+        gradient = np.nan_to_num(self._evaluator.gradients(dense(prop.weight[atom]).T))
+        return np.asarray(np.abs(gradient).mean(axis=1) * (box.upper - box.lower))
 
     def from_point(
         self, start: Floats, clauses: Ints, steps: int, deadline: Deadline, box: Box
-    ) -> Array | None:
-        """One batch from this point, inside a part of the query's box, at the closest rivals."""
-        ranked = clauses[np.argsort(self.best[clauses], kind="stable")]
+    ) -> None:
+        """One batch from this point, inside a part of the box, at the closest of these clauses."""
+        ranked = self._ranked(clauses)
         aims = ranked[np.arange(self._batch) // 2 % len(ranked)]
         x = np.repeat(start[:, None], self._batch, axis=1)
-        x[:, 1::2] += (
-            self._rng.normal(size=x[:, 1::2].shape) * (box.upper - box.lower).reshape(-1, 1) / 2
-        )
-        return self.descend(x, aims, steps, deadline, box)
+        x[:, 1::2] += self._rng.normal(size=x[:, 1::2].shape) * (box.upper - box.lower)[:, None] / 2
+        self._descend(x, aims, steps, deadline, box)
 
-    def round(self, clauses: Ints, steps: int, deadline: Deadline) -> Array | None:
+    def round(self, steps: int, deadline: Deadline) -> None:
         """One batch. The first starts at the centre; later ones mix fresh starts with the best."""
-        box, rng, batch = self.query.box, self._rng, self._batch
-        ranked = clauses[np.argsort(self.best[clauses], kind="stable")]
+        box, rng, batch, ranked = self._box, self._rng, self._batch, self._ranked()
         self._rounds += 1
-        low, high = box.lower.reshape(-1, 1), box.upper.reshape(-1, 1)
+        low, high = box.lower[:, None], box.upper[:, None]
         share = rng.random((len(low), batch))
         corners = np.where(share < 0.5, low, high)
         x = np.where(np.arange(batch) % 2, corners, low * (1 - share) + high * share)
         if self._rounds == 1:
-            x[:, : len(ranked)] = box.centre.reshape(-1, 1)
-            return self.descend(x, np.resize(ranked, batch), steps, deadline)
+            # With few parameters, starts that are spread out find more than many at the centre.
+            x[:, : len(ranked) if len(low) > batch else 1] = box.centre[:, None]
+            self._descend(x, np.resize(ranked, batch), steps, deadline, box)
+            return
         # Close rivals get most turns, but a rival that looks far can be the one that wins.
         odds = 1 / np.arange(1, len(ranked) + 1)
         aims = rng.choice(ranked, batch, p=odds / odds.sum())
         for k in range(batch // 4):
             kept = rng.random(len(low)) < 0.8
-            x[kept, k] = self._points[aims[k]][kept]
+            x[kept, k] = self._points.get(aims[k], box.centre)[kept]
         # A drift that lasts through time can reach states that white noise never does.
         for k in range(batch // 4, batch // 2):
-            walk = rng.normal(size=box.lower.shape)
+            walk = rng.normal(size=self._shape)
             for axis in rng.permutation(walk.ndim)[: rng.integers(1, walk.ndim + 1)]:
                 walk = walk.cumsum(axis)
-            x[:, k] = np.where(walk > 0, box.upper, box.lower).ravel()
-        return self.descend(x, aims, steps, deadline)
+            x[:, k] = np.where(walk.ravel() > 0, box.upper, box.lower)
+        self._descend(x, aims, steps, deadline, box)

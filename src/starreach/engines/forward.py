@@ -1,12 +1,14 @@
 """Ranges from one pass, for the engines and importers that build on them."""
 
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.clock import Deadline
-from starreach.engines.bounders.zonotope.passes import finished_pass
+from starreach.engines.bounders.zonotope.outputs import OutputPass
+from starreach.engines.bounders.zonotope.passes import attempts
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Graph
 from starreach.graph.ops import Program
@@ -32,11 +34,16 @@ def star_ranges(
     variables: bool = True,
     deadline: Deadline | None = None,
 ) -> Ranges:
-    result = finished_pass(program, box, arithmetic, deadline or Deadline(), variables=variables)
-    if result is None:
-        infinite = np.full(program.first[-1], np.inf)
-        return Ranges(-infinite, infinite, infinite)
-    return Ranges(*(result.state.values[name].copy() for name in Ranges._fields))
+    deadline = deadline or Deadline()
+    for dtype, star in attempts(program, variables):
+        forward = OutputPass(program, box, dtype=dtype, arithmetic=arithmetic, variables=star)
+        deque(forward.outputs(deadline), 0)  # taking an output's row narrows its interval
+        if forward.finished:
+            return Ranges(*(forward.state.values[name].copy() for name in Ranges._fields))
+        if deadline.passed:
+            break
+    infinite = np.full(program.first[-1], np.inf)
+    return Ranges(-infinite, infinite, infinite)
 
 
 def interval_bounds(graph: Graph, box: Box, logits: bool = False) -> tuple[Floats, Floats]:

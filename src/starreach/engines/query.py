@@ -8,19 +8,20 @@ import numpy as np
 from starreach.base.arrays import Array, Bools, Floats
 from starreach.graph.nodes import Graph
 from starreach.specs.box import Box
+from starreach.specs.inputs import InputSet
 from starreach.specs.property import Property
 
 
 @dataclass(frozen=True, eq=False)
 class Query:
-    """Does `prop` hold for every input in `box`?
+    """Does `prop` hold for all the `inputs`?
 
     The property is about the graph's logits, or about its output if `logits` is false. `violates`
     runs the deployed model on an input of type `dtype` and says whether the property fails there.
     """
 
     graph: Graph
-    box: Box
+    inputs: InputSet | Box
     prop: Property
     violates: Callable[[Array], bool]
     dtype: type[np.floating] = np.float32
@@ -28,11 +29,6 @@ class Query:
     #: Which clauses the deployed model breaks on an input. With it, every clause gets an answer of
     #: its own, and a counterexample to one does not end the query.
     broken: Callable[[Array], Bools] | None = None
-
-    def witness(self, x: Array) -> Array | None:
-        """x as a counterexample in the model's own type, if it is one when replayed."""
-        point = self.box.snap(x, self.dtype)
-        return point if point is not None and self.violates(point) else None
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +49,10 @@ class Outcome:
     #: A lower bound on each clause, and for a query with `broken`, whether each was refuted.
     clause_lower: Floats | None = None
     clause_refuted: Bools | None = None
+    #: Each input that refuted a further clause.
+    counterexamples: tuple[Array, ...] = ()
+    #: How many branches the search bounded.
+    branches: int = 0
 
     @property
     def verdict(self) -> str:

@@ -1,30 +1,32 @@
 """Reachable sets by any method."""
 
-from importlib import import_module
+from contextlib import suppress
 
 import numpy as np
 
-from starreach.base import clock
-from starreach.base.arrays import Array, Floats
+from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.errors import InputError
-from starreach.base.rounding import up
+from starreach.base.rounding import down, up
+from starreach.engines.bounders.zonotope.outputs import OutputPass
 from starreach.engines.bounders.zonotope.passes import Pass
 from starreach.engines.bounders.zonotope.state import FRESH, SOURCE
-from starreach.engines.decide import LP_ENGINES
-from starreach.engines.one_pass import deeppoly_bounds, program_for
+from starreach.engines.front import MAX_COEFFICIENTS, composed
+from starreach.engines.methods import METHODS, load
+from starreach.engines.problem import program_for
 from starreach.engines.settings import Settings
 from starreach.graph.nodes import Graph
 from starreach.graph.ops import Program
+from starreach.graph.packing import pack
 from starreach.sets.enclosure import Enclosure
 from starreach.sets.forms import Forms
 from starreach.sets.predicate import Predicate
 from starreach.sets.star import Star
 from starreach.sets.union import StarUnion
 from starreach.sets.variables import Variables, fresh
-from starreach.solvers.matrices import sparse
+from starreach.solvers.matrices import assemble, sparse
 from starreach.specs.box import Box
-from starreach.specs.property import Property
+from starreach.specs.inputs import InputSet
 
 CODOMAINS: dict[str | None, tuple[float, float]] = {
     "softmax": (0.0, 1.0),
@@ -50,20 +52,57 @@ def _sources(parts: Enclosure) -> tuple[Array, Floats, Variables]:
     return sources, source_rows, np.concatenate([variables, forms.variables[dense]])
 
 
-def _star(program: Program, parts: Enclosure, arithmetic: str) -> Enclosure | None:
-    sources, source_rows, inherited = _sources(parts)
-    result = Pass(program, sources, arithmetic=arithmetic, source_rows=source_rows)
-    if not result.run():
+def _enclosure(forward: OutputPass, inherited: Variables, predicate: Predicate) -> Enclosure | None:
+    """The outputs of a pass, whose inputs and source columns have the `inherited` variables."""
+    blocks, origins, top = [], [], 0
+    for slots, rows in forward.outputs(Deadline()):
+        used = np.flatnonzero(rows.any(axis=0))
+        blocks.append((top, forward.names()[used], rows[:, used]))
+        origins.append(forward.state.origins[used])
+        top += len(slots)
+    if not forward.finished:
         return None
-    rows = result.rows(result.packed.outputs)
-    if result.failed:
-        return None
-    origins, y = result.state.origins[: result.columns], result.state.values[result.packed.outputs]
-    variables = np.where(origins <= FRESH, fresh(len(origins)), inherited[np.maximum(origins, 0)])
-    used = rows.any(axis=0)
-    forms = Forms(y["centre"].copy(), variables[used], rows[:, used], up(y["error"]))
+    names, first = np.unique(np.concatenate([block[1] for block in blocks]), return_index=True)
+    origin = np.concatenate(origins)[first]
+    variables = np.where(origin <= FRESH, fresh(len(origin)), inherited[np.maximum(origin, 0)])
+    blocks = [(top, np.searchsorted(names, own), rows) for top, own, rows in blocks]
+    order = np.searchsorted(forward.slots, forward.packed.outputs)
+    generators = assemble((len(forward.slots), len(names)), blocks)[order]
+    y = forward.state.values[forward.packed.outputs]
+    forms = Forms(y["centre"].copy(), variables, generators, up(y["error"]))
     forms = forms.named(np.flatnonzero(forms.error > 1e-9 * (forms.spread + np.abs(forms.centre))))
-    return Enclosure.of(forms, parts.predicate, y["lower"], y["upper"])
+    return Enclosure.of(forms, predicate, y["lower"], y["upper"])
+
+
+def _by_parameters(
+    program: Program, sources: Array, rows: Floats, arithmetic: str
+) -> tuple[OutputPass, Ints]:
+    """A pass that takes the dense columns for a set's parameters, and its inputs' origins."""
+    (n, m), centre, own = rows.shape, sources["centre"], np.abs(sources["own"])
+    offset = Box(*np.where(own > 0, [down(centre - own), up(centre + own)], centre))
+    inputs = InputSet(offset, Box(-np.ones(m), np.ones(m)), rows.T, error=sources["error"])
+    front = composed(program, inputs, arithmetic)
+    # The variables must be the star's own, to the last bit.
+    given = np.zeros(m + n, SOURCE)
+    given["own"] = np.concatenate([np.ones(m), sources["own"]])
+    given["error"][m:] = 2 * np.abs(offset.centre - centre)
+    given = given[: front.box.lower.size]
+    given["lower"], given["upper"] = front.box.lower, front.box.upper
+    return OutputPass(front.program, given, arithmetic=arithmetic), np.r_[n : n + m, :n]
+
+
+def _star(program: Program, parts: Enclosure, arithmetic: str) -> Enclosure | None:
+    sources, rows, inherited = _sources(parts)
+    plain = OutputPass(program, sources, arithmetic=arithmetic, source_rows=rows)
+    if 0 < rows.shape[1] <= MAX_COEFFICIENTS and pack(program).gradient_size:
+        # A band's energy is a quadratic in these few variables, which a frame's box would hide.
+        with suppress(InputError):
+            forward, origins = _by_parameters(program, sources, rows, arithmetic)
+            if (found := _enclosure(forward, inherited[origins], parts.predicate)) is not None:
+                # Only the plain pass sees what constraints have cut off the inputs' ranges.
+                other = len(parts.predicate) and _enclosure(plain, inherited, parts.predicate)
+                return found.within(other.lower, other.upper) if other else found
+    return _enclosure(plain, inherited, parts.predicate)
 
 
 def _interval(program: Program, box: Box, arithmetic: str) -> Enclosure:
@@ -84,7 +123,6 @@ def reach(graph: Graph, star: Star, settings: Settings) -> Star | StarUnion:
         raise InputError(
             f"the star has shape {star.shape}, but the model takes {graph.input_shape}"
         )
-    method = "deeppoly" if settings.method == "auto" else settings.method
     program, deadline = program_for(graph, False, settings), Deadline(settings.timeout)
     parts = star.parts.settled(settings.solver, deadline.share(0.5))
     box, result = Box(parts.lower, parts.upper), None
@@ -95,17 +133,8 @@ def reach(graph: Graph, star: Star, settings: Settings) -> Star | StarUnion:
     head = graph.head if settings.arithmetic == "real" else None  # float32 can overshoot 1
     least, most = CODOMAINS.get(head, (-np.inf, np.inf))
     lower, upper = np.maximum(result.lower, least), np.minimum(result.upper, most)
-    if method == "deeppoly":
-        sides = Property.between(*np.zeros((2, len(result))))
-        bounds = deeppoly_bounds(program, box, sides, settings, deadline)
-        lower, upper = (
-            np.maximum(lower, bounds[: len(lower)]),
-            np.minimum(upper, -bounds[len(lower) :]),
-        )
-    shape = program.outputs.shape
-    if method not in LP_ENGINES:
-        return Star.from_parts(result.within(lower, upper), shape)
-    with clock.paused():
-        engine = import_module(LP_ENGINES[method])
-    refined: Star | StarUnion = engine.reach(program, star, settings, deadline)
-    return refined.reshape(shape).within(lower.reshape(shape), upper.reshape(shape))
+    outer = Star.from_parts(result.within(lower, upper), program.outputs.shape)
+    if (refiner := METHODS[settings.method].refiner) is None:
+        return outer
+    refined: Star | StarUnion = load(refiner).refine(program, star, outer, settings, deadline)
+    return refined

@@ -3,20 +3,18 @@
 import numpy as np
 
 from starreach.base.arrays import Floats
-from starreach.graph.lowering import lower
-from starreach.graph.nodes import Graph
+from starreach.graph.ops import Program
 from starreach.graph.packing import pack
 from starreach.graph.sweeps import backward, forward
 
 
 class Evaluator:
-    """Runs a graph on `batch` flat inputs, which are the columns of a matrix."""
+    """Runs a program on `batch` flat inputs, which are the columns of a matrix."""
 
-    def __init__(self, graph: Graph, batch: int, *, logits: bool = True) -> None:
-        packed = pack(lower(graph, logits=logits))
-        if packed.gradient_size:  # band energies are for bounds; here squares are simpler
-            packed = pack(lower(graph, logits=logits, bands=False))
-        self._packed, self._inputs = packed, graph.input_size
+    def __init__(self, program: Program, batch: int) -> None:
+        packed = pack(program)
+        assert not packed.gradient_size, "band energies are for bounds: lower with bands=False"
+        self._packed, self._inputs = packed, int(np.prod(program.input_shape))
         self._rows = np.arange(len(packed.slots))
         self._values = np.empty((len(packed.slots), batch))
         self._slopes = np.empty((packed.curve_count, 2, batch))

@@ -24,11 +24,27 @@ def apply_terms(
 
     Slot s is row rows[s] of the table. `matrices` holds the operation's weights.
     """
+    apply_part(program, i, np.int64(0), program.ops[i].size, matrices, table, rows, transposed)
+
+
+@allocating_kernel
+def apply_part(
+    program: Packed,
+    i: int,
+    start: int,
+    stop: int,
+    matrices: Floats,
+    table: Floats,
+    rows: Ints,
+    transposed: bool,
+) -> None:
+    """`apply_terms` for the operation's results from `start` to `stop` alone."""
     op, q, flat = program.ops[i], table.shape[1], table.reshape(-1)
-    size, own = op.size, rows[op.first]
+    size, own = stop - start, rows[op.first + start]
     for term in program.terms[op.terms : op.terms + op.term_count]:
-        k, weight = term.width, matrices[term.weights :]
-        x = program.reads[term.reads : term.reads + (k or size)]
+        k = term.width
+        weight = matrices[term.weights + start * max(k, 1) :]
+        x = program.reads[term.reads + (0 if k else start) :]
         if k == 0:
             for r in range(size):
                 target, source = (rows[x[r]], own + r) if transposed else (own + r, rows[x[r]])

@@ -4,6 +4,7 @@ A program numbers its slots afresh: operation i writes slots first[i] to first[i
 earlier ones. Operations are about one time step wide and come in time order.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from starreach.base.arrays import Floats, Ints
 from starreach.graph.nodes import Binary, Unary
+from starreach.relaxations.functions import Fn, Fn2
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,3 +100,16 @@ class Program:
     sources: tuple[str, ...]
     first: Ints
     outputs: Ints
+    #: How many operations at the start work on a set's parameters, which every step then reads.
+    front: int = 0
+    #: For each slot of an `Affine`: how far its true value may be from the formula's.
+    slack: Floats | None = None
+
+    def is_piecewise_linear(self, indices: Iterable[int] | None = None) -> bool:
+        """Whether these operations, or all, are linear but for kinks."""
+        return all(
+            isinstance(op, Load | Affine)
+            or (isinstance(op, Binary) and op.function is Fn2.MAXIMUM)
+            or (isinstance(op, Unary) and op.function in (Fn.LEAKY_RELU, Fn.CLIP))
+            for op in (self.ops if indices is None else map(self.ops.__getitem__, indices))
+        )

@@ -135,9 +135,7 @@ def _pack(program: Program) -> Packed:
         ("curves", curves),
     ):
         ops[name] = np.cumsum(counts) - counts
-    # A time step starts where new inputs are loaded.
     loads = ops["kind"] == Kind.LOAD
-    ops["step"] = np.cumsum(loads & ~np.r_[False, loads[:-1]])
 
     slots = np.zeros(program.first[-1], SLOT)
     owner = slots["owner"] = np.repeat(np.arange(len(ops)), ops["size"])
@@ -151,8 +149,15 @@ def _pack(program: Program) -> Packed:
     outputs = np.ascontiguousarray(program.outputs.ravel())
     last_use = np.arange(len(ops))
     np.maximum.at(last_use, owner[used], readers)
+    ops["last_read"] = last_use
     last_use[owner[outputs]] = len(ops)
     ops["last_use"] = last_use
+    # A time step starts where new inputs are loaded, or are made from the parameters.
+    enters = loads.copy()
+    enters[readers[owner[used] < program.front]] = True
+    ops["step"] = np.cumsum(enters & ~np.r_[False, enters[:-1]])
+    if program.slack is not None:
+        slots["slack"] = program.slack
     uses = np.concatenate([used, outputs, *spread])
     slots["shared"] = np.bincount(uses, minlength=len(slots)) > 1
 

@@ -20,6 +20,7 @@ from starreach.engines.query import Query
 from starreach.engines.reach import reach
 from starreach.engines.settings import Settings
 from starreach.graph.concrete import Evaluator
+from starreach.graph.lowering import lower
 from starreach.graph.nodes import Graph
 from starreach.sets.star import Star
 from starreach.sets.union import StarUnion
@@ -119,7 +120,7 @@ def _extreme(queries: list[Query], dims: Ints) -> Iterator[Array]:
     evaluators: dict[Graph, Evaluator] = {}
     for query, angle in zip(cycle(queries), np.linspace(0, 2 * np.pi, 36, endpoint=False)):
         if query.graph not in evaluators:
-            evaluators[query.graph] = Evaluator(_graph(query), 1, logits=False)
+            evaluators[query.graph] = Evaluator(lower(_graph(query), logits=False, bands=False), 1)
         evaluator, inputs = evaluators[query.graph], query.inputs
         weights = np.zeros((query.graph.output.size, 1))
         weights[dims, 0] = np.cos(angle), np.sin(angle)

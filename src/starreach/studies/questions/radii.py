@@ -25,11 +25,10 @@ _CHEAP = {"auto": ("star", "attack"), "exact-star": ("star",)}
 
 def _attack(query: Query, settings: Settings) -> Outcome:
     with clock.paused():
-        from starreach.engines.attack import Attack
+        from starreach.engines.decide import decide
+        from starreach.engines.methods import ATTACK_ALONE
 
-    clauses = np.unique(query.prop.clause)
-    found = Attack(query).round(clauses, 15, clock.Deadline(settings.timeout))
-    return Outcome(-math.inf, "attack", found)
+    return decide(query, settings, ATTACK_ALONE)
 
 
 class Doublings:

@@ -14,7 +14,7 @@ from starreach.base.clock import Deadline
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.engines.decide import decide
 from starreach.engines.forward import star_ranges
-from starreach.engines.one_pass import program_for
+from starreach.engines.problem import program_for
 from starreach.engines.query import Query
 from starreach.engines.settings import Settings
 from starreach.graph.nodes import Graph

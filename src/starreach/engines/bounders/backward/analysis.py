@@ -1,6 +1,7 @@
 """A DeepPoly pass. It runs in step with a star or interval pass, and each tightens the other."""
 
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
@@ -8,17 +9,15 @@ from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.rounding import TINY, gamma
 from starreach.engines.bounders.backward.substitution import substitute
+from starreach.engines.bounders.zonotope.clauses import Clauses
 from starreach.engines.bounders.zonotope.passes import Pass
-from starreach.engines.settings import Settings
+from starreach.engines.problem import Problem
 from starreach.graph.nodes import Binary, Unary
-from starreach.graph.ops import Program
 from starreach.graph.packed import Kind
 from starreach.relaxations import dac, planes
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.planes import Strip
 from starreach.relaxations.polygon import DL, KX, KY, SL, XL, XU, YL, YU
-from starreach.specs.box import Box
-from starreach.specs.property import Property
 
 #: Forms substituted together: enough for BLAS, few enough to stay in cache.
 CHUNK = 192
@@ -29,24 +28,20 @@ Transformer = Callable[[Fn | Fn2, Floats, float, float], tuple[Strip, Strip]]
 TRANSFORMERS: dict[str, Transformer] = {"joint": planes.planes, "dac": dac.planes}
 
 
-class OutOfTime(Exception):
-    pass
-
-
 class DeepPoly:
     """Planes for every non-linear value of a program over a box."""
 
-    def __init__(
-        self, program: Program, box: Box, settings: Settings, dtype: type[np.floating]
-    ) -> None:
-        self._settings = settings
+    def __init__(self, problem: Problem, dtype: type[np.floating]) -> None:
+        settings = self._settings = problem.settings
+        self._prop, self._clauses = problem.prop, Clauses(problem.program, problem.prop)
         self.forward = Pass(
-            program,
-            box,
+            problem.program,
+            problem.box,
             dtype=dtype,
             arithmetic=settings.arithmetic,
             variables=settings.uses_star,
             keep_regions=True,
+            clauses=self._clauses,
         )
         packed = self._packed = self.forward.packed
         self.planes = np.empty((packed.curve_count, 2, 4))
@@ -67,31 +62,36 @@ class DeepPoly:
             self._underflow += TINY * float((size + 1).sum())
             self._seen = done
 
-    def lower_bounds(self, slots: Ints, weights: Floats, deadline: Deadline) -> Floats:
-        """For each k, a lower bound on Σⱼ weights[j, k] · slot[slots[j, k]], of live values."""
+    def lower_bounds(
+        self, starts: Ints, slots: Ints, weights: Floats, deadline: Deadline
+    ) -> Floats:
+        """For each k, a lower bound on Σ weights[j] · slot[slots[j]], for j from starts[k] to
+        starts[k + 1]. Those that there is no time for are −inf."""
         packed, state, done = self._packed, self.forward.state, self.forward.op
         self._catch_up()
         opaque = self._flat[:done].copy()
-        if self._settings.depth is not None:
+        if self._settings.depth is not None and done:
             steps = packed.ops["step"][:done]
             opaque |= steps < steps[-1] - self._settings.depth
-        bounds = np.full(slots.shape[1], -self._underflow)
-        chunks = -(-len(bounds) // CHUNK)
-        for part in np.array_split(np.arange(len(bounds)), chunks) if chunks else []:
-            if deadline.passed:
-                raise OutOfTime
-            forms = self._forms[: len(self._forms) // CHUNK * len(part)].reshape(-1, len(part))
-            np.add.at(forms, (packed.homes[slots[:, part]], part - part[0]), weights[:, part])
-            pending = np.zeros(done, np.bool_)
-            pending[packed.slots["owner"][slots[:, part]]] = True
-            tables = state.values, self.planes, state.gradients, state.energies
-            out = bounds[part[0] : part[-1] + 1]
-            substitute(packed, *tables, opaque, pending, forms, out, self._rounding)
+        count, tables = (
+            len(starts) - 1,
+            (state.values, self.planes, state.gradients, state.energies),
+        )
+        bounds, form = np.full(count, -np.inf), np.repeat(np.arange(count), np.diff(starts))
+        edges = np.linspace(0, count, -(-count // CHUNK) + 1).astype(int).tolist()
+        for first, last in pairwise(edges):
+            if first and deadline.passed:
+                break
+            part, size = slice(starts[first], starts[last]), last - first
+            forms = self._forms[: len(self._forms) // CHUNK * size].reshape(-1, size)
+            np.add.at(forms, (packed.homes[slots[part]], form[part] - first), weights[part])
+            bounds[first:last] = -self._underflow
+            out = bounds[first:last]
+            substitute(packed, *tables, opaque, slots[part], forms, out, self._rounding)
         with np.errstate(all="ignore"):
             v = state.values[slots]
-            bounds -= self._rounding * (np.abs(weights) * np.maximum(-v["lower"], v["upper"])).sum(
-                0
-            )
+            mass = np.abs(weights) * np.maximum(-v["lower"], v["upper"])
+            bounds -= self._rounding * np.bincount(form, mass, count)
         return np.where(np.isfinite(bounds), bounds, -np.inf)
 
     def _tighten(self, op: Unary | Binary, regions: Floats, deadline: Deadline) -> None:
@@ -108,10 +108,9 @@ class DeepPoly:
         rows = np.concatenate([np.flatnonzero(chosen) for _, chosen, _, _ in sides])
         columns = np.concatenate([np.full(chosen.sum(), column) for column, chosen, _, _ in sides])
         weights = np.hstack([np.array([a, b])[:, chosen] for _, chosen, a, b in sides])
-        slots = x[[0, -1]][:, rows]
-        bounds = self.lower_bounds(
-            np.hstack([slots, slots]), np.hstack([weights, -weights]), deadline
-        )
+        slots, weights = np.tile(x[[0, -1]][:, rows].T.ravel(), 2), weights.T.ravel()
+        starts = np.arange(0, len(slots) + 1, 2)
+        bounds = self.lower_bounds(starts, slots, np.concatenate([weights, -weights]), deadline)
         regions[rows, columns] = np.maximum(regions[rows, columns], bounds[: len(rows)])
         regions[rows, columns + 1] = np.minimum(regions[rows, columns + 1], -bounds[len(rows) :])
 
@@ -124,20 +123,23 @@ class DeepPoly:
             if deadline.passed or not forward.run(i, measure=True):
                 return False
             regions = forward.regions(i)
-            try:
-                self._tighten(op, regions, deadline)
-            except OutOfTime:
-                return False
+            self._tighten(op, regions, deadline)
             parameters = (op.p, op.q) if isinstance(op, Unary) else (0.0, 0.0)
             both = transformer(op.function, regions, *parameters)
             self.planes[at : at + op.size] = np.transpose(both, (2, 0, 1))
         return forward.finish(deadline)
 
-    def bound(self, prop: Property) -> Floats:
-        """After `run`: a lower bound on each atom."""
-        forward = self.forward.bound(prop).lower
-        if self.forward.failed:
-            return forward
-        slots = np.broadcast_to(self._packed.outputs[:, None], prop.weight.T.shape)
-        back = self.lower_bounds(slots, prop.weight.T, Deadline())
-        return np.maximum(forward, np.nextafter(back + prop.bias, -np.inf))
+    def bound(self, deadline: Deadline, enough: float) -> Floats:
+        """After `run`: a lower bound on each clause, the forward pass's or a better one."""
+        forward, table, lower = self.forward, self._clauses.table, self.forward.lower.copy()
+        if forward.failed or forward.op < len(self._packed.ops):
+            return lower
+        chosen = (lower <= enough) | (len(table.bias) <= CHUNK)
+        if chosen.any():
+            prop = self._prop.only(chosen)
+            atoms, outputs, weights = prop.entries
+            starts = np.searchsorted(atoms, np.arange(len(prop.bias) + 1))
+            back = self.lower_bounds(starts, self._packed.outputs[outputs], weights, deadline)
+            back = prop.clause_margins(np.nextafter(back + prop.bias, -np.inf))
+            lower[chosen] = np.maximum(lower[chosen], back)
+        return lower

@@ -4,9 +4,11 @@ A form is a column of coefficients, with the one for slot s in row homes[s]. Eac
 first, trades its own rows for rows of its operands and a constant.
 """
 
-from starreach.base.arrays import Array, Bools, Floats
-from starreach.base.jit import kernel, summing_kernel
-from starreach.graph.matrices import apply_terms
+import numpy as np
+
+from starreach.base.arrays import Array, Bools, Floats, Ints
+from starreach.base.jit import allocating_kernel, kernel, summing_kernel
+from starreach.graph.matrices import apply_part
 from starreach.graph.packed import Kind, Packed
 from starreach.relaxations.polygon import HIGH, LOW, OVER, SLOPE, UNDER
 
@@ -18,6 +20,13 @@ def _add_by_sign(out: Floats, coefficients: Floats, if_positive: float, otherwis
 
 
 @kernel
+def _use(program: Packed, slots: Ints, used_from: Ints, used_to: Ints) -> None:
+    for slot in slots:
+        i = program.slots[slot].owner
+        used_from[i], used_to[i] = min(used_from[i], slot), max(used_to[i], slot + 1)
+
+
+@allocating_kernel
 def substitute(
     program: Packed,
     values: Array,
@@ -25,30 +34,35 @@ def substitute(
     gradients: Floats,
     energies: Floats,
     opaque: Bools,
-    pending: Bools,
+    start: Ints,
     forms: Floats,
     bounds: Floats,
     rounding: float,
 ) -> None:
     """Add each form's lower bound to `bounds`, leaving `forms` zero.
 
-    `pending` marks the operations with rows in use. An `opaque` one is replaced by its intervals.
+    `start` has the slots with rows in use. An `opaque` operation is replaced by its intervals.
     `rounding` is the relative error of the longest sum. An error in a coefficient matters only in
     proportion to the value that it multiplies, so each value pays for it through its mass.
     """
     homes, reads, slots = program.homes, program.reads, program.slots
-    for i in range(len(pending) - 1, -1, -1):
-        if not pending[i]:
+    # For each operation, the run of its slots whose rows may be in use.
+    used_from, used_to = np.full(len(opaque), len(slots)), np.zeros(len(opaque), np.int64)
+    _use(program, start, used_from, used_to)
+    for i in range(len(opaque) - 1, -1, -1):
+        if not used_to[i]:
             continue
         op = program.ops[i]
+        first, last = used_from[i] - op.first, used_to[i] - op.first
         stop = opaque[i] or op.kind == Kind.LOAD
-        if not stop:
-            for slot in reads[op.reads : op.reads + op.read_count]:
-                pending[slots[slot].owner] = True
+        if not stop and op.dense:
+            _use(program, reads[op.reads : op.reads + op.read_count], used_from, used_to)
+        for at in range(op.reads, op.reads + (0 if stop or op.dense else op.read_count), op.size):
+            _use(program, reads[at + first : at + last], used_from, used_to)
         if not stop and op.kind != Kind.CURVE:
             matrices = gradients if op.kind == Kind.ENERGY else program.weights
-            apply_terms(program, i, matrices, forms, homes, True)
-        for r in range(op.size):
+            apply_part(program, i, first, last, matrices, forms, homes, True)
+        for r in range(first, last):
             slot = op.first + r
             v, row = values[slot], forms[homes[slot]]
             mass, slack = v.mass, v.slack

@@ -6,17 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from starreach.base import clock
-from starreach.base.arrays import Floats
 from starreach.base.clock import Deadline
+from starreach.engines.bounders import Bounds
 from starreach.engines.bounders.lp.margin import margins
 from starreach.engines.bounders.lp.walk import Trace, Walk
-from starreach.engines.one_pass import program_for
-from starreach.engines.query import Outcome, Query
+from starreach.engines.problem import Problem
 from starreach.engines.settings import Settings
 from starreach.graph.ops import Program
 from starreach.sets.enclosure import Enclosure
 from starreach.sets.star import Star
-from starreach.specs.property import Property
 
 
 def passes(walk: Walk, deadline: Deadline) -> Iterator[tuple[Trace, Deadline]]:
@@ -37,30 +35,18 @@ def passes(walk: Walk, deadline: Deadline) -> Iterator[tuple[Trace, Deadline]]:
         yield trace, deadline
 
 
-def walk_for(query: Query, settings: Settings, deadline: Deadline) -> Walk:
-    source = Enclosure.box(query.box.lower.ravel(), query.box.upper.ravel())
-    return Walk(program_for(query.graph, query.logits, settings), source, settings, deadline)
+def walk_for(problem: Problem, deadline: Deadline) -> Walk:
+    source = Enclosure.box(problem.box.lower, problem.box.upper)
+    return Walk(problem.program, source, problem.settings, deadline)
 
 
-def clause_bounds(
-    walk: Walk, prop: Property, deadline: Deadline
-) -> tuple[Floats, tuple[Floats, Floats]]:
-    """A lower bound on each clause, and the best ranges found."""
-    bounds, ranges = np.full(prop.clause[-1] + 1, -np.inf), walk.ranges[:2]
+def bound(problem: Problem, deadline: Deadline) -> Bounds:
+    walk, lower = walk_for(problem, deadline), np.full(problem.prop.clause_count, -np.inf)
     for trace, share in passes(walk, deadline):
-        found = margins(trace.output, prop, walk.solver, share, bounds).bounds
-        if found.min() == np.inf:
+        lower = margins(trace.output, problem.prop, walk.solver, share, lower).bounds
+        if lower.min() == np.inf:
             raise ArithmeticError("star-lp found no output for a box of inputs")
-        bounds, ranges = found, (trace.lower, trace.upper)
-    return bounds, ranges
-
-
-def decide(query: Query, settings: Settings, deadline: Deadline) -> Outcome:
-    margin = -np.inf
-    if not deadline.passed:
-        walk = walk_for(query, settings, deadline)
-        margin = float(clause_bounds(walk, query.prop, deadline)[0].min())
-    return Outcome(margin, "star-lp", timed_out=margin <= 0 and deadline.passed)
+    return Bounds(lower)
 
 
 def enclose(walk: Walk, deadline: Deadline) -> Trace:
@@ -77,6 +63,11 @@ def walk_from(program: Program, star: Star, settings: Settings, deadline: Deadli
     return Walk(program, source, settings, deadline)
 
 
-def reach(program: Program, star: Star, settings: Settings, deadline: Deadline) -> Star:
-    walk = walk_from(program, star, settings, deadline)
-    return Star.from_parts(enclose(walk, deadline).output, program.outputs.shape)
+def refine(
+    program: Program, source: Star, outer: Star, settings: Settings, deadline: Deadline
+) -> Star:
+    walk = walk_from(program, source, settings, deadline)
+    found = Star.from_parts(enclose(walk, deadline).output, outer.shape)
+    return found.within(
+        *(side.reshape(outer.shape) for side in (outer.parts.lower, outer.parts.upper))
+    )

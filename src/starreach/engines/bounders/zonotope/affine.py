@@ -152,9 +152,10 @@ def affine(program: Packed, state: State, i: int) -> None:
             continue
         floor = (lower + bias) * (1 - executed - exact) - count * control.model_tiny
         slack = (executed + exact) * (mass + bias_size) + count * control.model_tiny + TINY
+        slack += slots[slot].slack * (1 + exact)
         v.centre, v.mass, v.slack = centre + bias, mass + bias_size, slack
         v.error = (error + exact * bias_size + slack) * (1 + exact)
         v.lower, v.upper = _plus(lower, upper, bias - slack, bias + slack, True)
-        if not table[TOTAL + CANCELS, r] and bias == bias_size:
+        if not table[TOTAL + CANCELS, r] and bias == bias_size and not slots[slot].slack:
             # A sum of non-negative terms errs in proportion to itself, as log(E + floor) needs.
             v.lower = max(v.lower, floor * (1 - exact), 0.0)

@@ -9,6 +9,7 @@ from starreach.engines.bounders.zonotope.rows import (
     combine,
     diagonal_norms,
     inflation,
+    position,
     settle,
     spread,
 )
@@ -77,9 +78,9 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
                 return False
             if block.width < width or values[slot].own != 0:
                 part, row = row, arena[spare + side * width : spare + (side + 1) * width]
-                spread(row, block.start - start, part)
+                spread(row, block.start - start, part, control.head)
                 if values[slot].own != 0:
-                    row[values[slot].own_column - start] += values[slot].own
+                    row[position(values[slot].own_column, start, control.head)] += values[slot].own
             xs, ys = xs if side else row, row
         x, y, v = values[x_slot], values[y_slot], values[op.first + r]
         if control.measured == i:  # someone may have narrowed the region since

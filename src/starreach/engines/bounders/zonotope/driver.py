@@ -8,7 +8,7 @@ from starreach.base.rounding import UNIT
 from starreach.engines.bounders.zonotope.affine import affine
 from starreach.engines.bounders.zonotope.curves import curve
 from starreach.engines.bounders.zonotope.generators import GATHERED, map_generators
-from starreach.engines.bounders.zonotope.rows import reserve, set_radius, settle, spread
+from starreach.engines.bounders.zonotope.rows import copy, reserve, set_radius, settle, spread
 from starreach.engines.bounders.zonotope.state import (
     BANDS,
     DONE,
@@ -32,17 +32,21 @@ def _place(program: Packed, state: State, i: int) -> bool:
     """Give operation i a block that spans its operands' columns. False if the arena is full."""
     ops, slots, values = program.ops, program.slots, state.values
     control, op, blocks, live = state.control[0], ops[i], state.blocks, state.live
-    low, high, spare = control.columns, 0, 0
+    # The block needs the columns from `low` to `high`, and of the head those before `high`.
+    low, high, spare, head = control.columns, 0, 0, control.head
     if op.kind == Kind.LOAD:
-        low, high = 0, state.source_rows.shape[1]
+        high = state.source_rows.shape[1]
     elif control.columns:
         for slot in program.reads[op.reads : op.reads + op.read_count]:
             block, v = blocks[slots[slot].owner], values[slot]
             if block.width:
-                low, high = min(low, block.start), max(high, block.start + block.width)
+                high = max(high, block.start + block.width)
+                low = min(low, block.start + head) if block.width > head else low
                 spare = min(GATHERED, op.read_count) if op.dense else 0
             if v.own != 0:
-                low, high = min(low, v.own_column), max(high, v.own_column + 1)
+                high = max(high, v.own_column + 1)
+                low = min(low, v.own_column) if v.own_column >= head else low
+    low = low - head if high > head and i >= control.front else 0
     blocks[i].start, blocks[i].width, blocks[i].offset = low, max(high - low, 0), 0
     if high <= low:
         return True
@@ -71,7 +75,7 @@ def _load(program: Packed, state: State, i: int) -> None:
             v.own_column, state.origins[control.columns] = control.columns, position
             control.columns += 1
         at = block.offset + r * block.width
-        spread(state.arena[at : at + block.width], 0, state.source_rows[position])
+        copy(state.arena[at : at + block.width], state.source_rows[position])
 
 
 @kernel
@@ -108,9 +112,11 @@ def run(program: Packed, state: State, stop: int, measure: bool) -> int:
     while control.op < stop + measure:
         i = control.op
         op = ops[i]
+        if op.kind == Kind.LOAD and control.columns >= 2 * control.fold_at:
+            return FOLD
         if op.kind != Kind.CURVE and op.kind != Kind.LOAD:
             # Before a matrix product few values are alive, which makes folding cheap.
-            if control.columns >= control.fold_at and op.dense:
+            if control.columns >= control.fold_at and (op.dense or op.term_count > 2):
                 return FOLD
             for slot in program.reads[op.reads : op.reads + op.read_count]:
                 if values[slot].radius != PENDING:
@@ -138,6 +144,8 @@ def run(program: Packed, state: State, stop: int, measure: bool) -> int:
         if op.kind != Kind.LOAD and not _finish(program, state, i):
             return FAILED
         control.op += 1
+        if control.op == control.front:
+            control.head = control.columns
     return DONE
 
 
@@ -151,7 +159,7 @@ def copy_rows(program: Packed, state: State, slots: Ints, out: Array) -> bool:
         row = state.arena[at : at + block.width]
         if v.radius == PENDING and not settle(state.values, slot, row, state.control[0].unit):
             return False
-        spread(out[n], block.start, row)
+        spread(out[n], block.start, row, state.control[0].head)
         if v.own != 0:
             out[n, v.own_column] = v.own
             if out[n, v.own_column] != v.own:  # an input's, rounded to the generators' type

@@ -31,6 +31,32 @@ class EnergyStrip(NamedTuple):
     slack: Floats
 
 
+class ExecutionError(NamedTuple):
+    """How far the model's own steps, and ours in float64, may be from the stored matrices."""
+
+    #: The relative error of one of our sums, and that with the model's added.
+    exact: float
+    relative: float
+    #: The absolute error of each bin, and of an energy.
+    spectrum: Floats
+    underflow: float
+
+
+def execution_error(bands: Bands, sizes: Floats, unit: float, tiny: float) -> ExecutionError:
+    """For frames, along the last axis, whose samples are at most this large."""
+    bins, samples = bands.matrix.shape
+    exact = gamma(bands.roundings + bins + samples + 64)
+    relative = exact + 2 * bands.roundings * unit if bands.roundings * unit < 0.05 else np.inf
+    size, growth = 1 + sizes.max(), bands.map_growth**2 * bands.gain_growth
+    if unit and growth * size**2 > 3e38:
+        relative = np.inf  # a step inside might overflow float32
+    # Underflow in the model's own steps, and in composing them.
+    lost = bands.roundings * bins * (tiny + TINY * samples * size**2 * growth)
+    total = sizes.sum(axis=-1, keepdims=True) * (1 + exact)
+    spectrum = relative * (bands.row_size * total + bands.offset_size) + lost * bands.map_growth
+    return ExecutionError(exact, relative, spectrum, lost * bands.gain_growth)
+
+
 def _least_norm(bands: Bands, band: int, z: Floats, r: Floats, rounding: float) -> float:
     """A lower bound on ‖z + Mδ‖: its least component along y, the nearest point that is found."""
     bins = np.flatnonzero(bands.gain[band])
@@ -53,19 +79,12 @@ def energy_strip(
     bands: Bands, lower: Floats, upper: Floats, unit: float = 0.0, tiny: float = 0.0
 ) -> EnergyStrip:
     """Bounds over a box of frames, for a model run with this unit roundoff and underflow."""
-    gain, exact = bands.gain, gamma(bands.roundings + sum(bands.matrix.shape) + 64)
-    executed = exact + 2 * bands.roundings * unit if bands.roundings * unit < 0.05 else np.inf
-    s = lower / 2 + upper / 2
+    gain, s = bands.gain, lower / 2 + upper / 2
+    exact, executed, z_error, underflow = execution_error(
+        bands, np.maximum(-lower, upper), unit, tiny
+    )
     r = np.maximum(upper - s, s - lower) * (1 + exact)
     z, z_radius = bands.matrix @ s + bands.offset, bands.magnitudes @ r
-    z_error = executed * (bands.row_size * (np.abs(s) + r).sum() + bands.offset_size)
-    size, growth = 1 + np.maximum(-lower, upper).max(), bands.map_growth**2 * bands.gain_growth
-    if unit and growth * size**2 > 3e38:
-        executed = np.inf  # a step inside might overflow float32
-    # Underflow in the model's own steps, and in composing them.
-    lost = bands.roundings * len(z) * (tiny + TINY * len(s) * size**2 * growth)
-    z_error += lost * bands.map_growth
-    underflow = lost * bands.gain_growth
     at_centre, swing = gain @ z**2, gain @ z_radius**2
     rho2 = np.minimum(swing, bands.majorant @ (r * r + TINY)) * (1 + exact) + underflow
     amplitude, rho = np.sqrt(at_centre), np.sqrt(rho2)

@@ -3,7 +3,7 @@
 from starreach.base.arrays import Array, Ints
 from starreach.base.blas import add_product
 from starreach.base.jit import kernel
-from starreach.engines.bounders.zonotope.rows import add_scaled, clear, spread
+from starreach.engines.bounders.zonotope.rows import add_spread, clear, position, spread
 from starreach.engines.bounders.zonotope.state import State
 from starreach.graph.packed import Kind, Packed
 
@@ -18,7 +18,7 @@ def _multiply(program: Packed, state: State, i: int, x: Ints, weight: Array) -> 
     """Add weight @ (the operands' rows) to operation i's block."""
     ops, slots = program.ops, program.slots
     blocks, arena, k, size = state.blocks, state.arena, len(x), ops[i].size
-    start, width = blocks[i].start, blocks[i].width
+    start, width, head = blocks[i].start, blocks[i].width, state.control[0].head
     out = arena[blocks[i].offset :]
     spare = out[size * width :]
     j = 0
@@ -30,20 +30,26 @@ def _multiply(program: Packed, state: State, i: int, x: Ints, weight: Array) -> 
             low, high = blocks[owner].start, blocks[owner].start + blocks[owner].width
             rows = arena[blocks[owner].offset + (x[j] - ops[owner].first) * (high - low) :]
         else:
-            run, low, high, rows = min(GATHERED, k - j), start + width, start, spare
+            run, low, high, rows = min(GATHERED, k - j), start + width, 0, spare
             for slot in x[j : j + run]:
                 block = blocks[slots[slot].owner]
                 if block.width:
-                    low, high = min(low, block.start), max(high, block.start + block.width)
+                    high = max(high, block.start + block.width)
+                    low = min(low, block.start) if block.width > head else low
+            low = low if high > head else 0
             for n in range(run if high > low else 0):
                 owner = slots[x[j + n]].owner
                 block = blocks[owner]
                 at = block.offset + (x[j + n] - ops[owner].first) * block.width
                 target = spare[n * (high - low) : (n + 1) * (high - low)]
-                spread(target, block.start - low, arena[at : at + block.width])
-        if high > low:
-            n = high - low
-            add_product(out[low - start :], width, weight[j:], k, rows, n, size, n, run, False)
+                spread(target, block.start - low, arena[at : at + block.width], head)
+        n, shift = high - low, low - start if high - low > head else 0
+        apart = head if shift else 0  # the head's columns are then not next to the rest
+        for part in range(2):
+            first, count, at = (apart, n - apart, shift) if part else (0, apart, 0)
+            add_product(
+                out[first + at :], width, weight[j:], k, rows[first:], n, size, count, run, False
+            )
         j += run
 
 
@@ -56,7 +62,8 @@ def _add_own(program: Packed, state: State, i: int, x: Ints, weight: Array) -> N
     for j in range(k):
         v = state.values[x[j]]
         if v.own != 0:
-            places[count], columns[count], owns[count] = j, v.own_column - block.start, v.own
+            places[count], owns[count] = j, v.own
+            columns[count] = position(v.own_column, block.start, state.control[0].head)
             count += 1
     for r in range(program.ops[i].size if count else 0):
         row, w = state.arena[block.offset + r * block.width :], weight[r * k :]
@@ -68,6 +75,7 @@ def _add_own(program: Packed, state: State, i: int, x: Ints, weight: Array) -> N
 def map_generators(program: Packed, state: State, i: int) -> None:
     ops, slots, blocks, arena = program.ops, program.slots, state.blocks, state.arena
     op, start, width = ops[i], blocks[i].start, blocks[i].width
+    head = state.control[0].head
     terms = program.terms[op.terms : op.terms + op.term_count]
     if op.dense:
         clear(arena[blocks[i].offset : blocks[i].offset + op.size * width])
@@ -90,6 +98,6 @@ def map_generators(program: Packed, state: State, i: int) -> None:
                 block = blocks[owner]
                 if block.width:
                     at = block.offset + (slot - ops[owner].first) * block.width
-                    add_scaled(row[block.start - start :], w, arena[at : at + block.width])
+                    add_spread(row, block.start - start, w, arena[at : at + block.width], head)
                 if u.own != 0:
-                    row[u.own_column - start] += w * u.own
+                    row[position(u.own_column, start, head)] += w * u.own

@@ -2,17 +2,18 @@
 
 import threading
 from copy import copy
-from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.clock import Deadline
-from starreach.base.rounding import TINY, UNIT, gamma, up
+from starreach.base.rounding import TINY, UNIT, up
+from starreach.engines.bounders.zonotope.clauses import Clauses
 from starreach.engines.bounders.zonotope.driver import copy_rows, run
 from starreach.engines.bounders.zonotope.energy import energy_strip
 from starreach.engines.bounders.zonotope.folding import PERIOD, fold
+from starreach.engines.bounders.zonotope.margins import BEST, bound_group
 from starreach.engines.bounders.zonotope.state import (
     BANDS,
     BLOCK,
@@ -28,10 +29,10 @@ from starreach.engines.bounders.zonotope.state import (
     State,
 )
 from starreach.graph.ops import Energy, Program
+from starreach.graph.packed import Packed
 from starreach.graph.packing import pack
 from starreach.relaxations.products import WORKSPACE
 from starreach.specs.box import Box
-from starreach.specs.property import Property
 
 #: Unit roundoff, and twice the smallest normal number.
 LIMITS = {np.float32: (2.0**-24, 2.0**-125), np.float64: (UNIT, TINY)}
@@ -53,13 +54,6 @@ _spare = _Spare()
 _single_weights: WeakKeyDictionary[Program, Array] = WeakKeyDictionary()
 
 
-class Bounds(NamedTuple):
-    """Lower bounds on a property's atoms, and each atom's generators."""
-
-    lower: Floats
-    rows: Floats
-
-
 def box_sources(lower: Floats, upper: Floats) -> Array:
     """One variable for each input of non-zero width."""
     sources = np.zeros(lower.size, SOURCE)
@@ -75,7 +69,11 @@ def generator_types(program: Program) -> list[type[np.floating]]:
 
 
 class Pass:
-    """The state of one pass. `failed` means overflow or an undefined function: nothing is known."""
+    """The state of one pass. `failed` means overflow or an undefined function: nothing is known.
+
+    Given `clauses`, it bounds each as soon as its outputs are there, and keeps that in `lower`.
+    `corner` is where the lowest bound is met.
+    """
 
     def __init__(
         self,
@@ -87,8 +85,12 @@ class Pass:
         variables: bool = True,
         keep_regions: bool = False,
         source_rows: Floats | None = None,
+        clauses: Clauses | None = None,
+        packed: Packed | None = None,
     ) -> None:
-        packed = self.packed = pack(program)
+        packed = self.packed = packed or (pack(program) if clauses is None else clauses.packed)
+        self.clauses, self._groups = clauses, 0
+        self._names, self._named = np.empty(0, np.int64), 0
         self.program, self.failed, self.folds = program, False, 0
         self.limits = LIMITS[dtype]
         if isinstance(sources, Box):
@@ -102,11 +104,20 @@ class Pass:
         rows = np.empty((len(sources), 0), dtype) if source_rows is None else source_rows
         columns, slots = rows.shape[1], len(packed.slots)
         model = LIMITS[np.float32] if arithmetic == "float32" else (0.0, 0.0)
-        control = (0, columns, 0, 0, columns + PERIOD, -1, variables, keep_regions)
+        control = np.zeros(1, CONTROL)
+        record = control[0]
+        record["columns"] = record["head"] = columns
+        record["front"], record["fold_at"] = program.front, columns + PERIOD
+        record["measured"], record["variables"] = -1, variables
+        record["keep_regions"] = keep_regions
+        record["unit"], record["tiny"] = self.limits
+        record["model_unit"], record["model_tiny"] = model
+        self.lower = np.full(0 if clauses is None else len(clauses.table.ready), -np.inf)
+        self.corner, self._lowest = np.zeros(len(sources), np.int8), np.inf
         origins = np.empty(columns + slots + 64, np.int64)
         origins[:columns] = len(sources) + np.arange(columns)
         self.state = State(
-            np.array([(*control, *self.limits, *model)], CONTROL),
+            control,
             np.empty(slots, VALUE),
             np.empty(len(packed.ops), BLOCK),
             np.empty(len(packed.ops), np.int64),
@@ -147,18 +158,39 @@ class Pass:
     def run(self, stop: int | None = None, *, measure: bool = False) -> bool:
         """Run the operations before `stop`, and with `measure` fill in that one's regions."""
         stop = len(self.packed.ops) if stop is None else stop
+        for ready, group in self.clauses.groups(self._groups, stop) if self.clauses else ():
+            if not self._run(ready, False):
+                return False
+            self._bound(group)
+        return self._run(stop, measure)
+
+    def _run(self, stop: int, measure: bool) -> bool:
         while not self.failed and (status := run(self.packed, self.state, stop, measure)) != DONE:
-            if status == FULL:
-                self.reserve(int(self.state.control["needed"][0]))
-            elif status == BANDS:
-                self._bound_bands()
-            elif status == FOLD:
-                with np.errstate(all="ignore"):
-                    fold(self.packed, self.state)
-                self.folds += 1
-            else:
-                self.failed = True
+            self.serve(status)
         return not self.failed
+
+    def serve(self, status: int) -> None:
+        """Do what the kernel has paused for."""
+        if status == FULL:
+            self.reserve(int(self.state.control["needed"][0]))
+        elif status == BANDS:
+            self._bound_bands()
+        elif status == FOLD:
+            names = self.names()
+            self._named += len(names) - len(self._names)
+            with np.errstate(all="ignore"):
+                self._names = names[fold(self.packed, self.state)]
+            self.folds += 1
+        else:
+            self.failed = True
+
+    def _bound(self, group: Ints) -> None:
+        assert self.clauses is not None
+        work, table = np.empty((2, self.columns)), self.clauses.table
+        self._lowest = bound_group(
+            self.packed, self.state, table, group, work, self.lower, self.corner, self._lowest
+        )
+        self._groups += 1
 
     def _bound_bands(self) -> None:
         op, record, control = (
@@ -177,14 +209,15 @@ class Pass:
         scratch = self.state.scratch._replace(gradient=rounded, transposed=gradient.T.ravel())
         self.state = self.state._replace(scratch=scratch)
 
-    def finish(self, deadline: Deadline) -> bool:
-        """Run to the end. False if the pass failed or ran out of time."""
+    def finish(self, deadline: Deadline, stop: int | None = None) -> bool:
+        """Run to `stop`, or to the end. False if the pass failed or ran out of time."""
         work = self.packed.work
-        while work[-1] - work[self.op] > STRIDE:
-            stop = int(np.searchsorted(work, work[self.op] + STRIDE))
-            if deadline.passed or not self.run(stop):
+        stop = len(work) - 1 if stop is None else stop
+        while work[stop] - work[self.op] > STRIDE:
+            pause = int(np.searchsorted(work, work[self.op] + STRIDE))
+            if deadline.passed or not self.run(pause):
                 return False
-        return self.run()
+        return self.run(stop)
 
     def fork(self) -> "Pass":
         """An independent pass in the same state. It must not be paused at a measured operation."""
@@ -197,6 +230,7 @@ class Pass:
         arena[:used] = state.arena[:used]
         own = {name: getattr(state, name).copy() for name in CHANGING}
         twin.state = state._replace(arena=arena, regions=np.empty_like(state.regions), **own)
+        twin.lower, twin.corner = self.lower.copy(), self.corner.copy()
         return twin
 
     def regions(self, i: int) -> Floats:
@@ -218,34 +252,21 @@ class Pass:
         self.failed |= not copy_rows(self.packed, self.state, slots, out)
         return out
 
-    def bound(self, prop: Property) -> Bounds:
-        """After a finished pass: the better of the star's and the intervals' bound on each atom."""
-        outputs = self.packed.outputs
-        with np.errstate(all="ignore"):
-            rows = prop.weight @ self.rows(outputs)
-            y, size = self.state.values[outputs], np.abs(prop.weight)
-            slack = gamma(len(outputs) + self.columns + 4)
-            mass = (
-                np.abs(y["centre"]) + y["radius"] + y["error"] + np.maximum(-y["lower"], y["upper"])
-            )
-            star = prop.weight @ y["centre"] - np.abs(rows).sum(axis=1) - size @ y["error"]
-            box = np.minimum(prop.weight * y["lower"], prop.weight * y["upper"]).sum(axis=1)
-            lower = np.maximum(star, box) + prop.bias
-            lower -= slack * (size @ mass + np.abs(prop.bias)) + TINY
-        return Bounds(np.where(np.isfinite(lower) & (not self.failed), lower, -np.inf), rows)
+    def names(self) -> Ints:
+        """For each column, a number that stays with its variable through folding."""
+        new = np.arange(self.columns - len(self._names))
+        return np.concatenate([self._names, self._named + new])
+
+    def clause_row(self, clause: int) -> Floats:
+        """The generators behind a clause's bound, while its outputs are alive."""
+        assert self.clauses is not None
+        work, table = np.empty((2, self.columns)), self.clauses.table
+        scratch = self.lower.copy(), self.corner.copy()
+        bound_group(self.packed, self.state, table, np.array([clause]), work, *scratch, np.inf)
+        return np.asarray(work[BEST])
 
 
-def finished_pass(
-    program: Program, box: Box, arithmetic: str, deadline: Deadline, *, variables: bool = True
-) -> Pass | None:
-    """The best pass that does not overflow: float32 generators, float64 ones, or none at all."""
-    attempts = [(dtype, variables) for dtype in generator_types(program)]
-    for dtype, star in attempts + [(np.float64, False)] * variables:
-        result = Pass(program, box, dtype=dtype, arithmetic=arithmetic, variables=star)
-        if result.finish(deadline):
-            result.rows(result.packed.outputs)  # the outputs' rows may be what overflows
-            if not result.failed:
-                return result
-        if deadline.passed:
-            break
-    return None
+def attempts(program: Program, variables: bool) -> list[tuple[type[np.floating], bool]]:
+    """The passes to try until one does not overflow: their generators' type, and `variables`."""
+    tries = [(dtype, variables) for dtype in generator_types(program)]
+    return [*tries, (np.float64, False)] if variables else tries

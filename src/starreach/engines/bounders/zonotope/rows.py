@@ -58,21 +58,42 @@ def add_scaled(out: Array, a: float, x: Array) -> None:
 
 
 @kernel
+def add_spread(out: Array, at: int, a: float, row: Array, head: int) -> None:
+    """out += a·row, with all that follows its head moved right by `at`."""
+    if at == 0 or len(row) <= head:
+        add_scaled(out, a, row)
+    else:
+        add_scaled(out, a, row[:head])
+        add_scaled(out[head + at :], a, row[head:])
+
+
+@kernel
 def clear(x: Array) -> None:
     for k in range(len(x)):
         x[k] = 0
 
 
 @kernel
-def spread(out: Array, at: int, row: Array) -> None:
-    """out = row, moved right by `at` and padded with zeros."""
-    if len(row) == 0:
-        at = 0
-    clear(out[:at])
-    middle = out[at : at + len(row)]
+def copy(out: Array, row: Array) -> None:
     for k in range(len(row)):
-        middle[k] = row[k]
+        out[k] = row[k]
+
+
+@kernel
+def spread(out: Array, at: int, row: Array, head: int) -> None:
+    """out = row, with all that follows its head moved right by `at`, and padded with zeros."""
+    if len(row) <= head:
+        at, head = 0, 0
+    copy(out, row[:head])
+    clear(out[head : head + at])
+    copy(out[head + at :], row[head:])
     clear(out[at + len(row) :])
+
+
+@kernel
+def position(column: int, start: int, head: int) -> int:
+    """Where a column lies in the rows of a block."""
+    return column if column < head else column - start
 
 
 @kernel

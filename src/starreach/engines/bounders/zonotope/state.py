@@ -5,6 +5,9 @@
 The rows of one operation form a dense block over a range of columns. `own` is the value's fresh
 variable, kept out of the blocks so that no matrix product spends time on a diagonal. `error`
 stays private, as an interval, until the value is shared and the error is worth a variable.
+
+The first columns, the *head*, belong to a set's parameters, which reach every time step. A block
+holds those and then one range of later columns, so that a frame still does not pay for the others.
 """
 
 from typing import NamedTuple
@@ -20,7 +23,8 @@ VALUE = np.dtype(
     + [("slack", "f8"), ("mass", "f8"), ("own_column", np.int64)]
 )
 PENDING = -1.0
-#: A block holds columns `start` to `start + width`, from `offset` in the arena.
+#: A block's rows are `width` long, from `offset` in the arena. Column c is at c in a row if it is
+#: in the head, and otherwise at c − start.
 #: `rough` is the share of a non-linear operation's output that is its own error.
 BLOCK = np.dtype([("offset", np.int64), ("start", np.int64), ("width", np.int64), ("rough", "f8")])
 #: Each input: its interval, and its centre, own generator and error as in VALUE.
@@ -30,6 +34,8 @@ CONTROL = np.dtype(
     [
         ("op", np.int64),  # the next operation
         ("columns", np.int64),
+        ("head", np.int64),  # columns in the head
+        ("front", np.int64),  # the head ends with the columns of this many operations
         ("live", np.int64),  # entries of State.live in use
         ("needed", np.int64),  # the arena size that the next operation needs
         ("fold_at", np.int64),  # pause for folding at this many columns

@@ -8,13 +8,17 @@ from itertools import count
 import numpy as np
 
 from starreach.base.clock import Deadline
+from starreach.engines.bounders import lp
 from starreach.engines.bounders.lp.walk import Cut, Trace, Values, Walk, parameters
-from starreach.engines.exact.neurons import Splitter
+from starreach.engines.search.neurons import Splitter
 from starreach.engines.settings import Settings
 from starreach.graph.nodes import Binary, Unary
+from starreach.graph.ops import Program
 from starreach.sets.enclosure import Enclosure
 from starreach.sets.predicate import Predicate
 from starreach.sets.splitting import Piecewise
+from starreach.sets.star import Star
+from starreach.sets.union import StarUnion
 from starreach.solvers.matrices import stored
 
 #: Splitting stops when the union holds this many numbers.
@@ -102,3 +106,23 @@ def refined_pieces(
         _, _, cuts, sides, parent = heapq.heappop(heap)
         held += sum(add((*cuts, side), parent) for side in sides) - _entries(parent.output)
     return [*dict.fromkeys(final), *(entry[4].output for entry in heap)] or [root.output]
+
+
+def refine(
+    program: Program, source: Star, outer: Star, settings: Settings, deadline: Deadline
+) -> StarUnion:
+    walk = lp.walk_from(program, source, settings, deadline)
+    root = lp.enclose(walk, deadline)
+    pieces, exact = [root.output], False
+    if not walk.overflowed and program.is_piecewise_linear(walk.moving):
+        pieces, exact = linear_pieces(walk, root.output, settings, deadline)
+    elif not walk.overflowed:
+        pieces = refined_pieces(walk, root, settings, deadline)
+    box = root.output.lower, root.output.upper
+    stars = [
+        Star.from_parts(x.within(*box), program.outputs.shape) for x in pieces or [root.output]
+    ]
+    union = StarUnion(stars, exact=exact and settings.arithmetic == "real")
+    return union.within(
+        *(side.reshape(outer.shape) for side in (outer.parts.lower, outer.parts.upper))
+    )

@@ -8,7 +8,7 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.rounding import TINY, gamma
 from starreach.engines.bounders.zonotope.passes import Pass
 from starreach.engines.bounders.zonotope.state import VALUE
-from starreach.engines.branching.duals import Slabs, tighten
+from starreach.engines.search.cuts.duals import Slabs, tighten
 from starreach.relaxations.planes import box_region
 from starreach.relaxations.polygon import XL, XU
 
@@ -17,7 +17,7 @@ MAX_SLABS = 12
 
 
 @dataclass(frozen=True, eq=False)
-class Cut:
+class StateCut:
     """lower ≤ weight @ slot[slots] ≤ upper, among values that are alive just before `op`.
 
     It speaks of the model's values, not of variables, so it means the same in every pass.
@@ -55,7 +55,7 @@ def project(forward: Pass, slots: Ints, weight: Floats, rows: Array) -> tuple[Ar
     return generators, out
 
 
-def with_cut(slabs: Slabs | None, forward: Pass, cut: Cut) -> Slabs | None:
+def with_cut(slabs: Slabs | None, forward: Pass, cut: StateCut) -> Slabs | None:
     """The slabs, and this cut written in the pass's variables."""
     rows = forward.rows(cut.slots)
     (normal,), (v,) = project(forward, cut.slots, cut.weight[None], rows)

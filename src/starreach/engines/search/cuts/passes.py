@@ -9,13 +9,16 @@ from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
 from starreach.engines.bounders.zonotope.folding import MAX_COLUMNS
 from starreach.engines.bounders.zonotope.passes import Pass
-from starreach.engines.branching.cuts import Cut, narrow, ranges, with_cut
-from starreach.engines.branching.duals import Slabs
+from starreach.engines.search.cuts.duals import Slabs
+from starreach.engines.search.cuts.slabs import StateCut, narrow, ranges, with_cut
 from starreach.graph.packed import Kind
+from starreach.solvers.matrices import dense
 from starreach.specs.property import Property
 
 #: A step is in trouble, and then lost, when fresh error makes up these shares of an output.
 TROUBLE, LOST = 0.2, 0.7
+#: This many of the weakest clauses are bounded under the slabs.
+MAX_CLAUSES = 64
 
 
 class Trouble(NamedTuple):
@@ -25,10 +28,10 @@ class Trouble(NamedTuple):
     slabs: Slabs | None
 
 
-class Walk:
+class CutPass:
     """A pass that can be forked, so that both halves of a branch share the steps before the cut."""
 
-    def __init__(self, forward: Pass, cuts: tuple[Cut, ...], deadline: Deadline) -> None:
+    def __init__(self, forward: Pass, cuts: tuple[StateCut, ...], deadline: Deadline) -> None:
         self.forward, self._cuts, self._deadline = forward, cuts, deadline
         forward.state.control["fold_at"] = MAX_COLUMNS
         self.slabs: Slabs | None = None
@@ -38,7 +41,7 @@ class Walk:
         self._rough = self._rough_before = 0.0  # the worst of this step and of the one before
         self._step = self._folds = 0
 
-    def fork(self, cut: Cut) -> "Walk":
+    def fork(self, cut: StateCut) -> "CutPass":
         twin = copy(self)
         twin.forward, twin.marks = self.forward.fork(), self.marks.copy()
         twin._cuts = (*self._cuts, cut)
@@ -82,17 +85,23 @@ class Walk:
                 narrow(self.slabs, forward, rows, values, x, forward.regions(i))
         return self._reach(stop, measure=False)
 
-    def finish(self, prop: Property) -> Floats:
-        """Lower bounds on the atoms. Afterwards `trouble` is what to narrow next, if anything."""
+    def finish(self, prop: Property, known: Floats) -> Floats:
+        """Lower bounds on the clauses. Afterwards `trouble` is what to narrow next, if anything."""
         forward = self.forward
         if not self.advance(len(forward.packed.ops)):
-            return np.full(len(prop.bias), -np.inf)
-        lower, generators = forward.bound(prop)
-        if self.slabs is not None and not forward.failed:
-            outputs = forward.packed.outputs
-            cut = ranges(self.slabs, forward, outputs, prop.weight, forward.rows(outputs))[:, 0]
-            lower = np.fmax(lower, np.nextafter(cut + prop.bias, -np.inf))
+            return known
+        lower = np.maximum(forward.lower, known)
+        if self.slabs is not None:
+            weakest = np.zeros(len(lower), np.bool_)
+            weakest[np.argsort(lower, kind="stable")[:MAX_CLAUSES]] = True
+            part = prop.only(weakest)
+            outputs = np.unique(part.entries[1])
+            slots, weight = forward.packed.outputs[outputs], dense(part.weight[:, outputs])
+            if len(slots):
+                cut = ranges(self.slabs, forward, slots, weight, forward.rows(slots))[:, 0]
+                atoms = np.fmax(np.nextafter(cut + part.bias, -np.inf), -np.inf)
+                lower[weakest] = np.maximum(lower[weakest], part.clause_margins(atoms))
         if self.trouble is None or self._rough < LOST:
-            worst = prop.clause == prop.clause_margins(lower).argmin()
-            self.trouble = Trouble(generators[worst].astype(forward.state.arena.dtype), self.slabs)
-        return lower
+            row = forward.clause_row(int(lower.argmin()))
+            self.trouble = Trouble(row[None].astype(forward.state.arena.dtype), self.slabs)
+        return known if forward.failed else lower

@@ -14,7 +14,7 @@ import numpy as np
 from starreach.base.arrays import Floats
 from starreach.base.jit import allocating_kernel, kernel, summing_kernel
 from starreach.base.rounding import TINY, UNIT
-from starreach.engines.exact.network import Network
+from starreach.engines.bounders.relu.network import Network
 
 LOWER, UPPER, SLOPE, PUSH, BOUND = range(5)
 #: The ascent on slopes and multipliers is Adam's, with a step that decays.

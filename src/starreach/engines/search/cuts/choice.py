@@ -7,9 +7,9 @@ import numpy as np
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.engines.bounders.zonotope.folding import live_ops, slots_of
 from starreach.engines.bounders.zonotope.state import FRESH, VALUE
-from starreach.engines.branching.cuts import column_metric
-from starreach.engines.branching.duals import Slabs, tighten
-from starreach.engines.branching.walk import Walk
+from starreach.engines.search.cuts.duals import Slabs, tighten
+from starreach.engines.search.cuts.passes import CutPass
+from starreach.engines.search.cuts.slabs import column_metric
 from starreach.relaxations.planes import box_region
 from starreach.relaxations.polygon import XL, XU
 
@@ -61,7 +61,7 @@ def _prefix_ranges(direction: Array, columns: Ints, slabs: Slabs | None) -> tupl
     return radius, regions[:, [XL, XU]]
 
 
-def _blame(walk: Walk, mass: Array, ops: Ints) -> Floats:
+def _blame(walk: CutPass, mass: Array, ops: Ints) -> Floats:
     """The part of these generators' mass that was made between each operation and the next."""
     forward = walk.forward
     fresh = np.flatnonzero(forward.state.origins[: len(mass)] <= FRESH)
@@ -73,7 +73,7 @@ def _blame(walk: Walk, mass: Array, ops: Ints) -> Floats:
 
 
 @np.errstate(all="ignore")
-def plan(walk: Walk, widths: Floats, last_cut: int) -> Plan:
+def plan(walk: CutPass, widths: Floats, last_cut: int) -> Plan:
     """How to split the branch of a finished walk, whose inputs have these widths.
 
     A cut narrows only later steps, but sees only earlier variables. Its gain is the share of each
@@ -106,7 +106,7 @@ def plan(walk: Walk, widths: Floats, last_cut: int) -> Plan:
 
 
 @np.errstate(all="ignore")
-def in_live_values(walk: Walk, direction: Array) -> tuple[Ints, Floats, Array]:
+def in_live_values(walk: CutPass, direction: Array) -> tuple[Ints, Floats, Array]:
     """The live values, the combination of them that is nearest to the direction, and their rows."""
     forward = walk.forward
     slots = slots_of(forward.packed, live_ops(forward.packed, forward.state))

@@ -5,8 +5,8 @@ import numpy as np
 from starreach.base.arrays import Floats
 from starreach.base.jit import allocating_kernel, kernel
 from starreach.base.rounding import TINY
-from starreach.engines.exact.network import Network
-from starreach.engines.exact.substitution import (
+from starreach.engines.bounders.relu.network import Network
+from starreach.engines.bounders.relu.substitution import (
     BOUND,
     KEPT,
     LOWER,
@@ -90,8 +90,9 @@ def _bound_branch(
     floor: float,
     steps: int,
     suspect: Floats,
-) -> float:
-    """Bound the open clauses and shrink the box around them. Returns a bound on what is dropped.
+    closed: Floats,
+) -> None:
+    """Bound the open clauses and shrink the box around them. `closed` bounds what is dropped.
 
     box[4] ends as the inputs' scores.
     """
@@ -99,12 +100,13 @@ def _bound_branch(
     lower, upper, bounds, v = branch[LOWER], branch[UPPER], branch[BOUND], work[VALUE]
     for i in range(net.inputs):
         low[i], high[i], hull_low[i], hull_high[i] = lower[i], upper[i], np.inf, -np.inf
-    score[:], bounds[-1], settled = 0.0, np.inf, floor
+    score[:], bounds[-1] = 0.0, np.inf
     for k in range(len(net.clauses) - 1):
         if bounds[k] <= 0:
             bounds[k] = max(bounds[k], bound_clause(net, branch, work, k, floor, steps))
+            closed[k] = min(closed[k], floor)
         if bounds[k] > 0:
-            settled = min(settled, bounds[k])
+            closed[k] = min(closed[k], bounds[k])
         else:
             _score_inputs(net, branch, work[KEPT], pull, score)
             for corner in (0.0, 1.0):
@@ -121,7 +123,6 @@ def _bound_branch(
     for i in range(net.inputs):
         lower[i], upper[i] = hull_low[i], hull_high[i]
         score[i] = (score[i] + TINY) * ((upper[i] - lower[i]) / (high[i] - low[i] + TINY))
-    return settled
 
 
 @allocating_kernel
@@ -133,13 +134,14 @@ def explore(
     floor: float,
     boxes: bool,
     suspect: Floats,
-) -> tuple[int, float]:
+) -> tuple[int, Floats, int]:
     """Work on up to `budget` branches from the top of the stack, while it has room.
 
-    Returns the new height, and a bound on the margin over all that was dropped. It stops soon after
-    `suspect` gains a margin that is not positive. Without `boxes` it cuts neurons while it can.
+    Returns the new height, a bound on each clause over all that was dropped, and how many branches
+    it took. It stops soon after `suspect` gains a margin that is not positive. Without `boxes` it
+    cuts neurons while it can.
     """
-    d, n, settled = net.inputs, len(net.bias), np.inf
+    d, n, closed, count = net.inputs, len(net.bias), np.full(len(net.clauses) - 1, np.inf), 0
     work, pull, box = np.zeros((WORK_ROWS, n)), np.zeros((n, d if boxes else 0)), np.empty((5, d))
     for turn in range(budget):
         if height == 0 or height == len(stack) or (turn and suspect[d] <= 0):
@@ -148,14 +150,17 @@ def explore(
         if boxes:
             tighten(net, branch, work, pull)
         steps = BOX_STEPS if boxes else NEURON_STEPS
-        settled = min(settled, _bound_branch(net, branch, work, pull, box, floor, steps, suspect))
+        _bound_branch(net, branch, work, pull, box, floor, steps, suspect, closed)
+        count += 1
         least = branch[BOUND, : len(net.clauses) - 1].min()
         j, at = -1 if boxes else _costliest_neuron(net, branch, work[KEPT]), 0.0
         if j < 0:
             j = box[4].argmax()
             at = branch[LOWER, j] / 2 + branch[UPPER, j] / 2
         if least > 0 or not branch[LOWER, j] < at < branch[UPPER, j]:
-            height, settled = height - 1, min(settled, least)
+            height -= 1
+            for k in range(len(closed)):
+                closed[k] = min(closed[k], branch[BOUND, k])
             continue
         for row in range(len(branch)):
             for column in range(n):
@@ -166,4 +171,4 @@ def explore(
         if j >= d:
             under[PUSH, j], over[PUSH, j] = -TINY, TINY
         height += 1
-    return height, settled
+    return height, closed, count

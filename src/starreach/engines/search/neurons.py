@@ -11,7 +11,8 @@ from starreach.base.arrays import Floats
 from starreach.base.clock import Deadline
 from starreach.engines.bounders.lp.margin import Point, margins
 from starreach.engines.bounders.lp.walk import Cut, Site, Trace, Walk, is_piecewise, parameters
-from starreach.engines.exact.search import Progress
+from starreach.engines.problem import Problem
+from starreach.engines.search.tree import Branch, Progress
 from starreach.engines.settings import Settings
 from starreach.graph.nodes import Binary, Unary
 from starreach.relaxations.functions import apply, apply2
@@ -19,7 +20,6 @@ from starreach.sets.forms import Forms
 from starreach.sets.nonlinear import gaps
 from starreach.sets.variables import positions
 from starreach.solvers.matrices import row_sizes
-from starreach.specs.property import Property
 
 #: Time for a branch's range LPs, relative to the rest of its pass.
 LP_EFFORT = 1.0
@@ -27,14 +27,9 @@ LP_EFFORT = 1.0
 MAX_WATCHED = 8_000_000
 
 
-class Branch(NamedTuple):
+class _Part(NamedTuple):
     cuts: tuple[Cut, ...]
     ranges: tuple[Floats, Floats]
-    bounds: Floats
-
-    @property
-    def promise(self) -> float:
-        return float(self.bounds.min())
 
 
 class Splitter:
@@ -109,33 +104,44 @@ class Splitter:
         return [] if choice is None else [Cut(*choice, sign) for sign in (1.0, -1.0)]
 
 
-class NeuronExplorer:
+class NeuronTree:
     """Complete on piecewise-linear programs: where no unit is left to split, the LP is exact."""
 
-    workers, turn = "processes", 0.5
+    needs_processes = True
+    #: A branch costs milliseconds here, and microseconds in the compiled trees.
+    prior = 0.02
 
-    def __init__(self, walk: Walk, prop: Property, settings: Settings) -> None:
-        self._splitter, self._prop = Splitter(walk, settings), prop
+    def __init__(self, walk: Walk, problem: Problem) -> None:
+        settings = problem.settings
+        self._splitter, self._prop = Splitter(walk, settings), problem.prop
         self.branch_bytes = 2 * walk.ranges.lower.nbytes + 1000
         # A tree with n leaves has a depth of log₂ n, which workers can check without talking.
         self._depth = np.inf if settings.max_stars is None else settings.max_stars.bit_length() - 1
 
+    def roots(self, lower: Floats, deadline: Deadline) -> Progress:
+        whole = _Part((), self._splitter.walk.ranges[:2])
+        return Progress([Branch(lower.copy(), whole)], np.inf, 0, [])
+
+    def weak_spot(self, branch: Branch) -> None:
+        """The LP's own points are tried in place of an attack."""
+
     def explore(self, stack: list[Branch], seconds: float, deadline: Deadline) -> Progress:
         walk, pause = self._splitter.walk, Deadline(seconds)
-        settled, suspects = np.inf, []
-        while stack and (trace := self._splitter.run(*stack[-1][:2], deadline)) is not None:
-            branch = stack.pop()
+        closed, count, suspects = np.full(self._prop.clause_count, np.inf), 0, []
+        while stack and (trace := self._splitter.run(*stack[-1].content, deadline)) is not None:
+            branch, count = stack.pop(), count + 1
             bounds, atoms, point = margins(
-                trace.output, self._prop, walk.solver, deadline, branch.bounds, enough=0.0
+                trace.output, self._prop, walk.solver, deadline, branch.lower, enough=0.0
             )
-            sides = []
+            cuts, sides = branch.content.cuts, []
             if bounds.min() <= 0:
                 suspects += [] if point is None else [point.of(walk.source.forms)]
-                if len(branch.cuts) < self._depth:
+                if len(cuts) < self._depth:
                     sides = self._splitter.choose(trace, atoms, point)
             if not sides:
-                settled = min(settled, float(bounds.min()))
-            stack += [Branch((*branch.cuts, c), (trace.lower, trace.upper), bounds) for c in sides]
+                closed = np.minimum(closed, bounds)
+            ranges = trace.lower, trace.upper
+            stack += [Branch(bounds.copy(), _Part((*cuts, side), ranges)) for side in sides]
             if pause.passed:
                 break
-        return Progress(stack, settled, suspects)
+        return Progress(stack, closed, count, suspects)

@@ -1,0 +1,1 @@
+"""Back-substitution through plain ReLU neurons, with optimised slopes and cut neurons."""

@@ -1,0 +1,34 @@
+"""A pass that hands over each output as soon as it is there, and then forgets it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from starreach.base.arrays import Array, Ints
+from starreach.base.clock import Deadline
+from starreach.engines.bounders.zonotope.clauses import released
+from starreach.engines.bounders.zonotope.passes import Pass
+from starreach.graph.ops import Program
+from starreach.graph.packing import pack
+from starreach.specs.box import Box
+
+
+class OutputPass(Pass):
+    def __init__(self, program: Program, sources: Array | Box, **options: Any) -> None:
+        packed = pack(program)
+        #: The outputs' slots, each once and in order.
+        self.slots = np.unique(packed.outputs)
+        self._owners = packed.slots["owner"][self.slots]
+        self.finished = False
+        packed = released(packed, self.slots, self._owners)
+        super().__init__(program, sources, packed=packed, **options)
+
+    def outputs(self, deadline: Deadline) -> Iterator[tuple[Ints, Array]]:
+        """Slots and their rows, in order. Unless it is then `finished`, nothing is known."""
+        owners, starts = np.unique(self._owners, return_index=True)
+        for owner, slots in zip(owners.tolist(), np.split(self.slots, starts[1:]), strict=True):
+            if not self.finish(deadline, owner + 1):
+                return
+            yield slots, self.rows(slots)
+        self.finished = self.finish(deadline)

@@ -1,1 +1,0 @@
-"""Branch and bound over the star: cut the state along its main direction, or halve an input."""

@@ -1,0 +1,126 @@
+"""The table of methods: each is a list of stages, cheapest first."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from starreach.base import clock
+from starreach.base.clock import Deadline
+from starreach.engines.attack import Attack
+from starreach.engines.bounders import Bounder, zonotope
+from starreach.engines.findings import Findings
+
+if TYPE_CHECKING:
+    from starreach.engines.search.driver import Search
+
+#: Up to this many free parameters, a search is often over before an attack would be.
+FEW_PARAMETERS = 16
+
+
+def load(name: str) -> Any:
+    """A part of the engines, imported when first used: solvers and kernels are slow to load."""
+    with clock.paused():
+        return import_module(f"starreach.engines.{name}")
+
+
+class Work:
+    """What the stages of one query share."""
+
+    def __init__(self, findings: Findings) -> None:
+        self.findings = findings
+        self.search: Search | None = None
+
+    @cached_property
+    def attack(self) -> Attack:
+        return Attack(self.findings)
+
+    @cached_property
+    def is_smooth(self) -> bool:
+        """Whether the program has a function that is not piecewise linear."""
+        return not self.findings.problem.program.is_piecewise_linear()
+
+
+class Stage(NamedTuple):
+    #: What a row calls it. The empty name stands for the method's.
+    name: str
+    run: Callable[[Work, Deadline], None]
+    #: The most that it may take of the time left.
+    share: float = 1.0
+    suits: Callable[[Work], bool] = lambda _: True
+    #: Whether it runs even after a proof, for the sake of a better margin.
+    refines: bool = False
+
+
+class Method(NamedTuple):
+    stages: tuple[Stage, ...]
+    #: The module whose `refine` improves on the star's reachable set, if any.
+    refiner: str | None = None
+
+
+def _star(work: Work, deadline: Deadline) -> None:
+    findings = work.findings
+    findings.add(zonotope.bound(findings.unguarded, deadline), guarded=False)
+    if findings.problem is not findings.unguarded and not findings.settled:
+        findings.add(zonotope.bound(findings.problem, deadline))
+
+
+def _bound(name: str, work: Work, deadline: Deadline) -> None:
+    bounder: Bounder = load(f"bounders.{name}")
+    work.findings.add(bounder.bound(work.findings.problem, deadline))
+
+
+def _attack(rounds: int, steps: int, work: Work, deadline: Deadline) -> None:
+    for _ in range(rounds):
+        work.attack.round(steps, deadline)
+        if work.findings.settled or deadline.passed:
+            break
+
+
+def _search(work: Work, deadline: Deadline) -> None:
+    work.search = work.search or load("search.trees").search_for(
+        work.findings, work.attack, deadline
+    )
+    work.search.run(deadline)
+
+
+def _is_smooth(work: Work) -> bool:
+    return work.is_smooth
+
+
+def _has_few_parameters(work: Work) -> bool:
+    return work.is_smooth and len(work.findings.problem.free) <= FEW_PARAMETERS
+
+
+def _wants_backward(work: Work) -> bool:
+    return not (work.findings.settled and work.findings.problem.settings.uses_star)
+
+
+_FIRST = Stage("", _star)
+_LP = Stage("", partial(_bound, "lp"), refines=True)
+#: The attack alone, for the upper end of a radius.
+ATTACK_ALONE = (Stage("attack", partial(_attack, 1, 15)),)
+
+METHODS = {
+    "interval": Method((_FIRST,)),
+    "star": Method((_FIRST,)),
+    "deeppoly": Method(
+        (_FIRST, Stage("", partial(_bound, "backward"), suits=_wants_backward, refines=True)),
+        "bounders.backward",
+    ),
+    "star-lp": Method((_FIRST, _LP), "bounders.lp"),
+    "exact-star": Method((_FIRST, _LP, Stage("", _search)), "search.unions"),
+    # The star goes first, as it costs no more than the attack and gives every query a bound.
+    "auto": Method(
+        (
+            Stage("star", _star),
+            Stage("attack", partial(_attack, 1, 10)),
+            Stage("branch-and-bound", _search, 0.1, _has_few_parameters),
+            Stage("deeppoly", partial(_bound, "backward"), 0.25, _is_smooth),
+            Stage("attack", partial(_attack, 6, 40), 0.1, _is_smooth),
+            Stage("branch-and-bound", _search, suits=_is_smooth),
+            Stage("exact-star", _search, suits=lambda work: not work.is_smooth),
+        ),
+        "bounders.backward",
+    ),
+}

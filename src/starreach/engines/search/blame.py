@@ -1,0 +1,78 @@
+"""Which parameters a pass's errors are owed to. It is a heuristic: any split is sound.
+
+A relaxation's error grows with its operands' widths, so it is shared out as those widths are: to
+each parameter by its generator, and the rest as the operands' own errors were.
+"""
+
+from starreach.base.arrays import Floats, Ints
+from starreach.base.jit import kernel
+from starreach.engines.bounders.zonotope.rows import add_scaled, clear, norm
+from starreach.engines.bounders.zonotope.state import FRESH, State
+from starreach.graph.packed import Kind, Packed
+
+#: An error under this share of its value's range is rounding.
+ROUNDING = 1e-7
+
+
+@kernel
+def _share_width(
+    program: Packed, state: State, slot: int, error: float, columns: Ints, out: Floats
+) -> float:
+    """Add each parameter's part of the error. Returns the part that none of them has."""
+    owner, v, head = program.slots[slot].owner, state.values[slot], state.control[0].head
+    block = state.blocks[owner]
+    at, rest = block.offset + (slot - program.ops[owner].first) * block.width, error
+    scale = error / (v.radius + v.error + 1e-300)
+    for p in range(len(columns)):
+        column, part = columns[p], 0.0
+        place = column if column < head else column - block.start
+        if 0 <= place < block.width and (column < head or place >= head):
+            part = abs(state.arena[at + place]) * scale
+        if v.own != 0 and v.own_column == column:
+            part += abs(v.own) * scale
+        out[p] += part
+        rest -= part
+    return max(rest, 0.0)
+
+
+@kernel
+def blame_op(program: Packed, state: State, i: int, columns: Ints, blame: Floats) -> None:
+    """Fill in blame[i], which sums to 1 or 0, just after operation i has run.
+
+    `columns` has each parameter's column, or −1.
+    """
+    op, values, slots, out = program.ops[i], state.values, program.slots, blame[i]
+    clear(out)
+    if op.kind == Kind.LOAD:
+        return
+    for side in range(op.read_count // op.size if op.kind == Kind.CURVE else 1):
+        last, carried = -1, 0.0
+        for r in range(op.size if op.kind == Kind.CURVE else op.read_count):
+            slot = program.reads[op.reads + side * op.size + r]
+            if slots[slot].owner != last:
+                add_scaled(out, carried, blame[max(last, 0)])
+                last, carried = slots[slot].owner, 0.0
+            v = values[op.first + r if op.kind == Kind.CURVE else slot]
+            error = v.error + abs(v.own)
+            if op.kind != Kind.CURVE:
+                carried += error
+            elif error > ROUNDING * (v.upper - v.lower):
+                carried += _share_width(program, state, slot, error, columns, out)
+        add_scaled(out, carried, blame[max(last, 0)])
+    total = norm(out)
+    for p in range(len(out)):
+        out[p] = out[p] / total if 0 < total < 1e300 else 0.0
+
+
+@kernel
+def blame_row(origins: Ints, row: Floats, blame: Floats, out: Floats) -> float:
+    """Add each parameter's part of a row's errors to `out`, and return those errors' sum."""
+    maker, part, total = 0, 0.0, 0.0
+    for k in range(len(row)):
+        if origins[k] <= FRESH:
+            if FRESH - origins[k] != maker:
+                add_scaled(out, part, blame[maker])
+                maker, part, total = FRESH - origins[k], 0.0, total + part
+            part += abs(row[k])
+    add_scaled(out, part, blame[maker])
+    return total + part

@@ -1,0 +1,1 @@
+"""Cuts of the state along its main direction, for sets with too many inputs to halve."""

@@ -1,0 +1,46 @@
+"""Which trees a problem gets."""
+
+import numpy as np
+
+from starreach.base import clock
+from starreach.base.clock import Deadline
+from starreach.engines.attack import Attack
+from starreach.engines.findings import Findings
+from starreach.engines.problem import Problem
+from starreach.engines.search.driver import Search
+from starreach.engines.search.tree import Tree
+
+
+def _neuron_trees(problem: Problem, deadline: Deadline) -> list[Tree]:
+    """The search by LP, which is complete, and those compiled ones that the network allows."""
+    with clock.paused():
+        from starreach.engines.bounders import lp
+        from starreach.engines.search.neurons import NeuronTree
+        from starreach.engines.search.relu import relu_trees
+    if (walk := lp.walk_for(problem, deadline)).overflowed:
+        return []
+    return [*relu_trees(walk, problem), NeuronTree(walk, problem)]
+
+
+def _star_trees(problem: Problem, attack: Attack, scale: float) -> list[Tree]:
+    with clock.paused():
+        from starreach.engines.search.cuts.tree import CutTree
+        from starreach.engines.search.halving import halving_trees
+    return [*halving_trees(problem, attack, scale), CutTree(problem)]
+
+
+def search_for(findings: Findings, attack: Attack, deadline: Deadline) -> Search:
+    problem = findings.problem
+    # The attack's margin is the best guess at the true one, unless it is all but 0.
+    lack = -float(findings.lower[findings.open].min())
+    least = 1e-4 * lack if 0 < lack < np.inf else 1e-9
+    scale = float(np.clip(np.abs(attack.best[findings.open]).min(), least, 1e100))
+    if problem.settings.method == "exact-star":
+        trees = _neuron_trees(problem, deadline)
+    elif problem.program.is_piecewise_linear():
+        trees = _neuron_trees(problem, deadline)
+        if not any(tree.prior >= 1 and not tree.needs_processes for tree in trees):
+            trees += _star_trees(problem, attack, scale)[:-1]
+    else:
+        trees = _star_trees(problem, attack, scale)
+    return Search(findings, trees, attack, scale)
