@@ -28,6 +28,9 @@ JUMPING = {
     "Shrink": (9, {"bias": (-1, 1), "lambd": (0, 1)}),
 }
 REDUCTIONS = ["Sum", "Mean", "Max", "Min", "SumSquare", "L1", "L2", "LogSumExp", "LogSum"]
+#: The share of blocks that are inside a local function.
+FUNCTIONS = 0.2
+WINDOWS = {"Conv": 2, "ConvTranspose": 1, "MaxPool": 2, "AveragePool": 1}
 COMPARISONS = {"Less": 9, "Greater": 9, "LessOrEqual": 12, "GreaterOrEqual": 12}
 
 
@@ -56,7 +59,8 @@ def dense(s, x, shape, width=None):
     return s.op("Add", s.op("MatMul", x, weight), s.normal(weight.shape[1]) / 2)
 
 
-def activation(s, x, shape, table=ACTIVATIONS):
+def activation(s, x, shape, table=None):
+    table = table or ACTIVATIONS
     name = s.pick([name for name, (since, _) in table.items() if since <= s.opset])
     ranges = table[name][1].items()
     return s.op(name, x, **{key: s.between(*ends) for key, ends in ranges if s.chance(0.8)})
@@ -227,7 +231,7 @@ def window(s, x, shape):
     axes = 1 + s.chance(0.25)
     x, channels = (s.op("Unsqueeze", x, axes=[1]), 1) if axes == 2 else (swapped(s, x), shape[2])
     size = [s.count(1, 3) for _ in range(axes)]
-    kind = s.pick(["Conv", "Conv", "ConvTranspose", "MaxPool", "MaxPool", "AveragePool"])
+    kind = s.weighted(WINDOWS)
     options = s.some(strides=[s.count(1, 3) for _ in size])
     if s.opset >= {"MaxPool": 10, "AveragePool": 19}.get(kind, 1):
         options |= s.some(dilations=[s.count(1, 3) for _ in size])
@@ -387,11 +391,11 @@ KEEPING = {
 BLOCKS = KEEPING | {window: 6, resize: 4, recurrent: 3}
 
 
-def apply(s, x, shape, blocks=BLOCKS):
+def apply(s, x, shape, blocks=None):
     """A random block, sometimes inside a function. Also says whether it keeps the shape."""
-    block = s.weighted(blocks)
+    block = s.weighted(blocks or BLOCKS)
     s.parts.append(block.__name__)
-    if s.chance(0.2):
+    if s.chance(FUNCTIONS):
         s.parts.append("function")
         return as_function(s, x, lambda body, z: block(body, z, shape)), block in KEEPING
     return block(s, x, shape), block in KEEPING

@@ -13,6 +13,9 @@ OPSETS = [9, 10, 11, 12, 13, 13, 14, 16, 17, 17, 17, 18, 18, 19, 20, 21, 22, 23]
 #: half of it. So a test of the import on small inputs sees nothing.
 REMOTE = 8.0
 MAX_VALUES = 72
+#: The share of models that answer at every step.
+SEQUENCES = 0.25
+ROUNDINGS = {"lanes": 1, "folded": 2, "scaled": 1, "softmax": 1}
 #: The width of a stream's states.
 UNITS = 4
 
@@ -262,7 +265,7 @@ def random_model(rng):
     name = s.weighted({name: head[0] for name, head in HEADS.items()})
     _, counts, model.threshold, head = HEADS[name]
     classes = s.pick(counts)
-    if shape[1] > 1 and s.chance(0.25):
+    if shape[1] > 1 and s.chance(SEQUENCES):
         model.steps = shape[1]
         # A softmax over time would cancel a bias that is the same at each step.
         model.bias_shape = (shape[1] if s.chance(0.4) else 1, classes)
@@ -285,16 +288,13 @@ def random_model(rng):
 def rounding_model(rng):
     """A file whose float32 result is far from its value over the reals."""
     s = Sketch(rng, int(rng.choice(OPSETS[4:])))
-    way = s.pick(["lanes", "lanes", "folded", "folded", "scaled", "softmax"])
+    way = s.weighted(ROUNDINGS)
     s.parts.append(way)
-    n = s.pick([64, 128, 256]) if way == "lanes" else 8
+    n = s.pick([256, 512]) if way == "lanes" else 8
     sample = s.normal(n, 1)
     if way == "lanes":
-        # Signs alternate, so running sums stay small in this order. In SIMD lanes they grow, and
-        # each addition is a tie that rounds the same way.
-        grown = (np.arange(n) // s.pick([4, 8, 16]) + 1.5).astype(np.float32)
-        signs = np.where(np.arange(n) % 2, -1, 1)
-        sample = (signs * (1 + np.spacing(grown) / 2) + s.pick([-1, 1]) * 2.0**-23)[:, None]
+        # In order, the first two cancel. In SIMD lanes they stay apart, and swallow what follows.
+        sample = np.r_[1.01, -1.01, np.full(n - 2, 0.98 * 2.0**-24)][:, None]
         copies = s.op("Conv", blocks.swapped(s, "x"), np.ones((2, 1, 1)))
         ways = [
             lambda: s.op("Flatten", s.op("GlobalAveragePool", copies)),

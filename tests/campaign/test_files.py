@@ -1,0 +1,132 @@
+"""A quick slice of the campaign of files, and faults that it must find.
+
+Each mutant puts back a fault that a version of starreach had, or shrinks a set. The generator is
+narrowed to the fault's neighbourhood, only so that the test is quick.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from starreach.graph.nodes import Graph
+from starreach.importers.onnx import functions, walker
+from starreach.importers.onnx.registry import OPERATORS
+from starreach.layers.activations import elu
+from starreach.studies.questions import aims, cases, decisions, vnnlib
+from starreach.studies.questions.meanings import Meaning, meaning
+from tests.campaign import disturbances
+from tests.campaign.files import blocks, goals, models, trial
+from tests.campaign.files.runner import run
+
+MOST_FILES = 300
+
+
+def test_no_verdict_is_false():
+    tally = run(0, range(150))
+    assert tally.false + tally.stopped + tally.crashes == []
+    # A verifier that refused or gave up everywhere would be sound too.
+    assert len(tally.refusals) < 0.2 * 2 * tally.files
+    for question, proof in (("verify", "verified"), ("vnnlib", "unsat")):
+        easy = sum(n for key, n in tally.answers.items() if key[:2] == (question, False))
+        assert tally.answers[question, False, proof] > 0.6 * easy > 5
+
+
+def keep(patch, module, name, *keys):
+    patch.setattr(module, name, {key: getattr(module, name)[key] for key in keys})
+
+
+def probability_read_as_logit(patch, fault):
+    keep(patch, models, "HEADS", "column")
+
+    def guess(graph, positions):
+        return meaning(graph, positions) if graph.head else Meaning(-np.inf, np.inf, True)
+
+    fault.setattr(aims, "meaning", guess)
+    fault.setattr(decisions, "meaning", guess)
+
+
+def softmax_over_time(patch, fault):
+    keep(patch, models, "HEADS", "softmax")
+    patch.setattr(models, "SEQUENCES", 1)
+    fault.setattr(Graph, "keeps_order", lambda *_: True)
+
+
+def function_default_attribute(patch, fault):
+    keep(patch, blocks, "BLOCKS", blocks.activation)
+    patch.setattr(blocks, "FUNCTIONS", 1)
+    instance = functions._instance
+
+    def forgetful(function, call):
+        function.ClearField("attribute_proto")
+        return instance(function, call)
+
+    fault.setattr(functions, "_instance", forgetful)
+
+
+def loop_without_condition_input(patch, fault):
+    keep(patch, blocks, "BLOCKS", blocks.loop)
+    run_body = walker.Call.run
+
+    def heedless(call, *arguments):
+        results = run_body(call, *arguments)
+        counted = call.node.op == "Loop" and not call.node.inputs[1]
+        return [np.array(True), *results[1:]] if counted else results
+
+    fault.setattr(walker.Call, "run", heedless)
+
+
+def celu_negative_alpha(patch, fault):
+    keep(patch, blocks, "BLOCKS", blocks.activation)
+    keep(patch, blocks, "ACTIVATIONS", "Celu")
+
+    def as_elu(call, x):
+        return call.get("alpha", 1.0) * elu(x / call.get("alpha", 1.0))
+
+    entry = OPERATORS["Celu"]
+    fault.setitem(OPERATORS, "Celu", replace(entry, handler=as_elu))
+    fault.setattr(walker, "confirm", lambda *_: None)
+
+
+def dilated_max_pool(patch, fault):
+    keep(patch, blocks, "BLOCKS", blocks.window)
+    keep(patch, blocks, "WINDOWS", "MaxPool")
+    fault.setattr(walker, "confirm", lambda *_: None)
+
+
+def folded_constants(patch, fault):
+    patch.setattr(trial, "ROUNDING", 1)
+    keep(patch, models, "ROUNDINGS", "folded")
+    fault.setattr(walker.Call, "fold", lambda call, values: call.reference(*values))
+
+
+def assert_found(patch, mutant):
+    """Some file must get a false verdict, and must get it because of the fault."""
+    patch.setattr(cases.Context, "_confirmed", lambda *arguments: arguments[-1])
+    patch.setattr(vnnlib._Question, "_second_opinion", lambda *_: vnnlib.VnnlibResult("unsat", 0))
+    patch.setattr(disturbances, "CHAINS", 0)
+    keep(patch, trial, "METHODS", "star")
+    keep(patch, trial, "GOALS", goals.same_class)
+    with patch.context() as fault:
+        mutant(patch, fault)
+        found = next((k for k in range(MOST_FILES) if run(1, [k]).false), None)
+    print("FOUND", found)
+    assert found is not None
+    tally = run(1, [found])
+    assert tally.false + tally.crashes == []
+
+
+@pytest.mark.parametrize(
+    "mutant",
+    [
+        probability_read_as_logit,
+        softmax_over_time,
+        function_default_attribute,
+        loop_without_condition_input,
+        celu_negative_alpha,
+        dilated_max_pool,
+        folded_constants,
+    ],
+)
+def test_an_old_fault_is_found(monkeypatch, mutant):
+    assert_found(monkeypatch, mutant)
