@@ -105,12 +105,14 @@ def assert_found(patch, mutant):
     patch.setattr(cases.Context, "_confirmed", lambda *arguments: arguments[-1])
     patch.setattr(vnnlib._Question, "_second_opinion", lambda *_: vnnlib.VnnlibResult("unsat", 0))
     patch.setattr(disturbances, "CHAINS", 0)
+    patch.setattr(models, "REMOTES", 1)
+    patch.setattr(models, "AUDIO", 0)
+    keep(patch, disturbances, "SERIES", disturbances.linf)
     keep(patch, trial, "METHODS", "star")
     keep(patch, trial, "GOALS", goals.same_class)
     with patch.context() as fault:
         mutant(patch, fault)
         found = next((k for k in range(MOST_FILES) if run(1, [k]).false), None)
-    print("FOUND", found)
     assert found is not None
     tally = run(1, [found])
     assert tally.false + tally.crashes == []

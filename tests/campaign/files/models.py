@@ -13,8 +13,8 @@ OPSETS = [9, 10, 11, 12, 13, 13, 14, 16, 17, 17, 17, 18, 18, 19, 20, 21, 22, 23]
 #: half of it. So a test of the import on small inputs sees nothing.
 REMOTE = 8.0
 MAX_VALUES = 72
-#: The share of models that answer at every step.
-SEQUENCES = 0.25
+#: Shares of the models: those that hear a waveform, are remote, answer at every step, and stream.
+AUDIO, REMOTES, SEQUENCES, STREAMS = 0.2, 0.5, 0.25, 0.15
 ROUNDINGS = {"lanes": 1, "folded": 2, "scaled": 1, "softmax": 1}
 #: The width of a stream's states.
 UNITS = 4
@@ -239,13 +239,13 @@ def _streamed(s, model, z):
 
 def random_model(rng):
     s = Sketch(rng, int(rng.choice(OPSETS)))
-    model, x = _entrance(s, s.chance(0.2))
+    model, x = _entrance(s, s.chance(AUDIO))
     shape, gate = model.batch.shape, None
     if model.layout == "bt":
         x, sizes = _spectra(s, x, shape[1])
         shape = (shape[0], *sizes)
         s.parts.append("spectra")
-    elif s.chance(0.5):
+    elif s.chance(REMOTES):
         model.batch += REMOTE  # the sample is a view of it
         level = s.op("ReduceMean", x, axes=[1, 2])
         gate = s.op("Clip", s.op("Sub", level, REMOTE / 2), min=0.0, max=1.0)
@@ -274,7 +274,7 @@ def random_model(rng):
         z, model.bias_shape = _scores(s, x, shape, classes), (classes,)
         gate = gate and s.op("Flatten", gate)
     z = s.op("Mul", z, gate) if gate else z
-    if not model.steps and shape[0] == 1 and s.chance(0.15):
+    if not model.steps and shape[0] == 1 and s.chance(STREAMS):
         z = _streamed(s, model, z)
     y = head(s, s.op("Add", z, "bias"), 1 + len(model.bias_shape))
     model.scores, model.output = z, _passed(s, y) if s.chance(0.3) else y

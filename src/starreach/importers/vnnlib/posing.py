@@ -5,15 +5,14 @@ from math import prod
 
 import numpy as np
 
-from starreach.base.errors import InputError
+from starreach.base.errors import InputError, UnsupportedError
 from starreach.graph.nodes import Graph
 from starreach.graph.tensor import Tensor
 from starreach.importers.vnnlib.cases import Case, is_copy
 from starreach.importers.vnnlib.linear import ONE, Term, below
 from starreach.layers.axes import couples
 from starreach.layers.model import Model
-from starreach.layers.shapes import Declared, Shape
-from starreach.layers.tracer import UndecidedError
+from starreach.layers.shapes import Declared, Shape, fits, show
 from starreach.specs.box import Box
 
 
@@ -46,24 +45,39 @@ class _Posed(Model):
 def _shapes(model: Model, inputs: int) -> Iterator[Shape]:
     """Free axes have length 1, but for one. The inputs may fill a fixed batch, or one sample."""
     one = (None,) if model.input_shape is None else model.input_shape
-    for declared in dict.fromkeys([getattr(model, "declared", None) or one, one]):
+    for declared in (getattr(model, "declared", None) or one, one):
         base = tuple(n if isinstance(n, int) else 1 for n in declared)
         free = [k for k, n in enumerate(declared) if not isinstance(n, int)][::-1]
         shapes = [(*base[:k], inputs // max(prod(base), 1), *base[k + 1 :]) for k in free]
-        yield from (shape for shape in dict.fromkeys(shapes or [base]) if prod(shape) == inputs)
+        yield from (shape for shape in shapes or [base] if prod(shape) == inputs)
 
 
 def _squeezed(shape: Shape) -> Shape:
     return tuple(n for n in shape if n != 1)
 
 
-def _likeliest(graphs: dict[Shape, Graph], declared: Declared | None) -> Shape:
-    """The inputs are one sequence before they are a batch of single steps."""
-    free = [k for k, n in enumerate(declared or ()) if not isinstance(n, int)]
-    for shape, graph in graphs.items():
-        if len(graphs) == 1 or any(shape[k] > 1 and couples(graph, k) for k in free):
-            return shape
-    return next(iter(graphs))
+def _meant(graphs: dict[Shape, Graph | InputError], declared: Declared) -> Shape:
+    """The inputs are one sequence before they are a batch of single steps.
+
+    A shape that starreach cannot verify may still be the one that is meant.
+    """
+    free = [k for k, n in enumerate(declared) if not isinstance(n, int)]
+    graphs = {s: g for s, g in graphs.items() if fits(s, declared)} or graphs
+    sequences = [
+        shape
+        for shape, graph in graphs.items()
+        if isinstance(graph, Graph) and len(graphs) > 1
+        if any(shape[k] > 1 and couples(graph, k) for k in free)
+    ]
+    if len(sequences) > 1:
+        raise InputError(
+            f"the inputs could have the shapes {' or '.join(map(show, sequences))}; give their "
+            "names an index for each axis, as in X_0_1_2"
+        )
+    for refusal in graphs.values():
+        if isinstance(refusal, InputError) and not sequences:
+            raise refusal
+    return (sequences or list(graphs))[0]
 
 
 def _some_graph(model: Model, box: Box) -> Graph:
@@ -80,27 +94,32 @@ class Poser:
     def __init__(self, model: Model, case: Case, dtype: type[np.floating]) -> None:
         self.dtype, self._posed = dtype, dict[object, Model]()
         inputs, outputs, named = case.variables
-        size = f"inputs of shape {list(named)}" if len(named) > 1 else f"{len(inputs)} inputs"
-        taken = getattr(model, "declared", None) or model.input_shape
-        problem = InputError(f"the property has {size}, but the model takes {list(taken or ())}")
-        shapes = list(_shapes(model, len(inputs)))
+        taken = getattr(model, "declared", None) or model.input_shape or ()
+        problem = InputError(
+            f"the property has {len(inputs)} inputs, but the model takes the shape {show(taken)}"
+        )
+        shapes = list(dict.fromkeys(_shapes(model, len(inputs))))
         if len(named) > 1:
-            shapes = [s for s in shapes if _squeezed(s) == _squeezed(named)] or [named]
+            alike = [shape for shape in shapes if _squeezed(shape) == _squeezed(named)]
+            shapes = alike if alike and len(named) != len(taken) else [named]
         # A file may declare the first output alone, or all of them.
         for choice in dict.fromkeys([model, model.with_all_outputs()]):
-            fitting = {}
+            fitting: dict[Shape, Graph | InputError] = {}
             for shape in shapes:
                 try:
-                    graph = _some_graph(choice, case.box(shape, dtype))
+                    graph = choice.graph(shape, case.box(shape, dtype))
+                except UnsupportedError as error:
+                    fitting[shape] = error
                 except InputError as error:
                     problem = error
-                    continue
-                if graph.output.size == len(outputs):
-                    fitting[shape] = graph
-                found = graph.output.size
-                problem = InputError(f"the property has {len(outputs)} outputs, the model {found}")
+                else:
+                    if (size := graph.output.size) == len(outputs):
+                        fitting[shape] = graph
+                    problem = InputError(
+                        f"the property has {len(outputs)} outputs, the model {size}"
+                    )
             if fitting:
-                self.model, self.shape = choice, _likeliest(fitting, taken)
+                self.model, self.shape = choice, _meant(fitting, taken)
                 return
         raise problem
 
