@@ -15,7 +15,7 @@ REMOTE = 8.0
 MAX_VALUES = 72
 #: Shares of the models: those that hear a waveform, are remote, answer at every step, and stream.
 AUDIO, REMOTES, SEQUENCES, STREAMS = 0.2, 0.5, 0.25, 0.15
-ROUNDINGS = {"lanes": 1, "folded": 2, "scaled": 1, "softmax": 1}
+ROUNDINGS = {"lanes": 1, "folded": 3, "scaled": 2, "softmax": 2}
 #: The width of a stream's states.
 UNITS = 4
 
@@ -290,12 +290,13 @@ def rounding_model(rng):
     s = Sketch(rng, int(rng.choice(OPSETS[4:])))
     way = s.weighted(ROUNDINGS)
     s.parts.append(way)
-    n = s.pick([256, 512]) if way == "lanes" else 8
+    n = 8
     sample = s.normal(n, 1)
     if way == "lanes":
         # In order, the first two cancel. In SIMD lanes they stay apart, and swallow what follows.
-        sample = np.r_[1.01, -1.01, np.full(n - 2, 0.98 * 2.0**-24)][:, None]
-        copies = s.op("Conv", blocks.swapped(s, "x"), np.ones((2, 1, 1)))
+        n, sample = 4096, np.ones((1, 1))
+        terms = s.op("Mul", "x", np.r_[1.01, -1.01, np.full(n - 2, 0.98 * 2.0**-24)])
+        copies = s.op("Conv", terms, np.ones((2, 1, 1)))
         ways = [
             lambda: s.op("Flatten", s.op("GlobalAveragePool", copies)),
             lambda: s.op(s.pick(["ReduceSum", "ReduceMean"]), copies, axes=[2], keepdims=0),
@@ -322,4 +323,4 @@ def rounding_model(rng):
             "Add", s.op("Mul", s.op("Flatten", "x"), s.pick([1.0, 30])), s.pick([0, 1e3]) * 1.0
         )
         z = s.op(s.pick(["Softmax", "LogSoftmax"]), far)
-    return Model(s, "btf", [1, n, 1], sample[None].astype(np.float32), z, [z])
+    return Model(s, "btf", [1, *sample.shape], sample[None].astype(np.float32), z, [z])

@@ -184,7 +184,7 @@ class Trial:
         dice, x = self.dice, [Fraction(float(v)) for v in x]
         width = 0 if self.is_rounding or dice.chance(0.3) else 10 ** dice.between(-6, -1.5)
         comparisons = [
-            ({f"X_{i}": side}, "<=", side * v + Fraction(width * dice.pick([0, 0.3, 1])))
+            ({f"X_{i}": side}, "<=", Fraction(side * v + width * dice.pick([0, 0.3, 1])))
             for i, v in enumerate(x)
             for side in (-1, 1)
         ]
@@ -212,9 +212,7 @@ class Trial:
         easy = dice.chance(EASY)
         for j, v in enumerate(y):
             for side in (-1, 1):
-                limit = side * (Fraction(v) + Fraction(easy * j == 1, 8)) + Fraction(
-                    float(slack[j])
-                )
+                limit = Fraction(side * (v + (easy * j == 1) / 8) + slack[j])
                 comparisons.append(({f"Y_{j}": side}, "<=", limit))
         (path := self.path.with_suffix(".vnnlib")).write_text(_written(x.size, len(y), comparisons))
         result = sr.verify_vnnlib(self.loaded, path, **self.options)

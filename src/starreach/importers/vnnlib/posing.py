@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -56,28 +57,67 @@ def _squeezed(shape: Shape) -> Shape:
     return tuple(n for n in shape if n != 1)
 
 
-def _meant(graphs: dict[Shape, Graph | InputError], declared: Declared) -> Shape:
-    """The inputs are one sequence before they are a batch of single steps.
+class _Reading(NamedTuple):
+    """What a file's variables could stand for. It has no graph if starreach cannot verify it."""
 
-    A shape that starreach cannot verify may still be the one that is meant.
-    """
+    model: Model
+    shape: Shape
+    graph: Graph | UnsupportedError
+
+
+def _readings(
+    model: Model, case: Case, declared: Declared, dtype: type[np.floating]
+) -> Iterator[_Reading]:
+    """Those with the file's numbers of inputs and outputs: of the first output, then of all."""
+    inputs, outputs, named = case.variables
+    shapes = list(dict.fromkeys(_shapes(model, len(inputs))))
+    if len(named) > 1:
+        alike = [shape for shape in shapes if _squeezed(shape) == _squeezed(named)]
+        shapes = alike if alike and len(named) != len(declared) else [named]
+    problem: InputError | None = InputError(
+        f"the property has {len(inputs)} inputs, but the model takes the shape {show(declared)}"
+    )
+    for choice in dict.fromkeys([model, model.with_all_outputs()]):
+        for shape in shapes:
+            try:
+                graph: Graph | UnsupportedError = choice.graph(shape, case.box(shape, dtype))
+            except UnsupportedError as error:
+                graph = error
+            except InputError as error:
+                problem = problem and error
+                continue
+            if isinstance(graph, UnsupportedError) or (size := graph.output.size) == len(outputs):
+                problem = None
+                yield _Reading(choice, shape, graph)
+            elif problem:
+                problem = InputError(f"the property has {len(outputs)} outputs, the model {size}")
+        if problem is None and len(shapes) == 1:
+            return
+    if problem:
+        raise problem
+
+
+def _meant(readings: list[_Reading], declared: Declared) -> _Reading:
+    """A whole batch comes before one sample, and a sequence before a batch of single steps."""
+    readings = [r for r in readings if fits(r.shape, declared)] or readings
     free = [k for k, n in enumerate(declared) if not isinstance(n, int)]
-    graphs = {s: g for s, g in graphs.items() if fits(s, declared)} or graphs
-    sequences = [
-        shape
-        for shape, graph in graphs.items()
-        if isinstance(graph, Graph) and len(graphs) > 1
-        if any(shape[k] > 1 and couples(graph, k) for k in free)
-    ]
+    sequences = {
+        r.shape: r
+        for r in reversed(readings)
+        if isinstance(r.graph, Graph) and len(readings) > 1
+        if any(r.shape[k] > 1 and couples(r.graph, k) for k in free)
+    }
     if len(sequences) > 1:
         raise InputError(
             f"the inputs could have the shapes {' or '.join(map(show, sequences))}; give their "
             "names an index for each axis, as in X_0_1_2"
         )
-    for refusal in graphs.values():
-        if isinstance(refusal, InputError) and not sequences:
-            raise refusal
-    return (sequences or list(graphs))[0]
+    for _, shape, graph in readings:
+        # A shape that cannot be verified may still be the one that is meant.
+        is_other = shape != readings[0].shape or graph is readings[0].graph
+        if isinstance(graph, UnsupportedError) and is_other and not sequences:
+            raise graph
+    return next(iter(sequences.values()), readings[0])
 
 
 def _some_graph(model: Model, box: Box) -> Graph:
@@ -93,35 +133,8 @@ class Poser:
 
     def __init__(self, model: Model, case: Case, dtype: type[np.floating]) -> None:
         self.dtype, self._posed = dtype, dict[object, Model]()
-        inputs, outputs, named = case.variables
-        taken = getattr(model, "declared", None) or model.input_shape or ()
-        problem = InputError(
-            f"the property has {len(inputs)} inputs, but the model takes the shape {show(taken)}"
-        )
-        shapes = list(dict.fromkeys(_shapes(model, len(inputs))))
-        if len(named) > 1:
-            alike = [shape for shape in shapes if _squeezed(shape) == _squeezed(named)]
-            shapes = alike if alike and len(named) != len(taken) else [named]
-        # A file may declare the first output alone, or all of them.
-        for choice in dict.fromkeys([model, model.with_all_outputs()]):
-            fitting: dict[Shape, Graph | InputError] = {}
-            for shape in shapes:
-                try:
-                    graph = choice.graph(shape, case.box(shape, dtype))
-                except UnsupportedError as error:
-                    fitting[shape] = error
-                except InputError as error:
-                    problem = error
-                else:
-                    if (size := graph.output.size) == len(outputs):
-                        fitting[shape] = graph
-                    problem = InputError(
-                        f"the property has {len(outputs)} outputs, the model {size}"
-                    )
-            if fitting:
-                self.model, self.shape = choice, _meant(fitting, taken)
-                return
-        raise problem
+        declared = getattr(model, "declared", None) or model.input_shape or ()
+        self.model, self.shape, _ = _meant(list(_readings(model, case, declared, dtype)), declared)
 
     def __call__(self, case: Case) -> tuple[Model, Box]:
         model, box = self.model, case.box(self.shape, self.dtype)
