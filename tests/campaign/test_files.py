@@ -107,6 +107,7 @@ def assert_found(patch, mutant):
     patch.setattr(disturbances, "CHAINS", 0)
     patch.setattr(models, "REMOTES", 1)
     patch.setattr(models, "AUDIO", 0)
+    patch.setattr(trial, "ROUNDING", 0)
     keep(patch, disturbances, "SERIES", disturbances.linf)
     keep(patch, trial, "METHODS", "star")
     keep(patch, trial, "GOALS", goals.same_class)
