@@ -223,6 +223,26 @@ def test_time_first_inputs_are_not_taken_for_a_batch(tmp_path, steps):
     assert sr.verify_vnnlib(model, prop).answer == "sat"
 
 
+@pytest.mark.parametrize(
+    ("names", "answer"), [("0 1", None), ("0_0 1_0", "sat"), ("0_0 0_1", "unsat")]
+)
+def test_two_free_axes_need_names_that_tell_them_apart(tmp_path, names, answer):
+    text = """<ir_version: 8, opset_import: ["" : 17]> net (float[H, W] x) => (float[1, 1] y) {
+        rows = ReduceMax <axes = [1]> (x)
+        y = ReduceSum(rows)
+    }"""
+    onnx.save(onnx.parser.parse_model(text), model := tmp_path / "m.onnx")
+    (prop := tmp_path / "p.vnnlib").write_text(
+        "".join(f"(declare-const X_{k} Real)(assert (<= 0 X_{k} 1))" for k in names.split())
+        + "(declare-const Y_0 Real)(assert (>= Y_0 1.5))"
+    )
+    if answer:
+        assert sr.verify_vnnlib(model, prop).answer == answer
+    else:
+        with pytest.raises(sr.InputError, match="an index for each axis"):
+            sr.verify_vnnlib(model, prop)
+
+
 def test_an_error_leaves_no_earlier_answer(run, tmp_path):
     out = tmp_path / "result.txt"
     run(SQUARE + "(assert (>= Y_0 1))", "--out", out)

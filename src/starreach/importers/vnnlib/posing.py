@@ -14,6 +14,7 @@ from starreach.importers.vnnlib.linear import ONE, Term, below
 from starreach.layers.axes import couples
 from starreach.layers.model import Model
 from starreach.layers.shapes import Declared, Shape, fits, show
+from starreach.layers.tracer import UndecidedError
 from starreach.specs.box import Box
 
 
@@ -57,6 +58,14 @@ def _squeezed(shape: Shape) -> Shape:
     return tuple(n for n in shape if n != 1)
 
 
+def _some_graph(model: Model, box: Box) -> Graph:
+    """One that shows the model's shapes."""
+    try:
+        return model.graph(box.lower.shape, box)
+    except UndecidedError:
+        return model.graph_at(box.centre)
+
+
 class _Reading(NamedTuple):
     """What a file's variables could stand for. It has no graph if starreach cannot verify it."""
 
@@ -80,7 +89,7 @@ def _readings(
     for choice in dict.fromkeys([model, model.with_all_outputs()]):
         for shape in shapes:
             try:
-                graph: Graph | UnsupportedError = choice.graph(shape, case.box(shape, dtype))
+                graph: Graph | UnsupportedError = _some_graph(choice, case.box(shape, dtype))
             except UnsupportedError as error:
                 graph = error
             except InputError as error:
@@ -118,14 +127,6 @@ def _meant(readings: list[_Reading], declared: Declared) -> _Reading:
         if isinstance(graph, UnsupportedError) and is_other and not sequences:
             raise graph
     return next(iter(sequences.values()), readings[0])
-
-
-def _some_graph(model: Model, box: Box) -> Graph:
-    """One that shows the model's shapes."""
-    try:
-        return model.graph(box.lower.shape, box)
-    except UndecidedError:
-        return model.graph_at(box.centre)
 
 
 class Poser:
