@@ -28,6 +28,10 @@ class Tally:
     escapes: list = field(default_factory=list)
     crashes: list = field(default_factory=list)
 
+    @property
+    def findings(self):
+        return self.escapes + self.crashes
+
     def __add__(self, other):
         return Tally(*(mine + vars(other)[name] for name, mine in vars(self).items()))
 

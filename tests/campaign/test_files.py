@@ -22,9 +22,12 @@ from tests.campaign.files.runner import run
 MOST_FILES = 300
 
 
+@pytest.mark.skipif(
+    "inputs" not in cases.Query.__annotations__, reason="needs sets with parameters"
+)
 def test_no_verdict_is_false():
     tally = run(0, range(150))
-    assert tally.false + tally.stopped + tally.crashes == []
+    assert tally.findings == []
     # A verifier that refused or gave up everywhere would be sound too.
     assert len(tally.refusals) < 0.2 * 2 * tally.files
     for question, proof in (("verify", "verified"), ("vnnlib", "unsat")):

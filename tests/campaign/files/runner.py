@@ -31,6 +31,10 @@ class Tally:
     #: Pairs of a message, without its names and numbers, and the file's index.
     refusals: list = field(default_factory=list)
 
+    @property
+    def findings(self):
+        return self.false + self.stopped + self.crashes
+
     def __add__(self, other):
         return Tally(*(mine + vars(other)[name] for name, mine in vars(self).items()))
 
