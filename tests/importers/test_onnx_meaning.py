@@ -14,6 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 import starreach as sr
 from starreach.base import clock
 from starreach.importers.onnx import file, functions, runtime
+from starreach.importers.onnx.resizing import COORDINATES
 from starreach.layers.agreement import NO_CHECK, disagreements
 from tests.importers.oracles import graph, model, node, run
 from tests.importers.test_onnx_models import refused
@@ -180,9 +181,7 @@ def test_the_first_versions_of_resizing(op, opset, scales):
     agree(model([layer], [1, 1, 2, 7], {"scales": scales}, opset=opset), (1, 1, 2, 7))
 
 
-@pytest.mark.parametrize(
-    "mode", ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"]
-)
+@pytest.mark.parametrize("mode", COORDINATES)
 def test_linear_resizing(mode):
     for inputs in ("x _ scales", "x _ _ sizes"):
         layer = node("Resize", inputs, mode="linear", coordinate_transformation_mode=mode)

@@ -93,11 +93,18 @@ def test_causal_strided_dilated_convolution_and_an_output_of_length_one():
         ("btf,tfo->ob", (3, 4, 5)),
         ("btf,t->bft", (3,)),
         ("btf,ko->bo", (2, 5)),
+        ("btf,tf->b", (3, 1)),
     ],
 )
 def test_einsum_with_a_constant(equation, shape):
     einsum = node("Einsum", "x w", equation=equation)
     agree(model([einsum], [2, 3, 4], {"w": RNG.normal(size=shape)}), (2, 3, 4))
+
+
+@pytest.mark.parametrize("operands", ["x w c", "w x c", "w w x"])
+def test_gemm(operands):
+    layer = node("Gemm", operands, alpha=0.5, beta=-2.0, transB=1)
+    agree(model([layer], [3, 3], {"w": RNG.normal(size=(3, 3)), "c": [1.0, 2, 3]}), (3, 3))
 
 
 def test_attention_pooling():

@@ -128,7 +128,7 @@ def _export(module: torch.nn.Module, x: Array, free: Sequence[int]) -> onnx.Mode
     with warnings.catch_warnings(action="ignore"):
         reads = python_reads(module, _tensor(module, x))
     # TorchScript keeps a branch on a single value. Otherwise the newer exporter must judge it.
-    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):  # type: ignore[attr-defined]
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         reads -= {SINGLE_VALUE}
     if frozen := sorted(reads - {SINGLE_VALUE}):
         raise UnsupportedError(

@@ -16,6 +16,11 @@ from starreach.importers.onnx.parsed import Node
 from starreach.importers.onnx.runtime import node_runtime
 from starreach.layers.agreement import NO_CHECK, disagreements
 
+USUAL_ACTIVATIONS = [
+    names * directions
+    for names in (["sigmoid", "tanh", "tanh"], ["sigmoid", "tanh"], ["tanh"])
+    for directions in (1, 2)
+]
 #: The attributes that call for a check, and the values that do not.
 OPTIONS: dict[str, Callable[[Any], bool]] = {
     "auto_pad": lambda mode: mode == "NOTSET",
@@ -26,11 +31,6 @@ OPTIONS: dict[str, Callable[[Any], bool]] = {
     "spatial": bool,
     **dict.fromkeys(["ceil_mode", "output_shape", "clip", "input_forget"], lambda value: not value),
 }
-USUAL_ACTIVATIONS = [
-    names * directions
-    for names in (["sigmoid", "tanh", "tanh"], ["sigmoid", "tanh"], ["tanh"])
-    for directions in (1, 2)
-]
 ALWAYS = ("Resize", "Upsample", "ScatterND", "ScatterElements", "ConvTranspose")
 #: Wide enough to reach past the bends of activations.
 SCALE = 4.0

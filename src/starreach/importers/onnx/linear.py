@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def _matrices(weight: Array, transposed: bool, factor: float = 1.0) -> Floats:
     matrices = np.atleast_2d(weight) if weight.ndim < 2 or not transposed else weight.mT
-    return np.multiply(matrices, factor, dtype=np.float64, order="C")
+    return np.asarray(np.multiply(matrices, factor, dtype=np.float64, order="C"))
 
 
 def _swap(x: Tensor) -> Tensor:
@@ -73,7 +73,6 @@ def _gemm(call: Call, a: Any, b: Any, c: Any = None) -> Tensor:
     # A kernel may add the products onto C. With α in the weights, lowering makes that one sum.
     if isinstance(b, Tensor):
         product = scaled(matmul(call, a, _swap(b) if call.get("transB") else b), alpha)
-        c = c if c is None else call.builder.summand(c, a.shape[1] + 1)
     else:
         weight = call.walker.prepared(b, _matrices, not call.get("transB"), alpha)
         product = _apply(call.builder.tensor(a), weight)

@@ -41,9 +41,10 @@ def _move(call: Call, x: Tensor, *options: Array | None) -> Tensor:
 
 @operator("Slice", folds=True)
 def _slice(call: Call, x: Tensor | Array, *options: Array | None) -> Tensor | Array:
-    given: list[Any] = [*(options or map(call.get, ("starts", "ends", "axes"))), None, None]
-    starts, ends, axes, steps = ([] if v is None else np.ravel(v).tolist() for v in given[:4])
-    index = [slice(None)] * x.ndim
+    given = [*(options or map(call.get, ("starts", "ends", "axes"))), None, None]
+    lists: list[list[int]] = [[] if v is None else np.ravel(v).tolist() for v in given[:4]]
+    starts, ends, axes, steps = lists
+    index: Any = [slice(None)] * x.ndim
     for k, axis in enumerate(axes or range(len(starts))):
         start, end, step = starts[k], ends[k], steps[k] if steps else 1
         if step < 0 and end in (2**31 - 1, 2**63 - 1):
@@ -53,7 +54,8 @@ def _slice(call: Call, x: Tensor | Array, *options: Array | None) -> Tensor | Ar
             )
         # Python gives nothing from before the first element, where ONNX starts at it.
         index[axis] = slice(max(start, -x.shape[axis]), end, step)
-    return x[(*index, ...)]
+    whole: Any = (*index, ...)
+    return x[whole]
 
 
 @operator("Squeeze", "Unsqueeze", folds=True)

@@ -34,9 +34,8 @@ def _resize(call: Call, x: Tensor, *options: Array | None) -> Tensor:
     coordinates = call.get("coordinate_transformation_mode", "asymmetric" if old else "half_pixel")
     policy = call.get("keep_aspect_ratio_policy", "stretch")
     plain = coordinates in COORDINATES and policy == "stretch" and not call.get("antialias")
-    if coordinates == "tf_crop_and_resize" or not (
-        mode == "nearest" or (mode == "linear" and plain)
-    ):
+    modes = ("nearest", "linear") if plain else ("nearest",)
+    if coordinates == "tf_crop_and_resize" or mode not in modes:
         raise UnsupportedError(
             "only the modes 'nearest' and plain 'linear' are supported, with no cropping"
         )

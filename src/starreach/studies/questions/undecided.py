@@ -31,7 +31,8 @@ def find_counterexample(
 
     Such a graph is wrong elsewhere in the set, so `attack` must report only what it has replayed.
     """
-    deadline, starts = Deadline(seconds), []
+    deadline = Deadline(seconds)
+    starts: list[Array] = []
     replays = deadline.share(REPLAY_SHARE)
     for x, theta in _points(inputs, dtype):
         if (found := replay(x, theta)) is not None:
