@@ -97,6 +97,17 @@ def test_an_open_comparison_gives_an_exact_graph_and_bounds_on_both_sides(name):
         assert ((least <= outputs + 1e-6) & (outputs - 1e-6 <= most)).all()
 
 
+def test_a_sigmoid_on_each_side_of_an_open_if_is_a_probability():
+    """A second detector has the last word once the first fires, as in wake-word models."""
+    second = node("Sigmoid", "later", "q")
+    nodes = [node("Sigmoid", "x", "p"), node("Sub", "x one", "later")]
+    nodes.append(node("GreaterOrEqual", "p half", "on"))
+    nodes.append(node("If", "on", **branches(second, node("Identity", "p", "same"))))
+    data, sets = sr.Dataset([np.array([0.4], "f")], [0]), [sr.Linf(0.2), sr.Linf(0.7)]
+    rows = sr.verify(model(nodes, [1, 1], CONSTANTS), data, sets, layout="bf", timeout=1).rows
+    assert [row.verdict for row in rows] == ["verified", "falsified"]
+
+
 def exits_early():
     """Its first score gains 1 on each trip, and the trips stop once x₁ passes 2.2."""
     steps = [node("Add", "s step", "t"), node("ReduceMax", "x", "m", keepdims=0)]

@@ -60,7 +60,7 @@ def _block(draft: Draft, owner: int, rows: Ints, slots: Ints) -> tuple[_Block, I
         _, firsts, groups = np.unique(applied[0], return_index=True, return_inverse=True)
         alike = _as_first(picks) & (applied[:, firsts[groups]] == applied).all(axis=1)
         weight, picks, columns = node.weight, picks[0], node.x[applied[:, firsts]]
-    elif isinstance(node, Sum):
+    elif isinstance(node, Sum) and not node.whole:
         scales, biases, columns = node.scale.T[places], node.bias[places], node.x.T[places]
         alike = _as_first(scales) & _as_first(biases)
         weight, picks, groups, bias = scales[0], each, each, biases[0]

@@ -76,7 +76,8 @@ def _in_time_order(pieces: list[Piece], outputs: Ints, size: int) -> list[Piece]
 
 def _renumbered(op: Op, slot: Ints) -> Op:
     if isinstance(op, Affine):
-        return Affine(tuple([(weight, slot[x]) for weight, x in op.terms]), op.bias, op.bias_size)
+        terms = tuple([(weight, slot[x]) for weight, x in op.terms])
+        return Affine(terms, op.bias, op.bias_size, op.whole)
     if isinstance(op, Energy):
         return Energy(op.bands, slot[op.x])
     return op if isinstance(op, Load) else with_operands(op, slot[op.x])

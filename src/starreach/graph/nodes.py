@@ -37,11 +37,16 @@ class Linear:
 
 @dataclass(frozen=True, eq=False)
 class Sum:
-    """out[i] = bias[i] + Σₖ scale[k, i] · slot[x[k, i]]. With no terms it is a constant."""
+    """out[i] = bias[i] + Σₖ scale[k, i] · slot[x[k, i]]. With no terms it is a constant.
+
+    If these terms are part of a long sum, `whole` counts all of its terms. A runtime may add them
+    in any order, so in float32 each may pass through that many roundings.
+    """
 
     scale: Floats
     x: Ints
     bias: Floats
+    whole: int = 0
 
     @property
     def size(self) -> int:

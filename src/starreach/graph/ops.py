@@ -30,12 +30,14 @@ class Load:
 class Affine:
     """out = bias + Σ weight @ slot[x] over the terms (weight, x). A 1-D weight is a diagonal.
 
-    `bias_size` is the sum of the magnitudes of the biases that were merged into `bias`.
+    `bias_size` is the sum of the magnitudes of the biases that were merged into `bias`. `whole`
+    is that of a `Sum`.
     """
 
     terms: tuple[tuple[Floats, Ints], ...]
     bias: Floats
     bias_size: Floats
+    whole: int = 0
 
     @property
     def size(self) -> int:

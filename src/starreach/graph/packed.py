@@ -22,9 +22,10 @@ def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
 #: `reads`, `terms` and `curves` are where the operation's rows start in those tables. An ENERGY
 #: has one term, whose weights are the gradient that each pass works out. `last_read` is the last
 #: operation that reads its values, and `last_use` is the same but that outputs live to the end.
+#: `whole` is that of an `Affine`.
 OP = _record(
     "kind first size reads read_count terms term_count dense last_read last_use function curves "
-    "step",
+    "step whole",
     "p q",
 )
 #: `width` is 0 for a diagonal. `signed` is 0 if no weight is negative.

@@ -140,6 +140,7 @@ def _pack(program: Program) -> Packed:
     slots = np.zeros(program.first[-1], SLOT)
     owner = slots["owner"] = np.repeat(np.arange(len(ops)), ops["size"])
     if affine:
+        ops["whole"][ops["kind"] == Kind.AFFINE] = [op.whole for op in affine]
         biased = np.repeat(ops["kind"] == Kind.AFFINE, ops["size"])
         slots["bias"][biased] = np.concatenate([op.bias for op in affine])
         slots["bias_size"][biased] = np.concatenate([op.bias_size for op in affine])

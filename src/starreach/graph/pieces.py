@@ -102,7 +102,7 @@ class _Cutter:
             (weight[rows], x[rows]) if weight.ndim == 1 else (self.submatrix(weight, rows, 0), x)
             for weight, x in op.terms
         ]
-        return Affine(tuple(terms), op.bias[rows], op.bias_size[rows])
+        return Affine(tuple(terms), op.bias[rows], op.bias_size[rows], op.whole)
 
     def loads(self, size: int) -> None:
         order, groups = _grouped(self.demand.reader[:size])
@@ -205,6 +205,7 @@ class _Cutter:
                 if not (
                     sole[group][k]
                     and isinstance(inner, Affine)
+                    and not inner.whole
                     and len(terms) + len(inner.terms) + len(x) <= MAX_TERMS
                     and count + merged <= MAX_MERGED
                 ):
@@ -216,7 +217,7 @@ class _Cutter:
                 terms += inner.terms
                 count += merged
                 bias, bias_size = bias + inner.bias, bias_size + inner.bias_size
-            ops.append(Affine(tuple(terms), bias, bias_size))
+            ops.append(Affine(tuple(terms), bias, bias_size, node.whole))
             counts.append(count)
         self.add(ops, out, bounds, rank, counts)
 

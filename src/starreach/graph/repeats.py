@@ -62,7 +62,7 @@ def _reading(node: Node, x: Ints) -> Node:
     if isinstance(node, Linear):
         return Linear(node.weight, x)
     if isinstance(node, Sum):
-        return Sum(node.scale, x, node.bias)
+        return Sum(node.scale, x, node.bias, node.whole)
     if isinstance(node, Unary):
         return Unary(node.function, x, node.p, node.q)
     return Binary(node.function, x)

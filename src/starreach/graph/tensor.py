@@ -10,6 +10,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -104,6 +106,14 @@ class Builder:
         bias = self.finite(value)
         node = Sum(np.empty((0, bias.size)), np.empty((0, bias.size), np.int64), bias.ravel())
         return Tensor(self, self.add(node).reshape(bias.shape))
+
+    def partial_sum(self, terms: Sequence[Operand], whole: int) -> Tensor:
+        """The sum of some of the `whole` terms of a longer sum."""
+
+        def make(*x: Ints) -> Sum:
+            return Sum(np.ones((len(x), len(x[0]))), np.array(x), np.zeros(len(x[0])), whole)
+
+        return self.elementwise(make, *(self.tensor(term).slots for term in terms))
 
     def either(self, value: Array, other: Array) -> Tensor:
         """The constant `value`, whose bounds also take in `other`."""
@@ -326,7 +336,9 @@ class Tensor:
         others = (np.arange(n)[:, None] + np.arange(1, n)) % n
         ratios = (x[..., others] - x[..., :, None]).apply(Fn.EXP)
         total = ratios.sum(-1) + 1.0 if n > 1 else self.builder.tensor(np.ones(x.shape))
-        result = -total.apply(Fn.LOG) if log else total.apply(Fn.RECIPROCAL)
+        # Runtimes divide exp(xᵢ − max) by a sum of n such, which is at least 1. An absolute error
+        # in each is then one of up to n + 4 times that in the result.
+        result = -total.apply(Fn.LOG, n + 4) if log else total.apply(Fn.RECIPROCAL, n + 4)
         rows = np.broadcast_to(result.slots[..., :1], result.shape)
         head = Head("log-softmax" if log else "softmax", x.slots, rows, n)
         return Tensor(self.builder, result.slots, head).move(lambda s: np.moveaxis(s, -1, axis))
@@ -336,6 +348,9 @@ def _sum_last(x: Tensor) -> Tensor:
     n = x.shape[-1]
     if n > WIDEST_SUM and (np.diff(x.slots) == 1).all():
         return x.linear(np.ones((1, n)))[..., 0]
+    if n > SHORT_SUM:
+        parts = np.array_split(np.arange(n), -(-n // WIDEST_SUM))
+        return reduce(add, (x.builder.partial_sum([x[..., k] for k in part], n) for part in parts))
     total = x[..., 0]
     for start in range(1, n, WIDEST_SUM - 1):
         terms = [x[..., k] for k in range(start, min(start + WIDEST_SUM - 1, n))]

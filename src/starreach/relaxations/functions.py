@@ -33,10 +33,10 @@ class Fn(IntEnum):
     SIGMOID = 2
     TANH = 3
     SQUARE = 4
-    LOG = 5
+    LOG = 5  # in float32 it also carries the absolute errors of p exponentials, as in a softmax
     EXP = 6
     SQRT = 7
-    RECIPROCAL = 8
+    RECIPROCAL = 8  # with p as for LOG
     SOFTPLUS = 9
     ELU = 10  # x if x > 0 else p·(eˣ − 1), with p ≥ 0
     ERF = 11
@@ -274,6 +274,7 @@ CURVES = {
         slope=lambda x, p, q: 1.0 / x,
         touching_point=lambda a, x, p: 1.0 / max(a, SMALL),
         defined=lambda l, u, p, q: l > 0,
+        float32_error=lambda x, y, out, p: ACTIVATION * (1.0 + out + p),
     ),
     Fn.EXP: Curve(
         array=lambda x, p, q: np.exp(x),
@@ -299,7 +300,7 @@ CURVES = {
         slope=lambda x, p, q: -1.0 / x / x,
         touching_point=lambda a, x, p: math.copysign(1.0 / math.sqrt(max(-a, SMALL)), x),
         defined=lambda l, u, p, q: l > 0 or u < 0,
-        float32_error=_relative_error,
+        float32_error=lambda x, y, out, p: ACTIVATION * (out + p),
     ),
     Fn.SOFTPLUS: Curve(
         array=lambda x, p, q: np.logaddexp(x, 0),

@@ -10,7 +10,7 @@ import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import UnsupportedError
-from starreach.graph.tensor import Tensor
+from starreach.graph.tensor import SHORT_SUM, Tensor
 from starreach.importers.onnx.registry import ANY, operator
 from starreach.layers.activations import FUNCTIONS, clip, elu, hard_sigmoid, leaky_relu, selu
 from starreach.relaxations.functions import Fn
@@ -97,6 +97,8 @@ def _variable_first(*operands: Any) -> list[Any]:
 
 @operator("Add", "Sum", variable=ANY)
 def _add(call: Call, *terms: Any) -> Any:
+    if len(terms) > SHORT_SUM:
+        terms = tuple(call.builder.partial_sum([term], len(terms)) for term in terms)
     return reduce(shifted, _variable_first(*terms))
 
 

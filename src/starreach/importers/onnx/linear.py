@@ -9,7 +9,7 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import UnsupportedError
-from starreach.graph.tensor import Tensor
+from starreach.graph.tensor import SHORT_SUM, Tensor
 from starreach.importers.onnx.elementwise import scaled, shifted
 from starreach.importers.onnx.registry import ANY, operator
 from starreach.layers.windows import check_size
@@ -73,6 +73,8 @@ def _gemm(call: Call, a: Any, b: Any, c: Any = None) -> Tensor:
     # A kernel may add the products onto C. With α in the weights, lowering makes that one sum.
     if isinstance(b, Tensor):
         product = scaled(matmul(call, a, _swap(b) if call.get("transB") else b), alpha)
+        if c is not None and a.shape[1] > SHORT_SUM:
+            c = call.builder.partial_sum([c], a.shape[1] + 1)
     else:
         weight = call.walker.prepared(b, _matrices, not call.get("transB"), alpha)
         product = _apply(call.builder.tensor(a), weight)

@@ -10,7 +10,7 @@ import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import UnsupportedError
-from starreach.graph.tensor import Tensor
+from starreach.graph.tensor import SHORT_SUM, Tensor
 from starreach.importers.onnx.elementwise import scaled, shifted
 from starreach.importers.onnx.registry import axes_of, operator
 from starreach.layers.activations import leaky_relu
@@ -21,6 +21,13 @@ if TYPE_CHECKING:
     from starreach.importers.onnx.walker import Call
 
 EPSILON = float(np.float32(1e-5))
+
+
+def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Runtimes take the maximum out first, so in float32 this errs as a softmax does."""
+    total = x.apply(Fn.EXP).sum(axes, True)
+    return total.apply(Fn.LOG, x.slots.size // total.slots.size + 4)
+
 
 #: Each takes a tensor and its axes, and keeps those axes.
 REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
@@ -33,7 +40,7 @@ REDUCTIONS: dict[str, Callable[[Tensor, Sequence[int]], Tensor]] = {
     "ReduceL1": lambda x, axes: leaky_relu(x, -1).sum(axes, True),
     "ReduceL2": lambda x, axes: x.apply(Fn.SQUARE).sum(axes, True).apply(Fn.SQRT),
     "ReduceLogSum": lambda x, axes: x.sum(axes, True).apply(Fn.LOG),
-    "ReduceLogSumExp": lambda x, axes: x.apply(Fn.EXP).sum(axes, True).apply(Fn.LOG),
+    "ReduceLogSumExp": _log_sum_exp,
 }
 
 
@@ -53,6 +60,8 @@ def _global_pool(call: Call, x: Tensor) -> Tensor:
 def _cumulative_sum(call: Call, x: Tensor, axis: Array) -> Tensor:
     along, order = axis.item(), -1 if call.get("reverse") else 1
     moved = x.move(lambda slots: np.moveaxis(slots, along, 0))
+    if len(moved.slots) > SHORT_SUM:
+        moved = x.builder.partial_sum([moved], len(moved.slots))
     sums: list[Any] = list(accumulate(moved[k] for k in range(moved.shape[0])[::order]))
     if call.get("exclusive"):
         sums = [np.zeros(sums[0].shape), *sums[:-1]]

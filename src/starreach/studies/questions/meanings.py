@@ -105,6 +105,8 @@ class _Walk:
         self._total, self._inverse = np.full(slots, -1), np.full(slots, -1)
         #: The first copy of each value, as an exporter may write eᶻ twice; and each one's eᶻ.
         self._first, self._exp = np.arange(slots), np.full(slots, -1)
+        #: For w·(a − b) with w in [0, 1], and for a − b itself: a and b.
+        self._gap = np.full((2, slots), -1)
         self._at = inputs
 
     def add(self, node: Node) -> None:
@@ -121,7 +123,7 @@ class _Walk:
                 ends = self.low[node.x].max(0), self.high[node.x].max(0)
                 values = _Values(*ends, self.weighted[node.x].all(0))
             case Binary(function=Fn2.PRODUCT):
-                values = self._product(node)
+                values = self._product(node, slots)
             case _:
                 return
         for ends, new, unknown in (self.low, values.low, -_HUGE), (self.high, values.high, _HUGE):
@@ -150,7 +152,17 @@ class _Walk:
         parts = (node.scale >= 1) & (least >= 0).all(axis=0) & (node.bias >= 0)
         self._total[self._first[node.x[parts]]] = np.broadcast_to(slots, parts.shape)[parts]
         weighted = (self.weighted[node.x] | (least == most)).all(axis=0)
-        return _Values(least.sum(axis=0) + node.bias, most.sum(axis=0) + node.bias, weighted)
+        values = _Values(least.sum(axis=0) + node.bias, most.sum(axis=0) + node.bias, weighted)
+        return self._choice(node, slots, values) if len(node.x) == 2 else values
+
+    def _choice(self, node: Sum, slots: Ints, values: _Values) -> _Values:
+        """b + w·(a − b), as an undecided `If` or `Where` is written, lies between a and b."""
+        plain = (node.bias == 0) & (node.scale[0] == 1)
+        self._gap[:, slots] = np.where(plain & (node.scale[1] == -1), node.x, -1)
+        sides = self._gap[:, node.x[1]]
+        chosen = plain & (node.scale[1] == 1) & (sides[1] == node.x[0])
+        hull = self.low[sides].min(0), self.high[sides].max(0), self.weighted[sides].all(0)
+        return _Values(*(np.where(chosen, a, b) for a, b in zip(hull, values, strict=True)))
 
     def _unary(self, node: Unary, slots: Ints) -> _Values:
         f, low, high = node.function, self.low[node.x], self.high[node.x]
@@ -172,8 +184,9 @@ class _Walk:
         values = np.where(np.isnan(values), apply(f, points, node.p, node.q), values)
         return _Values(values.min(axis=0), values.max(axis=0), weighted)
 
-    def _product(self, node: Binary) -> _Values:
+    def _product(self, node: Binary, slots: Ints) -> _Values:
         low, high = self.low[node.x], self.high[node.x]
+        self._gap[:, slots] = np.where((low[0] >= 0) & (high[0] <= 1), self._gap[:, node.x[1]], -1)
         corners = np.array([a * b for a in (low[0], high[0]) for b in (low[1], high[1])])
         share = self._is_share(*node.x) | self._is_share(*node.x[::-1])
         most = np.where(share, np.minimum(corners.max(axis=0), 1.0), corners.max(axis=0))

@@ -112,8 +112,8 @@ def affine(program: Packed, state: State, i: int) -> None:
     for term in terms:
         count += max(term.width, 1)
     exact, rounded = 2 * count * UNIT, 1.1 * (count - SPARE + 8) * control.unit
-    executed = 2 * count * control.model_unit
-    if count * max(control.unit, control.model_unit) > 0.05:
+    executed = 2 * (count + op.whole) * control.model_unit
+    if max(count * control.unit, executed / 2) > 0.05:
         exact = np.inf  # past the range of these first-order bounds
     underflow = control.tiny * (width + 1)
     for row in range(TOTAL, TOTAL + 6):

@@ -1,0 +1,62 @@
+"""Float32 proofs cover orders of addition, and errors of exp, that the graph does not write."""
+
+import numpy as np
+import pytest
+
+import starreach as sr
+from starreach.engines.forward import star_ranges
+from starreach.graph.lowering import lower
+from starreach.specs.box import Box
+from tests.importers.oracles import model, node
+
+N = 2048
+#: After a 1, each of these is lost in float32. The graph's own order of addition loses none.
+SMALL = 2.0**-24
+
+
+def bounds(nodes, x, constants=None):
+    traced = sr.load_model(model(nodes, list(x.shape), constants)).graph(x.shape)
+    program = lower(traced, logits=False)
+    ranges = star_ranges(program, Box(x, x), "float32")
+    return ranges.lower[program.outputs].ravel(), ranges.upper[program.outputs].ravel()
+
+
+def in_order(terms):
+    return np.add.accumulate(np.asarray(terms, np.float32))[-1]
+
+
+@pytest.mark.parametrize(
+    "layer", [node("ReduceSum", "x zero"), node("CumSum", "x axis")], ids=lambda n: n.op_type
+)
+def test_a_long_strided_sum_whose_large_term_comes_last(layer):
+    terms = np.r_[np.full(N, SMALL), 1]
+    low, high = bounds([layer], np.c_[terms, terms], {"zero": [0], "axis": 0})
+    assert in_order(terms[::-1]) == 1
+    assert low[-1] <= 1 < in_order(terms) <= high[-1] < 1.001
+
+
+@pytest.mark.parametrize("operands", ["x ones c", "row column c"])
+def test_gemm_may_add_its_products_onto_c(operands):
+    nodes = [node("Transpose", "x", "column"), node("Gemm", operands, alpha=0.5)]
+    constants = {"ones": np.ones((N, 1)), "row": np.ones((1, N)), "c": [1.0]}
+    low, high = bounds(nodes, np.full((1, N), 2 * SMALL), constants)
+    assert low <= in_order([1, *[SMALL] * N]) < 1 + N * SMALL <= high < 1.001
+
+
+def test_einsum_may_sum_a_lone_axis_first():
+    x = np.full((N, 2), SMALL)
+    x[0], x[1:, 1] = 1, 0
+    x[1::2, 1] = 2 * SMALL
+    einsum = node("Einsum", "x w", equation="ij,j->")
+    low, high = bounds([einsum], x, {"w": [1.0, -1]})
+    assert low <= in_order(x[:, 0]) - in_order(x[:, 1]) < -1e-4 < x.sum(0) @ [1, -1] <= high
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax"])
+def test_a_softmax_covers_the_absolute_error_of_exp(op):
+    x = np.r_[0, np.full(99, -30.0)]
+    low, high = bounds([node(op, "x")], x)
+    exponentials = np.exp(x) + 2.0**-20
+    deployed = exponentials / exponentials.sum()
+    checked = deployed if op == "Softmax" else x - np.log(exponentials.sum())
+    assert ((low <= checked) & (checked <= high) & (high - low < 0.01)).all()
