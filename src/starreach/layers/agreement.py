@@ -1,7 +1,7 @@
 """The check that a graph computes what the deployed model does."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +23,12 @@ NO_CHECK = "the model gives NaN or infinity there, so it cannot be compared with
 def probe(shape: tuple[int, ...]) -> Floats:
     """A fixed input with no symmetry, so that a misplaced axis or sign shows."""
     return np.random.default_rng(0).uniform(-1, 1, shape)
+
+
+def rounding_allowance(y: Array, dtype: np.dtype[Any]) -> float:
+    """How far a well-conditioned model that runs in this type may be from the result y."""
+    size = float(np.abs(y).max(initial=0.01))
+    return EPSILONS[dtype.itemsize] * float(np.finfo(dtype).eps) * size
 
 
 def check_agreement(graph: Graph, x: Array, run: Callable[[Array], tuple[Array, Array]]) -> bool:
@@ -76,7 +82,7 @@ def _compare(
             defined = np.isfinite(theirs) & np.isfinite(own)
             complete &= bool(defined.all())
             gap = np.abs(own[defined] - theirs[defined]).max(initial=0)
-            allowed = EPSILONS[x.itemsize] * epsilon * np.abs(theirs[defined]).max(initial=0.01)
+            allowed = rounding_allowance(theirs[defined], x.dtype)
             if gap > allowed:
                 shaken = next(_results(graph, x[None], max(epsilon, 2.0**-23)))[k]
                 if gap > allowed + CONDITIONING * np.abs(shaken[defined] - own[defined]).max():

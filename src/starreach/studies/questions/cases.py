@@ -258,7 +258,7 @@ class Context:
         inside = self._hull(member).contains(sample)
         points = probes(inputs, weakest, query.dtype, sample if inside else None)
         with unchanging(self.run):
-            outputs = real_outputs(self.model_for(case), query.graph, [p.x for p in points])
+            outputs = real_outputs(self.model_for(case), query, [p.x for p in points])
         return [(p, y.ravel()[case.watched]) for p, y in zip(points, outputs, strict=True)]
 
     def _confirmed(self, case: Case, member: Signal, query: Query, proof: Outcome) -> Outcome:

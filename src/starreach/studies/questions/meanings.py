@@ -13,7 +13,7 @@ import numpy as np
 from starreach.base.arrays import Bools, Floats, Ints
 from starreach.graph.nodes import Binary, Graph, Linear, Node, Sum, Unary
 from starreach.graph.tensor import WIDEST_SUM
-from starreach.relaxations.functions import Fn, Fn2, apply
+from starreach.relaxations.functions import CURVES, Fn, Fn2, apply
 
 #: Stands for infinity, but gives 0 when multiplied by 0. All past its root counts as infinite.
 _HUGE = 1e100
@@ -21,8 +21,8 @@ _HUGE = 1e100
 _SLACK = 1e-6
 #: Functions that are monotone on each side of 0.
 _BENDING_AT_0 = {
-    *("LEAKY_RELU", "CLIP", "SIGMOID", "TANH", "SQUARE", "LOG", "EXP", "SQRT", "SOFTPLUS", "ELU"),
-    *("ERF", "SOFTSIGN", "STEP", "FLOOR", "ROUND"),
+    *(Fn.LEAKY_RELU, Fn.CLIP, Fn.SIGMOID, Fn.TANH, Fn.SQUARE, Fn.LOG, Fn.EXP, Fn.SQRT),
+    *(Fn.SOFTPLUS, Fn.ELU, Fn.ERF, Fn.SOFTSIGN, Fn.STEP, Fn.FLOOR, Fn.ROUND),
 }
 USUAL_THRESHOLD = {"logit": 0.0, "probability": 0.5}
 
@@ -171,8 +171,9 @@ class _Walk:
             self._inverse[slots] = node.x
             ends = np.where(low >= 0, 1 / np.abs(_infinite(np.array([high, low]))), np.nan)
             return _Values(*ends, weighted)
-        if f.name not in _BENDING_AT_0:
-            return _Values(low - np.inf, high + np.inf, weighted)
+        if f not in _BENDING_AT_0:
+            least, most = (np.full(len(slots), end) for end in CURVES[f].codomain)
+            return _Values(least, most, weighted)
         if f == Fn.EXP:
             self._first[slots] = np.where(self._exp[node.x] < 0, slots, self._exp[node.x])
             self._exp[node.x] = self._first[slots]

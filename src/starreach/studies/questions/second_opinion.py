@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from starreach.base import clock
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.graph.nodes import Graph
-from starreach.layers.agreement import NO_CHECK, disagreements
+from starreach.engines.query import Query
+from starreach.layers.agreement import NO_CHECK, disagreements, rounding_allowance
 from starreach.layers.freshness import is_ours
 from starreach.layers.model import Model
 from starreach.specs.inputs import InputSet
@@ -68,21 +69,22 @@ def probes(
     return [first, at(np.empty(0), weakest) if inputs.is_box else rounded(weakest), corner(False)]
 
 
-def real_outputs(model: Model, graph: Graph, points: Sequence[Array]) -> list[Floats]:
+def real_outputs(model: Model, query: Query, points: Sequence[Array]) -> list[Floats]:
     """The deployed model's output at each point, with any softmax. Raises `Disagreement`.
 
     An output that holds a NaN confirms nothing, so it is a disagreement too.
     """
+    graph, stacked = query.graph, np.array(points)
     try:
         if model.has_runtime:
             outputs, logits = zip(*map(model.run_both, points), strict=True)
-            reasons = disagreements(graph, np.array(points), outputs, logits)
+            quick = _program_agrees(query, stacked, logits if query.logits else outputs)
+            agreed = quick and all(np.isfinite(y).all() for y in outputs)
+            reasons = [] if agreed else disagreements(graph, stacked, outputs, logits)
         else:  # The graph is the model, unless a subclass says otherwise.
             own = is_ours(model)
             outputs = tuple(
-                graph.evaluate(np.array(points))
-                if own
-                else [model.replay(x, False) for x in points]
+                graph.evaluate(stacked) if own else [model.replay(x, False) for x in points]
             )
             reasons = [NO_CHECK for y in outputs if not np.isfinite(y).all()]
     except InputError as error:
@@ -92,3 +94,22 @@ def real_outputs(model: Model, graph: Graph, points: Sequence[Array]) -> list[Fl
         undefined = "the model gives NaN or infinity at an input of the set"
         raise Disagreement(f"second opinion: {undefined if reasons[0] == NO_CHECK else reasons[0]}")
     return [np.asarray(y, np.float64) for y in outputs]
+
+
+def _program_agrees(query: Query, points: Array, values: Sequence[Array]) -> bool:
+    """Whether the compiled program of the proof gives these values, which is ten times quicker to
+    see than whether the graph does. If not, the graph is asked, with its conditioning in mind."""
+    with clock.paused():
+        from starreach.graph.concrete import Evaluator
+        from starreach.graph.lowering import lower
+        from starreach.graph.packing import pack
+
+    program = lower(query.graph, logits=query.logits)
+    if pack(program).gradient_size or any(y.shape != program.outputs.shape for y in values):
+        return False  # Band energies have bounds but no values.
+    columns = points.reshape(len(points), -1).T.astype(np.float64)
+    ours = Evaluator(program, len(points)).outputs(columns).T.reshape(np.shape(values))
+    return all(
+        np.isfinite(y).all() and np.abs(own - y).max() <= rounding_allowance(y, points.dtype)
+        for own, y in zip(ours, values, strict=True)
+    )

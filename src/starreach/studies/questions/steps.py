@@ -86,16 +86,17 @@ class _Tally:
             self._refuted[self._step_of_clause[outcome.clause_refuted]] = True
         self._keep(outcome, member)
         margins = self._goal.step_margins(self._held, lower)
-        if (margins > 0).any():
-            for (x, theta), y in context.second_look(case, member, query, outcome.weakest):
-                wrong = self._goal.wrong_steps(self._held, y)
-                if wrong.any() and theta is not None and query.violates(x):
-                    self._keep(Outcome(np.inf, SECOND_OPINION, x, parameters=theta), member)
-                if (wrong & (margins > 0)).any():  # Then none of this proof is to be trusted.
-                    if self._answer.counterexample is None:
-                        raise Disagreement(BROKEN)
-                    margins[:] = -np.inf
-                    self._answer = self._answer._replace(margin_lower=-np.inf, reason=BROKEN)
+        looks = (
+            context.second_look(case, member, query, outcome.weakest) if margins.max() > 0 else []
+        )
+        for (x, theta), y in looks:
+            if (self._goal.wrong_steps(self._held, y) & (margins > 0)).any():
+                if theta is None or not query.violates(x):
+                    raise Disagreement(BROKEN)
+                # No other part of this proof is to be trusted either.
+                margins[:] = -np.inf
+                self._keep(Outcome(-np.inf, SECOND_OPINION, x, parameters=theta), member)
+                self._answer = self._answer._replace(reason=BROKEN)
         self._margins = np.minimum(self._margins, margins)
 
     def _keep(self, outcome: Outcome, member: Signal) -> None:

@@ -78,7 +78,7 @@ class Study:
         if not ends_in_stream(self.model):
             with feeding.naming(data, by_length[0]):
                 x = self._cast(by_length[0])
-                self.step_axis = find_step_axis(shapes_only, x, layout, options)
+                self.step_axis = find_step_axis(shapes_only, graph, x, layout, options)
         self._aim = (
             ClassAim(self.model, graph, data, self.step_axis, options, settings)
             if options.classifies

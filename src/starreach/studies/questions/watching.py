@@ -4,7 +4,9 @@ import numpy as np
 
 from starreach.base.arrays import Array, Ints
 from starreach.base.errors import InputError
+from starreach.graph.nodes import Graph, Linear
 from starreach.layers.arranged import Arranged
+from starreach.layers.axes import depths
 from starreach.layers.layout import Layout
 from starreach.layers.model import Model, Sequential
 from starreach.layers.stream import Stream
@@ -18,24 +20,74 @@ def ends_in_stream(model: Model) -> bool:
     return isinstance(model, Stream)
 
 
-def find_step_axis(model: Model, x: Array, layout: Layout, options: Options) -> int | None:
+def find_step_axis(
+    model: Model, graph: Graph, x: Array, layout: Layout, options: Options
+) -> int | None:
     """The axis of the output that counts steps, if it has one. x is a sample."""
-
-    def run(sample: Array) -> Array:
-        return np.asarray(model.replay(layout.to_model(sample), logits=False))
-
-    shape = run(x).shape
+    if "t" not in layout.axes:
+        return None
+    shape = model.replay(layout.to_model(x), logits=False).shape
     try:
-        longer = run(np.concatenate([x, x])).shape if "t" in layout.axes else shape
-        grown = [k for k, (a, b) in enumerate(zip(shape, longer, strict=False)) if a != b]
-        return grown[0] if grown else None
+        longer = model.replay(layout.to_model(np.concatenate([x, x])), logits=False).shape
     except InputError:
-        # The length is fixed, so only the shape can tell.
-        axes = [k for k, size in enumerate(shape) if size > 1]
-        steps = [k for k in axes if shape[k] == len(x)]
-        asked = options.output_step is not None or options.every_step
-        lone_is_steps = asked or not (options.classifies or x.ndim == 1)
-        return steps[0] if steps and (len(axes) > 1 or lone_is_steps) else None
+        return _wired_step_axis(graph, x, layout, options)
+    return next((k for k, (a, b) in enumerate(zip(shape, longer, strict=False)) if a != b), None)
+
+
+def _wired_step_axis(graph: Graph, x: Array, layout: Layout, options: Options) -> int | None:
+    """For a fixed length. Sizes say little, as there may be as many classes as input steps."""
+    shape, time = graph.output.shape, layout.axes.index("t")
+    axes = [k for k, size in enumerate(shape) if size > 1]
+    asked = options.output_step is not None or options.every_step
+    if len(axes) == 1:
+        (axis,), is_series = axes, x.ndim > 1
+        as_long = shape[axis] == len(x)
+        if as_long and (asked or (is_series and not options.classifies)):
+            return axis
+        if asked:
+            return axis if _follows_time(graph, axis, time) else None
+        # Taking steps for classes would prove nonsense. A softmax or a bare input names classes.
+        compares = options.never is not None or options.threshold is not None
+        suspect = graph.rows is None and (compares or (as_long and is_series))
+        weighted = suspect and depths(graph, graph.logits).max() > 0
+        return axis if weighted and _follows_time(graph, axis, time) else None
+    for found in (
+        [k for k in axes if _follows_time(graph, k, time)],
+        [k for k in axes if _repeats_weights(graph, k)],
+        # A layer that gives all steps at once, in the order of the input's axes.
+        [k for k in (axes[-1:] if layout.transposed else axes[:1]) if shape[k] == len(x)],
+    ):
+        if len(found) == 1:
+            return found[0]
+    return None
+
+
+def _ends(graph: Graph, axis: int) -> list[Ints]:
+    return [graph.logits.take(index, axis).ravel() for index in (0, -1)]
+
+
+def _follows_time(graph: Graph, axis: int, time: int) -> bool:
+    """Whether the two ends of this axis read the input's steps differently."""
+    first, last = (np.moveaxis(depths(graph, end), time, 0) for end in _ends(graph, axis))
+    return any(a.max() != b.max() for a, b in zip(first, last, strict=True))
+
+
+def _repeats_weights(graph: Graph, axis: int) -> bool:
+    """Whether the two ends of this axis come from one row of the last matrix."""
+    starts = np.cumsum([graph.input_size, *(node.size for node in graph.nodes)])
+
+    def row(slot: int) -> bytes | None:
+        while (at := int(np.searchsorted(starts, slot, "right")) - 1) >= 0:
+            node, own = graph.nodes[at], slot - starts[at]
+            if isinstance(node, Linear):
+                return bytes(node.weight[own % len(node.weight)].tobytes())
+            if not node.x.size:
+                break
+            slot = node.x[..., own].max()
+        return None
+
+    first, last = (row(end[0]) for end in _ends(graph, axis))
+    return first is not None and first == last
 
 
 def watched_values(shape: tuple[int, ...], step_axis: int | None, step: int | None) -> Ints:
@@ -44,7 +96,9 @@ def watched_values(shape: tuple[int, ...], step_axis: int | None, step: int | No
     if step is None:
         return positions.squeeze()
     if step_axis is None:
-        raise InputError(f"the output {list(shape)} has no steps; leave `output_step=` out")
+        raise InputError(
+            f"the output {list(shape)} shows no axis of steps; leave `output_step=` out"
+        )
     if not -(steps := shape[step_axis]) <= step < steps:
         raise InputError(f"there is no output step {step}: they are 0 to {steps - 1}")
     return positions.take([step], step_axis).squeeze()
