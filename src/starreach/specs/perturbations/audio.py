@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import pairwise
 from pathlib import Path
@@ -93,7 +93,7 @@ class Gain(Perturbation):
 @dataclass(frozen=True, eq=False)
 class Recording:
     name: str
-    samples: Floats
+    samples: Floats = field(repr=False)
     rate: int | None
 
     @classmethod

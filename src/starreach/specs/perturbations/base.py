@@ -33,13 +33,15 @@ class Sample:
     rate: int | None = None
     #: Only a box around the set is wanted, so with no rate one that holds at every rate will do.
     any_rate: bool = False
+    #: The model takes the clip as one step of many features, and so do the kinds that are boxes.
+    as_row: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "x", np.asarray(self.x, np.float64))
 
     @property
     def is_audio(self) -> bool:
-        return self.x.ndim == 1 or self.rate is not None
+        return self.x.ndim == 1 or (self.rate is not None and len(self.x) > self.x.shape[1])
 
     @cached_property
     def clean(self) -> Signal:
@@ -89,7 +91,10 @@ class Perturbation(ABC):
 
         By default it gets the noise that `box` allows around the clean sample.
         """
-        box, x = self.box(sample.x), sample.x
+        x = sample.x
+        box = self.box(x[None] if sample.as_row else x)
+        if sample.as_row:
+            box = Box(box.lower[0], box.upper[0])
         low, high = box.lower - x, box.upper - x
         if signal is sample.clean:
             low, high = np.where(low, down(low), 0.0), np.where(high, up(high), 0.0)
@@ -198,7 +203,7 @@ class Chain(Perturbation):
         about = replace(
             described(self.parts[-1]),
             title="",  # the options say it all
-            audio=False,  # each part says so under its own name
+            audio=any(described(part).audio for part in self.parts),
             by_feature=any(described(part).by_feature for part in self.parts),
         )
         object.__setattr__(self, "name", "+".join(part.name for part in self.parts))

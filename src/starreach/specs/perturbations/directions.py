@@ -151,7 +151,7 @@ class UserStar(Perturbation):
         # A variable that moves one value and meets no constraint is box noise, which costs less.
         alone = (np.diff(columns.indptr) <= 1) & ~matrix.any(axis=0)
         spread = abs(columns[:, alone]).sum(axis=1) * (1 + gamma(int(alone.sum())))
-        alphas = {j: Parameter(f"variable {j}", -1.0, 1.0) for j in np.flatnonzero(~alone)}
+        alphas = {j: Parameter(f"star variable {j} at", -1.0, 1.0) for j in np.flatnonzero(~alone)}
         change = (
             Signal.of(centre.reshape(shape), error.reshape(shape)) - origin.reshape(shape)
         ).plus(alpha * columns[:, [j]].toarray().reshape(shape) for j, alpha in alphas.items())

@@ -63,10 +63,11 @@ def _queries(study: Study, case: Case, perturbation: Perturbation) -> list[Query
         raise UnsupportedError(
             f"{perturbation.name} has more than the {MOST_MEMBERS} cases that a plot can show"
         )
-    queries = [study.context.query(case, member) for member in members]
-    for query, member in zip(queries, members, strict=True):
-        vars(query).setdefault("inputs", member.inputs(study.layout.to_model))
-    return queries
+    return [study.context.query(case, member) for member in members]
+
+
+def inputs_of(query: Query) -> InputSet:
+    return InputSet(query.inputs) if isinstance(query.inputs, Box) else query.inputs
 
 
 def _star(inputs: InputSet, settings: Settings) -> Star:
@@ -86,7 +87,7 @@ def _star(inputs: InputSet, settings: Settings) -> Star:
 
 def _reach(study: Study, queries: list[Query]) -> Star | StarUnion:
     settings, graphs = study.context.settings, {query.graph: _graph(query) for query in queries}
-    sets = [reach(graphs[q.graph], _star(q.inputs, settings), settings) for q in queries]
+    sets = [reach(graphs[q.graph], _star(inputs_of(q), settings), settings) for q in queries]
     if len(sets) == 1:
         return sets[0]
     return StarUnion(
@@ -96,8 +97,8 @@ def _reach(study: Study, queries: list[Query]) -> Star | StarUnion:
 
 def _point(query: Query, theta: Floats, delta: Floats) -> list[Array]:
     """The input near these, if there is one."""
-    allowed = query.inputs.allowed(theta)
-    x = None if allowed is None else query.inputs.point(allowed, delta, np.float64)
+    allowed = inputs_of(query).allowed(theta)
+    x = None if allowed is None else inputs_of(query).point(allowed, delta, np.float64)
     return [] if x is None else [x]
 
 
@@ -111,7 +112,7 @@ def _random(queries: list[Query]) -> Iterator[Array]:
     for turn in range(400):
         # Corners reach further out than points from inside.
         query, corner = queries[turn // 2 % len(queries)], bool(turn % 2)
-        inputs = query.inputs
+        inputs = inputs_of(query)
         yield from _point(query, draw(inputs.parameters, corner), draw(inputs.offset, corner))
 
 
@@ -121,7 +122,7 @@ def _extreme(queries: list[Query], dims: Ints) -> Iterator[Array]:
     for query, angle in zip(cycle(queries), np.linspace(0, 2 * np.pi, 36, endpoint=False)):
         if query.graph not in evaluators:
             evaluators[query.graph] = Evaluator(lower(_graph(query), logits=False, bands=False), 1)
-        evaluator, inputs = evaluators[query.graph], query.inputs
+        evaluator, inputs = evaluators[query.graph], inputs_of(query)
         weights = np.zeros((query.graph.output.size, 1))
         weights[dims, 0] = np.cos(angle), np.sin(angle)
         basis = inputs.basis.reshape(len(inputs.basis), inputs.offset.lower.size)

@@ -23,7 +23,7 @@ from starreach.specs.parameters import Parameter
 from starreach.specs.perturbations import Perturbation
 from starreach.specs.property import Property
 from starreach.specs.signal import Signal
-from starreach.studies.drawings.outputs import heading, one_sample
+from starreach.studies.drawings.outputs import heading, inputs_of, one_sample
 from starreach.studies.reports.figures import BLUE, RED, panels, plain
 
 #: How often each parameter's range is halved at most, for one parameter and for two.
@@ -51,7 +51,7 @@ def _opposite(query: Query, x: Floats) -> Property:
 
 
 def _judge(whole: Query, box: Box, settings: Settings) -> Part:
-    inputs = replace(whole.inputs, parameters=box)
+    inputs = replace(inputs_of(whole), parameters=box)
     query, theta = replace(whole, inputs=inputs), inputs.allowed(box.centre)
     x = None if theta is None else inputs.point(theta, inputs.offset.centre, query.dtype)
     if x is None or not query.violates(x):
@@ -75,7 +75,7 @@ def partition(queries: list[Query], settings: Settings) -> list[list[Part]]:
     """For each query, boxes that cover its parameters. Open ones are halved, the widest first."""
     deadline, turn = Deadline(settings.timeout), settings.timeout / 16
     parts: list[list[Part]] = [[] for _ in queries]
-    queue = deque((k, query.inputs.parameters, 0) for k, query in enumerate(queries))
+    queue = deque((k, inputs_of(query).parameters, 0) for k, query in enumerate(queries))
     while queue:
         k, box, depth = queue.popleft()
         if not (left := deadline.left):
@@ -83,7 +83,7 @@ def partition(queries: list[Query], settings: Settings) -> list[list[Part]]:
             continue
         part = _judge(queries[k], box, replace(settings, timeout=min(left, turn)))
         if part.verdict == "open" and depth < HALVINGS[box.lower.size]:
-            queue.extend((k, half, depth + 1) for half in _halves(box, queries[k].inputs.balls))
+            queue.extend((k, half, depth + 1) for half in _halves(box, inputs_of(queries[k]).balls))
         else:
             parts[k].append(part)
     return parts
@@ -156,7 +156,7 @@ def plot_parts(
     ax.margins(0)
     ax.autoscale_view()
     ax.grid(False)
-    if queries[0].inputs.balls:
+    if inputs_of(queries[0]).balls:
         disc = Circle((0, 0), first.units[0], transform=ax.transData)
         for drawn in (*ax.collections, *ax.lines):
             drawn.set_clip_path(disc)

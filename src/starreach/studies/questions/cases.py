@@ -23,7 +23,7 @@ from starreach.layers.model import Model
 from starreach.layers.tracer import UndecidedError
 from starreach.specs.box import Box
 from starreach.specs.inputs import InputSet
-from starreach.specs.perturbations import Perturbation, Sample
+from starreach.specs.perturbations import Perturbation, Sample, described
 from starreach.specs.signal import Signal
 from starreach.studies.folders.rows import one_line
 from starreach.studies.questions.decisions import NONE, Decision
@@ -51,6 +51,8 @@ class Case:
     extras: dict[str, Array]
     pcm_step: float
     rate: int | None = None
+    #: The data has one axis, which the model takes as one step's features.
+    flat: bool = False
     #: Which of the model's `outputs` flattened outputs the goal is about.
     watched: Ints
     outputs: int
@@ -74,9 +76,14 @@ class Case:
             "class_name": one_line(self.class_name),
         }
 
+    def seen_by(self, perturbation: Perturbation) -> Sample:
+        if self.flat and (self.rate is not None or described(perturbation).audio):
+            return Sample(self.x[0], self.rate, as_row=True)
+        return Sample(self.x, self.rate)
+
     def members(self, perturbation: Perturbation) -> Iterator[Signal]:
         """The sets whose union is the set around the sample."""
-        return perturbation.signals(Sample(self.x, self.rate))
+        return perturbation.signals(self.seen_by(perturbation))
 
     def note(self, perturbation: Perturbation) -> str:
         """Says when a verdict means less than it seems to."""
@@ -213,8 +220,7 @@ class Context:
         with clock.paused():
             self.goal.check(graph, case.watched)
         prop, dtype = self.goal.prop(case.expected, case.watched, case.outputs), case.x.dtype.type
-        asked: Any = inputs.offset if inputs.is_box else inputs
-        return Query(graph, asked, prop, self.violates(case), dtype, self.goal.logits)
+        return Query(graph, inputs, prop, self.violates(case), dtype, self.goal.logits)
 
     def refutation(
         self, case: Case, member: Signal, settings: Settings, why: UndecidedError
@@ -329,6 +335,6 @@ class Context:
 
         if len(first) == 1:
             return ask(first[0], settings.timeout), first[0]
-        count = perturbation.combinations(Sample(case.x, case.rate))
+        count = perturbation.combinations(case.seen_by(perturbation))
         members = partial(case.members, perturbation)
         return decide_union(members, max(count, 2), replay, ask, settings.timeout)

@@ -76,7 +76,9 @@ class Bracket:
 
     def __init__(self, context: Context, case: Case, guess: Perturbation, precision: float) -> None:
         self._context, self._case, self._whole = context, case, described(guess).whole
-        self._levels = Steps(guess, len(case.x)) if self._whole else Doublings(guess, precision)
+        self._levels = (
+            Steps(guess, len(case.seen_by(guess).x)) if self._whole else Doublings(guess, precision)
+        )
         self._precision = self._levels.precision
         self._deadline = clock.Deadline(context.settings.timeout)
         self._slowest = 0.0

@@ -11,7 +11,7 @@ from starreach.base.arrays import Array, Bools, Floats
 from starreach.engines.query import Outcome
 from starreach.engines.settings import Settings
 from starreach.layers.tracer import UndecidedError
-from starreach.specs.perturbations import Perturbation, Sample
+from starreach.specs.perturbations import Perturbation
 from starreach.specs.signal import Signal
 from starreach.studies.folders.rows import STEP_LETTERS, Result, Row
 from starreach.studies.questions.cases import Answer, Case, Context, guarded
@@ -45,7 +45,7 @@ class _Tally:
 
     def count(self, perturbation: Perturbation, settings: Settings) -> Answer:
         deadline = clock.Deadline(settings.timeout)
-        left = perturbation.combinations(Sample(self._case.x, self._case.rate))
+        left = perturbation.combinations(self._case.seen_by(perturbation))
         for turn, member in enumerate(self._case.members(perturbation)):
             if deadline.passed and turn:
                 self._margins[:] = -np.inf

@@ -147,6 +147,7 @@ class Study:
             extras=self._extras(i),
             pcm_step=0.0 if data.pcm_steps is None else float(data.pcm_steps[i]),
             rate=self.sample_rate,
+            flat=x.ndim > data.sequences[i].ndim,
             outputs=output.size,
             **vars(self._aim.expect(i, output)),
         )
