@@ -134,9 +134,9 @@ def test_an_error_term_at_99_percent_is_caught(monkeypatch, cases_with, name, ch
 def test_a_fold_that_pays_99_percent_is_caught(monkeypatch):
     fold = passes.fold
 
-    def faulty(packed, state):
+    def faulty(packed, state, *limits):
         before = state.values["error"].copy()
-        kept = fold(packed, state)
+        kept = fold(packed, state, *limits)
         state.values["error"] -= 0.01 * (state.values["error"] - before)
         return kept
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Array, Floats
-from starreach.base.errors import InputError
+from starreach.base.errors import InputError, UnsupportedError
 from starreach.base.keywords import lists_options
 from starreach.engines.keywords import TuningKeywords
 from starreach.engines.settings import Settings
@@ -75,7 +75,14 @@ class Model(ABC):
         if (known := graphs.get((shape,))) is not None:
             return known
         tracer = Tracer(shape, box, concrete=concrete)
-        graph = tracer.finish(self.build(tracer.input))
+        try:
+            graph = tracer.finish(self.build(tracer.input))
+        except UnsupportedError:
+            if not tracer.skipped:
+                raise
+            # Some comparisons, such as a loop's condition, cannot stay open.
+            tracer = Tracer(shape, box, thorough=True)
+            graph = tracer.finish(self.build(tracer.input))
         # Boxes that decide every comparison alike share a graph, and no others do.
         key = (shape, *tracer.decisions)
         if (known := graphs.get(key)) is not None:

@@ -40,7 +40,7 @@ def columns_of(state: State, op: int) -> Ints:
     return columns
 
 
-def fold(program: Packed, state: State) -> Bools:
+def fold(program: Packed, state: State, max_columns: int | None = None) -> Bools:
     """Returns which columns are kept."""
     control, values = state.control[0], state.values
     if control["op"] < control["front"]:  # the head is not complete
@@ -59,7 +59,7 @@ def fold(program: Packed, state: State) -> Bools:
     score[:head] = np.inf  # later steps use these
     order = np.argsort(score)
     rows = int(program.ops["size"][dense].sum() + program.ops["size"][control["op"]])
-    limit = min(MAX_COLUMNS, MAX_BYTES // (rows * state.arena.itemsize))
+    limit = min(max_columns or MAX_COLUMNS, MAX_BYTES // (rows * state.arena.itemsize))
     dropped = int(np.searchsorted(np.cumsum(score[order]), DECAYED * total))
     dropped = min(max(dropped, columns - 3 * limit // 4), int(np.isfinite(score).sum()))
     keep = np.ones(columns, np.bool_)

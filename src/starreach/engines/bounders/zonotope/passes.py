@@ -87,9 +87,10 @@ class Pass:
         source_rows: Floats | None = None,
         clauses: Clauses | None = None,
         packed: Packed | None = None,
+        max_columns: int | None = None,
     ) -> None:
         packed = self.packed = packed or (pack(program) if clauses is None else clauses.packed)
-        self.clauses, self._groups = clauses, 0
+        self.clauses, self._groups, self._max_columns = clauses, 0, max_columns
         self._names, self._named = np.empty(0, np.int64), 0
         self.program, self.failed, self.folds = program, False, 0
         self.limits = LIMITS[dtype]
@@ -179,7 +180,7 @@ class Pass:
             names = self.names()
             self._named += len(names) - len(self._names)
             with np.errstate(all="ignore"):
-                self._names = names[fold(self.packed, self.state)]
+                self._names = names[fold(self.packed, self.state, self._max_columns)]
             self.folds += 1
         else:
             self.failed = True
