@@ -122,11 +122,17 @@ def test_a_front_end_inside_the_window_keeps_the_states_and_its_bands():
     assert sum(isinstance(op, Energy) for op in lowering.lower(inside.graph((400,))).ops) == 12
 
 
-def test_a_comparison_is_decided_for_each_window():
+@pytest.mark.parametrize("as_index", [False, True])
+def test_a_comparison_goes_its_own_way_in_each_window(as_index):
+    by_index = [
+        node("Cast", "up", "k", to=onnx.TensorProto.INT64),
+        node("Concat", "x more", "both", axis=1),
+        node("GatherElements", "both k", axis=1),
+    ]
     nodes = [
         node("Greater", "x zero", "up"),
         node("Add", "x s", "more"),
-        node("Where", "up more x", "y"),
+        *(by_index if as_index else [node("Where", "up more x")]),
         node("Identity", "y", "s_out"),
     ]
     ports = {"inputs": {"s": [1, 1]}, "outputs": {"y": [1, 1], "s_out": [1, 1]}}
@@ -139,6 +145,13 @@ def test_a_comparison_is_decided_for_each_window():
     for clip in np.array([[1.0, 2, -1, 3], [-1, -2, 1, 3]]):
         np.testing.assert_allclose(stream(clip), deployed(clip), atol=1e-6)
         assert assert_encloses(stream, clip, 0.1, deployed).max() < 0.61
+        assert len(stream.graph_at(clip).repeats) == (not as_index)
+    across_zero = sr.Star.from_bounds(clip - 1.5, clip + 1.5)
+    if as_index:
+        with pytest.raises(sr.UnsupportedError):
+            sr.reach(stream, across_zero)
+    else:
+        assert_encloses(stream, clip, 1.5, deployed)
 
 
 def test_edited_weights_and_lengths_are_used_and_change_the_digest():

@@ -146,12 +146,13 @@ def model_layouts(model: Traceable) -> list[Layout]:
         for layout in _candidates(declared, letters):
             sizes = dict(zip(layout.axes, declared, strict=True))
             sample = tuple(n if isinstance(n := sizes[k], int) else length + 1 for k in letters)
-            if 1 in sample or _misfit(layout, [sample], declared):
+            free_features = not isinstance(sizes.get("f", 1), int)
+            if 1 in sample or free_features or _misfit(layout, [sample], declared):
                 continue
             with suppress(InputError):
                 graph = _traced(model, [layout], sample)[layout]
                 t = layout.axes.index("t")
-                if isinstance(sizes.get("f", 1), int) and couples(graph, t):
+                if couples(graph, t):
                     if (
                         letters == "t"
                         and isinstance(sizes["t"], int)

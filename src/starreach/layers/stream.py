@@ -156,7 +156,7 @@ class Stream(Model):
             try:
                 cache[shapes] = TracedStep.trace(step, shapes, lambda shape: Tracer(shape, None))
             except UnsupportedError:
-                # With no box, no comparison is decided. Any other cause will show in each window.
+                # A loop or an index needs its comparison decided. Any other cause will show again.
                 cache[shapes] = None
         traced: TracedStep | None = cache[shapes]
         return traced
