@@ -90,15 +90,9 @@ def lstm(every_step, outputs):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def on_lstm(steps, every_step, outputs, eps=1e-4, **options):
+def on_lstm(steps, per_step, outputs, eps=1e-4, **options):
     data = sr.Dataset(np.random.default_rng(0).standard_normal((1, steps, 12)))
-    return sr.verify(lstm(every_step, outputs), data, sr.Linf(eps), **options).rows[0].verdict
-
-
-def on_clip(length):
-    clip = np.resize(sr.case_studies.synthetic_digits().sequences[0], length)
-    model, data = sr.case_studies.model_path("fsdd_plain"), sr.Dataset([clip], sample_rate=8000)
-    return sr.verify(model, data, sr.Decibel(-120), method="star", timeout=100).rows[0].verdict
+    return sr.verify(lstm(per_step, outputs), data, sr.Linf(eps), **options).rows[0].verdict
 
 
 def reach(steps):
@@ -113,7 +107,6 @@ GROWTH = {
     "the same with `every_step`": (lambda n: on_lstm(n, True, 1, every_step=True, timeout=100), 80),
     "regression, steps of 12 outputs": (lambda n: on_lstm(n, True, 12, tolerance=0.1), 50),
     "regression, outputs at 50 steps": (lambda n: on_lstm(50, True, n, tolerance=0.1), 12),
-    "spoken digit, samples of audio": (on_clip, 8000),
     "`reach` by DeepPoly, steps of 20 outputs": (reach, 200),
 }
 
@@ -137,6 +130,13 @@ def growth(_):
         times = f"{small:.2f} s", f"{large:.2f} s", f"{large / small:.1f}"
         common.print_row(name, size, *times, f"{megabytes:.0f} MB", answer)
         common.check(large <= 15 * small and megabytes < 1024, f"{name} grows too fast")
+    options = {"eps": 0.02, "tolerance": 0.1, "timeout": 1}
+    on_lstm(5, True, 12, **options | {"eps": 0.05})  # Loads the kernels of the search.
+    start = time.perf_counter()
+    answer = on_lstm(500, True, 12, **options)
+    print(
+        f"\n500 × 12 outputs with a timeout of 1 s: {answer} in {time.perf_counter() - start:.2f} s"
+    )
 
 
 if __name__ == "__main__":

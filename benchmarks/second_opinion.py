@@ -1,0 +1,49 @@
+"""What the second opinion adds to the `star` queries that end in a proof."""
+
+import time
+from unittest import mock
+
+import common
+from common import Task
+
+from starreach.engines import decide
+from starreach.studies.questions.cases import Context
+
+TASKS = [
+    *(Task(name, "mfai", 0.05) for name in ("noise_lstm", "vowels_lstm", "vowels_cnn_lstm")),
+    Task("fsdd_waveform", "db", -90),
+    Task("vowels_lstm", "sfsi", 0.5),
+]
+
+
+def timed(function, seconds):
+    """`function`, which now adds the CPU time of each proof to the list."""
+
+    def call(*arguments):
+        start = time.process_time()
+        outcome = function(*arguments)
+        if outcome.verdict == "verified":
+            seconds.append(time.process_time() - start)
+        return outcome
+
+    return call
+
+
+def cost(limit):
+    """CPU time for each proof."""
+    common.print_header("network", "set", "proofs", "star", "second opinion", "share")
+    for task in TASKS:
+        # The first run loads kernels and lowers each length, which is no part of a query.
+        for _ in range(2):
+            star, opinion = [], []
+            with (
+                mock.patch.object(decide, "decide", timed(decide.decide, star)),
+                mock.patch.object(Context, "_confirmed", timed(Context._confirmed, opinion)),
+            ):
+                common.verify(task, limit or 20, method="star")
+        means = (f"{1e3 * sum(seconds) / len(star):.1f} ms" for seconds in (star, opinion))
+        common.print_row(*task.cells, len(star), *means, f"{sum(opinion) / sum(star):.0%}")
+
+
+if __name__ == "__main__":
+    common.run_sections(__doc__, cost)
