@@ -92,7 +92,7 @@ def lstm(every_step, outputs):
 
 def on_lstm(steps, per_step, outputs, eps=1e-4, **options):
     data = sr.Dataset(np.random.default_rng(0).standard_normal((1, steps, 12)))
-    return sr.verify(lstm(per_step, outputs), data, sr.Linf(eps), **options).rows[0].verdict
+    return sr.verify(lstm(per_step, outputs), data, sr.Linf(eps), **options).rows[0]
 
 
 def reach(steps):
@@ -118,7 +118,8 @@ def measure(name, size):
     call(least // 2)
     start = time.process_time()
     answer = call(size)
-    return time.process_time() - start, common.peak_megabytes(), answer
+    seconds = time.process_time() - start
+    return seconds, common.peak_megabytes(), getattr(answer, "verdict", answer)
 
 
 def growth(_):
@@ -130,13 +131,8 @@ def growth(_):
         times = f"{small:.2f} s", f"{large:.2f} s", f"{large / small:.1f}"
         common.print_row(name, size, *times, f"{megabytes:.0f} MB", answer)
         common.check(large <= 15 * small and megabytes < 1024, f"{name} grows too fast")
-    options = {"eps": 0.02, "tolerance": 0.1, "timeout": 1}
-    on_lstm(5, True, 12, **options | {"eps": 0.05})  # Loads the kernels of the search.
-    start = time.perf_counter()
-    answer = on_lstm(500, True, 12, **options)
-    print(
-        f"\n500 × 12 outputs with a timeout of 1 s: {answer} in {time.perf_counter() - start:.2f} s"
-    )
+    row = on_lstm(500, True, 12, eps=0.14, tolerance=0.1, timeout=1)
+    print(f"\n500 × 12 outputs with a timeout of 1 s: {row.verdict} after {row.seconds:.2f} s")
 
 
 if __name__ == "__main__":
