@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from starreach.base.arrays import Array, Ints
+from starreach.base.arrays import Array, Bools, Ints
 from starreach.base.clock import Deadline
 from starreach.engines.bounders.zonotope.clauses import released
 from starreach.engines.bounders.zonotope.passes import Pass
@@ -21,8 +21,21 @@ class OutputPass(Pass):
         self.slots = np.unique(packed.outputs)
         self._owners = packed.slots["owner"][self.slots]
         self.finished = False
+        self._names, self._named = np.empty(0, np.int64), 0
         packed = released(packed, self.slots, self._owners)
         super().__init__(program, sources, packed=packed, **options)
+
+    def names(self) -> Ints:
+        """For each column, a number that stays with its variable through folding."""
+        new = np.arange(self.columns - len(self._names))
+        return np.concatenate([self._names, self._named + new])
+
+    def _fold(self) -> Bools:
+        names = self.names()
+        self._named += len(names) - len(self._names)
+        kept = super()._fold()
+        self._names = names[kept]
+        return kept
 
     def outputs(self, deadline: Deadline) -> Iterator[tuple[Ints, Array]]:
         """Slots and their rows, in order. Unless it is then `finished`, nothing is known."""

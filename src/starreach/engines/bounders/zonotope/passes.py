@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.arrays import Array, Bools, Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.rounding import TINY, UNIT, up
 from starreach.engines.bounders.zonotope.clauses import Clauses
@@ -91,7 +91,6 @@ class Pass:
     ) -> None:
         packed = self.packed = packed or (pack(program) if clauses is None else clauses.packed)
         self.clauses, self._groups, self._max_columns = clauses, 0, max_columns
-        self._names, self._named = np.empty(0, np.int64), 0
         self.program, self.failed, self.folds = program, False, 0
         self.limits = LIMITS[dtype]
         if isinstance(sources, Box):
@@ -177,13 +176,14 @@ class Pass:
         elif status == BANDS:
             self._bound_bands()
         elif status == FOLD:
-            names = self.names()
-            self._named += len(names) - len(self._names)
-            with np.errstate(all="ignore"):
-                self._names = names[fold(self.packed, self.state, self._max_columns)]
-            self.folds += 1
+            self._fold()
         else:
             self.failed = True
+
+    def _fold(self) -> Bools:
+        self.folds += 1
+        with np.errstate(all="ignore"):
+            return fold(self.packed, self.state, self._max_columns)
 
     def _bound(self, group: Ints) -> None:
         assert self.clauses is not None
@@ -252,11 +252,6 @@ class Pass:
         out = np.empty((len(slots), self.columns), self.state.arena.dtype)
         self.failed |= not copy_rows(self.packed, self.state, slots, out)
         return out
-
-    def names(self) -> Ints:
-        """For each column, a number that stays with its variable through folding."""
-        new = np.arange(self.columns - len(self._names))
-        return np.concatenate([self._names, self._named + new])
 
     def clause_row(self, clause: int) -> Floats:
         """The generators behind a clause's bound, while its outputs are alive."""
