@@ -1,10 +1,8 @@
 """Which parts of a range of one or two parameters are proved, refuted and open."""
 
-from collections import deque
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from itertools import islice, product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,83 +11,38 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle, Patch
 
 from starreach.base.arrays import Floats
-from starreach.base.clock import Deadline
 from starreach.base.errors import InputError
-from starreach.engines.decide import decide
 from starreach.engines.query import Query
-from starreach.engines.settings import Settings
-from starreach.specs.box import Box
 from starreach.specs.parameters import Parameter
 from starreach.specs.perturbations import Perturbation
-from starreach.specs.property import Property
 from starreach.specs.signal import Signal
 from starreach.studies.drawings.outputs import heading, inputs_of, one_sample
+from starreach.studies.drawings.partition import Scale, partition
 from starreach.studies.reports.figures import BLUE, RED, panels, plain
 
-#: How often each parameter's range is halved at most, for one parameter and for two.
-HALVINGS = (0, 9, 6)
+#: The points that are replayed, by the number of parameters. They show in the open parts.
+REPLAYS = (1, 60, 400)
 MOST_MEMBERS = 41
 #: How far down a level in decibels is drawn, as its range reaches to silence.
 LEVELS_SHOWN = 40
 COLOURS = {"proved": BLUE, "refuted": RED, "open": "#D9D9D9"}
 
 
-class Part(NamedTuple):
-    """`refuted` says that the answer is proved wrong on all of the box."""
-
-    verdict: str
-    box: Box
-    #: The θ of a replayed counterexample in it, if one was met.
-    wrong: Floats | None = None
-
-
-def _opposite(query: Query, x: Floats) -> Property:
-    """Every atom fails, of the clause that fails worst at x."""
-    prop, y = query.prop, query.graph.evaluate(x, logits=query.logits).ravel()
-    atoms = prop.clause == np.argmin(prop.clause_margins(prop.weight @ y + prop.bias))
-    return Property(-prop.weight[atoms], -prop.bias[atoms], np.arange(atoms.sum()))
+def _counterexamples(query: Query, scales: list[Scale], count: int) -> Iterator[Floats]:
+    """The θ on an even grid of the picture, of about `count` points, that fail when replayed."""
+    inputs, axes = inputs_of(query), []
+    for scale, *ends in zip(scales, inputs.parameters.lower, inputs.parameters.upper, strict=True):
+        fine = np.linspace(*ends, 4096)
+        shown, steps = list(map(scale, fine)), max(round(count ** (1 / len(scales))), 2)
+        axes.append(np.interp(np.linspace(shown[0], shown[-1], 2 * steps + 1)[1::2], shown, fine))
+    for theta in map(np.array, product(*axes)):
+        if (allowed := inputs.allowed(theta)) is not None and np.array_equal(allowed, theta):
+            x = inputs.point(theta, inputs.offset.centre, query.dtype)
+            if x is not None and query.violates(x):
+                yield theta
 
 
-def _judge(whole: Query, box: Box, settings: Settings) -> Part:
-    inputs = replace(inputs_of(whole), parameters=box)
-    query, theta = replace(whole, inputs=inputs), inputs.allowed(box.centre)
-    x = None if theta is None else inputs.point(theta, inputs.offset.centre, query.dtype)
-    if x is None or not query.violates(x):
-        outcome = decide(query, settings)
-        return Part("proved" if outcome.verdict == "verified" else "open", box, outcome.parameters)
-    opposite = replace(query, prop=_opposite(query, x), violates=lambda x: not whole.violates(x))
-    proved = decide(opposite, settings).verdict == "verified"
-    return Part("refuted" if proved else "open", box, theta)
-
-
-def _halves(box: Box, balls: tuple[tuple[int, ...], ...]) -> Iterator[Box]:
-    cuts = zip(box.lower, box.centre, box.upper, strict=True)
-    for sides in product(*(dict.fromkeys([(a, b), (b, c)]) for a, b, c in cuts)):
-        half = Box(*np.transpose(sides))
-        nearest = np.clip(0.0, half.lower, half.upper)
-        if all(np.linalg.norm(nearest[list(ball)]) < 1 for ball in balls):
-            yield half
-
-
-def partition(queries: list[Query], settings: Settings) -> list[list[Part]]:
-    """For each query, boxes that cover its parameters. Open ones are halved, the widest first."""
-    deadline, turn = Deadline(settings.timeout), settings.timeout / 16
-    parts: list[list[Part]] = [[] for _ in queries]
-    queue = deque((k, inputs_of(query).parameters, 0) for k, query in enumerate(queries))
-    while queue:
-        k, box, depth = queue.popleft()
-        if not (left := deadline.left):
-            parts[k].append(Part("open", box))
-            continue
-        part = _judge(queries[k], box, replace(settings, timeout=min(left, turn)))
-        if part.verdict == "open" and depth < HALVINGS[box.lower.size]:
-            queue.extend((k, half, depth + 1) for half in _halves(box, inputs_of(queries[k]).balls))
-        else:
-            parts[k].append(part)
-    return parts
-
-
-def _scale(parameter: Parameter, unit: float) -> tuple[Callable[[float], float], str]:
+def _scale(parameter: Parameter, unit: float) -> tuple[Scale, str]:
     """From θ to its place on the axis, and the axis's label."""
     shown, name = parameter.shown, parameter.name
     if not np.isfinite(shown(parameter.low / 2 + parameter.high / 2)):
@@ -123,7 +76,7 @@ def plot_parts(
 ) -> Figure:
     """Where in the range of one or two parameters the answer is proved right, and proved wrong.
 
-    Each case of a shift or a drop gets a row. `timeout` is for the whole plot.
+    Open parts are halved until `timeout`. Each case of a shift or a drop gets a row.
     """
     study, case = one_sample(model, data, [perturbation], sample, options)
     members = _members(case.members(perturbation), perturbation.name)
@@ -139,20 +92,22 @@ def plot_parts(
     height = 4.6 if len(scales) == 2 else 1.7 + 0.25 * rows
     figure, (ax,) = panels(ax=ax, height=height)
     corners: dict[str, list[Any]] = {verdict: [] for verdict in COLOURS}
-    dots = []
-    for row, parts in enumerate(partition(queries, study.context.settings)):
-        for verdict, box, wrong in parts:
-            (x0, y0), (x1, y1) = place(box.lower, row, -1), place(box.upper, row, 1)
-            corners[verdict].append([(x0, y0), (x1, y0), (x1, y1), (x0, y1)])
-            if verdict == "open" and wrong is not None:
-                dots.append(place(wrong, row, 0))
+    sets, maps = list(map(inputs_of, queries)), [scale for scale, _ in scales]
+    for row, verdict, box in partition(queries, sets, maps, study.context.settings):
+        (x0, y0), (x1, y1) = place(box.lower, row, -1), place(box.upper, row, 1)
+        corners[verdict].append([(x0, y0), (x1, y0), (x1, y1), (x0, y1)])
+    dots = [
+        place(theta, row, 0)
+        for row, query in enumerate(queries)
+        for theta in _counterexamples(query, maps, REPLAYS[len(maps)])
+    ]
     for verdict, colour in COLOURS.items():
         ax.add_collection(
             PolyCollection(corners[verdict], fc=colour, ec=colour, lw=0.3, label=verdict)
         )
     handles: list[Any] = [Patch(color=colour, label=verdict) for verdict, colour in COLOURS.items()]
     if dots:
-        handles += ax.plot(*np.transpose(dots), ".", color=RED, ms=2, label="counterexample")
+        handles += ax.plot(*np.transpose(dots), ".", color=RED, ms=3, label="counterexample")
     ax.margins(0)
     ax.autoscale_view()
     ax.grid(False)

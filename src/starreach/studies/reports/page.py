@@ -24,6 +24,7 @@ h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 2px solid #0072b2; }
 table { border-collapse: collapse; display: block; overflow-x: auto; font-size: 14px;
         font-variant-numeric: tabular-nums; }
 th, td { padding: .25rem .7rem; border-bottom: 1px solid #dde3ea; vertical-align: top; }
+td[style$="right"] { white-space: nowrap; }
 th { background: #eef3f8; }
 img { max-width: 100%; margin-top: 1rem; }
 .players { display: flex; flex-wrap: wrap; gap: .5rem 2rem; margin-bottom: 1.5rem; }

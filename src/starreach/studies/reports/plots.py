@@ -36,8 +36,8 @@ def _by_unit(kinds: Iterable[str], names: Names, ax: Axes | None) -> tuple[Figur
     # Each has its legend beside it, so more than two go one under another.
     count = max(len(units), 1)
     figure, axes = panels(1, count, ax=ax) if count < 3 else panels(count, ax=ax, height=2.6)
-    if ax is None and count == 2:
-        figure.set_figwidth(12.4)
+    if ax is None and count > 1:
+        figure.set_figwidth(12.4 if count == 2 else 8.4)
     panel_of = {kind: axes[units.index(unit)] for kind, unit in unit_of.items()}
     for kind, panel in panel_of.items():
         panel.set_xlabel(plain(names[kind].axis))
@@ -75,7 +75,7 @@ def pr(cells: Sequence[Cell], names: Names, ax: Axes | None) -> Figure:
         panel = panel_of[line[0].perturbation]
         eps, proved, upper = np.array([(cell.eps, cell.pr, cell.pr_upper) for cell in line]).T
         # Between two levels, only the larger one's proofs and the smaller one's refutations hold.
-        panel.plot(eps, proved, drawstyle="steps-pre", **style)
+        panel.plot(eps, proved, drawstyle="steps-pre", clip_on=False, **style)
         band = {"color": style["color"], "alpha": 0.2}
         ends, low, high = (
             np.repeat(eps, 2)[1:-1],
