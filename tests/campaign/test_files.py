@@ -13,7 +13,7 @@ from starreach.graph.nodes import Graph
 from starreach.importers.onnx import functions, walker
 from starreach.importers.onnx.registry import OPERATORS
 from starreach.layers.activations import elu
-from starreach.studies.questions import aims, cases, decisions, vnnlib
+from starreach.studies.questions import aims, context, decisions, vnnlib
 from starreach.studies.questions.meanings import Meaning, meaning
 from tests.campaign import disturbances
 from tests.campaign.files import blocks, goals, models, trial
@@ -105,7 +105,7 @@ def folded_constants(patch, fault):
 
 def assert_found(patch, mutant):
     """Some file must get a false verdict, and must get it because of the fault."""
-    patch.setattr(cases.Context, "_confirmed", lambda *arguments: arguments[-1])
+    patch.setattr(context.Context, "_confirmed", lambda *arguments: arguments[-1])
     patch.setattr(vnnlib._Question, "_second_opinion", lambda *_: vnnlib.VnnlibResult("unsat", 0))
     patch.setattr(disturbances, "CHAINS", 0)
     patch.setattr(models, "REMOTES", 1)

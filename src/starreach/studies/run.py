@@ -18,8 +18,8 @@ from starreach.engines.settings import Settings
 from starreach.sets.star import Star
 from starreach.specs.perturbations import Perturbation
 from starreach.specs.perturbations.asking import first_guesses, listed
-from starreach.studies.folders.folder import Folder, load_array, open_folder
-from starreach.studies.folders.rows import UNCHECKED, AnyRow, RadiusRow, Result, Row
+from starreach.studies.folders.folder import open_folder
+from starreach.studies.folders.rows import AnyRow, RadiusRow, Result, Row
 from starreach.studies.questions.cases import Case
 from starreach.studies.questions.options import Keywords, Options, split_options
 from starreach.studies.questions.radii import Search
@@ -27,10 +27,8 @@ from starreach.studies.questions.steps import StepSweep, with_right_steps_open
 from starreach.studies.questions.study import Study
 from starreach.studies.questions.sweep import Sweep
 from starreach.studies.reports.report import Radii, Report
+from starreach.studies.resuming import Key, needs_query, standing_rows
 from starreach.studies.workers.lanes import Processes, Work, run_here, run_on
-
-Key = tuple[Any, ...]
-
 
 _with_options = lists_options([TuningKeywords, Keywords], [Settings, Options])
 
@@ -115,8 +113,8 @@ def _run(
         rows: dict[Key, AnyRow] = folder.rows if folder else {}
         study.announce()
         keys = _keys(study.cases, asked)
-        stored = _trusted(study, folder, asked) if folder else {}
-        left = {key for key in keys if _lacks(stored.get(key), study.context.settings.timeout)}
+        stored = standing_rows(folder, study.context, study.cases, asked) if folder else {}
+        left = {key for key in keys if needs_query(stored.get(key), study.context.settings.timeout)}
         if options.progress and len(left) < len(keys):
             print(f"resuming: {len(keys) - len(left)} of {len(keys)} rows are done", flush=True)
         tick = stack.enter_context(_progress(len(keys), options.progress))
@@ -145,42 +143,6 @@ def _run(
 
 def _keys(cases: list[Case], asked: Iterable[Key]) -> list[Key]:
     return [(case.sample, *rest) for case in cases for rest in asked]
-
-
-def _trusted(study: Study, folder: Folder[AnyRow], asked: Iterable[Key]) -> dict[Key, AnyRow]:
-    """The stored rows that are asked for, less what an unchecked release may have got wrong.
-
-    Its proofs are done again. The rest of a row stands if the model, as read now, bears it out.
-    """
-    trusted = {}
-    for case in study.cases:
-        for key in _keys([case], asked):
-            if (row := folder.rows.get(key)) is None:
-                continue
-            if row.version != UNCHECKED:
-                trusted[key] = row
-            elif _borne_out(study, folder, case, row):
-                # As an error it is asked again, and keeps only a refuted radius.
-                trusted[key] = replace(row.unproved(), verdict="error") if row.has_proof else row
-    return trusted
-
-
-def _borne_out(study: Study, folder: Folder[AnyRow], case: Case, row: AnyRow) -> bool:
-    if (row.label, row.predicted) != (case.label, case.predicted):
-        return False
-    if (row.verdict == "misclassified") != (case.verdict == "misclassified"):
-        return False
-    try:
-        x = load_array(folder.path, row.counterexample) if row.counterexample else None
-        return x is None or study.context.violates(case)(x)
-    except InputError:
-        return False
-
-
-def _lacks(row: Row | RadiusRow | None, timeout: float) -> bool:
-    if row is None or row.verdict == "error":
-        return True
-    return row.is_open and timeout > row.timeout
 
 
 def _results(

@@ -1,8 +1,6 @@
 """From the options, the data and the graph to a goal, and to what it holds each sample to."""
 
 import math
-from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +8,13 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError
-from starreach.datasets import Dataset, LabelMap, map_labels
-from starreach.datasets.labels import listed_classes
+from starreach.datasets import Dataset
 from starreach.engines.settings import Settings
 from starreach.graph.nodes import Graph
 from starreach.layers.model import Model, real_array
 from starreach.studies.questions.decisions import (
     NONE,
+    SAME_CLASS,
     Accepted,
     Decision,
     Detector,
@@ -25,6 +23,7 @@ from starreach.studies.questions.decisions import (
     TopK,
 )
 from starreach.studies.questions.goals import Goal, Holds, Within
+from starreach.studies.questions.labelling import Labelling
 from starreach.studies.questions.meanings import USUAL_THRESHOLD, Meaning, meaning
 from starreach.studies.questions.options import Options
 from starreach.studies.questions.watching import watched_scores, watched_values
@@ -102,17 +101,16 @@ class ClassAim:
         options: Options,
         settings: Settings,
     ) -> None:
-        self._data, self._step_axis, self._options = data, step_axis, options
-        self.remarks: list[str] = []
-        self.warnings: list[str] = []
+        self._step_axis, self._options = step_axis, options
         self.threshold: list[float] | None = None
         table = watched_scores(graph.output.shape, step_axis, options)
         self._scores = table.shape[1]
-        self.labels = self._map_labels(model.class_names)
-        self.names = self.labels.names if self.labels else self._names(model.class_names)
+        self._classes = classes = Labelling(data, self._scores, model.class_names, options)
+        self.labels, self.names = classes.labels, classes.names
+        self.remarks, self.warnings = classes.remarks, classes.warnings
         #: The one output that is compared with a threshold, of several.
-        self._column = None if options.score is None else self._output("score", options.score)
-        self._barred = None if options.never is None else self._output("never", options.never)
+        self._column = None if options.score is None else classes.output("score", options.score)
+        self._barred = None if options.never is None else classes.output("never", options.never)
         if self._scores == 1 and options.score is not None:
             raise InputError("the model has one score only; leave `score=` out")
         if self._scores > 1 and self._barred is not None and options.threshold is not None:
@@ -125,72 +123,11 @@ class ClassAim:
         if self._column is not None or isinstance(self.goal, NeverTop):
             name = self.names[(self._barred if self._column is None else self._column) or 0]
             self.decided_names = f"not {name}", name
-        if self.words != str(TopK(scores=0, logits=True, head=None)):
+        if self.words != SAME_CLASS:
             self.remarks.append(f"property: {self.words}")
 
     def _narrowed(self, table: Ints) -> Ints:
         return table if self._column is None else table[:, [self._column]]
-
-    def _map_labels(self, stated: Sequence[str] | None) -> LabelMap | None:
-        data, options = self._data, self._options
-        if options.never is not None:
-            return None
-        if options.every_step:
-            if not (steps := [self._step_labels(i) for i in range(len(data))])[0].size:
-                self.remarks.append("the data has no labels for steps, so each is the model's")
-                return None
-            self._values = np.unique(np.concatenate(steps))
-            data = Dataset(np.zeros((len(self._values), 1)), self._values)
-        elif data.labels is None:
-            self.warnings.append("the data has no labels, so each sample's is the model's answer")
-            return None
-        classes = max(self._scores, 2)
-        labels = map_labels(data, classes, classes=options.classes, model_classes=stated)
-        self.remarks.append(str(labels))
-        self.warnings += filter(None, [labels.warning])
-        return labels
-
-    def _step_labels(self, i: int) -> Floats:
-        """Sample i's label for each step, or nothing if the data has one for each sample."""
-        targets = self._data.targets
-        if targets is None or all(target.size == 1 for target in targets):
-            return np.empty(0)
-        target = np.atleast_1d(targets[i].squeeze())
-        if target.ndim == 2 and np.isin(target, (0, 1)).all() and (target.sum(axis=1) == 1).all():
-            target = target.argmax(axis=1)
-        if target.ndim > 1 or (target != np.round(target)).any():
-            raise InputError(
-                f"the targets of sample {i} are not one class for each step; give whole numbers "
-                "[steps], or data with no labels to hold each step to the run without noise"
-            )
-        return np.asarray(target, np.float64)
-
-    def _names(self, stated: Sequence[str] | None) -> tuple[str, ...]:
-        """The classes' names, where no labels are matched with them."""
-        data, given, classes = self._data, self._options.classes, max(self._scores, 2)
-        if given is not None:
-            return listed_classes(given, classes)
-        if stated is not None and len(stated) == classes:
-            return tuple(stated)
-        if data.labels is not None:
-            with suppress(InputError):  # Clips that must not fire often have a label of their own.
-                return map_labels(data, classes).names
-        return tuple(map(str, range(classes)))
-
-    def _output(self, option: str, name: object) -> int:
-        """The output of a class, given by its name or, where names are words, by its position."""
-        text, folded = str(name).strip(), [each.casefold() for each in self.names]
-        if text in self.names:
-            return self.names.index(text)
-        if folded.count(text.casefold()) == 1:
-            return folded.index(text.casefold())
-        words = not any(each.isdecimal() for each in self.names)
-        if words and text.isdecimal() and int(text) < len(self.names):
-            return int(text)
-        raise InputError(
-            f"`{option}=` names the class {text!r}, but the model's are "
-            f"{', '.join(self.names[:40])}; `classes=` lists them in the order of the outputs"
-        )
 
     def _rule(self, graph: Graph, table: Ints, dtype: Any, settings: Settings) -> Decision:
         options, scores = self._options, table.shape[1]
@@ -285,18 +222,9 @@ class ClassAim:
         if self._barred is not None:
             stays_on = self._scores == 1 and self._barred == 0
             return np.full(len(decided), int(stays_on)), ""
-        if self.labels is None:
+        if (labels := self._classes.of(i, len(decided))) is None:
             return decided, ""
-        at = np.array([i])
-        if self._options.every_step:
-            at = np.searchsorted(self._values, self._step_labels(i))
-            if len(at) != len(decided):
-                raise InputError(
-                    f"it has {len(at)} labels, but the model decides {len(decided)} steps; give "
-                    "one for each, or no labels to hold each step to the run without noise"
-                )
-        labels = self.labels.labels[at]
-        name = self.labels.names[labels[0]]
+        name = self.names[labels[0]]
         return (labels if self._column is None else (labels == self._column).astype(int)), name
 
 

@@ -23,6 +23,7 @@ from starreach.studies.questions.meanings import meaning
 
 #: The decision where no class is reported, and the position of a term that is left out.
 NONE = -1
+SAME_CLASS = "the class stays the same"
 #: The most inequalities for "within the top k" at one step.
 MOST_ATOMS = 2048
 
@@ -124,7 +125,7 @@ class TopK(Decision):
     k: int = 1
 
     def __str__(self) -> str:
-        return "the class stays " + ("the same" if self.k == 1 else f"within the top {self.k}")
+        return SAME_CLASS if self.k == 1 else f"the class stays within the top {self.k}"
 
     def decide(self, y: Floats) -> Ints:
         return np.asarray(y.argmax(axis=1))
@@ -157,7 +158,7 @@ class Accepted(Decision):
     exclusive: bool
 
     def __str__(self) -> str:
-        return f"the class stays the same, and needs a score above {self.threshold!r}"
+        return f"{SAME_CLASS}, and needs a score above {self.threshold!r}"
 
     def decide(self, y: Floats) -> Ints:
         return np.where(y.max(axis=1) > self.threshold, y.argmax(axis=1), NONE)
@@ -201,7 +202,7 @@ class Detector(Decision):
     kind: str | None
 
     def __str__(self) -> str:
-        return "the class stays the same"
+        return SAME_CLASS
 
     def decide(self, y: Floats) -> Ints:
         score = y[:, 0]

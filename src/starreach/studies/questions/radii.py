@@ -16,7 +16,9 @@ from starreach.engines.settings import Settings
 from starreach.specs.perturbations import Perturbation, described
 from starreach.specs.signal import Signal
 from starreach.studies.folders.rows import RadiusRow, Result
-from starreach.studies.questions.cases import Answer, Case, Context, describe
+from starreach.studies.questions.answers import Answer, describe
+from starreach.studies.questions.cases import Case
+from starreach.studies.questions.context import Context
 
 LOWEST, HIGHEST = -24.0, 12.0
 #: The methods that can take long and can refute, with the cheap means to try before each.

@@ -14,7 +14,9 @@ from starreach.layers.tracer import UndecidedError
 from starreach.specs.perturbations import Perturbation
 from starreach.specs.signal import Signal
 from starreach.studies.folders.rows import STEP_LETTERS, Result, Row
-from starreach.studies.questions.cases import Answer, Case, Context, guarded
+from starreach.studies.questions.answers import Answer, guarded
+from starreach.studies.questions.cases import Case
+from starreach.studies.questions.context import Context
 from starreach.studies.questions.decisions import Decision, Held
 from starreach.studies.questions.second_opinion import BROKEN, SECOND_OPINION, Disagreement
 from starreach.studies.questions.sweep import Sweep

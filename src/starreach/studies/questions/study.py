@@ -25,7 +25,8 @@ from starreach.specs.perturbations import Perturbation, described
 from starreach.studies.folders.manifest import FORMAT
 from starreach.studies.questions import feeding
 from starreach.studies.questions.aims import ClassAim, ValueAim
-from starreach.studies.questions.cases import Case, Context, Trace
+from starreach.studies.questions.cases import Case
+from starreach.studies.questions.context import Context, Trace
 from starreach.studies.questions.options import Options
 from starreach.studies.questions.watching import ends_in_stream, find_step_axis
 

@@ -8,7 +8,9 @@ from itertools import groupby
 from starreach.specs.perturbations import Perturbation
 from starreach.specs.signal import Signal
 from starreach.studies.folders.rows import COUNTEREXAMPLE_AT, PROOF_AT, Result, Row
-from starreach.studies.questions.cases import Answer, Case, Context
+from starreach.studies.questions.answers import Answer
+from starreach.studies.questions.cases import Case
+from starreach.studies.questions.context import Context
 
 
 def _inside(inner: Iterator[Signal], outer: Iterator[Signal]) -> bool:

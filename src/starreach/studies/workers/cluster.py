@@ -12,7 +12,7 @@ from typing import Any
 import joblib
 
 from starreach.base.errors import InputError
-from starreach.studies.questions.cases import Context
+from starreach.studies.questions.context import Context
 from starreach.studies.workers.lanes import Progress, Work, WorkerDied, advance, one_blas_thread
 
 try:

@@ -21,7 +21,7 @@ from threadpoolctl import threadpool_limits
 
 from starreach.base import clock
 from starreach.studies.folders.rows import Result
-from starreach.studies.questions.cases import Context
+from starreach.studies.questions.context import Context
 
 #: A call to a worker starts no new query after this many seconds.
 SLICE = 0.1
