@@ -3,13 +3,20 @@
 import argparse
 from typing import Any
 
-from starreach.cli.verify import show
-from starreach.specs.perturbations import MFAI, MFSI, SFAI, SFSI, Decibel
+import numpy as np
 
+from starreach.cli.verify import show
+from starreach.specs.perturbations import MFAI, MFSI, SFAI, SFSI, Equaliser, Gain, Hum, Mix
+
+_AUDIO = """\
+gain 6 dB    every gain from -6 to +6 dB
+mix -20 dB   pink noise behind the clip, at every level down to 20 dB SNR
+hum -20 dB   50 Hz hum of any phase, at every level down to 20 dB SNR
+eq 3 dB      every setting within 3 dB of the bands below and above 1000 Hz"""
 _READING = (
     '"PR proved" is the share of correctly classified samples that provably keep their class\n'
-    'under all noise of that size. "not refuted" adds those with no proof or counterexample,\n'
-    "so the true percentage robustness lies between the two."
+    'under every perturbation of that size. "not refuted" adds those with no proof or\n'
+    "counterexample, so the true percentage robustness lies between the two."
 )
 
 
@@ -19,10 +26,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from starreach.datasets import case_studies
+    from starreach.datasets import case_studies, noise
     from starreach.studies.run import verify
 
     options: dict[str, Any] = {"out": arguments.out, "progress": True}
+    reading = _READING
     if arguments.study == "vowels":
         title = (
             "An LSTM that tells nine speakers apart, on every 20th Japanese Vowels test sequence"
@@ -33,9 +41,10 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         title = "A provably trained MFCC and LSTM network, on synthesised spoken digits"
         model, data = "fsdd_defended", case_studies.synthetic_digits(1)
-        asked = [Decibel(level) for level in (-80, -60, -40)]
-        options["timeout"] = 0.5
+        (pink,) = noise.waveforms("pink", 1, np.random.default_rng(0))
+        asked = [Gain(6), Mix(-20, pink), Mix(0, pink), Hum(-20), Equaliser(3, edges=[1000])]
+        options["timeout"], reading = 2.0, f"{_AUDIO}\n\n{_READING}"
     print(f"{title}.\nThe first run also compiles the kernels.\n", flush=True)
     status = show(verify(case_studies.model_path(model), data, asked, title=title, **options))
-    print(f"\n{_READING}")
+    print(f"\n{reading}")
     return status

@@ -46,6 +46,8 @@ def show(report: "Rows[Any]") -> int:
     print(f"\n{report.table().to_text()}\n")
     for note in report.notes:
         print(f"note: {with_flags(note)}")
+    for row in report.mildest():
+        print(f"counterexample: {report.in_words(row)}")
     print(f"total runtime: {sum(row.seconds for row in report.rows):.2f} s")
     if report.folder is not None:
         print(f"results: {report.folder / report.kind.file}")

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from starreach.base.errors import InputError
 from starreach.studies.folders.rows import Row, one_line
 from starreach.studies.reports.figures import png
-from starreach.studies.reports.names import Names, finding, refuted_at
+from starreach.studies.reports.names import Names, finding
 from starreach.studies.reports.sound import players
 from starreach.studies.reports.tables import Table
 
@@ -85,11 +85,7 @@ def _sections(report: Any) -> Iterator[str]:
 
 
 def _counterexamples(report: Any) -> Iterator[str]:
-    """For each perturbation, the one at the smallest ε."""
-    smallest: dict[tuple[str, str], Any] = {}
-    for row in sorted(filter(report.has_counterexample, report.rows), key=refuted_at):
-        smallest.setdefault((row.perturbation, row.options), row)
-    for row in list(smallest.values())[:_MOST_COUNTEREXAMPLES]:
+    for row in report.mildest()[:_MOST_COUNTEREXAMPLES]:
         try:
             yield _counterexample(report, row)
         except InputError as error:

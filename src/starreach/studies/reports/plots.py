@@ -157,7 +157,7 @@ def counterexample(found: Array, original: Array, rate: int | None, heading: str
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=not rate))
     for ax in axes[: len(shown) + lone][-columns:]:
         ax.set_xlabel("time (s)" if rate else "step")
-    figure.suptitle(plain(heading), fontsize="medium", wrap=True)
+    figure.suptitle("\n".join(map(plain, heading.split("\n"))), fontsize="medium", wrap=True)
     handles, labels = axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
     return figure

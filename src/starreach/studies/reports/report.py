@@ -3,6 +3,7 @@
 import html
 import math
 import statistics
+import textwrap
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -92,6 +93,19 @@ class Rows(ABC, Generic[AnyRow]):
     def has_counterexample(self, row: AnyRow) -> bool:
         return bool(row.counterexample) or row.key in self._found
 
+    def mildest(self) -> list[AnyRow]:
+        """For each perturbation that has counterexamples, the row of one at the smallest ε."""
+        rows: dict[tuple[str, str], AnyRow] = {}
+        for row in sorted(filter(self.has_counterexample, self.rows), key=refuted_at):
+            rows.setdefault((row.perturbation, row.options), row)
+        return sorted(rows.values(), key=lambda row: kind_order(row.perturbation))
+
+    def in_words(self, row: AnyRow) -> str:
+        """A line that says what a row's counterexample is."""
+        name = "" if row.name == str(row.sample) else f" ({row.name})"
+        what = finding(row) or self.names.heading(row.perturbation, row.options, refuted_at(row))
+        return f"sample {row.sample}{name}: {what}"
+
     def counterexample(self, row: AnyRow) -> Array:
         """A row's counterexample, in the model's input shape."""
         return self._pair(row)[0]
@@ -126,12 +140,11 @@ class Rows(ABC, Generic[AnyRow]):
         return sound.spectrograms(found, original, rate, heading)
 
     def along_time(self, row: AnyRow | None) -> tuple[Array, Array, str]:
-        """A counterexample and its original as [time, feature], and a line that says what it is."""
+        """A counterexample and its original as [time, feature], and a heading of two lines."""
         *pair, row = self._pair(row)
         found, original = (time_first(x, self.manifest["layout"]) for x in pair)
-        name = "" if row.name == str(row.sample) else f" ({row.name})"
         what = self.names.heading(row.perturbation, row.options, refuted_at(row))
-        return found, original, f"Sample {row.sample}{name}, {what}: {finding(row)}".rstrip(": ")
+        return found, original, f"{what}\n{textwrap.shorten(self.in_words(row), 200)}"
 
     def to_frame(self) -> "pd.DataFrame":
         """Every row, with the columns of the CSV file."""
@@ -259,7 +272,7 @@ class Radii(Rows[RadiusRow]):
                 group.append(row)
         return groups
 
-    def _in_words(self, row: RadiusRow) -> str:
+    def _bracket(self, row: RadiusRow) -> str:
         if row.verdict == "misclassified":
             return ""
         return self.names[row.perturbation].bracket(row.proved, row.refuted)
@@ -284,7 +297,7 @@ class Radii(Rows[RadiusRow]):
                 [
                     *(row.name, names.title(row.perturbation, row.options), row.verdict),
                     *names.radii(row.perturbation, row.proved, row.refuted),
-                    "; ".join(filter(None, [self._in_words(row), finding(row)])),
+                    "; ".join(filter(None, [self._bracket(row), finding(row)])),
                 ]
                 for row in self.rows
             ]

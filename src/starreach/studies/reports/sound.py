@@ -62,5 +62,5 @@ def spectrograms(found: Array, original: Array, rate: int, heading: str) -> Figu
         ax.set(xlabel="time (s)", ylabel="frequency (Hz)")
         ax.label_outer()
     figure.colorbar(image, ax=axes, label="dB from full scale", pad=0.02)
-    figure.suptitle(plain(heading), fontsize="medium", wrap=True)
+    figure.suptitle("\n".join(map(plain, heading.split("\n"))), fontsize="medium", wrap=True)
     return figure
