@@ -25,8 +25,7 @@ _EXPORTS = {
     "layers.norms": "BatchNorm LayerNorm",
     "layers.recurrent": "GRU LSTM RNN Bidirectional",
     "layers.stream": "Stream",
-    "sets.star": "Star",
-    "sets.union": "StarUnion",
+    "sets.star": "Star StarUnion",
     "specs.perturbations": (
         "MFAI MFSI SFAI SFSI Bias Decibel Description Directions Drift Drop Echo Equaliser Gain "
         "Hum Linf Mix Perturbation Sample Scale Shift UserBox UserStar"
@@ -70,7 +69,7 @@ if TYPE_CHECKING:
     from starreach.layers.recurrent import Bidirectional as Bidirectional
     from starreach.layers.stream import Stream as Stream
     from starreach.sets.star import Star as Star
-    from starreach.sets.union import StarUnion as StarUnion
+    from starreach.sets.star import StarUnion as StarUnion
     from starreach.specs.parameters import Parameter as Parameter
     from starreach.specs.perturbations import MFAI as MFAI
     from starreach.specs.perturbations import MFSI as MFSI

@@ -18,8 +18,7 @@ from starreach.engines.search.cuts.slabs import Empty, StateCut
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Binary, Unary
 from starreach.graph.packed import Kind
-from starreach.sets.star import Star
-from starreach.sets.union import StarUnion
+from starreach.sets.star import Star, StarUnion
 from starreach.solvers.matrices import dense
 from tests.campaign.oracle import Escape, larger
 

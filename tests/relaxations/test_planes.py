@@ -191,6 +191,28 @@ def test_a_magnitude_is_exact_along_a_ray_and_a_chord_along_a_line():
         assert strip.high - strip.low == pytest.approx([width], abs=1e-10)
 
 
+@pytest.mark.parametrize("function", [Fn2.GATE, Fn2.GATE_TANH], ids=repr)
+def test_narrow_gates_are_enclosed_as_tightly_as_by_bisection(function, count=400):
+    """Half of the regions are thin, as under one parameter."""
+    rng = np.random.default_rng(3)
+    centre = rng.normal(size=(2, count)) * rng.choice([0.1, 1.5, 5], (2, count))
+    radius = 10 ** rng.uniform(-3.5, 0, count) * rng.uniform(0.1, 1.2, (2, count))
+    (xl, yl), (xu, yu) = centre - radius, centre + radius
+    regions = planes.box_region(xl, xu, yl, yu)
+    p, q = regions.T[[KX, KY]] * centre
+    cuts = rng.uniform(0.5, 2.2, (4, count))
+    cuts[:2, ::4] = cuts[2:, 1::4] = 1e-3
+    regions[:, SL:] = np.array([p + q, p + q, p - q, p - q]).T + cuts.T * [-1, 1, -1, 1]
+    strip = planes.strip(function, regions)
+    bisected = planes.residual(function, regions, strip.a, strip.b)
+    assert (strip.high - strip.low <= 1.005 * (bisected.high - bisected.low) + 1e-10).all()
+    for region, a, b, low, high in zip(regions, *strip, strict=True):
+        x, y = grid(region, function)
+        g = apply2(function, x, y) - a * x - b * y
+        assert low <= g.min(), region
+        assert g.max() <= high, region
+
+
 def test_the_extreme_inside_a_gate_is_found():
     """On this box the largest residual is at no edge."""
     region = planes.box_region(1.0, 3.5, 0.5, 2.5)

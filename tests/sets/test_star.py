@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.sets.star import Star
-from starreach.sets.union import StarUnion
+from starreach.sets.star import Star, StarUnion
 from starreach.solvers.matrices import stored
 
 

@@ -21,8 +21,7 @@ from starreach.graph.packing import pack
 from starreach.sets.enclosure import Enclosure
 from starreach.sets.forms import Forms
 from starreach.sets.predicate import Predicate
-from starreach.sets.star import Star
-from starreach.sets.union import StarUnion
+from starreach.sets.star import Star, StarUnion
 from starreach.sets.variables import Variables, fresh
 from starreach.solvers.matrices import assemble, sparse
 from starreach.specs.box import Box

@@ -27,8 +27,7 @@ from starreach.layers.tracer import Tracer
 from starreach.specs.box import Box
 
 if TYPE_CHECKING:
-    from starreach.sets.star import Star
-    from starreach.sets.union import StarUnion
+    from starreach.sets.star import Star, StarUnion
 
 
 class Model(ABC):

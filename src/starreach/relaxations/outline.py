@@ -8,6 +8,8 @@ from starreach.relaxations.polygon import DL, DU, KX, KY, SL, SU, XL, XU, YL, YU
 #: A path has a row for each corner, anticlockwise, so corner k + 4 is opposite corner k.
 CORNERS = 8
 X, Y = range(2)
+#: Relative to the scaled operands' size. Tightening the sides takes under 64 roundings of it.
+PAD = 512 * UNIT
 
 
 @kernel
@@ -41,8 +43,7 @@ def outline(region: Region, path: Floats) -> tuple[float, float]:
     sl = max(sl, pl + ql, 2 * pl - du, 2 * ql + dl)
     du = min(du, pu - ql, 2 * pu - sl, su - 2 * ql)
     dl = max(dl, pl - qu, 2 * pl - su, sl - 2 * qu)
-    # Each bound above is a valid consequence, rounded at most 2⁸ times by UNIT·size.
-    pad = 512 * UNIT * size
+    pad = PAD * size  # each bound above is a valid consequence, but for its rounding
     pl, ql, sl, dl = pl - pad, ql - pad, sl - pad, dl - pad
     pu, qu, su, du = pu + pad, qu + pad, su + pad, du + pad
     ps = (pu, su - qu, qu + dl, pl, pl, sl - ql, ql + du, pu)

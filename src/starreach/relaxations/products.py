@@ -17,13 +17,21 @@ from starreach.relaxations.polygon import Region
 #: Edges are bisected until the bound is within this share of the residual's sampled width.
 TOLERANCE = 0.004
 MAX_POINTS = 48
+#: Nor is an edge bisected for less than this.
+NEGLIGIBLE = 1e-12
+#: A second derivative is a polynomial in S and T, which magnifies their errors to 250 roundings.
+BEND_ERROR = 16 * VALUE_ERROR
+#: ψ and the ends of its root's bracket err by under 40 roundings, so this factor covers them.
+BRACKET = 1.0 + 1e-12
+#: The root's x and y are under 400 in size, so this covers their logarithms' errors.
+PLACE_ERROR = 1e-9
 #: The largest |σ″| and |tanh″|, rounded up.
 SIGMOID_BEND, TANH_BEND = 0.09622504487, 0.76980035892
 #: σ″ is extreme where σ = ½ ± SIGMOID_TURN, and tanh″ where tanh = ±TANH_TURN.
 SIGMOID_TURN, TANH_TURN = math.sqrt(1 / 12), math.sqrt(1 / 3)
 # Columns of the workspace after X and Y: a point's factors and residual, and a queue of segments.
 S, T, G, START, END = range(2, 7)
-WORKSPACE = (2 * MAX_POINTS, 7)
+WORKSPACE = (2 * MAX_POINTS, CORNERS)
 
 
 @kernel
@@ -43,7 +51,7 @@ def _value_error(f: int, s: float, t: float) -> float:
 
 
 @kernel
-def _times(al: float, au: float, bl: float, bu: float) -> tuple[float, float]:
+def times(al: float, au: float, bl: float, bu: float) -> tuple[float, float]:
     return min(al * bl, al * bu, au * bl, au * bu), max(al * bl, al * bu, au * bl, au * bu)
 
 
@@ -61,7 +69,7 @@ def _curvature(
     v0, v1 = v0 * (1.0 - 2.0 * s0), v1 * (1.0 - 2.0 * s1)
     bend_l = -SIGMOID_BEND if s0 <= 0.5 + SIGMOID_TURN <= s1 else min(v0, v1)
     bend_u = SIGMOID_BEND if s0 <= 0.5 - SIGMOID_TURN <= s1 else max(v0, v1)
-    low, high = _times(bend_l, bend_u, t0, t1)
+    low, high = times(bend_l, bend_u, t0, t1)
     low, high = low * dx * dx, high * dx * dx
     size = dx * dx * max(-t0, t1) + abs(cross)
     if f == Fn2.GATE_TANH:
@@ -71,12 +79,12 @@ def _curvature(
         v0, v1 = -2.0 * t0 * v0, -2.0 * t1 * v1
         bend_l = -TANH_BEND if t0 <= TANH_TURN <= t1 else min(v0, v1)
         bend_u = TANH_BEND if t0 <= -TANH_TURN <= t1 else max(v0, v1)
-        bend_l, bend_u = _times(bend_l, bend_u, s0, s1)
+        bend_l, bend_u = times(bend_l, bend_u, s0, s1)
         low, high = low + bend_l * dy * dy, high + bend_u * dy * dy
         size += dx * dx + dy * dy
     low += min(cross * rate_l, cross * rate_u)
     high += max(cross * rate_l, cross * rate_u)
-    return low - 16 * VALUE_ERROR * size, high + 16 * VALUE_ERROR * size
+    return low - BEND_ERROR * size, high + BEND_ERROR * size
 
 
 @kernel
@@ -87,7 +95,7 @@ def _bulge(bend: float, rise: float) -> float:
 
 
 @kernel
-def _inner_extreme(region: Region, a: float, b: float) -> float:
+def inner_extreme(region: Region, a: float, b: float) -> float:
     """A bound on the one local extreme of σ(x)·tanh(y) − a·x − b·y; NaN if the region has none.
 
     It is a maximum for a > 0 and a minimum for a < 0, at the w = 1 − σ(x) in (0, peak] with
@@ -98,10 +106,9 @@ def _inner_extreme(region: Region, a: float, b: float) -> float:
         return math.nan
     if abs(a) < 1e-140:
         return math.copysign(math.inf, a)  # a² would underflow
-    loose = 1.0 + 1e-12
     peak = 4.0 * (1.0 - b) / (6.0 - 3.0 * b + math.sqrt(9.0 * b * b - 4.0 * b + 4.0))
-    w0, w1 = max(sigmoid(-xu), abs(a)) / loose, min(sigmoid(-xl), peak) * loose
-    below, above = a * a / loose, a * a * loose
+    w0, w1 = max(sigmoid(-xu), abs(a)) / BRACKET, min(sigmoid(-xl), peak) * BRACKET
+    below, above = a * a / BRACKET, a * a * BRACKET
     if w0 > w1 or w1 * w1 * (1 - w1) * (1 - b - w1) < below:
         return math.nan
     if w0 * w0 * (1 - w0) * (1 - b - w0) > above:
@@ -117,10 +124,10 @@ def _inner_extreme(region: Region, a: float, b: float) -> float:
             break
     # There eˣ = (1 − w)/w and cosh²y = (1 − w)/b. Both fall as w rises.
     x0, x1 = math.log((1 - w1) / w1), math.log((1 - w0) / w0)
-    y0 = math.acosh(max(math.sqrt((1 - w1) / b) / loose, 1.0))
-    y1 = math.acosh(max(math.sqrt((1 - w0) / b) * loose, 1.0))
+    y0 = math.acosh(max(math.sqrt((1 - w1) / b) / BRACKET, 1.0))
+    y1 = math.acosh(max(math.sqrt((1 - w0) / b) * BRACKET, 1.0))
     x, y = (x0 + x1) / 2, math.copysign((y0 + y1) / 2, a)
-    rx, ry = (x1 - x0) / 2 + 1e-9, (y1 - y0) / 2 + 1e-9
+    rx, ry = (x1 - x0) / 2 + PLACE_ERROR, (y1 - y0) / 2 + PLACE_ERROR
     p, q, reach = kx * x, ky * y, 2.0 * (kx * rx + ky * ry)
     if y + ry < yl or y - ry > yu or p + q + reach < sl or p + q - reach > su:
         return math.nan
@@ -158,7 +165,7 @@ def _edge_residual(f: int, work: Floats, a: float, b: float) -> tuple[float, flo
         rise = abs(work[j, G] - work[i, G])
         bottom = min(work[i, G], work[j, G]) - _bulge(bend_u, rise)
         top = max(work[i, G], work[j, G]) + _bulge(-bend_l, rise)
-        allowed = TOLERANCE * (seen_high - seen_low) + 1e-12
+        allowed = TOLERANCE * (seen_high - seen_low) + NEGLIGIBLE
         settled = bottom >= seen_low - allowed and top <= seen_high + allowed
         if settled or points == MAX_POINTS or f == Fn2.PRODUCT:
             low, high = min(low, bottom), max(high, top)
@@ -183,7 +190,7 @@ def residual(f: int, region: Region, a: float, b: float, work: Floats) -> tuple[
     size_x, size_y = abs(region.xl) + abs(region.xu), abs(region.yl) + abs(region.yu)
     for k in range(CORNERS):
         size_x, size_y = max(size_x, abs(work[k, X])), max(size_y, abs(work[k, Y]))
-    # Each bisection moves a point off its segment by a rounding error.
+    # Each bisection moves a point off its segment by up to two roundings.
     off_x += 4 * MAX_POINTS * UNIT * size_x + TINY
     off_y += 4 * MAX_POINTS * UNIT * size_y + TINY
     s = size_x + off_x if f == Fn2.PRODUCT else 1.0
@@ -192,7 +199,7 @@ def residual(f: int, region: Region, a: float, b: float, work: Floats) -> tuple[
     low, high = _edge_residual(f, work, a, b)
     error += _value_error(f, s, t) + t * off_x + s * off_y
     if f == Fn2.GATE_TANH:
-        inner = _inner_extreme(region, a, b)
+        inner = inner_extreme(region, a, b)
         if not math.isnan(inner):
             low, high = min(low, inner), max(high, inner)
     # An overflow or a NaN in g shows in these sizes, whatever min and max did with it.
@@ -201,7 +208,7 @@ def residual(f: int, region: Region, a: float, b: float, work: Floats) -> tuple[
 
 
 @kernel
-def _secant(u0: float, u1: float, v0: float, v1: float, tangent: float) -> float:
+def secant(u0: float, u1: float, v0: float, v1: float, tangent: float) -> float:
     return (v1 - v0) / (u1 - u0) if u1 - u0 > 1e-6 else tangent
 
 
@@ -211,28 +218,9 @@ def slopes_and_image(f: int, region: Region) -> tuple[float, float, float, float
     xl, xu, yl, yu = region.xl, region.xu, region.yl, region.yu
     s0, s1, t0, t1 = _left(f, xl), _left(f, xu), _right(f, yl), _right(f, yu)
     s, t = s0 / 2 + s1 / 2, t0 / 2 + t1 / 2
-    a = t * (1.0 if f == Fn2.PRODUCT else _secant(xl, xu, s0, s1, s * (1.0 - s)))
-    b = s * (_secant(yl, yu, t0, t1, 1.0 - t * t) if f == Fn2.GATE_TANH else 1.0)
-    low, high = _times(s0, s1, t0, t1)
+    a = t * (1.0 if f == Fn2.PRODUCT else secant(xl, xu, s0, s1, s * (1.0 - s)))
+    b = s * (secant(yl, yu, t0, t1, 1.0 - t * t) if f == Fn2.GATE_TANH else 1.0)
+    low, high = times(s0, s1, t0, t1)
     error = _value_error(f, max(abs(s0), abs(s1)), max(abs(t0), abs(t1)))
     low, high = finite_or_all(low - error, high + error)
     return a, b, low, high
-
-
-@kernel
-def tangent_strip(
-    f: int, x: float, rx: float, y: float, ry: float
-) -> tuple[float, float, float, float]:
-    """(v, a, b, e) with |f(x + dx, y + dy) − v − a·dx − b·dy| ≤ e for |dx| ≤ rx and |dy| ≤ ry.
-
-    Taylor's theorem for a gate: ten times cheaper than `residual`, and as good on tiny ranges.
-    """
-    s, t = sigmoid(x), _right(f, y)
-    size = 1.0 if f == Fn2.GATE_TANH else abs(y) + ry
-    error = SIGMOID_BEND * size * rx * rx + 0.5 * rx * ry
-    b = s
-    if f == Fn2.GATE_TANH:
-        error += TANH_BEND * ry * ry
-        b *= 1.0 - t * t
-    error = error * (0.5 + VALUE_ERROR) + _value_error(f, 1.0 + rx, size) + 2 * VALUE_ERROR * ry
-    return s * t, s * (1.0 - s) * t, b, error

@@ -15,6 +15,7 @@ def _top_eigenvalue(rows: Floats) -> float:
         np.linalg.cholesky(guess * np.eye(len(gram)) - gram)
     except np.linalg.LinAlgError:
         guess = float(np.trace(gram))
+    # The product and the factorisation each err by under n·γ times the largest eigenvalue.
     return guess * (1 + 4 * len(gram) * gamma(sum(rows.shape) + 16))
 
 

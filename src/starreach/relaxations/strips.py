@@ -7,8 +7,8 @@ import math
 
 from starreach.base.arrays import Floats
 from starreach.base.jit import kernel
-from starreach.relaxations import convex, curves, lookup, products
-from starreach.relaxations.functions import Family
+from starreach.relaxations import convex, curves, lookup, narrow, products
+from starreach.relaxations.functions import Family, Fn2
 from starreach.relaxations.polygon import Region
 
 
@@ -30,17 +30,21 @@ def narrow_strip(
     f: int, region: Region, p: float, q: float, work: Floats
 ) -> tuple[float, float, float, float, float, float]:
     """(a, b, low, high), then an interval around f. The strip is never wider than the interval."""
-    family = lookup.family(f)
-    if family != Family.PRODUCT and family != Family.CONVEX:
-        a, b = curves.chord_slope(f, region.xl, region.xu, p, q), 0.0
-        lower, upper = curves.image(f, region.xl, region.xu, p, q)
-    elif not math.isfinite(region.xl + region.xu + region.yl + region.yu):
-        a, b, lower, upper = 0.0, 0.0, -math.inf, math.inf
-    elif family == Family.PRODUCT:
-        a, b, lower, upper = products.slopes_and_image(f, region)
-    else:
-        a, b, lower, upper = convex.slopes_and_image(f, region, work)
-    low, high = residual(f, region, a, b, p, q, work)
+    a = b = low = high = lower = upper = math.nan
+    if f == Fn2.GATE or f == Fn2.GATE_TANH:
+        a, b, low, high, lower, upper = narrow.gate_strip(f, region, work)
+    if math.isnan(a):
+        family = lookup.family(f)
+        if family != Family.PRODUCT and family != Family.CONVEX:
+            a, b = curves.chord_slope(f, region.xl, region.xu, p, q), 0.0
+            lower, upper = curves.image(f, region.xl, region.xu, p, q)
+        elif not math.isfinite(region.xl + region.xu + region.yl + region.yu):
+            a, b, lower, upper = 0.0, 0.0, -math.inf, math.inf
+        elif family == Family.PRODUCT:
+            a, b, lower, upper = products.slopes_and_image(f, region)
+        else:
+            a, b, lower, upper = convex.slopes_and_image(f, region, work)
+        low, high = residual(f, region, a, b, p, q, work)
     if not high - low < upper - lower:
         return 0.0, 0.0, lower, upper, lower, upper
     return a, b, low, high, lower, upper

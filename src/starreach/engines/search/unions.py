@@ -17,8 +17,7 @@ from starreach.graph.ops import Program
 from starreach.sets.enclosure import Enclosure
 from starreach.sets.predicate import Predicate
 from starreach.sets.splitting import Piecewise
-from starreach.sets.star import Star
-from starreach.sets.union import StarUnion
+from starreach.sets.star import Star, StarUnion
 from starreach.solvers.matrices import stored
 
 #: Splitting stops when the union holds this many numbers.

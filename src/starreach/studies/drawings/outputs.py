@@ -22,8 +22,7 @@ from starreach.engines.settings import Settings
 from starreach.graph.concrete import Evaluator
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Graph
-from starreach.sets.star import Star
-from starreach.sets.union import StarUnion
+from starreach.sets.star import Star, StarUnion
 from starreach.specs.box import Box
 from starreach.specs.inputs import InputSet
 from starreach.specs.perturbations import Perturbation, UserBox

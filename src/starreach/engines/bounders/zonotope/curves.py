@@ -17,9 +17,9 @@ from starreach.engines.bounders.zonotope.state import PENDING, State
 from starreach.graph.packed import Packed
 from starreach.relaxations import lookup
 from starreach.relaxations.functions import TWO, Fn2
+from starreach.relaxations.narrow import tangent_strip
 from starreach.relaxations.outline import region_at
 from starreach.relaxations.polygon import XL, XU, YL, YU, Region
-from starreach.relaxations.products import tangent_strip
 from starreach.relaxations.strips import narrow_strip
 
 #: Below this half-width, Taylor's bound on a gate is as good as the polygon's.
