@@ -214,6 +214,12 @@ def test_a_transform_whose_last_inputs_are_empty():
     )
 
 
+def test_a_free_axis_does_not_hide_a_failure_that_is_ours_alone():
+    """onnxruntime ignores the part of the condition that is past the axis."""
+    proto = model([node("Compress", "x keep", axis=1)], ["N", 2], {"keep": [True] * 3})
+    refused(proto, "Compress node 'y' cannot run", sr.InputError)
+
+
 def test_an_empty_output():
     empty = model([node("Slice", "x one one one")], [1, 2], {"one": [1]})
     refused(empty, r"output is empty, with the shape \[1, 0\]", sr.InputError)

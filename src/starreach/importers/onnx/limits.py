@@ -64,6 +64,8 @@ def check_constant(node: Node, values: Sequence[Any]) -> None:
     """Size any node on constants by ONNX's own shape inference, before it runs."""
     if node.op in GROWTH:
         return check_growth(node, values)
+    if any(x is not None and x.dtype.kind == "O" for x in values):
+        raise UnsupportedError("operators on text are not supported")
     shapes = _inferred_shapes(node, values)
     for shape in shapes:
         check_size(shape)

@@ -21,7 +21,7 @@ QUANTISED = ("Quant", "quant", "Integer", "QLinear", "NBits")
 ADVICE = {
     **dict.fromkeys(
         ["ArgMax", "ArgMin", "TopK", "Hardmax"],
-        "picks a class, which has no useful bound; export the scores as the first output",
+        "picks a class, which has no useful bound; export the scores, and name them with `output=`",
     ),
     **dict.fromkeys(
         ["Mod", "Shrink"],
