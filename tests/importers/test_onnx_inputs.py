@@ -133,6 +133,31 @@ def test_an_input_that_goes_with_each_sample(batch):
         loaded.given({"mask": np.ones(2)})(x)
 
 
+def test_a_study_takes_each_sample_s_array_and_knows_it_again(tmp_path):
+    x, out = np.array([[[3, 0], [0, 2.5]]] * 2), tmp_path / "run"
+    data = {"x": x, "y": [0, 0], "mask": [[1, 0], [1, 1]]}
+    for _ in range(2):
+        rows = sr.verify(masked(), data, sr.Linf(0.5), layout="btf", out=out).rows
+        assert [row.verdict for row in rows] == ["verified", "falsified"]
+    with pytest.raises(sr.InputError, match="another data set"):
+        sr.verify(masked(), data | {"mask": np.ones((2, 2))}, sr.Linf(0.5), layout="btf", out=out)
+    with pytest.raises(sr.InputError, match="needs 'mask'"):
+        sr.verify(masked(), {"x": x, "y": [0, 0]}, sr.Linf(0.5))
+    renamed = sr.load_model(masked(), inputs={"mask": "valid"})
+    data["valid"] = np.array(data.pop("mask"), bool)
+    assert sr.verify(renamed, data, sr.Linf(0.5), layout="btf").rows[1].verdict == "falsified"
+
+
+@pytest.mark.filterwarnings("error:.*not used", "ignore:.*first chunk")
+def test_a_first_state_from_the_data():
+    outputs = {"y": [1, 2], "next": [1, 2]}
+    nodes = [node("Add", "x h"), node("Neg", "y", "next")]
+    proto = model(nodes, [1, 2], inputs={"h": [1, 2]}, outputs=outputs)
+    data = {"x": np.zeros((2, 1, 2)), "y": [0, 1], "h": [[5.0, 0], [0, 1]]}
+    rows = sr.verify(proto, data, sr.Linf(1), layout="bf").rows
+    assert [row.verdict for row in rows] == ["verified", "falsified"]
+
+
 def test_the_flags(tmp_path, capsys):
     path = str(save(scaled(), tmp_path / "m.onnx"))
     np.save(tmp_path / "rate.npy", 7)

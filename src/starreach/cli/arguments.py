@@ -100,7 +100,7 @@ def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:
         split=given.get("split"),
         regression="tolerance" in given or given.get("plot") == "tube",
         features=given.get("features"),
-        extras=model.sample_inputs,
+        extras=model.for_data(None).sample_inputs,
     )
     if "front_end" in given:
         from starreach.layers.mfcc import MFCC

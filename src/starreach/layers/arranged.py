@@ -63,7 +63,7 @@ class Arranged(Model):
     def sample_inputs(self) -> tuple[str, ...]:
         return self.model.sample_inputs
 
-    def for_data(self, names: Collection[str]) -> Model:
+    def for_data(self, names: Collection[str] | None) -> Model:
         return self._around(self.model.for_data(names))
 
     def given(self, arrays: Mapping[str, Array] | None) -> Model:

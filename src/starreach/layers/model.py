@@ -158,8 +158,11 @@ class Model(ABC):
         """The names of the arrays, such as a mask, that the model takes with each sample."""
         return ()
 
-    def for_data(self, names: Collection[str]) -> Model:
-        """The model for data whose further arrays have these names, which must be enough."""
+    def for_data(self, names: Collection[str] | None) -> Model:
+        """The model for data whose further arrays have these names, which must be enough.
+
+        None stands for data that has every array which the model could take.
+        """
         return self
 
     def given(self, arrays: Mapping[str, Array] | None) -> Model:
@@ -291,7 +294,7 @@ class Sequential(Model):
     def sample_inputs(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for model in self.models for name in model.sample_inputs))
 
-    def for_data(self, names: Collection[str]) -> Model:
+    def for_data(self, names: Collection[str] | None) -> Model:
         return self._of([model.for_data(names) for model in self.models])
 
     def given(self, arrays: Mapping[str, Array] | None) -> Model:

@@ -12,6 +12,8 @@ import numpy as np
 
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.graph.tensor import Builder, Tensor
+from starreach.importers.onnx.file import MISFITS
+from starreach.importers.onnx.limits import check_constant
 from starreach.importers.onnx.parsed import Node
 from starreach.importers.onnx.runtime import node_runtime
 from starreach.layers.agreement import NO_CHECK, disagreements
@@ -83,6 +85,19 @@ def confirm(
                 "export it with other options, such as explicit padding"
             )
     node.confirmed.add(key)
+
+
+def runs_alone(node: Node, values: Sequence[Any]) -> bool:
+    """Whether onnxruntime takes these values. If it does, a failure is no fault of their shapes."""
+    arrays = [np.zeros(x.shape, np.float32) if isinstance(x, Tensor) else x for x in values]
+    plain = all(x is None or (isinstance(x, np.ndarray) and x.size) for x in arrays)
+    if node.bodies or not plain:
+        return False
+    try:
+        check_constant(node, arrays)
+        return all(y.size for y in node_runtime(node, arrays)({}))
+    except MISFITS:
+        return False
 
 
 def _describe(value: Any) -> Any:

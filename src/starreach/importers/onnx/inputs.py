@@ -46,8 +46,9 @@ class Inputs:
     #: One sample's arrays, by those names. None stands for ones, which serve to find shapes.
     arrays: Mapping[str, Array] | None = field(default_factory=dict)
 
-    def for_data(self, names: Collection[str]) -> Inputs:
+    def for_data(self, names: Collection[str] | None) -> Inputs:
         """An array with an input's name feeds that input, also if it was taken for a state."""
+        names = {*self.others, *self.sources.values()} if names is None else names
         if missing := [name for name, source in self.sources.items() if source not in names]:
             raise self._missing(missing, names)
         named = {n: n for n in self.others if n in names and n not in (*self.fixed, *self.lengths)}
@@ -64,7 +65,7 @@ class Inputs:
 
     def values(self, shape: Shape, batch: int = 1) -> dict[str, Array]:
         """The other inputs, for data of this shape. One sample's values fill a `batch`."""
-        if self.arrays is not None:
+        if self.sources and self.arrays is not None:
             self.for_data(self.arrays)
         sizes = {n: size for n, size in zip(self.data.shape or (), shape, strict=False) if n}
         values = {}

@@ -119,7 +119,7 @@ class OnnxModel(Model):
     def sample_inputs(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self.inputs.sources.values()))
 
-    def for_data(self, names: Collection[str]) -> OnnxModel:
+    def for_data(self, names: Collection[str] | None) -> OnnxModel:
         inputs = self.inputs.for_data(names)
         return self if inputs.sources == self.inputs.sources else self._changed(inputs=inputs)
 
@@ -258,10 +258,9 @@ class OnnxModel(Model):
         given = [] if example is None else [real_array(example, "the example")]
         if given and self.declared and not fits(given[0].shape, self.declared):
             self.check()  # The example may be one sample of a fixed batch.
-        shapes_only, own_failure = self.given(None), None
         for k, x in enumerate(given or map(probe, self._trial_shapes())):
             try:
-                self._find_fixed_batch(shapes_only.graph_at(x))
+                self._find_fixed_batch(self.given(None).graph_at(x))
                 return x.shape
             except TooLargeError:
                 if not k:
@@ -271,17 +270,8 @@ class OnnxModel(Model):
                 # A free axis may need a length that only the data knows.
                 if isinstance(error, UnsupportedError) or given or x.shape == self.declared:
                     raise
-                own_failure = error if shapes_only._runs_outside(x) else None
-        if own_failure:
-            raise own_failure
         self._file.runtimes(self.outputs, ())
         return None
-
-    def _runs_outside(self, x: Array) -> bool:
-        try:
-            return bool(self.run_both(x)[0].size)
-        except InputError:
-            return False
 
     def _find_fixed_batch(self, graph: Graph) -> None:
         declared = self.declared or ()

@@ -12,7 +12,7 @@ from starreach.base import clock
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, TooLargeError, UnsupportedError
 from starreach.graph.tensor import Builder, Tensor
-from starreach.importers.onnx.confirmation import confirm, doubts
+from starreach.importers.onnx.confirmation import confirm, doubts, runs_alone
 from starreach.importers.onnx.control import CARRYING
 from starreach.importers.onnx.file import MISFITS, first_line
 from starreach.importers.onnx.folding import Folded, fold
@@ -71,7 +71,8 @@ class Walker:
             except MISFITS as error:
                 if self.left_open:
                     raise undecided_error(self.left_open) from error
-                raise InputError(
+                ours = runs_alone(node, [scope.get(name) for name in node.inputs])
+                raise (UnsupportedError if ours else InputError)(
                     f"{node.label} cannot run on an input of shape "
                     f"{list(self.builder.input.shape)}: {first_line(error)}"
                 ) from error

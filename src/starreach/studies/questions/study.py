@@ -47,7 +47,7 @@ class Study:
     ) -> None:
         self.options = options
         model = model if isinstance(model, Model) else load_model(model)
-        self.data = feeding.data_for(data, options, model.sample_inputs)
+        self.data = feeding.data_for(data, options, model.for_data(None).sample_inputs)
         self.model: Model = model.for_data(self.data.extras)
         self.sample_rate = feeding.sample_rate(self.model, self.data, options.sample_rate)
         if settings.arithmetic == "float32" and self.model.dtype is np.float16:
