@@ -22,9 +22,6 @@ from tests.campaign.files.runner import run
 MOST_FILES = 300
 
 
-@pytest.mark.skipif(
-    "inputs" not in cases.Query.__annotations__, reason="needs sets with parameters"
-)
 def test_no_verdict_is_false():
     tally = run(0, range(150))
     assert tally.findings == []

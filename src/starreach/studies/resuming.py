@@ -27,7 +27,8 @@ def standing_rows(
 
     Its proofs are done again. The rest of a row stands if the model, as read now, bears it out.
     """
-    standing = {}
+    standing: dict[Key, AnyRow] = {}
+    rest: Key
     for case, rest in product(cases, asked):
         if (row := folder.rows.get((case.sample, *rest))) is None:
             continue

@@ -138,8 +138,9 @@ class ClassAim:
             # The proof leaves a sigmoid out, and float32 can move it by much near 0 or 1.
             logits &= options.threshold is None or settings.arithmetic == "real"
             return self._detector(meaning(graph, table.ravel()), graph.head, logits)
-        if options.threshold is not None:
-            return self._accepted(meaning(graph, table.ravel()), graph.head == "softmax" and logits)
+        if options.band is not None:
+            exclusive = graph.head == "softmax" and logits
+            return self._accepted(*options.band, meaning(graph, table.ravel()), exclusive)
         rule: dict[str, Any] = {"scores": scores, "logits": logits, "head": graph.head}
         if graph.head == "sigmoid":
             # Beyond it, under 8 numbers of the model's type are left between a sigmoid and 1.
@@ -177,8 +178,7 @@ class ClassAim:
             scores=1, logits=logits, head=head, off=off, on=on, stream=stream, kind=kind
         )
 
-    def _accepted(self, read: Meaning, exclusive: bool) -> Accepted:
-        off, on = self._options.band or ()
+    def _accepted(self, off: float, on: float, read: Meaning, exclusive: bool) -> Accepted:
         fix = "to compare one class's score with it, name that class with `score=`"
         if off < on:
             raise InputError(f"a band of hysteresis is for one score; {fix}")

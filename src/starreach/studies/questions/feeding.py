@@ -18,8 +18,9 @@ from starreach.studies.questions.options import Options
 
 def load_steps(source: Any, labels: Any = None, **reading: Any) -> Dataset:
     """As `load_dataset`, for data that may have a label for each step. Those become its targets."""
+    as_targets: dict[str, Any] = reading | {"regression": True}
     with suppress(InputError):  # A clip's own label may be a name, which no target can be.
-        return load_dataset(source, labels, **reading | {"regression": True})
+        return load_dataset(source, labels, **as_targets)
     return load_dataset(source, labels, **reading)
 
 

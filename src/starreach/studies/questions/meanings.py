@@ -120,8 +120,8 @@ class _Walk:
             case Unary():
                 values = self._unary(node, slots)
             case Binary(function=Fn2.MAXIMUM):
-                ends = self.low[node.x].max(0), self.high[node.x].max(0)
-                values = _Values(*ends, self.weighted[node.x].all(0))
+                low, high = self.low[node.x].max(0), self.high[node.x].max(0)
+                values = _Values(low, high, np.asarray(self.weighted[node.x].all(0)))
             case Binary(function=Fn2.PRODUCT):
                 values = self._product(node, slots)
             case _:
@@ -169,8 +169,8 @@ class _Walk:
         weighted = self.weighted[node.x] & (f == Fn.LEAKY_RELU and node.p > 0)
         if f == Fn.RECIPROCAL:
             self._inverse[slots] = node.x
-            ends = np.where(low >= 0, 1 / np.abs(_infinite(np.array([high, low]))), np.nan)
-            return _Values(*ends, weighted)
+            least, most = np.where(low >= 0, 1 / np.abs(_infinite(np.array([high, low]))), np.nan)
+            return _Values(least, most, weighted)
         if f not in _BENDING_AT_0:
             least, most = (np.full(len(slots), end) for end in CURVES[f].codomain)
             return _Values(least, most, weighted)
@@ -191,7 +191,7 @@ class _Walk:
         corners = np.array([a * b for a in (low[0], high[0]) for b in (low[1], high[1])])
         share = self._is_share(*node.x) | self._is_share(*node.x[::-1])
         most = np.where(share, np.minimum(corners.max(axis=0), 1.0), corners.max(axis=0))
-        weighted = (self.weighted[node.x] & (low[::-1] >= 0)).any(axis=0)
+        weighted = np.asarray((self.weighted[node.x] & (low[::-1] >= 0)).any(axis=0))
         return _Values(corners.min(axis=0), most, weighted)
 
     def _is_share(self, part: Ints, factor: Ints) -> Bools:

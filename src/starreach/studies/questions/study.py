@@ -132,7 +132,7 @@ class Study:
         traces = []
         for k in np.unique(np.linspace(0, len(samples) - 1, TRACED_LENGTHS).astype(int)):
             try:
-                x = self.layout.to_model(self._cast(samples[k]))
+                x = self.layout.to_model(self._cast(int(samples[k])))
                 traces.append(Trace(x, graph_digest(self.model.given(None).graph_at(x))))
             except InputError:
                 continue  # If that sample is chosen, it is named then.
