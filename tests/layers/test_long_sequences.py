@@ -62,8 +62,9 @@ def test_a_sketch_saves_the_full_pass_only_where_it_proves(monkeypatch):
     rnn = sr.RNN(1e-4 * RNG.normal(size=(8, 40)), turn)
     data, caps, make = sr.Dataset([RNG.normal(size=(120, 40))]), [], zonotope.Pass
     monkeypatch.setattr(zonotope, "SKETCH_COLUMNS", 300)
+    monkeypatch.setattr(zonotope, "MAX_COLUMNS", 300)
     monkeypatch.setattr(
-        zonotope, "Pass", lambda *a, **k: caps.append(k["max_columns"]) or make(*a, **k)
+        zonotope, "Pass", lambda *a, **k: caps.append(k.get("max_columns")) or make(*a, **k)
     )
     x = data.sequences[0]
     low, high = sr.reach(rnn, sr.Star.from_bounds(x - 1e-3, x + 1e-3)).bounds()

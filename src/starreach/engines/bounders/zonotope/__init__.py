@@ -3,46 +3,38 @@
 The forms have no constraints, so the set is a zonotope.
 """
 
+from functools import partial
+
 import numpy as np
 
 from starreach.base.clock import Deadline
 from starreach.engines.bounders import Bounds
 from starreach.engines.bounders.zonotope.clauses import Clauses
+from starreach.engines.bounders.zonotope.folding import MAX_COLUMNS
 from starreach.engines.bounders.zonotope.passes import Pass, attempts
 from starreach.engines.problem import Problem
 from starreach.graph.packed import Packed
 
-#: A pass over more time steps than this is first tried with at most so many columns.
-LONG, SKETCH_COLUMNS = 64, 3000
+#: A pass over more time steps than this may first be tried with so few columns.
+LONG, SKETCH_COLUMNS = 64, 2000
 
 
 def bound(problem: Problem, deadline: Deadline) -> Bounds:
     """The best pass that does not overflow: float32 generators, float64 ones, or none at all."""
     program, settings = problem.program, problem.settings
     clauses = Clauses(program, problem.prop)
-
-    def run(dtype: type[np.floating], variables: bool, max_columns: int | None = None) -> Pass:
-        forward = Pass(
-            program,
-            problem.box,
-            dtype=dtype,
-            arithmetic=settings.arithmetic,
-            variables=variables,
-            clauses=clauses,
-            max_columns=max_columns,
-        )
-        forward.finish(deadline, clauses.end)
-        return forward
-
+    new_pass = partial(Pass, program, problem.box, arithmetic=settings.arithmetic, clauses=clauses)
     tries = attempts(program, settings.uses_star)
     sketched = lower = np.full(problem.prop.clause_count, -np.inf)
     if settings.uses_star and _suits_sketch(clauses.packed):
-        forward = run(*tries[0], SKETCH_COLUMNS)
-        if (sketched := forward.lower).min() > 0:
-            return Bounds(sketched, forward.corner)
-        del forward  # so that the next pass gets its arena
+        sketched, corner = _sketch(
+            new_pass(dtype=tries[0][0], max_columns=SKETCH_COLUMNS), clauses, deadline
+        )
+        if sketched.min() > 0:
+            return Bounds(sketched, corner)
     for dtype, variables in tries:
-        forward = run(dtype, variables)
+        forward = new_pass(dtype=dtype, variables=variables)
+        forward.finish(deadline, clauses.end)
         lower = np.maximum(lower, forward.lower)
         if lower.min() > -np.inf or deadline.passed:
             break
@@ -53,7 +45,17 @@ def _suits_sketch(packed: Packed) -> bool:
     """Whether a pass with few columns may well prove a query, at a fraction of the cost.
 
     A model with a long memory keeps nearly every column, so a full pass is quadratic in the steps
-    until it meets the limits of `folding`. The few columns must hold several steps' new ones.
+    until it meets the limit of `folding`. The few columns must hold two steps' new ones.
     """
-    steps = packed.ops["step"][-1]
-    return bool(steps > LONG and 3 * packed.slots["shared"].sum() < steps * SKETCH_COLUMNS)
+    steps, columns = packed.ops["step"][-1], packed.slots["shared"].sum()
+    return bool(steps > LONG and 3 * MAX_COLUMNS < columns < steps * SKETCH_COLUMNS / 2)
+
+
+def _sketch(forward: Pass, clauses: Clauses, deadline: Deadline) -> Bounds:
+    """Run until a clause is seen to stay open, which calls for the full pass anyway."""
+    for stop in np.linspace(0, clauses.end, 17, dtype=int)[1:].tolist():
+        if not forward.finish(deadline, stop):
+            break
+        if (forward.lower[clauses.table.ready < stop] <= 0).any():
+            break
+    return Bounds(forward.lower, forward.corner)
