@@ -146,7 +146,7 @@ def test_another_study_is_refused_and_changes_nothing(tmp_path, change, cause):
         ("manifest.json", lambda text: json.dumps(json.loads(text) | {"format": 3}), "upgrade"),
         ("manifest.json", lambda text: "[]", "not written by starreach"),
         ("manifest.json", None, "unknown origin"),
-        ("results.csv", lambda text: text.replace("verdict", "result"), "line 1"),
+        ("results.csv", lambda text: text.replace("verdict", "result"), "lacks the column verdict"),
         ("results.csv", lambda text: text.replace(",falsified", ",fine"), "line 4"),
     ],
 )

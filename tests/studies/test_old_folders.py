@@ -119,6 +119,7 @@ SAVED = {
     "Excel": lambda text: "\ufeff" + spreadsheet(text).rstrip(),
     "German Excel": lambda text: spreadsheet(text, ",", delimiter=";"),
     "tabs, quotes": lambda text: spreadsheet(text, delimiter="\t", quoting=csv.QUOTE_ALL),
+    "spaces": lambda text: text.replace(",", ", ").replace("0.1.0,  which", "0.1.0, which"),
     "old Mac": lambda text: text.replace("\n", "\r"),
     "title, empty rows": lambda text: f"My results,,\n\n{text},,,,\n,,,,",
     "capitals": lambda text: text.replace("sample,perturbation", "Sample,Perturbation"),

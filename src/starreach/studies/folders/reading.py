@@ -3,6 +3,7 @@
 import csv
 import math
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -46,12 +47,15 @@ def read_rows(folder: Path, kind: type[AnyRow]) -> list[AnyRow]:
     # A title may stand above the header.
     start = next((k for k, (_, line) in enumerate(lines) if "class_name" in line.lower()), 0)
     separator = max(",;\t", key=lines[start][1].count)
+    spaced = f"{separator} " in lines[start][1]
     types = get_type_hints(kind)
     header: list[str] = []
     rows: dict[tuple[Any, ...], AnyRow] = {}
     for number, line in lines[start:]:
         try:
-            cells = next(csv.reader([line], delimiter=separator, strict=True))
+            cells = next(
+                csv.reader([line], delimiter=separator, skipinitialspace=spaced, strict=True)
+            )
             if not any(cell.strip() for cell in cells):
                 continue
             if header:
@@ -71,8 +75,14 @@ def read_rows(folder: Path, kind: type[AnyRow]) -> list[AnyRow]:
 def _header(kind: type[AnyRow], cells: list[str]) -> list[str]:
     header, known = [cell.strip().lower() for cell in cells], columns(kind)
     format_1 = known[: known.index("note") + 1]
-    if sorted(filter(None, header)) not in (sorted(known), sorted(format_1)):
-        raise ValueError("these are not the columns that starreach writes")
+    named, wanted = (
+        Counter(filter(None, header)),
+        Counter(known if "version" in header else format_1),
+    )
+    if missing := wanted - named:
+        raise ValueError(f"it lacks the column {min(missing)}")
+    if extra := named - wanted:  # A run rewrites the table, and would lose it.
+        raise ValueError(f"starreach writes no column {min(extra)[:40]!r}; keep your own in a copy")
     return header
 
 
