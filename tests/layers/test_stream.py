@@ -1,4 +1,5 @@
 import pickle
+from importlib import import_module
 
 import numpy as np
 import onnx
@@ -249,3 +250,16 @@ def test_silero_matches_its_loop_and_refuses_a_whole_clip(shared):
     assert assert_encloses(vad, clip, 1e-7, deployed).max() < 0.1
     with pytest.raises(sr.InputError, match="of length 5000 it reads only"):
         sr.verify(step, sr.Dataset([clip]), sr.Linf(1e-7))
+
+
+def test_a_huge_stream_is_reached_with_float32_generators(monkeypatch):
+    proto, clip = lstm_step(), RNG.normal(size=(8, 3))
+    stream = sr.Stream(sr.load_model(proto), 2)
+
+    def deployed(x):
+        return loop(proto, x, 2, 2, 0, (2, 1, 3), zeros())
+
+    double = assert_encloses(stream, clip, 0.01, deployed)
+    monkeypatch.setattr(import_module("starreach.engines.reach"), "HUGE", 0)
+    single = assert_encloses(stream, clip, 0.01, deployed)
+    assert 0 < np.abs(single / double - 1).max() < 0.01

@@ -27,6 +27,8 @@ from starreach.solvers.matrices import assemble, sparse
 from starreach.specs.box import Box
 from starreach.specs.inputs import InputSet
 
+#: With this many multiplications, a box's generators are float32, for half the memory and time.
+HUGE = 50_000_000
 CODOMAINS: dict[str | None, tuple[float, float]] = {
     "softmax": (0.0, 1.0),
     "sigmoid": (0.0, 1.0),
@@ -53,21 +55,27 @@ def _sources(parts: Enclosure) -> tuple[Array, Floats, Variables]:
 
 def _enclosure(forward: OutputPass, inherited: Variables, predicate: Predicate) -> Enclosure | None:
     """The outputs of a pass, whose inputs and source columns have the `inherited` variables."""
-    blocks, origins, top = [], [], 0
+    blocks, top = [], 0
+    # By a column's name: whether an output has it, and where it came from.
+    seen = np.zeros(len(forward.state.origins), np.bool_)
+    origins = np.zeros(len(seen), np.int64)
     for slots, rows in forward.outputs(Deadline()):
         used = np.flatnonzero(rows.any(axis=0))
-        blocks.append((top, forward.names()[used], rows[:, used]))
-        origins.append(forward.state.origins[used])
+        names = forward.names()[used]
+        seen[names], origins[names] = True, forward.state.origins[used]
+        blocks.append((top, names, rows[:, used]))
         top += len(slots)
     if not forward.finished:
         return None
-    names, first = np.unique(np.concatenate([block[1] for block in blocks]), return_index=True)
-    origin = np.concatenate(origins)[first]
-    variables = np.where(origin <= FRESH, fresh(len(origin)), inherited[np.maximum(origin, 0)])
-    blocks = [(top, np.searchsorted(names, own), rows) for top, own, rows in blocks]
-    order = np.searchsorted(forward.slots, forward.packed.outputs)
-    generators = assemble((len(forward.slots), len(names)), blocks)[order]
     y = forward.state.values[forward.packed.outputs]
+    order = np.searchsorted(forward.slots, forward.packed.outputs)
+    del forward  # The generators of a long stream's outputs are as large as its pass.
+    origin, column = origins[seen], np.cumsum(seen) - 1
+    variables = np.where(origin <= FRESH, fresh(len(origin)), inherited[np.maximum(origin, 0)])
+    for _, names, _ in blocks:
+        names[:] = column[names]
+    generators = assemble((top, len(origin)), blocks)[order]
+    del blocks
     forms = Forms(y["centre"].copy(), variables, generators, up(y["error"]))
     forms = forms.named(np.flatnonzero(forms.error > 1e-9 * (forms.spread + np.abs(forms.centre))))
     return Enclosure.of(forms, predicate, y["lower"], y["upper"])
@@ -92,16 +100,22 @@ def _by_parameters(
 
 def _star(program: Program, parts: Enclosure, arithmetic: str) -> Enclosure | None:
     sources, rows, inherited = _sources(parts)
-    plain = OutputPass(program, sources, arithmetic=arithmetic, source_rows=rows)
+
+    def plain(dtype: type[np.floating] = np.float64) -> Enclosure | None:
+        options = {"dtype": dtype, "arithmetic": arithmetic, "source_rows": rows.astype(dtype)}
+        return _enclosure(OutputPass(program, sources, **options), inherited, parts.predicate)
+
+    if not rows.size and pack(program).work[-1] >= HUGE and (found := plain(np.float32)):
+        return found
     if 0 < rows.shape[1] <= MAX_COEFFICIENTS and pack(program).gradient_size:
         # A band's energy is a quadratic in these few variables, which a frame's box would hide.
         with suppress(InputError):
             forward, origins = _by_parameters(program, sources, rows, arithmetic)
             if (found := _enclosure(forward, inherited[origins], parts.predicate)) is not None:
                 # Only the plain pass sees what constraints have cut off the inputs' ranges.
-                other = len(parts.predicate) and _enclosure(plain, inherited, parts.predicate)
+                other = len(parts.predicate) and plain()
                 return found.within(other.lower, other.upper) if other else found
-    return _enclosure(plain, inherited, parts.predicate)
+    return plain()
 
 
 def _interval(program: Program, box: Box, arithmetic: str) -> Enclosure:

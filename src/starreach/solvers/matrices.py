@@ -72,9 +72,11 @@ def assemble(shape: tuple[int, int], parts: Sequence[tuple[int, Ints, Matrix]]) 
             where = slice(columns[0], columns[-1] + 1) if run else columns
             matrix[top : top + block.shape[0], where] += dense(block)
         return matrix
-    pieces = [(top, columns, sparse().coo_array(block)) for top, columns, block in parts]
-    values = np.concatenate([np.empty(0), *(block.data for _, _, block in pieces)])
-    none = np.empty(0, np.int64)
-    i = np.concatenate([none, *(top + block.row for top, _, block in pieces)])
-    j = np.concatenate([none, *(columns[block.col] for _, columns, block in pieces)])
-    return sparse().csr_array((values, (i, j)), shape)
+    size, at = sum(map(stored, (block for _, _, block in parts))), 0
+    values = np.empty(size)
+    i, j = np.empty((2, size), np.int32 if max(shape) < 2**31 else np.int64)
+    for top, columns, block in parts:
+        entries = sparse().coo_array(block)
+        own, at = slice(at, at + entries.nnz), at + entries.nnz
+        values[own], i[own], j[own] = entries.data, top + entries.row, columns[entries.col]
+    return sparse().csr_array((values[:at], (i[:at], j[:at])), shape)
