@@ -218,13 +218,39 @@ def test_steps_of_a_fixed_length_are_found_by_the_wiring(mixing):
     assert verdicts(model, eps=0.05, **options) == ["verified"]
 
 
-def test_a_score_for_each_of_a_fixed_number_of_steps_is_not_read_as_classes():
-    model = fixed("""(float[1,3,1] x) => (float[1,3,1] y)
-        <float[1,2] w = {1,2}, float[2,1] v = {1,1}> { h = MatMul(x, w) y = MatMul(h, v) }""")
-    x = [[[2.0], [-1.0], [-1.0]]]
+def three_steps(nodes):
+    weights = "float[3,3] w = {1,0,0,0,2,0,0,0,3}, float[3,1] v = {1,-0.5,0}"
+    return fixed(f"(float[1,3,3] x) => (float[1,3] y) <{weights}> {{ {nodes} y = Flatten(z) }}")
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "h = MatMul(x, w) z = MatMul(h, v)",
+        "m = ReduceMean<axes=[1]>(x) h = Add(x, m) s = MatMul(h, v) z = Sigmoid(s)",
+        "s = MatMul(x, v) m = ReduceMean<axes=[1]>(s) z = Add(s, m)",
+        "m = ReduceMean<axes=[1]>(x) h = Add(x, m) z = ReduceMean<axes=[2]>(h)",
+    ],
+)
+def test_a_score_for_each_of_a_fixed_number_of_steps_is_not_read_as_classes(nodes):
+    x = [[[3.0, 0, 0], [1.0, 0, 0], [2.0, 0, 0]]]
     with pytest.raises(sr.InputError, match="at every step"):
-        verdicts(model, x, [0], 0.1, layout="btf")
-    assert verdicts(model, x, None, 0.1, layout="btf", never=1) == ["misclassified"]
+        verdicts(three_steps(nodes), x, [0], 0.1, layout="btf")
+    assert verdicts(three_steps(nodes), x, None, 0.1, layout="btf", never=1) == ["misclassified"]
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "z = ReduceMean<axes=[1]>(x)",
+        "h = MatMul(x, w) z = ReduceMax<axes=[1]>(h)",
+        "m = ReduceMean<axes=[1]>(x) h = MatMul(m, w) e = Exp(h) s = ReduceSum(e) z = Div(e, s)",
+    ],
+)
+def test_as_many_classes_as_steps_are_still_classes(nodes):
+    x = [[[3.0, 0, 0], [1.0, 0, 0], [2.0, 0, 0]]]
+    for goal in ({}, {"never": 1}):
+        assert verdicts(three_steps(nodes), x, [0], 0.1, layout="btf", **goal) == ["verified"]
 
 
 BRANCHES = """(float[1,2] x) => (float[1,1] y)

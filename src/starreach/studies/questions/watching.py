@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from starreach.base.arrays import Array, Ints
+from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError
 from starreach.graph.nodes import Graph, Linear
 from starreach.layers.arranged import Arranged
@@ -44,16 +44,16 @@ def _wired_step_axis(graph: Graph, x: Array, layout: Layout, options: Options) -
         as_long = shape[axis] == len(x)
         if as_long and (asked or (is_series and not options.classifies)):
             return axis
-        if asked:
-            return axis if _follows_time(graph, axis, time) else None
-        # Taking steps for classes would prove nonsense. A softmax or a bare input names classes.
+        # Taking steps for classes would prove nonsense. A softmax or a bare vector names classes.
         compares = options.never is not None or options.threshold is not None
         suspect = graph.rows is None and (compares or (as_long and is_series))
-        weighted = suspect and depths(graph, graph.logits).max() > 0
-        return axis if weighted and _follows_time(graph, axis, time) else None
+        if asked or (suspect and (is_series or depths(graph, graph.logits).max() > 0)):
+            is_steps = _follows_time(graph, axis, time) or _repeats_weights(graph, axis, time)
+            return axis if is_steps else None
+        return None
     for found in (
         [k for k in axes if _follows_time(graph, k, time)],
-        [k for k in axes if _repeats_weights(graph, k)],
+        [k for k in axes if _repeats_weights(graph, k, time)],
         # A layer that gives all steps at once, in the order of the input's axes.
         [k for k in (axes[-1:] if layout.transposed else axes[:1]) if shape[k] == len(x)],
     ):
@@ -72,22 +72,35 @@ def _follows_time(graph: Graph, axis: int, time: int) -> bool:
     return any(a.max() != b.max() for a, b in zip(first, last, strict=True))
 
 
-def _repeats_weights(graph: Graph, axis: int) -> bool:
-    """Whether the two ends of this axis come from one row of the last matrix."""
+def _repeats_weights(graph: Graph, axis: int, time: int) -> bool:
+    """Whether the two ends of this axis are one row of the last weights, applied at two places.
+
+    Both are followed back through the operands in which they differ, past sums and pools.
+    """
     starts = np.cumsum([graph.input_size, *(node.size for node in graph.nodes)])
 
-    def row(slot: int) -> bytes | None:
-        while (at := int(np.searchsorted(starts, slot, "right")) - 1) >= 0:
-            node, own = graph.nodes[at], slot - starts[at]
-            if isinstance(node, Linear):
-                return bytes(node.weight[own % len(node.weight)].tobytes())
-            if not node.x.size:
-                break
-            slot = node.x[..., own].max()
-        return None
+    def origin(slot: int) -> tuple[Ints, Floats | None]:
+        """A value's operands, and its row of weights if it has one that does more than pool."""
+        at = int(np.searchsorted(starts, slot, "right")) - 1
+        node, own = graph.nodes[at], slot - starts[at]
+        if not isinstance(node, Linear):
+            return node.x[..., own].ravel(), None
+        place, row = divmod(own, len(node.weight))
+        pools = len(node.weight) == 1 and np.ptp(node.weight) == 0
+        return node.x[place], None if pools else node.weight[row]
 
-    first, last = (row(end[0]) for end in _ends(graph, axis))
-    return first is not None and first == last
+    ends = [int(end[0]) for end in _ends(graph, axis)]
+    while min(ends) >= graph.input_size:
+        (first, weights), (last, others) = map(origin, ends)
+        if first.shape != last.shape or not (differ := first != last).any():
+            return False
+        if weights is not None and others is not None:
+            return np.array_equal(weights, others)
+        k = np.where(differ, last, -1).argmax()
+        ends = [int(first[k]), int(last[k])]
+    if max(ends) >= graph.input_size:
+        return False
+    return bool(np.ptp(np.unravel_index(ends, graph.input_shape)[time]))
 
 
 def watched_values(shape: tuple[int, ...], step_axis: int | None, step: int | None) -> Ints:
