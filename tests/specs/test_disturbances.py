@@ -234,3 +234,16 @@ def test_kinds_of_your_own_chain_like_any_other():
 def test_bad_input_gets_one_line(make, message):
     with pytest.raises(sr.InputError, match=message):
         make()
+
+
+def test_what_lies_beyond_a_smaller_set_is_covered_by_slabs():
+    kind = sr.Mix(-10, FAN).then(sr.Equaliser(6, [1000]))
+    (outer,), (inner,) = members(kind, CLIP), members(kind.at(2), CLIP)
+    slabs = [part.inputs().parameters for part in outer.beyond(inner, 4)]
+    whole, known = outer.inputs().parameters, inner.inputs().parameters
+    for theta in np.random.default_rng(4).uniform(whole.lower, whole.upper, (500, 3)):
+        assert sum(box.contains(theta) for box in (known, *slabs)) == 1
+    assert outer.beyond(inner, 3) == [outer]
+    for other in (sr.Hum(-10), sr.Gain(1).then(sr.Linf(0.1)), sr.Linf(0.1).then(sr.Gain(2))):
+        (outer,), (inner,) = members(other, CLIP), members(other.scaled(0.5), CLIP)
+        assert outer.beyond(inner, 99) == [outer]

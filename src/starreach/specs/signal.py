@@ -91,6 +91,8 @@ class Signal:
     limits: tuple[tuple[Mapping[Parameter, float], float], ...] = ()
     #: The set itself, if it was given as a box. No rounding then widens it.
     given: Box | None = None
+    #: The part of the parameters' ranges that is still in question, if not all. See `beyond`.
+    window: Box | None = None
 
     __array_ufunc__ = None  # so that `array * signal` comes here
 
@@ -336,12 +338,13 @@ class Signal:
             return True
         return self.exact and not (self.parameters or self.error[self.low == self.high].any())
 
-    def holds(self, other: Signal) -> bool:
-        """True only if the other is this formula over no wider ranges, and so lies inside."""
-        if self.is_box:
-            box, inner = self.box(), other.box()
-            return box.contains(inner.lower) and box.contains(inner.upper)
-        if self.outline != other.outline:
+    @property
+    def _ranges(self) -> Box:
+        return Box(*np.array([(p.low, p.high) for p in self.parameters]).reshape(-1, 2).T)
+
+    def _extends(self, other: Signal) -> bool:
+        """Whether the other has the same terms and limits, over ranges that are no wider."""
+        if self.outline != other.outline or self.window is not None:
             return False
         twin = dict(zip(other.parameters, self.parameters, strict=True))
         terms = {tuple(map(twin.get, monomial)): term for monomial, term in other.terms.items()}
@@ -351,9 +354,33 @@ class Signal:
             and terms.keys() == self.terms.keys()
             and all(np.array_equal(term, terms[m]) for m, term in self.terms.items())
             and limits == list(self.limits)
-            and bool(((self.low <= other.low) & (other.high <= self.high)).all())
-            and bool((other.error <= self.error).all())
         )
+
+    def holds(self, other: Signal) -> bool:
+        """True only if the other lies inside."""
+        if self.is_box:
+            box, inner = self.box(), other.box()
+            return box.contains(inner.lower) and box.contains(inner.upper)
+        noise = (self.low <= other.low) & (other.high <= self.high) & (other.error <= self.error)
+        return bool(noise.all()) and self._extends(other)
+
+    def beyond(self, inner: Signal, most: int) -> list[Signal]:
+        """Up to `most` parts of this set that hold all of it outside `inner`, or else the whole."""
+        same_noise = np.array_equal([self.low, self.high], [inner.low, inner.high])
+        if not (same_noise and self._extends(inner)) or (self.units != 1).any():
+            return [self]
+        # Peel a slab off each side of each range in turn, until the inner box is left.
+        low, high, goal, windows = self._ranges.lower, self._ranges.upper, inner._ranges, []
+        for here in np.eye(len(low), dtype=bool):
+            if (cut := np.where(here, goal.lower, low)) @ here > low @ here:
+                windows.append(Box(low, np.where(here, cut, high)))
+            low = cut
+            if (cut := np.where(here, goal.upper, high)) @ here < high @ here:
+                windows.append(Box(np.where(here, cut, low), high))
+            high = cut
+        if not 0 < len(windows) <= most or self.limits:  # a slab might hold no allowed point
+            return [self]
+        return [replace(self, window=window) for window in windows]
 
     @cached_property
     def units(self) -> Floats:
@@ -399,7 +426,7 @@ class Signal:
 
         return InputSet(
             arranged(offset),
-            Box(*np.array([(p.low, p.high) for p in parameters]).reshape(-1, 2).T / units),
+            self.window or Box(self._ranges.lower / units, self._ranges.upper / units),
             basis,
             front=None if linear else _front(len(index), tuple(monomials)),
             error=arrange(error) if parameters and error.any() else 0.0,

@@ -13,7 +13,7 @@ import numpy as np
 from starreach.base import clock
 from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
-from starreach.specs.perturbations import Perturbation, described
+from starreach.specs.perturbations import Perturbation, Sample, described
 from starreach.specs.signal import Signal
 from starreach.studies.folders.rows import RadiusRow, Result
 from starreach.studies.questions.answers import Answer, describe
@@ -21,6 +21,8 @@ from starreach.studies.questions.cases import Case
 from starreach.studies.questions.context import Context
 
 LOWEST, HIGHEST = -24.0, 12.0
+#: With more slabs than this around a proved set, the whole is searched, as that costs about as much.
+MOST_SLABS = 4
 #: The methods that can take long and can refute, with the cheap means to try before each.
 _CHEAP = {"auto": ("star", "attack"), "exact-star": ("star",)}
 
@@ -71,6 +73,23 @@ class Steps(Doublings):
         if math.isfinite(high):
             return (max(low, -1) + high) // 2
         return min(low + max(low // 2, 1), self.highest) if low >= 0 else self.guess.eps
+
+
+class Beyond(Perturbation):
+    """What a perturbation adds to a smaller one that is proved, which is far less to search."""
+
+    def __init__(self, outer: Perturbation, inner: Perturbation) -> None:
+        vars(self).update(name=outer.name, description=described(outer), eps=outer.eps)
+        self._outer, self._inner = outer, inner
+
+    def combinations(self, sample: Sample) -> int:
+        return self._outer.combinations(sample)
+
+    def signals(self, sample: Sample) -> Iterator[Signal]:
+        proved = self._inner.signals(sample)
+        for member in self._outer.signals(sample):
+            inner = next(proved, None)
+            yield from [member] if inner is None else member.beyond(inner, MOST_SLABS)
 
 
 class Bracket:
@@ -143,7 +162,10 @@ class Bracket:
     def _probe(self, level: float, means: str, seconds: float) -> Answer:
         method, engine = ("auto", _attack) if means == "attack" else (means, None)
         settings = replace(self._context.settings, method=method, timeout=seconds)
-        answer = self._context.ask(self._case, self._levels.at(level), settings, engine)
+        asked = self._levels.at(level)
+        if self._context.settings.method in _CHEAP and math.isfinite(self.proved):
+            asked = Beyond(asked, self._levels.at(self.proved))
+        answer = self._context.ask(self._case, asked, settings, engine)
         self.error, self.reason = answer.verdict == "error", answer.reason or self.reason
         if means == "star":
             self._slowest = max(self._slowest, answer.seconds)
