@@ -128,6 +128,7 @@ def test_every_step_gets_a_verdict(tmp_path):
         ("verified", "vv"),
         ("verified", "vv"),
     ]
+    assert report.rows[1].becomes in ("0 at step 1", "1 at step 3")
     stored = sr.load_report(tmp_path)
     assert stored.rows == report.rows
     assert (stored.cells[1].steps_verified, stored.cells[1].steps_falsified) == (5, 2)

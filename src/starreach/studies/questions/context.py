@@ -97,7 +97,8 @@ class Context:
         y = self.output(case, x)
         step = self.goal.wrong_steps(case.expected, y).argmax()
         decided = self.goal.decide(y.reshape(-1, self.goal.scores))[step]
-        return "no class" if decided == NONE else one_line(self.class_names[decided])
+        name = "no class" if decided == NONE else one_line(self.class_names[decided])
+        return name if len(case.expected.classes) == 1 else f"{name} at step {step}"
 
     def finding(self, case: Case, answer: Answer) -> dict[str, Any]:
         """The columns that put an answer's counterexample into words."""

@@ -42,6 +42,8 @@ def finding(row: Row | RadiusRow) -> str:
     """A row's counterexample in words, as in "gain -5.2 dB turns 3 into 8"."""
     if not row.becomes:
         return row.parameters
+    if not row.class_name:
+        return f"{row.parameters or 'the noise'} gives {row.becomes}"
     return f"{row.parameters or 'the noise'} turns {row.class_name} into {row.becomes}"
 
 
