@@ -206,7 +206,7 @@ class _Cutter:
                     sole[group][k]
                     and isinstance(inner, Affine)
                     and not inner.whole
-                    and len(terms) + len(inner.terms) + len(x) <= MAX_TERMS
+                    and (len(x) == 1 or len(terms) + len(inner.terms) + len(x) <= MAX_TERMS)
                     and count + merged <= MAX_MERGED
                 ):
                     terms.append((scale[k, part], x[k, part]))

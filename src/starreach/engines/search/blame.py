@@ -8,6 +8,7 @@ from starreach.base.arrays import Floats, Ints
 from starreach.base.jit import kernel
 from starreach.engines.bounders.zonotope.rows import add_scaled, clear, norm
 from starreach.engines.bounders.zonotope.state import FRESH, State
+from starreach.engines.bounders.zonotope.tiles import entry, row_at, tiles_at
 from starreach.graph.packed import Kind, Packed
 
 #: An error under this share of its value's range is rounding.
@@ -19,15 +20,13 @@ def _share_width(
     program: Packed, state: State, slot: int, error: float, columns: Ints, out: Floats
 ) -> float:
     """Add each parameter's part of the error. Returns the part that none of them has."""
-    owner, v, head = program.slots[slot].owner, state.values[slot], state.control[0].head
-    block = state.blocks[owner]
-    at, rest = block.offset + (slot - program.ops[owner].first) * block.width, error
+    owner, v, rest = program.slots[slot].owner, state.values[slot], error
+    block, op = state.blocks[owner], program.ops[owner]
+    row, tiles = state.arena[row_at(block, slot - op.first)], state.arena[tiles_at(block, op.size)]
     scale = error / (v.radius + v.error + 1e-300)
     for p in range(len(columns)):
-        column, part = columns[p], 0.0
-        place = column if column < head else column - block.start
-        if 0 <= place < block.width and (column < head or place >= head):
-            part = abs(state.arena[at + place]) * scale
+        column = columns[p]
+        part = abs(entry(row, tiles, column)) * scale
         if v.own != 0 and v.own_column == column:
             part += abs(v.own) * scale
         out[p] += part

@@ -8,6 +8,7 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.jit import kernel
 from starreach.engines.bounders.zonotope.rows import copy
 from starreach.engines.bounders.zonotope.state import State
+from starreach.engines.bounders.zonotope.tiles import extent
 
 #: What the search notes of a pass: the last time step that was lost, the next clause to bound (in
 #: their order of readiness), and the lowest plane under an open clause.
@@ -58,5 +59,5 @@ def restore(ops: Array, target: Checkpoint, source: Checkpoint) -> None:
         if op.last_use >= control.op - 1:
             for slot in range(op.first, op.first + op.size):
                 target.values[slot] = source.values[slot]
-            end = block.offset + op.size * block.width
+            end = block.offset + extent(op.size, block.width)
             copy(target.arena[block.offset :], source.arena[block.offset : end])

@@ -143,7 +143,7 @@ def _is_lost(program: Packed, state: State, i: int, now: Checkpoint, blame: Floa
         return False
     for p in range(len(blame)):
         now.tally[p].history += block.rough * blame[p]
-    if block.start or block.rough <= LOST:  # a front end sees only its own frame
+    if block.local or block.rough <= LOST:  # a front end sees only its own frame
         return False
     width = 0.0
     for slot in program.reads[op.reads : op.reads + op.size]:

@@ -6,14 +6,14 @@ from starreach.base.arrays import Array
 from starreach.base.jit import kernel
 from starreach.base.rounding import TINY, UNIT
 from starreach.engines.bounders.zonotope.rows import (
+    clear,
     combine,
     diagonal_norms,
     inflation,
-    position,
     settle,
-    spread,
 )
 from starreach.engines.bounders.zonotope.state import PENDING, State
+from starreach.engines.bounders.zonotope.tiles import add_row, extent, position, row_at, tiles_at
 from starreach.graph.packed import Packed
 from starreach.relaxations import lookup
 from starreach.relaxations.functions import TWO, Fn2
@@ -58,9 +58,9 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
     ops, slots, reads = program.ops, program.slots, program.reads
     control, op, values, blocks = state.control[0], ops[i], state.values, state.blocks
     arena, regions, unit = state.arena, state.regions, control.unit
-    f, start, width = op.function, blocks[i].start, blocks[i].width
+    f, width, places = op.function, blocks[i].width, state.scratch.places
     gate = f == Fn2.GATE or f == Fn2.GATE_TANH
-    spare, work = blocks[i].offset + op.size * width, state.scratch.workspace
+    spare, work = blocks[i].offset + extent(op.size, width), state.scratch.workspace
     xs = ys = arena[:0]
     errors, spans = 0.0, TINY
     for r in range(op.size):
@@ -72,15 +72,15 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
                 continue
             owner = slots[slot].owner
             block = blocks[owner]
-            at = block.offset + (slot - ops[owner].first) * block.width
-            row = arena[at : at + block.width]
+            row = arena[row_at(block, slot - ops[owner].first)]
             if values[slot].radius == PENDING and not settle(values, slot, row, unit):
                 return False
             if block.width < width or values[slot].own != 0:
                 part, row = row, arena[spare + side * width : spare + (side + 1) * width]
-                spread(row, block.start - start, part, control.head)
+                clear(row)
+                add_row(row, 1.0, part, arena[tiles_at(block, ops[owner].size)], places)
                 if values[slot].own != 0:
-                    row[position(values[slot].own_column, start, control.head)] += values[slot].own
+                    row[position(values[slot].own_column, places)] += values[slot].own
             xs, ys = xs if side else row, row
         x, y, v = values[x_slot], values[y_slot], values[op.first + r]
         if control.measured == i:  # someone may have narrowed the region since
@@ -129,8 +129,7 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
         error += control.tiny * (4 * width * (1 + abs(a) + abs(b)) + x.radius + y.radius)
         v.error = (error + v.slack) * (1 + 16 * UNIT) + TINY
         if width:
-            at = blocks[i].offset + r * width
-            combine(arena[at : at + width], a, xs, b, ys)
+            combine(arena[row_at(blocks[i], r)], a, xs, b, ys)
         errors, spans = errors + v.error, spans + (v.upper - v.lower) / 2
     blocks[i].rough = errors / spans
     return True

@@ -8,7 +8,7 @@ from starreach.base.rounding import UNIT
 from starreach.engines.bounders.zonotope.affine import affine
 from starreach.engines.bounders.zonotope.curves import curve
 from starreach.engines.bounders.zonotope.generators import GATHERED, map_generators
-from starreach.engines.bounders.zonotope.rows import copy, reserve, set_radius, settle, spread
+from starreach.engines.bounders.zonotope.rows import clear, copy, reserve, set_radius, settle
 from starreach.engines.bounders.zonotope.state import (
     BANDS,
     DONE,
@@ -16,8 +16,19 @@ from starreach.engines.bounders.zonotope.state import (
     FOLD,
     FRESH,
     FULL,
+    NO_COLUMN,
     PENDING,
+    SWEEP,
+    TILE,
     State,
+)
+from starreach.engines.bounders.zonotope.tiles import (
+    add_columns,
+    extent,
+    locate,
+    row_at,
+    tiles_at,
+    union,
 )
 from starreach.graph.packed import Kind, Packed
 
@@ -28,29 +39,47 @@ FLOAT32_MAX = 3e38
 
 
 @kernel
-def _place(program: Packed, state: State, i: int) -> bool:
-    """Give operation i a block that spans its operands' columns. False if the arena is full."""
-    ops, slots, values = program.ops, program.slots, state.values
-    control, op, blocks, live = state.control[0], ops[i], state.blocks, state.live
-    # The block needs the columns from `low` to `high`, and of the head those before `high`.
-    low, high, spare, head = control.columns, 0, 0, control.head
+def _shape(program: Packed, state: State, i: int) -> None:
+    """Give operation i's block its width, and leave its tiles in the scratch space."""
+    control, op, block = state.control[0], program.ops[i], state.blocks[i]
+    count, earliest = 0, NO_COLUMN
     if op.kind == Kind.LOAD:
-        high = state.source_rows.shape[1]
+        count = (state.source_rows.shape[1] + TILE - 1) // TILE
+        for tile in range(count):
+            state.scratch.tiles[tile] = tile
     elif control.columns:
-        for slot in program.reads[op.reads : op.reads + op.read_count]:
-            block, v = blocks[slots[slot].owner], values[slot]
-            if block.width:
-                high = max(high, block.start + block.width)
-                low = min(low, block.start + head) if block.width > head else low
-                spare = min(GATHERED, op.read_count) if op.dense else 0
-            if v.own != 0:
-                high = max(high, v.own_column + 1)
-                low = min(low, v.own_column) if v.own_column >= head else low
-    low = low - head if high > head and i >= control.front else 0
-    blocks[i].start, blocks[i].width, blocks[i].offset = low, max(high - low, 0), 0
-    if high <= low:
+        x = program.reads[op.reads : op.reads + op.read_count]
+        count = union(program, state, x, True, state.scratch.tiles)
+        for slot in x[: len(x) if i >= control.front else 0]:
+            v, earliest = (
+                state.values[slot],
+                min(earliest, state.blocks[program.slots[slot].owner].earliest),
+            )
+            if v.own != 0 and v.own_column >= control.head:
+                earliest = min(earliest, v.own_column)
+    block.offset, block.width, block.earliest = 0, count * TILE, earliest
+    block.local = control.head < earliest < NO_COLUMN
+
+
+@kernel
+def _should_fold(program: Packed, state: State, i: int) -> bool:
+    control, op = state.control[0], program.ops[i]
+    # Before a matrix product few values are alive, which makes folding cheap.
+    wide = control.fold_at if op.dense or op.term_count > 2 else 2 * control.fold_at
+    due = state.blocks[i].width >= wide or control.columns >= SWEEP * wide
+    return bool(due and control.folded != i)
+
+
+@kernel
+def _place(program: Packed, state: State, i: int) -> bool:
+    """Find room for operation i's block, and for its work after it. False if the arena is full."""
+    ops, blocks, live = program.ops, state.blocks, state.live
+    control, op, width = state.control[0], ops[i], blocks[i].width
+    if not width:
         return True
-    size = (op.size + (2 if op.kind == Kind.CURVE else spare)) * (high - low)
+    size = extent(op.size, width) + (2 * width if op.kind == Kind.CURVE else 0)
+    if op.dense:
+        size += GATHERED * op.size + min(GATHERED, op.read_count) * width
     control.live, place = reserve(ops, blocks, live, control.live, i, size)
     control.needed = blocks[i].offset + size
     if control.needed > len(state.arena):
@@ -59,6 +88,7 @@ def _place(program: Packed, state: State, i: int) -> bool:
         live[n] = live[n - 1]
     live[place] = i
     control.live += 1
+    copy(state.arena[tiles_at(blocks[i], op.size)], state.scratch.tiles[: width // TILE])
     return True
 
 
@@ -74,8 +104,9 @@ def _load(program: Packed, state: State, i: int) -> None:
         if v.own != 0:
             v.own_column, state.origins[control.columns] = control.columns, position
             control.columns += 1
-        at = block.offset + r * block.width
-        copy(state.arena[at : at + block.width], state.source_rows[position])
+        row = state.arena[row_at(block, r)]
+        clear(row)
+        copy(row, state.source_rows[position])
 
 
 @kernel
@@ -112,21 +143,22 @@ def run(program: Packed, state: State, stop: int, measure: bool) -> int:
     while control.op < stop + measure:
         i = control.op
         op = ops[i]
-        if op.kind == Kind.LOAD and control.columns >= 2 * control.fold_at:
-            return FOLD
         if op.kind != Kind.CURVE and op.kind != Kind.LOAD:
-            # Before a matrix product few values are alive, which makes folding cheap.
-            if control.columns >= control.fold_at and (op.dense or op.term_count > 2):
-                return FOLD
             for slot in program.reads[op.reads : op.reads + op.read_count]:
                 if values[slot].radius != PENDING:
                     continue
                 owner = slots[slot].owner
-                at = blocks[owner].offset + (slot - ops[owner].first) * blocks[owner].width
-                if not settle(values, slot, arena[at : at + blocks[owner].width], control.unit):
+                row = arena[row_at(blocks[owner], slot - ops[owner].first)]
+                if not settle(values, slot, row, control.unit):
                     return FAILED
-        if control.measured != i and not _place(program, state, i):
-            return FULL
+        if control.measured != i:
+            _shape(program, state, i)
+            if _should_fold(program, state, i):
+                control.folded = i
+                return FOLD
+            if not _place(program, state, i):
+                return FULL
+        locate(arena[tiles_at(blocks[i], op.size)], state.scratch.places)
         if op.kind == Kind.LOAD:
             _load(program, state, i)
         elif op.kind == Kind.ENERGY and control.measured != i:
@@ -154,12 +186,12 @@ def copy_rows(program: Packed, state: State, slots: Ints, out: Array) -> bool:
     """Write these values' whole rows, own variables included, to `out`. False on overflow."""
     for n, slot in enumerate(slots):
         owner, v = program.slots[slot].owner, state.values[slot]
-        block = state.blocks[owner]
-        at = block.offset + (slot - program.ops[owner].first) * block.width
-        row = state.arena[at : at + block.width]
+        block, op = state.blocks[owner], program.ops[owner]
+        row = state.arena[row_at(block, slot - op.first)]
         if v.radius == PENDING and not settle(state.values, slot, row, state.control[0].unit):
             return False
-        spread(out[n], block.start, row, state.control[0].head)
+        clear(out[n])
+        add_columns(out[n], 1.0, row, state.arena[tiles_at(block, op.size)])
         if v.own != 0:
             out[n, v.own_column] = v.own
             if out[n, v.own_column] != v.own:  # an input's, rounded to the generators' type

@@ -2,16 +2,18 @@
 
 import numpy as np
 
-from starreach.base.arrays import Array, Bools, Ints
+from starreach.base.arrays import Array, Bools, Floats, Ints
+from starreach.base.jit import summing_kernel
 from starreach.base.rounding import gamma
-from starreach.engines.bounders.zonotope.state import State
+from starreach.engines.bounders.zonotope.state import NO_COLUMN, SWEEP, TILE, State
+from starreach.engines.bounders.zonotope.tiles import extent
 from starreach.graph.packed import Packed
 
 #: The smallest columns go, up to this share of the live values' total radius.
 DECAYED = 1e-3
-#: Columns added between two foldings, at least.
+#: Blocks grow by at least this many columns between two foldings.
 PERIOD = 2048
-#: Past either limit, columns that have not decayed go too.
+#: Past either limit, on one block and on them all, columns that have not decayed go too.
 MAX_COLUMNS = 24_000
 MAX_BYTES = 300 * 2**20
 
@@ -27,56 +29,114 @@ def slots_of(program: Packed, ops: Ints) -> Ints:
     return np.asarray(np.repeat(first - np.cumsum(size) + size, size) + np.arange(size.sum()))
 
 
-def block_of(program: Packed, state: State, op: int) -> Array:
-    (offset, _, width, _), size = state.blocks[op].item(), program.ops["size"][op]
-    return state.arena[offset : offset + size * width].reshape(size, width)
+def block_of(program: Packed, state: State, op: int) -> tuple[Array, Ints]:
+    """An operation's rows, and the column at each position in them."""
+    block, size = state.blocks[op], program.ops["size"][op]
+    rest, width = state.arena[block["offset"] :], block["width"]
+    return rest[: size * width].reshape(size, width), _columns(rest[size * width :], width)
 
 
-def columns_of(state: State, op: int) -> Ints:
-    """The column at each position in the rows of an operation's block."""
-    _, start, width, _ = state.blocks[op].item()
-    columns = np.arange(width)
-    columns[state.control["head"][0] :] += start
-    return columns
+def _columns(tiles: Array, width: int) -> Ints:
+    return np.ravel(tiles[: width // TILE, None].astype(np.int64) * TILE + np.arange(TILE))
+
+
+@summing_kernel
+def _add_magnitudes(total: Array, rows: Array) -> None:
+    for row in rows:
+        for k in range(len(row)):
+            total[k] += abs(row[k])
+
+
+@summing_kernel
+def _sift(out: Array, places: Ints, rows: Array, kept: Ints, dropped: Floats, lost: Floats) -> None:
+    """out[:, places] = rows[:, kept], and lost = |rows| @ dropped."""
+    for r in range(len(rows)):
+        target, row, total = out[r], rows[r], 0.0
+        for k in range(len(row)):
+            total += abs(row[k]) * dropped[k]
+        for k in range(len(kept)):
+            target[places[k]] = row[kept[k]]
+        lost[r] = total
+
+
+def _without(rows: Array, numbers: Ints) -> tuple[Array, int, Floats]:
+    """A block whose columns get these numbers, or go for −1; its width; what each row has lost."""
+    kept = np.flatnonzero(numbers >= 0)
+    tiles, within = np.divmod(numbers[kept], TILE)
+    starts = np.diff(tiles, prepend=-1) > 0
+    size, width = len(rows), TILE * int(starts.sum())
+    block, lost = np.zeros(extent(size, width), rows.dtype), np.empty(size)
+    block[size * width :][: width // TILE] = tiles[starts]
+    out, places = block[: size * width].reshape(size, width), (starts.cumsum() - 1) * TILE + within
+    _sift(out, places.view(np.uint64), rows, kept.view(np.uint64), 1.0 * (numbers < 0), lost)
+    return block, width, lost
+
+
+def _scores(program: Packed, state: State, ops: Ints) -> Floats:
+    """Each column's total magnitude in these blocks. The last tile is filled up with zeros."""
+    score = np.zeros(-(-state.control["columns"][0] // TILE) * TILE)
+    for op in ops:
+        rows, columns = block_of(program, state, op)
+        total = np.zeros(len(columns), rows.dtype)
+        _add_magnitudes(total, rows)
+        score[columns] += total
+    return score
+
+
+def _drop(program: Packed, state: State, ops: Ints, keep: Bools) -> bool:
+    """Lay these blocks out afresh with the columns to keep, unless they would then not fit."""
+    before = np.cumsum(keep) - keep
+    numbers, blocks = np.where(keep, before, -1), state.blocks
+    old = (block_of(program, state, op) for op in ops)
+    new = [_without(rows, numbers[columns]) for rows, columns in old]
+    if sum(len(block) for block, _, _ in new) > len(state.arena):
+        return False
+    offset = 0
+    for op, (block, width, lost) in zip(ops, new, strict=True):
+        errors = state.values["error"][program.ops["first"][op] :][: len(lost)]
+        errors[:] = (errors + lost) * (1 + gamma(blocks["width"][op]))
+        state.arena[offset : offset + len(block)] = block
+        blocks["offset"][op], blocks["width"][op] = offset, width
+        if blocks["earliest"][op] != NO_COLUMN:
+            blocks["earliest"][op] = before[blocks["earliest"][op]]
+        offset += len(block)
+    state.live[: len(ops)], state.control["live"] = ops, len(ops)
+    return True
 
 
 def fold(program: Packed, state: State, max_columns: int | None = None) -> Bools:
-    """Returns which columns are kept."""
-    control, values = state.control[0], state.values
-    if control["op"] < control["front"]:  # the head is not complete
-        control["fold_at"] = control["columns"] + PERIOD
-        return np.ones(control["columns"], np.bool_)
-    ops, columns = live_ops(program, state), int(control["columns"])
+    """Returns which columns are kept. The next operation's tiles are in the scratch space."""
+    control, values, widths = state.control[0], state.values, state.blocks["width"]
+    columns, i, everything = control["columns"], control["op"], np.ones(control["columns"], bool)
+    control["fold_at"] = columns + PERIOD
+    if i < control["front"]:  # the head is not complete
+        return everything
+    ops = live_ops(program, state)
     slots = slots_of(program, ops)
     owning = slots[values["own"][slots] != 0]
-    dense = ops[state.blocks["width"][ops] > 0]
-    score = np.zeros(columns)
-    for op in dense:
-        score[columns_of(state, op)] += np.abs(block_of(program, state, op)).sum(axis=0)
+    dense = ops[widths[ops] > 0]
+    score = _scores(program, state, dense)
     total = score.sum() + np.abs(values["own"][owning]).sum()
     score[values["own_column"][owning]] = np.inf
-    head = int(control["head"])
-    score[:head] = np.inf  # later steps use these
+    score[: control["head"]] = np.inf  # later steps use these
     order = np.argsort(score)
-    rows = int(program.ops["size"][dense].sum() + program.ops["size"][control["op"]])
-    limit = min(max_columns or MAX_COLUMNS, MAX_BYTES // (rows * state.arena.itemsize))
     dropped = int(np.searchsorted(np.cumsum(score[order]), DECAYED * total))
-    dropped = min(max(dropped, columns - 3 * limit // 4), int(np.isfinite(score).sum()))
-    keep = np.ones(columns, np.bool_)
-    keep[order[:dropped]] = False
-    renumbered = np.concatenate([[0], np.cumsum(keep)])
-    for op in dense:
-        offset, start, width, rough = state.blocks[op].item()
-        block, kept = block_of(program, state, op), keep[columns_of(state, op)]
-        lost = np.abs(block.compress(~kept, axis=1)).sum(axis=1, dtype=np.float64)
-        errors = values["error"][program.ops["first"][op] :][: len(block)]
-        errors[:] = (errors + lost) * (1 + gamma(width))
-        block = block.compress(kept, axis=1)
-        start = start if block.shape[1] > head else 0
-        state.arena[offset : offset + block.size] = block.ravel()
-        state.blocks[op] = offset, renumbered[start + head] - head, block.shape[1], rough
-    values["own_column"][owning] = renumbered[values["own_column"][owning]]
-    left = control["columns"] = renumbered[-1]
+    # If every block lost the same share of its columns, the widest could have this many.
+    counted = np.append(dense, i)
+    widest, held = max(widths[counted].max(), 1), widths[counted] @ program.ops["size"][counted]
+    room = MAX_BYTES * widest // max(held * state.arena.itemsize, 1)
+    limit = min(max_columns or MAX_COLUMNS, room)
+    affordable = 3 * limit * np.count_nonzero(score) // (4 * widest)
+    dropped = min(max(dropped, len(score) - affordable), int(np.isfinite(score).sum()))
+    keep = np.ones(len(score), np.bool_)
+    keep[order[:dropped]] = keep[columns:] = False
+    coming = int(keep[_columns(state.scratch.tiles, widths[i])].sum())
+    if not _drop(program, state, dense, keep):
+        return everything
+    keep = keep[:columns]
+    values["own_column"][owning] = np.cumsum(keep)[values["own_column"][owning]] - 1
+    left = control["columns"] = keep.sum()
     state.origins[:left] = state.origins[:columns][keep]
-    control["fold_at"] = left + max(min(max(PERIOD, left // 2), limit - left), 64)
+    wide = max(widths[dense].max(initial=0), coming, left // SWEEP)
+    control["fold_at"] = wide + max(min(max(PERIOD, wide // 2), limit - wide), 64)
     return keep

@@ -1,56 +1,103 @@
 """The generators of an affine operation's results. `affine` pays for their rounding."""
 
-from starreach.base.arrays import Array, Ints
+from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.blas import add_product
 from starreach.base.jit import kernel
-from starreach.engines.bounders.zonotope.rows import add_spread, clear, position, spread
-from starreach.engines.bounders.zonotope.state import State
+from starreach.engines.bounders.zonotope.rows import clear, copy
+from starreach.engines.bounders.zonotope.state import TILE, State
+from starreach.engines.bounders.zonotope.tiles import (
+    add_row,
+    extent,
+    locate,
+    position,
+    row_at,
+    tiles_at,
+    union,
+)
 from starreach.graph.packed import Kind, Packed
 
 #: Operands that lie in a row in one block go to BLAS in place if there are this many.
 SHORTEST_RUN = 8
 #: Other operands are copied together, this many at a time.
 GATHERED = 64
+#: So are those of a block at least this wide, if a quarter are 0, as after a ReLU.
+WORTH_SIFTING = 96
 
 
 @kernel
-def _multiply(program: Packed, state: State, i: int, x: Ints, weight: Array) -> None:
+def _product(
+    out: Array,
+    width: int,
+    places: Ints,
+    weight: Array,
+    stride: int,
+    flip: bool,
+    rows: Array,
+    tiles: Array,
+    size: int,
+    count: int,
+) -> None:
+    """out += weight @ rows, by a product for each run of tiles that stay neighbours in `out`."""
+    start, length = 0, len(tiles) * TILE
+    for stop in range(1, len(tiles) + 1):
+        at, n = places[int(tiles[start])], (stop - start) * TILE
+        if stop == len(tiles) or places[int(tiles[stop])] != at + n:
+            part = rows[start * TILE :]
+            add_product(out[at:], width, weight, stride, part, length, size, n, count, flip)
+            start = stop
+
+
+@kernel
+def _add_gathered(program: Packed, state: State, i: int, x: Ints, count: int) -> None:
+    """Add the part of these operands, whose columns of the weight follow the block as rows."""
+    ops, blocks, arena, scratch = program.ops, state.blocks, state.arena, state.scratch
+    out, size, width = arena[blocks[i].offset :], ops[i].size, blocks[i].width
+    weight = out[extent(size, width) :]
+    tiles = scratch.tiles[: union(program, state, x[:count], False, scratch.tiles)]
+    rows, length = weight[GATHERED * size :], len(tiles) * TILE
+    locate(tiles, scratch.gathered_places)
+    for n in range(count):
+        owner, target = program.slots[x[n]].owner, rows[n * length :][:length]
+        row = arena[row_at(blocks[owner], x[n] - ops[owner].first)]
+        clear(target)
+        held = arena[tiles_at(blocks[owner], ops[owner].size)]
+        add_row(target, 1.0, row, held, scratch.gathered_places)
+    _product(out, width, scratch.places, weight, size, True, rows, tiles, size, count)
+
+
+@kernel
+def _multiply(
+    program: Packed, state: State, i: int, x: Ints, weight: Array, transposed: Floats
+) -> None:
     """Add weight @ (the operands' rows) to operation i's block."""
-    ops, slots = program.ops, program.slots
+    ops, slots, values, places = program.ops, program.slots, state.values, state.scratch.places
     blocks, arena, k, size = state.blocks, state.arena, len(x), ops[i].size
-    start, width, head = blocks[i].start, blocks[i].width, state.control[0].head
-    out = arena[blocks[i].offset :]
-    spare = out[size * width :]
-    j = 0
+    out, width = arena[blocks[i].offset :], blocks[i].width
+    spare, waiting = out[extent(size, width) :], state.scratch.gathered
+    j = count = 0
     while j < k:
-        owner, run = slots[x[j]].owner, 1
+        owner, run, zeros = slots[x[j]].owner, 0, 0
         while j + run < k and x[j + run] == x[j] + run and slots[x[j + run]].owner == owner:
+            zeros += values[x[j + run]].radius == 0
             run += 1
-        if run >= SHORTEST_RUN or j + run == k:
-            low, high = blocks[owner].start, blocks[owner].start + blocks[owner].width
-            rows = arena[blocks[owner].offset + (x[j] - ops[owner].first) * (high - low) :]
-        else:
-            run, low, high, rows = min(GATHERED, k - j), start + width, 0, spare
-            for slot in x[j : j + run]:
-                block = blocks[slots[slot].owner]
-                if block.width:
-                    high = max(high, block.start + block.width)
-                    low = min(low, block.start) if block.width > head else low
-            low = low if high > head else 0
-            for n in range(run if high > low else 0):
-                owner = slots[x[j + n]].owner
-                block = blocks[owner]
-                at = block.offset + (x[j + n] - ops[owner].first) * block.width
-                target = spare[n * (high - low) : (n + 1) * (high - low)]
-                spread(target, block.start - low, arena[at : at + block.width], head)
-        n, shift = high - low, low - start if high - low > head else 0
-        apart = head if shift else 0  # the head's columns are then not next to the rest
-        for part in range(2):
-            first, count, at = (apart, n - apart, shift) if part else (0, apart, 0)
-            add_product(
-                out[first + at :], width, weight[j:], k, rows[first:], n, size, count, run, False
-            )
+        block = blocks[owner]
+        sift = 4 * zeros >= run and block.width >= WORTH_SIFTING
+        if block.width and (run >= SHORTEST_RUN or run == k) and not sift:
+            rows = arena[block.offset + (x[j] - ops[owner].first) * block.width :]
+            tiles = arena[tiles_at(block, ops[owner].size)]
+            _product(out, width, places, weight[j:], k, False, rows, tiles, size, run)
+        elif block.width:
+            for n in range(j, j + run):
+                if values[x[n]].radius != 0:
+                    copy(spare[count * size :], transposed[n * size :][:size])
+                    waiting[count] = x[n]
+                    count += 1
+                if count == GATHERED:
+                    _add_gathered(program, state, i, waiting, count)
+                    count = 0
         j += run
+    if count:
+        _add_gathered(program, state, i, waiting, count)
 
 
 @kernel
@@ -63,7 +110,7 @@ def _add_own(program: Packed, state: State, i: int, x: Ints, weight: Array) -> N
         v = state.values[x[j]]
         if v.own != 0:
             places[count], owns[count] = j, v.own
-            columns[count] = position(v.own_column, block.start, state.control[0].head)
+            columns[count] = position(v.own_column, state.scratch.places)
             count += 1
     for r in range(program.ops[i].size if count else 0):
         row, w = state.arena[block.offset + r * block.width :], weight[r * k :]
@@ -74,30 +121,30 @@ def _add_own(program: Packed, state: State, i: int, x: Ints, weight: Array) -> N
 @kernel
 def map_generators(program: Packed, state: State, i: int) -> None:
     ops, slots, blocks, arena = program.ops, program.slots, state.blocks, state.arena
-    op, start, width = ops[i], blocks[i].start, blocks[i].width
-    head = state.control[0].head
+    op, places = ops[i], state.scratch.places
     terms = program.terms[op.terms : op.terms + op.term_count]
     if op.dense:
-        clear(arena[blocks[i].offset : blocks[i].offset + op.size * width])
+        clear(arena[blocks[i].offset :][: op.size * blocks[i].width])
     for term in terms:
         if term.width:
             x = program.reads[term.reads : term.reads + term.width]
-            weight = state.weights[term.weights :]
-            weight = state.scratch.gradient if op.kind == Kind.ENERGY else weight
-            _multiply(program, state, i, x, weight)
+            weight, transposed = state.weights[term.weights :], program.transposed[term.weights :]
+            if op.kind == Kind.ENERGY:
+                weight, transposed = state.scratch.gradient, state.scratch.transposed
+            _multiply(program, state, i, x, weight, transposed)
             _add_own(program, state, i, x, weight)
     for r in range(op.size):
-        at = blocks[i].offset + r * width
-        row = arena[at : at + width]
+        out = arena[row_at(blocks[i], r)]
         if not op.dense:
-            clear(row)
+            clear(out)
         for term in terms:
-            if not term.width:
-                w, slot = program.weights[term.weights + r], program.reads[term.reads + r]
-                owner, u = slots[slot].owner, state.values[slot]
-                block = blocks[owner]
-                if block.width:
-                    at = block.offset + (slot - ops[owner].first) * block.width
-                    add_spread(row, block.start - start, w, arena[at : at + block.width], head)
-                if u.own != 0:
-                    row[position(u.own_column, start, head)] += w * u.own
+            if term.width:
+                continue
+            w, slot = program.weights[term.weights + r], program.reads[term.reads + r]
+            owner, u = slots[slot].owner, state.values[slot]
+            if u.radius == 0:
+                continue
+            row = arena[row_at(blocks[owner], slot - ops[owner].first)]
+            add_row(out, w, row, arena[tiles_at(blocks[owner], ops[owner].size)], places)
+            if u.own != 0:
+                out[position(u.own_column, places)] += w * u.own

@@ -13,8 +13,9 @@ import numpy as np
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.jit import kernel, summing_kernel
 from starreach.base.rounding import TINY, UNIT
-from starreach.engines.bounders.zonotope.rows import add_spread, clear, combine, copy, norm, settle
+from starreach.engines.bounders.zonotope.rows import clear, combine, copy, norm, settle
 from starreach.engines.bounders.zonotope.state import FRESH, PENDING, State
+from starreach.engines.bounders.zonotope.tiles import add_columns, row_at, tiles_at
 from starreach.graph.packed import Packed
 
 #: Steps towards a better mean, and halvings in each. The weights stay exact, and sum to 1.
@@ -49,13 +50,12 @@ def _atom(
     for j in range(table.terms[a], table.terms[a + 1]):
         slot, w = table.slots[j], table.weights[j]
         owner, v = program.slots[slot].owner, values[slot]
-        block = state.blocks[owner]
-        at = block.offset + (slot - program.ops[owner].first) * block.width
-        own = state.arena[at : at + block.width]
+        block, op = state.blocks[owner], program.ops[owner]
+        own = state.arena[row_at(block, slot - op.first)]
         if v.radius == PENDING and not settle(values, slot, own, control.unit):
             return -math.inf, -math.inf
         if len(row):
-            add_spread(row, block.start, w, own, control.head)
+            add_columns(row, w, own, state.arena[tiles_at(block, op.size)])
             if v.own != 0:
                 row[v.own_column] += w * v.own
         base += w * v.centre - abs(w) * v.error

@@ -13,6 +13,7 @@ from starreach.engines.bounders.zonotope.clauses import Clauses
 from starreach.engines.bounders.zonotope.driver import copy_rows, run
 from starreach.engines.bounders.zonotope.energy import energy_strip
 from starreach.engines.bounders.zonotope.folding import PERIOD, fold
+from starreach.engines.bounders.zonotope.generators import GATHERED
 from starreach.engines.bounders.zonotope.margins import BEST, bound_group
 from starreach.engines.bounders.zonotope.state import (
     BANDS,
@@ -24,6 +25,7 @@ from starreach.engines.bounders.zonotope.state import (
     FULL,
     SCRATCH_ROWS,
     SOURCE,
+    TILE,
     VALUE,
     Scratch,
     State,
@@ -52,6 +54,14 @@ class _Spare(threading.local):
 
 _spare = _Spare()
 _single_weights: WeakKeyDictionary[Program, Array] = WeakKeyDictionary()
+
+
+def _arena(dtype: type[np.floating], size: int) -> Array:
+    """One of at least this size, whose tiles start at cache lines."""
+    if len(spare := _spare.arenas.pop(dtype, np.empty(0))) >= size:
+        return spare
+    memory = np.empty(size + TILE, dtype)
+    return memory[-memory.ctypes.data % 64 // memory.itemsize :][:size]
 
 
 def box_sources(lower: Floats, upper: Floats) -> Array:
@@ -108,7 +118,7 @@ class Pass:
         record = control[0]
         record["columns"] = record["head"] = columns
         record["front"], record["fold_at"] = program.front, columns + PERIOD
-        record["measured"], record["variables"] = -1, variables
+        record["measured"], record["folded"], record["variables"] = -1, -1, variables
         record["keep_regions"] = keep_regions
         record["unit"], record["tiny"] = self.limits
         record["model_unit"], record["model_tiny"] = model
@@ -116,12 +126,13 @@ class Pass:
         self.corner, self._lowest = np.zeros(len(sources), np.int8), np.inf
         origins = np.empty(columns + slots + 64, np.int64)
         origins[:columns] = len(sources) + np.arange(columns)
+        tiles = len(origins) // TILE + 1
         self.state = State(
             control,
             np.empty(slots, VALUE),
             np.empty(len(packed.ops), BLOCK),
             np.empty(len(packed.ops), np.int64),
-            _spare.arenas.pop(dtype, np.empty(1024, dtype)),
+            _arena(dtype, 1024),
             _single_weights[program] if dtype is np.float32 else packed.weights,
             sources,
             rows,
@@ -130,11 +141,16 @@ class Pass:
             np.empty(packed.gradient_size),
             np.empty((slots if packed.gradient_size else 0, 5)),
             Scratch(
-                np.empty((SCRATCH_ROWS, packed.widest + 3)),
-                np.empty((2, packed.widest), np.uint64),
-                np.empty(WORKSPACE),
-                np.empty(0, dtype),
-                np.empty(0),
+                numbers=np.empty((SCRATCH_ROWS, packed.widest + 3)),
+                indices=np.empty((2, packed.widest), np.uint64),
+                tiles=np.empty(tiles, dtype),
+                marks=np.zeros(tiles, np.bool_),
+                places=np.empty(tiles, np.int64),
+                gathered=np.empty(GATHERED, np.int64),
+                gathered_places=np.empty(tiles, np.int64),
+                workspace=np.empty(WORKSPACE),
+                gradient=np.empty(0, dtype),
+                transposed=np.empty(0),
             ),
         )
 
@@ -152,7 +168,7 @@ class Pass:
 
     def reserve(self, size: int) -> None:
         if size > len(old := self.state.arena):
-            self.state = self.state._replace(arena=np.empty(size + size // 2, old.dtype))
+            self.state = self.state._replace(arena=_arena(old.dtype.type, size + size // 2))
             self.state.arena[: len(old)] = old
 
     def run(self, stop: int | None = None, *, measure: bool = False) -> bool:
@@ -224,9 +240,9 @@ class Pass:
         """An independent pass in the same state. It must not be paused at a measured operation."""
         twin, state, ops = copy(self), self.state, self.packed.ops
         live = state.live[: state.control["live"][0]]
-        ends = state.blocks["offset"][live] + state.blocks["width"][live] * ops["size"][live]
-        arena = _spare.arenas.pop(state.arena.dtype.type, state.arena[:0])
-        arena = arena if len(arena) >= len(state.arena) else np.empty_like(state.arena)
+        widths = state.blocks["width"][live]
+        ends = state.blocks["offset"][live] + widths * ops["size"][live] + widths // TILE
+        arena = _arena(state.arena.dtype.type, len(state.arena))
         used = ends.max(initial=0)
         arena[:used] = state.arena[:used]
         own = {name: getattr(state, name).copy() for name in CHANGING}

@@ -5,6 +5,7 @@ import math
 from starreach.base.arrays import Array, Ints
 from starreach.base.jit import kernel, summing_kernel
 from starreach.base.rounding import TINY, UNIT
+from starreach.engines.bounders.zonotope.tiles import extent
 
 #: Sums in the generators' own type are this short, so their error stays small in float32.
 CHUNK = 512
@@ -58,16 +59,6 @@ def add_scaled(out: Array, a: float, x: Array) -> None:
 
 
 @kernel
-def add_spread(out: Array, at: int, a: float, row: Array, head: int) -> None:
-    """out += a·row, with all that follows its head moved right by `at`."""
-    if at == 0 or len(row) <= head:
-        add_scaled(out, a, row)
-    else:
-        add_scaled(out, a, row[:head])
-        add_scaled(out[head + at :], a, row[head:])
-
-
-@kernel
 def clear(x: Array) -> None:
     for k in range(len(x)):
         x[k] = 0
@@ -77,23 +68,6 @@ def clear(x: Array) -> None:
 def copy(out: Array, row: Array) -> None:
     for k in range(len(row)):
         out[k] = row[k]
-
-
-@kernel
-def spread(out: Array, at: int, row: Array, head: int) -> None:
-    """out = row, with all that follows its head moved right by `at`, and padded with zeros."""
-    if len(row) <= head:
-        at, head = 0, 0
-    copy(out, row[:head])
-    clear(out[head : head + at])
-    copy(out[head + at :], row[head:])
-    clear(out[at + len(row) :])
-
-
-@kernel
-def position(column: int, start: int, head: int) -> int:
-    """Where a column lies in the rows of a block."""
-    return column if column < head else column - start
 
 
 @kernel
@@ -130,7 +104,7 @@ def reserve(
             if place < 0 and blocks[j].offset - end >= size:
                 place = kept
             if place < 0:
-                end = (blocks[j].offset + ops[j].size * blocks[j].width + 15) // 16 * 16
+                end = blocks[j].offset + extent(ops[j].size, blocks[j].width)
             live[kept] = j
             kept += 1
     blocks[i].offset = end

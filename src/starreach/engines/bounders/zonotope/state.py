@@ -2,19 +2,18 @@
 
     |value − centre − row·α − own·α[own_column]| ≤ error    and    lower ≤ value ≤ upper.
 
-The rows of one operation form a dense block over a range of columns. `own` is the value's fresh
-variable, kept out of the blocks so that no matrix product spends time on a diagonal. `error`
-stays private, as an interval, until the value is shared and the error is worth a variable.
+The rows of one operation form a block over the columns that reach it (`tiles`). `own` is the
+value's fresh variable, kept out of the blocks so that no matrix product spends time on a diagonal.
+`error` stays private, as an interval, until the value is shared and the error is worth a variable.
 
-The first columns, the *head*, belong to a set's parameters, which reach every time step. A block
-holds those and then one range of later columns, so that a frame still does not pay for the others.
+The first columns, the *head*, belong to a set's parameters, which reach every time step.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.arrays import Array, Bools, Floats, Ints
 
 #: `radius` bounds Σ|row| + |own|, or is PENDING. The model's value is within `slack` of its
 #: operation's formula. `mass` bounds the sum of the magnitudes of that formula's terms.
@@ -23,10 +22,15 @@ VALUE = np.dtype(
     + [("slack", "f8"), ("mass", "f8"), ("own_column", np.int64)]
 )
 PENDING = -1.0
-#: A block's rows are `width` long, from `offset` in the arena. Column c is at c in a row if it is
-#: in the head, and otherwise at c − start.
-#: `rough` is the share of a non-linear operation's output that is its own error.
-BLOCK = np.dtype([("offset", np.int64), ("start", np.int64), ("width", np.int64), ("rough", "f8")])
+#: Columns in a tile: one cache line of float32.
+TILE = 16
+#: A block's rows are `width` long, from `offset` in the arena. `earliest` is the first column after
+#: the head that it depends on, or NO_COLUMN. It is `local` if earlier ones pass it by, as they do a
+#: frame's front end. `rough` is the share of a non-linear operation's output that is its own error.
+BLOCK = np.dtype(
+    [(name, np.int64) for name in ("offset", "width", "earliest", "local")] + [("rough", "f8")]
+)
+NO_COLUMN = 2**62
 #: Each input: its interval, and its centre, own generator and error as in VALUE.
 SOURCE = np.dtype([(name, "f8") for name in ("centre", "own", "error", "lower", "upper")])
 
@@ -38,7 +42,8 @@ CONTROL = np.dtype(
         ("front", np.int64),  # the head ends with the columns of this many operations
         ("live", np.int64),  # entries of State.live in use
         ("needed", np.int64),  # the arena size that the next operation needs
-        ("fold_at", np.int64),  # pause for folding at this many columns
+        ("fold_at", np.int64),  # pause for folding before a block this wide
+        ("folded", np.int64),  # the last operation that paused for it
         ("measured", np.int64),  # the operation whose regions or bands are already filled in
         ("variables", np.bool_),  # false for the interval method
         ("keep_regions", np.bool_),
@@ -49,6 +54,8 @@ CONTROL = np.dtype(
     ],
     align=True,
 )
+#: However narrow the blocks are, folding sweeps up at this many times `fold_at` columns.
+SWEEP = 16
 DONE, FAILED, FULL, FOLD, BANDS = range(5)
 FRESH = -1
 SCRATCH_ROWS = 16
@@ -59,6 +66,11 @@ class Scratch(NamedTuple):
 
     numbers: Floats  # SCRATCH_ROWS rows, a little longer than the widest operation
     indices: Array  # two such rows
+    tiles: Array  # the tiles of a block that is being made
+    marks: Bools  # one for each tile, all false
+    places: Ints  # where each tile starts in the current operation's rows
+    gathered: Ints  # operands that are copied together for one product
+    gathered_places: Ints  # where each tile starts in those copies
     workspace: Floats  # for the relaxations
     gradient: Array  # the current ENERGY's linear part, in the generators' type
     transposed: Floats  # the same, transposed

@@ -67,7 +67,7 @@ def _blame(walk: CutPass, mass: Array, ops: Ints) -> Floats:
     fresh = np.flatnonzero(forward.state.origins[: len(mass)] <= FRESH)
     makers = forward.makers(fresh)
     # Errors made by a front end are out of a cut's reach, so they do not count.
-    mass = mass[fresh] * (forward.state.blocks["start"][makers] == 0)
+    mass = mass[fresh] * (forward.state.blocks["local"][makers] == 0)
     stretch = np.searchsorted(ops, makers, "right")
     return np.bincount(stretch, mass, len(ops) + 1)[1:].astype(np.float64)
 

@@ -67,8 +67,8 @@ class CutPass:
         for i, step in zip(curves.tolist(), ops["step"][curves].tolist(), strict=True):
             if not self._reach(i, measure=True):
                 return False
-            _, start, width, _ = forward.state.blocks[i].item()
-            if start or not width:  # a front end sees only its own frame: cuts tell it nothing
+            block = forward.state.blocks[i]
+            if block["local"] or not block["width"]:  # cuts tell a front end nothing
                 continue
             x = forward.operands(i)
             if self._rough > TROUBLE and self.trouble is None:
