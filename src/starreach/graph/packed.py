@@ -30,8 +30,9 @@ OP = _record(
 )
 #: `width` is 0 for a diagonal. `signed` is 0 if no weight is negative.
 TERM = _record("reads width weights signed")
-#: A `shared` value reaches several others, so its error is worth a variable.
-SLOT = _record("owner shared", "bias bias_size slack")
+#: A `shared` value reaches several others, so its error is worth a variable. Up to its `floor`
+#: a value makes no difference: its one reader, a ReLU or a clip, is constant there.
+SLOT = _record("owner shared", "bias bias_size slack floor")
 
 
 class Packed(NamedTuple):

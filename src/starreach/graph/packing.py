@@ -10,6 +10,7 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.graph.nodes import Unary
 from starreach.graph.ops import Affine, Energy, Load, Program
 from starreach.graph.packed import OP, SLOT, TERM, Kind, Packed
+from starreach.relaxations.functions import Fn
 
 
 class _Weights:
@@ -82,6 +83,17 @@ def _homes(ops: Array) -> Ints:
         while dying and last_uses[dead := dying[-1]] == i:
             free.give(homes[dead], homes[dead] + sizes[dying.pop()])
     return np.asarray(np.repeat(homes - ops["first"], sizes) + np.arange(sum(sizes)))
+
+
+def _set_floors(ops: Array, slots: Array, used: Ints, readers: Ints) -> None:
+    relu = (ops["function"] == Fn.LEAKY_RELU) & (ops["p"] == 0)
+    floors = np.where(
+        (ops["kind"] == Kind.CURVE) & (relu | (ops["function"] == Fn.CLIP)), ops["p"], -np.inf
+    )
+    slots["floor"] = -np.inf
+    slots["floor"][used] = floors[readers]
+    summed = np.repeat(ops["kind"] == Kind.AFFINE, ops["size"])
+    slots["floor"][(slots["shared"] != 0) | ~summed] = -np.inf
 
 
 def _pack(program: Program) -> Packed:
@@ -161,6 +173,7 @@ def _pack(program: Program) -> Packed:
         slots["slack"] = program.slack
     uses = np.concatenate([used, outputs, *spread])
     slots["shared"] = np.bincount(uses, minlength=len(slots)) > 1
+    _set_floors(ops, slots, used, readers)
 
     plain, transposed = weights.joined()
     table = np.array(terms, TERM)

@@ -128,8 +128,15 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
         error += abs(a) * (x.error + 4 * unit * x.radius) + abs(b) * (y.error + 4 * unit * y.radius)
         error += control.tiny * (4 * width * (1 + abs(a) + abs(b)) + x.radius + y.radius)
         v.error = (error + v.slack) * (1 + 16 * UNIT) + TINY
-        if width:
+        v.radius = PENDING
+        if (a == 0 or x.radius == 0) and (b == 0 or y.radius == 0):
+            v.radius = 0.0
+            clear(arena[row_at(blocks[i], r)])
+        elif width:
             combine(arena[row_at(blocks[i], r)], a, xs, b, ys)
+            if b == 0 and abs(a) * (1 + x.radius) < 1e30:  # a scaled row needs no new sum
+                v.radius = (abs(a) + control.tiny) * x.radius * (1 + 4 * unit)
+                v.radius += 2 * width * control.tiny * (1 + abs(a))
         errors, spans = errors + v.error, spans + (v.upper - v.lower) / 2
     blocks[i].rough = errors / spans
     return True

@@ -4,11 +4,18 @@ import math
 
 from starreach.base.arrays import Array, Ints
 from starreach.base.jit import kernel
-from starreach.base.rounding import UNIT
+from starreach.base.rounding import TINY, UNIT
 from starreach.engines.bounders.zonotope.affine import affine
 from starreach.engines.bounders.zonotope.curves import curve
 from starreach.engines.bounders.zonotope.generators import GATHERED, map_generators
-from starreach.engines.bounders.zonotope.rows import clear, copy, reserve, set_radius, settle
+from starreach.engines.bounders.zonotope.rows import (
+    clear,
+    copy,
+    is_dead,
+    reserve,
+    set_radius,
+    settle,
+)
 from starreach.engines.bounders.zonotope.state import (
     BANDS,
     DONE,
@@ -36,6 +43,9 @@ from starreach.graph.packed import Kind, Packed
 #: The second figure is for float32 generators.
 NEGLIGIBLE = (1e-9, 1e-6)
 FLOAT32_MAX = 3e38
+#: Folding waits until wide blocks have cost this many multiplications for each entry that it must
+#: look at, or there are so many entries that memory matters.
+PAYBACK, CROWDED = 16, 2**24
 
 
 @kernel
@@ -51,10 +61,8 @@ def _shape(program: Packed, state: State, i: int) -> None:
         x = program.reads[op.reads : op.reads + op.read_count]
         count = union(program, state, x, True, state.scratch.tiles)
         for slot in x[: len(x) if i >= control.front else 0]:
-            v, earliest = (
-                state.values[slot],
-                min(earliest, state.blocks[program.slots[slot].owner].earliest),
-            )
+            v, owner = state.values[slot], program.slots[slot].owner
+            earliest = min(earliest, state.blocks[owner].earliest)
             if v.own != 0 and v.own_column >= control.head:
                 earliest = min(earliest, v.own_column)
     block.offset, block.width, block.earliest = 0, count * TILE, earliest
@@ -66,8 +74,13 @@ def _should_fold(program: Packed, state: State, i: int) -> bool:
     control, op = state.control[0], program.ops[i]
     # Before a matrix product few values are alive, which makes folding cheap.
     wide = control.fold_at if op.dense or op.term_count > 2 else 2 * control.fold_at
-    due = state.blocks[i].width >= wide or control.columns >= SWEEP * wide
-    return bool(due and control.folded != i)
+    width, held = state.blocks[i].width, 0
+    if control.folded == i or (width < wide and control.columns < SWEEP * wide):
+        return False
+    control.excess += max(width, TILE) * (program.work[i + 1] - program.work[i])
+    for j in state.live[: control.live]:
+        held += state.blocks[j].width * program.ops[j].size
+    return bool(control.excess >= PAYBACK * held or held + width * op.size > CROWDED)
 
 
 @kernel
@@ -113,6 +126,7 @@ def _load(program: Packed, state: State, i: int) -> None:
 def _finish(program: Packed, state: State, i: int) -> bool:
     """Turn the errors of shared values into variables. False on overflow."""
     op, control, values = program.ops[i], state.control[0], state.values
+    flat = state.blocks[i].width == 0
     scale, largest, share = 0.0, 0.0, NEGLIGIBLE[int(state.arena.itemsize == 4)]
     for slot in range(op.first, op.first + op.size):
         v = values[slot]
@@ -120,9 +134,9 @@ def _finish(program: Packed, state: State, i: int) -> bool:
             return False
         if control.model_unit and max(v.mass, -v.lower, v.upper) > FLOAT32_MAX:
             return False
-        v.own, v.radius = 0.0, PENDING
+        v.own, v.radius = 0.0, 0.0 if flat else v.radius if op.kind == Kind.CURVE else PENDING
         scale, largest = max(scale, min(abs(v.lower), abs(v.upper))), max(largest, v.error)
-    wanted, flat = control.variables and largest > share * scale, state.blocks[i].width == 0
+    wanted = control.variables and largest > share * scale
     for slot in range(op.first, op.first + op.size):
         v = values[slot]
         least = share * scale + 256 * control.unit * (v.upper - v.lower) + 1e-30
@@ -130,7 +144,12 @@ def _finish(program: Packed, state: State, i: int) -> bool:
             v.own, v.error = state.arena.dtype.type(v.error * (1 + 4 * control.unit)), 0.0
             v.own_column, state.origins[control.columns] = control.columns, FRESH - i
             control.columns += 1
-        if flat and not set_radius(values, slot, v.own):
+        if not flat and is_dead(program.slots[slot], v):
+            v.centre, v.radius = v.lower / 2 + v.upper / 2, 0.0
+            v.error = (v.upper - v.lower) / 2 - 4 * UNIT * min(v.lower, -v.upper) + TINY
+        if v.radius != PENDING and not set_radius(
+            values, slot, (v.radius + v.own) * (1 + 4 * UNIT)
+        ):
             return False
     return True
 
@@ -154,7 +173,7 @@ def run(program: Packed, state: State, stop: int, measure: bool) -> int:
         if control.measured != i:
             _shape(program, state, i)
             if _should_fold(program, state, i):
-                control.folded = i
+                control.folded, control.excess = i, 0
                 return FOLD
             if not _place(program, state, i):
                 return FULL

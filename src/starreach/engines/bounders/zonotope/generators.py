@@ -3,7 +3,8 @@
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.blas import add_product
 from starreach.base.jit import kernel
-from starreach.engines.bounders.zonotope.rows import clear, copy
+from starreach.engines.bounders.zonotope.lanes import PANEL, add_panel
+from starreach.engines.bounders.zonotope.rows import clear, copy, is_dead
 from starreach.engines.bounders.zonotope.state import TILE, State
 from starreach.engines.bounders.zonotope.tiles import (
     add_row,
@@ -20,8 +21,8 @@ from starreach.graph.packed import Kind, Packed
 SHORTEST_RUN = 8
 #: Other operands are copied together, this many at a time.
 GATHERED = 64
-#: So are those of a block at least this wide, if a quarter are 0, as after a ReLU.
-WORTH_SIFTING = 96
+#: A product skips the dead rows, as on either side of a ReLU, if under this share of it is left.
+SIFT = 0.6
 
 
 @kernel
@@ -48,6 +49,25 @@ def _product(
 
 
 @kernel
+def _sifted_product(
+    out: Array,
+    width: int,
+    places: Ints,
+    weight: Array,
+    stride: int,
+    rows: Array,
+    tiles: Array,
+    results: Ints,
+    used: Ints,
+) -> None:
+    """out[results] += weight[results, used] @ rows[used], for a whole number of panels."""
+    for t in range(len(tiles)):
+        target, source = out[places[int(tiles[t])] :], rows[t * TILE :]
+        for n in range(0, len(results), PANEL):
+            add_panel(target, width, results[n:], weight, stride, source, len(tiles) * TILE, used)
+
+
+@kernel
 def _add_gathered(program: Packed, state: State, i: int, x: Ints, count: int) -> None:
     """Add the part of these operands, whose columns of the weight follow the block as rows."""
     ops, blocks, arena, scratch = program.ops, state.blocks, state.arena, state.scratch
@@ -67,25 +87,31 @@ def _add_gathered(program: Packed, state: State, i: int, x: Ints, count: int) ->
 
 @kernel
 def _multiply(
-    program: Packed, state: State, i: int, x: Ints, weight: Array, transposed: Floats
+    program: Packed, state: State, i: int, x: Ints, weight: Array, transposed: Floats, results: Ints
 ) -> None:
-    """Add weight @ (the operands' rows) to operation i's block."""
+    """Add weight @ (the operands' rows) to operation i's block, or at least to its `results`."""
     ops, slots, values, places = program.ops, program.slots, state.values, state.scratch.places
     blocks, arena, k, size = state.blocks, state.arena, len(x), ops[i].size
     out, width = arena[blocks[i].offset :], blocks[i].width
     spare, waiting = out[extent(size, width) :], state.scratch.gathered
+    used = state.scratch.used
     j = count = 0
     while j < k:
-        owner, run, zeros = slots[x[j]].owner, 0, 0
+        owner, run, alive = slots[x[j]].owner, 0, 0
         while j + run < k and x[j + run] == x[j] + run and slots[x[j + run]].owner == owner:
-            zeros += values[x[j + run]].radius == 0
+            used[alive] = run
+            alive += values[x[j + run]].radius != 0
             run += 1
         block = blocks[owner]
-        sift = 4 * zeros >= run and block.width >= WORTH_SIFTING
-        if block.width and (run >= SHORTEST_RUN or run == k) and not sift:
+        if block.width and (run >= SHORTEST_RUN or run == k):
             rows = arena[block.offset + (x[j] - ops[owner].first) * block.width :]
             tiles = arena[tiles_at(block, ops[owner].size)]
-            _product(out, width, places, weight[j:], k, False, rows, tiles, size, run)
+            if alive * len(results) > SIFT * run * size:
+                _product(out, width, places, weight[j:], k, False, rows, tiles, size, run)
+            elif alive:
+                _sifted_product(
+                    out, width, places, weight[j:], k, rows, tiles, results, used[:alive]
+                )
         elif block.width:
             for n in range(j, j + run):
                 if values[x[n]].radius != 0:
@@ -123,7 +149,14 @@ def map_generators(program: Packed, state: State, i: int) -> None:
     ops, slots, blocks, arena = program.ops, program.slots, state.blocks, state.arena
     op, places = ops[i], state.scratch.places
     terms = program.terms[op.terms : op.terms + op.term_count]
+    results, count = state.scratch.results, 0
     if op.dense:
+        for r in range(op.size):
+            results[count] = r
+            count += not is_dead(slots[op.first + r], state.values[op.first + r])
+        while count % PANEL:
+            results[count] = results[count - 1]
+            count += 1
         clear(arena[blocks[i].offset :][: op.size * blocks[i].width])
     for term in terms:
         if term.width:
@@ -131,12 +164,15 @@ def map_generators(program: Packed, state: State, i: int) -> None:
             weight, transposed = state.weights[term.weights :], program.transposed[term.weights :]
             if op.kind == Kind.ENERGY:
                 weight, transposed = state.scratch.gradient, state.scratch.transposed
-            _multiply(program, state, i, x, weight, transposed)
+            _multiply(program, state, i, x, weight, transposed, results[:count])
             _add_own(program, state, i, x, weight)
     for r in range(op.size):
         out = arena[row_at(blocks[i], r)]
-        if not op.dense:
+        dead = is_dead(slots[op.first + r], state.values[op.first + r])
+        if dead or not op.dense:
             clear(out)
+        if dead:
+            continue
         for term in terms:
             if term.width:
                 continue

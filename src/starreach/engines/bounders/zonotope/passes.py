@@ -14,6 +14,7 @@ from starreach.engines.bounders.zonotope.driver import copy_rows, run
 from starreach.engines.bounders.zonotope.energy import energy_strip
 from starreach.engines.bounders.zonotope.folding import PERIOD, fold
 from starreach.engines.bounders.zonotope.generators import GATHERED
+from starreach.engines.bounders.zonotope.lanes import PANEL
 from starreach.engines.bounders.zonotope.margins import BEST, bound_group
 from starreach.engines.bounders.zonotope.state import (
     BANDS,
@@ -146,6 +147,8 @@ class Pass:
                 tiles=np.empty(tiles, dtype),
                 marks=np.zeros(tiles, np.bool_),
                 places=np.empty(tiles, np.int64),
+                results=np.empty(packed.widest + PANEL, np.int64),
+                used=np.empty(packed.widest, np.int64),
                 gathered=np.empty(GATHERED, np.int64),
                 gathered_places=np.empty(tiles, np.int64),
                 workspace=np.empty(WORKSPACE),

@@ -1,6 +1,7 @@
 """Loops over one row of generators, and the arena that rows live in."""
 
 import math
+from typing import Any
 
 from starreach.base.arrays import Array, Ints
 from starreach.base.jit import kernel, summing_kernel
@@ -68,6 +69,12 @@ def clear(x: Array) -> None:
 def copy(out: Array, row: Array) -> None:
     for k in range(len(row)):
         out[k] = row[k]
+
+
+@kernel
+def is_dead(slot: Any, value: Any) -> bool:
+    """Whether a value's only reader is constant over its interval, so that it needs no row."""
+    return bool(value.upper <= slot.floor)
 
 
 @kernel

@@ -43,6 +43,7 @@ CONTROL = np.dtype(
         ("live", np.int64),  # entries of State.live in use
         ("needed", np.int64),  # the arena size that the next operation needs
         ("fold_at", np.int64),  # pause for folding before a block this wide
+        ("excess", np.int64),  # multiplications in such blocks since the last folding
         ("folded", np.int64),  # the last operation that paused for it
         ("measured", np.int64),  # the operation whose regions or bands are already filled in
         ("variables", np.bool_),  # false for the interval method
@@ -69,6 +70,8 @@ class Scratch(NamedTuple):
     tiles: Array  # the tiles of a block that is being made
     marks: Bools  # one for each tile, all false
     places: Ints  # where each tile starts in the current operation's rows
+    results: Ints  # the rows that a product makes
+    used: Ints  # and those that it reads
     gathered: Ints  # operands that are copied together for one product
     gathered_places: Ints  # where each tile starts in those copies
     workspace: Floats  # for the relaxations

@@ -7,39 +7,13 @@ order. Those are kept in the arena too, where they are exact in either type.
 
 from typing import Any
 
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
+import numpy as np
 
 from starreach.base.arrays import Array, Ints
 from starreach.base.jit import kernel
+from starreach.engines.bounders.zonotope.lanes import add_tile
 from starreach.engines.bounders.zonotope.state import TILE, State
 from starreach.graph.packed import Packed
-
-
-def _vector_sum(_: object, *given: types.Type) -> Any:
-    def generate(context: Any, builder: Any, _: object, arguments: list[Any]) -> Any:
-        def tile(k: int) -> Any:
-            data = context.make_array(given[k])(context, builder, arguments[k]).data
-            vector = ir.VectorType(context.get_value_type(given[k].dtype), TILE)
-            return builder.bitcast(builder.gep(data, [arguments[k + 1]]), vector.as_pointer())
-
-        out, x = builder.load(target := tile(0), align=1), builder.load(tile(3), align=1)
-        x = x if x.type == out.type else builder.fpext(x, out.type)
-        lanes = ir.Constant(ir.VectorType(ir.IntType(32), TILE), None)
-        a = builder.insert_element(out.type(None), arguments[2], ir.IntType(32)(0))
-        product = builder.fmul(builder.shuffle_vector(a, a, lanes), x, flags=["contract"])
-        builder.store(builder.fadd(out, product, flags=["contract"]), target, align=1)
-        return context.get_dummy_value()
-
-    out, _, _, x, _ = given
-    return types.void(out, types.intp, out.dtype, x, types.intp), generate
-
-
-#: out[at : at + TILE] += a·x[start : start + TILE]. The compiler leaves so short a loop scalar.
-_add_tile = intrinsic(
-    lambda context, out, at, a, x, start: _vector_sum(context, out, at, a, x, start)
-)
 
 
 @kernel
@@ -78,10 +52,10 @@ def add_row(out: Array, a: float, row: Array, tiles: Array, places: Ints) -> Non
     """out += a·row, for a row that holds these tiles, and an `out` that has them at `places`."""
     if len(row) == len(out):
         for at in range(0, len(row), TILE):
-            _add_tile(out, at, a, row, at)
+            add_tile(out, at, a, row, at)
     else:
         for t in range(len(tiles)):
-            _add_tile(out, places[types.uintp(types.intp(tiles[t]))], a, row, t * TILE)
+            add_tile(out, places[np.uintp(np.intp(tiles[t]))], a, row, t * TILE)
 
 
 @kernel
@@ -90,7 +64,7 @@ def add_columns(out: Array, a: float, row: Array, tiles: Array) -> None:
     for t in range(len(tiles)):
         at = int(tiles[t]) * TILE
         if at + TILE <= len(out):
-            _add_tile(out, at, a, row, t * TILE)
+            add_tile(out, at, a, row, t * TILE)
         else:
             for k in range(len(out) - at):
                 out[at + k] += a * row[t * TILE + k]
@@ -117,7 +91,7 @@ def union(program: Packed, state: State, slots: Ints, own: bool, out: Array) -> 
         if owner != last and state.blocks[owner].width:
             tiles = state.arena[tiles_at(state.blocks[owner], program.ops[owner].size)]
             for tile in tiles:
-                marks[int(tile)] = True
+                marks[np.uintp(np.intp(tile))] = True
             low, high, last = min(low, int(tiles[0])), max(high, int(tiles[-1]) + 1), owner
         if own and v.own != 0:
             marks[v.own_column // TILE] = True
