@@ -70,7 +70,8 @@ class Parameter:
             return f"no {self.name}"
         # Decibels lose the sign of a factor.
         sign = "inverted" if value < 0 and self.shown is in_decibels else ""
-        return " ".join(filter(None, [self.name, number_text(shown), self.unit, sign]))
+        unit = self.unit if self.unit in ("", "%") else f" {self.unit}"
+        return f"{self.name} {number_text(shown)}{unit} {sign}".rstrip()
 
     def words(self, values: Mapping[Any, Any]) -> str:
         return self.text(values[self])

@@ -192,7 +192,7 @@ class Hum(Perturbation):
     """
 
     name = "hum"
-    description = replace(_ADDED, flags=(_list_flag("hz", "F", "(default: 50)", required=False),))
+    description = replace(_ADDED, flags=(_list_flag("hz", "F", "the frequencies (default: 50)", required=False),))
     eps: float
     hz: Any = 50
 
@@ -236,7 +236,7 @@ class Equaliser(Perturbation):
     """
 
     name = "eq"
-    description = replace(_FACTOR, flags=(_list_flag("edges", "HZ", "between the bands"),))
+    description = replace(_FACTOR, flags=(_list_flag("edges", "HZ", "the edges between the bands"),))
     eps: float
     edges: ArrayLike
 
@@ -281,7 +281,7 @@ class Echo(Perturbation):
     """
 
     name = "echo"
-    description = replace(_ADDED, snr=False, flags=(_list_flag("delays", "MS", "of the echoes"),))
+    description = replace(_ADDED, snr=False, flags=(_list_flag("delays", "MS", "the delays, in milliseconds"),))
     eps: float
     delays: ArrayLike
 

@@ -55,7 +55,10 @@ class _PerFeature(Perturbation):
         def part(feature: int) -> Signal:
             mask = np.eye(1, count, feature).reshape(sample.x.shape[1:])
             name = self.name if count == 1 else f"feature {feature} {self.name}"
-            return self._direction(signal, sample, mask).times(Parameter(name, -self.eps, self.eps))
+            change = Parameter(name, -self.eps, self.eps)
+            if self.description.unit == "%":
+                change = replace(change, unit="%", shown=lambda share: 100 * share)
+            return self._direction(signal, sample, mask).times(change)
 
         return signal.plus(map(part, sorted(chosen)))
 

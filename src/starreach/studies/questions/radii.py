@@ -21,7 +21,7 @@ from starreach.studies.questions.cases import Case
 from starreach.studies.questions.context import Context
 
 LOWEST, HIGHEST = -24.0, 12.0
-#: With more slabs than this around a proved set, the whole is searched, as that costs about as much.
+#: More slabs than this around a proved set cost about as much as the whole.
 MOST_SLABS = 4
 #: The methods that can take long and can refute, with the cheap means to try before each.
 _CHEAP = {"auto": ("star", "attack"), "exact-star": ("star",)}
@@ -86,10 +86,14 @@ class Beyond(Perturbation):
         return self._outer.combinations(sample)
 
     def signals(self, sample: Sample) -> Iterator[Signal]:
-        proved = self._inner.signals(sample)
+        proved, new = self._inner.signals(sample), False
         for member in self._outer.signals(sample):
             inner = next(proved, None)
-            yield from [member] if inner is None else member.beyond(inner, MOST_SLABS)
+            if inner is None or not inner.holds(member):
+                new = True
+                yield from [member] if inner is None else member.beyond(inner, MOST_SLABS)
+        if not new:
+            yield member  # since a query needs a set
 
 
 class Bracket:

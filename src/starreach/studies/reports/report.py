@@ -284,7 +284,7 @@ class Radii(Rows[RadiusRow]):
         for (kind, options), rows in self._groups().items():
             if rows:
                 weakest = min(row.proved for row in rows), min(row.refuted for row in rows)
-                over = f", over all {len(rows)} samples" if len(rows) > 1 else ""
+                over = f", the weakest of {len(rows)} samples" if len(rows) > 1 else ""
                 words = self.names[kind].bracket(*weakest)
                 notes.append(f"{self.names.title(kind, options)}{over}: {words}")
         return notes[:_MOST_NOTES] + super().notes
