@@ -37,10 +37,10 @@ def table():
 
 def timed_rows(network, perturbation, samples, timeout):
     """Each correct sample's row, and its seconds with all set-up but compilation."""
-    path, data = common.Task(network, perturbation.name, perturbation.eps).load(samples)
-    sr.verify(path, data.subset([0]), perturbation, timeout=min(timeout, 1))  # compiles
+    path, data = common.Task(network, perturbation.name, perturbation.eps).load()
+    sr.verify(path, data, perturbation, samples=[0], timeout=min(timeout, 1))  # compiles
     model = sr.load_model(path)  # which has unrolled no length yet
-    for i in range(len(data)):
+    for i in range(len(data))[:samples]:
         start = time.perf_counter()
         (row,) = sr.verify(model, data, perturbation, samples=[i], timeout=timeout).rows
         common.check(row.verdict != "error", f"{perturbation.name}, sample {i}: {row.note}")

@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -25,7 +25,6 @@ from starreach.specs.box import Box
 from starreach.specs.parameters import Label, Parameter, Phasor
 
 if TYPE_CHECKING:
-    from starreach.graph.nodes import Graph
     from starreach.specs.inputs import InputSet
 
 MOST_TERMS, MOST_VALUES = 10_000, 50_000_000
@@ -97,10 +96,12 @@ class Signal:
     __array_ufunc__ = None  # so that `array * signal` comes here
 
     @classmethod
-    def of(cls, values: ArrayLike | Signal, error: ArrayLike = 0.0) -> Signal:
+    def of(cls, values: ArrayLike | Signal | Parameter, error: ArrayLike = 0.0) -> Signal:
         """A fixed array, which is within `error` of the one that is meant."""
         if isinstance(values, Signal):
             return values
+        if isinstance(values, Parameter):
+            return cls.of(1.0).times(values)
         array = np.asarray(values, np.float64)
         zero = np.broadcast_to(0.0, array.shape)
         bound = np.broadcast_to(np.abs(np.asarray(error, np.float64)), array.shape)
@@ -140,6 +141,8 @@ class Signal:
         exact, summands = self.exact, [self.value]
         for other in map(Signal.of, others):
             _check_broadcast(other.shape, self.shape)
+            if other.sources and other.shape != self.shape:
+                raise InputError("a signal with noise must have the sample's shape")
             for monomial, term in other.terms.items():
                 total = np.broadcast_to(term, self.shape)
                 if (first := terms.get(monomial)) is not None:
@@ -174,7 +177,13 @@ class Signal:
         return self.plus([other])
 
     def __sub__(self, other: ArrayLike | Signal) -> Signal:
-        return self + Signal.of(other) * -1.0
+        return self + -Signal.of(other)
+
+    def __rsub__(self, other: ArrayLike) -> Signal:
+        return -self + other
+
+    def __neg__(self) -> Signal:
+        return self * -1.0
 
     def __mul__(self, weight: ArrayLike | Parameter) -> Signal:
         if isinstance(weight, Parameter):
@@ -311,8 +320,10 @@ class Signal:
 
     def box(self) -> Box:
         """A box around the set."""
-        if self.given is not None:
-            return self.given
+        return self.given or self._hull
+
+    @cached_property
+    def _hull(self) -> Box:
         low, high, slack = self.low, self.high, self.error
         for monomial, term in self.terms.items():
             if not monomial:
@@ -394,6 +405,7 @@ class Signal:
         Its θ, times `units`, are the values of the parameters.
         """
         from starreach.specs.inputs import InputSet, Limits
+        from starreach.specs.products import products
 
         def arranged(box: Box) -> Box:
             return Box(arrange(box.lower), arrange(box.upper))
@@ -428,7 +440,7 @@ class Signal:
             arranged(offset),
             self.window or Box(self._ranges.lower / units, self._ranges.upper / units),
             basis,
-            front=None if linear else _front(len(index), tuple(monomials)),
+            front=None if linear else products(len(index), tuple(monomials)),
             error=arrange(error) if parameters and error.any() else 0.0,
             limits=limits,
             balls=tuple((index[c.cos], index[c.sin]) for c in self.causes if isinstance(c, Phasor)),
@@ -450,19 +462,3 @@ def _check_broadcast(shape: tuple[int, ...], onto: tuple[int, ...]) -> None:
     pairs = zip(shape[::-1], onto[::-1], strict=False)
     if len(shape) > len(onto) or any(size not in (1, other) for size, other in pairs):
         raise InputError(f"an array of shape {list(shape)} does not fit the sample's {list(onto)}")
-
-
-@lru_cache(maxsize=64)
-def _front(count: int, monomials: tuple[tuple[int, ...], ...]) -> Graph:
-    """From the parameters to these products of them. Samples share it, so it is lowered once."""
-    from starreach.graph.tensor import Builder, Tensor
-
-    builder = Builder((count,))
-    builder.source = "the perturbation"
-    slots: dict[tuple[int, ...], int] = {(i,): slot for i, slot in enumerate(builder.input.slots)}
-    for degree in range(2, max(map(len, monomials)) + 1):
-        wanted = sorted({monomial[:degree] for monomial in monomials if len(monomial) >= degree})
-        left = Tensor(builder, np.array([slots[monomial[:-1]] for monomial in wanted]))
-        product = left * builder.input[[monomial[-1] for monomial in wanted]]
-        slots.update(zip(wanted, product.slots, strict=True))
-    return builder.finish(Tensor(builder, np.array([slots[m] for m in monomials])))

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -168,7 +169,7 @@ class Mix(Perturbation):
         names = ["recording"] if len(given) == 1 else [f"recording {i}" for i in range(len(given))]
         object.__setattr__(self, "noise", tuple(map(Recording.read, given, names)))
 
-    @property
+    @cached_property
     def options(self) -> str:
         content = digest(*(recording.samples for recording in self.noise))
         files = ",".join(recording.name for recording in self.noise[:3] if recording.rate)
@@ -192,7 +193,9 @@ class Hum(Perturbation):
     """
 
     name = "hum"
-    description = replace(_ADDED, flags=(_list_flag("hz", "F", "the frequencies (default: 50)", required=False),))
+    description = replace(
+        _ADDED, flags=(_list_flag("hz", "F", "the frequencies (default: 50)", required=False),)
+    )
     eps: float
     hz: Any = 50
 
@@ -236,7 +239,9 @@ class Equaliser(Perturbation):
     """
 
     name = "eq"
-    description = replace(_FACTOR, flags=(_list_flag("edges", "HZ", "the edges between the bands"),))
+    description = replace(
+        _FACTOR, flags=(_list_flag("edges", "HZ", "the edges between the bands"),)
+    )
     eps: float
     edges: ArrayLike
 
@@ -281,7 +286,9 @@ class Echo(Perturbation):
     """
 
     name = "echo"
-    description = replace(_ADDED, snr=False, flags=(_list_flag("delays", "MS", "the delays, in milliseconds"),))
+    description = replace(
+        _ADDED, snr=False, flags=(_list_flag("delays", "MS", "the delays, in milliseconds"),)
+    )
     eps: float
     delays: ArrayLike
 

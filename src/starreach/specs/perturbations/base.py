@@ -203,6 +203,7 @@ class Chain(Perturbation):
         about = replace(
             described(self.parts[-1]),
             title="",  # the options say it all
+            flags=(),
             audio=any(described(part).audio for part in self.parts),
             by_feature=any(described(part).by_feature for part in self.parts),
         )

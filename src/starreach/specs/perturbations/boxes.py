@@ -179,7 +179,8 @@ class _Ball(Perturbation):
         return np.clip(low, x - radius, x), np.clip(high, x, x + radius)
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal | Iterable[Signal]:
-        if signal is sample.clean or self.clip is None:
+        redefined = type(self)._ends is not _Ball._ends or type(self).box is not Perturbation.box
+        if signal is sample.clean or self.clip is None or redefined:
             return super().disturb(signal, sample)
         self.box(sample.x)  # refuses a sample outside the limits
         radius = self.radius(sample.x) * (1 + gamma(64))  # 10^(ε/20) errs by a few dozen UNIT

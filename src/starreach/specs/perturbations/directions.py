@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -77,6 +78,10 @@ class Directions(Perturbation):
             raise InputError("the basis holds a NaN or an infinite value")
         object.__setattr__(self, "basis", basis)
 
+    @cached_property
+    def options(self) -> str:
+        return f"basis={digest(np.asarray(self.basis))}"
+
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         basis, shape = np.asarray(self.basis), sample.x.shape
         if [n for n in basis.shape[1:] if n != 1] != [n for n in shape if n != 1]:
@@ -129,7 +134,7 @@ class UserStar(Perturbation):
         columns.resize(self.star.size, len(variables))
         return parts.forms.centre, columns, parts.forms.error, dense(matrix), limit
 
-    @property
+    @cached_property
     def options(self) -> str:
         centre, columns, *rest = self._arrays()
         where = (columns.indices.astype(float), columns.indptr.astype(float))

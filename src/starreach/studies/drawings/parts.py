@@ -31,8 +31,10 @@ COLOURS = {"proved": BLUE, "refuted": RED, "open": "#D9D9D9"}
 def _counterexamples(query: Query, scales: list[Scale], count: int) -> Iterator[Floats]:
     """The θ on an even grid of the picture, of about `count` points, that fail when replayed."""
     inputs, axes = inputs_of(query), []
-    for scale, *ends in zip(scales, inputs.parameters.lower, inputs.parameters.upper, strict=True):
-        fine = np.linspace(*ends, 4096)
+    for scale, low, high in zip(
+        scales, inputs.parameters.lower, inputs.parameters.upper, strict=True
+    ):
+        fine = np.linspace(low, high, 4096)
         shown, steps = list(map(scale, fine)), max(round(count ** (1 / len(scales))), 2)
         axes.append(np.interp(np.linspace(shown[0], shown[-1], 2 * steps + 1)[1::2], shown, fine))
     for theta in map(np.array, product(*axes)):
@@ -116,8 +118,7 @@ def plot_parts(
         for drawn in (*ax.collections, *ax.lines):
             drawn.set_clip_path(disc)
         ax.set_aspect("equal")
-    for set_label, (_, label) in zip((ax.set_xlabel, ax.set_ylabel), scales, strict=False):
-        set_label(plain(label))
+    ax.set(**{f"{xy}label": plain(label) for xy, (_, label) in zip("xy", scales, strict=False)})
     if len(scales) < 2:
         names = [plain(", ".join(member.labels)) for member in members] if rows > 1 else []
         ax.set_yticks(range(len(names)), names)

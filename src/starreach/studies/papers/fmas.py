@@ -48,7 +48,7 @@ def reproduce(page: WriteUp) -> None:
         for name, data in tests.items()
     ]
     page.table("accuracy", Table(["network", "samples", "ours (%)", "paper (%)"], lines))
-    asked = [kind(eps) for kind in KINDS for eps in EPSILONS]
+    asked: list[Perturbation] = [kind(eps) for kind in KINDS for eps in EPSILONS]
     for name, (heading, _) in NETWORKS.items():
         data = page.setting.choose(tests[name])
         report = page.run(name, name, data, asked, timeout=page.setting.timeout)

@@ -63,6 +63,8 @@ def probes(
             return Probe(x.reshape(inputs.shape).astype(dtype), None)
 
     first = None if sample is None else Probe(sample, None)
+    if inputs.is_box and np.array_equal(inputs.offset.lower, inputs.offset.upper):
+        return [at(np.empty(0), inputs.offset.lower)]
     first = first or at(*(box.centre for box in boxes))
     if weakest is None:
         return [first, corner(True), corner(False)]
