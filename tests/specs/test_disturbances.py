@@ -212,6 +212,7 @@ def test_kinds_of_your_own_chain_like_any_other():
     ("make", "message"),
     [
         (lambda: sr.Gain(-3), "negative"),
+        (lambda: sr.verify(sr.Dense([[1.0], [0]]), [[9.0]], sr.Scale(1e308)), "infinite"),
         (lambda: sr.Shift(1.5), "whole number"),
         (lambda: sr.Gain(3).then(0.1), "then takes a perturbation"),
         (lambda: sr.Mix(-20, np.zeros(9)), "is silent"),

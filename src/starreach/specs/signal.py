@@ -323,6 +323,7 @@ class Signal:
         return self.given or self._hull
 
     @cached_property
+    @np.errstate(over="ignore", invalid="ignore")
     def _hull(self) -> Box:
         low, high, slack = self.low, self.high, self.error
         for monomial, term in self.terms.items():

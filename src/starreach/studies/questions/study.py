@@ -112,7 +112,8 @@ class Study:
             with feeding.naming(data, i):
                 self.cases.append(self._case(i))
                 for perturbation in largest.values():
-                    next(self.cases[-1].members(perturbation), None)
+                    if member := next(self.cases[-1].members(perturbation), None):
+                        member.box()  # refuses an infinite set
 
     def _cast(self, i: int) -> Array:
         return feeding.cast(self.data.sequences[i], self.model, self.layout)
