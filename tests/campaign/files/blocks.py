@@ -27,7 +27,7 @@ JUMPING = {
     "ThresholdedRelu": (10, {"alpha": (-1, 1)}),
     "Shrink": (9, {"bias": (-1, 1), "lambd": (0, 1)}),
 }
-REDUCTIONS = ["Sum", "Mean", "Max", "Min", "SumSquare", "L1", "L2", "LogSumExp", "LogSum"]
+REDUCTIONS = ["Sum", "Mean", "Max", "Min", "SumSquare", "L1", "L2", "LogSumExp", "LogSum", "Prod"]
 #: The share of blocks that are inside a local function.
 FUNCTIONS = 0.2
 WINDOWS = {"Conv": 2, "ConvTranspose": 1, "MaxPool": 2, "AveragePool": 1}
@@ -96,7 +96,7 @@ def softmax(s, x, shape):
 
 def reduction(s, x, shape):
     kind, axes = s.pick(REDUCTIONS), s.pick([[axis_of(s)], [axis_of(s)], [1, 2]])
-    source = positive(s, x) if kind == "LogSum" else x
+    source = positive(s, x) if kind == "LogSum" else s.op("Tanh", x) if kind == "Prod" else x
     options = {"axes": axes, **s.some(keepdims=1)}
     if s.opset >= 18 and s.chance(0.15):
         options = {"noop_with_empty_axes": s.count(0, 1)}

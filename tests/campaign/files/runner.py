@@ -68,7 +68,7 @@ def _ask(tally, trial, question, folder, number):
         tally.stopped.append(f"{where}: {error}")
     except sr.InputError as error:
         reason = re.sub(r"'[^']*'|\[.*?\]|-?\d[\d.e+-]*", "_", str(error))
-        tally.refusals.append((DISAGREES if DISAGREES in reason else reason, number[1]))
+        tally.refusals.append((DISAGREES if DISAGREES in str(error) else reason, number[1]))
     except RedrawError:
         tally.answers[question, False, "not judged"] += 1
     except Exception as error:  # a crash is a finding too, and must not end a long campaign

@@ -167,6 +167,11 @@ class Trial:
         worst, clean = self._margin(self.worst), self._margin(model.sample)
         if row.verdict == "verified" and min(worst, clean) < -noise:
             raise FalseVerdictError(f"verified, but a margin is {min(worst, clean):.3g}")
+        # With hysteresis, a step's margin holds only if the steps before it do.
+        if row.steps and not isinstance(options.get("threshold"), tuple):
+            margins = goal.margins(model.answers(self.run, self.worst))
+            if any(mark == "v" and m < -noise for mark, m in zip(row.steps, margins, strict=True)):
+                raise FalseVerdictError(f"the steps are {row.steps}, but the margins {margins}")
         if row.verdict == "misclassified" and clean > noise:
             raise FalseVerdictError(f"misclassified, but the margin is {clean:.3g}")
         if row.verdict == "falsified":
@@ -175,7 +180,7 @@ class Trial:
                 raise FalseVerdictError(f"falsified, but the margin there is {margin:.3g}")
             if not self.set.may_hold(x):
                 raise FalseVerdictError("falsified by a point outside the set")
-        if DISAGREES in row.note or SECOND_OPINION in row.note + row.stage:
+        if DISAGREES in row.note or SECOND_OPINION in row.note:
             raise StoppedError(row.note)
         return row.verdict, min(worst, clean) < -noise
 
