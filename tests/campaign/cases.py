@@ -8,7 +8,9 @@ import numpy as np
 from starreach.engines.settings import Settings
 from starreach.sets.star import Star
 from starreach.specs.box import Box
+from starreach.specs.perturbations import Sample
 from starreach.specs.property import Property
+from tests.campaign.disturbances import RATE, Disturbed
 from tests.campaign.execution import execute
 from tests.campaign.networks import Draw, network
 from tests.campaign.oracle import Oracle
@@ -101,6 +103,43 @@ def slanted(draw, shape):
     return Slanted(star, centre, generators, normals, limits)
 
 
+@dataclass(frozen=True)
+class Shaken:
+    """A disturbance of a sample. Its points come from the definition, its `members` from starreach."""
+
+    disturbed: Disturbed
+    box = None
+
+    @property
+    def variables(self):
+        return self.disturbed.variables
+
+    @cached_property
+    def members(self):
+        sample = Sample(self.disturbed.x, RATE)
+        return [signal.inputs() for signal in self.disturbed.perturbation.signals(sample)]
+
+    def at(self, alpha):
+        """Just inside the set, since these points are rounded."""
+        return np.array([self.disturbed.at(row * (1 - 1e-9)).ravel() for row in alpha])
+
+    def landmarks(self):
+        return self.disturbed.x.reshape(1, -1)
+
+    def deployed(self, points):
+        """As a float32 model gets them. A box of inputs makes no claim for a cast that leaves it."""
+        points = points.astype(np.float32).astype(np.float64)
+        if all(member.is_box for member in self.members):
+            boxes, shape = [member.offset for member in self.members], self.disturbed.x.shape
+            points = points[[any(b.contains(x.reshape(shape)) for b in boxes) for x in points]]
+        return points
+
+
+def shaken(draw, shape):
+    x = draw.stored(draw.normal(*shape) * draw.scale())
+    return Shaken(Disturbed.draw(draw, x, 10 ** draw.rng.uniform(*draw.pick([(-5, -2), (-2, 0)]))))
+
+
 def _property(draw, outputs):
     """Single outputs, differences and mixtures, in clauses of one atom or more."""
     rng, atoms = draw.rng, draw.count(1, 3)
@@ -136,9 +175,13 @@ def attack(graph, inputs, prop, logits, rng):
     return np.vstack([inputs.at(np.vstack([best, random, np.zeros(m)])), inputs.landmarks()])
 
 
+def is_disturbed(network_index):
+    return network_index % 5 == 4
+
+
 @lru_cache(1)
 def numbered_network(seed, index):
-    return network(np.random.default_rng([seed, index, 0]))
+    return network(np.random.default_rng([seed, index, 0]), is_disturbed(index))
 
 
 class Case:
@@ -149,12 +192,16 @@ class Case:
         self.graph = graph = net.graph
         self.rng = rng = np.random.default_rng([seed, index, 1])
         self.draw = draw = Draw(rng, net.regime, net.single)
-        self.inputs = (slanted if draw.chance(0.08) else boxed)(draw, graph.input_shape)
+        make = slanted if draw.chance(0.08) else boxed
+        make = shaken if is_disturbed(index // SETS_PER_NETWORK) else make
+        self.inputs = make(draw, graph.input_shape)
         self.logits = draw.chance(0.3)
         self.slots = (graph.logits if self.logits else graph.output).ravel()
         prop = _property(draw, len(self.slots))
         points = attack(graph, self.inputs, prop, self.logits, rng)
-        executed = execute(graph, points, rng) if net.single and draw.chance(0.85) else None
+        single = net.single and draw.chance(0.85) and not graph.not_float32
+        points = self.inputs.deployed(points) if single and make is shaken else points
+        executed = execute(graph, points, rng) if single else None
         self.oracle = Oracle(graph, points, executed)
         self.settings = Settings(arithmetic="real" if executed is None else "float32")
         # The worst point found only just breaks each clause, or only just meets it.
@@ -166,4 +213,5 @@ class Case:
 
     def __str__(self):
         net, kind = self.network, type(self.inputs).__name__.lower()
+        kind = self.inputs.disturbed.perturbation.name if kind == "shaken" else kind
         return f"{', '.join(net.blocks)}; {net.regime}, {kind}, {self.settings.arithmetic}"

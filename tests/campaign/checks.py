@@ -1,4 +1,6 @@
-"""What each engine claims, against the oracle. A check returns whether a bound was finite."""
+"""What each engine claims, against the oracle. A check returns whether a bound was finite,
+or None if it does not suit the case.
+"""
 
 from dataclasses import replace
 from functools import partial, reduce
@@ -6,6 +8,7 @@ from functools import partial, reduce
 import numpy as np
 
 from starreach.base.clock import Deadline
+from starreach.engines.bounders import lp
 from starreach.engines.bounders.backward.analysis import DeepPoly
 from starreach.engines.bounders.zonotope.clauses import Clauses
 from starreach.engines.bounders.zonotope.passes import Pass, generator_types
@@ -15,11 +18,13 @@ from starreach.engines.query import Query
 from starreach.engines.reach import reach
 from starreach.engines.search.cuts.passes import CutPass
 from starreach.engines.search.cuts.slabs import Empty, StateCut
+from starreach.engines.search.relu import relu_trees
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Binary, Unary
 from starreach.graph.packed import Kind
 from starreach.sets.star import Star, StarUnion
 from starreach.solvers.matrices import dense
+from starreach.specs.box import Box
 from tests.campaign.oracle import Escape, larger
 
 #: For the methods that would go on splitting.
@@ -174,27 +179,54 @@ def _settings(case, method):
     return replace(case.settings, method=method, **options)
 
 
-def decided(method, case):
-    """The margin is under every true one. A blind replay makes searches go on past a violation."""
-    graph, box, prop, blind = case.graph, case.inputs.box, case.prop, case.draw.chance(0.7)
-
-    def violates(x):
-        return not blind and prop.margin(graph.evaluate(x, logits=case.logits)) <= 0
-
-    dtype = np.float32 if case.network.single else np.float64
-    outcome = decide(Query(graph, box, prop, violates, dtype, case.logits), _settings(case, method))
-    if (x := outcome.counterexample) is not None and not (box.contains(x) and violates(x)):
-        raise Escape(f"{method}: a false counterexample")
-    if outcome.margin_lower == -np.inf:
-        return False
+def _clauses_hold(case, name, bounds):
+    prop = case.prop
 
     def under(v, lift):
         atoms = v[:, case.slots] @ prop.weight.T + prop.bias
         clauses = [reduce(larger, atoms.T[prop.clause == k]) for k in np.unique(prop.clause)]
-        return outside(np.transpose(clauses), outcome.margin_lower, np.inf)
+        return outside(np.transpose(clauses), bounds, np.inf) & (bounds != -np.inf)
 
-    case.oracle.refute(f"{method}: the margin {outcome.margin_lower} ({outcome.stage})", under)
-    return True
+    case.oracle.refute(f"{name}: the bounds {bounds} on the clauses", under)
+    return bool(np.min(bounds) > -np.inf)
+
+
+def decided(method, case):
+    """No bound is over a true margin. A blind replay makes searches go on past a violation."""
+    graph, box, prop, blind = case.graph, case.inputs.box, case.prop, case.draw.chance(0.7)
+    settings, dtype = _settings(case, method), np.float32 if case.network.single else np.float64
+
+    def violates(x):
+        return not blind and prop.margin(graph.evaluate(x, logits=case.logits)) <= 0
+
+    members, bounds = [box] if box else case.inputs.members, np.inf
+    for inputs in members:
+        share = replace(settings, timeout=settings.timeout / len(members))
+        outcome = decide(Query(graph, inputs, prop, violates, dtype, case.logits), share)
+        x = outcome.counterexample
+        if x is not None and not (violates(x) and (box is None or box.contains(x))):
+            raise Escape(f"{method}: a false counterexample")
+        bounds = np.minimum(bounds, np.maximum(outcome.margin_lower, outcome.clause_lower))
+    return _clauses_hold(case, f"{method} ({outcome.stage})", bounds)
+
+
+def relu_search(case):
+    """Some branches of each compiled search of a ReLU network, with no other stage to hide it."""
+    program, box = lower(case.graph, logits=case.logits), case.inputs.box
+    problem = Problem(program, Box(box.lower.ravel(), box.upper.ravel()), case.prop, case.settings)
+    if not program.is_piecewise_linear() or (walk := lp.walk_for(problem, Deadline())).overflowed:
+        return None
+    bounded, unknown = None, np.full(case.prop.clause_count, -np.inf)
+    for tree in relu_trees(walk, problem):
+        progress = tree.roots(unknown, Deadline())
+        closed = progress.closed
+        for _ in range(case.draw.count(1, 4)):
+            if progress.open:
+                progress = tree.explore(progress.open, 0.0, Deadline())
+                closed = np.minimum(closed, progress.closed)
+        bounds = reduce(np.minimum, [branch.lower for branch in progress.open], closed)
+        bounded = _clauses_hold(case, "a ReLU search", bounds)
+    return bounded
 
 
 def _directions(case, joint):
@@ -250,6 +282,7 @@ BOX_CHECKS = {
     "star pass": (star_pass, 0.6),
     "deeppoly pass": (deeppoly_pass, 0.2),
     "cut pass": (cut_pass, 0.2),
+    "relu search": (relu_search, 0.5),
     "decide interval": (partial(decided, "interval"), 0.3),
     "decide star": (partial(decided, "star"), 1.0),
     "decide deeppoly": (partial(decided, "deeppoly"), 0.2),
@@ -263,4 +296,11 @@ STAR_CHECKS = {
     "reach deeppoly": (partial(reached, "deeppoly"), 0.04),
     "reach star-lp": (partial(reached, "star-lp"), 0.006),
     "reach exact-star": (partial(reached, "exact-star"), 0.004),
+}
+SET_CHECKS = {
+    f"disturbed, {method}": (partial(decided, method), share)
+    for method, share in {
+        **{"interval": 0.2, "star": 1.0, "deeppoly": 0.2},
+        **{"star-lp": 0.03, "exact-star": 0.03, "auto": 0.1},
+    }.items()
 }

@@ -8,30 +8,22 @@ import numpy as np
 from starreach.graph.nodes import Graph
 from starreach.graph.tensor import Builder, Tensor
 from starreach.layers import cells, windows
+from starreach.layers.mfcc import MFCC
 from starreach.layers.norms import BatchNorm, LayerNorm
 from starreach.relaxations.functions import Fn
+from tests.campaign.dice import Dice
+from tests.campaign.disturbances import RATE
 
 #: Each regime's share of the networks, and the powers of ten that it spans in float64 and float32.
 REGIMES = {"plain": (0.6, 0.5, 0.5), "wide": (0.22, 5, 3), "extreme": (0.18, 320, 42)}
 MAX_OUTPUTS = 8
 
 
-@dataclass(frozen=True)
-class Draw:
+class Draw(Dice):
     """Random numbers in one regime. With `single`, float32 holds each of them."""
 
-    rng: np.random.Generator
-    regime: str
-    single: bool
-
-    def chance(self, probability):
-        return self.rng.random() < probability
-
-    def count(self, least, most):
-        return int(self.rng.integers(least, most + 1))
-
-    def pick(self, options):
-        return options[self.rng.integers(len(options))]
+    def __init__(self, rng, regime, single):
+        self.rng, self.regime, self.single = rng, regime, single
 
     def stored(self, values):
         kind, top = (np.float32, 1e38) if self.single else (np.float64, 1e307)
@@ -244,6 +236,30 @@ def bands(draw, x):
     return (energy + floor if draw.chance(0.5) else energy.maximum(floor)).apply(Fn.LOG)
 
 
+def magnitudes(draw, x):
+    """Frames, the magnitudes of their spectra, filters, and perhaps a log."""
+    signal = x.reshape(-1)
+    length, bins = draw.count(1, min(len(signal.slots), 6)), draw.count(1, 3)
+    window = windows.Window(length, draw.count(1, length))
+    z = windows.zero_filled(x, windows.patches(signal.slots[:, None], [window])[:3, :, 0])
+    power = z.linear(draw.numbers(2 * bins, length)).apply(Fn.SQUARE)
+    sizes = (power[:, :bins] + power[:, bins:]).apply(Fn.SQRT)
+    filtered = sizes.linear(np.abs(draw.numbers(draw.count(1, 3), bins)))
+    return filtered if draw.chance(0.5) else filtered.maximum(draw.positive()).apply(Fn.LOG)
+
+
+def mfcc(draw, x):
+    """The product's own front ends, at a tiny size."""
+    front = MFCC(
+        preset=draw.pick(["dac", "tensorflow", "tf.signal", "torchaudio"]),
+        **{"sample_rate": RATE, "low_hz": 20, "high_hz": RATE / 2, "filters": 2, "coefficients": 2},
+        **{"frame_length": 8, "frame_step": 4, "fft_size": 8},
+    )
+    return front.build(x)
+
+
+#: These come first, in a network for audio.
+FRONT_ENDS = {f.__name__: f for f in (bands, magnitudes, mfcc)}
 BLOCKS = {
     **{function.name.lower(): partial(unary, function) for function in Fn},
     **{name: partial(pair, combine) for name, combine in PAIRS.items()},
@@ -266,18 +282,23 @@ class Network:
     single: bool
 
 
-def network(rng):
+def network(rng, disturbed=False):
+    """A network for disturbances is not extreme, and half of those take a waveform."""
     regime = str(rng.choice(list(REGIMES), p=[share for share, _, _ in REGIMES.values()]))
+    regime = "plain" if disturbed and regime == "extreme" else regime
     draw = Draw(rng, regime, rng.random() < 0.3)
     names = PIECEWISE if draw.chance(0.15) else list(BLOCKS)
     blocks = [draw.pick(names) for _ in range(draw.pick([1, 1, 2, 2, 3, 4]))]
     if draw.chance(0.08):
         blocks[0] = "bands"  # they fuse only straight after the input
-    builder = Builder((draw.count(1, 4), draw.count(1, 3)))
+    shape = draw.count(1, 4), draw.count(1, 3)
+    if disturbed and draw.chance(0.5):
+        shape, blocks = (draw.pick([8, 12]),), [draw.pick(list(FRONT_ENDS)), *blocks[1:3]]
+    builder = Builder(shape)
     x = builder.input
     for k, builder.source in enumerate(blocks):
-        mixed = draw.chance(0.7 if k else 0.4) and builder.source != "bands"
-        x = BLOCKS[builder.source](draw, dense(draw, x) if mixed else x)
+        mixed = draw.chance(0.7 if k else 0.4) and builder.source not in FRONT_ENDS
+        x = (BLOCKS | FRONT_ENDS)[builder.source](draw, dense(draw, x) if mixed else x)
     x = dense(draw, x.reshape(1, -1), draw.count(1, 3)) if draw.chance(0.4) else x
     graph = builder.finish(x if x.slots.size <= MAX_OUTPUTS else x.reshape(-1)[-MAX_OUTPUTS:])
     if draw.chance(0.3):

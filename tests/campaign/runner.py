@@ -9,11 +9,11 @@ from unittest.mock import patch
 import numpy as np
 
 from starreach.engines.bounders.zonotope import folding, passes
-from tests.campaign.cases import Case
-from tests.campaign.checks import BOX_CHECKS, STAR_CHECKS
+from tests.campaign.cases import Case, Shaken
+from tests.campaign.checks import BOX_CHECKS, SET_CHECKS, STAR_CHECKS
 from tests.campaign.oracle import Escape
 
-CHECKS = BOX_CHECKS | STAR_CHECKS
+CHECKS = BOX_CHECKS | STAR_CHECKS | SET_CHECKS
 
 
 @dataclass
@@ -52,8 +52,10 @@ def as_if_large(draw):
 
 def _chosen(case, effort):
     """The checks for a case. A star that is no box gets only `reach`, but one method at least."""
-    shares = {name: share for name, (_, share) in CHECKS.items()}
-    if case.inputs.box is None:
+    shares = {name: share for name, (_, share) in (BOX_CHECKS | STAR_CHECKS).items()}
+    if isinstance(case.inputs, Shaken):
+        shares = {name: share for name, (_, share) in SET_CHECKS.items()}
+    elif case.inputs.box is None:
         total = sum(shares[name] for name in STAR_CHECKS)
         turn = case.rng.choice(list(STAR_CHECKS), p=[shares[name] / total for name in STAR_CHECKS])
         shares = {name: 1.0 if name == turn else shares[name] for name in STAR_CHECKS}
@@ -78,10 +80,11 @@ def _check(tally, case, name, entropy):
     # Each check has a stream of its own, so that it can be repeated alone.
     case.rng.bit_generator.state = np.random.PCG64(entropy).state
     where = f"seed {entropy[0]}, case {entropy[1]} ({case}), {name}"
-    tally.runs[name] += 1
     try:
         with as_if_large(case.draw):
-            tally.bounded[name] += CHECKS[name][0](case)
+            bounded = CHECKS[name][0](case)
+        tally.runs[name] += bounded is not None
+        tally.bounded[name] += bool(bounded)
     except Escape as escape:
         tally.escapes.append(f"{where}: {escape}")
     except Exception as error:  # a crash is a finding too, and must not end a long campaign

@@ -8,7 +8,7 @@ from starreach.graph.nodes import Binary, Unary
 from starreach.graph.ops import Energy
 from starreach.relaxations.functions import Fn, Fn2
 from tests.campaign.cases import Case, numbered_network
-from tests.campaign.networks import BLOCKS
+from tests.campaign.networks import BLOCKS, FRONT_ENDS
 from tests.campaign.oracle import EXACT, LONG, evaluate
 from tests.campaign.runner import CHECKS, run
 
@@ -31,7 +31,7 @@ def test_no_value_escapes(cases, effort):
 def test_the_slice_holds_every_block_and_primitive():
     networks = [numbered_network(0, k) for k in range(200)]
     ops = [op for network in networks for op in lower(network.graph).ops]
-    assert {name for network in networks for name in network.blocks} == set(BLOCKS)
+    assert {name for network in networks for name in network.blocks} == {*BLOCKS, *FRONT_ENDS}
     functions = {op.function.name for op in ops if isinstance(op, Unary | Binary)}
     assert functions == {f.name for f in (*Fn, *Fn2)}
     assert any(isinstance(op, Energy) for op in ops)

@@ -6,7 +6,10 @@ from starreach import cli
 
 @pytest.mark.parametrize(
     ("study", "loader", "kinds"),
-    [([], "vowels", ["SFSI", "SFAI", "MFSI", "MFAI"]), (["audio"], "synthetic_digits", ["gain", "mix", "hum", "eq"])],
+    [
+        ([], "vowels", ["SFSI", "SFAI", "MFSI", "MFAI"]),
+        (["audio"], "synthetic_digits", ["gain", "mix", "hum", "eq"]),
+    ],
 )
 def test_the_demo_runs_anywhere_and_writes_nothing(
     study, loader, kinds, tmp_path, monkeypatch, capsys

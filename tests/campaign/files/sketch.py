@@ -6,6 +6,8 @@ import numpy as np
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 
+from tests.campaign.dice import Dice
+
 #: The opset from which each of these attributes is an input.
 AS_INPUTS = {
     "Clip": (11, "min", "max"),
@@ -18,34 +20,6 @@ AS_INPUTS = {
 
 class RedrawError(Exception):
     """onnxruntime does not run this draw, or gives nothing to judge by."""
-
-
-class Dice:
-    def __init__(self, rng):
-        self.rng = rng
-
-    def chance(self, probability):
-        return bool(self.rng.random() < probability)
-
-    def count(self, least, most):
-        return int(self.rng.integers(least, most + 1))
-
-    def pick(self, options):
-        return list(options)[self.rng.integers(len(options))]
-
-    def weighted(self, shares):
-        odds = np.array(list(shares.values()), float)
-        return list(shares)[self.rng.choice(len(odds), p=odds / odds.sum())]
-
-    def between(self, low, high):
-        return float(np.float32(self.rng.uniform(low, high)))
-
-    def normal(self, *shape):
-        return self.rng.normal(size=shape)
-
-    def some(self, **options):
-        """Each option, or half of the time its default."""
-        return {name: value for name, value in options.items() if self.chance(0.5)}
 
 
 def value(name, kind=TensorProto.FLOAT, shape=None):

@@ -11,10 +11,11 @@ import numpy as np
 from scipy.optimize import brentq
 
 import starreach as sr
+from tests.campaign.dice import Dice
 from tests.campaign.disturbances import RATE, Disturbed
 from tests.campaign.files.goals import GOALS
 from tests.campaign.files.models import random_model, rounding_model
-from tests.campaign.files.sketch import Dice, RedrawError, runner
+from tests.campaign.files.sketch import RedrawError, runner
 
 METHODS = {"star": 75, "deeppoly": 10, "interval": 4, "auto": 8, "star-lp": 1.5, "exact-star": 1.5}
 #: The methods that look for counterexamples. With any other, one means that a proof was false.
