@@ -159,9 +159,7 @@ def cut_pass(case):
     low, high, prop = run.state.values["lower"], run.state.values["upper"], case.prop
 
     def broken(v, lift):
-        atoms = v[:, program.outputs.ravel()] @ prop.weight.T + prop.bias
-        clauses = [reduce(larger, atoms.T[prop.clause == k]) for k in np.unique(prop.clause)]
-        under = np.transpose(clauses) < bounds
+        under = _margins(prop, v[:, program.outputs.ravel()]) < bounds
         return inside(v) & (outside(v, low, high).any(axis=1) | under.any(axis=1))
 
     case.oracle.refute("cuts: a range or an atom", broken, program)
@@ -179,13 +177,15 @@ def _settings(case, method):
     return replace(case.settings, method=method, **options)
 
 
-def _clauses_hold(case, name, bounds):
-    prop = case.prop
+def _margins(prop, y):
+    """[point, clause]. An atom is undefined only if an output that it reads is."""
+    atoms = np.array([y[:, row != 0] @ row[row != 0] for row in prop.weight]) + prop.bias[:, None]
+    return np.transpose([reduce(larger, atoms[prop.clause == k]) for k in np.unique(prop.clause)])
 
+
+def _clauses_hold(case, name, bounds):
     def under(v, lift):
-        atoms = v[:, case.slots] @ prop.weight.T + prop.bias
-        clauses = [reduce(larger, atoms.T[prop.clause == k]) for k in np.unique(prop.clause)]
-        return outside(np.transpose(clauses), bounds, np.inf) & (bounds != -np.inf)
+        return outside(_margins(case.prop, v[:, case.slots]), bounds, np.inf) & (bounds != -np.inf)
 
     case.oracle.refute(f"{name}: the bounds {bounds} on the clauses", under)
     return bool(np.min(bounds) > -np.inf)

@@ -4,16 +4,20 @@ The term that is cut is the proved one. That is at least the true worst residual
 are no easier to see than 99% of the truth.
 """
 
+import inspect
 from collections import defaultdict
 from functools import partialmethod
 
 import numpy as np
 import pytest
 
+import starreach as sr
 from starreach.engines.bounders.backward.analysis import TRANSFORMERS
 from starreach.engines.bounders.lp import walk as lp_walk
+from starreach.engines.bounders.relu import substitution
 from starreach.engines.bounders.zonotope import passes
 from starreach.engines.bounders.zonotope.state import DONE
+from starreach.engines.search import relu, relu_kernel
 from starreach.engines.search.cuts import passes as cut_passes
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Binary, Unary
@@ -21,7 +25,8 @@ from starreach.graph.ops import Energy
 from starreach.graph.packed import Kind
 from starreach.relaxations import planes
 from starreach.relaxations.functions import Fn, Fn2
-from tests.campaign.cases import SETS_PER_NETWORK, numbered_network
+from starreach.solvers import lp
+from tests.campaign.cases import SETS_PER_NETWORK, is_disturbed, numbered_network
 from tests.campaign.runner import run
 
 SEED, NETWORKS = 0, 600
@@ -34,8 +39,12 @@ def cases_with():
     """For each relaxation, the campaign's first cases that use it."""
     cases = defaultdict(list)
     for k in range(NETWORKS):
-        ops = lower(numbered_network(SEED, k).graph, logits=False).ops
+        if is_disturbed(k):
+            continue
+        program = lower(numbered_network(SEED, k).graph, logits=False)
+        ops = program.ops
         names = {op.function.name.lower() for op in ops if isinstance(op, Unary | Binary)}
+        names |= {"piecewise"} if names and program.is_piecewise_linear() else set()
         for name in names | {"energy" for op in ops if isinstance(op, Energy)}:
             cases[name] += range(k * SETS_PER_NETWORK, (k + 1) * SETS_PER_NETWORK)
     return cases
@@ -163,3 +172,103 @@ def test_a_float32_proof_over_the_reals_is_caught(monkeypatch):
 
     monkeypatch.setattr(passes.Pass, "__init__", faulty)
     assert_caught(monkeypatch, range(1000), "decide star")
+
+
+def test_generators_whose_rounding_is_not_paid_for_are_caught(monkeypatch):
+    build = passes.Pass.__init__
+
+    def faulty(self, *arguments, **options):
+        build(self, *arguments, **options)
+        self.state.control["unit"] = 0.0
+
+    monkeypatch.setattr(passes.Pass, "__init__", faulty)
+    assert_caught(monkeypatch, range(1000), "star pass")
+
+
+@pytest.mark.parametrize("check", ["interval pass", "star pass"])
+def test_an_affine_map_without_its_rounding_term_is_caught(monkeypatch, check):
+    """Where a value's error is all rounding, it is taken back just after it is made."""
+    kernel = passes.run
+
+    def stepwise(packed, state, stop, measure):
+        while (i := state.control["op"][0]) < stop:
+            if (status := kernel(packed, state, i + 1, False)) != DONE:
+                return status
+            v = state.values[packed.ops[i]["first"] :][: packed.ops[i]["size"]]
+            if packed.ops[i]["kind"] == Kind.AFFINE:
+                v["error"] *= v["error"] > 1e-12 * np.abs(v["centre"])
+                exact = v["upper"] - v["lower"] < 1e-12 * np.abs(v["centre"])
+                for end in ("lower", "upper"):
+                    v[end] = np.where(exact, v["centre"], v[end])
+        return kernel(packed, state, stop, measure)
+
+    monkeypatch.setattr(passes, "run", stepwise)
+    assert_caught(monkeypatch, range(1000), check)
+
+
+def edited(module, old="", new="", **imported):
+    """The names in a copy of a module's source with one edit. Its kernels stay plain Python."""
+    source = inspect.getsource(module)
+    assert not old or source.count(old) == 1
+    lines = [line for line in source.replace(old, new).splitlines() if not line.endswith("kernel")]
+    names = {"__name__": module.__name__}
+    exec("\n".join(lines), names)
+    names.update(imported)
+    return names
+
+
+RELU_FAULTS = {
+    "the chord's offset": ("total -= factor * l", "total -= 0.9 * factor * l"),
+    "a slope above 1": ("min(moved, 1.0) if", "min(moved, 1.5) if"),
+    "a multiplier's sign": (
+        "factor -= work[PUSHES, j]",
+        "factor += work[PUSHES, j] + 0.1 * np.sign(work[PUSHES, j])",
+    ),
+    "a box shrunk too far": ("room / abs(c[i]) * (1 + 8 * UNIT)", "room / abs(c[i]) * 0.9"),
+    "a mix that sums past 1": ("mix[j] -= moved", "mix[j] -= 2 * moved"),
+    "no rounding term": (
+        "total += factor * bias[j] - abs(factor) * error[j]",
+        "total += factor * bias[j] + abs(factor) * error[j]",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", RELU_FAULTS)
+def test_a_spoilt_relu_bound_is_caught(monkeypatch, cases_with, fault):
+    bounds = edited(substitution, *RELU_FAULTS[fault])
+    kernels = {name: bounds[name] for name in ("bound_clause", "tighten", "dot_row")}
+    monkeypatch.setattr(relu, "explore", edited(relu_kernel, **kernels)["explore"])
+    monkeypatch.setattr(relu, "tighten", bounds["tighten"])
+    monkeypatch.setattr(relu, "WORK", 8000)  # four branches a call
+    assert_caught(monkeypatch, cases_with["piecewise"], "relu search")
+
+
+LP_FAULTS = {
+    "the limits at 99%": (
+        "value = reduced @ corner - weights @ self._limit[rows]",
+        "value = reduced @ corner - weights @ (self._limit[rows] - 0.01 * self._size[rows])",
+    ),
+    "no reduced costs": ("value = reduced @ corner -", "value = -"),
+    "no rounding term": ("down(value - error)", "value + error"),
+}
+
+
+@pytest.mark.parametrize("fault", LP_FAULTS)
+def test_a_spoilt_lp_certificate_is_caught(monkeypatch, cases_with, fault):
+    faulty = edited(lp, *LP_FAULTS[fault])["LinearProgram"]
+    monkeypatch.setattr(lp.LinearProgram, "_certify", faulty._certify)
+    assert_caught(monkeypatch, cases_with["piecewise"], "decide star-lp")
+
+
+@pytest.mark.parametrize(
+    "kind", ["Gain", "Mix", "Hum", "Equaliser", "Echo", "Bias", "Scale", "Drift", "Directions"]
+)
+def test_a_set_at_90_percent_is_caught(monkeypatch, kind):
+    make, is_level = getattr(sr, kind), kind in ("Mix", "Hum", "Echo")
+
+    def smaller(eps, *arguments, **options):
+        return make(eps - 0.9 if is_level else 0.9 * eps, *arguments, **options)
+
+    monkeypatch.setattr(sr, kind, smaller)
+    indices = (k for k in range(5000) if is_disturbed(k // SETS_PER_NETWORK))
+    assert_caught(monkeypatch, indices, "disturbed, star")
