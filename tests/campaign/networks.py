@@ -54,6 +54,11 @@ def dense(draw, x, width=None):
     return x.linear(draw.numbers(width, x.shape[-1]), bias)
 
 
+def relu_layers(draw, x):
+    """Enough neurons for a search to have to cut some."""
+    return dense(draw, dense(draw, x.reshape(1, -1), 6).relu(), 5).relu()
+
+
 def seesaw(draw, x):
     """Scaled far one way and back again, which may underflow or overflow in between."""
     powers = REGIMES[draw.regime][1 + draw.single] * draw.rng.uniform(0.3, 0.85)
@@ -268,10 +273,11 @@ BLOCKS = {
     "unrolled gru": partial(recurrent, _unrolled_gru_step, 3, 1),
     "rnn": partial(recurrent, cells.rnn_step, 1, 1),
     **{f.__name__: f for f in (dense, convolution, pooling, reduction, softmax, bands)},
-    **{f.__name__: f for f in (layer_norm, batch_norm, seesaw, written_gelu)},
+    **{f.__name__: f for f in (layer_norm, batch_norm, seesaw, written_gelu, relu_layers)},
 }
 #: The exact methods have their own code for networks made only of these.
 PIECEWISE = ["leaky_relu", "leaky_relu", "clip", "maximum", "pooling", "convolution", "difference"]
+PIECEWISE += ["relu_layers"] * 2
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """A quick slice of the campaign of files, and faults that it must find.
 
-Each mutant puts back a fault that a version of starreach had, or shrinks a set. The generator is
+Each mutant puts back a fault that a version of starreach had, or spoils a set or a stream. The generator is
 narrowed to the fault's neighbourhood, only so that the test is quick.
 """
 
@@ -9,6 +9,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import starreach as sr
+from starreach.graph import tensor
 from starreach.graph.nodes import Graph
 from starreach.importers.onnx import functions, walker
 from starreach.importers.onnx.registry import OPERATORS
@@ -100,6 +102,31 @@ def folded_constants(patch, fault):
     fault.setattr(walker.Call, "fold", lambda call, values: call.reference(*values))
 
 
+def float32_long_sum(patch, fault):
+    patch.setattr(trial, "ROUNDING", 1)
+    keep(patch, models, "ROUNDINGS", "lanes")
+    fault.setattr(tensor, "SHORT_SUM", np.inf)
+
+
+def gain_too_small(patch, fault):
+    patch.setattr(models, "AUDIO", 1)
+    keep(patch, disturbances, "AUDIO", disturbances.gain)
+    fault.setattr(sr, "Gain", lambda eps, make=sr.Gain: make(0.8 * eps))
+
+
+def stream_without_state(patch, fault):
+    patch.setattr(models, "STREAMS", 1)
+    build = sr.Stream.build
+
+    def forgetful(stream, x):
+        with fault.context() as inner:
+            inner.setattr(sr.Stream, "_initial_states", lambda *_: {})
+            return build(stream, x)
+
+    fault.setattr(sr.Stream, "build", forgetful)
+    fault.setattr(sr.Model, "_check", lambda *_: None)
+
+
 def assert_found(patch, mutant):
     """Some file must get a false verdict, and must get it because of the fault."""
     patch.setattr(context.Context, "_confirmed", lambda *arguments: arguments[-1])
@@ -129,7 +156,10 @@ def assert_found(patch, mutant):
         celu_negative_alpha,
         dilated_max_pool,
         folded_constants,
+        float32_long_sum,
+        gain_too_small,
+        stream_without_state,
     ],
 )
-def test_an_old_fault_is_found(monkeypatch, mutant):
+def test_a_fault_is_found(monkeypatch, mutant):
     assert_found(monkeypatch, mutant)

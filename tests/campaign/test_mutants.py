@@ -220,16 +220,10 @@ def edited(module, old="", new="", **imported):
 RELU_FAULTS = {
     "the chord's offset": ("total -= factor * l", "total -= 0.9 * factor * l"),
     "a slope above 1": ("min(moved, 1.0) if", "min(moved, 1.5) if"),
-    "a multiplier's sign": (
-        "factor -= work[PUSHES, j]",
-        "factor += work[PUSHES, j] + 0.1 * np.sign(work[PUSHES, j])",
-    ),
+    "a multiplier's sign": ("moved * np.sign(push) > TINY", "abs(moved) > TINY"),
     "a box shrunk too far": ("room / abs(c[i]) * (1 + 8 * UNIT)", "room / abs(c[i]) * 0.9"),
-    "a mix that sums past 1": ("mix[j] -= moved", "mix[j] -= 2 * moved"),
-    "no rounding term": (
-        "total += factor * bias[j] - abs(factor) * error[j]",
-        "total += factor * bias[j] + abs(factor) * error[j]",
-    ),
+    "a mix that loses weight": ("mix[j] -= moved", "mix[j] -= 2 * moved"),
+    "no rounding term": ("factor * bias[j] - abs(factor) * error[j]", "factor * bias[j]"),
 }
 
 
@@ -244,12 +238,9 @@ def test_a_spoilt_relu_bound_is_caught(monkeypatch, cases_with, fault):
 
 
 LP_FAULTS = {
-    "the limits at 99%": (
-        "value = reduced @ corner - weights @ self._limit[rows]",
-        "value = reduced @ corner - weights @ (self._limit[rows] - 0.01 * self._size[rows])",
-    ),
+    "rows 1% too tight": ("@ self._limit[rows]", "@ (self._limit - 0.01 * self._size)[rows]"),
     "no reduced costs": ("value = reduced @ corner -", "value = -"),
-    "no rounding term": ("down(value - error)", "value + error"),
+    "rounding the wrong way": ("down(value - error)", "value + error"),
 }
 
 

@@ -167,6 +167,9 @@ BATCH_FIRST = {"batch_axis": 0, "time_axis": 1}
 
 
 def attention(s, x, shape):
+    if s.chance(0.5):  # each step over all steps
+        scores = s.op("MatMul", dense(s, x, shape), swapped(s, x))
+        return s.op("MatMul", s.op("Softmax", s.op("Mul", scores, 0.5), axis=2), x)
     scores = s.op("MatMul", x, s.normal(shape[2], 1))
     weights = s.op("Softmax", swapped(s, scores), axis=2)
     return s.op("Add", x, s.op("MatMul", weights, x))
