@@ -105,7 +105,7 @@ def slanted(draw, shape):
 
 @dataclass(frozen=True)
 class Shaken:
-    """A disturbance of a sample. Its points come from the definition, its `members` from starreach."""
+    """A disturbance. Its points come from the definition, and its `members` from starreach."""
 
     disturbed: Disturbed
     box = None
@@ -127,7 +127,7 @@ class Shaken:
         return self.disturbed.x.reshape(1, -1)
 
     def deployed(self, points):
-        """As a float32 model gets them. A box of inputs makes no claim for a cast that leaves it."""
+        """As a float32 model gets them. A box makes no claim for a cast that leaves it."""
         points = points.astype(np.float32).astype(np.float64)
         if all(member.is_box for member in self.members):
             boxes, shape = [member.offset for member in self.members], self.disturbed.x.shape

@@ -45,6 +45,8 @@ def test_the_three_precisions_agree():
         y = graph.evaluate(point.reshape(graph.input_shape))
         if case.network.regime == "plain" and np.abs(y).max() < 1e3:
             long, exact = (evaluate(m, graph, point)[0, graph.output] for m in (LONG, EXACT))
+            if np.isnan(exact.astype(float)).any():
+                continue  # 1 / (1 / 0) is undefined, but 0 in floating point
             np.testing.assert_allclose(y, exact.astype(float), rtol=1e-9, atol=1e-9)
             np.testing.assert_allclose(long.astype(float), exact.astype(float), 1e-11, 1e-11)
             compared += 1

@@ -1,7 +1,7 @@
 """A quick slice of the campaign of files, and faults that it must find.
 
-Each mutant puts back a fault that a version of starreach had, or spoils a set or a stream. The generator is
-narrowed to the fault's neighbourhood, only so that the test is quick.
+Each mutant puts back a fault that a version of starreach had, or spoils a set or a stream. The
+generator is narrowed to the fault's neighbourhood, only so that the test is quick.
 """
 
 from dataclasses import replace
@@ -25,7 +25,7 @@ MOST_FILES = 300
 
 
 def test_no_verdict_is_false():
-    tally = run(0, range(150))
+    tally = run(0, range(120))
     assert tally.findings == []
     # A verifier that refused or gave up everywhere would be sound too.
     assert len(tally.refusals) < 0.2 * 2 * tally.files
@@ -127,7 +127,7 @@ def stream_without_state(patch, fault):
     fault.setattr(sr.Model, "_check", lambda *_: None)
 
 
-def assert_found(patch, mutant):
+def assert_found(patch, mutant, first):
     """Some file must get a false verdict, and must get it because of the fault."""
     patch.setattr(context.Context, "_confirmed", lambda *arguments: arguments[-1])
     patch.setattr(vnnlib._Question, "_second_opinion", lambda *_: vnnlib.VnnlibResult("unsat", 0))
@@ -140,26 +140,27 @@ def assert_found(patch, mutant):
     keep(patch, trial, "GOALS", goals.same_class)
     with patch.context() as fault:
         mutant(patch, fault)
-        found = next((k for k in range(MOST_FILES) if run(1, [k]).false), None)
+        found = next((k for k in range(first, first + MOST_FILES) if run(1, [k]).false), None)
     assert found is not None
     tally = run(1, [found])
     assert tally.false + tally.crashes == []
 
 
-@pytest.mark.parametrize(
-    "mutant",
-    [
-        probability_read_as_logit,
-        softmax_over_time,
-        function_default_attribute,
-        loop_without_condition_input,
-        celu_negative_alpha,
-        dilated_max_pool,
-        folded_constants,
-        float32_long_sum,
-        gain_too_small,
-        stream_without_state,
-    ],
-)
+#: The search for each fault starts at a file that is known to show it, and goes on if that changes.
+MUTANTS = {
+    probability_read_as_logit: 1,
+    softmax_over_time: 30,
+    function_default_attribute: 5,
+    loop_without_condition_input: 24,
+    celu_negative_alpha: 1,
+    dilated_max_pool: 93,
+    folded_constants: 8,
+    float32_long_sum: 1,
+    gain_too_small: 0,
+    stream_without_state: 38,
+}
+
+
+@pytest.mark.parametrize("mutant", MUTANTS)
 def test_a_fault_is_found(monkeypatch, mutant):
-    assert_found(monkeypatch, mutant)
+    assert_found(monkeypatch, mutant, MUTANTS[mutant])

@@ -6,6 +6,7 @@ from scipy.special import erf, expit
 
 import starreach as sr
 from starreach.engines.settings import METHODS
+from starreach.studies.questions.context import Context
 from tests.importers.oracles import model, node, run, save, spellings
 
 
@@ -46,7 +47,7 @@ FRAGILE = {
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("name", FRAGILE)
-def test_a_network_that_flips_only_in_float32(tmp_path, name, method):
+def test_a_network_that_flips_only_in_float32(tmp_path, monkeypatch, name, method):
     proto, x, radius = FRAGILE[name]
     points = np.linspace(x - radius, x + radius, 9, dtype=np.float32).reshape(-1, 1, 1, 1)
     margins = [run(proto, point)[0, 0] for point in points]
@@ -58,6 +59,8 @@ def test_a_network_that_flips_only_in_float32(tmp_path, name, method):
         options = {"method": method, "arithmetic": arithmetic, "timeout": 0.3, "layout": "btf"}
         return sr.verify(network, data, sr.Linf(radius), **options).rows[0]
 
+    # The second opinion may meet the flip. The bounds alone must cover it in float32.
+    monkeypatch.setattr(Context, "_confirmed", lambda *arguments: arguments[-1])
     assert row("real").verdict == "verified"
     covered = row("float32")
     assert covered.verdict in ("unknown", "falsified")

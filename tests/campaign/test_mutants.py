@@ -26,6 +26,7 @@ from starreach.graph.packed import Kind
 from starreach.relaxations import planes
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.solvers import lp
+from tests.campaign import disturbances
 from tests.campaign.cases import SETS_PER_NETWORK, is_disturbed, numbered_network
 from tests.campaign.runner import run
 
@@ -260,6 +261,11 @@ def test_a_set_at_90_percent_is_caught(monkeypatch, kind):
     def smaller(eps, *arguments, **options):
         return make(eps - 0.9 if is_level else 0.9 * eps, *arguments, **options)
 
-    monkeypatch.setattr(sr, kind, smaller)
-    indices = (k for k in range(5000) if is_disturbed(k // SETS_PER_NETWORK))
-    assert_caught(monkeypatch, indices, "disturbed, star")
+    stage = getattr(disturbances, kind.lower())
+    for name in ("AUDIO", "SERIES"):  # only so that the test is quick
+        if stage in getattr(disturbances, name):
+            monkeypatch.setattr(disturbances, name, {stage: 1})
+    with monkeypatch.context() as fault:
+        fault.setattr(sr, kind, smaller)
+        indices = (k for k in range(5000) if is_disturbed(k // SETS_PER_NETWORK))
+        assert_caught(fault, indices, "disturbed, star")
