@@ -14,7 +14,8 @@ from starreach.engines.findings import Findings
 if TYPE_CHECKING:
     from starreach.engines.search.driver import Search
 
-#: Up to this many free parameters, a search is often over before an attack would be.
+#: Up to this many free parameters, a search is often over before DeepPoly and a long attack would
+#: be, and gets a turn first. With half as many, a few more halvings gain more than those do.
 FEW_PARAMETERS = 16
 
 
@@ -92,6 +93,10 @@ def _has_few_parameters(work: Work) -> bool:
     return work.is_smooth and len(work.findings.problem.free) <= FEW_PARAMETERS
 
 
+def _has_many_parameters(work: Work) -> bool:
+    return work.is_smooth and len(work.findings.problem.free) > FEW_PARAMETERS // 2
+
+
 def _wants_backward(work: Work) -> bool:
     return not (work.findings.settled and work.findings.problem.settings.uses_star)
 
@@ -116,8 +121,8 @@ METHODS = {
             Stage("star", _star),
             Stage("attack", partial(_attack, 1, 10)),
             Stage("branch-and-bound", _search, 0.1, _has_few_parameters),
-            Stage("deeppoly", partial(_bound, "backward"), 0.25, _is_smooth),
-            Stage("attack", partial(_attack, 6, 40), 0.1, _is_smooth),
+            Stage("deeppoly", partial(_bound, "backward"), 0.25, _has_many_parameters),
+            Stage("attack", partial(_attack, 6, 40), 0.1, _has_many_parameters),
             Stage("branch-and-bound", _search, suits=_is_smooth),
             Stage("exact-star", _search, suits=lambda work: not work.is_smooth),
         ),

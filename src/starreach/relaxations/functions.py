@@ -104,6 +104,8 @@ class Curve(Entry):
     #: `absolute_error`. For stairs it is a trend, which also steers attacks.
     slope: Callable[[float, float, float], float]
     absolute_error: float = 0.0
+    #: f″(x) / 2, as accurate as the slope, for a function whose f‴ keeps one sign where defined.
+    bend: Callable[[float, float, float], float] = lambda x, p, q: nan
     #: (a, x, p) → where f′ is nearest to a, on the piece that holds x. An error here costs only
     #: tightness. NaN means that the point is searched for.
     touching_point: Callable[[float, float, float], float] = lambda a, x, p: nan
@@ -262,6 +264,7 @@ CURVES = {
         array=lambda x, p, q: x * x,
         value=lambda x, p, q: x * x,
         slope=lambda x, p, q: 2.0 * x,
+        bend=lambda x, p, q: 1.0,
         touching_point=lambda a, x, p: a / 2.0,
         turns=lambda l, u, p, q: (0.0 if l < 0 < u else inf, -inf),
         codomain=(0.0, inf),
@@ -272,6 +275,7 @@ CURVES = {
         array=lambda x, p, q: np.log(x),
         value=lambda x, p, q: math.log(x),
         slope=lambda x, p, q: 1.0 / x,
+        bend=lambda x, p, q: -0.5 / x / x,
         touching_point=lambda a, x, p: 1.0 / max(a, SMALL),
         defined=lambda l, u, p, q: l > 0,
         float32_error=lambda x, y, out, p: ACTIVATION * (1.0 + out + p),
@@ -288,6 +292,7 @@ CURVES = {
         array=lambda x, p, q: np.sqrt(x),
         value=lambda x, p, q: math.sqrt(x),
         slope=lambda x, p, q: 0.5 / math.sqrt(x),
+        bend=lambda x, p, q: -0.125 / math.sqrt(x) / x,
         touching_point=lambda a, x, p: 0.25 / a / a if a > 0 else inf,
         defined=lambda l, u, p, q: l >= 0,
         codomain=(0.0, inf),

@@ -51,7 +51,9 @@ class Search:
     def __init__(self, findings: Findings, trees: list[Tree], attack: Attack, scale: float) -> None:
         self._findings, self._attack = findings, attack
         self._jobs = findings.problem.settings.jobs
-        self._frontiers = [Frontier(tree, len(findings.lower), scale) for tree in trees]
+        self._frontiers = [
+            Frontier(tree, len(findings.lower), scale, findings.each) for tree in trees
+        ]
         self._running: dict[Future[tuple[Progress, float]], tuple[Frontier, list[Branch]]] = {}
         self._seconds, self._attacking, self._next_review = 0.0, HEAD_START / 4, 0.0
 

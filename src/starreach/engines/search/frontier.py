@@ -15,6 +15,8 @@ MAX_BYTES = 2**26
 UNBOUNDED, SKIPPED = 10.0, 6.0
 #: Estimates end at this many doublings of the work, where they no longer tell trees apart.
 HOPELESS = 100.0
+#: The work left is never taken to be more than this power of the work done.
+PATIENCE = 4
 
 
 def doublings_left(root: float, deficits: Floats, done: int) -> float:
@@ -31,10 +33,14 @@ def doublings_left(root: float, deficits: Floats, done: int) -> float:
 
 
 class Frontier:
-    """`scale` is about the true margin, which turns a bound into a deficit: the bits it lacks."""
+    """`scale` is about the true margin, which turns a bound into a deficit: the bits it lacks.
 
-    def __init__(self, tree: Tree, clauses: int, scale: float) -> None:
-        self.tree, self._scale = tree, scale
+    The weakest branch goes first. With `in_order`, where each clause counts for itself, it is the
+    one with the earliest open clause: a stream's late steps may be out of reach.
+    """
+
+    def __init__(self, tree: Tree, clauses: int, scale: float, in_order: bool = False) -> None:
+        self.tree, self._scale, self._in_order = tree, scale, in_order
         self.started = False
         self.seconds, self.count = 0.0, 0
         #: log₂ of the milliseconds that it is likely to need, once there is an estimate.
@@ -85,6 +91,7 @@ class Frontier:
             self._root = self._root if self.started else max(self._root, deficit, 1e-9)
             if len(self._heap) * self.tree.branch_bytes < MAX_BYTES:
                 rank = -deficit if branch.rank is None else branch.rank
+                rank = int(np.argmax(branch.lower <= 0)) if self._in_order else rank
                 heapq.heappush(self._heap, (rank, next(self._order), deficit, branch))
             else:
                 self._stack.append(branch)
@@ -104,4 +111,6 @@ class Frontier:
             deficits = np.array([entry[2] for entry in self._heap])
             each = 1000 * self.seconds / self.count
             left = doublings_left(self._root, deficits, self.count)
-            self.forecast = left if left == HOPELESS else math.log2(2 + each * 2**left)
+            # A few splits that gain nothing say little: the first ones often do not.
+            left = min(left, PATIENCE * math.log2(2 * self.count))
+            self.forecast = math.log2(2 + each * 2**left)

@@ -15,7 +15,7 @@ from starreach.engines.bounders.zonotope.driver import run
 from starreach.engines.bounders.zonotope.margins import BEST, ClauseTable, bound_clause
 from starreach.engines.bounders.zonotope.rows import add_scaled, clear, copy, norm
 from starreach.engines.bounders.zonotope.state import DONE, FAILED, FRESH, State
-from starreach.engines.search.blame import blame_op, blame_row
+from starreach.engines.search.blame import blame_op, blame_products, blame_row
 from starreach.engines.search.checkpoints import Checkpoint, restore
 from starreach.graph.packed import Kind, Packed
 
@@ -116,6 +116,7 @@ def _note_open(
         private = abs(table.weights[j]) * state.values[table.slots[j]].error
         add_scaled(scores, private, h.blame[program.slots[table.slots[j]].owner])
         error += private
+    blame_products(row, state.control[0].squared, h.columns, scores)
     for p in range(len(scores)):
         scores[p] += DIRECT * abs(row[h.columns[p]]) if h.columns[p] >= 0 else 0.0
     weight, suspicion = -plane / norm(scores), plane + 1.5 * error

@@ -10,6 +10,9 @@ from starreach.engines.problem import Problem
 from starreach.engines.search.driver import Search
 from starreach.engines.search.tree import Tree
 
+#: Up to this many parameters, halving does all that a cut could, in a fraction of the time.
+NO_CUTS = 4
+
 
 def _neuron_trees(problem: Problem, deadline: Deadline) -> list[Tree]:
     """The search by LP, which is complete, and those compiled ones that the network allows."""
@@ -22,11 +25,12 @@ def _neuron_trees(problem: Problem, deadline: Deadline) -> list[Tree]:
     return [*relu_trees(walk, problem), NeuronTree(walk, problem)]
 
 
-def _star_trees(problem: Problem, attack: Attack, scale: float) -> list[Tree]:
+def _star_trees(problem: Problem, attack: Attack, scale: float, cuts: bool) -> list[Tree]:
     with clock.paused():
         from starreach.engines.search.cuts.tree import CutTree
         from starreach.engines.search.halving import halving_trees
-    return [*halving_trees(problem, attack, scale), CutTree(problem)]
+    trees = halving_trees(problem, attack, scale)
+    return [*trees, CutTree(problem)] if cuts and len(problem.free) > NO_CUTS else trees
 
 
 def search_for(findings: Findings, attack: Attack, deadline: Deadline) -> Search:
@@ -40,7 +44,7 @@ def search_for(findings: Findings, attack: Attack, deadline: Deadline) -> Search
     elif problem.program.is_piecewise_linear():
         trees = _neuron_trees(problem, deadline)
         if not any(tree.prior >= 1 and not tree.needs_processes for tree in trees):
-            trees += _star_trees(problem, attack, scale)[:-1]
+            trees += _star_trees(problem, attack, scale, cuts=False)
     else:
-        trees = _star_trees(problem, attack, scale)
+        trees = _star_trees(problem, attack, scale, cuts=True)
     return Search(findings, trees, attack, scale)

@@ -5,6 +5,7 @@ import math
 from starreach.base.arrays import Array
 from starreach.base.jit import kernel
 from starreach.base.rounding import TINY, UNIT
+from starreach.engines.bounders.zonotope.monomials import GAIN, add_products, second_order
 from starreach.engines.bounders.zonotope.rows import (
     clear,
     combine,
@@ -19,6 +20,7 @@ from starreach.relaxations import lookup
 from starreach.relaxations.functions import TWO, Fn2
 from starreach.relaxations.narrow import tangent_strip
 from starreach.relaxations.outline import region_at
+from starreach.relaxations.parabolas import NO_PARABOLA, has_parabola
 from starreach.relaxations.polygon import XL, XU, YL, YU, Region
 from starreach.relaxations.strips import narrow_strip
 
@@ -63,6 +65,8 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
     spare, work = blocks[i].offset + extent(op.size, width), state.scratch.workspace
     xs = ys = arena[:0]
     errors, spans = 0.0, TINY
+    first_tile = width > 0 and arena[tiles_at(blocks[i], op.size)][0] == 0
+    squared = control.squared if first_tile and has_parabola(f) else 0
     for r in range(op.size):
         x_slot = reads[op.reads + r]
         y_slot = reads[op.reads + op.size + r] if f >= TWO else x_slot
@@ -116,6 +120,12 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
             v.centre = a * x.centre + b * y.centre + (low / 2 + high / 2)
             size = abs(a * x.centre) + abs(b * y.centre) + abs(low) + abs(high)
             error = (high - low) / 2 + 8 * UNIT * size
+        fit = NO_PARABOLA
+        if squared and error > 64 * unit * (v.upper - v.lower):
+            fit = second_order(op, x, y, xs, ys, squared, unit, control.tiny)
+        bent = fit.error < GAIN * error
+        if bent:
+            v.centre, a, b, error = fit.value, fit.a, fit.b, fit.error
         v.mass, v.slack = max(-v.lower, v.upper), 0.0
         if control.model_unit:
             size_x, size_y = max(-x.lower, x.upper), max(-y.lower, y.upper)
@@ -129,7 +139,10 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
         error += control.tiny * (4 * width * (1 + abs(a) + abs(b)) + x.radius + y.radius)
         v.error = (error + v.slack) * (1 + 16 * UNIT) + TINY
         v.radius = PENDING
-        if (a == 0 or x.radius == 0) and (b == 0 or y.radius == 0):
+        if bent:
+            combine(arena[row_at(blocks[i], r)], a, xs, b, ys)
+            add_products(arena[row_at(blocks[i], r)], fit, xs, ys, squared)
+        elif (a == 0 or x.radius == 0) and (b == 0 or y.radius == 0):
             v.radius = 0.0
             clear(arena[row_at(blocks[i], r)])
         elif width:

@@ -8,6 +8,7 @@ from starreach.base.rounding import TINY, UNIT
 from starreach.engines.bounders.zonotope.affine import affine
 from starreach.engines.bounders.zonotope.curves import curve
 from starreach.engines.bounders.zonotope.generators import GATHERED, map_generators
+from starreach.engines.bounders.zonotope.monomials import MAX_SQUARED
 from starreach.engines.bounders.zonotope.rows import (
     clear,
     copy,
@@ -120,6 +121,11 @@ def _load(program: Packed, state: State, i: int) -> None:
         row = state.arena[row_at(block, r)]
         clear(row)
         copy(row, state.source_rows[position])
+    if i == 0 and control.front:  # a set's parameters
+        k = control.squared = control.columns if control.columns <= MAX_SQUARED else 0
+        for _ in range(k * (k + 1) // 2):
+            state.origins[control.columns] = FRESH
+            control.columns += 1
 
 
 @kernel

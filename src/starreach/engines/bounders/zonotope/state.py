@@ -40,6 +40,7 @@ CONTROL = np.dtype(
         ("columns", np.int64),
         ("head", np.int64),  # columns in the head
         ("front", np.int64),  # the head ends with the columns of this many operations
+        ("squared", np.int64),  # how many of the first columns have their products in `monomials`
         ("live", np.int64),  # entries of State.live in use
         ("needed", np.int64),  # the arena size that the next operation needs
         ("fold_at", np.int64),  # pause for folding before a block this wide

@@ -17,8 +17,8 @@ from starreach.engines.search.cuts.slabs import Empty, StateCut, ranges
 from starreach.engines.search.tree import Branch, Progress
 from starreach.specs.box import Box
 
-#: Up to this many parameters, halving does all that a cut could, and in a fraction of the time.
-FEW_PARAMETERS = 6
+#: From this many parameters on, cuts start with as much time as halving.
+MANY_PARAMETERS = 8
 
 
 class _Part(NamedTuple):
@@ -41,7 +41,7 @@ class CutTree:
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._clauses = Clauses(problem.program, problem.prop, early=False)
-        self.prior = min((len(problem.free) / FEW_PARAMETERS) ** 4, 1.0) + 1e-9
+        self.prior = min((len(problem.free) / MANY_PARAMETERS) ** 4, 1.0)
         self.branch_bytes = 17 * problem.box.lower.size + 8 * problem.prop.clause_count + 30_000
 
     def _pass(self, part: _Part, deadline: Deadline) -> CutPass:
