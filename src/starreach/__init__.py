@@ -18,11 +18,12 @@ _EXPORTS = {
     "datasets": "Dataset case_studies load_dataset speech",
     "importers": "load_model",
     "layers.activations": "Activation",
+    "layers.attention": "ClassToken Positions Residual SelfAttention",
     "layers.convolution": "AveragePool1D Conv1D Flatten GlobalAveragePool GlobalMaxPool MaxPool1D",
     "layers.dense": "Dense",
     "layers.mfcc": "MFCC",
     "layers.model": "Model Sequential",
-    "layers.norms": "BatchNorm LayerNorm",
+    "layers.norms": "BatchNorm LayerNorm RMSNorm",
     "layers.recurrent": "GRU LSTM RNN Bidirectional",
     "layers.stream": "Stream",
     "sets.star": "Star StarUnion",
@@ -51,6 +52,10 @@ if TYPE_CHECKING:
     from starreach.datasets import speech as speech
     from starreach.importers import load_model as load_model
     from starreach.layers.activations import Activation as Activation
+    from starreach.layers.attention import ClassToken as ClassToken
+    from starreach.layers.attention import Positions as Positions
+    from starreach.layers.attention import Residual as Residual
+    from starreach.layers.attention import SelfAttention as SelfAttention
     from starreach.layers.convolution import AveragePool1D as AveragePool1D
     from starreach.layers.convolution import Conv1D as Conv1D
     from starreach.layers.convolution import Flatten as Flatten
@@ -63,6 +68,7 @@ if TYPE_CHECKING:
     from starreach.layers.model import Sequential as Sequential
     from starreach.layers.norms import BatchNorm as BatchNorm
     from starreach.layers.norms import LayerNorm as LayerNorm
+    from starreach.layers.norms import RMSNorm as RMSNorm
     from starreach.layers.recurrent import GRU as GRU
     from starreach.layers.recurrent import LSTM as LSTM
     from starreach.layers.recurrent import RNN as RNN

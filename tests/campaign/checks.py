@@ -51,12 +51,23 @@ def interval_pass(case):
     return not run.failed
 
 
+def _in_balls(factor, rest, shape):
+    """The β with factor @ β = rest, for a triangular factor, with each row drawn into its ball."""
+    beta = rest * 0
+    for k in np.flatnonzero(factor.diagonal()):
+        beta[:, k] = (rest[:, k] - beta @ factor[k]) / factor[k, k]
+    rows = beta.reshape(-1, *shape)
+    lengths = larger((rows * rows).sum(axis=2, keepdims=True) ** 0.5, 1)
+    return (rows / lengths).reshape(beta.shape)
+
+
 def star_pass(case):
     """Each value must be its affine form at one α for the whole pass, which is solved for."""
     program = lower(case.graph, logits=case.logits)
     options = {"dtype": generator_types(program)[0], "arithmetic": case.settings.arithmetic}
     run, first = Pass(program, case.inputs.box, **options), program.first
-    generators, forms = np.zeros((first[-1], first[-1])), run.state.values.copy()
+    count = first[-1]
+    generators, forms = np.zeros((count, 2 * count)), run.state.values.copy()
     folds = case.draw.chance(0.3)
     for i in range(len(program.ops)):
         if folds:
@@ -69,15 +80,22 @@ def star_pass(case):
         # A column is named after the slot that made it. Folding carries these names along.
         owning = v["own"] != 0
         run.state.origins[v["own_column"][owning]] = slots[owning]
-        np.add.at(generators, (slots[:, None], run.state.origins[: run.columns]), rows)
+        # What is left without a name is in the operation's balls.
+        origins = run.state.origins[: run.columns]
+        origins[origins < 0] = count + slots[: np.count_nonzero(origins < 0)]
+        np.add.at(generators, (slots[:, None], origins), rows)
     np.fill_diagonal(generators, 0)
 
     def off_form(values, lift):
-        rest, alpha = values - forms["centre"], lift(np.zeros(values.shape))
+        rest, alpha = values - forms["centre"], lift(np.zeros((len(values), 2 * count)))
         own, scale = lift(np.abs(forms["own"])), np.where(forms["own"] == 0, 1.0, forms["own"])
-        for part in map(slice, first[:-1], first[1:]):
+        for op, part in zip(program.ops, map(slice, first[:-1], first[1:]), strict=True):
             used = np.flatnonzero(generators[part].any(axis=0))
             rest[:, part] -= alpha[:, used] @ generators[part, used].T
+            factor = generators[part, count:][:, part]
+            if factor.any():
+                ball = alpha[:, count:][:, part] = _in_balls(factor, rest[:, part], op.shape)
+                rest[:, part] -= ball @ factor.T
             alpha[:, part] = np.clip(rest[:, part] / scale[part], -1, 1)
         return outside(abs(rest), 0, own + forms["error"])
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from starreach.graph.nodes import Binary, Linear, Sum, Unary
+from starreach.graph.nodes import Binary, Linear, Sum, Unary, Vector
 from starreach.relaxations.functions import Fn, Fn2
 from tests.campaign.oracle import LONG, STEPS, evaluate
 
@@ -55,5 +55,15 @@ def execute(graph, points, rng):
         y = STEPS[Binary](LONG, op, LONG.lift(v))
         return y if op.function is Fn2.MAXIMUM else rounded(y)
 
-    steps = {Linear: linear, Sum: weighted, Unary: unary, Binary: binary}
+    def vector(m, op, v):
+        x = v[:, op.left]
+        if op.columns:
+            terms = x[:, :, None] * v[:, op.right.T][:, None]
+            return total(rounded(terms)).reshape(len(v), -1)
+        powers = np.exp(LONG.lift(rounded(x - x.max(axis=-1, keepdims=True))))
+        spoilt = powers + ACCURACY * (1 + powers) * rng.integers(-1, 2, powers.shape)
+        powers = rounded(np.maximum(spoilt, 0))
+        return rounded(powers / total(powers)[..., None]).reshape(len(v), -1)
+
+    steps = {Linear: linear, Sum: weighted, Unary: unary, Binary: binary, Vector: vector}
     return evaluate(SimpleNamespace(lift=np.float32), graph, points, steps)

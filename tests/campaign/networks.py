@@ -9,7 +9,7 @@ from starreach.graph.nodes import Graph
 from starreach.graph.tensor import Builder, Tensor
 from starreach.layers import cells, windows
 from starreach.layers.mfcc import MFCC
-from starreach.layers.norms import BatchNorm, LayerNorm
+from starreach.layers.norms import BatchNorm, LayerNorm, unit_power
 from starreach.relaxations.functions import Fn
 from tests.campaign.dice import Dice
 from tests.campaign.disturbances import RATE
@@ -210,6 +210,30 @@ def layer_norm(draw, x):
     return LayerNorm(draw.numbers(n), draw.numbers(n), epsilon=draw.positive()).build(x)
 
 
+def rms_norm(draw, x):
+    """Along either axis or both, and sometimes after attention, whose rows go together."""
+    x = matrix_product(draw, x) if draw.chance(0.2) else x
+    return unit_power(x, draw.pick([[0], [1], [1], [0, 1]]), draw.positive())
+
+
+def matrix_product(draw, x):
+    x = x[:3, :4]
+    return x @ _partner(draw, x).transpose(1, 0)
+
+
+def attention(draw, x):
+    """Perhaps masked, and perhaps with the weights left as they are, or scaled before their use."""
+    x = x[:3, :4] if len(x.slots) > 1 else x.builder.concatenate([x, _partner(draw, x)])[:, :4]
+    scores = matrix_product(draw, x) * draw.numbers()
+    if draw.chance(0.4):
+        hidden = np.triu(np.ones(scores.shape, bool), 1) & (draw.rng.random(scores.shape) < 0.8)
+        scores = scores.masked(np.where(hidden, draw.pick([-np.inf, -1e4]), draw.numbers()))
+    weights = scores.softmax()
+    if draw.chance(0.2):
+        return weights
+    return (weights * 0.5 if draw.chance(0.15) else weights) @ dense(draw, x, draw.count(1, 3))
+
+
 def batch_norm(draw, x):
     mean, scale, bias = (draw.numbers(x.shape[-1]) for _ in range(3))
     return BatchNorm(mean, draw.rng.uniform(0.5, 2, len(mean)), scale / 2, bias).build(x)
@@ -274,6 +298,7 @@ BLOCKS = {
     "rnn": partial(recurrent, cells.rnn_step, 1, 1),
     **{f.__name__: f for f in (dense, convolution, pooling, reduction, softmax, bands)},
     **{f.__name__: f for f in (layer_norm, batch_norm, seesaw, written_gelu, relu_layers)},
+    **{f.__name__: f for f in (rms_norm, matrix_product, attention)},
 }
 #: The exact methods have their own code for networks made only of these.
 PIECEWISE = ["leaky_relu", "leaky_relu", "clip", "maximum", "pooling", "convolution", "difference"]

@@ -1,14 +1,17 @@
 """True values, by code that the engines do not share: long doubles, then 4,096 bits."""
 
-from functools import cache
+from functools import cache, reduce
 from types import SimpleNamespace
 
 import mpmath
 import numpy as np
 
-from starreach.graph.nodes import Binary, Graph, Linear, Sum, Unary
+from starreach.graph.nodes import Binary, Graph, Linear, Sum, Unary, Vector
 from starreach.graph.ops import Affine, Energy, Load
 from starreach.relaxations.functions import Fn, Fn2
+from starreach.relaxations.vectors.norm import Normalisation
+from starreach.relaxations.vectors.product import MatrixProduct
+from starreach.relaxations.vectors.softmax import Mixture, Softmax
 
 mp = mpmath.mp.clone()
 mp.prec = 4096
@@ -122,6 +125,28 @@ def _energy(m, op, v):
     return (z * z) @ op.bands.gain.T
 
 
+def softmax(m, x):
+    powers = m.exp(x - reduce(larger, np.moveaxis(x, -1, 0))[..., None])
+    return powers * m.reciprocal(powers.sum(axis=-1, keepdims=True))
+
+
+def _normalised(m, f, x, y):
+    return x * m.reciprocal(m.sqrt((x * x).sum(axis=-1, keepdims=True) * f.weight + f.epsilon))
+
+
+VECTOR = {
+    MatrixProduct: lambda m, f, x, y: x @ y,
+    Softmax: lambda m, f, x, y: softmax(m, x),
+    Mixture: lambda m, f, x, y: softmax(m, x) @ y,
+    Normalisation: _normalised,
+}
+
+
+def _vector(m, op, v):
+    result = VECTOR[type(op.function)](m, op.function, v[:, op.left], v[:, op.right])
+    return result.reshape(len(v), -1)
+
+
 STEPS = {
     Linear: lambda m, op, v: (v[:, op.x] @ op.weight.T).reshape(len(v), -1),
     Sum: lambda m, op, v: (v[:, op.x] * op.scale).sum(axis=1) + m.lift(op.bias),
@@ -129,6 +154,7 @@ STEPS = {
     Binary: lambda m, op, v: BINARY[op.function](m, v[:, op.x[0]], v[:, op.x[1]]),
     Affine: _affine,
     Energy: _energy,
+    Vector: _vector,
 }
 
 

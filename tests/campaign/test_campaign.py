@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from starreach.graph.lowering import lower
-from starreach.graph.nodes import Binary, Unary
-from starreach.graph.ops import Energy
+from starreach.graph.nodes import Binary, Unary, Vector
 from starreach.relaxations.functions import Fn, Fn2
+from starreach.relaxations.vectors.energy import Bands
 from tests.campaign.cases import Case, numbered_network
 from tests.campaign.networks import BLOCKS, FRONT_ENDS
-from tests.campaign.oracle import EXACT, LONG, evaluate
+from tests.campaign.oracle import EXACT, LONG, VECTOR, evaluate
 from tests.campaign.runner import CHECKS, run
 
 
@@ -34,7 +34,7 @@ def test_the_slice_holds_every_block_and_primitive():
     assert {name for network in networks for name in network.blocks} == {*BLOCKS, *FRONT_ENDS}
     functions = {op.function.name for op in ops if isinstance(op, Unary | Binary)}
     assert functions == {f.name for f in (*Fn, *Fn2)}
-    assert any(isinstance(op, Energy) for op in ops)
+    assert {type(op.function) for op in ops if isinstance(op, Vector)} == {Bands, *VECTOR}
 
 
 @np.errstate(all="ignore")

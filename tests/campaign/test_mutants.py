@@ -13,21 +13,22 @@ import pytest
 
 import starreach as sr
 from starreach.engines.bounders.backward.analysis import TRANSFORMERS
-from starreach.engines.bounders.lp import walk as lp_walk
 from starreach.engines.bounders.relu import substitution
 from starreach.engines.bounders.zonotope import passes
 from starreach.engines.bounders.zonotope.state import DONE
 from starreach.engines.search import relu, relu_kernel
 from starreach.engines.search.cuts import passes as cut_passes
 from starreach.graph.lowering import lower
-from starreach.graph.nodes import Binary, Unary
+from starreach.graph.nodes import Binary, Unary, Vector
 from starreach.graph.ops import Energy
 from starreach.graph.packed import Kind
 from starreach.relaxations import planes
 from starreach.relaxations.functions import Fn, Fn2
+from starreach.relaxations.vectors import energy
 from starreach.solvers import lp
 from tests.campaign import disturbances
 from tests.campaign.cases import SETS_PER_NETWORK, is_disturbed, numbered_network
+from tests.campaign.oracle import VECTOR
 from tests.campaign.runner import run
 
 SEED, NETWORKS = 0, 600
@@ -46,6 +47,7 @@ def cases_with():
         ops = program.ops
         names = {op.function.name.lower() for op in ops if isinstance(op, Unary | Binary)}
         names |= {"piecewise"} if names and program.is_piecewise_linear() else set()
+        names |= {type(op.function) for op in ops if isinstance(op, Vector)}
         for name in names | {"energy" for op in ops if isinstance(op, Energy)}:
             cases[name] += range(k * SETS_PER_NETWORK, (k + 1) * SETS_PER_NETWORK)
     return cases
@@ -99,9 +101,9 @@ def spoil_lp(patch, function, sides):
     )
 
 
-def spoil_energy(patch, module, sides):
-    strip = module.energy_strip
-    patch.setattr(module, "energy_strip", lambda *arguments: cut(strip(*arguments), sides))
+def spoil_energy(patch, sides):
+    strip = energy.energy_strip
+    patch.setattr(energy, "energy_strip", lambda *arguments: cut(strip(*arguments), sides))
 
 
 def assert_caught(patch, cases, check):
@@ -114,11 +116,7 @@ def assert_caught(patch, cases, check):
     assert tally.escapes + tally.crashes == []
 
 
-ENGINES = {
-    "star pass": (spoil_star, passes),
-    "deeppoly pass": (spoil_deeppoly, passes),
-    "reach star-lp": (spoil_lp, lp_walk),
-}
+ENGINES = {"star pass": spoil_star, "deeppoly pass": spoil_deeppoly, "reach star-lp": spoil_lp}
 
 
 @pytest.mark.parametrize("name", RELAXATIONS)
@@ -133,12 +131,27 @@ ENGINES = {
     ],
 )
 def test_an_error_term_at_99_percent_is_caught(monkeypatch, cases_with, name, check, sides):
-    spoil, energy_user = ENGINES[check]
     if name == "energy":
-        spoil_energy(monkeypatch, energy_user, sides)
+        spoil_energy(monkeypatch, sides)
     else:
-        spoil(monkeypatch, RELAXATIONS[name], sides)
+        ENGINES[check](monkeypatch, RELAXATIONS[name], sides)
     assert_caught(monkeypatch, cases_with[name], check)
+
+
+@pytest.mark.parametrize("function", VECTOR, ids=lambda function: function.__name__)
+@pytest.mark.parametrize("check", ["star pass", "reach star-lp"])
+def test_a_vector_remainder_at_half_is_caught(monkeypatch, cases_with, function, check):
+    """An ellipsoid around a sum of sets is not reached to within 1%."""
+    linearise = function.linearise
+
+    def faulty(*arguments):
+        linear = linearise(*arguments)
+        step = np.nan_to_num((linear.high - linear.low) / 4, posinf=0) * linear.gradient.any(axis=2)
+        shapes = None if linear.shapes is None else linear.shapes / 4
+        return linear._replace(low=linear.low + step, high=linear.high - step, shapes=shapes)
+
+    monkeypatch.setattr(function, "linearise", faulty)
+    assert_caught(monkeypatch, cases_with[function], check)
 
 
 def test_a_fold_that_pays_99_percent_is_caught(monkeypatch):

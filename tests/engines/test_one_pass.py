@@ -3,7 +3,6 @@ import pytest
 
 from starreach.engines.bounders.zonotope import folding
 from starreach.engines.bounders.zonotope.clauses import Clauses
-from starreach.engines.bounders.zonotope.energy import energy_strip
 from starreach.engines.bounders.zonotope.passes import Pass
 from starreach.engines.decide import decide
 from starreach.engines.reach import reach
@@ -11,6 +10,7 @@ from starreach.engines.settings import METHODS, Settings
 from starreach.graph.lowering import lower
 from starreach.graph.ops import Energy
 from starreach.relaxations.functions import Fn
+from starreach.relaxations.vectors.energy import energy_strip
 from starreach.sets.star import Star
 from starreach.specs.box import Box
 from starreach.specs.property import Property

@@ -259,7 +259,7 @@ def test_metadata():
     [
         (node("Shrink", "x"), "Shrink node 'y': is discontinuous"),
         (node("Tan", "x"), "Tan node 'y': is not supported"),
-        (node("ArgMax", "x"), "export the scores"),
+        (node("ArgMin", "x"), "export the scores"),
         (node("RandomNormalLike", "x"), "is random"),
         (node("Dropout", "x half true"), "training mode"),
         (node("Conv", "w x"), "input 'x' depends on the model's input"),

@@ -89,7 +89,6 @@ def test_unrolled_and_loop_cells_are_as_tight_as_the_operator(cell, method):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("har_transformer_encoder", "MatMul node 'node_MatMul_75'.*self-attention"),
         ("kws_lstm_int8", "DynamicQuantizeLSTM node .*export the float model"),
         ("text_embedding_lstm", "Gather node .*int64.*after the embedding"),
     ],
@@ -104,12 +103,9 @@ def test_reference_and_public_networks_load(shared):
     paths = [
         path for p in [*patterns, "public/acasxu/onnx/*_1_1_*"] for path in shared.glob(f"{p}.onnx")
     ]
-    layouts = {
-        path.stem: sr.load_model(path).layouts()
-        for path in paths
-        if path.stem != "vowels_transformer"
-    }
-    assert len(layouts) == 15
+    layouts = {path.stem: sr.load_model(path).layouts() for path in paths}
+    assert len(layouts) == 16
+    assert layouts["vowels_transformer"] == ["btf"]
     assert layouts["vowels_cnn_lstm"] == ["btf"]
     assert layouts["MNIST_GRU15net"] == ["tbf"]
     assert layouts["fsdd"] == ["tf"]

@@ -17,8 +17,8 @@ from starreach.base import clock
 from starreach.base.arrays import Floats, Ints
 from starreach.base.errors import UnsupportedError
 from starreach.base.rounding import TINY, gamma
-from starreach.engines.bounders.zonotope.energy import execution_error
-from starreach.graph.ops import Bands, Energy
+from starreach.graph.ops import Energy
+from starreach.relaxations.vectors.energy import Bands, execution_error
 
 #: Frames are factorised together while their samples and spectra hold this many numbers.
 BATCH = 2_000_000

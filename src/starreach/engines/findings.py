@@ -11,7 +11,7 @@ from starreach.engines.problem import Problem, program_for
 from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
 from starreach.graph.lowering import lower
-from starreach.graph.ops import Energy, Program
+from starreach.graph.ops import Program
 from starreach.specs.box import Box
 from starreach.specs.inputs import InputSet
 
@@ -52,8 +52,8 @@ class Findings:
         return (self._found is not None and not self.each) or not self.open.any()
 
     def concrete_program(self) -> Program:
-        """The problem's program with no band energies, which are for bounds alone."""
-        if not any(isinstance(op, Energy) for op in self.problem.program.ops):
+        """The problem's program with no fused vector operations, which are for bounds alone."""
+        if not self.problem.program.is_fused:
             return self.problem.program
         program = lower(self._query.graph, logits=self._query.logits, bands=False)
         return composed(program, self._inputs, "real").program

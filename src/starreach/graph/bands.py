@@ -11,9 +11,10 @@ from starreach.base import clock
 from starreach.base.arrays import Array, Bools, Floats, Ints
 from starreach.graph.draft import INPUT, Draft
 from starreach.graph.nodes import Linear, Sum, Unary
-from starreach.graph.ops import Bands, Energy
+from starreach.graph.ops import Energy
 from starreach.relaxations.functions import Fn
 from starreach.relaxations.quadratic import diagonal_majorant
+from starreach.relaxations.vectors.energy import Bands
 
 MAX_FRAME = 8192
 MAX_DEPTH = 12

@@ -7,8 +7,7 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Bools, Ints
 from starreach.graph.draft import Copies, Draft
-from starreach.graph.nodes import Linear
-from starreach.graph.ops import Energy
+from starreach.graph.nodes import Linear, Vector
 
 UNREAD = -1
 
@@ -50,8 +49,9 @@ def demand(draft: Draft, outputs: Ints) -> Demand:
         elif isinstance(node, Linear):
             rows = np.flatnonzero(needed.reshape(len(node.x), -1).any(axis=1))[::-1]
             x, labels = node.x[rows], start + rows[:, None]
-        elif isinstance(node, Energy):
-            x, labels = node.x, np.array(start)
+        elif isinstance(node, Vector):
+            rows = np.flatnonzero(needed.reshape(node.shape).any(axis=1))
+            x, labels = node.rows(rows).x, np.array(start)
         else:
             x, labels = node.x if count == node.size else node.x[..., needed], labels[needed]
         reader[x] = labels

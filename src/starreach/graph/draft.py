@@ -6,7 +6,7 @@ import numpy as np
 
 from starreach.base.arrays import Ints
 from starreach.graph.nodes import Graph, Node
-from starreach.graph.ops import Energy, Program
+from starreach.graph.ops import Program
 
 INPUT = -1
 
@@ -20,7 +20,7 @@ class Copies:
     size: int
 
 
-Entry = Node | Energy | Copies
+Entry = Node | Copies
 
 
 class Draft:

@@ -8,19 +8,19 @@ from starreach.graph.nodes import Binary, Linear, Node, Sum, Unary
 from starreach.relaxations.functions import Fn, Fn2
 
 
-def _argument(draft: Draft, slots: Ints, function: Fn) -> Ints | None:
+def argument(draft: Draft, slots: Ints, function: Fn) -> Ints | None:
     """x, if the slots hold function(x)."""
     node, places = draft.producer(slots)
     return node.x[places] if isinstance(node, Unary) and node.function == function else None
 
 
-def _signed_sum(signs: list[float], *terms: Ints) -> Sum:
+def signed_sum(signs: list[float], *terms: Ints) -> Sum:
     x = np.array(terms)
     return Sum(np.repeat(np.array(signs)[:, None], x.shape[1], axis=1), x, np.zeros(x.shape[1]))
 
 
 def _gate(draft: Draft, x: Ints, y: Ints) -> Binary:
-    inner = _argument(draft, y, Fn.TANH)
+    inner = argument(draft, y, Fn.TANH)
     if inner is None:
         return Binary(Fn2.GATE, np.array([x, y]))
     return Binary(Fn2.GATE_TANH, np.array([x, inner]))
@@ -39,13 +39,13 @@ def _is_sum_of_squares(draft: Draft, slots: Ints, depth: int = 4) -> bool:
 
 def _square(draft: Draft, x: Ints) -> Node:
     """(√e)² = e where e cannot be negative: a magnitude spectrum, squared."""
-    e = _argument(draft, x, Fn.SQRT)
+    e = argument(draft, x, Fn.SQRT)
     if e is not None and _is_sum_of_squares(draft, e):
-        return _signed_sum([1.0], e)
+        return signed_sum([1.0], e)
     node, places = draft.producer(x)
     if isinstance(node, Binary) and node.function == Fn2.HYPOT:
         squares = [draft.add(_square(draft, leg)) for leg in node.x[:, places]]
-        return _signed_sum([1.0, 1.0], *squares)
+        return signed_sum([1.0, 1.0], *squares)
     return Unary(Fn.SQUARE, x)
 
 
@@ -60,7 +60,7 @@ def _magnitude(draft: Draft, e: Ints, floored: bool = True) -> Binary | None:
             return None
         constant = draft.add(Sum(np.empty((0, len(e))), terms[:0], np.sqrt(bias)))
         return Binary(Fn2.HYPOT, np.array([draft.add(inner), constant]))
-    legs = [_argument(draft, term, Fn.SQUARE) for term in terms[:2]]
+    legs = [argument(draft, term, Fn.SQUARE) for term in terms[:2]]
     if len(terms) != 2 or bias.any() or any(leg is None for leg in legs):
         return None
     return Binary(Fn2.HYPOT, np.array(legs))
@@ -80,7 +80,7 @@ def _gelu(draft: Draft, first: Ints, second: Ints) -> Node | None:
     if (scale, bias) == (0.5, 0.0):
         erf, scale, bias = _scaled(draft, erf)
         scale, bias = scale / 2, bias / 2
-    z = _argument(draft, erf, Fn.ERF) if abs(scale) == bias and bias in (0.5, 1.0) else None
+    z = argument(draft, erf, Fn.ERF) if abs(scale) == bias and bias in (0.5, 1.0) else None
     if z is None:
         return None
     x, p, shift = _scaled(draft, z)
@@ -89,14 +89,14 @@ def _gelu(draft: Draft, first: Ints, second: Ints) -> Node | None:
     if shift or offset or (y != x).any() or half not in (0.5, 1.0) or not 0.5 <= p <= 1:
         return None
     gelu, factor = Unary(Fn.GELU, x, p), 2 * half * bias
-    return gelu if factor == 1 else _signed_sum([factor], draft.add(gelu))
+    return gelu if factor == 1 else signed_sum([factor], draft.add(gelu))
 
 
 def _product(draft: Draft, node: Binary) -> Node:
     if (node.x[0] == node.x[1]).all():
         return _square(draft, node.x[0])
     for gate, y in (node.x, node.x[::-1]):
-        if (x := _argument(draft, gate, Fn.SIGMOID)) is not None:
+        if (x := argument(draft, gate, Fn.SIGMOID)) is not None:
             return _gate(draft, x, y)
         if gelu := _gelu(draft, y, gate):
             return gelu
@@ -106,9 +106,9 @@ def _product(draft: Draft, node: Binary) -> Node:
 def _complement(draft: Draft, node: Sum) -> Node:
     """1 − σ(z) = σ(−z)."""
     if (node.bias == 1).all() and (node.scale == -1).all():
-        z = _argument(draft, node.x[0], Fn.SIGMOID)
+        z = argument(draft, node.x[0], Fn.SIGMOID)
         if z is not None:
-            return Unary(Fn.SIGMOID, draft.add(_signed_sum([-1.0], z)))
+            return Unary(Fn.SIGMOID, draft.add(signed_sum([-1.0], z)))
     return node
 
 
@@ -126,8 +126,8 @@ def _interpolation(draft: Draft, node: Sum) -> Node:
             continue
         if (gap.scale.T == [1, -1]).all() and (gap.x[1, places] == n).all():
             kept = draft.add(_gate(draft, z, gap.x[0, places]))
-            new = draft.add(_gate(draft, draft.add(_signed_sum([-1.0], z)), n))
-            return _signed_sum([1.0, 1.0], kept, new)
+            new = draft.add(_gate(draft, draft.add(signed_sum([-1.0], z)), n))
+            return signed_sum([1.0, 1.0], kept, new)
     return node
 
 

@@ -1,5 +1,6 @@
 """From a graph as it was written to the fused program that engines run."""
 
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -10,9 +11,10 @@ from starreach.base.arrays import Ints
 from starreach.graph.bands import fuse_bands
 from starreach.graph.draft import Copies, Draft
 from starreach.graph.gates import fuse_gates
-from starreach.graph.nodes import Graph, Linear, Unary
-from starreach.graph.ops import Affine, Energy, Load, Op, Program, reads
+from starreach.graph.nodes import Graph, Linear, Node, Unary, Vector
+from starreach.graph.ops import Affine, Load, Op, Program, reads
 from starreach.graph.pieces import Copy, Piece, cut, with_operands
+from starreach.graph.vectors import fuse_vectors
 from starreach.relaxations.functions import Fn
 
 
@@ -33,9 +35,9 @@ def _fused(graph: Graph, bands: bool) -> Draft:
             start, i = start + size, i + copies * len(step.nodes)
             continue
         if bands and squared and isinstance(node, Linear):
-            parts = list(fuse_bands(draft, node, digests))
+            parts: Sequence[Node] = fuse_bands(draft, node, digests)
         else:
-            parts = [fuse_gates(draft, node)]  # type: ignore[list-item]
+            parts = [(bands and fuse_vectors(draft, node)) or fuse_gates(draft, node)]
         for part in parts:
             squared |= isinstance(part, Unary) and part.function == Fn.SQUARE
             draft.add(part, start)
@@ -78,8 +80,8 @@ def _renumbered(op: Op, slot: Ints) -> Op:
     if isinstance(op, Affine):
         terms = tuple([(weight, slot[x]) for weight, x in op.terms])
         return Affine(terms, op.bias, op.bias_size, op.whole)
-    if isinstance(op, Energy):
-        return Energy(op.bands, slot[op.x])
+    if isinstance(op, Vector):
+        return type(op)(op.function, slot[op.x], op.columns)
     return op if isinstance(op, Load) else with_operands(op, slot[op.x])
 
 
@@ -132,7 +134,10 @@ def _program(draft: Draft, outputs: Ints) -> Program:
 
 
 def lower(graph: Graph, *, logits: bool = True, bands: bool = True) -> Program:
-    """The program for a graph's logits, or for its output. `bands=False` squares bin by bin."""
+    """The program for a graph's logits, or for its output.
+
+    `bands=False` leaves out the fused vector operations, which are for bounds alone.
+    """
     key = (logits or graph.head is None, bands)
     if key not in graph.programs:
         with clock.paused():

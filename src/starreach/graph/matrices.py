@@ -4,7 +4,7 @@ import numpy as np
 
 from starreach.base.arrays import Floats, Ints
 from starreach.base.blas import add_product
-from starreach.base.jit import allocating_kernel, summing_kernel
+from starreach.base.jit import allocating_kernel, kernel, summing_kernel
 from starreach.graph.packed import Packed
 
 
@@ -14,6 +14,13 @@ def add_row(table: Floats, target: int, a: float, source: Floats, row: int) -> N
     out, x = table[target], source[row]
     for k in range(len(out)):
         out[k] += a * x[k]
+
+
+@kernel
+def add_rows(table: Floats, targets: Ints, source: Floats) -> None:
+    """table[targets] += source, where a target may come more than once."""
+    for row in range(len(targets)):
+        add_row(table, targets[row], 1.0, source, row)
 
 
 @allocating_kernel

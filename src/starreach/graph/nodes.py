@@ -8,7 +8,8 @@ relative COEFFICIENT_ERROR. That covers 1/3 in a mean or a cosine in a DFT. It d
 coefficient computed with cancellation: write such a step as two nodes.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ import numpy as np
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.rounding import UNIT
 from starreach.relaxations.functions import Fn, Fn2, apply, apply2
+from starreach.relaxations.vectors import Primitive, VectorFunction
 
 COEFFICIENT_ERROR = 16 * UNIT
 
@@ -88,7 +90,46 @@ class Binary:
         return apply2(self.function, values[:, self.x[0]], values[:, self.x[1]])
 
 
-Node = Linear | Sum | Unary | Binary
+@dataclass(frozen=True, eq=False)
+class Vector:
+    """out = function(slot[left], slot[right]), a matrix whose row r reads left[r] and all of right.
+
+    `x` has the rows of `left`, and then the `columns` columns of `right`, if there are any.
+    """
+
+    function: VectorFunction
+    x: Ints
+    columns: int = 0
+
+    @property
+    def left(self) -> Ints:
+        x = np.atleast_2d(self.x)
+        return x[: len(x) - self.columns]
+
+    @property
+    def right(self) -> Ints:
+        return np.atleast_2d(self.x)[len(self.left) :].T
+
+    @cached_property
+    def shape(self) -> tuple[int, int]:
+        return len(self.left), self.function.width(self.x.shape[-1], self.columns)
+
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    def rows(self, chosen: Ints) -> "Vector":
+        """The node that gives only these rows."""
+        x = np.vstack([self.left[chosen], self.right.T])
+        return self if len(chosen) == self.shape[0] else replace(self, x=x)
+
+    def evaluate(self, values: Floats) -> Floats:
+        assert isinstance(self.function, Primitive), "a fused function is for bounds alone"
+        result = self.function.value(values[:, self.left], values[:, self.right])
+        return result.reshape(len(values), -1)
+
+
+Node = Linear | Sum | Unary | Binary | Vector
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,10 @@ from functools import cached_property
 import numpy as np
 
 from starreach.base.arrays import Floats, Ints
-from starreach.graph.nodes import Binary, Unary
+from starreach.graph.nodes import Binary, Unary, Vector
 from starreach.relaxations.functions import Fn, Fn2
+from starreach.relaxations.vectors import Primitive
+from starreach.relaxations.vectors.energy import Bands
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,45 +47,17 @@ class Affine:
 
 
 @dataclass(frozen=True, eq=False)
-class Bands:
-    """The quadratic forms Eⱼ(x) = Σₖ gain[j, k] · (matrix @ x + offset)ₖ², with gain ≥ 0.
+class Energy(Vector):
+    """The band energies of the one frame slot[x]."""
 
-    For every δ, Σₖ gain[j, k] · (matrix @ δ)ₖ² ≤ Σᵢ majorant[j, i] · δᵢ².
-
-    Both matrices are products of the model's own, each entry through at most `roundings`
-    operations. With every factor replaced by its magnitude, row k of the affine map would be at
-    most row_size[k]·‖x‖₁ + offset_size[k]. No run of steps before the squares, or after
-    them, magnifies a value or an underflow by more than `map_growth` or `gain_growth`.
-    """
-
-    matrix: Floats
-    offset: Floats
-    gain: Floats
-    majorant: Floats
-    row_size: Floats
-    offset_size: Floats
-    roundings: int
-    map_growth: float
-    gain_growth: float
-
-    @cached_property
-    def magnitudes(self) -> Floats:
-        return np.abs(self.matrix)
-
-
-@dataclass(frozen=True, eq=False)
-class Energy:
-    """out[j] = Eⱼ(slot[x]): the band energies of one frame."""
-
-    bands: Bands
-    x: Ints
+    function: Bands
 
     @property
-    def size(self) -> int:
-        return len(self.bands.gain)
+    def bands(self) -> Bands:
+        return self.function
 
 
-Op = Load | Affine | Unary | Binary | Energy
+Op = Load | Affine | Unary | Binary | Vector
 
 
 def reads(op: Op) -> Ints:
@@ -106,6 +80,13 @@ class Program:
     front: int = 0
     #: For each slot of an `Affine`: how far its true value may be from the formula's.
     slack: Floats | None = None
+
+    @cached_property
+    def is_fused(self) -> bool:
+        """Whether it has a vector operation that has bounds, but no values."""
+        return any(
+            isinstance(op, Vector) and not isinstance(op.function, Primitive) for op in self.ops
+        )
 
     def is_piecewise_linear(self, indices: Iterable[int] | None = None) -> bool:
         """Whether these operations, or all, are linear but for kinks."""

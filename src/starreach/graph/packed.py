@@ -11,7 +11,7 @@ from starreach.base.arrays import Array, Floats, Ints
 class Kind(IntEnum):
     LOAD = 0
     AFFINE = 1
-    ENERGY = 2
+    VECTOR = 2
     CURVE = 3  # a function of one or two variables, element by element
 
 
@@ -19,13 +19,14 @@ def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
     return np.dtype([(n, np.int64) for n in integers.split()] + [(n, "f8") for n in floats.split()])
 
 
-#: `reads`, `terms` and `curves` are where the operation's rows start in those tables. An ENERGY
-#: has one term, whose weights are the gradient that each pass works out. `last_read` is the last
-#: operation that reads its values, and `last_use` is the same but that outputs live to the end.
-#: `whole` is that of an `Affine`.
+#: `reads`, `terms` and `curves` are where the operation's rows start in those tables. A VECTOR has
+#: `rows` rows, reads as a `Vector` with `columns` does, and has `balls` if its remainder has
+#: ellipsoids. Its linearisation starts at `linear` in a table of `gradient_size` numbers.
+#: `last_read` is the last operation that reads its values, and `last_use` is the same but that
+#: outputs live to the end. `whole` is that of an `Affine`.
 OP = _record(
     "kind first size reads read_count terms term_count dense last_read last_use function curves "
-    "step whole",
+    "step whole rows columns balls linear",
     "p q",
 )
 #: `width` is 0 for a diagonal. `signed` is 0 if no weight is negative.

@@ -7,8 +7,8 @@ import numpy as np
 
 from starreach.base import clock
 from starreach.base.arrays import Array, Floats, Ints
-from starreach.graph.nodes import Unary
-from starreach.graph.ops import Affine, Energy, Load, Program
+from starreach.graph.nodes import Unary, Vector
+from starreach.graph.ops import Affine, Load, Program
 from starreach.graph.packed import OP, SLOT, TERM, Kind, Packed
 from starreach.relaxations.functions import Fn
 
@@ -103,6 +103,7 @@ def _pack(program: Program) -> Packed:
     operands: list[Ints] = []
     spread: list[Ints] = []  # operands of a matrix, each of which reaches several results
     affine: list[Affine] = []
+    vectors: list[tuple[int, int, bool, int]] = []
     at = gradients = 0
     for op in program.ops:
         clock.check()
@@ -123,10 +124,13 @@ def _pack(program: Program) -> Packed:
             x = op.positions if isinstance(op, Load) else op.x.ravel()
             if isinstance(op, Load):
                 kind = Kind.LOAD
-            elif isinstance(op, Energy):
-                kind, dense = Kind.ENERGY, True
-                terms.append((at, len(x), gradients, True))
-                gradients += op.size * len(x)
+            elif isinstance(op, Vector):
+                kind, dense, balls = Kind.VECTOR, True, op.function.has_shapes
+                (height, width), k = op.shape, op.x.shape[-1]
+                vectors.append((height, op.columns, balls, gradients))
+                gradients += height * (width * k + k * bool(op.columns) + width**2 * balls)
+                # A ball takes in the errors of its own row's operands.
+                spread.append(op.right.ravel() if balls else x)
             else:
                 kind, function = Kind.CURVE, int(op.function)
                 if isinstance(op, Unary):
@@ -148,6 +152,8 @@ def _pack(program: Program) -> Packed:
     ):
         ops[name] = np.cumsum(counts) - counts
     loads = ops["kind"] == Kind.LOAD
+    for k, name in enumerate(("rows", "columns", "balls", "linear")):
+        ops[name][ops["kind"] == Kind.VECTOR] = [vector[k] for vector in vectors]
 
     slots = np.zeros(program.first[-1], SLOT)
     owner = slots["owner"] = np.repeat(np.arange(len(ops)), ops["size"])
@@ -177,8 +183,7 @@ def _pack(program: Program) -> Packed:
 
     plain, transposed = weights.joined()
     table = np.array(terms, TERM)
-    stored = np.repeat(ops["kind"] == Kind.AFFINE, ops["term_count"])
-    table["signed"][stored] = weights.signed(plain, table["weights"][stored])
+    table["signed"] = weights.signed(plain, table["weights"])
     work = ops["size"] * np.where(ops["dense"], ops["read_count"], 4)
     return Packed(
         ops=ops,

@@ -11,12 +11,14 @@ from starreach.base import clock
 from starreach.base.arrays import Bools, Floats, Ints
 from starreach.graph.demand import UNREAD, Part, demand
 from starreach.graph.draft import Copies, Draft
-from starreach.graph.nodes import Binary, Linear, Sum, Unary
-from starreach.graph.ops import Affine, Energy, Load, Op
+from starreach.graph.nodes import Binary, Linear, Sum, Unary, Vector
+from starreach.graph.ops import Affine, Load, Op
 from starreach.graph.sparsity import Block, Diagonals, cheaper_form
 
 #: An elementwise function of n inputs costs n² generators, so inputs are loaded in short runs.
 WIDEST_LOAD = 256
+#: Attention needs every step at once, so there rows go together, up to this many values.
+WIDEST_VECTOR, FEWEST_ROWS = 512, 4
 MAX_TERMS = 8
 #: The most sums that one operation stands for, which bounds the roundings in its bias.
 MAX_MERGED = 12
@@ -131,6 +133,14 @@ class _Cutter:
             terms = self.unpadded(block.matrix, xs[:, block.columns])
             self.add_affine(terms, out[:, block.rows], rank)
 
+    def vectors(self, node: Vector, out: Ints, rank: int, widest: int) -> None:
+        """A piece for each run of the rows that are needed."""
+        out = out.reshape(node.shape)
+        rows = np.flatnonzero(self.needed[out].any(axis=1))
+        together = max(widest // max(node.shape[1], node.x.shape[-1]), FEWEST_ROWS if widest else 1)
+        for run in np.array_split(rows, -(-len(rows) // together)):
+            self.add([node.rows(run)], out[run].ravel(), [0, out[run].size], rank)
+
     def add_affine(self, terms: list[Terms], out: Ints, rank: int) -> None:
         no_bias = np.zeros(out.shape[1])
         self.add_rows((Affine(each, no_bias, no_bias) for each in terms), out, rank)
@@ -233,6 +243,7 @@ def cut(draft: Draft, outputs: Ints) -> list[Piece]:
     """The pieces that the outputs may need, in an order of evaluation."""
     cutter = _Cutter(draft, outputs)
     cutter.loads(draft.input_size)
+    attends = any(isinstance(node, Vector) and node.columns for node in draft.nodes)
     for rank, (node, start) in enumerate(zip(draft.nodes, draft.starts, strict=True)):
         clock.check()
         if not cutter.needed[start : start + node.size].any():
@@ -240,8 +251,8 @@ def cut(draft: Draft, outputs: Ints) -> list[Piece]:
         out = np.arange(start, start + node.size)
         if isinstance(node, Copies):
             cutter.copies(node, out, rank)
-        elif isinstance(node, Energy):
-            cutter.add([node], out, [0, len(out)], rank)
+        elif isinstance(node, Vector):
+            cutter.vectors(node, out, rank, WIDEST_VECTOR if attends else 0)
         elif isinstance(node, Linear):
             cutter.products(node, out, rank)
         else:

@@ -7,7 +7,7 @@ import numpy as np
 
 from starreach.base import clock
 from starreach.base.arrays import Ints
-from starreach.graph.nodes import Binary, Graph, Linear, Node, Sum, Unary
+from starreach.graph.nodes import Binary, Graph, Linear, Node, Sum, Unary, Vector
 from starreach.graph.tensor import Builder, Tensor
 
 #: From one step's input and the states, to its output and the next states.
@@ -65,4 +65,6 @@ def _reading(node: Node, x: Ints) -> Node:
         return Sum(node.scale, x, node.bias, node.whole)
     if isinstance(node, Unary):
         return Unary(node.function, x, node.p, node.q)
+    if isinstance(node, Vector):
+        return Vector(node.function, x, node.columns)
     return Binary(node.function, x)

@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike
 
 from starreach.base import clock
 from starreach.base.arrays import Floats
-from starreach.graph.nodes import Binary, Graph, Linear, Node, Sum, Unary
+from starreach.graph.nodes import Binary, Graph, Linear, Node, Sum, Unary, Vector
 from starreach.relaxations.functions import CURVES, Fn, Fn2
+from starreach.relaxations.vectors.softmax import Softmax
 
 
 def _signs(negative: ArrayLike, positive: ArrayLike) -> tuple[Floats, Floats]:
@@ -44,6 +45,8 @@ def _range(node: Node, low: Floats, high: Floats, real: bool) -> tuple[Floats, F
         case Unary(function=function) if real:  # a runtime's approximation may leave the codomain
             least, most = CURVES[function].codomain
             return np.full(node.size, least), np.full(node.size, most)
+        case Vector(function=Softmax()) if real:
+            return np.zeros(node.size), np.ones(node.size)
     return np.full(node.size, -np.inf), np.full(node.size, np.inf)
 
 

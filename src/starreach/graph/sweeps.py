@@ -9,9 +9,11 @@ from starreach.relaxations.lookup import slope, tangent, value
 
 
 @kernel
-def forward(program: Packed, x: Floats, values: Floats, slopes: Floats, rows: Ints) -> None:
+def forward(
+    program: Packed, ops: Ints, x: Floats, values: Floats, slopes: Floats, rows: Ints
+) -> None:
     reads, q = program.reads, values.shape[1]
-    for i in range(len(program.ops)):
+    for i in ops:
         op = program.ops[i]
         f = op.function
         for r in range(op.size):
@@ -33,9 +35,11 @@ def forward(program: Packed, x: Floats, values: Floats, slopes: Floats, rows: In
 
 
 @kernel
-def backward(program: Packed, slopes: Floats, adjoints: Floats, rows: Ints, out: Floats) -> None:
+def backward(
+    program: Packed, ops: Ints, slopes: Floats, adjoints: Floats, rows: Ints, out: Floats
+) -> None:
     reads, q = program.reads, adjoints.shape[1]
-    for i in range(len(program.ops) - 1, -1, -1):
+    for i in ops[::-1]:
         op = program.ops[i]
         if op.kind == Kind.AFFINE:
             apply_terms(program, i, program.weights, adjoints, rows, True)

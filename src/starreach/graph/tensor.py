@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from math import prod
 from operator import add
 from typing import Any, TypeAlias
 
@@ -20,11 +21,17 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from starreach.base import clock
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError, TooLargeError
-from starreach.graph.nodes import Binary, Graph, Linear, Node, Repeat, Sum, Unary
+from starreach.graph.nodes import Binary, Graph, Linear, Node, Repeat, Sum, Unary, Vector
 from starreach.relaxations.functions import Fn, Fn2
+from starreach.relaxations.vectors.product import MatrixProduct
+from starreach.relaxations.vectors.softmax import MASKED, Softmax
 
 MAX_SLOTS = 50_000_000
 MAX_NODES = 500_000
+#: The results of one product of two matrices that both vary, such as 4 heads over 512 steps.
+MAX_SCORES = 2**20
+#: The most values in one softmax of attention.
+MAX_ATTENDED = 1024
 #: Longer sums are chained, so that an engine can forget each step's values as it goes.
 WIDEST_SUM = 8
 #: Every operation's allowance for rounding covers any order of addition of this many terms.
@@ -40,6 +47,8 @@ class Builder:
     def __init__(self, input_shape: Sequence[int]) -> None:
         self.source = "input"
         self.not_float32: str | None = None
+        #: Whether there has been a product of two matrices, or a mask for a softmax.
+        self.attends = False
         self._nodes: list[Node] = []
         self._sources: list[str] = []
         self._matrices: dict[Any, tuple[Array, Floats]] = {}
@@ -248,6 +257,34 @@ class Tensor:
         result = Tensor(self.builder, self.builder.add(node).reshape(*self.shape[:-1], len(weight)))
         return result if bias is None else result + bias
 
+    def __matmul__(self, other: Tensor) -> Tensor:
+        """The product of two matrices, or stacks of them, that both depend on the input."""
+        builder, (rows, terms), columns = self.builder, self.shape[-2:], other.shape[-1]
+        if terms != other.shape[-2]:
+            raise InputError(
+                f"{builder.source}: shapes {list(self.shape)} and {list(other.shape)} do not "
+                "multiply"
+            )
+        lead = np.broadcast_shapes(self.shape[:-2], other.shape[:-2])
+        if (size := prod(lead) * rows * columns) > MAX_SCORES:
+            raise TooLargeError(
+                f"{builder.source}: attention of shape {[*lead, rows, columns]} has {size:,} "
+                f"scores, past the limit of {MAX_SCORES:,} in one layer; use shorter sequences"
+            )
+        builder.attends = True
+        a, b = (np.broadcast_to(x, lead + x.shape[-2:]) for x in (self.slots, other.slots.mT))
+        operands = np.concatenate([a, b], axis=-2).reshape(-1, rows + columns, terms)
+        slots = [builder.add(Vector(MatrixProduct(), x, columns)) for x in operands]
+        return Tensor(builder, np.reshape(slots, (*lead, rows, columns)))
+
+    def masked(self, bias: Array) -> Tensor:
+        """self + bias, where the bias may be −∞. Only a softmax may read the result.
+
+        A masked score becomes a number so low that its weight is lost in the rounding.
+        """
+        self.builder.attends, hidden = True, np.isneginf(bias)
+        return self.builder.combine([(1.0 * ~hidden, self)], np.where(hidden, MASKED, bias))
+
     def __add__(self, other: Operand) -> Tensor:
         if isinstance(other, Tensor):
             return self.builder.combine([(1.0, self), (1.0, other)])
@@ -329,19 +366,30 @@ class Tensor:
         return self._reduce(axis, keepdims, lambda x: _in_pairs(x, Tensor.__mul__))
 
     def softmax(self, axis: int = -1, *, log: bool = False) -> Tensor:
-        """1 / Σⱼ exp(xⱼ − xᵢ): differences keep what the logits have in common out of the bound."""
         x = self.move(lambda slots: np.moveaxis(slots, axis, -1))
         n = x.shape[-1]
-        self.builder._check_room(x.slots.size * (n - 1))
-        others = (np.arange(n)[:, None] + np.arange(1, n)) % n
-        ratios = (x[..., others] - x[..., :, None]).apply(Fn.EXP)
-        total = ratios.sum(-1) + 1.0 if n > 1 else self.builder.tensor(np.ones(x.shape))
-        # Runtimes divide exp(xᵢ − max) by a sum of n such, which is at least 1. An absolute error
-        # in each is then one of up to n + 4 times that in the result.
-        result = -total.apply(Fn.LOG, n + 4) if log else total.apply(Fn.RECIPROCAL, n + 4)
-        rows = np.broadcast_to(result.slots[..., :1], result.shape)
+        if self.builder.attends and not log and 1 < n <= MAX_ATTENDED:
+            slots = self.builder.add(Vector(Softmax(), x.slots.reshape(-1, n))).reshape(x.shape)
+        else:
+            slots = _softmax_last(x, log).slots
+        rows = np.broadcast_to(slots[..., :1], x.shape)
         head = Head("log-softmax" if log else "softmax", x.slots, rows, n)
-        return Tensor(self.builder, result.slots, head).move(lambda s: np.moveaxis(s, -1, axis))
+        return Tensor(self.builder, slots, head).move(lambda s: np.moveaxis(s, -1, axis))
+
+
+def _softmax_last(x: Tensor, log: bool) -> Tensor:
+    """1 / Σⱼ exp(xⱼ − xᵢ): differences keep what the logits have in common out of the bound.
+
+    It costs n² values, but a class's probability gets a tighter range than from a `Softmax`.
+    """
+    n = x.shape[-1]
+    x.builder._check_room(x.slots.size * (n - 1))
+    others = (np.arange(n)[:, None] + np.arange(1, n)) % n
+    ratios = (x[..., others] - x[..., :, None]).apply(Fn.EXP)
+    total = ratios.sum(-1) + 1.0 if n > 1 else x.builder.tensor(np.ones(x.shape))
+    # Runtimes divide exp(xᵢ − max) by a sum of n such, which is at least 1. An absolute error
+    # in each is then one of up to n + 4 times that in the result.
+    return -total.apply(Fn.LOG, n + 4) if log else total.apply(Fn.RECIPROCAL, n + 4)
 
 
 def _sum_last(x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 
 from starreach.base import clock
 from starreach.base.arrays import Bools, Ints
-from starreach.graph.nodes import Graph, Linear
+from starreach.graph.nodes import Graph, Linear, Vector
 
 #: Inference asks about the same few slots of a graph several times.
 _known: WeakKeyDictionary[Graph, dict[bytes, Ints]] = WeakKeyDictionary()
@@ -32,6 +32,11 @@ def _depths(graph: Graph, slots: Ints) -> Ints:
             # A single row of weights is a sum, which every path takes once or not at all.
             own = own.reshape(len(node.x), -1).max(axis=1)
             own = (own + ((own >= 0) & (len(node.weight) > 1))).repeat(node.x.shape[1])
+        elif isinstance(node, Vector):
+            own = own.reshape(node.shape)
+            own = np.append(own.max(axis=1), own.max(axis=0)[: node.columns]).repeat(
+                node.x.shape[1]
+            )
         else:
             # Always a copy: given a view of `depth`, `at` would copy all of that for each node.
             own = own[None].repeat(node.x.size // len(own), axis=0).ravel()

@@ -76,3 +76,18 @@ class LayerNorm(Model):
         _check_features(x, self.scale, self.bias)
         normal = unit_power(x - x.mean(-1, True), [-1], self.epsilon)
         return x.builder.combine([(self.scale, normal)], self.bias)
+
+
+class RMSNorm(Model):
+    """scale · x / √(mean x² + epsilon), over each step's features.
+
+    >>> RMSNorm(epsilon=0)([1.0, 7.0])
+    array([0.2, 1.4])
+    """
+
+    def __init__(self, scale: ArrayLike = 1.0, *, epsilon: float = 1e-5):
+        self.scale, self.epsilon = real_array(scale, "scale"), epsilon
+
+    def build(self, x: Tensor) -> Tensor:
+        _check_features(x, self.scale)
+        return unit_power(x, [-1], self.epsilon) * self.scale

@@ -175,6 +175,25 @@ def attention(s, x, shape):
     return s.op("Add", x, s.op("MatMul", weights, x))
 
 
+def self_attention(s, x, shape):
+    """Written out, with any of the usual masks, or as ONNX's own operator."""
+    q, k, v = (s.op("MatMul", x, s.normal(shape[2], shape[2])) for _ in range(3))
+    hidden = np.triu(np.ones((shape[1], shape[1]), bool), s.count(1, 2))
+    fill = s.pick([-np.inf, -1e9, -30.0])
+    if s.opset >= 23 and s.chance(0.7):
+        heads = s.pick([1, shape[2]])
+        mask = s.pick([None, ~hidden, np.where(hidden, fill, s.normal(*hidden.shape))])
+        options = s.some(is_causal=1, scale=s.between(0.1, 1), softcap=s.between(0.5, 3))
+        return s.op("Attention", q, k, v, mask, q_num_heads=heads, kv_num_heads=heads, **options)
+    scores = s.op("Mul", s.op("MatMul", q, swapped(s, k)), 0.3)
+    ways = [
+        lambda: scores,
+        lambda: s.op("Add", scores, np.where(hidden, fill, 0.0)),
+        lambda: s.op("Where", hidden, fill, scores),
+    ]
+    return s.op("MatMul", s.op("Softmax", s.pick(ways)(), axis=2), v)
+
+
 def resize(s, x, shape):
     """Changes the length of an axis."""
     axis = s.count(1, 2)
@@ -388,7 +407,7 @@ KEEPING = {
     activation: 5,
     **dict.fromkeys([dense, curve, arithmetic, shuffle], 3),
     **dict.fromkeys([normalisation, reduction, comparison], 2),
-    **dict.fromkeys([softmax, branch, loop], 1.5),
+    **dict.fromkeys([softmax, self_attention, branch, loop], 1.5),
     **dict.fromkeys([attention, scan], 0.7),
 }
 BLOCKS = KEEPING | {window: 6, resize: 4, recurrent: 3}

@@ -53,7 +53,9 @@ def blame_op(program: Packed, state: State, i: int, columns: Ints, blame: Floats
                 last, carried = slots[slot].owner, 0.0
             v = values[op.first + r if op.kind == Kind.CURVE else slot]
             error = v.error + abs(v.own)
-            if op.kind != Kind.CURVE:
+            if op.kind == Kind.VECTOR and (op.balls or op.columns):  # it bends in every operand
+                carried += _share_width(program, state, slot, v.radius + v.error, columns, out)
+            elif op.kind != Kind.CURVE:
                 carried += error
             elif error > ROUNDING * (v.upper - v.lower):
                 carried += _share_width(program, state, slot, error, columns, out)

@@ -26,6 +26,7 @@ class Checkpoint(NamedTuple):
     blocks: Array
     live: Ints
     origins: Ints
+    balls: Ints
     arena: Array
     notes: Array
     tally: Array
@@ -53,6 +54,8 @@ def restore(ops: Array, target: Checkpoint, source: Checkpoint) -> None:
     copy(target.found, source.found)
     copy(target.live, source.live[: control.live])
     copy(target.origins, source.origins[: control.columns])
+    for b in range(control.balls):
+        copy(target.balls[b], source.balls[b])
     for i in range(control.op):
         op, block = ops[i], source.blocks[i]
         target.blocks[i] = block

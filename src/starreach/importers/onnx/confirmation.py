@@ -33,7 +33,7 @@ OPTIONS: dict[str, Callable[[Any], bool]] = {
     "spatial": bool,
     **dict.fromkeys(["ceil_mode", "output_shape", "clip", "input_forget"], lambda value: not value),
 }
-ALWAYS = ("Resize", "Upsample", "ScatterND", "ScatterElements", "ConvTranspose")
+ALWAYS = ("Resize", "Upsample", "ScatterND", "ScatterElements", "ConvTranspose", "Attention")
 #: Wide enough to reach past the bends of activations.
 SCALE = 4.0
 

@@ -95,11 +95,20 @@ def _variable_first(*operands: Any) -> list[Any]:
     return sorted(operands, key=lambda operand: not isinstance(operand, Tensor))
 
 
+def is_mask(call: Call, value: Any) -> bool:
+    """Whether the node puts −∞ among the scores of a softmax."""
+    hides = not isinstance(value, Tensor) and np.isneginf(value).any()
+    return bool(hides and call.node.op != "Mean" and call.node.feeds_softmax)
+
+
 @operator("Add", "Sum", variable=ANY)
 def _add(call: Call, *terms: Any) -> Any:
     if len(terms) > SHORT_SUM:
         terms = tuple(call.builder.partial_sum([term], len(terms)) for term in terms)
-    return reduce(shifted, _variable_first(*terms))
+    x, *others = _variable_first(*terms)
+    if len(others) == 1 and is_mask(call, others[0]):
+        return x.masked(others[0])
+    return reduce(shifted, others, x)
 
 
 @operator("Mean", variable=ANY)

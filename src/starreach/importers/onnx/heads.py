@@ -1,4 +1,4 @@
-"""A model's trailing softmax or sigmoid, and the nodes that show its logits to onnxruntime."""
+"""A model's trailing softmax, sigmoid or ArgMax, and how onnxruntime is shown what is before it."""
 
 from copy import deepcopy
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from onnx import helper
 
 from starreach.importers.onnx.movement import PASSING
 from starreach.importers.onnx.parsed import Body, Node
-from starreach.importers.onnx.protos import subgraphs
+from starreach.importers.onnx.protos import STANDARD, reads, subgraphs
 
 HEADS = ("Softmax", "LogSoftmax", "Sigmoid")
 SUFFIX = "/of the logits"
@@ -48,6 +48,29 @@ def _rename(node: onnx.NodeProto, renamed: set[str]) -> None:
         renamed.update(filter(None, node.output))
         node.output[:] = [name and name + SUFFIX for name in node.output]
     node.ClearField("name")
+
+
+def show_scores(model: onnx.ModelProto) -> dict[str, int]:
+    """Make each output that picks the best class give the scores. Returns their classes' axes."""
+    graph, axes = model.graph, {}
+    makers = {
+        node.output[0]: node for node in graph.node if node.output and node.domain in STANDARD
+    }
+    read = set().union(*map(reads, graph.node))
+    for output in graph.output:
+        node = last = makers.get(output.name)
+        for _ in makers:  # a damaged file may have a circle
+            if node is None or node.op_type not in PASSING or not node.input:
+                break
+            node = makers.get(node.input[0])
+        if last is None or node is None or node.op_type != "ArgMax" or output.name in read:
+            continue
+        options = {a.name: a.i for a in node.attribute}
+        if not options.get("select_last_index"):  # ties would go the other way
+            axes[output.name] = options.get("axis", 0)
+            last.CopyFrom(helper.make_node("Identity", node.input[:1], [output.name]))
+            output.ClearField("type")
+    return axes
 
 
 def find_tail(body: Body) -> Tail | None:

@@ -43,10 +43,7 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(f"shapes {list(a.shape)} and {list(b.shape)} do not multiply")
     if a.shape[-2] > 1 and b.shape[-1] > 1:
-        raise UnsupportedError(
-            "multiplies two matrices that both depend on the input, as self-attention does; "
-            "Transformers are not supported, but recurrent layers and attention pooling are"
-        )
+        return a @ b
     check_size(np.broadcast_shapes((*a.shape, 1), (*b.shape[:-2], 1, *b.shape[-2:])))
     return (a[..., None] * b[..., None, :, :]).sum(-2)
 

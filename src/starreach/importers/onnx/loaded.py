@@ -8,7 +8,7 @@ from starreach.base import clock
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
 from starreach.importers.onnx.file import normalised
-from starreach.importers.onnx.heads import Tail, find_tail
+from starreach.importers.onnx.heads import Tail, find_tail, show_scores
 from starreach.importers.onnx.parsed import Body, parse_model
 from starreach.importers.onnx.protos import Port, opset, reads
 from starreach.importers.onnx.registry import Prepared
@@ -23,6 +23,8 @@ class Loaded:
     def __init__(self, content: bytes) -> None:
         with clock.paused():
             self.original = onnx.load_model_from_string(content)
+            #: For each output that was an `ArgMax` and is now its scores, the axis of the classes.
+            self.class_axes = show_scores(self.original)
             self.flat = normalised(self.original)
         self.outputs = [Port.of(value) for value in self.original.graph.output]
         if not self.outputs or not all(port.name for port in self.outputs):

@@ -132,8 +132,19 @@ def _sign(call: Call, x: Tensor) -> Any:
     return between(low, high, call.node.label, lambda: x.apply(Fn.STEP) - (-x).apply(Fn.STEP))
 
 
+def _guards_softmax(call: Call, x: Tensor) -> bool:
+    """where(isnan(p), ..., p), as PyTorch ends a softmax. If p can be NaN, nothing gets proved."""
+    node = call.node
+    return bool(x.head and x.head.name == "softmax") and all(
+        reader and reader.op == "Where" and reader.inputs[::2] == [*node.outputs, *node.inputs]
+        for reader in node.readers
+    )
+
+
 @operator("IsNaN", "IsInf")
 def _not_finite(call: Call, x: Tensor) -> Any:
+    if _guards_softmax(call, x):
+        return np.zeros(x.shape, bool)
     possibly = np.ones(x.shape, bool)
     for lower, upper in _bounds(x):
         possibly = possibly & ~(np.isfinite(lower) & np.isfinite(upper))

@@ -183,6 +183,9 @@ class OnnxModel(Model):
                 raise UnsupportedError(f"the output {name!r} is a sequence, not a tensor; stack it")
         results = [builder.tensor(computed(value)) for value in values]
         ys, new = results[: len(self.outputs)], results[len(self.outputs) :]
+        for name, scores in zip(self.outputs, ys, strict=True):
+            if name in self._file.class_axes:
+                _check_class_axis(name, scores.shape, self._file.class_axes[name])
         y = ys[0] if len(ys) == 1 else builder.concatenate([part.reshape(-1) for part in ys])
         if not y.slots.size:
             raise InputError(
@@ -297,6 +300,15 @@ class OnnxModel(Model):
         for length in trial_lengths(self.declared):
             for axis in reversed(free):
                 yield (*base[:axis], length, *base[axis + 1 :])
+
+
+def _check_class_axis(name: str, shape: Shape, axis: int) -> None:
+    """Scores stand for an ArgMax only if it runs along the axis that goals take for the classes."""
+    if not shape or shape[axis] == 1 or max(shape[axis:][1:], default=1) > 1:
+        raise UnsupportedError(
+            f"the ArgMax behind {name!r} runs along axis {axis} of {show(shape)}, which is not the "
+            "last; export the scores"
+        )
 
 
 def _check_fed(body: Body, feeds: Collection[str]) -> None:

@@ -12,6 +12,7 @@ import onnx
 from starreach.base.arrays import Array, Ints
 from starreach.base.errors import UnsupportedError
 from starreach.graph.tensor import SHORT_SUM, Operand, Tensor
+from starreach.importers.onnx.elementwise import is_mask
 from starreach.importers.onnx.registry import ANY, axes_of, operator
 from starreach.layers.windows import check_size, zero_filled
 
@@ -82,6 +83,9 @@ def _where(call: Call, mask: Array, yes: Operand, no: Operand) -> Tensor:
         x if isinstance(x, Tensor) else np.where(chosen, x, 0)
         for x, chosen in ((yes, mask), (no, ~mask))
     )
+    for fill, chosen, x in ((yes, mask, no), (no, ~mask, yes)):
+        if isinstance(x, Tensor) and is_mask(call, fill) and (np.isneginf(fill) == chosen).all():
+            return x.masked(fill)
     return call.builder.move(lambda a, b: np.where(mask, a, b), yes, no)
 
 

@@ -1,6 +1,7 @@
 """Every supported operator, and what to tell the user about the others."""
 
 from starreach.importers.onnx import (  # noqa: F401 (importing them fills the table)
+    attention,
     control,
     elementwise,
     linear,
@@ -27,7 +28,6 @@ ADVICE = {
         ["Mod", "Shrink"],
         "is discontinuous; move it out of the model, into the preparation of the data",
     ),
-    "Attention": "is self-attention, and Transformers are not supported",
 }
 
 

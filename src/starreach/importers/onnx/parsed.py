@@ -18,6 +18,11 @@ from starreach.base.errors import InputError
 from starreach.importers.onnx.protos import STANDARD, opset
 from starreach.layers.windows import check_size
 
+CARRYING_SCORES = (
+    *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
+    *("Identity", "Cast", "Where"),
+)
+
 
 @dataclass(eq=False)
 class Node:
@@ -32,6 +37,8 @@ class Node:
     proto: onnx.NodeProto
     #: The outputs that something reads.
     used: set[str]
+    #: The nodes that read an output, with None for the graph's own outputs.
+    readers: list[Node | None] = field(default_factory=list, repr=False)
     #: The last constant inputs and their results, so that weights are folded once for all lengths.
     folded: tuple[Sequence[Any], Any] | None = field(default=None, repr=False)
     #: The shapes and constants at which the node alone has matched onnxruntime.
@@ -48,6 +55,18 @@ class Node:
     def reads(self) -> set[str]:
         """The names that the node uses, those in its subgraphs included."""
         return {name for name in self.inputs if name}.union(*(b.captured for b in self.bodies))
+
+    @property
+    def feeds_softmax(self) -> bool:
+        """Whether its result is only moved about, or overwritten, until a softmax takes it."""
+        waiting, seen = list(self.readers), set()
+        while waiting:
+            if (node := waiting.pop()) is None or node.op not in ("Softmax", *CARRYING_SCORES):
+                return False
+            if node.op != "Softmax" and node not in seen:
+                seen.add(node)
+                waiting += node.readers
+        return True
 
     @cached_property
     def alone(self) -> onnx.NodeProto:
@@ -98,12 +117,16 @@ def parse(graph: onnx.GraphProto, opset: int, outputs: Sequence[str] | None = No
     names = [value.name for value in graph.output] if outputs is None else list(outputs)
     inputs = [value.name for value in graph.input]
     needed, nodes = set(names), []
+    readers: dict[str, list[Node | None]] = {name: [None] for name in names}
     for proto in reversed(graph.node):
         clock.check()
         if used := needed.intersection(proto.output):
-            nodes.append(_node(proto, opset, used))
+            nodes.append(node := _node(proto, opset, used))
+            node.readers = [reader for name in used for reader in readers.pop(name)]
             needed -= used
-            needed |= nodes[-1].reads
+            for name in node.reads:
+                needed.add(name)
+                readers.setdefault(name, []).append(node)
     constants = {t.name: _array(t) for t in graph.initializer if t.name in needed}
     sparse = (t for t in graph.sparse_initializer if t.values.name in needed)
     constants |= {t.values.name: _dense(t) for t in sparse}

@@ -11,9 +11,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from starreach.base.arrays import Bools, Floats, Ints
-from starreach.graph.nodes import Binary, Graph, Linear, Node, Sum, Unary
+from starreach.graph.nodes import Binary, Graph, Linear, Node, Sum, Unary, Vector
 from starreach.graph.tensor import WIDEST_SUM
 from starreach.relaxations.functions import CURVES, Fn, Fn2, apply
+from starreach.relaxations.vectors.softmax import Softmax
 
 #: Stands for infinity, but gives 0 when multiplied by 0. All past its root counts as infinite.
 _HUGE = 1e100
@@ -124,6 +125,10 @@ class _Walk:
                 values = _Values(low, high, np.asarray(self.weighted[node.x].all(0)))
             case Binary(function=Fn2.PRODUCT):
                 values = self._product(node, slots)
+            case Vector(function=Softmax()):
+                values = _Values(
+                    *np.repeat([[0.0], [1.0]], node.size, 1), np.zeros(node.size, bool)
+                )
             case _:
                 return
         for ends, new, unknown in (self.low, values.low, -_HUGE), (self.high, values.high, _HUGE):

@@ -4,7 +4,7 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError
-from starreach.graph.nodes import Graph, Linear
+from starreach.graph.nodes import Graph, Linear, Vector
 from starreach.layers.arranged import Arranged
 from starreach.layers.axes import depths
 from starreach.layers.layout import Layout
@@ -83,6 +83,9 @@ def _repeats_weights(graph: Graph, axis: int, time: int) -> bool:
         """A value's operands, and its row of weights if it has one that does more than pool."""
         at = int(np.searchsorted(starts, slot, "right")) - 1
         node, own = graph.nodes[at], slot - starts[at]
+        if isinstance(node, Vector):
+            r, c = divmod(own, node.shape[1])
+            return np.append(node.left[r], node.right[:, c : c + 1]), None
         if not isinstance(node, Linear):
             return node.x[..., own].ravel(), None
         place, row = divmod(own, len(node.weight))

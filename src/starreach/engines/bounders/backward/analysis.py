@@ -1,6 +1,7 @@
 """A DeepPoly pass. It runs in step with a star or interval pass, and each tightens the other."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -9,6 +10,7 @@ from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.rounding import TINY, gamma
 from starreach.engines.bounders.backward.substitution import substitute
+from starreach.engines.bounders.backward.vectors import Linearisations
 from starreach.engines.bounders.zonotope.clauses import Clauses
 from starreach.engines.bounders.zonotope.passes import Pass
 from starreach.engines.problem import Problem
@@ -45,6 +47,8 @@ class DeepPoly:
         )
         packed = self._packed = self.forward.packed
         self.planes = np.empty((packed.curve_count, 2, 4))
+        self._vectors = Linearisations.blank(packed)
+        self.forward.listener = partial(self._vectors.keep, packed)
         self._flat = np.zeros(len(packed.ops), np.bool_)
         self._seen, self._underflow = 0, 0.0
         self._rounding = gamma(len(packed.reads) + 2 * len(packed.slots))
@@ -75,7 +79,7 @@ class DeepPoly:
             opaque |= steps < steps[-1] - self._settings.depth
         count, tables = (
             len(starts) - 1,
-            (state.values, self.planes, state.gradients, state.energies),
+            (state.values, self.planes, self._vectors),
         )
         bounds, form = np.full(count, -np.inf), np.repeat(np.arange(count), np.diff(starts))
         edges = np.linspace(0, count, -(-count // CHUNK) + 1).astype(int).tolist()

@@ -8,6 +8,7 @@ import numpy as np
 
 from starreach.base.arrays import Array, Bools, Floats, Ints
 from starreach.base.jit import allocating_kernel, kernel, summing_kernel
+from starreach.engines.bounders.backward.vectors import Linearisations, substitute_vector
 from starreach.graph.matrices import apply_part
 from starreach.graph.packed import Kind, Packed
 from starreach.relaxations.polygon import HIGH, LOW, OVER, SLOPE, UNDER
@@ -31,8 +32,7 @@ def substitute(
     program: Packed,
     values: Array,
     planes: Floats,
-    gradients: Floats,
-    energies: Floats,
+    vectors: Linearisations,
     opaque: Bools,
     start: Ints,
     forms: Floats,
@@ -59,9 +59,10 @@ def substitute(
             _use(program, reads[op.reads : op.reads + op.read_count], used_from, used_to)
         for at in range(op.reads, op.reads + (0 if stop or op.dense else op.read_count), op.size):
             _use(program, reads[at + first : at + last], used_from, used_to)
-        if not stop and op.kind != Kind.CURVE:
-            matrices = gradients if op.kind == Kind.ENERGY else program.weights
-            apply_part(program, i, first, last, matrices, forms, homes, True)
+        if not stop and op.kind == Kind.AFFINE:
+            apply_part(program, i, first, last, program.weights, forms, homes, True)
+        elif not stop and op.kind == Kind.VECTOR:
+            substitute_vector(program, i, vectors.matrices, forms, bounds)
         for r in range(first, last):
             slot = op.first + r
             v, row = values[slot], forms[homes[slot]]
@@ -70,8 +71,9 @@ def substitute(
                 low, high, mass, slack = v.lower, v.upper, 0.0, 0.0
             elif op.kind == Kind.AFFINE:
                 low = high = slots[slot].bias
-            elif op.kind == Kind.ENERGY:
-                low, high, slack = energies[slot, 0], energies[slot, 1], 0.0
+            elif op.kind == Kind.VECTOR:
+                low, high, length = vectors.strips[slot]
+                mass, slack = mass + length, 0.0
             else:
                 at = op.curves + r
                 low, high, mass = planes[at, UNDER, LOW], planes[at, OVER, HIGH], 0.0

@@ -11,11 +11,11 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
-from starreach.engines.bounders.zonotope.energy import energy_strip
+from starreach.engines.bounders.lp.vectors import linearised
 from starreach.engines.forward import star_ranges
 from starreach.engines.settings import Settings
-from starreach.graph.nodes import Binary, Unary
-from starreach.graph.ops import Affine, Energy, Load, Program, reads
+from starreach.graph.nodes import Binary, Unary, Vector
+from starreach.graph.ops import Affine, Load, Program, reads
 from starreach.relaxations.functions import Fn2, kinks
 from starreach.sets.enclosure import Enclosure
 from starreach.sets.forms import Forms
@@ -130,7 +130,7 @@ class Walk:
         return [self.gather(values, slots).given(known) for slots in np.atleast_2d(op.x)]
 
     def linear(self, i: int, values: Values, source: Enclosure | None = None) -> Enclosure:
-        """An operation that needs no constraint: a load, an affine map or band energies."""
+        """An operation that needs no constraint: a load, an affine map or a vector operation."""
         op = self.program.ops[i]
         if isinstance(op, Load):
             return (self.source if source is None else source).take(op.positions)
@@ -139,11 +139,8 @@ class Walk:
             for weight, slots in op.terms:
                 total = self.gather(values, slots).mapped(weight) + total
         else:
-            assert isinstance(op, Energy)
-            x = self.gather(values, op.x)
-            strip = energy_strip(op.bands, x.lower, x.upper)
-            total = x.mapped(strip.gradient) + Enclosure.box(strip.low, strip.high)
-            total = total.within(strip.lower, strip.upper)
+            assert isinstance(op, Vector)
+            total = linearised(op, self.gather(values, op.x.ravel()))
         return total.widened(self.ranges.slack[self.slots(i)])
 
     def store(self, values: Values, i: int, result: Enclosure) -> Values:

@@ -6,7 +6,7 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.jit import kernel, summing_kernel
 from starreach.base.rounding import TINY, UNIT
 from starreach.engines.bounders.zonotope.state import State
-from starreach.graph.packed import Kind, Packed
+from starreach.graph.packed import Packed
 
 #: Roundings allowed beyond one for each term: the coefficients' own error and merged biases.
 SPARE = 128
@@ -104,7 +104,7 @@ def _add_diagonal(
 
 @kernel
 def affine(program: Packed, state: State, i: int) -> None:
-    """Fill in the values of an AFFINE, or of an ENERGY whose strip is known."""
+    """Fill in the values of an AFFINE."""
     op, slots, values, control = program.ops[i], program.slots, state.values, state.control[0]
     size, width, table = op.size, state.blocks[i].width, state.scratch.numbers
     terms = program.terms[op.terms : op.terms + op.term_count]
@@ -129,7 +129,6 @@ def affine(program: Packed, state: State, i: int) -> None:
             _add_diagonal(table, program.weights[term.weights :], values, x, row, lost)
             continue
         weight = program.transposed[term.weights :]
-        weight = state.scratch.transposed if op.kind == Kind.ENERGY else weight
         _sums(weight, k, size, table, MIDDLE)
         if width:
             _sums(weight, k, size, table, CENTRE)
@@ -144,12 +143,6 @@ def affine(program: Packed, state: State, i: int) -> None:
             table[TOTAL + UPPER, r],
             table[TOTAL + MASS, r],
         )
-        if op.kind == Kind.ENERGY:
-            low, high, v.lower, v.upper, v.slack = state.energies[slot]
-            v.centre, v.mass = centre + (low / 2 + high / 2), mass
-            error += (high - low) / 2 + exact * (abs(low) + abs(high) + mass)
-            v.error = error * (1 + exact)
-            continue
         floor = (lower + bias) * (1 - executed - exact) - count * control.model_tiny
         slack = (executed + exact) * (mass + bias_size) + count * control.model_tiny + TINY
         slack += slots[slot].slack * (1 + exact)

@@ -6,6 +6,7 @@ from starreach.base.arrays import Array, Ints
 from starreach.base.jit import kernel
 from starreach.base.rounding import TINY, UNIT
 from starreach.engines.bounders.zonotope.affine import affine
+from starreach.engines.bounders.zonotope.balls import add_balls, has_balls, narrow, widen
 from starreach.engines.bounders.zonotope.curves import curve
 from starreach.engines.bounders.zonotope.generators import GATHERED, map_generators
 from starreach.engines.bounders.zonotope.monomials import MAX_SQUARED
@@ -18,7 +19,6 @@ from starreach.engines.bounders.zonotope.rows import (
     settle,
 )
 from starreach.engines.bounders.zonotope.state import (
-    BANDS,
     DONE,
     FAILED,
     FOLD,
@@ -28,6 +28,7 @@ from starreach.engines.bounders.zonotope.state import (
     PENDING,
     SWEEP,
     TILE,
+    VECTOR,
     State,
 )
 from starreach.engines.bounders.zonotope.tiles import (
@@ -92,7 +93,7 @@ def _place(program: Packed, state: State, i: int) -> bool:
     if not width:
         return True
     size = extent(op.size, width) + (2 * width if op.kind == Kind.CURVE else 0)
-    if op.dense:
+    if op.dense and op.kind == Kind.AFFINE:
         size += GATHERED * op.size + min(GATHERED, op.read_count) * width
     control.live, place = reserve(ops, blocks, live, control.live, i, size)
     control.needed = blocks[i].offset + size
@@ -181,14 +182,21 @@ def run(program: Packed, state: State, stop: int, measure: bool) -> int:
             if _should_fold(program, state, i):
                 control.folded, control.excess = i, 0
                 return FOLD
+            if has_balls(program, state, i):
+                widen(program, state, i)
             if not _place(program, state, i):
                 return FULL
+            if op.kind == Kind.CURVE:
+                narrow(program, state, program.reads[op.reads : op.reads + op.read_count])
         locate(arena[tiles_at(blocks[i], op.size)], state.scratch.places)
         if op.kind == Kind.LOAD:
             _load(program, state, i)
-        elif op.kind == Kind.ENERGY and control.measured != i:
-            control.measured = i
-            return BANDS
+        elif op.kind == Kind.VECTOR:
+            if control.measured != i:
+                control.measured = i
+                return VECTOR
+            if has_balls(program, state, i):
+                add_balls(program, state, i)
         elif op.kind != Kind.CURVE:
             affine(program, state, i)
             if blocks[i].width:
@@ -209,6 +217,7 @@ def run(program: Packed, state: State, stop: int, measure: bool) -> int:
 @kernel
 def copy_rows(program: Packed, state: State, slots: Ints, out: Array) -> bool:
     """Write these values' whole rows, own variables included, to `out`. False on overflow."""
+    narrow(program, state, slots)
     for n, slot in enumerate(slots):
         owner, v = program.slots[slot].owner, state.values[slot]
         block, op = state.blocks[owner], program.ops[owner]

@@ -135,6 +135,9 @@ def fold(program: Packed, state: State, max_columns: int | None = None) -> Bools
         return everything
     keep = keep[:columns]
     values["own_column"][owning] = np.cumsum(keep)[values["own_column"][owning]] - 1
+    balls = np.append(0, np.cumsum(keep))[state.balls[: control["balls"]]]
+    balls = balls[balls[:, 1] - balls[:, 0] > 1]
+    state.balls[: len(balls)], control["balls"] = balls, len(balls)
     left = control["columns"] = keep.sum()
     state.origins[:left] = state.origins[:columns][keep]
     wide = max(widths[dense].max(initial=0), coming, left // SWEEP)

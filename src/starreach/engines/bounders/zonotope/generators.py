@@ -15,7 +15,7 @@ from starreach.engines.bounders.zonotope.tiles import (
     tiles_at,
     union,
 )
-from starreach.graph.packed import Kind, Packed
+from starreach.graph.packed import Packed
 
 #: Operands that lie in a row in one block go to BLAS in place if there are this many.
 SHORTEST_RUN = 8
@@ -127,7 +127,7 @@ def _multiply(
 
 
 @kernel
-def _add_own(program: Packed, state: State, i: int, x: Ints, weight: Array) -> None:
+def add_own(program: Packed, state: State, i: int, x: Ints, weight: Array) -> None:
     """Add weight @ (the operands' own variables) to operation i's block."""
     block, k, count = state.blocks[i], len(x), 0
     places, columns = state.scratch.indices[0], state.scratch.indices[1]
@@ -162,10 +162,8 @@ def map_generators(program: Packed, state: State, i: int) -> None:
         if term.width:
             x = program.reads[term.reads : term.reads + term.width]
             weight, transposed = state.weights[term.weights :], program.transposed[term.weights :]
-            if op.kind == Kind.ENERGY:
-                weight, transposed = state.scratch.gradient, state.scratch.transposed
             _multiply(program, state, i, x, weight, transposed, results[:count])
-            _add_own(program, state, i, x, weight)
+            add_own(program, state, i, x, weight)
     for r in range(op.size):
         out = arena[row_at(blocks[i], r)]
         dead = is_dead(slots[op.first + r], state.values[op.first + r])

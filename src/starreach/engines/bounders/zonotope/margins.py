@@ -13,7 +13,8 @@ import numpy as np
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.jit import kernel, summing_kernel
 from starreach.base.rounding import TINY, UNIT
-from starreach.engines.bounders.zonotope.rows import clear, combine, copy, norm, settle
+from starreach.engines.bounders.zonotope.balls import narrow, reach_of
+from starreach.engines.bounders.zonotope.rows import clear, combine, copy, settle
 from starreach.engines.bounders.zonotope.state import FRESH, PENDING, State
 from starreach.engines.bounders.zonotope.tiles import add_columns, row_at, tiles_at
 from starreach.graph.packed import Packed
@@ -92,11 +93,12 @@ def bound_clause(
     clear(best)
     for a in range(first, last):
         offset, least = _atom(program, state, table, a, tried)
-        star = offset - norm(tried)
+        star = offset - reach_of(state, tried)
         bound = max(bound, least)
         if star > plane:
             plane, base = star, offset
             copy(best, tried)
+    bound = max(bound, plane) if state.control[0].balls else bound
     mixed = 1 < last - first <= MAX_MIXED and math.isfinite(plane)
     for _ in range(min(MIX_STEPS, last - first - 1) if mixed else 0):
         if max(bound, plane) > 0:
@@ -116,7 +118,7 @@ def bound_clause(
             step /= 2
         combine(best, 1 - t, best, t, tried)
         base = (1 - t) * base + t * offset
-        plane = base - norm(best)
+        plane = base - reach_of(state, best)
     return max(bound, plane), plane
 
 
@@ -136,6 +138,7 @@ def bound_group(
         a = table.atoms[clause]
         if table.terms[table.atoms[clause + 1]] - table.terms[a] == 1:
             # A single output's interval is as good as its row, and takes no time.
+            narrow(program, state, table.slots[table.terms[a] : table.terms[a] + 1])
             lower[clause] = _atom(program, state, table, a, work[TRIED, :0])[1]
             if lower[clause] >= lowest and table.atoms[clause + 1] == a + 1:
                 continue

@@ -1,6 +1,7 @@
 """One pass of the star, or of intervals, that can be paused, inspected and resumed."""
 
 import threading
+from collections.abc import Callable
 from copy import copy
 from weakref import WeakKeyDictionary
 
@@ -11,13 +12,11 @@ from starreach.base.clock import Deadline
 from starreach.base.rounding import TINY, UNIT, up
 from starreach.engines.bounders.zonotope.clauses import Clauses
 from starreach.engines.bounders.zonotope.driver import copy_rows, run
-from starreach.engines.bounders.zonotope.energy import energy_strip
 from starreach.engines.bounders.zonotope.folding import PERIOD, fold
 from starreach.engines.bounders.zonotope.generators import GATHERED
 from starreach.engines.bounders.zonotope.lanes import PANEL
 from starreach.engines.bounders.zonotope.margins import BEST, bound_group
 from starreach.engines.bounders.zonotope.state import (
-    BANDS,
     BLOCK,
     CONTROL,
     DONE,
@@ -28,13 +27,17 @@ from starreach.engines.bounders.zonotope.state import (
     SOURCE,
     TILE,
     VALUE,
+    VECTOR,
     Scratch,
     State,
 )
-from starreach.graph.ops import Energy, Program
+from starreach.engines.bounders.zonotope.vectors import apply_vector
+from starreach.graph.nodes import Vector
+from starreach.graph.ops import Program
 from starreach.graph.packed import Packed
 from starreach.graph.packing import pack
 from starreach.relaxations.products import WORKSPACE
+from starreach.relaxations.vectors import Linearisation
 from starreach.specs.box import Box
 
 #: Unit roundoff, and twice the smallest normal number.
@@ -43,7 +46,7 @@ LIMITS = {np.float32: (2.0**-24, 2.0**-125), np.float64: (UNIT, TINY)}
 LARGE = 20_000
 #: A pass looks at the clock after about this many multiplications of one column.
 STRIDE = 1_000_000
-CHANGING = ("control", "values", "blocks", "live", "origins", "gradients", "energies")
+CHANGING = ("control", "values", "blocks", "live", "origins", "balls")
 
 
 class _Spare(threading.local):
@@ -103,6 +106,8 @@ class Pass:
         packed = self.packed = packed or (pack(program) if clauses is None else clauses.packed)
         self.clauses, self._groups, self._max_columns = clauses, 0, max_columns
         self.program, self.failed, self.folds = program, False, 0
+        #: Is told each vector operation's index and linearisation.
+        self.listener: Callable[[int, Linearisation], None] | None = None
         self.limits = LIMITS[dtype]
         if isinstance(sources, Box):
             sources = box_sources(sources.lower, sources.upper)
@@ -125,7 +130,9 @@ class Pass:
         record["model_unit"], record["model_tiny"] = model
         self.lower = np.full(0 if clauses is None else len(clauses.table.ready), -np.inf)
         self.corner, self._lowest = np.zeros(len(sources), np.int8), np.inf
-        origins = np.empty(columns + slots + 64, np.int64)
+        rounded = packed.ops[packed.ops["balls"] > 0] if packed.gradient_size else packed.ops[:0]
+        balls = np.empty((rounded["rows"].sum() + 1, 2), np.int64)
+        origins = np.empty(columns + slots + rounded["size"].sum() + 64, np.int64)
         origins[:columns] = len(sources) + np.arange(columns)
         tiles = len(origins) // TILE + 1
         self.state = State(
@@ -139,8 +146,7 @@ class Pass:
             rows,
             origins,
             np.empty((packed.curve_count if keep_regions else 0, 10)),
-            np.empty(packed.gradient_size),
-            np.empty((slots if packed.gradient_size else 0, 5)),
+            balls,
             Scratch(
                 numbers=np.empty((SCRATCH_ROWS, packed.widest + 3)),
                 indices=np.empty((2, packed.widest), np.uint64),
@@ -152,8 +158,7 @@ class Pass:
                 gathered=np.empty(GATHERED, np.int64),
                 gathered_places=np.empty(tiles, np.int64),
                 workspace=np.empty(WORKSPACE),
-                gradient=np.empty(0, dtype),
-                transposed=np.empty(0),
+                balls=np.empty_like(balls),
             ),
         )
 
@@ -192,8 +197,8 @@ class Pass:
         """Do what the kernel has paused for."""
         if status == FULL:
             self.reserve(int(self.state.control["needed"][0]))
-        elif status == BANDS:
-            self._bound_bands()
+        elif status == VECTOR:
+            self._apply_vector()
         elif status == FOLD:
             self._fold()
         else:
@@ -212,22 +217,12 @@ class Pass:
         )
         self._groups += 1
 
-    def _bound_bands(self) -> None:
-        op, record, control = (
-            self.program.ops[self.op],
-            self.packed.ops[self.op],
-            self.state.control,
-        )
-        assert isinstance(op, Energy)
-        x, model = self.state.values[op.x], control[["model_unit", "model_tiny"]].item()
-        gradient, *rest = energy_strip(op.bands, x["lower"], x["upper"], *model)
-        at = self.packed.terms[record["terms"]]["weights"]
-        self.state.gradients[at : at + gradient.size] = gradient.ravel()
-        self.state.energies[record["first"] :][: op.size] = np.transpose(rest)
-        with np.errstate(over="ignore"):
-            rounded = gradient.astype(self.state.arena.dtype).ravel()
-        scratch = self.state.scratch._replace(gradient=rounded, transposed=gradient.T.ravel())
-        self.state = self.state._replace(scratch=scratch)
+    def _apply_vector(self) -> None:
+        op = self.program.ops[self.op]
+        assert isinstance(op, Vector)
+        linear = apply_vector(self.packed, self.state, op)
+        if self.listener:
+            self.listener(self.op, linear)
 
     def finish(self, deadline: Deadline, stop: int | None = None) -> bool:
         """Run to `stop`, or to the end. False if the pass failed or ran out of time."""

@@ -6,6 +6,8 @@ The rows of one operation form a block over the columns that reach it (`tiles`).
 value's fresh variable, kept out of the blocks so that no matrix product spends time on a diagonal.
 `error` stays private, as an interval, until the value is shared and the error is worth a variable.
 
+Some runs of α also lie in unit 2-balls (`balls`).
+
 The first columns, the *head*, belong to a set's parameters, which reach every time step.
 """
 
@@ -38,6 +40,7 @@ CONTROL = np.dtype(
     [
         ("op", np.int64),  # the next operation
         ("columns", np.int64),
+        ("balls", np.int64),  # entries of State.balls in use
         ("head", np.int64),  # columns in the head
         ("front", np.int64),  # the head ends with the columns of this many operations
         ("squared", np.int64),  # how many of the first columns have their products in `monomials`
@@ -46,7 +49,10 @@ CONTROL = np.dtype(
         ("fold_at", np.int64),  # pause for folding before a block this wide
         ("excess", np.int64),  # multiplications in such blocks since the last folding
         ("folded", np.int64),  # the last operation that paused for it
-        ("measured", np.int64),  # the operation whose regions or bands are already filled in
+        (
+            "measured",
+            np.int64,
+        ),  # the operation whose regions, or vector results, are already filled in
         ("variables", np.bool_),  # false for the interval method
         ("keep_regions", np.bool_),
         ("unit", "f8"),  # unit roundoff and underflow of the generators
@@ -58,7 +64,7 @@ CONTROL = np.dtype(
 )
 #: However narrow the blocks are, folding sweeps up at this many times `fold_at` columns.
 SWEEP = 16
-DONE, FAILED, FULL, FOLD, BANDS = range(5)
+DONE, FAILED, FULL, FOLD, VECTOR = range(5)
 FRESH = -1
 SCRATCH_ROWS = 16
 
@@ -76,8 +82,7 @@ class Scratch(NamedTuple):
     gathered: Ints  # operands that are copied together for one product
     gathered_places: Ints  # where each tile starts in those copies
     workspace: Floats  # for the relaxations
-    gradient: Array  # the current ENERGY's linear part, in the generators' type
-    transposed: Floats  # the same, transposed
+    balls: Ints  # where the balls start and stop in one block's rows
 
 
 class State(NamedTuple):
@@ -91,6 +96,5 @@ class State(NamedTuple):
     source_rows: Array  # the inputs' dense generators, [input, column]
     origins: Ints  # each column's input position, inputs + source column, or FRESH − its maker
     regions: Floats  # for each element of a CURVE, as in relaxations.polygon
-    gradients: Floats  # each ENERGY's linear part
-    energies: Floats  # for each slot of an ENERGY, the rest of its EnergyStrip
+    balls: Ints  # the first column of each ball, and the one after its last
     scratch: Scratch

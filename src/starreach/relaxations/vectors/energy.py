@@ -4,17 +4,54 @@ With z the spectrum at the centre s, E(s + δ) = E(s) + ∇E·δ + ‖Mδ‖², 
 [0, ρ²]. Norms here are weighted by the band's gains.
 """
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.rounding import TINY, gamma
-from starreach.graph.ops import Bands
+from starreach.relaxations.vectors import Linearisation, VectorFunction
+from starreach.relaxations.vectors.spread import Spread
 
 #: Where noise may take a band's amplitude under this share, its least value is searched for.
 QUIET = 0.4
 DESCENT_STEPS = 15
+
+
+@dataclass(frozen=True, eq=False)
+class Bands(VectorFunction):
+    """The quadratic forms Eⱼ(x) = Σₖ gain[j, k] · (matrix @ x + offset)ₖ², with gain ≥ 0.
+
+    For every δ, Σₖ gain[j, k] · (matrix @ δ)ₖ² ≤ Σᵢ majorant[j, i] · δᵢ².
+
+    Both matrices are products of the model's own, each entry through at most `roundings`
+    operations. With every factor replaced by its magnitude, row k of the affine map would be at
+    most row_size[k]·‖x‖₁ + offset_size[k]. No run of steps before the squares, or after
+    them, magnifies a value or an underflow by more than `map_growth` or `gain_growth`.
+    """
+
+    matrix: Floats
+    offset: Floats
+    gain: Floats
+    majorant: Floats
+    row_size: Floats
+    offset_size: Floats
+    roundings: int
+    map_growth: float
+    gain_growth: float
+
+    @cached_property
+    def magnitudes(self) -> Floats:
+        return np.abs(self.matrix)
+
+    def width(self, terms: int, columns: int) -> int:
+        return len(self.gain)
+
+    def linearise(self, x: Spread, y: Spread | None, unit: float, tiny: float) -> Linearisation:
+        strip = energy_strip(self, x.lower[0], x.upper[0], unit, tiny)
+        return Linearisation(*(part[None] for part in strip))
 
 
 class EnergyStrip(NamedTuple):

@@ -1,0 +1,147 @@
+"""Ellipsoids around the origin, many at a time. docs/vectors.md has the derivations.
+
+A *shape* is a symmetric matrix E. It holds the vectors d with (u·d)² ≤ uᵀEu for every u. Each
+function here gives shapes that hold the exact set, rounding included, or that are not finite.
+"""
+
+from functools import cache
+
+import numpy as np
+
+from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.rounding import UNIT, gamma
+
+#: Added to every squared length, which keeps divisions safe and covers underflow in float64.
+FLOOR = 1e-60
+#: With this many squarings, a bound on an eigenvalue is within a few percent.
+SQUARINGS = 5
+
+
+def limits(rows: Array) -> tuple[float, float]:
+    """The unit roundoff of an array's type, and twice its smallest normal number."""
+    return _limits(rows.dtype)
+
+
+@cache
+def _limits(dtype: np.dtype[np.floating]) -> tuple[float, float]:
+    return float(np.finfo(dtype).eps) / 2, 2 * float(np.finfo(dtype).tiny)
+
+
+def _diagonal(shapes: Floats) -> Floats:
+    """A view that can be written to."""
+    return np.einsum("...ii->...i", shapes)
+
+
+def _padded(shapes: Array, relative: float, absolute: Floats | float = 0.0) -> Floats:
+    """Shapes whose entry i, j was off by up to relative·√(EᵢᵢEⱼⱼ) + √(absoluteᵢ·absoluteⱼ).
+
+    By Cauchy–Schwarz such an error is under n times its own diagonal.
+    """
+    result, n = np.add(shapes, shapes.mT, dtype=np.float64) / 2, shapes.shape[-1]
+    diagonal = _diagonal(result)
+    share = 2 * (relative + 4 * UNIT) if relative < 0.25 else np.inf
+    diagonal += n * (share * diagonal + 2 * absolute + FLOOR)
+    return np.asarray(result)
+
+
+def _lengths(shapes: Floats) -> Floats:
+    return np.asarray(np.sqrt(_diagonal(shapes).sum(axis=-1) + FLOOR))
+
+
+def half_widths(shapes: Floats) -> Floats:
+    """The least box around each ellipsoid."""
+    return np.asarray(np.sqrt(_diagonal(shapes)) * (1 + gamma(1)))
+
+
+def around(rows: Array, balls: Ints | None = None) -> Floats:
+    """Around rows[r] @ α for each r, with α as in a `Spread`.
+
+    For any weights w > 0, (Σₖ ‖Gₖᵀu‖)² ≤ Σₖ wₖ · Σₖ ‖Gₖᵀu‖²/wₖ, where Gₖ is one column or a ball's
+    columns. The weights that are best on average are the lengths of the Gₖ.
+    """
+    (unit, tiny), columns = limits(rows), rows.shape[2]
+    squares, shares = np.einsum("rkm,rkm->rm", rows, rows).astype(np.float64), np.ones(columns)
+    if balls is not None and len(balls):
+        counts = balls[:, 1] - balls[:, 0]
+        starts = np.cumsum(counts) - counts
+        inside = np.repeat(balls[:, 0] - starts, counts) + np.arange(counts.sum())
+        together = np.add.reduceat(squares[:, inside], starts, axis=1)
+        squares[:, inside], shares[inside] = together.repeat(counts, 1), 1 / counts.repeat(counts)
+    factors = (1 / np.sqrt(np.sqrt(squares + FLOOR))).astype(rows.dtype)
+    total = np.square(factors, dtype=np.float64) ** -1 @ shares * (1 + gamma(columns + 8))
+    scaled = rows * factors[:, None]
+    return total[:, None, None] * _padded(scaled @ scaled.mT, (columns + 8) * unit, columns * tiny)
+
+
+def around_box(radii: Floats) -> Floats:
+    shapes = np.zeros((*radii.shape, radii.shape[-1]))
+    total = radii.sum(axis=-1, keepdims=True) * (1 + gamma(radii.shape[-1]))
+    _diagonal(shapes)[:] = radii * total + FLOOR
+    return shapes
+
+
+def added(*parts: Floats) -> Floats:
+    """Around the sums of one vector from each of these."""
+    lengths = [_lengths(part)[..., None, None] for part in parts]
+    total = sum(part / length for part, length in zip(parts, lengths, strict=True))
+    return _padded(np.asarray(total * sum(lengths)), gamma(2 * len(parts)))
+
+
+def combined(weights: Floats, shapes: Floats) -> Floats:
+    """For each r, around Σⱼ cⱼ·dⱼ, where |cⱼ| ≤ weights[r, j] and dⱼ is in shapes[j]."""
+    lengths = _lengths(shapes)
+    total = (weights / lengths) @ shapes.reshape(len(shapes), -1) * (weights @ lengths)[:, None]
+    return _padded(total.reshape(-1, *shapes.shape[1:]), gamma(2 * len(shapes)))
+
+
+def mapped(matrices: Floats, shapes: Floats) -> Floats:
+    """Around matrices[r] @ d, for d in shapes[r]."""
+    sizes = (np.abs(matrices) @ half_widths(shapes)[..., None])[..., 0]
+    return _padded(matrices @ shapes @ matrices.mT, 0.0, gamma(2 * shapes.shape[-1]) * sizes**2)
+
+
+def _powers(shapes: Floats, squarings: int) -> list[tuple[Floats, Floats]]:
+    """Pairs (A, s) for p = 1, 2, 4, ..., in which A has trace 1 and (s·A^(1/p)) stands for E."""
+    n, powers, scale = shapes.shape[-1], [], np.ones(len(shapes))
+    for k in range(squarings + 1):
+        trace = _diagonal(shapes).sum(axis=-1) + FLOOR
+        shapes, scale = shapes / trace[:, None, None], scale * trace ** (0.5**k)
+        shapes = _padded(shapes, gamma(n))  # the rounding of the last square, and of the division
+        powers.append((shapes, scale))
+        shapes = shapes @ shapes
+    return powers
+
+
+def largest_norms(shapes: Floats) -> Floats:
+    """An upper bound on ‖d‖₂ in each ellipsoid, from λ(E)ᵖ ≤ trace(Eᵖ)."""
+    _, scale = _powers(shapes, SQUARINGS)[-1]
+    return np.asarray(np.sqrt(scale) * (1 + gamma(shapes.shape[-1] ** 2 + 1024)))
+
+
+def largest_products(first: Floats, second: Floats) -> Floats:
+    """[r, c]: an upper bound on |a·b| for a in first[r] and b in second[c].
+
+    Its square is the largest eigenvalue of the shapes' product AB, and λ(AB)ᵖ ≤ trace(AᵖBᵖ).
+    """
+    slack, best = gamma(first.shape[-1] ** 2 + 1024), np.full((len(first), len(second)), np.inf)
+    for k, ((a, s), (b, t)) in enumerate(zip(_powers(first, 3), _powers(second, 3), strict=True)):
+        traces = a.reshape(len(a), -1) @ b.reshape(len(b), -1).T + slack
+        best = np.minimum(best, np.outer(s, t) * traces ** (0.5**k))
+    return np.asarray(np.sqrt(best) * (1 + slack))
+
+
+def factors(shapes: Floats) -> Floats:
+    """Matrices L such that each ellipsoid lies in {L·β : ‖β‖₂ ≤ 1}, or NaN.
+
+    Cholesky's factor is not trusted: what L·Lᵀ misses must be outweighed by the padding.
+    """
+    n, scale = shapes.shape[-1], np.sqrt(_diagonal(shapes) + FLOOR)
+    unit = shapes / scale[..., None] / scale[..., None, :]  # its entries are at most about 1
+    padding = 8 * n * gamma(n + 8)
+    _diagonal(unit)[:] += padding
+    try:
+        lower = np.linalg.cholesky(unit)
+    except np.linalg.LinAlgError:
+        return np.full(shapes.shape, np.nan)
+    missed = np.abs(lower @ lower.mT - unit).sum(axis=-1).max(axis=-1)
+    return np.where((missed <= padding / 2)[..., None, None], scale[..., None] * lower, np.nan)

@@ -1,0 +1,175 @@
+"""Softmax along each row, alone or as the weights of a mean of values: attention."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from starreach.base.arrays import Floats
+from starreach.base.rounding import TINY
+from starreach.relaxations.functions import ACTIVATION
+from starreach.relaxations.vectors import (
+    Linearisation,
+    Primitive,
+    VectorFunction,
+    about_centre,
+    ellipsoids,
+    rounding,
+)
+from starreach.relaxations.vectors.product import execution_error
+from starreach.relaxations.vectors.spread import Spread
+
+#: The score that stands for −∞ in a mask. A row must have one that is far above it.
+MASKED, LEAST_SCORE = -1e30, -1e25
+#: A score this far under another has a weight under 2e-35, which is counted as rounding.
+NEGLIGIBLE = 80.0
+#: Past this deviation of a score, only ranges are used. Under it, no weight can underflow.
+MAX_DEVIATION = 100.0
+
+
+def softmax(x: Floats) -> Floats:
+    powers = np.exp(x - x.max(axis=-1, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
+
+def _shares(least: Floats, most: Floats) -> tuple[Floats, Floats]:
+    """The range of eⱼ / Σₖ eₖ, for each eⱼ in its range. Some eⱼ of each row can reach about 1."""
+    exact = rounding(least.shape[1])
+    least, most = least * (1 - exact), most * (1 + exact) + TINY
+    rivals_least = np.maximum(least.sum(axis=1, keepdims=True) * (1 - exact) - least, 0)
+    rivals_most = most.sum(axis=1, keepdims=True) * (1 + exact) - most
+    lower = least / (least + rivals_most) * (1 - exact) - TINY
+    return np.fmax(lower, 0), np.fmin(most / (most + rivals_least) * (1 + exact), 1)
+
+
+class _Weights(NamedTuple):
+    """The weights π of each row, around the centre's p.
+
+    With δ the scores' deviations and any w that has p·w = 0, π·w is within half·|w| of
+    (middle + slopes @ δ)·w. Rounding moves that by at most doubt·|w|. Also lower ≤ π ≤ upper.
+    """
+
+    p: Floats
+    slopes: Floats
+    middle: Floats
+    half: Floats
+    doubt: Floats
+    lower: Floats
+    upper: Floats
+
+
+def _weights(x: Spread) -> _Weights:
+    """πⱼ = pⱼ·ζ·exp(uⱼ), where uⱼ = δⱼ − p·δ and 1/ζ = Σₖ pₖ·exp(uₖ) ≥ 1."""
+    exact, top = rounding(x.terms), x.upper.max(axis=1, keepdims=True)
+    lower, upper = _shares(np.exp(x.lower - top), np.exp(x.upper - top))
+    best = x.lower.max(axis=1, keepdims=True)
+    live = x.upper - best > -NEGLIGIBLE
+    deviation = np.where(live, x.deviation, 0.0)
+    p = softmax(np.where(live, x.centre, -np.inf))
+    p[deviation.max(axis=1) > MAX_DEVIATION] = np.nan
+    centring = (np.eye(x.terms) - p[:, None, :]) * live[:, :, None]
+    shift = deviation + (p * deviation).sum(axis=1, keepdims=True)
+    r = x.reach(centring) + exact * (shift + 1)
+    rise, fall, chord = np.expm1(r), np.expm1(-r), np.sinh(r) / r
+    # Each exponential is under its chord, and a slope that all share adds p·u = 0.
+    common = (p * chord).sum(axis=1, keepdims=True)
+    total = (p * (np.cosh(r) + r * np.abs(chord - common))).sum(axis=1, keepdims=True)
+    least = 1 / (total + exact * (p * (1 + rise)).sum(axis=1, keepdims=True))
+    # ζ·(exp(u) − 1) − slope·u is linear in ζ and convex in u.
+    slope, zetas = (1 + least) / 2 * chord, np.array([least, np.ones_like(least)])
+    high = np.maximum(zetas * rise - slope * r, zetas * fall + slope * r).max(axis=0)
+    turn = np.clip(np.log(slope / zetas), -r, r)
+    low = (zetas * np.expm1(turn) - slope * turn).min(axis=0)
+    powers = p * np.exp(-r), p * np.exp(r)
+    near = _shares(*powers)
+    lower = np.fmax(lower, np.maximum(near[0], powers[0] * least) * (1 - 2 * exact) * live)
+    upper = np.where(live, np.fmin(upper, np.minimum(near[1], powers[1] * (1 + exact))), upper)
+    doubt = exact * (powers[1] * (2 + r + shift) + 1 / x.terms)
+    lower[best[:, 0] < LEAST_SCORE] = np.nan  # every score is masked, so the model divides 0 by 0
+    slopes = (p * slope)[..., None] * centring
+    return _Weights(p, slopes, p * (low + high) / 2, p * (high - low) / 2, doubt, lower, upper)
+
+
+def _execution_error(x: Spread, unit: float) -> Floats:
+    """Of each weight: docs/guarantees.md's, and the rounding of x − max x and of the sum."""
+    return np.full(x.centre.shape, (ACTIVATION + 4) * (x.terms + 5) * unit)
+
+
+def _mean_of(weights: _Weights, values: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+    """π @ values for fixed values: a centre, a gradient, an ellipsoid and an error."""
+    mean = weights.p @ values
+    offsets = values.T - mean[..., None]
+    centre = mean + (offsets @ weights.middle[..., None])[..., 0]
+    doubt = weights.doubt @ np.abs(values)
+    doubt += weights.doubt.sum(axis=1, keepdims=True) * (weights.p @ np.abs(values))
+    shapes = ellipsoids.around(offsets * weights.half[:, None])
+    return centre, offsets @ weights.slopes, shapes, doubt
+
+
+def _greatest_mean(weights: _Weights, values: Floats) -> Floats:
+    """An upper bound on π @ values. As Σπ = 1, that is m + π @ (values − m) for any level m."""
+    middle = (weights.lower + weights.upper) / 2
+    level = middle @ values / middle.sum(axis=1, keepdims=True)
+    gaps = values - level[:, None]
+    terms = np.where(gaps > 0, weights.upper[..., None], weights.lower[..., None]) * gaps
+    pad = rounding(len(values)) * (np.abs(level) + np.abs(terms).sum(axis=1)) + TINY
+    return np.asarray(np.minimum(level + terms.sum(axis=1) + pad, values.max(axis=0)))
+
+
+@dataclass(frozen=True)
+class Softmax(Primitive):
+    """exp(x) / Σ exp(x) along each row: the mean of the unit vectors under those weights."""
+
+    has_shapes = True
+
+    def value(self, x: Floats, y: Floats) -> Floats:
+        return softmax(x)
+
+    def pullback(self, x: Floats, y: Floats, adjoint: Floats) -> tuple[Floats, Floats]:
+        p = softmax(x)
+        return p * (adjoint - (p * adjoint).sum(axis=-1, keepdims=True)), y
+
+    def linearise(self, x: Spread, y: Spread | None, unit: float, tiny: float) -> Linearisation:
+        weights = _weights(x)
+        centre, gradient, shapes, error = _mean_of(weights, np.eye(x.terms))
+        return about_centre(
+            x,
+            None,
+            centre=centre,
+            gradient=gradient,
+            shapes=shapes,
+            error=error,
+            lower=weights.lower,
+            upper=weights.upper,
+            slack=_execution_error(x, unit),
+        )
+
+
+@dataclass(frozen=True)
+class Mixture(VectorFunction):
+    """softmax(x) @ y: each row of the result is a mean of y's rows."""
+
+    has_shapes = True
+
+    def linearise(self, x: Spread, y: Spread | None, unit: float, tiny: float) -> Linearisation:
+        assert y is not None
+        weights = _weights(x)
+        centre, gradient, shapes, error = _mean_of(weights, y.centre)
+        # π @ (y − its centre) is linear but for how far each weight is from its middle.
+        middle, half = (weights.lower + weights.upper) / 2, (weights.upper - weights.lower) / 2
+        half += rounding(1) * weights.upper
+        # A kernel may divide by the sum last, so its partial sums reach Σ|y|.
+        spoilt = _execution_error(x, unit) @ y.size
+        mass = np.broadcast_to(2 * y.size.sum(axis=0), spoilt.shape)
+        return about_centre(
+            x,
+            y,
+            centre=centre,
+            gradient=gradient,
+            mixing=middle,
+            shapes=ellipsoids.added(shapes, ellipsoids.combined(half, y.shapes())),
+            error=error,
+            lower=-_greatest_mean(weights, -y.lower),
+            upper=_greatest_mean(weights, y.upper),
+            slack=spoilt + execution_error(mass, x.terms, unit, tiny),
+        )

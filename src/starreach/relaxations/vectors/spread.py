@@ -1,0 +1,74 @@
+"""What is known of an operand of a vector function."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.rounding import TINY, gamma
+from starreach.relaxations.balls import ball_norms
+from starreach.relaxations.vectors import ellipsoids
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """A matrix of values, each within `error` of centre + rows·α, and from `lower` to `upper`.
+
+    α is in [−1, 1]ᵐ, and each run of it that `balls` names is in the unit 2-ball. `radius` bounds
+    Σ|rows|. The generators are gathered only if they are asked for.
+    """
+
+    centre: Floats
+    error: Floats
+    radius: Floats
+    lower: Floats
+    upper: Floats
+    gather: Callable[[], tuple[Array, Ints]]
+
+    @cached_property
+    def generators(self) -> tuple[Array, Ints]:
+        """`rows` and `balls`."""
+        return self.gather()
+
+    @property
+    def terms(self) -> int:
+        return int(self.centre.shape[1])
+
+    @cached_property
+    def size(self) -> Floats:
+        """An upper bound on each magnitude."""
+        return np.maximum(-self.lower, self.upper)
+
+    @cached_property
+    def deviation(self) -> Floats:
+        """An upper bound on each distance from the centre."""
+        return np.maximum(self.upper - self.centre, self.centre - self.lower) * (1 + gamma(1))
+
+    def transposed(self) -> "Spread":
+        names = ("centre", "error", "radius", "lower", "upper")
+        return replace(
+            self,
+            **{name: getattr(self, name).T for name in names},
+            gather=lambda: (self.generators[0].swapaxes(0, 1), self.generators[1]),
+        )
+
+    def reach(self, weights: Floats) -> Floats:
+        """For each row r, an upper bound on |weights[r] @ (values[r] − centre[r])|."""
+        rows, balls = self.generators
+        unit, tiny = ellipsoids.limits(rows)
+        mapped, norms = weights.astype(rows.dtype) @ rows, np.empty(weights.shape[:2])
+        ball_norms(mapped.reshape(norms.size, rows.shape[2]), balls, norms.reshape(-1))
+        carried = self.error + 2 * (self.terms + 2) * unit * self.radius
+        lost = 2 * tiny * (self.radius.sum(axis=1, keepdims=True) + rows[0].size)
+        sizes = np.abs(weights)
+        by_rows = norms + (sizes @ (carried + tiny * rows.shape[2])[..., None])[..., 0] + lost
+        by_ranges = (sizes @ self.deviation[..., None])[..., 0]
+        return np.asarray(np.fmin(by_rows, by_ranges) * (1 + gamma(self.terms + 8)) + TINY)
+
+    def shapes(self) -> Floats:
+        """For each row, an ellipsoid around its deviations from the centre."""
+        return ellipsoids.added(
+            ellipsoids.around(*self.generators), ellipsoids.around_box(self.error)
+        )
