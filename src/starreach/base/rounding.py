@@ -1,4 +1,4 @@
-"""Constants of the float64 error analysis (docs/guarantees.md)."""
+"""Constants of the float64 error analysis (docs/rounding.md)."""
 
 import numpy as np
 from numpy.typing import ArrayLike

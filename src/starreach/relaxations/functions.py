@@ -229,7 +229,8 @@ CURVES = {
         slope=lambda x, p, q: 1.0 if x > 0 else p,
         turns=lambda l, u, p, q: (0.0 if l < 0 < u else inf, -inf),
         exact=lambda l, u, p, q: p == 0 or p == -1 or l >= 0,
-        float32_error=lambda x, y, out, p: ACTIVATION * out if p else 0.0,
+        # The slope is a weight, which may be 16 roundings off, and the product is rounded.
+        float32_error=lambda x, y, out, p: 18 * out if p else 0.0,
     ),
     Fn.CLIP: Curve(
         family=Family.LINEAR,
@@ -426,6 +427,7 @@ SURFACES = {
         family=Family.PRODUCT,
         array=lambda x, y: _special().expit(x) * y,
         tangent=_gate,
+        # A sigmoid's error is twice ACTIVATION. The rest covers the products and sums around it.
         float32_error=lambda x, y, out, p: 3 * ACTIVATION * y,
     ),
     Fn2.GATE_TANH: Surface(

@@ -42,7 +42,7 @@ def _emit_call(
     named = FunctionType(formula.__code__, formula.__globals__)
     named.__qualname__ = f"{name}_{stamp(__name__)}"
     flags = Flags()
-    flags.error_model, flags.forceinline = "numpy", True
+    flags.error_model, flags.forceinline, flags.no_rewrites = "numpy", True, True
     form = signature(result, *[float64] * len(arguments))
     built = context.compile_subroutine(builder, named, form, flags=flags)
     return context.call_internal_no_propagate(builder, built.fndesc, form, arguments)[1]

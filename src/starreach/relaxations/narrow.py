@@ -97,12 +97,13 @@ def _inner_gain(
     """
     s0, s1, t0, t1 = ends
     s_most, t_most = s1 + loose, max(-t0, t1) + loose
+    square = t_most * t_most
     # The determinant has the sign of this, which rises with σ and with tanh².
-    if 2.0 * (2.0 * s_most - 1.0) * t_most**2 <= (1.0 - s_most) * (1.0 - t_most**2):
+    if 2.0 * (2.0 * s_most - 1.0) * square <= (1.0 - s_most) * (1.0 - square):
         return math.nan
     t_least = max(max(t0, -t1) - loose, 0.0)
     s_bend = min(s0 * (1.0 - s0) * (2.0 * s0 - 1.0), s1 * (1.0 - s1) * (2.0 * s1 - 1.0))
-    t_bend = 2.0 * min(t_least * (1.0 - t_least**2), t_most * (1.0 - t_most**2))
+    t_bend = 2.0 * min(t_least * (1.0 - t_least * t_least), t_most * (1.0 - square))
     xx, yy = (s_bend - 2 * loose) * t_least, (s0 - loose) * (t_bend - loose)
     # The margin of 1.001 keeps the determinant's cancellation under 0.501 / ½.
     if not (xx > 0 and xx * yy > 1.001 * twist * twist):
@@ -144,7 +145,8 @@ def gate_strip(
     a = (t0 + t1) / 2 * secant(-rx, rx, s0, s1, s * (1.0 - s))
     b = (s0 + s1) / 2 * (secant(-ry, ry, t0, t1, 1.0 - t * t) if squashed else 1.0)
     # The error of S relative to s1, plus that of T.
-    loose, t_size = FACTOR_ERROR + TAIL_ERROR * d**11, max(-t0, t1)
+    cube = d * d * d
+    loose, t_size = FACTOR_ERROR + TAIL_ERROR * cube * cube * cube * d * d, max(-t0, t1)
     value_error = (s1 * loose + TINY) * (1.0 if squashed else t_size) + TINY
     lower, upper = times(s0, s1, t0, t1)
 
@@ -164,9 +166,9 @@ def gate_strip(
     error += 3 * ((abs(a) + t_size) * off_x + (abs(b) + 1.0) * off_y)
     parts, remainder = 1, PARABOLA_ERROR * third
     while True:
-        low, high = _edge_range(squashed, s, t, a, b, parts, third / parts**3, work)
+        low, high = _edge_range(squashed, s, t, a, b, parts, third / (parts * parts * parts), work)
         allowed, needed = TOLERANCE * (high - low) + error, parts
-        while needed <= MAX_PARTS and remainder > allowed * needed**3:
+        while needed <= MAX_PARTS and remainder > allowed * (needed * needed * needed):
             needed += 1
         if needed > MAX_PARTS:
             return nan, nan, nan, nan, nan, nan

@@ -14,6 +14,8 @@ from starreach.solvers.matrices import Matrix, packed, scale_rows, stored
 #: A matrix with more entries goes to the solver a few rows at a time, the most violated first.
 EAGER_ENTRIES = 4_000
 FIRST_ROWS = 16
+#: A half, less room for the rounding of the residuals' sum.
+MAX_RESIDUAL = 0.49
 
 
 class Solution(NamedTuple):
@@ -64,6 +66,7 @@ class LinearProgram:
         corner = np.where(reduced > 0, self._lower, self._upper)
         value = reduced @ corner - weights @ self._limit[rows]
         size = np.abs(cost) @ self._reach + weights @ (self._size[rows] + np.abs(self._limit[rows]))
+        # A reduced cost sums the rows, and the value sums the variables and the rows again.
         error = gamma(2 * len(rows) + len(cost)) * size + TINY * (1 + self._reach.sum())
         return float(down(value - error)) if np.isfinite(value - error) else -np.inf
 
@@ -163,7 +166,7 @@ def bounding_box(matrix: Floats, limit: Floats) -> tuple[Floats, Floats] | None:
         residual = np.abs(weights @ matrix - directions) + TINY
         residual += gamma(rows + 2) * (weights @ np.abs(matrix) + np.abs(directions))
         support = up(weights @ limit + (gamma(rows) * (weights @ np.abs(limit)) + TINY))
-        if (residual.sum(axis=1) <= 0.49).all() and np.isfinite(4 * support).all():
+        if (residual.sum(axis=1) <= MAX_RESIDUAL).all() and np.isfinite(4 * support).all():
             reach = np.full(m, 2 * support.max(initial=0))
             for _ in range(4):  # each round passes a tighter |x| through the residuals
                 sides = up(support + ((residual @ reach) * (1 + gamma(m)) + TINY))
