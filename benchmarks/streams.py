@@ -16,6 +16,11 @@ ARM = {"arm_gru": 640, "arm_lstm": 640, "arm_basic_lstm": 320, "arm_crnn": 320, 
 RADIUS = 1e-7
 #: The bounds are over the reals, and onnxruntime's float32 may be this far from those.
 ROUNDING = 1e-5
+CALLS = {
+    "verify, L∞": sr.Linf(RADIUS),
+    "verify, gain 1": sr.Gain(1),
+    "verify, gain 0.001": sr.Gain(0.001),
+}
 
 
 def public(name):
@@ -82,7 +87,7 @@ def _whole_call(call, length):
         if call == "reach":
             sr.reach(silero(), sr.Star.from_bounds(x - RADIUS, x + RADIUS)).bounds()
             return
-        noise = sr.Gain(0.001) if call == "verify, gain" else sr.Linf(RADIUS)
+        noise = CALLS[call]
         data, options = sr.Dataset([x], sample_rate=RATE), {"method": "star", "timeout": 600}
         (row,) = sr.verify(silero(), data, noise, every_step=True, **options).rows
         assert row.verdict != "error", row.note
@@ -98,7 +103,7 @@ def _whole_call(call, length):
 def scaling(arguments):
     """Silero on one second and on ten: the CPU time of a whole `star` call, in a new process."""
     common.print_header("Call", "1 s", "10 s", "Ratio", "Peak MB at 10 s")
-    for call in ("verify, L∞", "verify, gain", "reach"):
+    for call in (*CALLS, "reach"):
         (one, _), compiled = common.in_new_process(common.compiling, _whole_call, call, RATE)
         if compiled:
             one, _ = common.in_new_process(_whole_call, call, RATE)

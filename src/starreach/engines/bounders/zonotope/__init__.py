@@ -16,7 +16,7 @@ from starreach.engines.problem import Problem
 from starreach.graph.packed import Packed
 
 #: A pass over more time steps than this may first be tried with so few columns.
-LONG, SKETCH_COLUMNS = 64, 2000
+LONG, SKETCH_COLUMNS = 64, 3000
 
 
 def bound(problem: Problem, deadline: Deadline) -> Bounds:
@@ -45,10 +45,10 @@ def _suits_sketch(packed: Packed) -> bool:
     """Whether a pass with few columns may well prove a query, at a fraction of the cost.
 
     A model with a long memory keeps nearly every column, so a full pass is quadratic in the steps
-    until it meets the limit of `folding`. The few columns must hold two steps' new ones.
+    until it meets the limit of `folding`. The few columns must hold three steps' new ones.
     """
     steps, columns = packed.ops["step"][-1], packed.slots["shared"].sum()
-    return bool(steps > LONG and 3 * MAX_COLUMNS < columns < steps * SKETCH_COLUMNS / 2)
+    return bool(steps > LONG and 3 * MAX_COLUMNS < columns < steps * SKETCH_COLUMNS / 3)
 
 
 def _sketch(forward: Pass, clauses: Clauses, deadline: Deadline) -> Bounds:
