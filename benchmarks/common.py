@@ -17,6 +17,7 @@ for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ[variable] = "1"
 
 import numpy as np  # noqa: E402
+from folders import EVIDENCE, PUBLIC, absence  # noqa: E402
 
 import starreach as sr  # noqa: E402
 
@@ -27,6 +28,19 @@ CROWN = "reference/auto_lirpa_crown.csv"
 KINDS = {kind.name: kind for kind in (sr.SFSI, sr.SFAI, sr.MFSI, sr.MFAI, sr.Linf, sr.Decibel)}
 
 _failures = []
+
+
+def public(name: str) -> Path:
+    """A third party's file or folder. The script ends if it is absent."""
+    if not (PUBLIC / name).exists():
+        print(f"skipped: {absence(name)}")
+        sys.exit(0)
+    return PUBLIC / name
+
+
+def located(name: str) -> Path:
+    """A file of the evidence folder, or with "public/" in front a third party's."""
+    return public(name.removeprefix("public/")) if name.startswith("public/") else EVIDENCE / name
 
 
 def shared() -> Path:
@@ -89,7 +103,7 @@ class Task:
     network: str
     kind: str
     eps: float
-    #: Take the package's network of that name, and not the shared folder's.
+    #: Take the package's network of that name, and not the reference one.
     bundled: bool = False
     #: How many times each sequence is played in a row.
     repeats: int = 1
@@ -122,25 +136,23 @@ def _source(network, bundled):
         data = getattr(sr.case_studies, study)().subset(slice(None, None, 10))
         return sr.case_studies.model_path(network), data
     if study == "MNIST":
-        folder = shared() / "public" / "starv"
-        images = np.load(folder / "mnist_test.npz")
+        path, images = public(f"starv/{network}.onnx"), np.load(public("starv/mnist_test.npz"))
         chosen = images[f"index_{network.removeprefix('MNIST_').removesuffix('net')}"]
-        return folder / f"{network}.onnx", sr.Dataset(images["x"][chosen], images["y"][chosen])
+        return path, sr.Dataset(images["x"][chosen], images["y"][chosen])
     if network.endswith("_waveform"):
-        folder = shared() / "public" / "prover"
-        return folder / f"{network}.onnx", sr.load_dataset(folder / f"{study}_100.csv")
-    folder = shared() / "reference"
+        return public(f"prover/{network}.onnx"), sr.load_dataset(public(f"prover/{study}_100.csv"))
+    folder = EVIDENCE / "reference"
     return folder / f"{network}.onnx", sr.load_dataset(folder / f"{study}_sample.npz")
 
 
 def read_csv(name):
-    with (shared() / name).open(newline="", encoding="utf-8") as file:
+    with located(name).open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
 
 @cache
 def recorded(name, column):
-    """A column of a file in the shared folder, by task and then by sample."""
+    """A column of a recorded file, by task and then by sample."""
     tasks = {}
     for row in read_csv(name):
         task = Task(row["model"], row["perturbation"], float(row["eps"]))
@@ -150,10 +162,8 @@ def recorded(name, column):
 
 def attack_margins(task):
     """The smallest margin that an attack is known to reach on each sample; empty if none ran."""
-    for name in () if task.bundled else ATTACKS:
-        if margins := recorded(name, "attack_margin").get(task):
-            return margins
-    return {}
+    name = ATTACKS[task.network == "fsdd_waveform"]
+    return {} if task.bundled else recorded(name, "attack_margin").get(task, {})
 
 
 @dataclass

@@ -77,8 +77,6 @@ def main():
     parser.add_argument("--bundled", action="store_true", help="use the package's own networks")
     arguments = parser.parse_args()
     tasks = [replace(t, bundled=arguments.bundled) for t in TASKS if t.network in arguments.only]
-    if not arguments.bundled:
-        common.shared()
     if find_spec("auto_LiRPA"):
         peer, note = run_peer, "auto_LiRPA runs here, beside starreach."
     elif arguments.bundled:

@@ -11,7 +11,7 @@ import starreach as sr
 
 def background():
     """Babble: six FSDD training clips at once, one for each speaker. None is a test clip."""
-    folder = common.shared() / "public" / "fsdd" / "recordings"
+    folder = common.public("fsdd/recordings")
     speakers = sorted({path.name.split("_")[1] for path in folder.glob("0_*_5.wav")})
     names = [f"{digit}_{speaker}_5.wav" for digit, speaker in enumerate(speakers)]
     clips = [sr.load_dataset(folder / name).sequences[0] for name in names]

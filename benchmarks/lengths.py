@@ -24,7 +24,7 @@ SEQUENCES = {
 
 def _whole_call(name, times):
     def run(steps):
-        model = sr.load_model(common.shared() / name)
+        model = sr.load_model(common.located(name))
         features = [size or model.input_shape[-1] for size in SEQUENCES[name][1:]]
         data = sr.Dataset([np.random.default_rng(0).normal(0, 0.1, (steps, *features))])
         (row,) = sr.verify(model, data, sr.Linf(1e-6), method="star", timeout=600).rows
@@ -55,7 +55,7 @@ def steps(limit):
 def _from_audio(name, frame_step):
     frames = {"frame_length": 640, "frame_step": frame_step, "coefficients": 10}
     front_end = sr.MFCC(preset="tensorflow", sample_rate=16000, **frames)
-    return front_end.before(sr.load_model(common.shared() / f"public/kws/{name}.onnx"))
+    return front_end.before(sr.load_model(common.public(f"kws/{name}.onnx")))
 
 
 def set_up(limit):

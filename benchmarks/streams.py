@@ -6,6 +6,7 @@ from statistics import median
 
 import common
 import numpy as np
+from common import public
 
 import starreach as sr
 
@@ -21,10 +22,6 @@ CALLS = {
     "verify, gain 1": sr.Gain(1),
     "verify, gain 0.001": sr.Gain(0.001),
 }
-
-
-def public(name):
-    return common.shared() / "public" / name
 
 
 def clips(samples=None):

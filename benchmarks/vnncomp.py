@@ -16,7 +16,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from common import peak_megabytes, print_header, print_row, shared
+from common import peak_megabytes, print_header, print_row, public
 
 import starreach as sr
 
@@ -29,7 +29,7 @@ ANSWERS = ["unsat", "sat", "unknown", "timeout", "refused"]
 
 def instances(suite):
     """Rows with the files' paths, the `expected` answer, a `timeout` and the `recorded` answer."""
-    folder = shared() / "public" / (suite if suite in SUITES_2021 else "vnncomp")
+    folder = public(suite if suite in SUITES_2021 else "vnncomp")
     with open(folder / "expected.csv") as file:
         rows = [row for row in csv.DictReader(file) if row.get("suite", suite) == suite]
     if suite in SUITES_2021:

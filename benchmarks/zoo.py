@@ -26,7 +26,7 @@ def widest(model, x, radius, method):
 
 
 def zoo():
-    folder = common.shared() / "zoo"
+    folder = common.EVIDENCE / "zoo"
     columns = [f"{method} / {other}" for other in ("attack", "corners") for method in METHODS]
     common.print_header("Model", "Error", *columns)
     worst = np.zeros(5)

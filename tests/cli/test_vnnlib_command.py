@@ -277,8 +277,8 @@ def test_the_result_never_overwrites_an_input(run, tmp_path):
     assert run(SQUARE)[0] == 0
 
 
-def test_acas_xu(shared):
-    folder = shared / "public/acasxu"
+def test_acas_xu(public):
+    folder = public("acasxu")
     with open(folder / "expected.csv") as file:
         rows = list(csv.DictReader(file))
     for row in rows[::18]:

@@ -135,10 +135,10 @@ def test_speech_commands_splits(tmp_path):
     assert len(load_dataset(tmp_path, split="all")) == 3
 
 
-def test_the_real_layouts(shared):
+def test_the_real_layouts(public):
     for name, folder in (("fsdd", "fsdd"), ("gsc", "speech_commands")):
-        data = load_dataset(shared / "public" / folder)
-        reference = np.load(shared / f"public/prover/{name}_reference.npz")
+        data = load_dataset(public(folder))
+        reference = np.load(public(f"prover/{name}_reference.npz"))
         expected = dict(zip(reference["path"], reference["label"], strict=True))
         assert len(data) == len(expected)
         for path, label in zip(data.names, data.labels, strict=True):

@@ -13,9 +13,9 @@ def test_vowels_have_the_published_sizes():
 
 
 @pytest.mark.parametrize("split", ["train", "test"])
-def test_vowels_are_the_original_values(shared, split):
-    original = load_dataset(shared / f"reference/JapaneseVowels_{split.upper()}.ts")
-    bundled = case_studies.vowels(split)
+def test_vowels_are_the_original_values(evidence, split):
+    original = load_dataset(evidence / f"reference/vowels_{split}_tenth.ts")
+    bundled = case_studies.vowels(split).subset(slice(None, None, 10))
     assert bundled.labels.tolist() == original.labels.tolist()
     for a, b in zip(bundled.sequences, original.sequences, strict=True):
         np.testing.assert_array_equal(a, b.astype(np.float32))

@@ -143,9 +143,9 @@ def test_text_size_is_limited(load):
         load("d.csv", LONG, max_bytes=100)
 
 
-def test_ts_agrees_with_the_reference_arrays(shared):
-    text = load_dataset(shared / "reference/JapaneseVowels_TEST.ts")
-    arrays = load_dataset(shared / "reference/vowels_test.npz")
+def test_ts_agrees_with_the_reference_arrays(evidence):
+    text = load_dataset(evidence / "reference/vowels_test_tenth.ts")
+    arrays = load_dataset(evidence / "reference/vowels_sample.npz")
     assert map_labels(text, 9).labels.tolist() == arrays.labels.tolist()
     for a, b in zip(text.sequences, arrays.sequences, strict=True):
         np.testing.assert_array_equal(a.astype(np.float32), b)

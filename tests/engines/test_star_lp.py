@@ -104,9 +104,9 @@ def test_no_time_and_overflow_prove_nothing_false(method):
     assert np.isinf(reach(huge, box_star(box), Settings(method)).bounds()).all()
 
 
-def test_both_methods_beat_the_star_on_the_reference_cnn_lstm(shared):
-    model = sr.load_model(shared / "reference/vowels_cnn_lstm.onnx")
-    data = np.load(shared / "reference/vowels_sample.npz")
+def test_both_methods_beat_the_star_on_the_reference_cnn_lstm(evidence):
+    model = sr.load_model(evidence / "reference/vowels_cnn_lstm.onnx")
+    data = np.load(evidence / "reference/vowels_sample.npz")
     x = data["x"][:1, : data["lengths"][0]].astype(float)
     radius = np.zeros_like(x)
     radius[:, -1] = 0.9 * np.abs(x.mean(axis=1))

@@ -104,8 +104,8 @@ def test_an_argmax_that_means_something_else_is_refused(options, words):
         sr.load_model(picking([1, 3, 2], **options))
 
 
-def test_the_zoo_s_transformer(shared):
-    path = shared / "zoo" / "unsupported" / "har_transformer_encoder"
+def test_the_zoo_s_transformer(evidence):
+    path = evidence / "zoo" / "unsupported" / "har_transformer_encoder"
     x = np.load(path.with_suffix(".npz"))["x"][:1]
     check(
         sr.load_model(path.with_suffix(".onnx")), x, ("MatrixProduct", "Mixture", "Normalisation")

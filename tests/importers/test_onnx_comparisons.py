@@ -152,8 +152,8 @@ def test_with_no_counterexample_such_a_choice_is_unknown_with_its_reason(tmp_pat
         assert sr.verify_vnnlib(tmp_path / "m.onnx", tmp_path / "p.vnnlib").answer == answer
 
 
-def test_a_sign_layer_is_attacked_and_proved(shared):
-    folder = shared / "cases" / "sign-no-attack"
+def test_a_sign_layer_is_attacked_and_proved(evidence):
+    folder = evidence / "cases" / "sign-no-attack"
     rows = sr.verify(folder / "model.onnx", folder / "data.npz", sr.Linf(0.3), timeout=2).rows
     assert [row.sample for row in rows if row.verdict != "falsified"] == [1, 2]
     for name, answer in (("prop", "sat"), ("far", "unsat")):

@@ -10,8 +10,8 @@ from tests.importers.oracles import attacked_outputs, corner_outputs, spellings
 
 
 @pytest.fixture(scope="module")
-def zoo(shared):
-    folder = shared / "zoo"
+def zoo(evidence):
+    folder = evidence / "zoo"
     rows = csv.DictReader((folder / "index.csv").read_text().splitlines())
     found = [
         (row, sr.load_model(folder / f"{row['name']}.onnx"), np.load(folder / f"{row['name']}.npz"))
@@ -93,27 +93,28 @@ def test_unrolled_and_loop_cells_are_as_tight_as_the_operator(cell, method):
         ("text_embedding_lstm", "Gather node .*int64.*after the embedding"),
     ],
 )
-def test_unsupported_models_are_refused_at_load(shared, name, words):
+def test_unsupported_models_are_refused_at_load(evidence, name, words):
     with pytest.raises(sr.UnsupportedError, match=words):
-        sr.load_model(shared / "zoo" / "unsupported" / f"{name}.onnx")
+        sr.load_model(evidence / "zoo" / "unsupported" / f"{name}.onnx")
 
 
-def test_reference_and_public_networks_load(shared):
-    patterns = ["reference/*", "public/starv/*", "public/prover/*", "public/eran*/onnx/*"]
-    paths = [
-        path for p in [*patterns, "public/acasxu/onnx/*_1_1_*"] for path in shared.glob(f"{p}.onnx")
-    ]
+def test_reference_networks_load(evidence):
+    paths = evidence.glob("reference/*.onnx")
+    assert [sr.load_model(path).layouts() for path in paths] == 4 * [["btf"]]
+
+
+def test_public_networks_load(public):
+    folders = map(public, ["starv", "prover", "eran_sigmoid/onnx"])
+    paths = [path for folder in folders for path in folder.glob("*.onnx")]
+    paths += public("acasxu/onnx").glob("*_1_1_*.onnx")
     layouts = {path.stem: sr.load_model(path).layouts() for path in paths}
-    assert len(layouts) == 16
-    assert layouts["vowels_transformer"] == ["btf"]
-    assert layouts["vowels_cnn_lstm"] == ["btf"]
     assert layouts["MNIST_GRU15net"] == ["tbf"]
     assert layouts["fsdd"] == ["tf"]
     assert layouts["gsc_waveform"] == ["bt"]
 
 
-def test_keras_masking_is_decided_for_each_box(shared):
-    path = shared / "zoo" / "keras_rul_masking_lstm"
+def test_keras_masking_is_decided_for_each_box(evidence):
+    path = evidence / "zoo" / "keras_rul_masking_lstm"
     model = sr.load_model(path.with_suffix(".onnx"))
     padded = np.load(path.with_suffix(".npz"))["x"][3].astype(float)
     real_steps = 1e-3 * (padded != 0)

@@ -31,13 +31,12 @@ def test_matches_the_library(clip, settings, expected):
         ("mlperf_dscnn", "mlperf_dscnn", MLPERF),
     ],
 )
-def test_published_keyword_spotters_run_from_the_waveform(shared, network, features, settings):
-    folder = shared / "public/kws"
+def test_published_keyword_spotters_run_from_the_waveform(public, network, features, settings):
     front_end = MFCC(sample_rate=16000, coefficients=10, **settings)
-    clips = load_dataset(folder / "waveforms.npz").sequences
-    expected = np.load(folder / f"{features}.npz")["x"]
+    clips = load_dataset(public("kws/waveforms.npz")).sequences
+    expected = np.load(public(f"kws/{features}.npz"))["x"]
     np.testing.assert_allclose([front_end(x) for x in clips], expected, atol=2e-4)
-    model = load_model(folder / f"{network}.onnx")
+    model = load_model(public(f"kws/{network}.onnx"))
     logits = model.replay(expected[0].reshape(1, *model.input_shape[1:]))
     np.testing.assert_allclose(front_end.before(model).replay(clips[0]), logits, atol=2e-3)
 

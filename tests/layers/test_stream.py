@@ -236,10 +236,10 @@ def test_the_command_line_streams(tmp_path, capsys):
     assert "matches an onnxruntime loop over 3 windows" in said
 
 
-def test_silero_matches_its_loop_and_refuses_a_whole_clip(shared):
-    path = shared / "public/silero/silero_vad.onnx"
+def test_silero_matches_its_loop_and_refuses_a_whole_clip(public):
+    path = public("silero/silero_vad.onnx")
     step = sr.load_model(path, inputs={"sr": 16000})
-    clip = np.load(shared / "public/kws/waveforms.npz")["x"][0, 4000:9000].astype(float)
+    clip = np.load(public("kws/waveforms.npz"))["x"][0, 4000:9000].astype(float)
     vad = sr.Stream(step, window=576, hop=512, pad=64)
 
     def deployed(x):

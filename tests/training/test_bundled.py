@@ -27,8 +27,8 @@ def test_within_two_points_of_the_fmas_paper(name, data, paper):
 
 
 @pytest.mark.parametrize(("name", "least"), [("fsdd_plain", 95), ("fsdd_defended", 95)])
-def test_spoken_digits(shared, name, least):
-    assert accuracy(name, speech.fsdd(shared / "public/fsdd")) >= least
+def test_spoken_digits(public, name, least):
+    assert accuracy(name, speech.fsdd(public("fsdd"))) >= least
 
 
 def test_the_fmas_case_studies_take_under_3_mb():

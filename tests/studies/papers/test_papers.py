@@ -42,8 +42,8 @@ def test_fmas_agrees_with_its_rows(tmp_path, monkeypatch):
     assert lines[11][:2] + lines[11][-2:] == ["SFAI", "90%", "39.02", "1.01"]
 
 
-def test_two_corners_gives_the_recorded_estimate(shared):
-    model, data = sr.load_model(shared / "reference/vowels_lstm.onnx"), sr.case_studies.vowels()
+def test_two_corners_gives_the_recorded_estimate(evidence):
+    model, data = sr.load_model(evidence / "reference/vowels_lstm.onnx"), sr.case_studies.vowels()
     pairs = zip(data.sequences, data.labels, strict=True)
     right = [(x, y) for x, y in pairs if fmas.two_corners(model, x, y, sr.MFAI(0))]
     for noise, expected in ((sr.SFAI(0.5), 63), (sr.MFAI(0.5), 52), (sr.MFAI(0.9), 10)):
