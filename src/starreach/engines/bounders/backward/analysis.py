@@ -6,34 +6,68 @@ from itertools import pairwise
 
 import numpy as np
 
-from starreach.base.arrays import Floats, Ints
+from starreach.base.arrays import Bools, Floats, Ints, runs
 from starreach.base.clock import Deadline
-from starreach.base.rounding import TINY, gamma
-from starreach.engines.bounders.backward.substitution import substitute
+from starreach.base.rounding import TINY, down, gamma
+from starreach.engines.bounders.backward.substitution import Relaxation, Rounding, substitute
+from starreach.engines.bounders.backward.triage import Triage
 from starreach.engines.bounders.backward.vectors import Linearisations
 from starreach.engines.bounders.zonotope.clauses import Clauses
 from starreach.engines.bounders.zonotope.passes import Pass
 from starreach.engines.problem import Problem
 from starreach.graph.nodes import Binary, Unary
-from starreach.graph.packed import Kind
+from starreach.graph.packed import Kind, Packed
 from starreach.relaxations import dac, planes
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.planes import Strip
-from starreach.relaxations.polygon import DL, KX, KY, SL, XL, XU, YL, YU
+from starreach.relaxations.polygon import DL, DU, KX, KY, SL, XL, XU, YL, YU
 
 #: Forms substituted together: enough for BLAS, few enough to stay in cache.
 CHUNK = 192
 #: A value this narrow has nothing to gain from substitution.
 FLAT = 1e-5
+NO_ROWS = np.empty(0, np.int64)
 
 Transformer = Callable[[Fn | Fn2, Floats, float, float], tuple[Strip, Strip]]
 TRANSFORMERS: dict[str, Transformer] = {"joint": planes.planes, "dac": dac.planes}
 
 
-class DeepPoly:
-    """Planes for every non-linear value of a program over a box."""
+def _rounding(packed: Packed) -> Rounding:
+    """A coefficient gathers a product from each result that reads its value, and from the form."""
+    ops = packed.ops
+    results = np.where(ops["dense"] | (ops["kind"] == Kind.VECTOR), ops["size"], 1)
+    results[ops["kind"] == Kind.LOAD] = 0
+    fan_out = np.bincount(packed.reads, np.repeat(results, ops["read_count"])).max(initial=0)
+    repeats = np.bincount(packed.outputs).max(initial=0)
+    return Rounding(
+        gamma(int(fan_out) + repeats + packed.widest + 8), gamma(len(ops) + 2 * packed.widest + 8)
+    )
 
-    def __init__(self, problem: Problem, dtype: type[np.floating]) -> None:
+
+def _straddles(op: Unary | Binary, regions: Floats) -> Bools | None:
+    """For a function with kinks, which regions hold one."""
+    low, high = regions[:, XL], regions[:, XU]
+    if op.function is Fn.LEAKY_RELU:
+        return (low < 0) & (high > 0)
+    if isinstance(op, Unary) and op.function is Fn.CLIP:
+        return ((low < op.p) & (high > op.p)) | ((low < op.q) & (high > op.q))
+    if op.function is Fn2.MAXIMUM:
+        ordered = (regions[:, DL] >= 0) | (regions[:, DU] <= 0)
+        ordered &= regions[:, KX] == regions[:, KY]
+        return (low < regions[:, YU]) & (high > regions[:, YL]) & ~ordered
+    return None
+
+
+class DeepPoly:
+    """Planes for every non-linear value of a program over a box.
+
+    With a `triage`, substitution narrows only the ranges that it chooses.
+    """
+
+    def __init__(
+        self, problem: Problem, dtype: type[np.floating], triage: Triage | None = None
+    ) -> None:
+        self._triage = triage
         settings = self._settings = problem.settings
         self._prop, self._clauses = problem.prop, Clauses(problem.program, problem.prop)
         self.forward = Pass(
@@ -44,14 +78,18 @@ class DeepPoly:
             variables=settings.uses_star,
             keep_regions=True,
             clauses=self._clauses,
+            max_columns=triage and triage.max_columns,
         )
         packed = self._packed = self.forward.packed
         self.planes = np.empty((packed.curve_count, 2, 4))
         self._vectors = Linearisations.blank(packed)
         self.forward.listener = partial(self._vectors.keep, packed)
+        self.atom_bounds = np.full(len(problem.prop.bias), -np.inf)
         self._flat = np.zeros(len(packed.ops), np.bool_)
         self._seen, self._underflow = 0, 0.0
-        self._rounding = gamma(len(packed.reads) + 2 * len(packed.slots))
+        self._rounding = _rounding(packed)
+        #: The measured operations that have no planes yet, by their function and its parameters.
+        self._waiting: dict[tuple[Fn | Fn2, float, float], list[int]] = {}
         self._forms = np.zeros((packed.homes.max() + 1) * CHUNK)
 
     def _catch_up(self) -> None:
@@ -66,21 +104,39 @@ class DeepPoly:
             self._underflow += TINY * float((size + 1).sum())
             self._seen = done
 
-    def lower_bounds(
-        self, starts: Ints, slots: Ints, weights: Floats, deadline: Deadline
-    ) -> Floats:
-        """For each k, a lower bound on Σ weights[j] · slot[slots[j]], for j from starts[k] to
-        starts[k + 1]. Those that there is no time for are −inf."""
-        packed, state, done = self._packed, self.forward.state, self.forward.op
+    def relaxation(self) -> Relaxation:
+        """With planes for all that has been measured."""
+        ops, regions = self._packed.ops, self.forward.state.regions
+        transformer = TRANSFORMERS[self._settings.transformers]
+        while self._waiting:
+            (function, p, q), waiting = self._waiting.popitem()
+            at = runs(ops["curves"][waiting], ops["size"][waiting])
+            self.planes[at] = np.transpose(transformer(function, regions[at], p, q), (2, 0, 1))
+        return Relaxation(self.forward.state.values, self.planes, self._vectors)
+
+    def opaque(self) -> Bools:
+        """For each finished operation, whether substitution stops at its intervals."""
         self._catch_up()
+        done = self.forward.op
         opaque = self._flat[:done].copy()
         if self._settings.depth is not None and done:
-            steps = packed.ops["step"][:done]
+            steps = self._packed.ops["step"][:done]
             opaque |= steps < steps[-1] - self._settings.depth
-        count, tables = (
-            len(starts) - 1,
-            (state.values, self.planes, self._vectors),
-        )
+        return opaque
+
+    def _substitute(
+        self,
+        relaxed: Relaxation,
+        starts: Ints,
+        slots: Ints,
+        weights: Floats,
+        deadline: Deadline,
+        kept_rows: Ints = NO_ROWS,
+    ) -> tuple[Floats, Floats]:
+        """For each k, a lower bound on Σ weights[j] · slot[slots[j]], for j from starts[k] to
+        starts[k + 1], which is −inf if there was no time. Then the coefficients that were kept."""
+        packed, opaque, count = self._packed, self.opaque(), len(starts) - 1
+        height, parts = kept_rows.max(initial=-1) + 1, []
         bounds, form = np.full(count, -np.inf), np.repeat(np.arange(count), np.diff(starts))
         edges = np.linspace(0, count, -(-count // CHUNK) + 1).astype(int).tolist()
         for first, last in pairwise(edges):
@@ -91,19 +147,43 @@ class DeepPoly:
             np.add.at(forms, (packed.homes[slots[part]], form[part] - first), weights[part])
             bounds[first:last] = -self._underflow
             out = bounds[first:last]
-            substitute(packed, *tables, opaque, slots[part], forms, out, self._rounding)
+            parts.append(kept := np.zeros((height, size)))
+            substitute(
+                packed, relaxed, opaque, slots[part], forms, out, self._rounding, kept, kept_rows
+            )
         with np.errstate(all="ignore"):
-            v = state.values[slots]
+            v = relaxed.values[slots]
             mass = np.abs(weights) * np.maximum(-v["lower"], v["upper"])
-            bounds -= self._rounding * np.bincount(form, mass, count)
-        return np.where(np.isfinite(bounds), bounds, -np.inf)
+            bounds -= self._rounding.coefficient * np.bincount(form, mass, count)
+        kept = np.hstack([np.empty((height, 0)), *parts])
+        return np.where(np.isfinite(bounds), bounds, -np.inf), kept
 
-    def _tighten(self, op: Unary | Binary, regions: Floats, deadline: Deadline) -> None:
-        """Substitute for each side of each region that can gain from it."""
+    def traced(
+        self,
+        atoms: Ints,
+        kept_rows: Ints = NO_ROWS,
+        relaxed: Relaxation | None = None,
+        deadline: Deadline | None = None,
+    ) -> tuple[Floats, Floats]:
+        """After `run`: bounds on these atoms, and a column for each with the coefficients that its
+        form had. Those on slot s are in row kept_rows[s], unless that is −1."""
+        table = self._clauses.table
+        counts = table.terms[atoms + 1] - table.terms[atoms]
+        terms, starts = runs(table.terms[atoms], counts), np.r_[0, np.cumsum(counts)]
+        forms = starts, table.slots[terms], table.weights[terms]
+        bounds, kept = self._substitute(
+            relaxed or self.relaxation(), *forms, deadline or Deadline(), kept_rows
+        )
+        return down(bounds + table.bias[atoms]), kept
+
+    def _tighten(
+        self, op: Unary | Binary, regions: Floats, chosen: Bools, deadline: Deadline
+    ) -> None:
+        """Substitute for each side of each chosen region that can gain from it."""
         x = np.atleast_2d(op.x)
-        wide = regions[:, [XU, YU]] - regions[:, [XL, YL]] > FLAT
-        if op.function is Fn.LEAKY_RELU:
-            wide[:, 0] &= (regions[:, XL] < 0) & (regions[:, XU] > 0)
+        wide = (regions[:, [XU, YU]] - regions[:, [XL, YL]] > FLAT) & chosen[:, None]
+        if not wide.any():
+            return
         one, zero, kx, ky = np.ones(op.size), np.zeros(op.size), regions[:, KX], regions[:, KY]
         sides = [(XL, wide[:, 0], one, zero), (YL, wide[:, 1], zero, one)]
         if self._settings.transformers != "dac":
@@ -114,36 +194,42 @@ class DeepPoly:
         weights = np.hstack([np.array([a, b])[:, chosen] for _, chosen, a, b in sides])
         slots, weights = np.tile(x[[0, -1]][:, rows].T.ravel(), 2), weights.T.ravel()
         starts = np.arange(0, len(slots) + 1, 2)
-        bounds = self.lower_bounds(starts, slots, np.concatenate([weights, -weights]), deadline)
+        weights = np.concatenate([weights, -weights])
+        bounds, _ = self._substitute(self.relaxation(), starts, slots, weights, deadline)
         regions[rows, columns] = np.maximum(regions[rows, columns], bounds[: len(rows)])
         regions[rows, columns + 1] = np.minimum(regions[rows, columns + 1], -bounds[len(rows) :])
 
     def run(self, deadline: Deadline) -> bool:
         """False on overflow or when time is up."""
-        forward, transformer = self.forward, TRANSFORMERS[self._settings.transformers]
+        forward = self.forward
         for i in np.flatnonzero(self._packed.ops["kind"] == Kind.CURVE).tolist():
-            op, at = forward.program.ops[i], self._packed.ops["curves"][i]
+            op = forward.program.ops[i]
             assert isinstance(op, Unary | Binary)
             if deadline.passed or not forward.run(i, measure=True):
                 return False
             regions = forward.regions(i)
-            self._tighten(op, regions, deadline)
+            if (chosen := _straddles(op, regions)) is None:
+                chosen = np.ones(op.size, np.bool_)
+            if self._triage is None:
+                self._tighten(op, regions, chosen, deadline)
+            elif (chosen := self._triage.choose(i, regions, chosen)) is not None:
+                self._tighten(op, regions, chosen, self._triage.deadline)
+                self._triage.note(i, regions)
             parameters = (op.p, op.q) if isinstance(op, Unary) else (0.0, 0.0)
-            both = transformer(op.function, regions, *parameters)
-            self.planes[at : at + op.size] = np.transpose(both, (2, 0, 1))
+            self._waiting.setdefault((op.function, *parameters), []).append(i)
+        self.relaxation()
         return forward.finish(deadline)
+
+    @property
+    def finished(self) -> bool:
+        return not self.forward.failed and self.forward.op == len(self._packed.ops)
 
     def bound(self, deadline: Deadline, enough: float) -> Floats:
         """After `run`: a lower bound on each clause, the forward pass's or a better one."""
-        forward, table, lower = self.forward, self._clauses.table, self.forward.lower.copy()
-        if forward.failed or forward.op < len(self._packed.ops):
+        table, lower = self._clauses.table, self.forward.lower.copy()
+        if not self.finished:
             return lower
         chosen = (lower <= enough) | (len(table.bias) <= CHUNK)
-        if chosen.any():
-            prop = self._prop.only(chosen)
-            atoms, outputs, weights = prop.entries
-            starts = np.searchsorted(atoms, np.arange(len(prop.bias) + 1))
-            back = self.lower_bounds(starts, self._packed.outputs[outputs], weights, deadline)
-            back = prop.clause_margins(np.nextafter(back + prop.bias, -np.inf))
-            lower[chosen] = np.maximum(lower[chosen], back)
-        return lower
+        atoms = np.flatnonzero(chosen[self._prop.clause])
+        self.atom_bounds[atoms], _ = self.traced(atoms, deadline=deadline)
+        return np.maximum(lower, self._prop.clause_margins(self.atom_bounds))

@@ -4,14 +4,32 @@ A form is a column of coefficients, with the one for slot s in row homes[s]. Eac
 first, trades its own rows for rows of its operands and a constant.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from starreach.base.arrays import Array, Bools, Floats, Ints
 from starreach.base.jit import allocating_kernel, kernel, summing_kernel
 from starreach.engines.bounders.backward.vectors import Linearisations, substitute_vector
+from starreach.engines.bounders.zonotope.rows import add_scaled, clear, copy
 from starreach.graph.matrices import apply_part
 from starreach.graph.packed import Kind, Packed
 from starreach.relaxations.polygon import HIGH, LOW, OVER, SLOPE, UNDER
+
+
+class Relaxation(NamedTuple):
+    """What stands in for a program's non-linear operations, and each value's range."""
+
+    values: Array
+    planes: Floats
+    vectors: Linearisations
+
+
+class Rounding(NamedTuple):
+    """The relative errors of the longest sums that make a coefficient, and a bound."""
+
+    coefficient: float
+    bound: float
 
 
 @summing_kernel
@@ -30,21 +48,23 @@ def _use(program: Packed, slots: Ints, used_from: Ints, used_to: Ints) -> None:
 @allocating_kernel
 def substitute(
     program: Packed,
-    values: Array,
-    planes: Floats,
-    vectors: Linearisations,
+    relaxed: Relaxation,
     opaque: Bools,
     start: Ints,
     forms: Floats,
     bounds: Floats,
-    rounding: float,
+    rounding: Rounding,
+    kept: Floats,
+    kept_rows: Ints,
 ) -> None:
     """Add each form's lower bound to `bounds`, leaving `forms` zero.
 
     `start` has the slots with rows in use. An `opaque` operation is replaced by its intervals.
-    `rounding` is the relative error of the longest sum. An error in a coefficient matters only in
-    proportion to the value that it multiplies, so each value pays for it through its mass.
+    An error in a coefficient matters only in proportion to the value that it multiplies, so each
+    value pays for it through its mass. Unless `kept_rows` is empty or has −1 for slot s, that row
+    of `kept` gets the coefficients on s.
     """
+    (values, planes, vectors), part = relaxed, np.zeros(len(bounds))
     homes, reads, slots = program.homes, program.reads, program.slots
     # For each operation, the run of its slots whose rows may be in use.
     used_from, used_to = np.full(len(opaque), len(slots)), np.zeros(len(opaque), np.int64)
@@ -62,7 +82,7 @@ def substitute(
         if not stop and op.kind == Kind.AFFINE:
             apply_part(program, i, first, last, program.weights, forms, homes, True)
         elif not stop and op.kind == Kind.VECTOR:
-            substitute_vector(program, i, vectors.matrices, forms, bounds)
+            substitute_vector(program, i, vectors.matrices, forms, part)
         for r in range(first, last):
             slot = op.first + r
             v, row = values[slot], forms[homes[slot]]
@@ -73,7 +93,7 @@ def substitute(
                 low = high = slots[slot].bias
             elif op.kind == Kind.VECTOR:
                 low, high, length = vectors.strips[slot]
-                mass, slack = mass + length, 0.0
+                mass, slack = mass + length, rounding.bound * length
             else:
                 at = op.curves + r
                 low, high, mass = planes[at, UNDER, LOW], planes[at, OVER, HIGH], 0.0
@@ -83,7 +103,13 @@ def substitute(
                     if below != 0 or above != 0:
                         _add_by_sign(forms[homes[x]], row, below, above)
                     mass += max(abs(below), abs(above)) * max(-values[x].lower, values[x].upper)
-            slack += rounding * (mass + slack + abs(low) + abs(high))
-            _add_by_sign(bounds, row, low - slack, high + slack)
-            for k in range(len(row)):
-                row[k] = 0.0
+            constant = slack + abs(low) + abs(high)
+            slack += rounding.coefficient * mass + rounding.bound * constant
+            slack *= 1 + rounding.bound
+            _add_by_sign(part, row, low - slack, high + slack)
+            if len(kept_rows) and kept_rows[slot] >= 0:
+                copy(kept[kept_rows[slot]], row)
+            clear(row)
+        # One operation at a time, so that no term goes through as many sums as there are slots.
+        add_scaled(bounds, 1.0, part)
+        clear(part)

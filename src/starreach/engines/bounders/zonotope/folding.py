@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from starreach.base.arrays import Array, Bools, Floats, Ints
+from starreach.base.arrays import Array, Bools, Floats, Ints, runs
 from starreach.base.jit import summing_kernel
 from starreach.base.rounding import gamma
 from starreach.engines.bounders.zonotope.state import NO_COLUMN, SWEEP, TILE, State
@@ -25,8 +25,7 @@ def live_ops(program: Packed, state: State) -> Ints:
 
 
 def slots_of(program: Packed, ops: Ints) -> Ints:
-    first, size = program.ops["first"][ops], program.ops["size"][ops]
-    return np.asarray(np.repeat(first - np.cumsum(size) + size, size) + np.arange(size.sum()))
+    return runs(program.ops["first"][ops], program.ops["size"][ops])
 
 
 def block_of(program: Packed, state: State, op: int) -> tuple[Array, Ints]:

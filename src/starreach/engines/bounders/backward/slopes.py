@@ -1,0 +1,80 @@
+"""Planes chosen for one rival, as α-CROWN's are. docs/relaxations.md has the derivation.
+
+Each step finds the point where the rival's bound is met, and turns every plane part of the way
+towards the one that is tightest there.
+"""
+
+import numpy as np
+
+from starreach.base.arrays import Floats
+from starreach.base.clock import Deadline
+from starreach.base.jit import allocating_kernel
+from starreach.engines.bounders.backward.analysis import DeepPoly
+from starreach.engines.bounders.backward.witness import witness
+from starreach.graph.packed import Kind, Packed
+from starreach.relaxations.envelope import SAMPLES, inside, sample, tilt_at
+from starreach.relaxations.outline import region_at
+from starreach.relaxations.polygon import HIGH, LOW, OVER, SLOPE, UNDER
+from starreach.relaxations.products import WORKSPACE
+from starreach.relaxations.strips import residual
+
+STEPS = 30
+#: Step k turns the planes by the share TURN / (k + DELAY).
+TURN, DELAY = 1.0, 3.0
+#: The share of the points so far in the one that planes are turned towards.
+MEMORY = 0.5
+#: A plane that can cost under this share of what the bound lacks is left alone.
+NEGLIGIBLE = 1e-6
+#: A rival is given up if it would stay open at this many times the gain of the last few steps.
+HOPE, FEW = 4.0, 4
+
+
+@allocating_kernel
+def _turn(
+    program: Packed,
+    regions: Floats,
+    planes: Floats,
+    pulls: Floats,
+    point: Floats,
+    share: float,
+    least: float,
+) -> None:
+    work, samples = np.empty(WORKSPACE), np.empty((SAMPLES, 3))
+    for op in program.ops:
+        for r in range(op.size if op.kind == Kind.CURVE else 0):
+            pull, f = pulls[op.first + r], op.function
+            plane = planes[op.curves + r, UNDER if pull > 0 else OVER]
+            a, b, low, high = plane[SLOPE], plane[SLOPE + 1], plane[LOW], plane[HIGH]
+            if not abs(pull) * (high - low) > least:
+                continue
+            region = region_at(regions, op.curves + r)
+            x = point[program.reads[op.reads + r]]
+            y = point[program.reads[op.reads + op.read_count - op.size + r]]
+            sample(f, region, a, b, op.p, op.q, work, samples)
+            x, y = inside(f, region, samples, x, y)
+            da, db = tilt_at(region, samples, low, high, -np.sign(pull), x, y)
+            a, b = a + share * da, b + share * db
+            low, high = residual(f, region, a, b, op.p, op.q, work)
+            if high - low < np.inf:
+                plane[SLOPE], plane[SLOPE + 1], plane[LOW], plane[HIGH] = a, b, low, high
+
+
+def optimised(analysis: DeepPoly, atom: int, deadline: Deadline) -> float:
+    """A lower bound on one atom of the property, after `analysis.run`. It stops once above 0."""
+    packed, regions = analysis.forward.packed, analysis.forward.state.regions
+    relaxed = analysis.relaxation()
+    relaxed = relaxed._replace(planes=relaxed.planes.copy())
+    every, opaque = np.arange(len(packed.slots)), analysis.opaque()
+    history, point = [-np.inf], None
+    for step in range(STEPS + 1):
+        bounds, pulls = analysis.traced(np.array([atom]), every, relaxed)
+        history.append(best := max(history[-1], float(bounds[0])))
+        hopeless = step >= FEW and not best + HOPE * (best - history[-1 - FEW]) > 0
+        if not -np.inf < best <= 0 or hopeless or step == STEPS or deadline.passed:
+            break
+        with np.errstate(all="ignore"):
+            met = witness(packed, relaxed, opaque, pulls[:, 0])
+            point = met if point is None else MEMORY * point + (1 - MEMORY) * met
+        share = TURN / (step + DELAY)
+        _turn(packed, regions, relaxed.planes, pulls[:, 0], point, share, -NEGLIGIBLE * best)
+    return history[-1]
