@@ -7,7 +7,7 @@ import starreach as sr
 from starreach.engines.forward import star_ranges
 from starreach.graph.lowering import lower
 from starreach.specs.box import Box
-from tests.importers.oracles import model, node
+from tests.importers.oracles import model, node, run
 
 N = 2048
 #: After a 1, each of these is lost in float32. The graph's own order of addition loses none.
@@ -60,3 +60,15 @@ def test_a_softmax_covers_the_absolute_error_of_exp(op):
     deployed = exponentials / exponentials.sum()
     checked = deployed if op == "Softmax" else x - np.log(exponentials.sum())
     assert ((low <= checked) & (checked <= high) & (high - low < 0.01)).all()
+
+
+@pytest.mark.parametrize("scale", [2, 4, 0.5, 3])
+def test_linear_resizing_is_covered_where_its_weights_are_exact(scale):
+    x = np.random.default_rng(0).normal(size=(1, 1, 6, 40)).astype(np.float32)
+    nodes = [node("Resize", "x _ scales", mode="linear")]
+    constants = {"scales": [1.0, 1, scale, scale]}
+    proto = model(nodes, list(x.shape), constants)
+    assert bool(sr.load_model(proto).graph(x.shape).not_float32) == (scale == 3)
+    if scale != 3:
+        (low, high), y = bounds(nodes, x.astype(float), constants), run(proto, x).ravel()
+        assert ((low <= y) & (y <= high) & (high - low < 1e-3)).all()

@@ -170,3 +170,70 @@ def test_the_flags(tmp_path, capsys):
     for wrong in ("rate", "rate=1,2", "rate=absent.npy"):
         assert main(["inspect", path, "--input", wrong]) == 2
         assert capsys.readouterr().err.count("\n") == 1
+
+
+def streamed(proto, window, **choices):
+    return sr.Stream(sr.load_model(proto, **choices), window)(np.ones(4)).ravel().tolist()
+
+
+def cached_sum(output, shape):
+    """The sum of the last three samples."""
+    nodes = [
+        node("Concat", "cache x", "all", axis=1),
+        node("ReduceSum", "all"),
+        node("Slice", "all one end one", output),
+    ]
+    constants, outputs = {"one": [1], "end": [9]}, {"y": [1, 1], output: shape}
+    return model(nodes, [1, 1], constants, inputs={"cache": [1, 2]}, outputs=outputs)
+
+
+@pytest.mark.parametrize("shape", [[1, "n"], ["a", "b"], None])
+def test_a_state_whose_next_value_has_free_sizes_is_not_held_still(shape):
+    assert streamed(cached_sum("new_cache", shape), 1) == [1, 2, 3, 3]
+    assert streamed(cached_sum("new_cache", shape), 1, inputs={"cache": 5}) == [11, 7, 3, 3]
+    unnamed, given = cached_sum("Identity_1", shape), {"inputs": {"cache": 0}}
+    with pytest.raises(sr.InputError, match=r"'cache' may be a state.*'Identity_1'"):
+        streamed(unnamed, 1, **given)
+    assert streamed(unnamed, 1, **given, states={"cache": "Identity_1"}) == [1, 2, 3, 3]
+    assert streamed(unnamed, 1, **given, states={"cache": "cache"}) == [1, 1, 1, 1]
+
+
+def test_a_given_input_is_not_carried_for_its_shape_alone():
+    nodes = [node("Mul", "x speaker", "z"), node("ReduceSum", "z"), node("Neg", "x", "embedding")]
+    outputs, given = {"y": [1, 1], "embedding": [1, 2]}, {"inputs": {"speaker": 3}}
+    proto = model(nodes, [1, 2], inputs={"speaker": [1, 2]}, outputs=outputs)
+    with pytest.raises(sr.InputError, match="'speaker' may be a state"):
+        streamed(proto, 2, **given)
+    assert streamed(proto, 2, **given, states={"speaker": "speaker"}) == [6, 6]
+    assert streamed(proto, 2, **given, states={"speaker": "embedding"}) == [6, -2]
+
+
+@pytest.mark.parametrize("further", [{}, {"total": [1, 1]}])
+def test_a_state_may_be_the_first_output(further):
+    nodes = [node("Add", "x h", "hn"), node("ReduceSum", "hn", "total")]
+    proto = model(nodes, [1, 2], inputs={"h": [1, 2]}, outputs={"hn": [1, 2], **further})
+    assert streamed(proto, 2, inputs={"h": 0}) == [1, 1, 2, 2]
+
+
+def test_a_state_may_be_the_first_input():
+    nodes = [node("Sub", "audio x", "x_out"), node("Identity", "x_out")]
+    outputs = {"y": [1, 1], "x_out": [1, 1]}
+    proto = model(nodes, [1, 1], inputs={"audio": [1, 1]}, outputs=outputs)
+    assert streamed(proto, 1) == [1, 0, 1, 0]
+
+
+def test_an_input_with_the_shape_of_the_chosen_output_is_no_state():
+    nodes = [node("Mul", "x gain", "z"), node("ReduceSum", "z", "value")]
+    nodes.append(node("Concat", "x x", axis=1))
+    outputs = {"y": [1, 4], "value": [1, 1]}
+    proto = model(nodes, [1, 2], inputs={"gain": [1, 1]}, outputs=outputs)
+    assert sr.load_model(proto, output="value").sample_inputs == ("gain",)
+
+
+def test_a_mask_before_the_data_gets_a_message_that_works():
+    proto = model([node("Mul", "x signal")], [1, 2], inputs={"signal": [1, 2]})
+    data = sr.Dataset([[0.02, 0.01]], [0], extras={"x": [[1.0, 1]]})
+    with pytest.raises(sr.InputError, match=r'inputs=\{"x": "x"\}'):
+        sr.verify(proto, data, sr.Linf(0.1))
+    loaded = sr.load_model(proto, inputs={"x": "x"})
+    assert sr.verify(loaded, data, sr.Linf(0.1)).rows[0].verdict == "falsified"

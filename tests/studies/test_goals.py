@@ -272,3 +272,41 @@ def test_branches_of_two_kinds_are_not_given_one_threshold():
     logit, probability = sr.verify(fixed(BRANCHES % "Identity"), data, sr.Linf(1)).rows
     assert (logit.verdict, probability.verdict) == ("unknown", "verified")
     assert "`threshold=`" in logit.note
+
+
+def test_a_stream_that_never_leaves_the_band_stays_in_class_0():
+    stream, goal = sr.Stream(scores(1), 1), {"never": 0, "threshold": (0.35, 0.5)}
+    clips = [[0.45, 0.45], [0.52, 0.45], [0.6, 0.45], [0.6, 0.37]]
+    found = verdicts(stream, clips, None, 0.05, **goal)
+    assert found == ["misclassified", "falsified", "verified", "falsified"]
+
+
+def test_a_folder_is_about_one_output_whatever_it_is_called(tmp_path):
+    goal = {"score": "a", "threshold": 0.5, "out": tmp_path}
+    assert verdicts(scores(2), [[3, 0.55]], None, 0.2, classes="a,b", **goal) == ["verified"]
+    with pytest.raises(sr.InputError, match="another property"):
+        verdicts(scores(2), [[3, 0.55]], None, 0.2, classes="b,a", **goal)
+
+
+def test_a_folder_is_about_one_sample_rate(tmp_path):
+    stream, data = sr.Stream(scores(2), 2), sr.Dataset([[1.0, 0]])
+    options = {"output_step": 0, "out": tmp_path}
+    sr.verify(stream, data, sr.Linf(0.1), **options)
+    sr.verify(stream, data, sr.Hum(-40), sample_rate=16000, **options)
+    sr.verify(stream, data, sr.Linf(0.2), **options)
+    with pytest.raises(sr.InputError, match=r"another sample rate \(16000, not 200\)"):
+        sr.verify(stream, data, sr.Hum(-40), sample_rate=200, **options)
+
+
+@pytest.mark.parametrize("goal", [{"tolerance": 0.5}, {"threshold": 0.5, "score": 1}])
+def test_the_scores_behind_an_argmax_are_not_its_values(goal):
+    proto = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> g (float[1, 2] x) => (int64[1, 1] y) '
+        "{ y = ArgMax<axis = 1>(x) }"
+    )
+    picker = sr.load_model(proto)
+    for model in (picker, sr.Stream(picker, 2), sr.Sequential(scores(2), picker)):
+        with pytest.raises(sr.InputError, match="from an ArgMax"):
+            verdicts(model, [[1, 1.05]], None, 0.1, **goal)
+    with pytest.raises(sr.InputError, match="must be the last"):
+        sr.Sequential(picker, scores(2))

@@ -30,7 +30,8 @@ def load_model(
     `inputs` gives the other inputs of an ONNX model each a number or an array, which for a state is
     its first value, or the name of the data's array to take for each sample. `output` names the
     output to verify; a list, or `...` for all, gives several, flattened and joined. `states` names
-    the output that is each state's next value, where the file does not show it.
+    the output that is each state's next value, where the file does not show it; an input that is
+    paired with itself keeps its value.
     """
     import onnx
 

@@ -60,6 +60,10 @@ class Arranged(Model):
         return self.model.run_both(self._arrange(np.asarray(x)))
 
     @property
+    def picks_class(self) -> bool:
+        return self.model.picks_class
+
+    @property
     def sample_inputs(self) -> tuple[str, ...]:
         return self.model.sample_inputs
 

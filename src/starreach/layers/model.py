@@ -131,6 +131,11 @@ class Model(ABC):
         """Whether it hands states back to be carried, as one step of a stream does."""
         return False
 
+    @property
+    def picks_class(self) -> bool:
+        """Whether the deployed output is the position of the highest of these outputs."""
+        return False
+
     def initial_states(self, shape: Shape) -> dict[str, Array]:
         """The first values of what a streaming model carries between inputs of this shape."""
         return {}
@@ -236,6 +241,8 @@ class Sequential(Model):
     def __init__(self, *models: Model) -> None:
         if not models or not all(isinstance(model, Model) for model in models):
             raise InputError("Sequential takes one or more layers or models, as separate arguments")
+        if any(model.picks_class for model in models[:-1]):
+            raise UnsupportedError("a model that ends in ArgMax must be the last of a Sequential")
         self.models = models
         self.input_shape, self.dtype = models[0].input_shape, models[0].dtype
         self.sample_rate, self.class_names = models[0].sample_rate, models[-1].class_names
@@ -247,6 +254,10 @@ class Sequential(Model):
     @property
     def carries_state(self) -> bool:
         return any(model.carries_state for model in self.models)
+
+    @property
+    def picks_class(self) -> bool:
+        return self.models[-1].picks_class
 
     def initial_states(self, shape: Shape) -> dict[str, Array]:
         states: dict[str, Array] = {}

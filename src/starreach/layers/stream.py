@@ -186,6 +186,10 @@ class Stream(Model):
         return list(dict.fromkeys("btf" if "f" in axes else "bt" for axes in own))
 
     @property
+    def picks_class(self) -> bool:
+        return self.model.picks_class
+
+    @property
     def sample_inputs(self) -> tuple[str, ...]:
         return self.model.sample_inputs
 

@@ -54,7 +54,13 @@ class Inputs:
         named = {n: n for n in self.others if n in names and n not in (*self.fixed, *self.lengths)}
         return replace(self, sources=named | self.sources)
 
-    def _missing(self, missing: list[str], found: Iterable[str] = ()) -> InputError:
+    def _missing(self, missing: list[str], found: Collection[str] = ()) -> InputError:
+        if (first := self.data.name) in found:
+            return InputError(
+                f"the model's input {first!r} would get the samples and the noise, but the data "
+                "has a further array of that name; to feed it that one, give "
+                f'`inputs={{"{first}": "{first}"}}`'
+            )
         wanted = listed(self.sources[name] for name in missing)
         instead = f" (it has {listed(found)})" if found else ""
         return InputError(
@@ -109,28 +115,38 @@ def _shaped(array: Array, port: Port, declared: Declared | None, batch: int) -> 
 
 
 def read_inputs(
-    graph: onnx.GraphProto, body: Body, given: Mapping[str, Any], paired: Collection[str] = ()
+    graph: onnx.GraphProto, body: Body, given: Mapping[str, Any], paired: Mapping[str, str]
 ) -> Inputs:
-    """`given` maps inputs to values, or to the names of arrays in the data. `paired` are states."""
+    """`given` maps inputs to values, or to the names of arrays in the data. `paired` maps states
+    to their next values, and an input that is no state to itself."""
     ports = {port.name: port for port in input_ports(graph)}
     if unknown := [name for name in (*given, *paired) if name not in ports]:
         raise InputError(f"the model has no input {unknown[0]!r}; its inputs are {listed(ports)}")
     starts = feeding(body, {n for node in body.nodes for n in state_inputs(node.op, node.inputs)})
     # A streaming model hands each state back as a further output of the same shape.
     further = [Port.of(v) for k, v in enumerate(graph.output) if k or v.name not in body.outputs]
-    returned = {(port.kind, port.smallest) for port in further}
-    states = [
+    returned = {(port.kind, port.smallest) for port in further if [port.name] != body.outputs}
+    # Its sizes are often left free, and then only the names tell.
+    every = list(map(Port.of, graph.output))
+    named = {
         name
         for name, port in ports.items()
-        if name in starts or name in paired or (port.kind, port.smallest) in returned
+        if any(map(port.returns_as, every if name in given else further))
+    }
+    shaped = {name for name, port in ports.items() if (port.kind, port.smallest) in returned}
+    states = [
+        name
+        for name in ports
+        if name in {*starts, *paired, *named, *shaped}
+        if paired.get(name) != name
     ]
     free = [port for name, port in ports.items() if name not in given and name not in paired]
     if not free:
         raise InputError("the model has no input" + (" left for the data" if ports else ""))
-    data = min(free, key=lambda p: (_is_switch(p), p.name in starts, p.name in states))
+    data = min(free, key=lambda p: (_is_switch(p), *(p.name in s for s in (starts, states, named))))
     _check_type(data, body)
     used = body.used_inputs
-    rest = [port for port in free if port is not data and port.name not in states]
+    rest = [p for name, p in ports.items() if p is not data and name not in (*states, *given)]
     lengths = _lengths(body, data, rest)
     extra = [port for port in rest if port.name in used and port.name not in lengths]
     _refuse_constants(data, extra, body)

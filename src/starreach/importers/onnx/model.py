@@ -24,7 +24,7 @@ from starreach.importers.onnx.loaded import Loaded
 from starreach.importers.onnx.masks import computed, undecided_error
 from starreach.importers.onnx.parsed import Body
 from starreach.importers.onnx.signature import quantisation_caution, unsupported
-from starreach.importers.onnx.states import pair_states
+from starreach.importers.onnx.states import carried_states
 from starreach.importers.onnx.walker import Walker
 from starreach.layers.agreement import probe
 from starreach.layers.axes import batch_axis
@@ -64,7 +64,7 @@ class OnnxModel(Model):
         self.content: bytes = proto.SerializeToString()
         self.named_states = dict(states or {})
         self.outputs = self._chosen(output)
-        self._chosen(list(self.named_states.values()) or None)
+        self._chosen([new for name, new in self.named_states.items() if new != name] or None)
         file = self._file
         body = file.body(self.outputs)
         self.inputs = read_inputs(file.flat.graph, body, inputs or {}, self.named_states)
@@ -151,17 +151,16 @@ class OnnxModel(Model):
     def _pairs(self) -> dict[str, str]:
         """For each state, the output that is its next value."""
         if "_paired" not in vars(self):
-            further = [port for port in self._file.outputs if port.name not in self.outputs]
-            states = [self.inputs.others[name] for name in self.inputs.states]
-            # A cell's only output can be its state.
-            outputs = further if len(further) >= len(states) else self._file.outputs
-            body = self._file.body(tuple(port.name for port in outputs))
-            self._paired = pair_states(states, outputs, body, self.named_states)
+            self._paired = carried_states(self._file, self.inputs, self.outputs, self.named_states)
         return self._paired
 
     @property
     def carries_state(self) -> bool:
         return bool(self.inputs.states) and len(self._file.outputs) > len(self.outputs)
+
+    @property
+    def picks_class(self) -> bool:
+        return any(name in self._file.class_axes for name in self.outputs)
 
     def initial_states(self, shape: Shape) -> dict[str, Array]:
         values = self._others(self._filled(np.empty(shape, bool))[0].shape)

@@ -1,5 +1,6 @@
 """Finding things in ONNX's own messages."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +10,11 @@ import onnx
 from starreach.layers.shapes import Declared
 
 STANDARD = ("", "ai.onnx")
+#: What exporters add to a state's name to tell its input from its output.
+ROLES = {
+    *("in", "input", "init", "initial", "prev", "previous", "old", "past"),
+    *("out", "output", "final", "next", "new", "updated", "present", "n"),
+}
 
 
 class Port(NamedTuple):
@@ -38,6 +44,30 @@ class Port(NamedTuple):
     def smallest(self) -> tuple[int, ...]:
         """The shape with 1 for each free axis."""
         return tuple(n if isinstance(n, int) else 1 for n in self.shape or ())
+
+    def fits(self, output: "Port") -> bool:
+        """Whether the output could be fed to this input. Exporters often leave its sizes free."""
+        if self.shape is None or output.shape is None:
+            return self.kind == output.kind
+        sizes = zip(self.shape, output.shape, strict=False)
+        clash = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes)
+        return self.kind == output.kind and len(self.shape) == len(output.shape) and not clash
+
+    def is_namesake(self, output: "Port") -> bool:
+        """Whether the names are those of a state and its next value."""
+        # As in h0 and hn, where the 0 is no layer's number.
+        first = self.name.removesuffix("0") + "n" == output.name.lower()
+        return first or _stem(self.name) == _stem(output.name)
+
+    def returns_as(self, output: "Port") -> bool:
+        """Whether the names alone show a state, which input_1 and output_1 do not."""
+        worded = any(map(str.isalpha, _stem(self.name)))
+        return worded and self.fits(output) and self.is_namesake(output)
+
+
+def _stem(name: str) -> list[str]:
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", name)
+    return [word.lower() for word in words if word.lower() not in ROLES]
 
 
 def input_ports(graph: onnx.GraphProto) -> list[Port]:

@@ -60,6 +60,13 @@ def _resize(call: Call, x: Tensor, *options: Array | None) -> Tensor:
             x = Tensor(x.builder, _nearest(x.slots, axis, np.float32(scale), size))
         elif scale != 1:
             n, place = x.shape[axis], COORDINATES[coordinates]
+            # Only a power of two gives places, and so weights, that float32 does not round.
+            doubles = (scale.numerator * scale.denominator).bit_count() == 1
+            if not doubles or coordinates == "align_corners" or max(n, size) > 2**20:
+                x.builder.not_float32 = (
+                    f"{x.builder.source}: float32 proofs do not cover linear interpolation, but "
+                    "by a power of two and without align_corners"
+                )
             x = _interpolated(x, axis, (place(i, n, size, scale) for i in range(size)))
     return x
 
@@ -72,7 +79,6 @@ def _nearest(slots: Ints, axis: int, scale: np.float32, size: int) -> Ints:
 
 def _interpolated(x: Tensor, axis: int, places: Iterable[Fraction]) -> Tensor:
     """In fractions, since a weight near 0 must still have a small relative error."""
-    x.builder.not_float32 = f"{x.builder.source}: float32 proofs do not cover linear interpolation"
     last, lefts, weights = x.shape[axis] - 1, [], []
     for place in places:
         clock.check()

@@ -62,6 +62,14 @@ def resumed(folder: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> dic
             raise InputError(
                 f"{folder} holds results for {_IDENTITY[key]}{detail}; choose another folder"
             )
+    # The rate places a hum, an echo or a band. Format 1 had no set that depends on it.
+    rate = stored.get("sample_rate") if stored["format"] > 1 else None
+    if rate and wanted["sample_rate"] not in (None, rate):
+        raise InputError(
+            f"{folder} holds results for another sample rate ({rate}, not "
+            f"{wanted['sample_rate']}); choose another folder"
+        )
+    stored = stored | {"sample_rate": rate or wanted["sample_rate"]}
     if stored["format"] == 1:
         stored = wanted | {"title": stored.get("title", wanted["title"])}
     if "perturbations" in wanted and isinstance(known := stored.get("perturbations", {}), dict):

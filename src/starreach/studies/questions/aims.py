@@ -162,8 +162,10 @@ class ClassAim:
             )
         off, on = band
         _check_crossed(read, off, on)
-        if self._barred is not None:  # Class 1 starts above the band, and holds down to its foot.
-            off = on = off if self._barred == 0 and self._column is None else on
+        # A stream starts in class 0. To keep that out, its first step must cross the whole band.
+        stays_on = self._barred == 0 and self._column is None
+        if self._barred is not None and not stays_on:
+            off = on
         self.threshold = [off, on]
         what = read.kind if band == usual else "score"
         if off < on:
@@ -173,7 +175,7 @@ class ClassAim:
         if usual not in (None, band):
             self._moved = f" at the threshold {' to '.join(dict.fromkeys(map(repr, (off, on))))}"
         kind = None if self._options.band else read.kind
-        stream = self._options.every_step
+        stream = self._options.every_step or stays_on
         return Detector(
             scores=1, logits=logits, head=head, off=off, on=on, stream=stream, kind=kind
         )
@@ -194,7 +196,8 @@ class ClassAim:
             words = f"class {self.names[self._barred]} (output {self._barred}) never fires"
             words += "" if self._column is None else " by its own score"
         elif self._column is not None:
-            words = f"the score of {self.names[self._column]} stays on its side"
+            name = f"{self.names[self._column]} (output {self._column})"
+            words = f"the score of {name} stays on its side"
         else:
             words = str(self.goal)
         return words + self._moved + (" at every step" if self._options.every_step else "")

@@ -52,6 +52,11 @@ class Study:
         self.sample_rate = feeding.sample_rate(self.model, self.data, options.sample_rate)
         if settings.arithmetic == "float32" and self.model.dtype is np.float16:
             raise InputError("the model runs in float16, which float32 arithmetic does not cover")
+        if self.model.picks_class and (options.band or not options.classifies):
+            raise InputError(
+                "the model's output is a class, from an ArgMax, so a threshold, tolerance or "
+                "property has no scores to be about; export them, and name them with `output=`"
+            )
         self.remarks: list[str] = []
         self.warnings: list[str] = []
         self._run = object()
