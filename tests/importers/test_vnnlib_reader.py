@@ -157,7 +157,7 @@ def test_disjuncts_with_one_box_share_a_case():
         (HEAD + "(assert (xor true false))", UnsupportedError, "xor"),
         (HEAD + "(check-sat)(assert (<= Y_0 0))(check-sat)", UnsupportedError, "follows .check"),
         (HEAD + "(exit)(assert false)", UnsupportedError, "line 2: an assertion follows .exit"),
-        ("(vnnlib-version <2.0>)", UnsupportedError, "2.0"),
+        ("(declare-network f)", InputError, "must start with .vnnlib-version"),
         (HEAD + "(assert " + "(not " * 10_000, UnsupportedError, "nest past"),
         (HEAD + "(assert (and" + "(or (< Y_0 0) (< Y_1 0))" * 60 + "))", UnsupportedError, "limit"),
         (HEAD + "(assert (or (< Y_0 0) (< Y_1 0)))" * 60, UnsupportedError, "limit"),

@@ -6,7 +6,7 @@ import io
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from starreach import __version__
@@ -27,7 +27,7 @@ COMMANDS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def __init__(self, **kwargs: Any) -> None:
         # An abbreviation that works today would break when another option is added.
         super().__init__(allow_abbrev=False, **kwargs)
@@ -39,7 +39,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(
+    parser = Parser(
         prog="starreach", description="Sound robustness proofs for sequence and audio classifiers."
     )
     parser.add_argument("--version", action="version", version=f"starreach {__version__}")
@@ -59,6 +59,10 @@ def _say(kind: str, message: object) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    return reporting(_parse, sys.argv[1:] if argv is None else argv)
+
+
+def reporting(parse: Callable[[Sequence[str]], argparse.Namespace], words: Sequence[str]) -> int:
     """Run a command. The exit status is 2 for bad input and 130 after Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A class name that the terminal cannot show must not end the run.
@@ -66,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: _say("warning", message)
-            arguments = _parse(sys.argv[1:] if argv is None else argv)
+            arguments = parse(words)
             return int(arguments.run(arguments))
     except InputError as error:
         _say("error", error)

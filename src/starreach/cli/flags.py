@@ -5,7 +5,7 @@ import re
 
 _OPTION = re.compile(r"`([a-z][a-z0-9_]*)=([^`]*)`")
 #: What the command line does not spell as Python does.
-_FLAGS = {"inputs": "input", "states": "state"}
+_FLAGS = {"inputs": "input", "states": "state", "networks": "network"}
 _PHRASES = {
     "`MFCC.before`": "--front-end",
     "`Stream(model, window=N, hop=N, pad=N)`": "--window N --hop N --pad N",

@@ -28,14 +28,14 @@ def model_choices(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `load_model` for the flags that were given."""
     given = vars(arguments)
     choices = {
-        "inputs": {name: _value(text) for name, text in _pairs("input", given).items()},
+        "inputs": {name: _value(text) for name, text in named_values("input", given).items()},
         "output": given.get("output"),
-        "states": _pairs("state", given),
+        "states": named_values("state", given),
     }
     return {keyword: choice for keyword, choice in choices.items() if choice}
 
 
-def _pairs(flag: str, given: dict[str, Any]) -> dict[str, str]:
+def named_values(flag: str, given: dict[str, Any]) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for text in given.get(flag, ()):
         name, _, value = (part.strip() for part in text.partition("="))

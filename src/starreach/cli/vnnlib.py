@@ -1,11 +1,11 @@
-"""Decide a VNN-LIB 1.0 property, and answer in VNN-COMP's format."""
+"""Decide a VNN-LIB property, and answer in VNN-COMP's format."""
 
 import argparse
 import warnings
 from pathlib import Path
 
 from starreach.base.errors import InputError
-from starreach.cli.model_choices import add_model_choices, model_choices
+from starreach.cli.model_choices import add_model_choices, model_choices, named_values
 from starreach.engines.settings import ARITHMETICS, METHODS, Settings
 
 
@@ -20,7 +20,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--timeout", type=float, default=Settings.timeout, metavar="SECONDS", help="default: 10")
     add("--method", choices=METHODS, default=Settings.method, help="default: auto")
-    add("--arithmetic", choices=ARITHMETICS, default=Settings.arithmetic, help="default: real")
+    add("--arithmetic", choices=ARITHMETICS, help="default: real, or a 2.0 file's declared types")
+    add(
+        "--network",
+        action="append",
+        default=[],
+        metavar="NAME=FILE",
+        help="a further network of a 2.0 file",
+    )
     add("--jobs", type=int, default=Settings.jobs, metavar="N", help="workers (default: 1)")
     add("--out", type=Path, metavar="FILE", help="also write the result to this file")
     add_model_choices(parser)
@@ -29,15 +36,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from starreach.studies.questions.vnnlib import verify_vnnlib
 
-    out = arguments.out
-    given = (path for path in (arguments.model, arguments.property) if path.exists())
+    out, networks = arguments.out, named_values("network", vars(arguments))
+    given = filter(
+        Path.exists, map(Path, [arguments.model, arguments.property, *networks.values()])
+    )
     if out and out.exists() and any(map(out.samefile, given)):
         raise InputError(f"--out would overwrite {out}; choose another file")
     if out and out.is_file():
         out.write_text("", encoding="utf-8")  # a run that fails must not leave the last answer
-    options = {name: vars(arguments)[name] for name in ("timeout", "method", "arithmetic", "jobs")}
+    options = {name: vars(arguments)[name] for name in ("timeout", "method", "jobs")}
+    if arguments.arithmetic:
+        options["arithmetic"] = arguments.arithmetic
     result = verify_vnnlib(
-        arguments.model, arguments.property, **options, **model_choices(arguments)
+        arguments.model,
+        arguments.property,
+        networks=networks,
+        **options,
+        **model_choices(arguments),
     )
     print(result, flush=True)
     if result.note:

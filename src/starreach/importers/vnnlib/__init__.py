@@ -1,19 +1,23 @@
-"""VNN-LIB 1.0, as VNN-COMP uses it (docs/vnnlib.md). A file describes the unsafe case."""
+"""VNN-LIB 2.0, and 1.0 as VNN-COMP uses it (docs/vnnlib.md). A file describes the unsafe case."""
 
 import gzip
 import re
 import zlib
+from collections.abc import Iterable
 from fractions import Fraction
-from itertools import product
+from itertools import chain, product
 from os import PathLike, fspath
 from typing import NamedTuple
 
+from starreach.base.arrays import Floats
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.importers.vnnlib.cases import Case, Variables
 from starreach.importers.vnnlib.conjunctions import Conjunction
+from starreach.importers.vnnlib.declarations import Declaration, Query, read_query
 from starreach.importers.vnnlib.formulas import Formula, Reader, all_of, check_size
 from starreach.importers.vnnlib.linear import Comparison
 from starreach.importers.vnnlib.syntax import Bracket, commands, line_at
+from starreach.importers.vnnlib.typed import TypedReader, holds
 
 MAX_CHARACTERS = 2**27
 
@@ -27,6 +31,18 @@ class Specification(NamedTuple):
 
     variables: Variables
     cases: list[Case]
+    #: A file of version 2.0.
+    query: Query | None = None
+    #: Whether its assertions round. The cases are then a little wider than they are.
+    is_typed: bool = False
+
+    def confirms(self, x: Floats, y: Floats) -> bool:
+        """Whether these flat inputs and outputs, which meet some case, meet the assertions."""
+        if self.query is None or not self.is_typed:
+            return True
+        names, types = chain(self.variables.inputs, self.variables.outputs), self.query.types
+        values = dict(zip(names, chain(x.tolist(), y.tolist()), strict=True))
+        return all(holds(assertion, values, types) for assertion in self.query.assertions)
 
 
 def _obey(command: Bracket, reader: Reader, declared: set[str]) -> Formula | None:
@@ -54,7 +70,7 @@ def _obey(command: Bracket, reader: Reader, declared: set[str]) -> Formula | Non
                 raise InputError(f"the name {name[:40]!r} is taken; choose another")
             reader.names[name] = reader.term(body)
         case ["vnnlib-version" | "declare-network", *_]:
-            raise UnsupportedError("this is VNN-LIB 2.0; write the property in version 1.0")
+            raise InputError("a file of VNN-LIB 2.0 must start with (vnnlib-version <2.0>)")
         case [str(name), *_] if name in (*_IGNORED, *_ENDINGS):
             pass
         case _:
@@ -90,17 +106,27 @@ def _cases(variables: Variables, shared: Conjunction, choices: Formula) -> list[
     return list(cases.values())
 
 
-def parse(text: str) -> Specification:
-    """Raises TimeoutError at the end of an enclosing `clock.limit`.
+class _Assertions:
+    """What every case shares, usually the whole box, is kept once."""
 
-    >>> len(parse('''(declare-const X_0 Real) (declare-const Y_0 Real)
-    ...              (assert (or (<= 0 X_0 1) (<= 2 X_0 3))) (assert (>= Y_0 5))''').cases)
-    2
-    """
-    reader, declared, ending = Reader(), set[str](), None
-    # What every case shares, usually the whole box, is kept once.
-    always: list[Comparison] = []
-    choices: Formula = [()]
+    def __init__(self) -> None:
+        self.always: list[Comparison] = []
+        self.choices: Formula = [()]
+
+    def add(self, formula: Formula) -> None:
+        if len(formula) == 1:
+            self.always += formula[0]
+        else:
+            self.choices = all_of([self.choices, formula])
+
+    def cases(self, variables: Variables) -> list[Case]:
+        shared = Conjunction(self.always)
+        check_size(len(self.choices), len(self.choices) * len(shared.atoms))
+        return _cases(variables, shared, self.choices)
+
+
+def _version_1(text: str) -> Specification:
+    reader, declared, ending, assertions = Reader(), set[str](), None, _Assertions()
     for position, command in commands(text):
         try:
             formula = _obey(command, reader, declared)
@@ -108,19 +134,57 @@ def parse(text: str) -> Specification:
                 ending = command[0] if command[0] in _ENDINGS else ending
             elif ending:  # it would shrink the question already asked
                 raise UnsupportedError(f"an assertion follows ({ending}); ask one question a file")
-            elif len(formula) == 1:
-                always += formula[0]
             else:
-                choices = all_of([choices, formula])
+                assertions.add(formula)
         except InputError as error:
             raise type(error)(f"{line_at(text, position)}: {error}") from None
     (inputs, shape), (outputs, _) = _numbered(declared, "X"), _numbered(declared, "Y")
-    variables, shared = Variables(inputs, outputs, shape), Conjunction(always)
-    check_size(len(choices), len(choices) * len(shared.atoms))
-    return Specification(variables, _cases(variables, shared, choices))
+    variables = Variables(inputs, outputs, shape)
+    return Specification(variables, assertions.cases(variables))
 
 
-def read(path: str | PathLike[str]) -> Specification:
+def _positions(letter: str, tensors: Iterable[Declaration]) -> dict[str, int]:
+    elements = chain.from_iterable(tensor.elements() for tensor in tensors)
+    return {f"{letter}:{element}": k for k, element in enumerate(elements)}
+
+
+def _version_2(text: str, as_real: bool) -> Specification:
+    query = read_query(text)
+    inputs = _positions("X", chain(*(network.inputs for network in query.networks)))
+    outputs = _positions("Y", chain(*(network.results for network in query.networks)))
+    types = query.types
+    is_typed = not as_real and "real" not in types.values()
+    if is_typed and (half := [name for name in types if types[name] == "float16"]):
+        raise UnsupportedError(
+            f"{half[0]} is float16, whose rounding no proof covers; declare the type real"
+        )
+    reader, assertions = TypedReader(types) if is_typed else Reader(), _Assertions()
+    reader.names = {name: {name: Fraction(1)} for name in chain(inputs, outputs)}
+    for number, expression in enumerate(query.assertions, 1):
+        try:
+            assertions.add(reader.formula(expression))
+        except InputError as error:
+            raise type(error)(f"assertion {number}: {error}") from None
+    variables = Variables(inputs, outputs, (len(inputs),))
+    return Specification(variables, assertions.cases(variables), query, is_typed)
+
+
+def parse(text: str, as_real: bool = False) -> Specification:
+    """Raises TimeoutError at the end of an enclosing `clock.limit`.
+
+    With `as_real`, the assertions of version 2.0 are exact whatever their declared types.
+
+    >>> len(parse('''(declare-const X_0 Real) (declare-const Y_0 Real)
+    ...              (assert (or (<= 0 X_0 1) (<= 2 X_0 3))) (assert (>= Y_0 5))''').cases)
+    2
+    """
+    match next(commands(text), None):
+        case _, ["vnnlib-version", *_]:
+            return _version_2(text, as_real)
+    return _version_1(text)
+
+
+def read(path: str | PathLike[str], as_real: bool = False) -> Specification:
     """A file whose name ends in .gz is decompressed."""
     opener = gzip.open if fspath(path).lower().endswith(".gz") else open
     try:
@@ -135,6 +199,6 @@ def read(path: str | PathLike[str]) -> Specification:
     try:
         if len(text) > MAX_CHARACTERS:
             raise UnsupportedError(f"it is past the limit of {MAX_CHARACTERS // 2**20} MiB")
-        return parse(text)
+        return parse(text, as_real)
     except InputError as error:
         raise type(error)(f"{path}: {error}") from None

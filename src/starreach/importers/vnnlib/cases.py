@@ -13,7 +13,16 @@ import numpy as np
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import UnsupportedError
 from starreach.importers.vnnlib.conjunctions import Side
-from starreach.importers.vnnlib.linear import ONE, Atom, Limit, Term, below
+from starreach.importers.vnnlib.linear import (
+    MAX_MAGNITUDE,
+    ONE,
+    Atom,
+    Limit,
+    Term,
+    below,
+    is_magnitude,
+    magnitude,
+)
 from starreach.specs.box import Box
 from starreach.specs.property import Property
 
@@ -68,7 +77,8 @@ class Case:
 
     @cached_property
     def _names(self) -> set[str]:
-        return {name for clause in self.clauses for atom in clause for name, _ in atom.coefficients}
+        atoms = (atom for clause in self.clauses for atom in clause)
+        return {name.strip("|") for atom in atoms for name, _ in atom.coefficients}
 
     @cached_property
     def columns(self) -> Mapping[str, int]:
@@ -167,9 +177,19 @@ class Case:
 
     @property
     def is_rounded(self) -> bool:
-        """Whether some coefficient of an output is not a float."""
-        atoms = (atom for clause in self.clauses for atom in clause)
-        return any(n[0] == "Y" and below(c) != c for atom in atoms for n, c in atom.coefficients)
+        """Whether an output has a coefficient that is not a float, or its magnitude is needed."""
+        pairs = (pair for clause in self.clauses for atom in clause for pair in atom.coefficients)
+        return any(n[:2] == "|Y" or (n[0] == "Y" and below(c) != c) for n, c in pairs)
+
+    def _most(self, name: str, sizes: Floats) -> Fraction:
+        """A bound on a variable's magnitude."""
+        if name in self.variables.outputs:
+            size = Fraction(sizes[self.variables.outputs[name]])
+        else:
+            size = self._reach(self.ties[name]) if name in self.ties else self._size(name)
+        if size > MAX_MAGNITUDE:
+            raise UnsupportedError("an assertion's arithmetic may overflow; declare the type real")
+        return size
 
     def safe(self, sizes: Floats, dtype: type[np.floating] = np.float64) -> Property:
         """A property that implies safety while each |y[j]| ≤ sizes[j]: some atom of each fails.
@@ -182,6 +202,9 @@ class Case:
         for row, (_, atom) in enumerate(atoms):
             constant = atom.constant
             for name, coefficient in atom.coefficients:
+                if is_magnitude(name):  # Its coefficient is negative.
+                    constant += coefficient * self._most(name[1:-1], sizes)
+                    continue
                 column = self.columns[name]
                 rounded = weight[row, column] = below(coefficient)
                 size = self._size(name) if name[0] == "X" else Fraction(sizes[column])
@@ -195,6 +218,8 @@ class Case:
         """Without the clauses that have an atom which fails for all columns within these ranges."""
 
         def may_hold(atom: Atom) -> bool:
+            if is_magnitude(atom.coefficients[-1][0]):
+                return True
             ends = [(c, (lower if c > 0 else upper)[self.columns[n]]) for n, c in atom.coefficients]
             if not all(math.isfinite(end) for _, end in ends):
                 return True
@@ -211,6 +236,7 @@ class Case:
             name: point(inputs[name]) if name in inputs else Fraction(float(y[outputs[name]]))
             for name in self._names
         }
+        values |= {magnitude(name): abs(value) for name, value in values.items()}
 
         def holds(atom: Atom) -> bool:
             return atom.holds_at(sum((c * values[n] for n, c in atom.coefficients), atom.constant))

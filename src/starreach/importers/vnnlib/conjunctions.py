@@ -8,6 +8,7 @@ from typing import TypeAlias
 from starreach.base import clock
 from starreach.base.errors import InputError
 from starreach.importers.vnnlib.linear import (
+    MAX_MAGNITUDE,
     ONE,
     Atom,
     Comparison,
@@ -15,6 +16,7 @@ from starreach.importers.vnnlib.linear import (
     Term,
     combined,
     comparison,
+    is_magnitude,
 )
 
 #: An input's name, and 1 for its upper limit or −1 for its lower one.
@@ -47,6 +49,10 @@ class Conjunction:
         return ChainMap(self.own, self._given) if self._given else self.own  # type: ignore[arg-type]
 
     def _limit(self, name: str, side: int) -> Limit | None:
+        if is_magnitude(name):
+            ends = [end.value for s in (-1, 1) if (end := self._limit(name[1:-1], s))]
+            is_known = side > 0 and len(ends) == 2 and max(ends) <= MAX_MAGNITUDE
+            return Limit(name, side, max(ends), False) if is_known else None
         return self.own.get((name, side)) or self._given.get((name, side))
 
     def _add(self, comparisons: Iterable[Comparison | bool]) -> None:
@@ -111,7 +117,8 @@ class Conjunction:
             if not found:
                 name, side = next(key for key in missing if key in wanted)
                 raise InputError(
-                    f"{name} has no {'upper' if side > 0 else 'lower'} bound; give it one"
+                    f"{name.removeprefix('X:')} has no {'upper' if side > 0 else 'lower'} bound; "
+                    "give it one"
                 )
             self._add(found)
             wanted -= {limit.key for limit in found}

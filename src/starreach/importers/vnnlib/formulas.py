@@ -98,13 +98,16 @@ class Reader:
             first = combined([(value if operator == "*" else 1 / value, first)])
         return first
 
-    def _compared(self, a: Term, b: Term, side: int, strict: bool) -> Formula:
+    def _compared(self, a: Expression, b: Expression, side: int, strict: bool) -> Formula:
+        difference = combined([(side, self.term(a)), (-side, self.term(b))])
+        return self._formula_of(comparison(difference, strict))
+
+    def _formula_of(self, result: Comparison | bool) -> Formula:
         clock.check()
-        result = comparison(combined([(side, a), (-side, b)]), strict)
         if isinstance(result, bool):
             return [()] if result else []
         if isinstance(result, Limit):  # equal limits are one object, so boxes compare quickly
-            key = result.key, result.value.as_integer_ratio(), strict
+            key = result.key, result.value.as_integer_ratio(), result.strict
             result = self._limits.setdefault(key, result)
         return [(result,)]
 
@@ -149,7 +152,7 @@ class Reader:
             )
         comparisons = [
             self._compared(a, b, side if positive else -side, strict == positive)
-            for a, b in pairwise(map(self.term, arguments))
+            for a, b in pairwise(arguments)
             for side, strict in _RELATIONS[operator]
         ]
         return _joined(comparisons, positive)

@@ -1,6 +1,7 @@
 """Linear terms and comparisons, in exact rational arithmetic.
 
-A variable's name starts with X for an input, and with Y for an output.
+A variable's name starts with X for an input, and with Y for an output. Within bars it stands
+for that variable's magnitude, by which a rounded comparison is widened.
 """
 
 import math
@@ -14,9 +15,19 @@ from starreach.base.errors import UnsupportedError
 #: A number's denominator. Any float64, written out in full, is within it.
 MAX_BITS = 8_192
 ONE = ""
+#: Magnitudes and their factors stay under this, so that a product of two is far from overflow.
+MAX_MAGNITUDE = 2**60
 
 #: Coefficients by variable. The constant's name is `ONE`.
 Term: TypeAlias = dict[str, Fraction]
+
+
+def magnitude(name: str) -> str:
+    return f"|{name}|"
+
+
+def is_magnitude(name: str) -> bool:
+    return name.startswith("|")
 
 
 def combined(parts: Iterable[tuple[Fraction | int, Term]]) -> Term:

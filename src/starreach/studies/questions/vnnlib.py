@@ -1,8 +1,10 @@
 """Decide a VNN-LIB property of a model."""
 
 from collections import deque
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from importlib import import_module
+from math import prod
 from os import PathLike
 from typing import Any
 
@@ -21,6 +23,8 @@ from starreach.graph.nodes import Graph
 from starreach.graph.signs import exact_ranges
 from starreach.importers import load_model, vnnlib
 from starreach.importers.vnnlib.cases import Case
+from starreach.importers.vnnlib.declarations import Network
+from starreach.importers.vnnlib.joining import join
 from starreach.importers.vnnlib.posing import Poser
 from starreach.layers.agreement import NO_CHECK, disagreements
 from starreach.layers.model import Model
@@ -38,8 +42,9 @@ UNDECIDED_SHARE = 0.8
 class VnnlibResult:
     """`answer` is "unsat" (proved safe), "sat", "unknown" or "timeout".
 
-    With "sat", `x` is an unsafe input and `y` the deployed model's output there. `note` says why a
-    proof was not accepted. `str` gives VNN-COMP's result file.
+    With "sat", `x` is an unsafe input and `y` the deployed model's output there. For version 2.0
+    those are flat, and `assignment` has each declared tensor by name, with its type in `types`.
+    `note` says why a proof was not accepted. `str` gives VNN-COMP's result file.
     """
 
     answer: str
@@ -47,22 +52,51 @@ class VnnlibResult:
     x: Floats | None = None
     y: Floats | None = None
     note: str = ""
+    assignment: dict[str, Array] = field(default_factory=dict)
+    types: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
+        if self.assignment:
+            lines = [self.answer]
+            for name, values in self.assignment.items():
+                lines.append(f"{name} {self.types[name]} [{','.join(map(str, values.shape))}]")
+                lines += map(_decimal, values.ravel())
+            return "\n".join(lines)
         if self.x is None or self.y is None:
             return self.answer
         pairs = [
-            f"({letter}_{k} {np.format_float_positional(value, trim='0')})"
+            f"({letter}_{k} {_decimal(value)})"
             for letter, values in (("X", self.x), ("Y", self.y))
             for k, value in enumerate(values.ravel())
         ]
         return f"{self.answer}\n(" + "\n ".join(pairs) + ")"
 
 
+def _decimal(value: float) -> str:
+    return np.format_float_positional(float(value), trim="0")
+
+
+def _assigned(result: VnnlibResult, networks: list[Network]) -> VnnlibResult:
+    """With the flat inputs and outputs dealt out to the declared tensors."""
+    if result.x is None or result.y is None:
+        return result
+    x, y, assignment, types = iter(result.x), iter(result.y), {}, {}
+    for network in networks:
+        for values, tensors in ((x, network.inputs), (y, network.results)):
+            for name, kind, shape, _ in tensors:
+                dtype = np.dtype(float if kind == "real" else kind)
+                assignment[name] = np.fromiter(values, dtype, prod(shape)).reshape(shape)
+                types[name] = kind
+    return replace(result, assignment=assignment, types=types)
+
+
 class _Question:
     """One case about one model."""
 
-    def __init__(self, poser: Poser, case: Case, settings: Settings) -> None:
+    def __init__(
+        self, poser: Poser, case: Case, whole: vnnlib.Specification, settings: Settings
+    ) -> None:
+        self.whole = whole
         self.model, self.case, self.settings = poser.model, case, settings
         self.posed, self.box = poser(case)
         self.covered = poser.dtype
@@ -92,9 +126,11 @@ class _Question:
         point = self.case.point(near, self.model.dtype)
         x = point.x.reshape(self.box.lower.shape)
         with np.errstate(over="ignore"):
-            y = self.model.replay(x.astype(self.model.dtype), False).astype(np.float64)
-        answer = "sat" if self.case.is_unsafe(point, y.ravel()) else "unknown"
-        return VnnlibResult(answer, 0.0, x, y)
+            cast = x.astype(self.model.dtype)
+            y = self.model.replay(cast, False).astype(np.float64)
+        x = cast.astype(np.float64) if self.whole.is_typed else x
+        is_sat = self.case.is_unsafe(point, y.ravel()) and self.whole.confirms(x, y)
+        return VnnlibResult("sat" if is_sat else "unknown", 0.0, x, y)
 
     def _sizes(self) -> Floats:
         """Bounds on the outputs' magnitudes, if the rounding of a coefficient must be paid for."""
@@ -163,10 +199,12 @@ class _Question:
         return VnnlibResult("timeout" if outcome.timed_out or deadline.passed else "unknown", 0.0)
 
 
-def _settle_all(model: Model, cases: list[Case], settings: Settings) -> VnnlibResult:
+def _settle_all(
+    model: Model, specification: vnnlib.Specification, settings: Settings
+) -> VnnlibResult:
     """Each case gets an equal share of the time left, and another turn if that has since grown."""
     verdict, whole = VnnlibResult("unsat", 0.0), Deadline()
-    if not cases:
+    if not (cases := specification.cases):
         return verdict
     poser = Poser(model, cases[0], np.float32 if settings.arithmetic == "float32" else np.float64)
     waiting = deque((case, 0.0) for case in cases)
@@ -177,7 +215,7 @@ def _settle_all(model: Model, cases: list[Case], settings: Settings) -> VnnlibRe
         if share <= spent:
             verdict = VnnlibResult("timeout", 0.0)
             continue
-        result = _Question(poser, case, settings).answer(Deadline(share))
+        result = _Question(poser, case, specification, settings).answer(Deadline(share))
         if result.answer == "sat":
             return result
         if result.answer == "timeout":
@@ -187,12 +225,36 @@ def _settle_all(model: Model, cases: list[Case], settings: Settings) -> VnnlibRe
     return verdict
 
 
+def _settle_file(
+    model: Any, whole: vnnlib.Specification, settings: Settings, choices: dict[str, Any]
+) -> VnnlibResult:
+    others: Mapping[str, Any] = choices.pop("networks") or {}
+    if whole.query is None:
+        if others or model is None:
+            raise InputError("this is VNN-LIB 1.0, which has one model and no names for networks")
+        return _settle_all(load_model(model, **choices), whole, settings)
+    if chosen := [name for name, choice in choices.items() if choice is not None]:
+        raise InputError(f"VNN-LIB 2.0 declares every input and output; leave out `{chosen[0]}=`")
+    networks = whole.query.networks
+    if model is not None:
+        if (first := networks[0].name) in others:
+            raise InputError(f"network {first} is given two models")
+        others = {first: model, **others}
+    if whole.is_typed:
+        settings = replace(settings, arithmetic="float32")
+    return _assigned(_settle_all(join(networks, others), whole, settings), networks)
+
+
 def verify_vnnlib(model: Any, prop: str | PathLike[str], **options: Any) -> VnnlibResult:
-    """Is there an input that meets every assertion of the VNN-LIB 1.0 file `prop`?
+    """Is there an input that meets every assertion of the VNN-LIB file `prop`?
 
     `model` is a `Model` or anything that `load_model` takes. The options are `method`, `timeout`,
     `jobs` and the others of `verify`'s methods, and `load_model`'s `inputs`, `output` and `states`.
     The timeout covers reading both files.
+
+    In version 2.0, `model` is the first network and those declared equal to it. `networks` gives
+    any others by name, or all of them if `model` is None. The proof covers the rounding of the
+    declared types, unless `arithmetic="real"` is given.
 
     >>> import pathlib, tempfile, starreach as sr
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -202,7 +264,9 @@ def verify_vnnlib(model: Any, prop: str | PathLike[str], **options: Any) -> Vnnl
     ...     print(sr.verify_vnnlib(sr.Dense([[2.0]]), path))
     unsat
     """
-    choices = {name: options.pop(name, None) for name in ("inputs", "output", "states")}
+    choices = {name: options.pop(name, None) for name in ("inputs", "output", "states", "networks")}
+    if not isinstance(choices["networks"], Mapping | None):
+        raise InputError("networks must be a dictionary, with the networks' names as keys")
     if unknown := options.keys() - vars(Settings()):
         raise InputError(f"verify_vnnlib has no option {min(unknown)!r}")
     settings = Settings(**options)
@@ -210,8 +274,8 @@ def verify_vnnlib(model: Any, prop: str | PathLike[str], **options: Any) -> Vnnl
     began = clock.now_with_set_up()
     try:
         with clock.limit(settings.timeout):
-            cases = vnnlib.read(prop).cases
-            result = _settle_all(load_model(model, **choices), cases, settings)
+            whole = vnnlib.read(prop, as_real=options.get("arithmetic") == "real")
+            result = _settle_file(model, whole, settings, choices)
     except TimeoutError:
         result = VnnlibResult("timeout", 0.0)
     return replace(result, seconds=clock.now_with_set_up() - began)

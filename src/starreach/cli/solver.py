@@ -1,0 +1,120 @@
+"""`starreach-solver`: the command line that the VNN-LIB 2.0 standard lays down for solvers."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from starreach import __version__
+from starreach.base.errors import InputError
+from starreach.cli import Parser, reporting
+from starreach.cli.model_choices import named_values
+
+#: Seconds. The search deals its time out among its stages, so it needs some limit.
+TIMEOUT = 3600
+
+
+def _opsets() -> Iterable[int]:
+    """The newest is the last that the installed onnxruntime runs."""
+    import onnx
+
+    from starreach.importers import load_model
+    from starreach.importers.onnx.file import OLDEST_OPSET
+
+    model = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["" : 1]> f (float[1] x) => (float[1] y) {y = Relu(x)}'
+    )
+    for newest in range(onnx.defs.onnx_opset_version(), OLDEST_OPSET, -1):
+        model.opset_import[0].version = newest
+        try:
+            load_model(model)
+        except InputError:
+            continue
+        break
+    return OLDEST_OPSET, newest
+
+
+def _operators() -> Iterable[str]:
+    import onnx
+
+    from starreach.importers.onnx.operators import OPERATORS  # type: ignore[attr-defined]
+
+    return sorted(filter(onnx.defs.has, OPERATORS))
+
+
+CAPABILITIES: dict[str, Callable[[], Iterable[object]]] = {
+    "--onnx-opset-versions": _opsets,
+    "--onnx-element-types": lambda: ["float64", "float32", "real"],
+    "--onnx-operators": _operators,
+    "--vnnlib-versions": lambda: ["2.0", "2.0"],
+    "--hidden-node-theories": lambda: ["NH", "H"],
+    "--multiple-input-output-theories": lambda: ["SIO", "MIO"],
+    "--multiple-network-theories": lambda: ["SNET", "MENET", "MINET", "MNET"],
+    "--multiple-node-comparison-theories": lambda: ["SNC", "MNC"],
+    "--arithmetic-complexity-theories": lambda: ["BND", "OUTC", "LIN"],
+    "--optimised-disjunctive-reasoning": lambda: ["false"],
+    "--serialise-assignments": lambda: ["true"],
+}
+
+
+def _supports(arguments: argparse.Namespace) -> int:
+    print(*arguments.capability(), sep="\n")
+    return 0
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    import onnx
+
+    from starreach.studies.questions.vnnlib import verify_vnnlib
+
+    networks = named_values("network", vars(arguments))
+    if folder := arguments.serialise_assignments:
+        folder.mkdir(parents=True, exist_ok=True)  # A bad path shows before the search.
+    limits = {"timeout": arguments.timeout, "jobs": arguments.jobs}
+    result = verify_vnnlib(None, arguments.query, networks=networks, **limits)
+    if folder:
+        # The grammar lets a name hold only letters, digits and underscores.
+        if len({name.lower() for name in result.assignment}) < len(result.assignment):
+            warnings.warn("names that differ only in case may share one file", stacklevel=1)
+        for name, values in result.assignment.items():
+            onnx.save_tensor(onnx.numpy_helper.from_array(values, name), folder / f"{name}.pb")
+        result = replace(result, x=None, assignment={})
+    print("timed-out" if result.answer == "timeout" else result, flush=True)
+    if result.note:
+        warnings.warn(result.note, stacklevel=1)
+    return 0
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(prog="starreach-solver", description="starreach as a VNN-LIB 2.0 solver.")
+    parser.add_argument("--name", action="version", version="starreach", help="show the name")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    verify = commands.add_parser("verify", help="decide whether a query is satisfiable")
+    verify.set_defaults(run=_verify)
+    add = verify.add_argument
+    add("query", type=Path, metavar="QUERY", help="a .vnnlib or .vnnlib.gz file")
+    add(
+        "--network",
+        action="append",
+        default=[],
+        metavar="NAME=FILE",
+        help="the ONNX file of each network that is not declared equal-to another",
+    )
+    add("--timeout", type=float, default=TIMEOUT, metavar="SECONDS", help=f"default: {TIMEOUT}")
+    add("--serialise-assignments", type=Path, metavar="FOLDER", help="write NAME.pb files there")
+    add("--jobs", type=int, default=1, metavar="N", help="workers (default: 1)")
+
+    supports = commands.add_parser("supports", help="list what can be verified")
+    supports.set_defaults(run=_supports)
+    one = supports.add_mutually_exclusive_group(required=True)
+    for flag, answer in CAPABILITIES.items():
+        one.add_argument(flag, action="store_const", const=answer, dest="capability")
+    return parser.parse_args(words)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return reporting(_parse, sys.argv[1:] if argv is None else argv)

@@ -1,0 +1,207 @@
+"""The networks of a VNN-LIB 2.0 query side by side, as one model of one flat input."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from starreach.base.arrays import Array
+from starreach.base.errors import InputError, UnsupportedError
+from starreach.graph.tensor import Tensor
+from starreach.importers import load_model
+from starreach.importers.onnx.file import read_onnx
+from starreach.importers.onnx.inputs import FLOATS
+from starreach.importers.onnx.protos import Port, input_ports
+from starreach.importers.onnx.runtime import Runtime
+from starreach.importers.vnnlib.declarations import Declaration, Network
+from starreach.layers.agreement import probe
+from starreach.layers.model import Model
+from starreach.layers.shapes import Declared, Shape, conform, show
+
+_FLAT = "all the declared inputs"
+
+
+class _Part(NamedTuple):
+    """A model from a network's inputs, in this shape, to its hidden values and outputs."""
+
+    model: Model
+    shape: Shape
+
+
+class Joined(Model):
+    """Each network's inputs in turn, to each network's hidden values and outputs in turn."""
+
+    def __init__(self, parts: list[_Part]) -> None:
+        self.parts = parts
+        self.input_shape = (sum(prod(part.shape) for part in parts),)
+        # Every model can take a value of the narrowest type.
+        self.dtype = min((part.model.dtype for part in parts), key=lambda t: np.finfo(t).bits)
+        self.has_runtime = any(part.model.has_runtime for part in parts)
+
+    def _shares(self, x: Array) -> Iterator[tuple[Model, Array]]:
+        start = 0
+        for model, shape in self.parts:
+            yield model, x[start : start + prod(shape)].reshape(shape)
+            start += prod(shape)
+
+    def build(self, x: Tensor) -> Tensor:
+        built: dict[tuple[Model, bytes], Array] = {}  # Equal networks on equal inputs are one.
+        outputs = []
+        for model, slots in self._shares(x.slots):
+            if (key := (model, slots.tobytes())) not in built:
+                built[key] = model.build(Tensor(x.builder, slots)).slots.ravel()
+            outputs.append(built[key])
+        return Tensor(x.builder, np.concatenate(outputs))
+
+    def replay(self, x: Array, logits: bool = True) -> Array:
+        return np.concatenate([m.replay(own, False).ravel() for m, own in self._shares(x)])
+
+    def run_both(self, x: Array) -> tuple[Array, Array]:
+        y = np.concatenate([m.run_outside(own, False).ravel() for m, own in self._shares(x)])
+        return y, y
+
+
+def _fitted(tensor: Declaration, shape: Declared | None, dtype: Any, where: str) -> Shape:
+    """The model's shape for a declared tensor, which may differ in unit axes, or be flat."""
+    if tensor.type not in ("real", found := np.dtype(dtype).name):
+        raise InputError(f"{tensor.name} is declared {tensor.type}, but {where} is {found}")
+    long = tuple(n for n in tensor.shape if n != 1)
+    for given in (tensor.shape, long):
+        with suppress(InputError):
+            return conform(given, shape)
+    fixed = tuple(n if isinstance(n, int) else 1 for n in shape or ())
+    if prod(fixed) == prod(long) and 1 in (len(long), sum(n > 1 for n in fixed)):
+        return fixed
+    raise InputError(
+        f"{tensor.name} is declared {show(tensor.shape)}, but {where} is {show(shape or ())}"
+    )
+
+
+def _check_count(kind: str, declared: list[Declaration], count: int) -> None:
+    if len(declared) != count:
+        raise InputError(f"{len(declared)} {kind}s are declared, but the model has {count}")
+
+
+def _input_shapes(graph: onnx.GraphProto, network: Network) -> dict[Port, Shape]:
+    """Inputs that have a stored value are either all declared, and so free, or all weights."""
+    if len(input_ports(graph)) < len(network.inputs) == len(graph.input):
+        free = {value.name for value in graph.input}
+        for k in reversed(range(len(graph.initializer))):
+            if graph.initializer[k].name in free:
+                del graph.initializer[k]
+    ports = input_ports(graph)
+    _check_count("input", network.inputs, len(ports))
+    if odd := [port for port in ports if port.kind not in FLOATS or port.kind != ports[0].kind]:
+        raise UnsupportedError(
+            f"the input {odd[0].name!r} has type {odd[0].type_name}; a network's inputs must all "
+            "have one float type"
+        )
+    return {
+        port: _fitted(tensor, port.shape, port.dtype, f"the input {port.name!r}")
+        for tensor, port in zip(network.inputs, ports, strict=True)
+    }
+
+
+def _show_results(proto: onnx.ModelProto, network: Network, shapes: dict[Port, Shape]) -> list[str]:
+    """Makes the hidden values outputs too, and checks them all. Gives their names."""
+    graph = proto.graph
+    _check_count("output", network.outputs, len(graph.output))
+    computed = {name for node in graph.node for name in node.output}
+    for tensor in network.hidden:
+        if not tensor.node or tensor.node not in computed:
+            raise InputError(f"no node has the output {tensor.node!r}, which {tensor.name} names")
+    names = [*(str(t.node) for t in network.hidden), *(value.name for value in graph.output)]
+    feeds = {port.name: probe(shape).astype(port.dtype) for port, shape in shapes.items()}
+    for tensor, name, y in zip(network.results, names, Runtime(proto, names)(feeds), strict=True):
+        if not isinstance(y, np.ndarray) or y.dtype.kind != "f":
+            raise UnsupportedError(f"{name!r}, which {tensor.name} stands for, is not of floats")
+        # A float64 model may have been run in float32, for want of kernels.
+        is_wide = tensor.type == "float64" and all(x.dtype == float for x in feeds.values())
+        _fitted(tensor, y.shape, float if is_wide else y.dtype, repr(name))
+        if all(value.name != name for value in graph.output):
+            kind = helper.np_dtype_to_tensor_dtype(np.dtype(float) if is_wide else y.dtype)
+            graph.output.append(helper.make_tensor_value_info(name, kind, None))
+    return names
+
+
+def _merge_inputs(graph: onnx.GraphProto, shapes: dict[Port, Shape]) -> Shape:
+    """Gives the graph one flat input, from which the others are gathered."""
+    size, names = 0, {port.name for port in shapes}
+    for port, shape in shapes.items():
+        where = f"{_FLAT}: {port.name}"
+        positions = size + np.arange(prod(shape), dtype=np.int64).reshape(shape)
+        graph.initializer.append(numpy_helper.from_array(np.asarray(positions), where))
+        graph.node.insert(0, helper.make_node("Gather", [_FLAT, where], [port.name]))
+        graph.input.append(helper.make_tensor_value_info(where, onnx.TensorProto.INT64, shape))
+        size += prod(shape)
+    for k in reversed(range(len(graph.input))):
+        if graph.input[k].name in names:
+            del graph.input[k]
+    graph.input.append(helper.make_tensor_value_info(_FLAT, next(iter(shapes)).kind, [size]))
+    return (size,)
+
+
+def _from_onnx(proto: onnx.ModelProto, network: Network) -> _Part:
+    shapes = _input_shapes(proto.graph, network)
+    names = _show_results(proto, network, shapes)
+    (shape, *others) = shapes.values()
+    shape = _merge_inputs(proto.graph, shapes) if others or not shape else shape
+    return _Part(load_model(proto, probe(shape), output=names).unbatched(), shape)
+
+
+def _from_model(model: Model, network: Network) -> _Part:
+    if len(network.tensors) > 2:
+        raise UnsupportedError("hidden nodes and further inputs or outputs need the ONNX file")
+    shape = _fitted(network.inputs[0], model.input_shape, model.dtype, "the model's input")
+    output = model.graph_at(probe(shape)).output
+    _fitted(network.outputs[0], output.shape, model.dtype, "the model's output")
+    return _Part(model, shape)
+
+
+@contextmanager
+def _naming(network: Network) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"network {network.name}: {error}") from error
+
+
+def _check_sources(networks: list[Network], sources: Mapping[str, Any]) -> None:
+    names = [network.name for network in networks]
+    if unknown := sources.keys() - names:
+        raise InputError(f"no network is named {min(unknown)!r}; the query has {', '.join(names)}")
+    for name, source, *_ in networks:
+        if source not in sources:
+            raise InputError(
+                f"network {source} is not declared equal-to another, so it needs a model of its "
+                f'own, as in `networks={{"{source}": ...}}`'
+            )
+        if name != source and name in sources:
+            raise InputError(f"network {name} is declared equal-to {source}; give it no model")
+
+
+def join(networks: list[Network], sources: Mapping[str, Any]) -> Joined:
+    """`sources` has a `Model`, an ONNX file or its proto for each network's name."""
+    _check_sources(networks, sources)
+    made: dict[object, _Part] = {}
+    parts = []
+    for network in networks:
+        source = sources[network.source]
+        key = network.source, *(tensor[1:] for tensor in network.tensors)
+        with _naming(network):
+            if key in made:
+                pass
+            elif isinstance(source, str | os.PathLike):
+                made[key] = _from_onnx(read_onnx(source), network)
+            elif isinstance(source, onnx.ModelProto):
+                made[key] = _from_onnx(deepcopy(source), network)
+            else:
+                made[key] = _from_model(load_model(source), network)
+        parts.append(made[key])
+    return Joined(parts)

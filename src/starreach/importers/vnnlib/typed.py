@@ -1,0 +1,170 @@
+"""Assertions whose constants and arithmetic have a floating-point type (docs/vnnlib.md)."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from decimal import Decimal
+from fractions import Fraction
+from functools import lru_cache, reduce
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from starreach.base.errors import UnsupportedError
+from starreach.importers.vnnlib.formulas import Formula, Reader
+from starreach.importers.vnnlib.linear import (
+    MAX_MAGNITUDE,
+    ONE,
+    Limit,
+    Term,
+    combined,
+    comparison,
+    magnitude,
+)
+from starreach.importers.vnnlib.syntax import Expression
+
+Float = type[np.floating[Any]]
+#: Of one operation, so that their roundings together stay well under 1.
+MAX_OPERANDS = 2**20
+
+_APPLY: dict[Any, Callable[[Any, Any], Any]] = {
+    **{"+": operator.add, "-": operator.sub, "*": operator.mul},
+    **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
+    **{"==": operator.eq, "!=": operator.ne},
+}
+
+
+def _exact(value: Any) -> Fraction:
+    return Fraction(float(value))
+
+
+@lru_cache(maxsize=2**12)
+def nearest(text: str, dtype: Float) -> Any:
+    """The decimal in this type, rounded once: going through float64 could round it twice."""
+    value = Fraction(Decimal(text))
+    if abs(value) >= _exact(np.finfo(dtype).max):
+        raise UnsupportedError(f"the number {text[:40]} is past the range of {dtype.__name__}")
+    first = dtype(float(value))
+    other = np.nextafter(first, dtype(np.inf if value > _exact(first) else -np.inf))
+    # A tie is a float64, so `first` has settled it correctly.
+    return other if abs(_exact(other) - value) < abs(_exact(first) - value) else first
+
+
+def _words(expression: Expression) -> Iterator[str]:
+    if isinstance(expression, str):
+        yield expression
+    else:
+        for operand in expression[1:]:
+            yield from _words(operand)
+
+
+def _type_of(sides: Sequence[Expression], types: Mapping[str, str]) -> Float | None:
+    """The package has checked that a comparison's variables share one type."""
+    for word in (word for side in sides for word in _words(side) if word[1:2] == ":"):
+        return np.dtype(types[word[2:].partition("[")[0]]).type  # type: ignore[no-any-return]
+    return None
+
+
+def holds(formula: Expression, values: Mapping[str, float], types: Mapping[str, str]) -> bool:
+    """Evaluated as the standard does, in the variables' own type and from left to right."""
+    head, *parts = formula
+    if head in ("and", "or"):
+        return (all if head == "and" else any)(holds(part, values, types) for part in parts)
+    dtype = _type_of(parts, types) or np.float64
+
+    def value(term: Expression) -> Any:
+        if isinstance(term, str):
+            return dtype(values[term]) if term in values else nearest(term, dtype)
+        first, *rest = map(value, term[1:])
+        return -first if term[0] == "-" and not rest else reduce(_APPLY[term[0]], rest, first)
+
+    with np.errstate(all="ignore"):
+        return bool(_APPLY[head](*map(value, parts)))
+
+
+class _Rounded(NamedTuple):
+    """A computed value is within `error` of `term`. Errors are terms in variables' magnitudes."""
+
+    term: Term
+    error: Term
+    #: No value on the way is above this, while every variable's magnitude is at most 1.
+    growth: Fraction
+
+    @property
+    def size(self) -> Term:
+        own = {name and magnitude(name): abs(c) for name, c in self.term.items()}
+        return combined([(1, own), (1, self.error)])
+
+
+class TypedReader(Reader):
+    """Widens each comparison, so that it holds wherever the exact or the rounded one does."""
+
+    def __init__(self, types: Mapping[str, str]) -> None:
+        super().__init__()
+        self.types = types
+
+    def _rounded(self, expression: Expression, dtype: Float, is_free: bool = False) -> _Rounded:
+        """With `is_free`, the outermost operation is taken as exact."""
+        term = self.term(expression)
+        if isinstance(expression, str):
+            if expression in self.names:
+                return _Rounded(term, {}, Fraction(1))
+            error = abs(_exact(nearest(expression, dtype)) - term[ONE])
+            return _Rounded(term, {ONE: error} if error else {}, abs(term[ONE]))
+        parts = [self._rounded(operand, dtype) for operand in expression[1:]]
+        if is_product := expression[0] == "*":
+            signs = [({ONE: 1}, {}), ({ONE: -1}, {})]
+            parts = [p for p in parts if (p.term, p.error) not in signs] or parts[:1]
+        if len(parts) == 1:
+            return parts[0]._replace(term=term)
+        growth = (
+            prod(max(p.growth, 1) for p in parts) if is_product else sum(p.growth for p in parts)
+        )
+        if growth > MAX_MAGNITUDE or len(parts) > MAX_OPERANDS:
+            raise UnsupportedError("an assertion's arithmetic may overflow; declare the type real")
+        # n operands take n − 1 roundings of relative size u = eps/2, in whatever order.
+        unit = Fraction(0) if is_free else _exact(np.finfo(dtype).eps) / 2
+        relative = (len(parts) - 1) * unit / (1 - (len(parts) - 1) * unit)
+        if is_product:
+            error = _product_error(parts, relative, dtype)
+        else:
+            error = combined(pair for p in parts for pair in ((1, p.error), (relative, p.size)))
+        return _Rounded(term, error, Fraction(growth))
+
+    def _side(self, own: Expression, other: Expression, dtype: Float, strict: bool) -> _Rounded:
+        """Rounding is monotone, so against a constant c the last one costs at most a step of c."""
+        is_binary = not isinstance(own, str) and len(own) == 3
+        if not (is_binary and isinstance(other, str) and other not in self.names):
+            return self._rounded(own, dtype)
+        side, limit = self._rounded(own, dtype, is_free=True), abs(nearest(other, dtype))
+        # fl(t) < c needs t < c, and a sum is rounded to 0 only if it is 0.
+        is_sign = own[0] == "*" and any(part in ("1.0", "-1.0") for part in own[1:])
+        if strict or is_sign or (own[0] != "*" and not limit):
+            return side
+        step = _exact(np.spacing(limit))
+        return side._replace(error=combined([(1, side.error), (step, {ONE: Fraction(1)})]))
+
+    def _compared(self, a: Expression, b: Expression, side: int, strict: bool) -> Formula:
+        if (dtype := _type_of([a, b], self.types)) is None:
+            raise UnsupportedError("a comparison has no variable, and so no type; remove it")
+        left, right = self._side(a, b, dtype, strict), self._side(b, a, dtype, strict)
+        exact = combined([(side, left.term), (-side, right.term)])
+        result = comparison(combined([(1, exact), (-1, left.error), (-1, right.error)]), strict)
+        if isinstance(result, Limit) and isinstance(written := comparison(exact, strict), Limit):
+            result.inner = written.inner  # A witness keeps to the decimals too, where it can.
+        return self._formula_of(result)
+
+
+def _product_error(parts: list[_Rounded], relative: Fraction, dtype: Float) -> Term:
+    *factors, last = sorted(parts, key=lambda part: bool(part.size.keys() - {ONE}))
+    if any(factor.size.keys() - {ONE} for factor in factors):
+        raise UnsupportedError("a term multiplies by a variable; it must be linear")
+    sizes = [factor.size.get(ONE, Fraction(0)) for factor in factors]
+    exact = prod(abs(factor.term.get(ONE, Fraction(0))) for factor in factors)
+    pairs = [(exact, last.error), (prod(sizes) * (1 + relative) - exact, last.size)]
+    if relative:
+        # Each product may underflow by half a subnormal, which the later factors then scale.
+        tiny = _exact(np.finfo(dtype).smallest_subnormal) * len(parts)
+        tiny *= prod(max(size, 1) for size in sizes)
+        pairs += [(tiny, {ONE: Fraction(1)}), (tiny, last.size)]
+    return combined(pairs)
