@@ -121,3 +121,17 @@ def test_the_tube_runs_over_steps_or_else_over_samples(shape):
     ).axes
     corners = {tuple(point) for point in ax.collections[0].get_paths()[0].vertices.round(6)}
     assert corners == {(0, 0), (0, 2), (1, 4), (1, 6), (2, 8), (2, 10)}
+
+
+def test_a_line_that_another_eps_settled_shows_no_time():
+    first_wins, data = sr.Dense([[1.0, -1.0], [0.0, 0.0]]), sr.Dataset([[3.0, 1.0]], [0])
+    report = sr.verify(first_wins, data, [sr.Linf(eps) for eps in (0.1, 0.2, 0.3)])
+    assert [line[-1] == "implied" for line in report.table().rows] == [True, True, False]
+
+
+def test_a_digest_is_shown_only_where_it_tells_lines_apart():
+    first_wins, data = sr.Dense([[1.0, -1.0], [0.0, 0.0]]), sr.Dataset([[3.0, 1.0]], [0])
+    asked = [sr.Directions(0.1, [[1, 0]]), sr.Directions(0.1, [[0, 1]])]
+    alone, together = (sr.verify(first_wins, data, each).table() for each in (asked[0], asked))
+    assert alone.rows[0][0] == "directions"
+    assert {line[0] for line in together.rows} == {f"directions {p.options}" for p in asked}

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from starreach.studies.folders.rows import STEP_LETTERS, VERDICTS, Row
+from starreach.studies.folders.rows import COUNTEREXAMPLE_AT, PROOF_AT, STEP_LETTERS, VERDICTS, Row
 from starreach.studies.reports.names import kind_order
 
 
@@ -22,6 +22,8 @@ class Cell:
     error: int
     misclassified: int
     seconds: float
+    #: The rows that the answer at another ε settled, which took no time.
+    implied: int = 0
     #: Of all the samples together, where steps are counted.
     steps_verified: int = 0
     steps_falsified: int = 0
@@ -48,6 +50,12 @@ class Cell:
         """The percentage of all samples that are verified, which a misclassified one is not."""
         return 100 * self.verified / (self.correct + self.misclassified)
 
+    @property
+    def seconds_text(self) -> str:
+        if self.implied and self.implied == self.correct:
+            return "implied"
+        return f"{self.seconds:.3f}" if self.seconds >= 0.001 else "<0.001"
+
     def _percent(self, count: int) -> float:
         return 100 * count / self.correct if self.correct else math.nan
 
@@ -63,6 +71,8 @@ def count_cells(rows: Iterable[Row]) -> list[Cell]:
         verdicts = {verdict: counts[verdict] for verdict in VERDICTS}
         letters = Counter("".join(row.steps for row in groups[key]))
         verdicts |= {f"steps_{verdict}": letters[k] for verdict, k in STEP_LETTERS.items()}
+        stages = [row.stage for row in groups[key]]
+        verdicts["implied"] = sum(s.startswith((PROOF_AT, COUNTEREXAMPLE_AT)) for s in stages)
         cells.append(
             Cell(perturbation=key[0], options=key[1], eps=key[2], seconds=seconds, **verdicts)
         )

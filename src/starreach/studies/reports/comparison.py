@@ -65,7 +65,8 @@ class Comparison:
                 f"{new['goal']!r}); verify both models with one goal"
             )
         described = [manifest.get("perturbations") or {} for manifest in (old, new)]
-        self.names = Names({"perturbations": described[0] | described[1]})
+        shown = [(row.perturbation, row.options) for row in self.before.rows + self.after.rows]
+        self.names = Names({"perturbations": described[0] | described[1]}, shown)
         earlier, later = ({row.key: row for row in r.rows} for r in (self.before, self.after))
         self.only_before = [row for key, row in earlier.items() if key not in later]
         self.only_after = [row for key, row in later.items() if key not in earlier]

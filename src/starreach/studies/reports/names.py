@@ -1,21 +1,38 @@
 """How the perturbations in rows read, for any kind that a folder may hold."""
 
-from collections.abc import Iterable, Mapping
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from starreach.specs.perturbations import KINDS, Description, Perturbation, described
 from starreach.studies.folders.rows import RadiusRow, Row
 
+#: How an array enters a perturbation's options: after its files' names, or as the whole value.
+_DIGEST = re.compile(r"(@|\b\w+=)[0-9a-f]{12}\b(?![.@])")
+
+
+def _without_digests(options: str) -> str:
+    return " ".join(_DIGEST.sub("", options).split())
+
 
 class Names:
-    """From the descriptions that a manifest keeps, or else from the built-in kinds."""
+    """From the descriptions that a manifest keeps, or else from the built-in kinds.
 
-    def __init__(self, manifest: Mapping[str, Any] | None = None) -> None:
+    `shown` are the kinds and options that appear together. A digest is left out of their titles
+    unless it tells two of them apart.
+    """
+
+    def __init__(
+        self, manifest: Mapping[str, Any] | None = None, shown: Iterable[tuple[str, str]] = ()
+    ) -> None:
         self._stored = (manifest or {}).get("perturbations") or {}
+        self._alike = Counter((kind, _without_digests(options)) for kind, options in set(shown))
 
     @classmethod
-    def of(cls, perturbations: Iterable[Perturbation]) -> "Names":
-        return cls({"perturbations": {p.name: described(p).stored() for p in perturbations}})
+    def of(cls, perturbations: Sequence[Perturbation]) -> "Names":
+        stored = {p.name: described(p).stored() for p in perturbations}
+        return cls({"perturbations": stored}, [(p.name, p.options) for p in perturbations])
 
     def __getitem__(self, kind: str) -> Description:
         if kind in self._stored:
@@ -24,6 +41,8 @@ class Names:
 
     def title(self, kind: str, options: str = "") -> str:
         title = self[kind].title
+        if self._alike[kind, short := _without_digests(options)] == 1:
+            options = short
         return f"{kind if title is None else title} {options}".strip()
 
     def radii(self, kind: str, proved: float, refuted: float) -> list[str]:

@@ -37,6 +37,11 @@ _PR = (
     "proved and the share that no counterexample refutes. Certified accuracy is the share of "
     "all the samples that are proved."
 )
+_VERDICTS = (
+    "A sample is <em>verified</em> if it is proved right for the whole set of perturbations, "
+    "<em>falsified</em> if one of them was run and gave a wrong answer, <em>unknown</em> if neither "
+    "was found in time, and <em>misclassified</em> if it is wrong without noise."
+)
 _RADII = (
     "Each sample is proved robust up to one ε, and has a counterexample at a larger one. Its true "
     "radius lies between the two, and is called tight where they agree within the precision."
@@ -59,6 +64,8 @@ def page(report: Any) -> str:
 def _sections(report: Any) -> Iterator[str]:
     yield f"<p>{_PR if report.kind is Row else f'{_RADII} {_PR}'}</p>"
     yield report.table().to_html()
+    if report.kind is Row:
+        yield f"<p>{_VERDICTS}</p>"
     remarks = [*report.manifest.get("remarks", []), *report.notes]
     yield f"<ul>{''.join(f'<li>{_text(line)}</li>' for line in remarks)}</ul>"
     if report.rows:

@@ -19,8 +19,6 @@ from starreach.studies.folders.folder import load_array, original_path, time_fir
 from starreach.studies.folders.manifest import read_manifest
 from starreach.studies.folders.reading import read_rows
 from starreach.studies.folders.rows import (
-    COUNTEREXAMPLE_AT,
-    PROOF_AT,
     AnyRow,
     RadiusRow,
     Result,
@@ -69,7 +67,7 @@ class Rows(ABC, Generic[AnyRow]):
 
     @property
     def names(self) -> Names:
-        return Names(self.manifest)
+        return Names(self.manifest, ((row.perturbation, row.options) for row in self.rows))
 
     @abstractmethod
     def table(self) -> Table: ...
@@ -202,9 +200,14 @@ class Report(Rows[Row]):
 
     @property
     def notes(self) -> list[str]:
-        carried = sum(row.stage.startswith((PROOF_AT, COUNTEREXAMPLE_AT)) for row in self.rows)
-        note = f"{_count(carried)}: settled at no cost by the answer at another eps"
-        return super().notes + [note] * (carried > 0)
+        """The notes under the table."""
+        notes = super().notes
+        if implied := sum(cell.implied for cell in self.cells):
+            notes.append(
+                f"{_count(implied)}: implied, at no cost, by a proof at a larger eps or a "
+                "counterexample at a smaller one"
+            )
+        return notes
 
     def summary(self) -> "pd.DataFrame":
         """The cells as a data frame."""
@@ -232,7 +235,7 @@ class Report(Rows[Row]):
             + [str(getattr(cell, verdict)) for verdict in verdicts]
             + [percent_text(cell.certified_accuracy)]
             + [str(getattr(cell, count)) for count in steps]
-            + [f"{cell.seconds:.3f}"]
+            + [cell.seconds_text]
             for (_, name), rows in sorted(groups.items(), key=lambda group: group[0][0] or 0)
             for cell in count_cells(rows)
         ]
