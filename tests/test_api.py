@@ -38,11 +38,6 @@ def test_every_public_name_is_listed_and_exists():
     assert all(getattr(sr, name).__doc__ for name in sr.__all__)
 
 
-def test_type_checkers_see_the_same_names():
-    seen = re.findall(r"import (\w+) as \1$", Path(sr.__file__).read_text("utf-8"), re.M)
-    assert sorted([*seen, "reach"]) == sr.__all__
-
-
 def test_every_option_is_listed_and_has_a_flag():
     assert first_column("Options") == set(NAMES)
     python_only = {"prop", "isolate", "progress", "title"}

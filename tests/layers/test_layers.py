@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.layers import recent
+from starreach.layers import freshness
 from starreach.layers.activations import FUNCTIONS
 from tests.importers.oracles import attacked_outputs, corner_outputs
 
@@ -138,10 +138,12 @@ def test_a_layer_keeps_its_own_copy_of_the_weights():
 def test_the_store_of_graphs_is_bounded(monkeypatch):
     layer = sr.Activation("relu")
     first = layer.graph((1,))
-    for n in range(2, 2 + recent.KEPT_GRAPHS):
+    for n in range(2, 2 + freshness.KEPT_GRAPHS):
         assert layer.graph((n,)) is layer.graph((n,))
     assert layer.graph((1,)) is not first
-    monkeypatch.setattr(recent, "KEPT_VALUES", 500)
+    monkeypatch.setattr(freshness, "KEPT_VALUES", 500)
+    layer = sr.Activation("relu")
+    assert layer.graph((900,)) is layer.graph((900,))
     big = layer.graph((200,))
     layer.graph((100,))
     assert layer.graph((200,)) is not big

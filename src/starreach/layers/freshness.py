@@ -6,18 +6,23 @@ traced again.
 """
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import fields, is_dataclass
 from numbers import Number
 from types import EllipsisType
+from typing import Any, Self
 
 import numpy as np
+from cachetools import LRUCache
 
 from starreach.graph.nodes import Graph
-from starreach.layers.recent import RecentGraphs
 
+#: Every audio clip has a length, and so a graph, of its own, so a model keeps only the latest.
+KEPT_GRAPHS = 64
+#: Operand indices and outputs, in all those graphs together.
+KEPT_VALUES = 4_000_000
 _IMMUTABLE = str | bytes | Number | type | np.dtype | np.generic | EllipsisType | None
 _run: ContextVar[object | None] = ContextVar("run", default=None)
 
@@ -76,21 +81,32 @@ def snapshot(model: object) -> list[object] | None:
     return parts
 
 
-class FreshGraphs:
-    """One model's store of graphs, emptied whenever the model may have changed."""
+def _share(graph: Graph) -> int:
+    """Of the store. None takes more than all of it, so the last graph is always kept."""
+    values = sum(node.x.size + node.size for node in graph.nodes)
+    return min(max(values, KEPT_VALUES // KEPT_GRAPHS), KEPT_VALUES)
+
+
+class Traces:
+    """What a model keeps of its tracing, emptied whenever the model may have changed."""
 
     def __init__(self) -> None:
-        self._graphs = RecentGraphs()
         self._snapshot: list[object] | None = None
         self._run: object | None = None
+        self._empty()
 
-    def of(self, model: object) -> RecentGraphs:
+    def _empty(self) -> None:
+        self.graphs: LRUCache[Hashable, Graph] = LRUCache(KEPT_VALUES, getsizeof=_share)
+        #: Anything else that follows from the weights, such as a stream's step.
+        self.facts: dict[Hashable, Any] = {}
+
+    def of(self, model: object) -> Self:
         if (run := _run.get()) is None or run is not self._run:
             now = snapshot(model)
             if now is None or now != self._snapshot:
-                self._graphs = RecentGraphs()
+                self._empty()
             self._snapshot, self._run = now, run
-        return self._graphs
+        return self
 
 
 def graph_digest(graph: Graph) -> str:

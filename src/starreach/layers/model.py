@@ -20,7 +20,7 @@ from starreach.engines.settings import Settings
 from starreach.graph.nodes import Graph
 from starreach.graph.tensor import Tensor
 from starreach.layers.agreement import check_agreement, probe
-from starreach.layers.freshness import FreshGraphs, is_ours, public
+from starreach.layers.freshness import Traces, is_ours, public
 from starreach.layers.layout import model_layouts
 from starreach.layers.shapes import Declared, Shape
 from starreach.layers.tracer import Tracer
@@ -70,7 +70,7 @@ class Model(ABC):
     def _trace(self, shape: Shape, box: Box | None, *, concrete: bool) -> Graph:
         if 0 in shape:
             raise InputError(f"the input is empty: its shape is {list(shape)}")
-        graphs = self._graphs.of(self)
+        graphs = self._traces.of(self).graphs
         if (known := graphs.get((shape,))) is not None:
             return known
         tracer = Tracer(shape, box, concrete=concrete)
@@ -88,12 +88,12 @@ class Model(ABC):
             return known
         if self.has_runtime:
             self._check(graph, box if tracer.decisions else None)
-        graphs.put(key, graph)
+        graphs[key] = graph
         return graph
 
     @cached_property
-    def _graphs(self) -> FreshGraphs:
-        return FreshGraphs()
+    def _traces(self) -> Traces:
+        return Traces()
 
     def _check(self, graph: Graph, valid: Box | None) -> None:
         """Compare a new graph with the outside runtime, at a point where the graph is valid."""

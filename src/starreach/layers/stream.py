@@ -7,7 +7,6 @@ from contextlib import suppress
 from copy import copy
 from numbers import Integral
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -69,9 +68,7 @@ class Stream(Model):
 
     def _cache(self) -> dict[Any, Any]:
         """What is known of the step. It goes with the stored graphs, when a weight changes."""
-        caches = vars(self).setdefault("_caches", WeakKeyDictionary())
-        cache: dict[Any, Any] = caches.setdefault(self._graphs.of(self), {})
-        return cache
+        return self._traces.of(self).facts
 
     def _layout(self, features: Shape) -> Layout:
         """How a window goes into the step. `features` is () for a waveform."""
