@@ -257,7 +257,9 @@ def test_audio_that_cannot_be_read_is_not_skipped(tmp_path):
         load_dataset(tmp_path)
 
 
-@pytest.mark.parametrize(("train", "test"), [("Train", "Test"), ("training", "TESTING")])
+@pytest.mark.parametrize(
+    ("train", "test"), [("Train", "Test"), ("training", "TESTING"), ("train_set", "test-data")]
+)
 def test_splits_under_any_usual_name(tmp_path, train, test):
     write(tmp_path, f"{train}/no/a.wav", f"{train}/yes/a.wav")
     with pytest.raises(InputError, match='no test split here; give `split="train"`'):

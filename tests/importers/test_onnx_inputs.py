@@ -237,3 +237,15 @@ def test_a_mask_before_the_data_gets_a_message_that_works():
         sr.verify(proto, data, sr.Linf(0.1))
     loaded = sr.load_model(proto, inputs={"x": "x"})
     assert sr.verify(loaded, data, sr.Linf(0.1)).rows[0].verdict == "falsified"
+
+
+def test_a_subclass_does_not_hide_a_step_s_states():
+    class Wrapped(sr.Model):
+        def __init__(self):
+            self.inner = sr.load_model(cached_sum("new_cache", [1, 2]))
+
+        def build(self, x):
+            return self.inner.build(x)
+
+    with pytest.raises(sr.UnsupportedError, match="Wrapped holds a model with states"):
+        sr.Stream(Wrapped(), 1)(np.ones(4))

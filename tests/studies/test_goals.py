@@ -310,3 +310,32 @@ def test_the_scores_behind_an_argmax_are_not_its_values(goal):
             verdicts(model, [[1, 1.05]], None, 0.1, **goal)
     with pytest.raises(sr.InputError, match="must be the last"):
         sr.Sequential(picker, scores(2))
+
+
+def frame_detector(path, classes=1, head="Sigmoid"):
+    """Scores for every second of 4 steps, from the sum of a pair. The last class gets that sum."""
+    nodes = [("Conv", "x w", "z", {"strides": [2]}), (head, "z", "y", {})]
+    weight = np.r_[np.zeros((classes - 1, 2, 2)), np.ones((1, 2, 2))]
+    return sr.load_model(save_onnx(path / "m.onnx", nodes, (1, 2, 4), w=weight))
+
+
+@pytest.mark.parametrize(
+    ("classes", "head", "goal"),
+    [(1, "Sigmoid", {"threshold": 0.5}), (1, "Identity", {}), (3, "Identity", {})],
+)
+def test_the_frames_of_a_window_are_steps_and_not_classes(tmp_path, classes, head, goal):
+    stream, x = (
+        sr.Stream(frame_detector(tmp_path, classes, head), 4, layout="bft"),
+        -np.ones((8, 2)),
+    )
+    x[4:6] = -0.01
+    goal = goal | {"never": max(classes - 1, 1)}
+    assert verdicts(stream, [x], None, 0.1, **goal) == ["falsified"]
+    assert verdicts(stream, [x], None, 0.1, output_step=-1, **goal) == ["verified"]
+    report = sr.verify(stream, sr.Dataset([x]), sr.Linf(0.1), every_step=True, **goal)
+    assert report.rows[0].steps == "vvfv"
+
+
+def test_a_sigmoid_for_each_frame_of_a_fixed_length_names_no_classes(tmp_path):
+    with pytest.raises(sr.InputError, match="an output at every step"):
+        verdicts(frame_detector(tmp_path), [np.ones((4, 2))], [0], 0.1, layout="bft")

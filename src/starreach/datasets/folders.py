@@ -11,6 +11,7 @@ from starreach.datasets.options import SPLIT_NAMES, Options
 from starreach.datasets.text import read_text
 
 _FSDD_NAME = re.compile(r"(\d)_[^_]+_(\d+)\.\w+")
+_SPLIT_ENDING = re.compile(r"[\W_]?(set|data|split|audio|clips|files|wavs?)$", re.IGNORECASE)
 _LISTS = {"test": "testing_list.txt", "validation": "validation_list.txt"}
 
 
@@ -39,7 +40,9 @@ def read_folder(folder: Path, options: Options) -> Dataset:
 def _splits(folder: Path, options: Options) -> dict[str, str]:
     """The split of each folder that is one. A lone `train` among other folders is a class."""
     names = _subfolders(folder)
-    splits = {n: s for n in names for s, words in SPLIT_NAMES.items() if n.casefold() in words}
+    # As in train_set or test-data. Without folders of classes in it, that is a class's name.
+    words = {n: _SPLIT_ENDING.sub("", n) if _subfolders(folder / n) else n for n in names}
+    splits = {n: s for n in names for s, own in SPLIT_NAMES.items() if words[n].casefold() in own}
     kinds = set(splits.values())
     if options.split in kinds or {"train", "test"} <= kinds:
         return splits

@@ -138,6 +138,12 @@ class Model(ABC):
 
     def initial_states(self, shape: Shape) -> dict[str, Array]:
         """The first values of what a streaming model carries between inputs of this shape."""
+        parts = () if is_ours(self) else vars(self).values()
+        if any(isinstance(part, Model) and part.carries_state for part in parts):
+            raise UnsupportedError(
+                f"{type(self).__name__} holds a model with states, which its `build` would start "
+                "afresh in each window; put that model in a Sequential with the rest"
+            )
         return {}
 
     def step(self, x: Tensor, states: Mapping[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Array, Bools, Floats, Ints
 from starreach.solvers.matrices import Matrix, sparse
@@ -67,9 +68,10 @@ class Property:
         return cls.from_entries(np.tile(atoms, 2), places, signs, outputs, bias, atoms)
 
     @classmethod
-    def between(cls, lower: Floats, upper: Floats) -> "Property":
+    def between(cls, lower: ArrayLike, upper: ArrayLike) -> "Property":
         """Every output lies strictly between its two limits."""
-        n, bias = lower.size, np.concatenate([-lower.ravel(), upper.ravel()])
+        low, high = np.broadcast_arrays(np.asarray(lower, float), np.asarray(upper, float))
+        n, bias = low.size, np.concatenate([-low.ravel(), high.ravel()])
         atoms = np.arange(2 * n)
         return cls.from_entries(atoms, atoms % n, np.repeat([1.0, -1.0], n), n, bias, atoms)
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -100,10 +101,15 @@ class ClassAim:
         step_axis: int | None,
         options: Options,
         settings: Settings,
+        *,
+        frame_axis: int | None = None,
     ) -> None:
-        self._step_axis, self._options = step_axis, options
+        self._options = options
+        self._table = partial(
+            watched_scores, step_axis=step_axis, options=options, frame_axis=frame_axis
+        )
         self.threshold: list[float] | None = None
-        table = watched_scores(graph.output.shape, step_axis, options)
+        table = self._table(graph.output.shape)
         self._scores = table.shape[1]
         self._classes = classes = Labelling(data, self._scores, model.class_names, options)
         self.labels, self.names = classes.labels, classes.names
@@ -204,7 +210,7 @@ class ClassAim:
 
     def expect(self, i: int, output: Array) -> Expectation:
         goal = self.goal
-        table = self._narrowed(watched_scores(output.shape, self._step_axis, self._options))
+        table = self._narrowed(self._table(output.shape))
         y = output.astype(float).ravel()[table]
         finite, decided = bool(np.isfinite(y).all()), goal.decide(y)
         labels, name = self._labels(i, decided)

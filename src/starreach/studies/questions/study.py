@@ -28,7 +28,7 @@ from starreach.studies.questions.aims import ClassAim, ValueAim
 from starreach.studies.questions.cases import Case
 from starreach.studies.questions.context import Context, Trace
 from starreach.studies.questions.options import Options
-from starreach.studies.questions.watching import ends_in_stream, find_step_axis
+from starreach.studies.questions.watching import ends_in_stream, find_frame_axis, find_step_axis
 
 #: The lengths at which a model with a user's own code is traced for its folder's digest.
 TRACED_LENGTHS = 4
@@ -81,12 +81,24 @@ class Study:
             self.warnings += filter(None, [check_chunk(shapes_only, layout, graph)])
         #: The axis of the output that counts steps, if it has one.
         self.step_axis: int | None = 0
+        self._frame_axis = None
         if not ends_in_stream(self.model):
             with feeding.naming(data, by_length[0]):
                 x = self._cast(by_length[0])
                 self.step_axis = find_step_axis(shapes_only, graph, x, layout, options)
+        elif options.classifies and (axis := find_frame_axis(graph, layout)):
+            self._frame_axis = axis
+            self.remarks.append(f"each window decides {graph.output.shape[axis]} steps")
         self._aim = (
-            ClassAim(self.model, graph, data, self.step_axis, options, settings)
+            ClassAim(
+                self.model,
+                graph,
+                data,
+                self.step_axis,
+                options,
+                settings,
+                frame_axis=self._frame_axis,
+            )
             if options.classifies
             else ValueAim(data, self.step_axis, options)
         )
@@ -188,7 +200,7 @@ class Study:
     def _step_seconds(self) -> list[float] | None:
         """Of a stream on audio: when its first window ends, and the time from one to the next."""
         model, rate = self.model, self.sample_rate
-        if not (rate and isinstance(model, Stream)):
+        if self._frame_axis or not (rate and isinstance(model, Stream)):
             return None
         return [(model.window - model.pad) / rate, model.hop / rate]
 

@@ -1,5 +1,7 @@
 """Which of the model's outputs a goal is about."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
@@ -34,6 +36,18 @@ def find_step_axis(
     return next((k for k, (a, b) in enumerate(zip(shape, longer, strict=False)) if a != b), None)
 
 
+def find_frame_axis(graph: Graph, layout: Layout) -> int | None:
+    """The axis of a stream's output that counts steps within a window, if it has one."""
+    last = replace(graph, output=graph.output[-1:], logits=graph.logits[-1:])
+    axes = [k for k, size in enumerate(last.output.shape) if size > 1]
+    # A softmax names classes, and so do scores that are only passed on.
+    named = len(axes) == 1 and (graph.rows is not None or last.logits.max() < graph.input_size)
+    if named or "t" not in layout.axes:
+        return None
+    found = [k for k in axes if _repeats_weights(last, k, layout.axes.index("t"))]
+    return found[0] if len(found) == 1 else None
+
+
 def _wired_step_axis(graph: Graph, x: Array, layout: Layout, options: Options) -> int | None:
     """For a fixed length. Sizes say little, as there may be as many classes as input steps."""
     shape, time = graph.output.shape, layout.axes.index("t")
@@ -50,7 +64,9 @@ def _wired_step_axis(graph: Graph, x: Array, layout: Layout, options: Options) -
         if asked or (suspect and (is_series or depths(graph, graph.logits).max() > 0)):
             is_steps = _follows_time(graph, axis, time) or _repeats_weights(graph, axis, time)
             return axis if is_steps else None
-        return None
+        # One row of weights at several times, each under a sigmoid of its own, is a detector.
+        detects = graph.head == "sigmoid" and graph.logits.min() >= graph.input_size
+        return axis if detects and _repeats_weights(graph, axis, time) else None
     for found in (
         [k for k in axes if _follows_time(graph, k, time)],
         [k for k in axes if _repeats_weights(graph, k, time)],
@@ -120,8 +136,17 @@ def watched_values(shape: tuple[int, ...], step_axis: int | None, step: int | No
     return positions.take([step], step_axis).squeeze()
 
 
-def watched_scores(shape: tuple[int, ...], step_axis: int | None, options: Options) -> Ints:
-    """The flat positions of a classifier's scores, as [steps, scores]."""
+def watched_scores(
+    shape: tuple[int, ...], step_axis: int | None, options: Options, frame_axis: int | None = None
+) -> Ints:
+    """The flat positions of a classifier's scores, as [steps, scores].
+
+    With a `frame_axis`, the steps are those of each window of a stream in turn.
+    """
+    if frame_axis is not None:
+        frames = np.moveaxis(np.arange(int(np.prod(shape))).reshape(shape), frame_axis, 1)
+        steps = frames.reshape(-1, *frames.shape[2:])
+        return steps.ravel()[watched_scores(steps.shape, 0, options)]
     if step_axis is None and options.every_step:
         raise InputError(
             f"the output {list(shape)} has no steps; leave `every_step=` out, or run the model "
