@@ -127,12 +127,17 @@ class Shaken:
         return self.disturbed.x.reshape(1, -1)
 
     def deployed(self, points):
-        """As a float32 model gets them. A box makes no claim for a cast that leaves it."""
+        """As a float32 model gets them. A box or a ball makes no claim for a cast that leaves it."""
         points = points.astype(np.float32).astype(np.float64)
-        if all(member.is_box for member in self.members):
-            boxes, shape = [member.offset for member in self.members], self.disturbed.x.shape
-            points = points[[any(b.contains(x.reshape(shape)) for b in boxes) for x in points]]
+        if all(member.is_plain for member in self.members):
+            points = points[[any(_holds(member, x) for member in self.members) for x in points]]
         return points
+
+
+def _holds(member, x):
+    x, box = x.reshape(member.shape), member.ball.core if member.ball else member.offset
+    order, radius = member.ball.norm if member.ball else (1, 0.0)
+    return np.linalg.norm((x - np.clip(x, box.lower, box.upper)).ravel(), order) <= radius
 
 
 def shaken(draw, shape):

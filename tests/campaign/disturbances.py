@@ -35,6 +35,28 @@ def decibel(dice, x, size):
     return _box(sr.Decibel(_decibels(size)), np.full(x.shape, size * np.abs(x).max()))
 
 
+def _ball(perturbation, order, radius, x):
+    """The cube is drawn into the ball. Cubing first puts a 1-ball's points near its vertices."""
+
+    def move(y, t):
+        peak, t = np.abs(t).max(), t ** (3 if order == 1 else 1)
+        return y + radius * peak * (t / max(np.linalg.norm(t, order), 1e-300)).reshape(x.shape)
+
+    return perturbation, x.size, move
+
+
+def l2(dice, x, size):
+    return _ball(sr.L2(2 * size), 2, 2 * size, x)
+
+
+def l1(dice, x, size):
+    return _ball(sr.L1(3 * size), 1, 3 * size, x)
+
+
+def snr(dice, x, size):
+    return _ball(sr.SNR(_decibels(size)), 2, size * np.sqrt(x.size) * _rms(x), x)
+
+
 def fmas(dice, x, size):
     step, feature = (dice.count(-n, n - 1) for n in x.shape)
     every = slice(None)
@@ -150,7 +172,7 @@ def star(dice, x, size):
     return perturbation, 3, lambda y, t: y + size * basis @ t / max(2.000001 * normal @ t, 1)
 
 
-_BOTH = {linf: 6, shift: 0.5, directions: 1, star: 0.7}
+_BOTH = {linf: 6, shift: 0.5, directions: 1, star: 0.7, l2: 1.5, l1: 1.5, snr: 1}
 SERIES = _BOTH | {fmas: 2, bias: 1, scale: 1, drift: 1, drop: 0.5}
 AUDIO = _BOTH | {linf: 1, decibel: 1, gain: 2, mix: 2, hum: 2, equaliser: 2, echo: 2}
 CHAINS = 0.2
@@ -188,6 +210,9 @@ class Disturbed:
         (perturbation, k, _), *later = self.stages
         if later:
             return True
+        if (order := {"l1": 1, "l2": 2, "snr": 2}.get(perturbation.name)) is not None:
+            radius = np.linalg.norm((self.at(np.ones(k)) - self.x).ravel(), order)
+            return np.linalg.norm((point - self.x).ravel(), order) <= radius * (1 + 1e-9)
         if perturbation.name == "shift":
             trials = np.linspace(-1, 1, 5)[:, None]
         elif perturbation.name == "drop":

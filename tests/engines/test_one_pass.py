@@ -10,7 +10,7 @@ from starreach.engines.settings import METHODS, Settings
 from starreach.graph.lowering import lower
 from starreach.graph.ops import Energy
 from starreach.relaxations.functions import Fn
-from starreach.relaxations.vectors.energy import energy_strip
+from starreach.relaxations.vectors.energy import Frame, energy_strip
 from starreach.sets.star import Star
 from starreach.specs.box import Box
 from starreach.specs.property import Property
@@ -112,7 +112,7 @@ def test_folding_keeps_long_sequences_small_and_sound(dtype, monkeypatch):
 def test_the_band_energy_bound_holds_and_beats_squaring_bin_by_bin(loudness):
     bands = next(op.bands for op in lower(log_bands()).ops if isinstance(op, Energy))
     s = loudness * np.random.default_rng(0).normal(size=17)
-    strip = energy_strip(bands, s - 0.01, s + 0.01)
+    strip = energy_strip(bands, Frame(s, np.full(len(s), 0.01)))
     x = s + 0.01 * (2 * (np.arange(2**17)[:, None] >> np.arange(17) & 1) - 1.0)
     x = np.vstack([x, s])
     energy = (x @ bands.matrix.T) ** 2 @ bands.gain.T

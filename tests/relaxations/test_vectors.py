@@ -11,14 +11,14 @@ from starreach.relaxations.vectors.softmax import MASKED, Mixture, Softmax
 from starreach.relaxations.vectors.spread import Spread
 from tests.campaign.oracle import LONG, VECTOR
 
-COLUMNS, BALLS = 9, np.array([[2, 5], [6, 8]])
+COLUMNS, BALLS = 9, np.array([[2, 5, 2, 0], [6, 8, 2, 0]])
 
 
 @np.errstate(invalid="ignore")
 def extreme(directions):
     """The α that takes each direction furthest, in the box and the balls."""
     alpha = np.sign(directions).astype(np.longdouble)
-    for start, stop in BALLS:
+    for start, stop, _, _ in BALLS:
         part = directions[..., start:stop].astype(np.longdouble)
         alpha[..., start:stop] = part / np.sqrt((part**2).sum(-1, keepdims=True))
     return np.nan_to_num(alpha)

@@ -18,6 +18,7 @@ from starreach.base.arrays import Floats, Ints
 from starreach.base.errors import UnsupportedError
 from starreach.base.rounding import TINY, gamma
 from starreach.graph.ops import Energy
+from starreach.relaxations.norms import Norm
 from starreach.relaxations.vectors.energy import Bands, execution_error
 
 #: Frames are factorised together while their samples and spectra hold this many numbers.
@@ -40,7 +41,13 @@ def _norm(x: Floats) -> Floats:
 
 @np.errstate(all="ignore")
 def _factorised(
-    bands: Bands, forms: Floats, errors: Floats, noise: Floats, unit: float, tiny: float
+    bands: Bands,
+    forms: Floats,
+    errors: Floats,
+    noise: Floats,
+    unit: float,
+    tiny: float,
+    ball: Norm | None,
 ) -> list[Amplitudes]:
     """For frames [frame, sample, (α, 1)], with each sample's error and radius of noise."""
     (count, _, m), gain = forms.shape, bands.gain
@@ -69,6 +76,10 @@ def _factorised(
     rows, noise_rows = r.swapaxes(1, 2), [None] * count
     if noise.any():
         outside = np.minimum(swing, np.sqrt((noise * noise + TINY) @ bands.majorant.T))
+        if ball is not None:
+            rest = np.maximum(noise * (1 + gamma(1)) - ball.radius, 0.0)
+            rest = np.sqrt((rest * rest + TINY) @ bands.majorant.T)
+            outside = np.minimum(outside, rest + ball.radius * bands.stretch(ball.order))
         error = np.concatenate([error, (error[:, 0] + outside * (1 + model.exact))[:, None]], 1)
         along = (q.transpose(1, 0, 3, 2) * root[:, None, None]).reshape(len(gain), -1, width)
         along = (along @ bands.matrix[bins]).reshape(len(gain), count, n, -1).transpose(1, 2, 0, 3)
@@ -84,8 +95,12 @@ def amplitudes(
     frames: list[Energy],
     samples: Callable[[Ints], tuple[Floats, Floats, Floats]],
     limits: tuple[float, float],
+    ball: Norm | None = None,
 ) -> dict[Energy, Amplitudes]:
-    """`samples` gives slots' rows (α, 1), errors and radii of noise. `limits` are the model's."""
+    """`samples` gives slots' rows (α, 1), errors and radii of noise. `limits` are the model's.
+
+    Each radius includes that of the `ball`, in which that part of the noise lies.
+    """
     groups, found = defaultdict(list), {}
     for frame in frames:
         groups[frame.bands].append(frame)
@@ -95,6 +110,8 @@ def amplitudes(
         for start in range(0, len(group), step):
             clock.check()
             part = group[start : start + step]
-            factors = _factorised(bands, *samples(np.array([frame.x for frame in part])), *limits)
+            factors = _factorised(
+                bands, *samples(np.array([frame.x for frame in part])), *limits, ball
+            )
             found.update(zip(part, factors, strict=True))
     return found

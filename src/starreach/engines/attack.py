@@ -6,6 +6,7 @@ from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.engines.findings import Findings
 from starreach.graph.concrete import Evaluator
+from starreach.relaxations.norms import length
 from starreach.solvers.matrices import dense
 from starreach.specs.box import Box
 
@@ -15,6 +16,8 @@ MAX_VALUES = 2**24
 #: Steps shrink between these shares of the box's width.
 FIRST_STEP, LAST_STEP = 0.5, 0.01
 MOMENTUM = 0.6
+#: Points keep to this share of a ball, so that no rounding trips its guard.
+INSIDE = 1 - 1e-7
 
 
 class Attack:
@@ -23,6 +26,7 @@ class Attack:
     def __init__(self, findings: Findings) -> None:
         self._findings, self._rng = findings, np.random.default_rng(0)
         self._prop, self._box = findings.problem.prop, findings.problem.box
+        self._ball, self._in_ball = findings.problem.ball, findings.problem.in_ball
         program = findings.concrete_program()
         self._shape = program.input_shape
         self._batch = int(np.clip(MAX_VALUES // program.first[-1], 1, BATCH))
@@ -39,6 +43,22 @@ class Attack:
         margins = prop.clause_margins(atoms.T).T
         return atoms, np.where(np.isnan(margins), np.inf, margins)
 
+    def _inside(self, x: Floats, box: Box) -> Floats:
+        """The columns, moved into this box and then into any ball."""
+        x = np.clip(x, box.lower[:, None], box.upper[:, None])
+        if (ball := self._ball) is not None:
+            centre, norm = ball.core.lower, ball.norm.times(INSIDE)
+            x[self._in_ball] = (centre + norm.nearest(x[self._in_ball].T - centre)).T
+        return x
+
+    def _steepest(self, slope: Floats) -> Floats:
+        """The signs of the slopes, or within a ball the vector of length 1 along them."""
+        step = np.sign(slope)
+        if self._ball is not None:
+            part = slope[self._in_ball]
+            step[self._in_ball] = np.nan_to_num(part / length(part.T, 2))
+        return np.asarray(step)
+
     def _ranked(self, among: Ints | None = None) -> Ints:
         """The open clauses, the closest to being broken first."""
         clauses = np.flatnonzero(self._findings.open) if among is None else among
@@ -54,9 +74,9 @@ class Attack:
 
     @np.errstate(all="ignore")
     def _descend(self, x: Floats, aims: Ints, steps: int, deadline: Deadline, box: Box) -> None:
-        """Projected sign descent with momentum from the columns of x, each on its own clause."""
+        """Projected descent with momentum from the columns of x, each on its own clause."""
         prop, low, high = self._prop, box.lower[:, None], box.upper[:, None]
-        x, aimed = np.clip(x, low, high), prop.clause[:, None] == aims
+        x, aimed = self._inside(x, box), prop.clause[:, None] == aims
         velocity = np.zeros_like(x)
         for size in [*np.geomspace(FIRST_STEP, LAST_STEP, steps), 0.0]:
             atoms, margins = self._margins(x)
@@ -71,14 +91,15 @@ class Attack:
             gradient = np.nan_to_num(self._evaluator.gradients(dense(prop.weight[atom]).T))
             norm = (np.abs(gradient) * (high - low)).sum(axis=0)
             velocity = MOMENTUM * velocity + np.nan_to_num(gradient / norm)
-            x = np.clip(x - size * (high - low) * np.sign(velocity), low, high)
+            x = self._inside(x - size * (high - low) * self._steepest(velocity), box)
 
     @np.errstate(all="ignore")
     def pulls(self) -> Floats:
         """How far each parameter moves the closest clauses, by their slopes at random points."""
         prop, box, aims = self._prop, self._box, np.resize(self._ranked()[:2], self._batch)
         share = self._rng.random((len(box.lower), self._batch))
-        atoms, _ = self._margins(box.lower[:, None] * (1 - share) + box.upper[:, None] * share)
+        x = box.lower[:, None] * (1 - share) + box.upper[:, None] * share
+        atoms, _ = self._margins(self._inside(x, box))
         atom = np.where(prop.clause[:, None] == aims, atoms, -np.inf).argmax(axis=0)
         gradient = np.nan_to_num(self._evaluator.gradients(dense(prop.weight[atom]).T))
         return np.asarray(np.abs(gradient).mean(axis=1) * (box.upper - box.lower))

@@ -1,6 +1,7 @@
 """Answers a query by any method."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from starreach.base.clock import Deadline
 from starreach.engines.findings import Findings
@@ -20,4 +21,5 @@ def decide(query: Query, settings: Settings, stages: Sequence[Stage] = ()) -> Ou
         if stage.suits(work):
             findings.stage = stage.name or settings.method
             stage.run(work, deadline.share(stage.share))
-    return findings.outcome(deadline.passed)
+    note = METHODS[settings.method].enclosure if findings.problem.ball and not stages else ""
+    return replace(findings.outcome(deadline.passed), note=note)

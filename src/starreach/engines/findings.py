@@ -30,7 +30,9 @@ class Findings:
         prop, width = query.prop, front.program.outputs.size
         if front.guards is not None:
             prop = prop.at_outputs(np.arange(program.outputs.size), width)
-        self.problem = self.unguarded = Problem(front.program, front.box, prop, settings)
+        self.problem = self.unguarded = Problem(
+            front.program, front.box, prop, settings, front.ball
+        )
         if front.guards is not None:
             self.problem = self.unguarded.guarded(front.guards)
         self.lower = np.full(prop.clause_count, -np.inf)
@@ -56,7 +58,7 @@ class Findings:
         if not self.problem.program.is_fused:
             return self.problem.program
         program = lower(self._query.graph, logits=self._query.logits, bands=False)
-        return composed(program, self._inputs, "real").program
+        return composed(program, self._inputs, self.problem.settings.arithmetic).program
 
     def add(self, bounds: Bounds, *, guarded: bool = True) -> None:
         """Keep bounds on the clauses of `problem` or, if not `guarded`, of `unguarded`."""

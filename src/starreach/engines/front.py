@@ -18,20 +18,29 @@ from starreach.engines.amplitudes import Amplitudes, amplitudes
 from starreach.engines.bounders.zonotope.passes import LIMITS, Pass
 from starreach.engines.bounders.zonotope.state import SOURCE
 from starreach.engines.forward import star_ranges
+from starreach.engines.problem import MAX_GUARDED
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Unary
 from starreach.graph.ops import Affine, Energy, Load, Op, Program, reads
 from starreach.relaxations.functions import Fn
+from starreach.relaxations.norms import Norm, length
+from starreach.solvers.matrices import dense
+from starreach.specs.ball import Ball
 from starreach.specs.box import Box
 from starreach.specs.inputs import InputSet
 from starreach.specs.property import Property
 
 #: With more coefficients than this, working ahead would cost more than it saves.
 MAX_COEFFICIENTS = 32
+#: Box noise whose norm is under this share of a ball's radius is added to that radius.
+ABSORBED = 1e-3
 
 
 class Front(NamedTuple):
-    """A program whose inputs are a set's parameters θ and then any box noise, δ − `centre`."""
+    """A program whose inputs are a set's parameters θ and then any noise, δ − `centre`.
+
+    With both box noise and a ball, that is the sum of two runs of inputs.
+    """
 
     program: Program
     box: Box
@@ -40,10 +49,14 @@ class Front(NamedTuple):
     centre: Floats | float = 0.0
     #: Atoms that hold where θ breaks a constraint. They read outputs that follow the model's.
     guards: Property | None = None
+    #: What the last inputs lie in, as in a `Problem`.
+    ball: Ball | None = None
+    runs: int = 1
 
     def split(self, point: Floats) -> tuple[Floats, Floats]:
         """θ and δ."""
-        noise = point[self.count :] if len(point) > self.count else 0.0
+        noise = point[self.count :].reshape(self.runs, -1).sum(axis=0)
+        noise = noise if len(noise) else np.zeros(1)
         return point[: self.count], np.asarray(self.centre + noise)
 
 
@@ -63,11 +76,15 @@ class _Writer:
         self._first.append(self._first[-1] + op.size)
         return np.arange(*self._first[-2:])
 
+    def allow(self, slack: Floats) -> None:
+        """The next operation's values may be this far from its formula."""
+        self._slack.append((self._first[-1], slack))
+
     def affine(
         self, terms: list[tuple[Floats, Ints]], bias: Floats, slack: Floats | None = None
     ) -> Ints:
         if slack is not None:
-            self._slack.append((self._first[-1], slack))
+            self.allow(slack)
         used = tuple((np.ascontiguousarray(weight), x) for weight, x in terms if weight.any())
         return self.add(Affine(used, bias, np.abs(bias)))
 
@@ -213,7 +230,69 @@ def _widened(inputs: InputSet, arithmetic: str) -> Box:
 
 
 def composed(program: Program, inputs: InputSet, arithmetic: str) -> Front:
-    """The program over this set. For a box it is the program itself."""
+    """The program over this set. For a box it is the program itself, as it is for most balls."""
+    front = _over_box(program, inputs, arithmetic)
+    return front if inputs.ball is None else _over_ball(front, inputs.ball, inputs, arithmetic)
+
+
+def _over_ball(front: Front, ball: Ball, inputs: InputSet, arithmetic: str) -> Front:
+    """From the program over the box around the ball."""
+    core, k, (order, radius) = ball.core, front.count, ball.norm
+    centre, size = core.centre.ravel(), core.lower.size
+    reach = np.maximum(core.upper.ravel() - centre, centre - core.lower.ravel()) * (1 + gamma(1))
+    if k:  # The inputs are δ − centre, and the program pays for their rounding.
+        centre = centre - front.centre
+        reach = reach + gamma(1) * np.abs(centre)
+    elif arithmetic == "float32" and not inputs.is_plain:
+        unit, tiny = LIMITS[np.float32]
+        reach = (reach + 2 * unit * (np.abs(centre) + reach + radius) + tiny) * (1 + gamma(4))
+    if not k and np.any(inputs.error):
+        reach = up(reach + 2 * np.broadcast_to(inputs.error, inputs.shape).ravel())
+    low, high = [front.box.lower[:k]], [front.box.upper[:k]]
+    if (extra := float(length(reach, order))) <= ABSORBED * radius:
+        norm = ball.norm.plus(Norm(order, extra)) if extra else ball.norm
+    else:
+        low, high = [*low, down(centre - reach)], [*high, up(centre + reach)]
+        norm, centre = ball.norm, np.zeros(size)
+        front = front._replace(runs=2)
+    flat = Ball(Box(centre, centre), norm)
+    box = Box(np.concatenate([*low, flat.hull.lower]), np.concatenate([*high, flat.hull.upper]))
+    front = front._replace(box=box, ball=flat)
+    return _rewritten(front, flat) if front.runs > 1 or size <= MAX_GUARDED else front
+
+
+def _rewritten(front: Front, ball: Ball) -> Front:
+    """With loads of both runs of noise, and with a guard if the ball has few values."""
+    old, size, writer = front.program, ball.core.lower.size, _Writer()
+    slot, loaded = np.zeros(old.first[-1], np.int64), np.full(size, -1)
+    for i, (op, writer.source) in enumerate(zip(old.ops, old.sources, strict=True)):
+        own = slice(old.first[i], old.first[i + 1])
+        if isinstance(op, Affine) and old.slack is not None:
+            writer.allow(old.slack[own])
+        slot[own] = noise = writer.copy(op, slot)
+        if isinstance(op, Load) and i >= old.front:
+            if front.runs > 1:
+                noise, ones = writer.add(Load(op.positions + size)), np.ones(op.size)
+                slot[own] = writer.affine([(ones, slot[own].copy()), (ones, noise)], 0 * ones)
+            loaded[op.positions - front.count] = noise
+    outputs, guards, used = slot[old.outputs.ravel()], front.guards, loaded >= 0
+    if size <= MAX_GUARDED and used.any():
+        order, radius = ball.norm
+        steps = writer.affine([(np.ones(used.sum()), loaded[used])], -ball.core.lower[used])
+        sizes = writer.add(
+            Unary(Fn.SQUARE, steps) if order == 2 else Unary(Fn.LEAKY_RELU, steps, -1.0)
+        )
+        weight = np.r_[np.zeros(len(outputs)), np.ones(len(sizes))][None]
+        bias, outputs = -up([radius * radius if order == 2 else radius]), np.r_[outputs, sizes]
+        if guards is not None:
+            weight = np.vstack([np.pad(dense(guards.weight), ((0, 0), (0, len(sizes)))), weight])
+            bias = np.r_[guards.bias, bias]
+        guards = Property(weight, bias, np.zeros(len(bias), np.int64))
+    program = writer.program(front.box.lower.size, outputs, old.front)
+    return front._replace(program=program, guards=guards)
+
+
+def _over_box(program: Program, inputs: InputSet, arithmetic: str) -> Front:
     offset, k = inputs.offset, inputs.parameters.lower.size
     low, high = offset.lower.ravel(), offset.upper.ravel()
     if not k:
@@ -238,6 +317,7 @@ def composed(program: Program, inputs: InputSet, arithmetic: str) -> Front:
         [op for i in np.flatnonzero(prefix.frames) if isinstance(op := program.ops[i], Energy)],
         lambda x: (forms[prefix.place[x]], errors[prefix.place[x]], noise_size[x]),
         LIMITS[np.float32] if arithmetic == "float32" else (0.0, 0.0),
+        inputs.ball and inputs.ball.norm,
     )
     for i, (op, writer.source) in enumerate(zip(program.ops, program.sources, strict=True)):
         own = np.arange(program.first[i], program.first[i + 1])

@@ -38,8 +38,9 @@ class Work:
 
     @cached_property
     def is_smooth(self) -> bool:
-        """Whether the program has a function that is not piecewise linear."""
-        return not self.findings.problem.program.is_piecewise_linear()
+        """Whether the program or the set has a curve, so that no exact search can end."""
+        problem = self.findings.problem
+        return problem.has_large_ball or not problem.program.is_piecewise_linear()
 
 
 class Stage(NamedTuple):
@@ -57,6 +58,8 @@ class Method(NamedTuple):
     stages: tuple[Stage, ...]
     #: The module whose `refine` improves on the star's reachable set, if any.
     refiner: str | None = None
+    #: What it does with noise in a ball, if it cannot hold that.
+    enclosure: str = ""
 
 
 def _star(work: Work, deadline: Deadline) -> None:
@@ -103,18 +106,19 @@ def _wants_backward(work: Work) -> bool:
 
 _FIRST = Stage("", _star)
 _LP = Stage("", partial(_bound, "lp"), refines=True)
+_BOXED = "the linear programs bound the box around the ball of noise, and only the star holds it"
 #: The attack alone, for the upper end of a radius.
 ATTACK_ALONE = (Stage("attack", partial(_attack, 1, 15)),)
 
 METHODS = {
-    "interval": Method((_FIRST,)),
+    "interval": Method((_FIRST,), enclosure="intervals bound the box around the ball of noise"),
     "star": Method((_FIRST,)),
     "deeppoly": Method(
         (_FIRST, Stage("", partial(_bound, "backward"), suits=_wants_backward, refines=True)),
         "bounders.backward",
     ),
-    "star-lp": Method((_FIRST, _LP), "bounders.lp"),
-    "exact-star": Method((_FIRST, _LP, Stage("", _search)), "search.unions"),
+    "star-lp": Method((_FIRST, _LP), "bounders.lp", _BOXED),
+    "exact-star": Method((_FIRST, _LP, Stage("", _search)), "search.unions", _BOXED),
     # The star goes first, as it costs no more than the attack and gives every query a bound.
     "auto": Method(
         (

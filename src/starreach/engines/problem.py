@@ -11,11 +11,14 @@ from starreach.engines.settings import Settings
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Graph
 from starreach.graph.ops import Program
+from starreach.specs.ball import Ball
 from starreach.specs.box import Box
 from starreach.specs.property import Property
 
 #: A range under this share of the widest is the rounding of a fixed value, not worth splitting.
 SLIVER = 1e-9
+#: A ball of up to this many values is also a guard, so that halving them closes in on it.
+MAX_GUARDED = 8
 
 
 def program_for(graph: Graph, logits: bool, settings: Settings) -> Program:
@@ -36,12 +39,24 @@ class Problem:
     box: Box
     prop: Property
     settings: Settings
+    #: The last parameters also lie in this ball around a point. To ignore it is to enclose it.
+    ball: Ball | None = None
+
+    @property
+    def in_ball(self) -> slice:
+        count = self.box.lower.size
+        return slice(count - (self.ball.core.lower.size if self.ball else 0), count)
 
     @cached_property
     def free(self) -> Ints:
         """The parameters that have a range to speak of."""
         widths = self.box.upper / 2 - self.box.lower / 2
         return np.flatnonzero(widths > SLIVER * widths.max(initial=0.0))
+
+    @property
+    def has_large_ball(self) -> bool:
+        """Whether the box is so much larger than the ball that a search over it is of no use."""
+        return self.ball is not None and self.ball.core.lower.size > MAX_GUARDED
 
     def at_corner(self, corner: Floats) -> Floats:
         """The parameters at the lower end for −1, in the middle for 0 and at the upper for 1."""

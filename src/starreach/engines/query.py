@@ -53,6 +53,8 @@ class Outcome:
     counterexamples: tuple[Array, ...] = ()
     #: How many branches the search bounded.
     branches: int = 0
+    #: Says so if the method bounded a larger set than the one asked about.
+    note: str = ""
 
     @property
     def verdict(self) -> str:

@@ -1,4 +1,9 @@
-"""The reach of a row of generators when some runs of its variables lie in unit 2-balls."""
+"""The reach of a row of generators when some runs of its variables lie in unit balls.
+
+A table has a row for each run, in rising order: where it starts and stops, its norm's order, and
+whether it is one of the *shared* runs, which together make up the one ball of a set's noise.
+Every run lies in the unit 2-ball, so code that reads only the first two columns is sound.
+"""
 
 import math
 
@@ -6,6 +11,8 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.jit import kernel, summing_kernel
 from starreach.base.rounding import UNIT
 
+START, STOP, ORDER, SHARED = range(4)
+FIELDS = 4
 #: Above the root of all the squares that can underflow in one ball.
 LOST_ROOT = 1e-150
 
@@ -20,19 +27,37 @@ def _sums(row: Array) -> tuple[float, float]:
 
 
 @kernel
-def ball_norm(row: Array, balls: Ints) -> float:
-    """An upper bound on row·α, where α ∈ [−1, 1]ᵐ and ‖α[start:stop]‖₂ ≤ 1 for each ball.
+def _peak(row: Array) -> float:
+    peak = 0.0
+    for k in range(len(row)):
+        peak = max(peak, abs(float(row[k])))
+    return peak
 
-    `balls` has the starts and stops, in rising order.
-    """
+
+@kernel
+def _least(magnitudes: float, squares: float, peak: float, order: int) -> float:
+    """The dual norm, unless the box gives less. A NaN in the row comes through `magnitudes`."""
+    dual = peak if order == 1 else math.sqrt(squares) + LOST_ROOT
+    return dual if dual < magnitudes else magnitudes
+
+
+@kernel
+def ball_norm(row: Array, balls: Ints) -> float:
+    """An upper bound on row·α, where α ∈ [−1, 1]ᵐ lies in these balls."""
     total, at = 0.0, 0
+    all_magnitudes, all_squares, all_peak, shared_order = 0.0, 0.0, 0.0, 2
     for b in range(len(balls)):
-        start, stop = balls[b, 0], balls[b, 1]
+        start, stop, order = balls[b, START], balls[b, STOP], balls[b, ORDER]
         if at < start:
             total += _sums(row[at:start])[0]
         magnitudes, squares = _sums(row[start:stop])
-        root = math.sqrt(squares) + LOST_ROOT
-        total, at = total + (root if root < magnitudes else magnitudes), stop
+        peak, at = _peak(row[start:stop]) if order == 1 else 0.0, stop
+        if balls[b, SHARED]:
+            all_magnitudes, all_squares = all_magnitudes + magnitudes, all_squares + squares
+            all_peak, shared_order = max(all_peak, peak), order
+        else:
+            total += _least(magnitudes, squares, peak, order)
+    total += _least(all_magnitudes, all_squares, all_peak, shared_order)
     return (total + _sums(row[at:])[0]) * (1 + 4 * (len(row) + 4) * UNIT)
 
 

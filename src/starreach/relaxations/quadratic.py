@@ -19,6 +19,15 @@ def _top_eigenvalue(rows: Floats) -> float:
     return guess * (1 + 4 * len(gram) * gamma(sum(rows.shape) + 16))
 
 
+def spectral_norm(matrix: Floats) -> float:
+    """An upper bound on the largest singular value."""
+    scale = float(np.abs(matrix).max(initial=0.0))
+    if not 1e-100 < scale < 1e100:
+        return 2 * matrix.size * scale + TINY
+    rows = min(matrix, matrix.T, key=len) / scale
+    return float(np.sqrt(_top_eigenvalue(rows)) * scale)
+
+
 def diagonal_majorant(matrix: Floats) -> Floats:
     """d with ‖matrix @ δ‖² ≤ Σ dᵢδᵢ² for every δ, and a small sum.
 

@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from starreach.base.arrays import Array, Floats
 from starreach.graph.nodes import Graph
+from starreach.specs.ball import Ball
 from starreach.specs.box import Box
 
 
@@ -41,6 +42,8 @@ class InputSet:
     balls: tuple[tuple[int, ...], ...] = ()
     #: Where `offset` only encloses the noise: from (θ, δ) to a nearby input that is in the set.
     realise: Callable[[Floats, Floats], Floats] | None = None
+    #: Where the noise shares a norm: the δ that are allowed. `offset` is the box around them.
+    ball: Ball | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,6 +51,11 @@ class InputSet:
 
     @property
     def is_box(self) -> bool:
+        return self.is_plain and self.ball is None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the set is its box or its ball, and so a rounded point must stay in it."""
         return not self.parameters.lower.size and self.realise is None
 
     def coefficients(self, theta: Floats) -> Floats:
@@ -65,11 +73,12 @@ class InputSet:
     def point(self, theta: Floats, delta: Array, dtype: DTypeLike) -> Array | None:
         """The input for allowed parameters and an offset near δ, in the model's type.
 
-        A box gives a point that is inside it after rounding, or None if it holds none.
+        A box or a ball gives a point that is inside it after rounding, or None if it holds none.
         """
-        if self.is_box:
-            return self.offset.snap(delta, dtype)
+        if self.is_plain:
+            return (self.ball or self.offset).snap(delta, dtype)
         x = np.clip(delta.reshape(self.shape), self.offset.lower, self.offset.upper)
+        x = x if self.ball is None else self.ball.nearest(x)
         if self.realise is not None:
             x = self.realise(theta, x)
         else:

@@ -113,3 +113,7 @@ class Label:
 
     def words(self, values: Mapping[Any, Any]) -> str:
         return self.name
+
+
+class Direction(Label):
+    """A source of noise in a ball. Its value is a point of the unit ball."""

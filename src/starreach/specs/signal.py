@@ -1,9 +1,9 @@
 """A sample part of the way through a chain of disturbances.
 
-A signal stands for the arrays  Σₘ m(θ)·terms[m] + n + e.  Each monomial m is a product of
-parameters (the empty product is 1), n lies between `low` and `high`, and |e| ≤ `error` is the
-rounding so far. Every operation returns a signal that holds each exact result. The noise n is only
-enclosed once it has been scaled or filtered, so a signal also keeps `value`, which repeats the
+A signal stands for the arrays  Σₘ m(θ)·terms[m] + n + b + e.  Each monomial m is a product of
+parameters (the empty product is 1), n lies between `low` and `high`, b in `ball`, and |e| ≤ `error`
+is the rounding so far. Every operation returns a signal that holds each exact result. The noise is
+only enclosed once it has been scaled or filtered, so a signal also keeps `value`, which repeats the
 operations on numbers and so gives true points.
 """
 
@@ -21,8 +21,10 @@ from numpy.typing import ArrayLike
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.base.rounding import UNIT, down, gamma, up
+from starreach.relaxations.norms import Norm
+from starreach.specs.ball import Ball
 from starreach.specs.box import Box
-from starreach.specs.parameters import Label, Parameter, Phasor
+from starreach.specs.parameters import Direction, Label, Parameter, Phasor
 
 if TYPE_CHECKING:
     from starreach.specs.inputs import InputSet
@@ -34,7 +36,8 @@ FFT_ERROR = 2.0**20 * UNIT
 MOST_WORDS = 16
 
 Monomial: TypeAlias = tuple[Parameter, ...]
-#: A number for each parameter, and for each source of noise its share of the way from low to high.
+#: A number for each parameter, and for each source of noise its share of the way from low to high,
+#: or its point of the unit ball.
 Values: TypeAlias = Mapping[Any, Any]
 
 
@@ -92,6 +95,8 @@ class Signal:
     given: Box | None = None
     #: The part of the parameters' ranges that is still in question, if not all. See `beyond`.
     window: Box | None = None
+    #: Around the noise that shares a norm over the whole array.
+    ball: Norm | None = None
 
     __array_ufunc__ = None  # so that `array * signal` comes here
 
@@ -130,6 +135,9 @@ class Signal:
     def _with(self, **changes: Any) -> Signal:
         return replace(self, given=None, **changes)
 
+    def _stretched(self, factor: float) -> Norm | None:
+        return self.ball and self.ball.times(factor)
+
     def _magnitude(self) -> Floats:
         parts = (_size(monomial) * np.abs(term) for monomial, term in self.terms.items())
         return sum(parts, np.zeros(self.shape)) * (1 + gamma(len(self.terms) + 16))
@@ -138,7 +146,7 @@ class Signal:
         """This signal and all the others, added. Arrays broadcast to its shape."""
         terms, low, high, error = dict(self.terms), self.low, self.high, self.error
         causes, sources, limits = list(self.causes), dict(self.sources), list(self.limits)
-        exact, summands = self.exact, [self.value]
+        exact, summands, ball = self.exact, [self.value], self.ball
         for other in map(Signal.of, others):
             _check_broadcast(other.shape, self.shape)
             if other.sources and other.shape != self.shape:
@@ -157,6 +165,8 @@ class Signal:
                 )
             low, high, error = -_add(-low, -other.low), _add(high, other.high), error + other.error
             exact &= other.exact and not sources.keys() & other.sources.keys()
+            exact &= not (ball and other.ball)
+            ball = ball.plus(other.ball) if ball and other.ball else ball or other.ball
             sources = {**other.sources, **sources}
             causes += other.causes
             limits += other.limits
@@ -171,6 +181,7 @@ class Signal:
             sources,
             exact,
             tuple({id(row): row for row in limits}.values()),
+            ball=ball,
         )
 
     def __add__(self, other: ArrayLike | Signal) -> Signal:
@@ -200,6 +211,8 @@ class Signal:
             high=high,
             error=_padded((self.error + rounding) * np.abs(w)),
             value=lambda values: self.value(values) * w,
+            ball=self._stretched(np.abs(w).max()),
+            exact=self.exact and not self.ball,
         )
 
     __radd__ = __add__
@@ -222,6 +235,7 @@ class Signal:
             value=lambda values: self.value(values) * values[factor],
             causes=tuple(dict.fromkeys((*self.causes, factor))),
             exact=not self.sources,
+            ball=self._stretched(factor.size),
         )
 
     def take(self, steps: ArrayLike) -> Signal:
@@ -237,6 +251,7 @@ class Signal:
             return result
 
         repeats = bool(self.sources) and len(np.unique(at[inside])) < inside.sum()
+        copies = float(np.bincount(at[inside].astype(np.int64), minlength=1).max())
         return self._with(
             terms={monomial: moved(term) for monomial, term in self.terms.items()},
             low=moved(self.low),
@@ -244,7 +259,8 @@ class Signal:
             error=moved(self.error),
             value=lambda values: moved(self.value(values)),
             sources={source: moved(where, -1) for source, where in self.sources.items()},
-            exact=self.exact and not repeats,
+            exact=self.exact and not (repeats or self.ball),
+            ball=self.ball and self.ball.times(copies ** (1 / self.ball.order)),
         )
 
     def filter(self, response: ArrayLike) -> Signal:
@@ -268,6 +284,8 @@ class Signal:
             high=noise,
             error=_padded(np.zeros(self.shape) + growth * self.error.max(axis=0) + rounding),
             value=lambda values: filtered(self.value(values)),
+            # By Parseval. No factor bounds the growth of a 1-norm.
+            ball=self.ball and Norm(2, self.ball.radius).times(np.abs(factors).max()),
             exact=not self.sources,
         )
 
@@ -305,6 +323,17 @@ class Signal:
             exact=exact,
         )
 
+    def within(self, norm: Norm, *, name: str = "noise") -> Signal:
+        """The array plus any noise in this ball."""
+        source, zero = Direction(name), np.zeros(self.shape)
+
+        def value(values: Values) -> Floats:
+            return norm.nearest(norm.radius * values[source].ravel()).reshape(self.shape)
+
+        where = {source: np.arange(zero.size).reshape(self.shape)}
+        ball = norm if norm.radius else None
+        return self + Signal({}, zero, zero, zero, value, (source,), where, ball=ball)
+
     def labelled(self, text: str) -> Signal:
         """The same set, with more words for its counterexamples."""
         return replace(self, causes=(*self.causes, Label(text)))
@@ -323,9 +352,13 @@ class Signal:
         return self.given or self._hull
 
     @cached_property
-    @np.errstate(over="ignore", invalid="ignore")
     def _hull(self) -> Box:
-        low, high, slack = self.low, self.high, self.error
+        return self._around(self.ball.radius if self.ball else 0.0)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def _around(self, radius: float) -> Box:
+        """A box around all but the ball, and this much wider."""
+        low, high, slack = self.low, self.high, _add(self.error, np.full(self.shape, radius))
         for monomial, term in self.terms.items():
             if not monomial:
                 continue
@@ -348,6 +381,10 @@ class Signal:
         """Whether `box` is the set itself, but for the rounding of its sides."""
         if self.given is not None:
             return True
+        return self._is_plain and self.ball is None
+
+    @property
+    def _is_plain(self) -> bool:
         return self.exact and not (self.parameters or self.error[self.low == self.high].any())
 
     @property
@@ -374,11 +411,13 @@ class Signal:
             box, inner = self.box(), other.box()
             return box.contains(inner.lower) and box.contains(inner.upper)
         noise = (self.low <= other.low) & (other.high <= self.high) & (other.error <= self.error)
-        return bool(noise.all()) and self._extends(other)
+        ball = other.ball is None or (self.ball is not None and self.ball.holds(other.ball))
+        return bool(noise.all()) and ball and self._extends(other)
 
     def beyond(self, inner: Signal, most: int) -> list[Signal]:
         """Up to `most` parts of this set that hold all of it outside `inner`, or else the whole."""
         same_noise = np.array_equal([self.low, self.high], [inner.low, inner.high])
+        same_noise &= self.ball == inner.ball
         if not (same_noise and self._extends(inner)) or (self.units != 1).any():
             return [self]
         # Peel a slab off each side of each range in turn, until the inner box is left.
@@ -426,7 +465,9 @@ class Signal:
         error = self.error
         if (units != 1).any():
             error = _padded(error + gamma(max(map(len, monomials))) * self._magnitude())
-        offset = self._offset(self.low, self.high) if parameters else self.box()
+        offset = self._offset(self.low, self.high) if parameters else self._around(0.0)
+        self.box()  # refuses an infinite set
+        ball = self.ball and Ball(arranged(offset), self.ball)
         limits = None
         if self.limits:
             matrix = [[row.get(p, 0.0) for p in parameters] for row, _ in self.limits]
@@ -438,14 +479,15 @@ class Signal:
             return arrange(self._point(theta * units, x, offset))
 
         return InputSet(
-            arranged(offset),
+            ball.hull if ball else arranged(offset),
             self.window or Box(self._ranges.lower / units, self._ranges.upper / units),
             basis,
             front=None if linear else products(len(index), tuple(monomials)),
             error=arrange(error) if parameters and error.any() else 0.0,
             limits=limits,
             balls=tuple((index[c.cos], index[c.sin]) for c in self.causes if isinstance(c, Phasor)),
-            realise=None if self.exact and parameters else realise,
+            realise=None if (self.exact and parameters) or self._is_plain else realise,
+            ball=ball,
         )
 
     def _point(self, theta: Floats, delta: Floats, offset: Box) -> Floats:
@@ -453,9 +495,14 @@ class Signal:
         width = offset.upper - offset.lower
         share = np.divide(delta - offset.lower, width, np.full(self.shape, 0.5), where=width > 0)
         values: dict[Any, Any] = dict(zip(self.parameters, theta, strict=True))
+        beyond = delta - np.clip(delta, offset.lower, offset.upper)
+        direction = beyond / (self.ball.radius if self.ball else 1.0)
         for source, where in self.sources.items():
-            values[source] = np.full(self.shape, 0.5)
-            values[source].ravel()[where[where >= 0]] = np.clip(share[where >= 0], 0, 1)
+            rest, lean = (
+                (0.0, direction) if isinstance(source, Direction) else (0.5, share.clip(0, 1))
+            )
+            values[source] = np.full(self.shape, rest)
+            values[source].ravel()[where[where >= 0]] = lean[where >= 0]
         return self.value(values)
 
 

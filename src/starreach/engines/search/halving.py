@@ -10,7 +10,12 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.engines.attack import Attack
 from starreach.engines.bounders.zonotope.clauses import Clauses
-from starreach.engines.bounders.zonotope.passes import STRIDE, Pass, generator_types
+from starreach.engines.bounders.zonotope.passes import (
+    STRIDE,
+    Pass,
+    generator_types,
+    problem_sources,
+)
 from starreach.engines.bounders.zonotope.state import DONE, FULL
 from starreach.engines.problem import Problem
 from starreach.engines.search import halving_kernel as kernel
@@ -42,9 +47,11 @@ class _Machine:
     def __init__(self, problem: Problem, clauses: Clauses, positions: Ints, floor: float) -> None:
         program, k, count = problem.program, len(positions), problem.prop.clause_count
         self._table, self._centre = clauses.table, problem.box.centre
+        sources = problem_sources(problem)
+        sources["order"][positions] = 0  # what is halved leaves any ball
         forward = self._forward = Pass(
             program,
-            problem.box,
+            sources,
             dtype=generator_types(program)[0],
             arithmetic=problem.settings.arithmetic,
             packed=clauses.packed,
@@ -155,6 +162,8 @@ class HalvingTree:
 def halving_trees(problem: Problem, attack: Attack, scale: float) -> list[Tree]:
     """The tree, unless so many parameters share the margin's slope that halving some is no use."""
     free = problem.free
+    if problem.has_large_ball:
+        free = free[free < problem.in_ball.start]
     if len(free) <= 8:
         return [HalvingTree(problem, free, scale)] if len(free) else []
     pull = attack.pulls()[free]

@@ -41,7 +41,7 @@ def search_for(findings: Findings, attack: Attack, deadline: Deadline) -> Search
     scale = float(np.clip(np.abs(attack.best[findings.open]).min(), least, 1e100))
     if problem.settings.method == "exact-star":
         trees = _neuron_trees(problem, deadline)
-    elif problem.program.is_piecewise_linear():
+    elif problem.program.is_piecewise_linear() and not problem.has_large_ball:
         trees = _neuron_trees(problem, deadline)
         if not any(tree.prior >= 1 and not tree.needs_processes for tree in trees):
             trees += _star_trees(problem, attack, scale, cuts=False)

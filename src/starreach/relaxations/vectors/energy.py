@@ -12,6 +12,8 @@ import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.rounding import TINY, gamma
+from starreach.relaxations.norms import Norm, length
+from starreach.relaxations.quadratic import spectral_norm
 from starreach.relaxations.vectors import Linearisation, VectorFunction
 from starreach.relaxations.vectors.spread import Spread
 
@@ -46,12 +48,39 @@ class Bands(VectorFunction):
     def magnitudes(self) -> Floats:
         return np.abs(self.matrix)
 
+    @cached_property
+    def _stretches(self) -> Floats:
+        weighted = [np.sqrt(g[g > 0, None]) * self.matrix[g > 0] for g in self.gain]
+        norms = [(length(m.T, 2).max(), spectral_norm(m)) for m in weighted]
+        return np.transpose(norms) * (1 + gamma(self.matrix.size))
+
+    def stretch(self, order: int) -> Floats:
+        """For each band, an upper bound on ‖Mδ‖ over the unit ball of this norm."""
+        return np.asarray(self._stretches[order - 1])
+
     def width(self, terms: int, columns: int) -> int:
         return len(self.gain)
 
     def linearise(self, x: Spread, y: Spread | None, unit: float, tiny: float) -> Linearisation:
-        strip = energy_strip(self, x.lower[0], x.upper[0], unit, tiny)
+        strip = energy_strip(self, Frame(*x.parted()), unit, tiny)
         return Linearisation(*(part[None] for part in strip))
+
+
+class Frame(NamedTuple):
+    """The frames `middle` + δ, where δ is box noise up to `radius` plus a point of any `ball`."""
+
+    middle: Floats
+    radius: Floats
+    ball: Norm | None = None
+
+    @property
+    def hull(self) -> Floats:
+        """An upper bound on each |δ|, but for one rounding."""
+        return self.radius + self.ball.radius if self.ball else self.radius
+
+    def reach(self, weights: Floats) -> Floats:
+        """An upper bound on weights @ δ, but for the rounding of a sum."""
+        return np.abs(weights) @ self.radius + (self.ball.reach(weights) if self.ball else 0.0)
 
 
 class EnergyStrip(NamedTuple):
@@ -94,46 +123,46 @@ def execution_error(bands: Bands, sizes: Floats, unit: float, tiny: float) -> Ex
     return ExecutionError(exact, relative, spectrum, lost * bands.gain_growth)
 
 
-def _least_norm(bands: Bands, band: int, z: Floats, r: Floats, rounding: float) -> float:
+def _least_norm(bands: Bands, band: int, z: Floats, frame: Frame, rounding: float) -> float:
     """A lower bound on ‖z + Mδ‖: its least component along y, the nearest point that is found."""
     bins = np.flatnonzero(bands.gain[band])
     root = np.sqrt(bands.gain[band, bins])
-    z, matrix = root * z[bins], root[:, None] * bands.matrix[bins] * r
-    curvature = bands.majorant[band] * r * r + TINY
+    z, matrix, (_, r, ball) = root * z[bins], root[:, None] * bands.matrix[bins], frame
+    curvature = (bands.stretch(2)[band] ** 2 if ball else bands.majorant[band]) + TINY
     point = ahead = np.zeros(len(r))
-    for k in range(DESCENT_STEPS):  # accelerated projected gradient, on δ / r
-        step = np.clip(ahead - (z + matrix @ ahead) @ matrix / curvature, -1, 1)
+    for k in range(DESCENT_STEPS):  # accelerated projected gradient
+        step = ahead - (z + matrix @ ahead) @ matrix / curvature
+        boxed = np.clip(step, -r, r)
+        step = boxed + ball.nearest(step - boxed) if ball else boxed
         point, ahead = step, step + k / (k + 3) * (step - point)
     y = z + matrix @ point
     y /= np.abs(y).max()
-    error = rounding * (np.abs(y) @ (np.abs(z) + np.abs(matrix).sum(axis=1))) + TINY
-    least = (y @ z - np.abs(y @ matrix).sum() - error) / np.linalg.norm(y) * (1 - rounding)
+    error = rounding * (np.abs(y) @ (np.abs(z) + np.abs(matrix) @ frame.hull)) + TINY
+    least = (y @ z - frame.reach(y @ matrix) - error) / np.linalg.norm(y) * (1 - rounding)
     return float(least) if np.isfinite(least) else 0.0
 
 
 @np.errstate(all="ignore")
-def energy_strip(
-    bands: Bands, lower: Floats, upper: Floats, unit: float = 0.0, tiny: float = 0.0
-) -> EnergyStrip:
-    """Bounds over a box of frames, for a model run with this unit roundoff and underflow."""
-    gain, s = bands.gain, lower / 2 + upper / 2
-    exact, executed, z_error, underflow = execution_error(
-        bands, np.maximum(-lower, upper), unit, tiny
-    )
-    r = np.maximum(upper - s, s - lower) * (1 + exact)
+def energy_strip(bands: Bands, frame: Frame, unit: float = 0.0, tiny: float = 0.0) -> EnergyStrip:
+    """Bounds over a set of frames, for a model run with this unit roundoff and underflow."""
+    gain, (s, r, ball) = bands.gain, frame
+    exact, executed, z_error, underflow = execution_error(bands, np.abs(s) + frame.hull, unit, tiny)
     z, z_radius = bands.matrix @ s + bands.offset, bands.magnitudes @ r
     at_centre, swing = gain @ z**2, gain @ z_radius**2
     rho2 = np.minimum(swing, bands.majorant @ (r * r + TINY)) * (1 + exact) + underflow
+    if ball:
+        rho2 = (np.sqrt(rho2) + ball.radius * bands.stretch(ball.order)) ** 2 * (1 + exact)
+        swing = gain @ (bands.magnitudes @ frame.hull) ** 2
     amplitude, rho = np.sqrt(at_centre), np.sqrt(rho2)
     # What the spectrum's error, the gains' error and the gradient's rounding can add to a norm.
     eta = np.sqrt(gain @ z_error**2 + underflow) * (1 + exact) + executed * (amplitude + rho)
     eta += exact * np.sqrt(swing)
     gradient = (2 * gain * z) @ bands.matrix
-    linear = np.abs(gradient) @ r * (1 + exact)
+    linear = frame.reach(gradient) * (1 + exact)
     # ‖z + Mδ‖ is at least its component along z.
     least = amplitude - np.fmin(rho, linear / (2 * amplitude)) - 2 * eta
     for band in np.flatnonzero((least < QUIET * amplitude) & (amplitude > 2 * eta)).tolist():
-        least[band] = max(least[band], _least_norm(bands, band, z, r, exact) - 2 * eta[band])
+        least[band] = max(least[band], _least_norm(bands, band, z, frame, exact) - 2 * eta[band])
     most = np.sqrt(at_centre + linear + rho2) + 2 * eta
     slack = 4 * eta * (amplitude + rho + eta)
     error = slack + exact * (np.abs(gradient) @ np.abs(s))

@@ -8,7 +8,8 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.rounding import TINY, gamma
-from starreach.relaxations.balls import ball_norms
+from starreach.relaxations.balls import ORDER, SHARED, START, STOP, ball_norms
+from starreach.relaxations.norms import Norm
 from starreach.relaxations.vectors import ellipsoids
 
 
@@ -16,7 +17,7 @@ from starreach.relaxations.vectors import ellipsoids
 class Spread:
     """A matrix of values, each within `error` of centre + rows·α, and from `lower` to `upper`.
 
-    α is in [−1, 1]ᵐ, and each run of it that `balls` names is in the unit 2-ball. `radius` bounds
+    α is in [−1, 1]ᵐ, and each run of it that `balls` names is in a unit ball. `radius` bounds
     Σ|rows|. The generators are gathered only if they are asked for.
     """
 
@@ -26,6 +27,8 @@ class Spread:
     lower: Floats
     upper: Floats
     gather: Callable[[], tuple[Array, Ints]]
+    #: Whether any of the balls may be that of a set's noise.
+    shared: bool = False
 
     @cached_property
     def generators(self) -> tuple[Array, Ints]:
@@ -66,6 +69,24 @@ class Spread:
         by_rows = norms + (sizes @ (carried + tiny * rows.shape[2])[..., None])[..., 0] + lost
         by_ranges = (sizes @ self.deviation[..., None])[..., 0]
         return np.asarray(np.fmin(by_rows, by_ranges) * (1 + gamma(self.terms + 8)) + TINY)
+
+    def parted(self) -> tuple[Floats, Floats, Norm | None]:
+        """The first row, as a middle, plus up to a radius for each value, plus a point of a ball.
+
+        The ball's generators D stretch a 1-norm or a 2-norm by at most the largest sum of
+        magnitudes in a row or a column of D, which is exact for the inputs themselves.
+        """
+        lower, upper = self.lower[0], self.upper[0]
+        if self.shared and len(runs := self.generators[1][self.generators[1][:, SHARED] > 0]):
+            sizes = np.abs(self.generators[0][0], dtype=np.float64)
+            inside, grow = np.zeros(sizes.shape[1]), 1 + gamma(sum(sizes.shape))
+            for start, stop in runs[:, [START, STOP]].tolist():
+                inside[start:stop] = 1.0
+            stretch = max((sizes @ inside).max(), (sizes.sum(axis=0) * inside).max())
+            rest = (sizes @ (1 - inside) + self.error[0]) * grow
+            return self.centre[0], rest, Norm(int(runs[0, ORDER]), float(stretch * grow))
+        middle = lower / 2 + upper / 2
+        return middle, np.maximum(upper - middle, middle - lower) * (1 + gamma(1)), None
 
     def shapes(self) -> Floats:
         """For each row, an ellipsoid around its deviations from the centre."""

@@ -5,14 +5,18 @@ from starreach.specs.perturbations.base import Chain, Perturbation, Sample, desc
 from starreach.specs.perturbations.boxes import MFAI, MFSI, SFAI, SFSI, Decibel, Linf, UserBox
 from starreach.specs.perturbations.description import Description
 from starreach.specs.perturbations.directions import Directions, UserStar
+from starreach.specs.perturbations.norms import L1, L2, SNR
 from starreach.specs.perturbations.series import Bias, Drift, Drop, Scale, Shift
 
 __all__ = [
     "KINDS",
+    "L1",
+    "L2",
     "MFAI",
     "MFSI",
     "SFAI",
     "SFSI",
+    "SNR",
     "Bias",
     "Chain",
     "Decibel",
@@ -41,6 +45,7 @@ KINDS: dict[str, type[Perturbation]] = {
     kind.name: kind
     for kind in (
         *(SFSI, SFAI, MFSI, MFAI, Linf, Decibel, UserBox),
+        *(L2, L1, SNR),
         *(Gain, Mix, Hum, Equaliser, Echo),
         *(Bias, Scale, Drift, Shift, Drop, Directions, UserStar),
     )

@@ -197,7 +197,7 @@ class Context:
             raise ArithmeticError(f"stage {outcome.stage} gave a bound of NaN")
         answer = Answer(outcome.verdict, margin, stage=outcome.stage, timed_out=outcome.timed_out)
         if outcome.counterexample is None:
-            return answer
+            return answer._replace(reason=outcome.note)
         return answer._replace(
             counterexample=outcome.counterexample.reshape(self.layout.shape(case.x.shape)),
             reason=BROKEN if outcome.stage == SECOND_OPINION else "",

@@ -68,7 +68,7 @@ def probes(
     first = first or at(*(box.centre for box in boxes))
     if weakest is None:
         return [first, corner(True), corner(False)]
-    return [first, at(np.empty(0), weakest) if inputs.is_box else rounded(weakest), corner(False)]
+    return [first, at(np.empty(0), weakest) if inputs.is_plain else rounded(weakest), corner(False)]
 
 
 def real_outputs(model: Model, query: Query, points: Sequence[Array]) -> list[Floats]:

@@ -5,6 +5,7 @@ import numpy as np
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.rounding import down, up
 from starreach.graph.nodes import Vector
+from starreach.relaxations.balls import FIELDS
 from starreach.relaxations.vectors import Linearisation, ellipsoids
 from starreach.relaxations.vectors.spread import Spread
 from starreach.sets.enclosure import Enclosure
@@ -15,7 +16,7 @@ def _spread(operands: Enclosure, places: Ints) -> Spread:
     forms = operands.forms
 
     def gather() -> tuple[Array, Ints]:
-        return dense(forms.generators)[places], np.empty((0, 2), np.int64)
+        return dense(forms.generators)[places], np.empty((0, FIELDS), np.int64)
 
     facts = forms.centre, forms.error, forms.spread, operands.lower, operands.upper
     centre, error, radius, lower, upper = (fact[places] for fact in facts)

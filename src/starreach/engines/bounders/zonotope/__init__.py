@@ -11,7 +11,7 @@ from starreach.base.clock import Deadline
 from starreach.engines.bounders import Bounds
 from starreach.engines.bounders.zonotope.clauses import Clauses
 from starreach.engines.bounders.zonotope.folding import MAX_COLUMNS
-from starreach.engines.bounders.zonotope.passes import Pass, attempts
+from starreach.engines.bounders.zonotope.passes import Pass, attempts, problem_sources
 from starreach.engines.problem import Problem
 from starreach.graph.packed import Packed
 
@@ -23,7 +23,9 @@ def bound(problem: Problem, deadline: Deadline) -> Bounds:
     """The best pass that does not overflow: float32 generators, float64 ones, or none at all."""
     program, settings = problem.program, problem.settings
     clauses = Clauses(program, problem.prop)
-    new_pass = partial(Pass, program, problem.box, arithmetic=settings.arithmetic, clauses=clauses)
+    new_pass = partial(
+        Pass, program, problem_sources(problem), arithmetic=settings.arithmetic, clauses=clauses
+    )
     tries = attempts(program, settings.uses_star)
     sketched = lower = np.full(problem.prop.clause_count, -np.inf)
     if settings.uses_star and _suits_sketch(clauses.packed):

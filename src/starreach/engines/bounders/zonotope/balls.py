@@ -1,4 +1,4 @@
-"""The runs of columns whose variables lie in a unit 2-ball: the remainders of vector operations.
+"""The runs of columns whose variables lie in a unit ball: noise, and vector operations' remainders.
 
 A ball is inside the box, so code that takes these variables for any others is sound, only looser.
 """
@@ -10,7 +10,7 @@ from starreach.engines.bounders.zonotope.rows import norm
 from starreach.engines.bounders.zonotope.state import FRESH, TILE, State
 from starreach.engines.bounders.zonotope.tiles import row_at, tiles_at
 from starreach.graph.packed import Packed
-from starreach.relaxations.balls import ball_norm
+from starreach.relaxations.balls import ORDER, SHARED, START, STOP, ball_norm
 
 
 @kernel
@@ -32,6 +32,13 @@ def widen(program: Packed, state: State, i: int) -> None:
 
 
 @kernel
+def _add_run(state: State, start: int, stop: int, order: int, shared: bool) -> None:
+    run = state.balls[state.control[0].balls]
+    run[START], run[STOP], run[ORDER], run[SHARED] = start, stop, order, shared
+    state.control[0].balls += 1
+
+
+@kernel
 def add_balls(program: Packed, state: State, i: int) -> None:
     """Count the columns that the operation's ellipsoids have been written to."""
     op, control = program.ops[i], state.control[0]
@@ -39,8 +46,18 @@ def add_balls(program: Packed, state: State, i: int) -> None:
         start, stop = control.columns, control.columns + op.size // op.rows
         for column in range(start, stop):
             state.origins[column] = FRESH - i
-        state.balls[control.balls, 0], state.balls[control.balls, 1] = start, stop
-        control.balls, control.columns = control.balls + 1, stop
+        _add_run(state, start, stop, 2, False)
+        control.columns = stop
+
+
+@kernel
+def share_column(state: State, column: int, order: int) -> None:
+    """Put the newest column into the ball of the set's noise."""
+    last = state.control[0].balls - 1
+    if last >= 0 and state.balls[last, SHARED] and state.balls[last, STOP] == column:
+        state.balls[last, STOP] += 1
+    else:
+        _add_run(state, column, column + 1, order, True)
 
 
 @kernel
@@ -51,13 +68,14 @@ def held_balls(state: State, tiles: Array) -> int:
     """
     held, count, t = state.scratch.balls, 0, 0
     for b in range(state.control[0].balls):
-        for side in range(2):
+        for side in (START, STOP):
             column = state.balls[b, side]
             while t < len(tiles) and tiles[t] < column // TILE:
                 t += 1
             inside = t < len(tiles) and tiles[t] == column // TILE
             held[count, side] = t * TILE + (column % TILE if inside else 0)
-        count += held[count, 0] < held[count, 1]
+        held[count, ORDER], held[count, SHARED] = state.balls[b, ORDER], state.balls[b, SHARED]
+        count += held[count, START] < held[count, STOP]
     return count
 
 

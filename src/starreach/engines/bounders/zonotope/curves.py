@@ -2,9 +2,10 @@
 
 import math
 
-from starreach.base.arrays import Array
+from starreach.base.arrays import Array, Ints
 from starreach.base.jit import kernel
 from starreach.base.rounding import TINY, UNIT
+from starreach.engines.bounders.zonotope.balls import held_balls
 from starreach.engines.bounders.zonotope.monomials import GAIN, add_products, second_order
 from starreach.engines.bounders.zonotope.rows import (
     clear,
@@ -17,6 +18,7 @@ from starreach.engines.bounders.zonotope.state import PENDING, State
 from starreach.engines.bounders.zonotope.tiles import add_row, extent, position, row_at, tiles_at
 from starreach.graph.packed import Packed
 from starreach.relaxations import lookup
+from starreach.relaxations.balls import ball_norm
 from starreach.relaxations.functions import TWO, Fn2
 from starreach.relaxations.narrow import tangent_strip
 from starreach.relaxations.outline import region_at
@@ -30,10 +32,11 @@ NARROW = 1e-4
 
 @kernel
 def _measure(
-    f: int, values: Array, i: int, j: int, xs: Array, ys: Array, unit: float, tiny: float
+    f: int, state: State, i: int, j: int, xs: Array, ys: Array, balls: Ints, spare: Array
 ) -> Region:
     """The joint range of the values in slots i and j, whose whole rows are xs and ys."""
-    x, y, inf = values[i], values[j], math.inf
+    x, y, inf = state.values[i], state.values[j], math.inf
+    unit, tiny = state.control[0].unit, state.control[0].tiny
     if f < TWO:
         return Region(x.lower, x.upper, 0.0, 0.0, 1.0, 1.0, -inf, inf, -inf, inf)
     kx, ky = 2 / (x.upper - x.lower), 2 / (y.upper - y.lower)
@@ -41,7 +44,13 @@ def _measure(
         kx = ky = min(kx, ky)
     if not (min(kx, ky) > 1e-30 and max(kx, ky) < 1e30):
         return Region(x.lower, x.upper, y.lower, y.upper, 1.0, 1.0, -inf, inf, -inf, inf)
-    plus, minus = diagonal_norms(xs, ys, kx, ky)
+    if len(balls):
+        combine(spare, kx, xs, ky, ys)
+        plus = ball_norm(spare, balls)
+        combine(spare, kx, xs, -ky, ys)
+        minus = ball_norm(spare, balls)
+    else:
+        plus, minus = diagonal_norms(xs, ys, kx, ky)
     p, q, grow = kx * x.centre, ky * y.centre, inflation(len(xs), unit)
     rest = kx * (x.error + 8 * unit * x.radius) + ky * (y.error + 8 * unit * y.radius)
     rest += 8 * UNIT * (abs(p) + abs(q)) + 4 * (len(xs) + 1) * tiny * (1 + kx + ky)
@@ -67,6 +76,7 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
     errors, spans = 0.0, TINY
     first_tile = width > 0 and arena[tiles_at(blocks[i], op.size)][0] == 0
     squared = control.squared if first_tile and has_parabola(f) else 0
+    balls = state.scratch.balls[: held_balls(state, arena[tiles_at(blocks[i], op.size)])]
     for r in range(op.size):
         x_slot = reads[op.reads + r]
         y_slot = reads[op.reads + op.size + r] if f >= TWO else x_slot
@@ -104,7 +114,7 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
                 x.lower, x.upper, y.lower, y.upper, 1.0, 1.0, -1e300, 1e300, -1e300, 1e300
             )
         else:
-            region = _measure(f, values, x_slot, y_slot, xs, ys, unit, control.tiny)
+            region = _measure(f, state, x_slot, y_slot, xs, ys, balls, arena[row_at(blocks[i], r)])
         if control.keep_regions:
             for k in range(10):
                 regions[op.curves + r, k] = region[k]

@@ -6,7 +6,13 @@ from starreach.base.arrays import Array, Ints
 from starreach.base.jit import kernel
 from starreach.base.rounding import TINY, UNIT
 from starreach.engines.bounders.zonotope.affine import affine
-from starreach.engines.bounders.zonotope.balls import add_balls, has_balls, narrow, widen
+from starreach.engines.bounders.zonotope.balls import (
+    add_balls,
+    has_balls,
+    narrow,
+    share_column,
+    widen,
+)
 from starreach.engines.bounders.zonotope.curves import curve
 from starreach.engines.bounders.zonotope.generators import GATHERED, map_generators
 from starreach.engines.bounders.zonotope.monomials import MAX_SQUARED
@@ -118,6 +124,8 @@ def _load(program: Packed, state: State, i: int) -> None:
         v.mass = max(-v.lower, v.upper)
         if v.own != 0:
             v.own_column, state.origins[control.columns] = control.columns, position
+            if source.order:
+                share_column(state, control.columns, source.order)
             control.columns += 1
         row = state.arena[row_at(block, r)]
         clear(row)
@@ -186,7 +194,7 @@ def run(program: Packed, state: State, stop: int, measure: bool) -> int:
                 widen(program, state, i)
             if not _place(program, state, i):
                 return FULL
-            if op.kind == Kind.CURVE:
+            if op.kind == Kind.CURVE or op.kind == Kind.VECTOR:
                 narrow(program, state, program.reads[op.reads : op.reads + op.read_count])
         locate(arena[tiles_at(blocks[i], op.size)], state.scratch.places)
         if op.kind == Kind.LOAD:

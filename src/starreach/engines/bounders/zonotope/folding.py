@@ -8,6 +8,7 @@ from starreach.base.rounding import gamma
 from starreach.engines.bounders.zonotope.state import NO_COLUMN, SWEEP, TILE, State
 from starreach.engines.bounders.zonotope.tiles import extent
 from starreach.graph.packed import Packed
+from starreach.relaxations.balls import ORDER, SHARED, START, STOP, ball_norm, ball_norms
 
 #: The smallest columns go, up to this share of the live values' total radius.
 DECAYED = 1e-3
@@ -86,10 +87,16 @@ def _drop(program: Packed, state: State, ops: Ints, keep: Bools) -> bool:
     """Lay these blocks out afresh with the columns to keep, unless they would then not fit."""
     before = np.cumsum(keep) - keep
     numbers, blocks = np.where(keep, before, -1), state.blocks
-    old = (block_of(program, state, op) for op in ops)
+    old = [block_of(program, state, op) for op in ops]
     new = [_without(rows, numbers[columns]) for rows, columns in old]
     if sum(len(block) for block, _, _ in new) > len(state.arena):
         return False
+    runs = state.balls[: state.control["balls"][0]]
+    for (rows, columns), (_, _, lost) in zip(
+        old, new if runs[:, SHARED].any() else (), strict=False
+    ):
+        held = np.hstack([np.searchsorted(columns, runs[:, :ORDER]), runs[:, ORDER:]])
+        ball_norms(rows * ~keep[columns], held, lost)
     offset = 0
     for op, (block, width, lost) in zip(ops, new, strict=True):
         errors = state.values["error"][program.ops["first"][op] :][: len(lost)]
@@ -115,7 +122,8 @@ def fold(program: Packed, state: State, max_columns: int | None = None) -> Bools
     owning = slots[values["own"][slots] != 0]
     dense = ops[widths[ops] > 0]
     score = _scores(program, state, dense)
-    total = score.sum() + np.abs(values["own"][owning]).sum()
+    runs = state.balls[: control["balls"]]
+    total = ball_norm(score, runs[runs[:, SHARED] > 0]) + np.abs(values["own"][owning]).sum()
     score[values["own_column"][owning]] = np.inf
     score[: control["head"]] = np.inf  # later steps use these
     order = np.argsort(score)
@@ -134,8 +142,8 @@ def fold(program: Packed, state: State, max_columns: int | None = None) -> Bools
         return everything
     keep = keep[:columns]
     values["own_column"][owning] = np.cumsum(keep)[values["own_column"][owning]] - 1
-    balls = np.append(0, np.cumsum(keep))[state.balls[: control["balls"]]]
-    balls = balls[balls[:, 1] - balls[:, 0] > 1]
+    runs[:, :ORDER] = np.append(0, np.cumsum(keep))[runs[:, :ORDER]]
+    balls = runs[runs[:, STOP] - runs[:, START] + runs[:, SHARED] > 1]
     state.balls[: len(balls)], control["balls"] = balls, len(balls)
     left = control["columns"] = keep.sum()
     state.origins[:left] = state.origins[:columns][keep]

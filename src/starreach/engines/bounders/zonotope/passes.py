@@ -32,10 +32,12 @@ from starreach.engines.bounders.zonotope.state import (
     State,
 )
 from starreach.engines.bounders.zonotope.vectors import apply_vector
+from starreach.engines.problem import Problem
 from starreach.graph.nodes import Vector
 from starreach.graph.ops import Program
 from starreach.graph.packed import Packed
 from starreach.graph.packing import pack
+from starreach.relaxations.balls import FIELDS
 from starreach.relaxations.products import WORKSPACE
 from starreach.relaxations.vectors import Linearisation
 from starreach.specs.box import Box
@@ -74,6 +76,22 @@ def box_sources(lower: Floats, upper: Floats) -> Array:
     lower, upper = sources["lower"], sources["upper"] = lower.ravel(), upper.ravel()
     centre = sources["centre"] = np.where(lower < upper, lower / 2 + upper / 2, lower)
     sources["own"] = np.where(lower < upper, up(np.maximum(upper - centre, centre - lower)), 0)
+    return sources
+
+
+def problem_sources(problem: Problem, box: Box | None = None) -> Array:
+    """The problem's parameters, or those in a part of its box.
+
+    One whose range has been cut leaves the ball, so that its new ends count.
+    """
+    whole = problem.box
+    box = box or whole
+    sources = box_sources(box.lower, box.upper)
+    if (ball := problem.ball) is not None:
+        uncut = ((box.lower == whole.lower) & (box.upper == whole.upper))[problem.in_ball]
+        members = sources[problem.in_ball]
+        members["centre"][uncut] = ball.core.lower[uncut]
+        members["own"][uncut], members["order"][uncut] = ball.norm.radius, ball.norm.order
     return sources
 
 
@@ -131,7 +149,10 @@ class Pass:
         self.lower = np.full(0 if clauses is None else len(clauses.table.ready), -np.inf)
         self.corner, self._lowest = np.zeros(len(sources), np.int8), np.inf
         rounded = packed.ops[packed.ops["balls"] > 0] if packed.gradient_size else packed.ops[:0]
-        balls = np.empty((rounded["rows"].sum() + 1, 2), np.int64)
+        # A run of the noise's ball ends with its operation, or at an input that is not in it.
+        inside = np.count_nonzero(sources["order"])
+        runs = min(inside, len(packed.ops) + len(sources) - inside)
+        balls = np.empty((rounded["rows"].sum() + runs + 1, FIELDS), np.int64)
         origins = np.empty(columns + slots + rounded["size"].sum() + 64, np.int64)
         origins[:columns] = len(sources) + np.arange(columns)
         tiles = len(origins) // TILE + 1
@@ -173,6 +194,11 @@ class Pass:
     @property
     def columns(self) -> int:
         return int(self.state.control["columns"][0])
+
+    @property
+    def balls(self) -> Ints:
+        """The runs of columns that lie in balls, as in relaxations.balls."""
+        return self.state.balls[: self.state.control["balls"][0]]
 
     def reserve(self, size: int) -> None:
         if size > len(old := self.state.arena):

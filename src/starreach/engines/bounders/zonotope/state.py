@@ -6,7 +6,7 @@ The rows of one operation form a block over the columns that reach it (`tiles`).
 value's fresh variable, kept out of the blocks so that no matrix product spends time on a diagonal.
 `error` stays private, as an interval, until the value is shared and the error is worth a variable.
 
-Some runs of α also lie in unit 2-balls (`balls`).
+Some runs of α also lie in unit balls (`balls`).
 
 The first columns, the *head*, belong to a set's parameters, which reach every time step.
 """
@@ -33,8 +33,11 @@ BLOCK = np.dtype(
     [(name, np.int64) for name in ("offset", "width", "earliest", "local")] + [("rough", "f8")]
 )
 NO_COLUMN = 2**62
-#: Each input: its interval, and its centre, own generator and error as in VALUE.
-SOURCE = np.dtype([(name, "f8") for name in ("centre", "own", "error", "lower", "upper")])
+#: Each input: its interval, and its centre, own generator and error as in VALUE. The variables of
+#: all those with an `order`, 1 or 2, share the unit ball of that norm.
+SOURCE = np.dtype(
+    [(name, "f8") for name in ("centre", "own", "error", "lower", "upper")] + [("order", np.int64)]
+)
 
 CONTROL = np.dtype(
     [
@@ -96,5 +99,5 @@ class State(NamedTuple):
     source_rows: Array  # the inputs' dense generators, [input, column]
     origins: Ints  # each column's input position, inputs + source column, or FRESH − its maker
     regions: Floats  # for each element of a CURVE, as in relaxations.polygon
-    balls: Ints  # the first column of each ball, and the one after its last
+    balls: Ints  # the runs of columns that lie in balls, as in relaxations.balls
     scratch: Scratch

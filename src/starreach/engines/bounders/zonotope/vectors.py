@@ -15,6 +15,7 @@ from starreach.engines.bounders.zonotope.state import TILE, State
 from starreach.engines.bounders.zonotope.tiles import add_row, position, row_at, tiles_at
 from starreach.graph.nodes import Vector
 from starreach.graph.packed import Packed
+from starreach.relaxations.balls import SHARED
 from starreach.relaxations.vectors import Linearisation, ellipsoids
 from starreach.relaxations.vectors.spread import Spread
 
@@ -50,7 +51,8 @@ def _spread(program: Packed, state: State, i: int, slots: Ints) -> Spread:
         count = _gather(program, state, i, slots.ravel(), rows)
         return rows.reshape(*slots.shape, rows.shape[1]), state.scratch.balls[:count].copy()
 
-    return Spread(centre, error, radius, lower, upper, gather)
+    shared = bool(state.balls[: control["balls"], SHARED].any())
+    return Spread(centre, error, radius, lower, upper, gather, shared)
 
 
 def _map_rows(block: Array, linear: Linearisation, x: Spread, y: Spread | None) -> None:

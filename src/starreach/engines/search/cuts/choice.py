@@ -9,7 +9,8 @@ from starreach.engines.bounders.zonotope.folding import live_ops, slots_of
 from starreach.engines.bounders.zonotope.state import FRESH, VALUE
 from starreach.engines.search.cuts.duals import Slabs, tighten
 from starreach.engines.search.cuts.passes import CutPass
-from starreach.engines.search.cuts.slabs import column_metric
+from starreach.engines.search.cuts.slabs import column_metric, reaches
+from starreach.relaxations.balls import STOP
 from starreach.relaxations.planes import box_region
 from starreach.relaxations.polygon import XL, XU
 
@@ -31,16 +32,21 @@ class Plan(NamedTuple):
     at: float = 0.0
 
 
-def _main_direction(rows: Array, slabs: Slabs | None) -> Array:
+def _main_direction(rows: Array, balls: Ints, slabs: Slabs | None) -> Array:
     """The combination of rows that varies most, counting each slab as a noisy measurement."""
-    root = np.sqrt(column_metric(rows))
+    root = np.sqrt(column_metric(rows, balls))
     scaled = rows * root
     covariance = (scaled @ scaled.T).astype(np.float64)
     if slabs is not None:
         n = min(len(root), slabs.normals.shape[1])
         normals = (slabs.normals[:, :n] * root[:n]).astype(np.float64)
         gram, along = normals @ normals.T, scaled[:, :n] @ normals.T
-        left = np.clip(np.ptp(np.clip(slabs.limits, -1, 1), axis=1) / 2, 1e-3, 0.99) ** 2
+        left = (
+            np.clip(
+                np.ptp(np.clip(slabs.limits / slabs.radii[:, None], -1, 1), axis=1) / 2, 1e-3, 0.99
+            )
+            ** 2
+        )
         noise = np.diag(np.diag(gram) * left / (1 - left) + 1e-30)
         covariance -= along @ np.linalg.solve(gram + noise, along.T)
     top = np.random.default_rng(0).normal(size=len(rows))
@@ -50,14 +56,16 @@ def _main_direction(rows: Array, slabs: Slabs | None) -> Array:
     return np.asarray(top.astype(rows.dtype) @ rows)
 
 
-def _prefix_ranges(direction: Array, columns: Ints, slabs: Slabs | None) -> tuple[Floats, Floats]:
+def _prefix_ranges(
+    direction: Array, columns: Ints, balls: Ints, slabs: Slabs | None
+) -> tuple[Floats, Floats]:
     """The radius of the direction's first so many columns, and their range under the slabs."""
     rows = direction * (np.arange(len(direction)) < columns[:, None])
     values = np.zeros(len(rows), VALUE)
-    radius = values["radius"] = np.abs(rows).sum(axis=1)
+    radius = values["radius"] = reaches(rows, balls)
     regions = box_region(-radius, radius)
     if slabs is not None:
-        tighten(slabs, rows, values, np.arange(len(rows)), regions, 0.0, 0.0)
+        tighten(slabs, rows, balls, values, np.arange(len(rows)), regions, 0.0, 0.0)
     return radius, regions[:, [XL, XU]]
 
 
@@ -82,26 +90,28 @@ def plan(walk: CutPass, widths: Floats, last_cut: int) -> Plan:
     widest = Plan(int(widths.argmax()))
     if walk.trouble is None or not walk.marks or not np.isfinite(walk.trouble.rows).all():
         return widest
-    rows, slabs = walk.trouble
+    (rows, slabs), balls = walk.trouble, walk.forward.balls
+    balls = balls[balls[:, STOP] <= rows.shape[1]]
     rows = rows / (np.abs(rows).sum(axis=1).max() + 1e-30)
     mass, origins = np.abs(rows).sum(axis=0), walk.forward.state.origins[: rows.shape[1]]
     inputs = np.where(origins <= FRESH, 0, mass)
     if not inputs.any():
         return widest
     ops, columns = np.array([mark for mark in walk.marks if mark[1] <= len(mass)]).reshape(-1, 2).T
-    if inputs.max() >= DOMINANT * inputs.sum() or not len(ops):
+    inputs *= walk.forward.state.sources["order"][origins.clip(0)] == 0  # a ball is not halved
+    if inputs.max() > DOMINANT * np.where(origins <= FRESH, 0, mass).sum() or not len(ops):
         return Plan(int(origins[inputs.argmax()]))
     # Cut right after a matrix product, where the step's new inputs have joined the state.
     _, first = np.unique(np.cumsum(walk.forward.packed.ops["dense"])[ops], return_index=True)
     ops, columns = ops[first], columns[first]
-    _, ends = _prefix_ranges(_main_direction(rows, slabs), columns, slabs)
+    _, ends = _prefix_ranges(_main_direction(rows, balls, slabs), columns, balls, slabs)
     width = np.maximum(ends[:, 1] - ends[:, 0], 1e-30)
     steps = _blame(walk, mass, ops) ** BLAME_POWER / np.maximum.accumulate(width)
     gain = width * np.cumsum(steps[::-1])[::-1]
     k = np.argmax(gain * np.select([ops < last_cut, ops == last_cut], [BEFORE, BESIDE], 1.0))
-    direction = _main_direction(rows[:, : columns[k]], slabs)
+    direction = _main_direction(rows[:, : columns[k]], balls, slabs)
     padded = np.pad(direction, (0, len(mass) - len(direction)))
-    (radius,), (ends,) = _prefix_ranges(padded, columns[k : k + 1], slabs)
+    (radius,), (ends,) = _prefix_ranges(padded, columns[k : k + 1], balls, slabs)
     return Plan(op=int(ops[k]), direction=direction, at=float(ends.mean() / radius))
 
 
@@ -112,7 +122,7 @@ def in_live_values(walk: CutPass, direction: Array) -> tuple[Ints, Floats, Array
     slots = slots_of(forward.packed, live_ops(forward.packed, forward.state))
     rows = forward.rows(slots)
     scale = np.abs(rows).sum(axis=1).max() + 1e-30
-    root = np.sqrt(column_metric(rows / scale))
+    root = np.sqrt(column_metric(rows / scale, forward.balls))
     a, target = rows * (root / scale), np.resize(direction, len(root)) * root
     # Conjugate gradients on the normal equations. Stopping early keeps the weights small.
     weight, slope = np.zeros(len(slots)), (a @ target).astype(np.float64)

@@ -13,7 +13,8 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.blas import add_product
 from starreach.base.jit import allocating_kernel, kernel, summing_kernel
 from starreach.base.rounding import UNIT
-from starreach.engines.bounders.zonotope.rows import combine, inflation, norm
+from starreach.engines.bounders.zonotope.rows import combine, copy, inflation, norm
+from starreach.relaxations.balls import ball_norm
 from starreach.relaxations.polygon import DL, KX, KY, SL, XL, YL
 
 SWEEPS = 3
@@ -29,6 +30,7 @@ class Slabs(NamedTuple):
     metric: Array  # the ellipsoid's weight for each column
     weighted: Array  # metric · normalsᵀ
     gram: Floats  # normals @ weighted
+    radii: Floats  # how far each normal reaches, which balls make less than 1
 
 
 @summing_kernel
@@ -76,23 +78,30 @@ def _multipliers(gram: Floats, limits: Floats, along: Floats, square: float, out
 
 @allocating_kernel
 def tighten(
-    slabs: Slabs, rows: Array, values: Array, slots: Ints, regions: Floats, unit: float, tiny: float
+    slabs: Slabs,
+    rows: Array,
+    balls: Ints,
+    values: Array,
+    slots: Ints,
+    regions: Floats,
+    unit: float,
+    tiny: float,
 ) -> bool:
     """Narrow every side of each region. False if one becomes empty.
 
     `slots` lists each region's x and then, for functions of two variables, each y. `rows` holds
     their generators.
     """
-    normals, limits, metric, weighted, gram = slabs
+    normals, limits, metric, weighted, gram, radii = slabs
     (k, n), (count, width), size = normals.shape, rows.shape, len(regions)
     along = np.zeros((count, k), rows.dtype)
     add_product(along.ravel(), k, rows.ravel(), width, weighted.ravel(), k, count, k, n, False)
-    row, rest = np.empty(width, rows.dtype), np.empty(n, rows.dtype)
+    row, rest = np.empty(width, rows.dtype), np.empty(width, rows.dtype)
     picks, weights = np.zeros(k + 2, np.int64), np.zeros(k + 2, rows.dtype)
     pull, multipliers, tangents = np.empty(k), np.empty(k), np.empty((k, 2))
     for i in range(k):
         for side in range(2):
-            t = min(max(limits[i, side], -EDGE), EDGE)
+            t = min(max(limits[i, side] / radii[i], -EDGE), EDGE)
             tangents[i, side] = t / math.sqrt(1.0 - t * t)
     grow = inflation(width, unit)
     for r in range(size):
@@ -105,7 +114,8 @@ def tighten(
                 continue
             combine(row, a, rows[r], b, rows[s])
             square, p, q = _square(row, metric), a * x.centre, b * y.centre
-            fixed = norm(row[n:]) + a * x.error + abs(b) * y.error + 8 * UNIT * (abs(p) + abs(q))
+            fixed = a * x.error + abs(b) * y.error + 8 * UNIT * (abs(p) + abs(q))
+            copy(rest[n:], row[n:])
             for side in range(2):
                 sign = 2.0 * side - 1.0
                 for i in range(k):
@@ -122,9 +132,10 @@ def tighten(
                 if not used:
                     continue
                 weights[used] = weights[used + 1] = 0
-                _subtract(rest, row, normals, picks, weights, used)
+                _subtract(rest[:n], row, normals, picks, weights, used)
                 rounding = 4 * (k + 4) * (unit * total + tiny * width * (1 + a + abs(b)))
-                reach = (norm(rest) + fixed + rounding) * grow + paid
+                reach = ball_norm(rest, balls) if len(balls) else norm(rest)
+                reach = (reach + fixed + rounding) * grow + paid
                 if math.isfinite(reach):
                     limit = min(sign * regions[r, column + side], sign * (p + q) + reach)
                     regions[r, column + side] = sign * limit

@@ -9,6 +9,7 @@ from starreach.base.rounding import TINY, gamma
 from starreach.engines.bounders.zonotope.passes import Pass
 from starreach.engines.bounders.zonotope.state import VALUE
 from starreach.engines.search.cuts.duals import Slabs, tighten
+from starreach.relaxations.balls import ORDER, SHARED, START, STOP, ball_norms
 from starreach.relaxations.planes import box_region
 from starreach.relaxations.polygon import XL, XU
 
@@ -34,9 +35,23 @@ class Empty(Exception):
     """No input meets the branch's cuts."""
 
 
-def column_metric(rows: Array) -> Array:
-    """Weights w for which √(Σ wⱼvⱼ²) is about proportional to ‖v‖₁ on rows like these."""
-    size = np.sqrt(np.einsum("ij,ij->j", rows, rows))
+def reaches(rows: Array, balls: Ints) -> Floats:
+    """An upper bound on each row·α. The rows may end before some of the balls do."""
+    runs, out = balls.copy(), np.empty(len(rows))
+    runs[:, :ORDER] = runs[:, :ORDER].clip(0, rows.shape[1])
+    ball_norms(np.ascontiguousarray(rows), runs, out)
+    return out
+
+
+def column_metric(rows: Array, balls: Ints) -> Array:
+    """Weights w for which √(Σ wⱼvⱼ²) is about proportional to the reach of rows like these."""
+    size = np.einsum("ij,ij->j", rows, rows)
+    if len(balls):  # The columns of one ball count as one.
+        group = np.arange(1, len(size) + 1)
+        for start, stop, shared in balls[:, [START, STOP, SHARED]].tolist():
+            group[start:stop] = 0 if shared else start + 1
+        size = np.bincount(group, size)[group].astype(rows.dtype)
+    size = np.sqrt(size)
     return np.asarray(1 / (size + 1e-6 * size.max(initial=0) + 1e-30))
 
 
@@ -73,9 +88,11 @@ def with_cut(slabs: Slabs | None, forward: Pass, cut: StateCut) -> Slabs | None:
         padding = (0, 0), (0, len(normal) - slabs.normals.shape[1])
         normals = np.vstack([np.pad(slabs.normals, padding), normals])[-MAX_SLABS:]
         limits = np.vstack([slabs.limits, limits])[-MAX_SLABS:]
-    metric = column_metric(np.vstack([rows / np.abs(rows).sum(axis=1).max(), normals / 100]))
+    typical = np.vstack([rows / np.abs(rows).sum(axis=1).max(), normals / 100])
+    metric = column_metric(typical, forward.balls)
     weighted = np.ascontiguousarray((normals * metric).T)
-    return Slabs(normals, limits, metric, weighted, (normals @ weighted).astype(np.float64))
+    gram = (normals @ weighted).astype(np.float64)
+    return Slabs(normals, limits, metric, weighted, gram, reaches(normals, forward.balls))
 
 
 def narrow(
@@ -83,14 +100,18 @@ def narrow(
 ) -> None:
     """Tighten the regions of the operands in these slots: all the x, then any y."""
     # After an overflow the rows mean nothing, and must not make a branch look empty.
-    if not forward.failed and not tighten(slabs, rows, values, slots, regions, *forward.limits):
+    if not forward.failed and not tighten(
+        slabs, rows, forward.balls, values, slots, regions, *forward.limits
+    ):
         raise Empty
 
 
 def ranges(slabs: Slabs | None, forward: Pass, slots: Ints, weight: Floats, rows: Array) -> Floats:
     """The lower and upper bounds of each row of weight @ slot[slots], as two columns."""
     generators, v = project(forward, slots, weight, rows)
-    reach = (v["error"] + v["radius"]) * (1 + gamma(2)) + gamma(2) * np.abs(v["centre"])
+    reach = (v["error"] + reaches(generators, forward.balls)) * (1 + gamma(2)) + gamma(2) * np.abs(
+        v["centre"]
+    )
     regions = box_region(v["centre"] - reach, v["centre"] + reach)
     if slabs is not None:
         narrow(slabs, forward, generators, v, np.arange(len(v)), regions)

@@ -8,7 +8,7 @@ import numpy as np
 from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
 from starreach.engines.bounders.zonotope.clauses import Clauses
-from starreach.engines.bounders.zonotope.passes import Pass, generator_types
+from starreach.engines.bounders.zonotope.passes import Pass, generator_types, problem_sources
 from starreach.engines.bounders.zonotope.state import FRESH
 from starreach.engines.problem import Problem
 from starreach.engines.search.cuts.choice import Plan, in_live_values, plan
@@ -48,7 +48,7 @@ class CutTree:
         program = self._problem.program
         forward = Pass(
             program,
-            part.box,
+            problem_sources(self._problem, part.box),
             dtype=generator_types(program)[0],
             arithmetic=self._problem.settings.arithmetic,
             keep_regions=True,
