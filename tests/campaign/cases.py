@@ -127,7 +127,7 @@ class Shaken:
         return self.disturbed.x.reshape(1, -1)
 
     def deployed(self, points):
-        """As a float32 model gets them. A box or a ball makes no claim for a cast that leaves it."""
+        """As a float32 model gets them. A box or ball makes no claim for a cast out of it."""
         points = points.astype(np.float32).astype(np.float64)
         if all(member.is_plain for member in self.members):
             points = points[[any(_holds(member, x) for member in self.members) for x in points]]

@@ -13,7 +13,7 @@ from starreach.engines.bounders.backward.substitution import Relaxation, Roundin
 from starreach.engines.bounders.backward.triage import Triage
 from starreach.engines.bounders.backward.vectors import Linearisations
 from starreach.engines.bounders.zonotope.clauses import Clauses
-from starreach.engines.bounders.zonotope.passes import Pass
+from starreach.engines.bounders.zonotope.passes import Pass, problem_sources
 from starreach.engines.problem import Problem
 from starreach.graph.nodes import Binary, Unary
 from starreach.graph.packed import Kind, Packed
@@ -70,9 +70,10 @@ class DeepPoly:
         self._triage = triage
         settings = self._settings = problem.settings
         self._prop, self._clauses = problem.prop, Clauses(problem.program, problem.prop)
+        self._sources = problem_sources(problem)
         self.forward = Pass(
             problem.program,
-            problem.box,
+            self._sources,
             dtype=dtype,
             arithmetic=settings.arithmetic,
             variables=settings.uses_star,
@@ -112,7 +113,7 @@ class DeepPoly:
             (function, p, q), waiting = self._waiting.popitem()
             at = runs(ops["curves"][waiting], ops["size"][waiting])
             self.planes[at] = np.transpose(transformer(function, regions[at], p, q), (2, 0, 1))
-        return Relaxation(self.forward.state.values, self.planes, self._vectors)
+        return Relaxation(self.forward.state.values, self.planes, self._vectors, self._sources)
 
     def opaque(self) -> Bools:
         """For each finished operation, whether substitution stops at its intervals."""

@@ -4,16 +4,19 @@ A form is a column of coefficients, with the one for slot s in row homes[s]. Eac
 first, trades its own rows for rows of its operands and a constant.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from starreach.base.arrays import Array, Bools, Floats, Ints
 from starreach.base.jit import allocating_kernel, kernel, summing_kernel
+from starreach.base.rounding import TINY, UNIT
 from starreach.engines.bounders.backward.vectors import Linearisations, substitute_vector
 from starreach.engines.bounders.zonotope.rows import add_scaled, clear, copy
 from starreach.graph.matrices import apply_part
 from starreach.graph.packed import Kind, Packed
+from starreach.relaxations.balls import LOST_ROOT
 from starreach.relaxations.polygon import HIGH, LOW, OVER, SLOPE, UNDER
 
 
@@ -23,6 +26,8 @@ class Relaxation(NamedTuple):
     values: Array
     planes: Floats
     vectors: Linearisations
+    #: A SOURCE for each input, which says whether it is in the ball of a set's noise.
+    sources: Array
 
 
 class Rounding(NamedTuple):
@@ -36,6 +41,14 @@ class Rounding(NamedTuple):
 def _add_by_sign(out: Floats, coefficients: Floats, if_positive: float, otherwise: float) -> None:
     for k in range(len(out)):
         out[k] += coefficients[k] * (if_positive if coefficients[k] > 0 else otherwise)
+
+
+@kernel
+def _add_to_duals(duals: Floats, coefficients: Floats, radius: float, order: int) -> None:
+    """Keep each form's sum of squares for a 2-ball, and its peak for a 1-ball."""
+    for k in range(len(duals)):
+        reach = abs(coefficients[k]) * radius
+        duals[k] = duals[k] + reach * reach if order == 2 else max(duals[k], reach)
 
 
 @kernel
@@ -64,7 +77,8 @@ def substitute(
     value pays for it through its mass. Unless `kept_rows` is empty or has −1 for slot s, that row
     of `kept` gets the coefficients on s.
     """
-    (values, planes, vectors), part = relaxed, np.zeros(len(bounds))
+    (values, planes, vectors, sources), part = relaxed, np.zeros(len(bounds))
+    duals, order = np.zeros(len(bounds)), 0
     homes, reads, slots = program.homes, program.reads, program.slots
     # For each operation, the run of its slots whose rows may be in use.
     used_from, used_to = np.full(len(opaque), len(slots)), np.zeros(len(opaque), np.int64)
@@ -87,7 +101,11 @@ def substitute(
             slot = op.first + r
             v, row = values[slot], forms[homes[slot]]
             mass, slack = v.mass, v.slack
-            if stop:
+            if op.kind == Kind.LOAD and sources[reads[op.reads + r]].order:
+                source = sources[reads[op.reads + r]]
+                low, high, mass, slack, order = source.centre, source.centre, 0.0, 0.0, source.order
+                _add_to_duals(duals, row, source.own, order)
+            elif stop:
                 low, high, mass, slack = v.lower, v.upper, 0.0, 0.0
             elif op.kind == Kind.AFFINE:
                 low = high = slots[slot].bias
@@ -113,3 +131,6 @@ def substitute(
         # One operation at a time, so that no term goes through as many sums as there are slots.
         add_scaled(bounds, 1.0, part)
         clear(part)
+    for k in range(len(bounds) if order else 0):
+        dual = math.sqrt(duals[k]) + LOST_ROOT if order == 2 else duals[k] + TINY
+        bounds[k] -= dual * (1 + 2 * rounding.bound + 2 * (len(sources) + 8) * UNIT)

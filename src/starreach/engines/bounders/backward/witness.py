@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from starreach.base.arrays import Bools, Floats
+from starreach.base.arrays import Array, Bools, Floats
 from starreach.base.jit import allocating_kernel
 from starreach.engines.bounders.backward.substitution import Relaxation
 from starreach.graph.matrices import apply_terms
@@ -37,16 +37,32 @@ def _vector(program: Packed, i: int, relaxed: Relaxation, pulls: Floats, point: 
 
 
 @allocating_kernel
+def _dual(program: Packed, sources: Array, pulls: Floats) -> float:
+    """The dual norm of the coefficients on the inputs that are in a ball."""
+    squares, peak = 1e-300, 0.0
+    for op in program.ops:
+        for r in range(op.size if op.kind == Kind.LOAD else 0):
+            order, pull = sources[program.reads[op.reads + r]].order, abs(pulls[op.first + r])
+            squares, peak = squares + pull * pull * (order == 2), max(peak, pull * (order == 1))
+    return max(math.sqrt(squares), peak)
+
+
+@allocating_kernel
 def witness(program: Packed, relaxed: Relaxation, opaque: Bools, pulls: Floats) -> Floats:
     """A value for each slot, given the coefficient that the form had on it."""
     point, rows = np.zeros(len(pulls)), np.arange(len(pulls))
+    dual = _dual(program, relaxed.sources, pulls)
     for i in range(len(opaque)):
         op = program.ops[i]
         stop = opaque[i] or op.kind == Kind.LOAD
         for r in range(op.size):
             slot = op.first + r
             v, pull = relaxed.values[slot], pulls[slot]
-            if stop:
+            if op.kind == Kind.LOAD and relaxed.sources[program.reads[op.reads + r]].order:
+                source = relaxed.sources[program.reads[op.reads + r]]
+                moves = source.order == 2 or abs(pull) == dual
+                point[slot] = source.centre - source.own * moves * pull / dual
+            elif stop:
                 point[slot] = v.lower if pull > 0 else v.upper if pull < 0 else v.centre
             elif op.kind == Kind.AFFINE:
                 point[slot] = program.slots[slot].bias
