@@ -72,3 +72,6 @@ from .studies.run import radius as radius
 from .studies.run import verify as verify
 
 __version__: str
+from .specs.perturbations import L1 as L1
+from .specs.perturbations import L2 as L2
+from .specs.perturbations import SNR as SNR
