@@ -163,7 +163,8 @@ def recorded(name, column):
 def attack_margins(task):
     """The smallest margin that an attack is known to reach on each sample; empty if none ran."""
     name = ATTACKS[task.network == "fsdd_waveform"]
-    return {} if task.bundled else recorded(name, "attack_margin").get(task, {})
+    is_absent = name == ATTACKS[1] and not (PUBLIC / name.removeprefix("public/")).exists()
+    return {} if task.bundled or is_absent else recorded(name, "attack_margin").get(task, {})
 
 
 @dataclass
