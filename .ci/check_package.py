@@ -1,4 +1,4 @@
-"""check_package.py WHEEL SDIST: both hold what they should. With `installed`: it is not the clone."""
+"""With WHEEL SDIST: both hold what git does. With `installed`: the import is not the clone's."""
 
 import subprocess
 import sys
