@@ -206,8 +206,18 @@ def softmax(draw, x):
 
 
 def layer_norm(draw, x):
+    """As one layer, or in one of Keras's spellings."""
     n = x.shape[-1]
-    return LayerNorm(draw.numbers(n), draw.numbers(n), epsilon=draw.positive()).build(x)
+    scale, bias, epsilon = draw.numbers(n), draw.numbers(n), draw.positive()
+    if draw.chance(0.5):
+        return LayerNorm(scale, bias, epsilon=epsilon).build(x)
+    mean = x.mean(-1, True)
+    centred = x - mean
+    variance = centred.apply(Fn.SQUARE).mean(-1, True)
+    if draw.chance(0.7):
+        variance = (variance - centred.mean(-1, True).apply(Fn.SQUARE)).maximum(0.0)
+    gain = (variance + epsilon).apply(Fn.SQRT).apply(Fn.RECIPROCAL) * scale
+    return centred * gain + bias if draw.chance(0.5) else x * gain + (-mean * gain + bias)
 
 
 def rms_norm(draw, x):

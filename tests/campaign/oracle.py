@@ -131,7 +131,11 @@ def softmax(m, x):
 
 
 def _normalised(m, f, x, y):
-    return x * m.reciprocal(m.sqrt((x * x).sum(axis=-1, keepdims=True) * f.weight + f.epsilon))
+    power = (x * x).sum(axis=-1, keepdims=True) * f.weight
+    if f.less_mean:
+        mean = x.sum(axis=-1, keepdims=True) * f.weight
+        power = larger(power - mean * mean, power * 0)
+    return x * m.reciprocal(m.sqrt(power + f.epsilon))
 
 
 VECTOR = {

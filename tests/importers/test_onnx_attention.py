@@ -1,13 +1,14 @@
 """Transformers as exporters write them."""
 
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import starreach as sr
 from starreach.graph.lowering import lower
-from starreach.graph.nodes import Vector
+from starreach.graph.nodes import Binary, Vector
 from tests.importers.oracles import corner_outputs, model, node, run
 
 X = np.random.default_rng(0).normal(size=(1, 5, 4)).astype(np.float32)
@@ -17,7 +18,7 @@ HIDDEN = np.triu(np.ones((5, 5), bool), 1)
 def check(network, x, fused=("MatrixProduct", "Mixture"), radius=1e-3):
     """Its operations are fused, and its bounds hold and are not much wider than they must be."""
     x = x.astype(np.float64)
-    ops = lower(network.graph_at(x)).ops
+    ops = lower(network.graph_at(x), real=True).ops
     assert {type(op.function).__name__ for op in ops if isinstance(op, Vector)} == set(fused)
     low, high = sr.reach(network, sr.Star.from_bounds(x - radius, x + radius)).bounds()
     reached = corner_outputs(network, x, radius)
@@ -49,6 +50,8 @@ def test_a_mask_hides_later_steps(op, fill):
     later = 100.0 * (np.arange(5) > 1)[:, None]
     low, high = sr.reach(network, sr.Star.from_bounds(X - later, X + later)).bounds()
     assert (high - low)[0, :2].max() < 1e-6
+    low, high = sr.reach(network, sr.Star.from_bounds(X, X), arithmetic="float32").bounds()
+    assert ((low <= run(proto, X)) & (run(proto, X) <= high) & (high - low < 1e-2)).all()
 
 
 def test_minus_infinity_is_only_for_a_softmax():
@@ -110,6 +113,21 @@ def test_the_zoo_s_transformer(evidence):
     check(
         sr.load_model(path.with_suffix(".onnx")), x, ("MatrixProduct", "Mixture", "Normalisation")
     )
+
+
+@pytest.mark.parametrize("name", ["masking_3_8", "masking_3_16", "pre_norm_3_16"])
+def test_keras_s_stock_exports(name):
+    network = sr.load_model(Path(__file__).parent / "keras" / f"{name}.onnx")
+    x = np.random.default_rng(0).normal(size=(1, 6, 4)).astype(np.float32)
+    check(network, x, ("MatrixProduct", "Mixture", "Normalisation"))
+    graph = network.graph_at(x)
+    assert not any(isinstance(op, Binary) for op in lower(graph, real=True).ops)
+    # x·s − mean·s cancels in float32, so there it stays as written.
+    assert any(isinstance(op, Binary) for op in lower(graph).ops) == (name == "masking_3_8")
+    x[:, 4:] = 0  # padding, whose queries have every key masked
+    star = sr.Star.from_bounds(x - 1e-3 * (x != 0), x + 1e-3 * (x != 0))
+    low, high = sr.reach(network, star, arithmetic="float32").bounds()
+    assert ((low <= network(x)) & (network(x) <= high) & (high - low < 0.01)).all()
 
 
 def stock_module(name):

@@ -76,7 +76,7 @@ def test_eigenvalue_bounds_are_within_a_few_percent():
 
 
 FUNCTIONS = [MatrixProduct(), Softmax(), Mixture(), Normalisation(0.25, 1e-5, 64)]
-FUNCTIONS += [Normalisation(3.0, 2.0, 64)]
+FUNCTIONS += [Normalisation(3.0, 2.0, 64), Normalisation(0.2, 0.1, 64, less_mean=True)]
 
 
 @pytest.mark.parametrize("function", FUNCTIONS, ids=str)
@@ -104,7 +104,7 @@ def test_a_linearisation_holds(function, size):
             if linear.shapes is not None:
                 room += np.sqrt(np.einsum("ri,rij,rj->r", u, linear.shapes, u))
             pressed = max(pressed, (np.abs((rest * u).sum(axis=2)) / room).max())
-    assert (0.3 if size > 1e-6 else 0) <= pressed <= 1
+    assert (0.3 if size > 1e-6 else 0) * (not getattr(function, "less_mean", False)) <= pressed <= 1
 
 
 def exactly(centre):

@@ -25,7 +25,7 @@ def program_for(graph: Graph, logits: bool, settings: Settings) -> Program:
     if graph.not_float32 and settings.arithmetic == "float32":
         raise UnsupportedError(graph.not_float32)
     baseline = settings.method == "deeppoly" and settings.transformers == "dac"
-    return lower(graph, logits=logits, bands=not baseline)
+    return lower(graph, logits=logits, bands=not baseline, real=settings.arithmetic == "real")
 
 
 @dataclass(frozen=True, eq=False)

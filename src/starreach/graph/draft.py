@@ -35,6 +35,8 @@ class Draft:
         self.source = ""
         #: For the draft of a step: its programs, by their outputs.
         self.programs: dict[bytes, Program] = {}
+        #: Whether it has a norm that can be fused over the reals only, as it cancels in float32.
+        self.cancels = False
         self._owner = np.full(self.size, INPUT)
 
     def add(self, node: Entry, start: int | None = None) -> Ints:

@@ -85,6 +85,8 @@ def _gelu(draft: Draft, first: Ints, second: Ints) -> Node | None:
         return None
     x, p, shift = _scaled(draft, z)
     p *= scale / bias  # erf is odd
+    if p < 0 and (negated := _scaled(draft, x))[1:] == (-1.0, 0.0):
+        x, p = negated[0], -p
     y, half, offset = (x, 1.0, 0.0) if (first == x).all() else _scaled(draft, first)
     if shift or offset or (y != x).any() or half not in (0.5, 1.0) or not 0.5 <= p <= 1:
         return None

@@ -18,7 +18,7 @@ from starreach.graph.vectors import fuse_vectors
 from starreach.relaxations.functions import Fn
 
 
-def _fused(graph: Graph, bands: bool) -> Draft:
+def _fused(graph: Graph, bands: bool, real: bool) -> Draft:
     draft, start = Draft(graph), graph.input_size
     repeats = {repeat.first: repeat for repeat in graph.repeats}
     digests: dict[int, Any] = {}
@@ -28,8 +28,9 @@ def _fused(graph: Graph, bands: bool) -> Draft:
         node, draft.source = graph.nodes[i], graph.sources[i]
         if repeat := repeats.get(i):
             step, copies = repeat.step, len(repeat.x)
-            if (key := ("draft", bands)) not in step.programs:
-                step.programs[key] = _fused(step, bands)
+            if (key := ("draft", bands, real)) not in step.programs:
+                step.programs[key] = _fused(step, bands, real)
+            draft.cancels |= step.programs[key].cancels
             size = copies * sum(each.size for each in step.nodes)
             draft.add(Copies(step.programs[key], repeat.x, size), start)
             start, i = start + size, i + copies * len(step.nodes)
@@ -37,7 +38,7 @@ def _fused(graph: Graph, bands: bool) -> Draft:
         if bands and squared and isinstance(node, Linear):
             parts: Sequence[Node] = fuse_bands(draft, node, digests)
         else:
-            parts = [(bands and fuse_vectors(draft, node)) or fuse_gates(draft, node)]
+            parts = [(bands and fuse_vectors(draft, node, real)) or fuse_gates(draft, node)]
         for part in parts:
             squared |= isinstance(part, Unary) and part.function == Fn.SQUARE
             draft.add(part, start)
@@ -133,15 +134,18 @@ def _program(draft: Draft, outputs: Ints) -> Program:
     return Program(draft.input_shape, tuple(ops), tuple(sources), first, np.asarray(slot[outputs]))
 
 
-def lower(graph: Graph, *, logits: bool = True, bands: bool = True) -> Program:
+def lower(graph: Graph, *, logits: bool = True, bands: bool = True, real: bool = False) -> Program:
     """The program for a graph's logits, or for its output.
 
-    `bands=False` leaves out the fused vector operations, which are for bounds alone.
+    `bands=False` leaves out the fused vector operations, which are for bounds alone. With `real`,
+    the program need not cover the rounding of the model's own steps.
     """
     key = (logits or graph.head is None, bands)
-    if key not in graph.programs:
+    if (key, real) not in graph.programs:
         with clock.paused():
-            outputs = graph.logits if logits else graph.output
-            graph.programs[key] = _program(_fused(graph, bands), outputs)
-    program: Program = graph.programs[key]
-    return program
+            draft = _fused(graph, bands, real)
+            program = _program(draft, graph.logits if logits else graph.output)
+            for each in [real] if draft.cancels else [False, True]:
+                graph.programs[key, each] = program
+    lowered: Program = graph.programs[key, real]
+    return lowered

@@ -18,6 +18,8 @@ from starreach.relaxations.vectors.spread import Spread
 
 #: The model's steps scale a partial sum of the squares by at most this, either way.
 MAX_GROWTH = 1e6
+#: The same for a gain that the model applies before it divides.
+MAX_GAIN = 1e12
 #: Only ranges are used where the row may shrink by more than this share along itself.
 MAX_RADIAL = 0.9
 #: Past this magnitude, sums of squares may overflow float64.
@@ -26,11 +28,16 @@ MAX_SIZE = 1e100
 
 @dataclass(frozen=True, eq=False)
 class Normalisation(VectorFunction):
-    """x / √(weight·Σx² + epsilon). The model rounds each square at most `roundings` times."""
+    """x / √(weight·Σx² + epsilon). The model rounds each square at most `roundings` times.
+
+    With `less_mean`, the model takes (weight·Σx)² from the squares, as far as 0. That counts as
+    slack, which suits rows whose mean has been taken out.
+    """
 
     weight: float
     epsilon: float
     roundings: int
+    less_mean: bool = False
 
     has_shapes = True
 
@@ -54,7 +61,19 @@ class Normalisation(VectorFunction):
         relative = 2 * self.roundings * unit + steps * tiny * MAX_GROWTH / self.epsilon
         total = self.weight * (x.size**2).sum(axis=1, keepdims=True) + self.epsilon
         safe = (relative < 0.1) & (total * MAX_GROWTH < FLOAT32_MAX)
-        return np.where(safe, relative * size + tiny, np.inf)
+        lost = tiny * MAX_GAIN * (1 + x.size + self.epsilon**-0.5)  # in a product with a gain
+        return np.where(safe, relative * size + lost, np.inf)
+
+    def _growth(self, x: Spread, unit: float, tiny: float) -> Floats:
+        """The share by which the results may grow if the mean's square is left out of the sum."""
+        loose, ones = rounding(x.terms + self.roundings) + 2 * self.roundings * unit, x.size**0
+        total = np.abs(x.centre.sum(axis=1, keepdims=True)) + x.reach(ones[:, None])
+        total += loose * (x.size + np.abs(x.centre)).sum(axis=1, keepdims=True)
+        square = (self.weight * total + x.terms * self.roundings * tiny * MAX_GROWTH) ** 2 + tiny
+        least = self.weight * (np.clip(0, x.lower, x.upper) ** 2).sum(axis=1, keepdims=True)
+        # Halving the squares and doubling the mean's is ample for their rounding.
+        share = 2 * square / (np.maximum(least / 2 - 2 * square, 0) + self.epsilon)
+        return np.asarray(np.minimum(share / 2, np.sqrt(share)))  # ≥ √(1 + share) − 1
 
     def linearise(self, x: Spread, y: Spread | None, unit: float, tiny: float) -> Linearisation:
         """Epsilon is one more coordinate, so the result is a part of a unit vector, times `gain`.
@@ -81,6 +100,10 @@ class Normalisation(VectorFunction):
         limit = np.where(np.isfinite(x.size).all(axis=1, keepdims=True), gain * (1 + exact), np.nan)
         tame = x.size.max(axis=1, keepdims=True) < MAX_SIZE
         lower, upper = np.where(tame, lower, -limit), np.where(tame, upper, limit)
+        size = np.maximum(-lower, upper)
+        slack = self._execution_error(x, size, unit, tiny)
+        if self.less_mean:
+            slack = slack + (size + slack) * self._growth(x, unit, tiny)
         return about_centre(
             x,
             None,
@@ -90,5 +113,5 @@ class Normalisation(VectorFunction):
             error=np.broadcast_to(gain * doubt * most, u.shape),
             lower=lower,
             upper=upper,
-            slack=self._execution_error(x, np.maximum(-lower, upper), unit, tiny),
+            slack=slack,
         )

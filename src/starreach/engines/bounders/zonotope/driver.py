@@ -51,6 +51,8 @@ from starreach.graph.packed import Kind, Packed
 #: The second figure is for float32 generators.
 NEGLIGIBLE = (1e-9, 1e-6)
 FLOAT32_MAX = 3e38
+#: A mask adds up to the largest float32. Terms under half its spacing, 1e31, cannot overflow it.
+LARGEST, ABSORBED = (2 - 2.0**-23) * 2.0**127, 1e30
 #: Folding waits until wide blocks have cost this many multiplications for each entry that it must
 #: look at, or there are so many entries that memory matters.
 PAYBACK, CROWDED = 16, 2**24
@@ -148,7 +150,9 @@ def _finish(program: Packed, state: State, i: int) -> bool:
         if not math.isfinite(v.centre + v.error + v.lower + v.upper):
             return False
         if control.model_unit and max(v.mass, -v.lower, v.upper) > FLOAT32_MAX:
-            return False
+            bias = abs(program.slots[slot].bias)
+            if not (op.kind == Kind.AFFINE and v.mass - ABSORBED < bias <= LARGEST):
+                return False
         v.own, v.radius = 0.0, 0.0 if flat else v.radius if op.kind == Kind.CURVE else PENDING
         scale, largest = max(scale, min(abs(v.lower), abs(v.upper))), max(largest, v.error)
     wanted = control.variables and largest > share * scale
