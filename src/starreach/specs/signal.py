@@ -30,9 +30,9 @@ if TYPE_CHECKING:
     from starreach.specs.inputs import InputSet
 
 MOST_TERMS, MOST_VALUES = 10_000, 50_000_000
-#: A filter's error, relative to the input's 2-norm. A stage of radix p errs by at most p^1.5·UNIT
-#: (Higham, Accuracy and Stability, §24.1), and pocketfft's radices are small or under √length.
-FFT_ERROR = 2.0**20 * UNIT
+#: A filter's error relative to the input's 2-norm, up to FFT_STEPS steps. Past that it grows in
+#: proportion. docs/rounding.md has the count.
+FFT_ERROR, FFT_STEPS = 2.0**20 * UNIT, 2**13
 MOST_WORDS = 16
 
 Monomial: TypeAlias = tuple[Parameter, ...]
@@ -268,12 +268,13 @@ class Signal:
         steps, factors = self.shape[0], np.asarray(response)
         if factors.shape != (steps // 2 + 1,):
             raise InputError(f"filter needs a factor for each of the {steps // 2 + 1} bins")
+        factors = factors.astype(np.result_type(factors, np.float64))  # numpy's FFT keeps float32
         column = factors.reshape(-1, *[1] * (len(self.shape) - 1))
 
         def filtered(array: Floats) -> Floats:
             return np.fft.irfft(np.fft.rfft(array, axis=0) * column, steps, axis=0)
 
-        slack = FFT_ERROR * float(np.abs(factors).max())
+        slack = FFT_ERROR * max(steps / FFT_STEPS, 1) * float(np.abs(factors).max())
         # No value grows by more than the 1-norm of the impulse response.
         growth = (np.abs(np.fft.irfft(factors, steps)).sum() + steps * slack) * (1 + gamma(steps))
         noise = np.zeros(self.shape) + growth * np.maximum(-self.low, self.high).max(axis=0)
@@ -300,6 +301,8 @@ class Signal:
         """Each value plus its own noise from `low` to `high`, which takes none out past `clip`."""
         source, floor, ceiling = Label(name), *(clip or (-math.inf, math.inf))
         least, most = (np.zeros(self.shape) + np.asarray(end, np.float64) for end in (low, high))
+        if not (least <= most).all():
+            raise InputError("noisy needs numbers with low ≤ high")
         exact = self.exact
         if clip is not None:
             hull = self.box()

@@ -1,12 +1,13 @@
 """What `verify` and `radius` accept as perturbations."""
 
 from collections.abc import Iterable
+from dataclasses import is_dataclass
 from inspect import signature
 from typing import Any
 
 from starreach.base.errors import InputError
 from starreach.sets.star import Star
-from starreach.specs.perturbations.base import Perturbation, described
+from starreach.specs.perturbations.base import Chain, Perturbation, described
 from starreach.specs.perturbations.directions import UserStar
 
 
@@ -19,6 +20,9 @@ def listed(given: Any) -> list[Perturbation]:
     found = [UserStar(p) if isinstance(p, Star) else p for p in _each(given)]
     if not found or not all(isinstance(p, Perturbation) for p in found):
         raise InputError(f"give perturbations such as Gain(6) or MFAI(0.1), not {given!r}")
+    for part in (part for p in found for part in (p.parts if isinstance(p, Chain) else [p])):
+        if not (is_dataclass(part) and hasattr(part, "name") and hasattr(part, "eps")):
+            raise InputError(f"{type(part).__name__} must be a dataclass with a name and an eps")
     return found
 
 

@@ -113,9 +113,9 @@ class Recording:
             except (soundfile.LibsndfileError, TypeError) as error:
                 raise InputError(f"the noise file {path} is damaged or not audio") from error
         try:
-            samples = np.atleast_1d(np.array(source, np.float64).squeeze())
+            samples = np.atleast_1d(np.asarray(source).astype(float, casting="same_kind").squeeze())
         except (TypeError, ValueError):
-            raise InputError(f"the noise {name} must be an audio file or numbers") from None
+            raise InputError(f"the noise {name} must be an audio file or real numbers") from None
         if samples.ndim > 1 and samples.size:
             raise InputError(
                 f"the noise {name} has {min(samples.shape)} channels; give mono recordings, "
@@ -170,10 +170,10 @@ class Mix(Perturbation):
         object.__setattr__(self, "noise", tuple(map(Recording.read, given, names)))
 
     @cached_property
-    def options(self) -> str:
+    def _worded(self) -> dict[str, str]:
         content = digest(*(recording.samples for recording in self.noise))
         files = ",".join(recording.name for recording in self.noise[:3] if recording.rate)
-        return f"noise={files}{'@' if files else ''}{content}"
+        return {"noise": f"noise={files}{'@' if files else ''}{content}"}
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         def part(recording: Recording) -> Signal:
@@ -203,9 +203,9 @@ class Hum(Perturbation):
         super().__post_init__()
         object.__setattr__(self, "hz", _positive(self.hz, "the frequencies of hum"))
 
-    @property
-    def options(self) -> str:
-        return "" if self.hz == (50,) else f"hz={_listed(self.hz)}"
+    @cached_property
+    def _worded(self) -> dict[str, str]:
+        return {"hz": "" if self.hz == (50,) else f"hz={_listed(self.hz)}"}
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         most, peak = amplitude(self.eps)[1], math.sqrt(2) * _rms(sample.x)
@@ -250,9 +250,9 @@ class Equaliser(Perturbation):
         edges = dict.fromkeys(_positive(self.edges, "the edges of eq"))
         object.__setattr__(self, "edges", tuple(edges))
 
-    @property
-    def options(self) -> str:
-        return f"edges={_listed(self.edges)}"
+    @cached_property
+    def _worded(self) -> dict[str, str]:
+        return {"edges": f"edges={_listed(self.edges)}"}
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         # As x + Σ (gᵢ − 1)·xᵢ, so that only the change is filtered and noise is enclosed closely.
@@ -296,9 +296,9 @@ class Echo(Perturbation):
         super().__post_init__()
         object.__setattr__(self, "delays", _positive(self.delays, "the delays of echo"))
 
-    @property
-    def options(self) -> str:
-        return f"delays={_listed(self.delays)}"
+    @cached_property
+    def _worded(self) -> dict[str, str]:
+        return {"delays": f"delays={_listed(self.delays)}"}
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         most, delays = amplitude(self.eps)[1], np.asarray(self.delays).tolist()

@@ -9,8 +9,10 @@ from abc import ABC
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from numbers import Real
-from typing import ClassVar, Self
+from numbers import Number, Real
+from os import PathLike
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,6 +23,9 @@ from starreach.base.rounding import down, gamma, up
 from starreach.specs.box import Box
 from starreach.specs.perturbations.description import Description
 from starreach.specs.signal import Signal
+
+if TYPE_CHECKING:
+    from starreach.sets.star import Star
 
 MOST_COMBINATIONS = 100_000
 
@@ -35,6 +40,8 @@ class Sample:
     any_rate: bool = False
     #: The model takes the clip as one step of many features, and so do the kinds that are boxes.
     as_row: bool = False
+    #: Nothing says that this row is audio, so `bias` and `scale` take each value for a feature.
+    tabular: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "x", np.asarray(self.x, np.float64))
@@ -56,6 +63,13 @@ def digest(*arrays: Floats) -> str:
     """A short name for the content of arrays, for `options`."""
     content = b"".join(str(array.shape).encode() + array.tobytes() for array in arrays)
     return hashlib.sha256(content).hexdigest()[:12]
+
+
+def _is_plain(value: object) -> bool:
+    """Whether its text tells it from other values. That of an array leaves most of it out."""
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return value is None or isinstance(value, Number | np.generic | str | PathLike | FunctionType)
 
 
 class Perturbation(ABC):
@@ -139,8 +153,12 @@ class Perturbation(ABC):
             raise InputError(f"{self.name} at eps {self.eps:g} gives an infinite set; lower eps")
         return Box(lower, upper)
 
-    def then(self, other: Perturbation) -> Chain:
+    def then(self, other: Perturbation | Star) -> Chain:
         """`other`, applied to the result of this one. The chain's ε is that of `other`."""
+        from starreach.sets.star import Star
+        from starreach.specs.perturbations.directions import UserStar
+
+        other = UserStar(other) if isinstance(other, Star) else other
         if not isinstance(other, Perturbation):
             raise InputError(f"then takes a perturbation such as Gain(6), not {other!r}")
         parts = (part for p in (self, other) for part in (p.parts if isinstance(p, Chain) else [p]))
@@ -159,13 +177,29 @@ class Perturbation(ABC):
     @property
     def options(self) -> str:
         """What sets it apart from others of its kind and ε, as in "feature=2 step=0"."""
-        fields = dataclasses.fields(self)  # type: ignore[arg-type]
-        values = [(field, getattr(self, field.name)) for field in fields if field.init]
-        return " ".join(
-            f"{field.name}={digest(v) if isinstance(v, np.ndarray) else v}"
-            for field, v in values
-            if field.name != "eps" and (isinstance(v, np.ndarray) or v != field.default)
-        )
+        # A subclass that keeps its parent's name need not have its parent's set.
+        words = [] if "name" in vars(type(self)) else [f"class={type(self).__name__}"]
+        for field in dataclasses.fields(self):  # type: ignore[arg-type]
+            if field.init and field.name != "eps":
+                words.append(self._option(field))
+        return " ".join(filter(None, words))
+
+    def _option(self, field: dataclasses.Field[Any]) -> str:
+        if (worded := self._worded.get(field.name)) is not None:
+            return worded
+        if isinstance(value := getattr(self, field.name), np.ndarray):
+            return f"{field.name}={digest(value)}"
+        if _is_plain(value):
+            return f"{field.name}={value}" if value != field.default else ""
+        import joblib
+
+        # Once, since an object's caches would change its hash.
+        return self._worded.setdefault(field.name, f"{field.name}={joblib.hash(value)[:12]}")
+
+    @cached_property
+    def _worded(self) -> dict[str, str]:
+        """By field: the words in `options`, where they are not just its name and value."""
+        return {}
 
 
 def described(kind: Perturbation | type[Perturbation]) -> Description:

@@ -7,6 +7,7 @@ real set.
 import math
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -254,10 +255,11 @@ class UserBox(Perturbation):
         object.__setattr__(self, "lower", box.lower)
         object.__setattr__(self, "upper", box.upper)
 
-    @property
-    def options(self) -> str:
+    @cached_property
+    def _worded(self) -> dict[str, str]:
         ends = np.array([self.lower, self.upper])
-        return f"{'offsets' if self.relative else 'bounds'}={digest(ends)}"
+        both = f"{'offsets' if self.relative else 'bounds'}={digest(ends)}"
+        return {"lower": both, "upper": "", "relative": ""}
 
     def _ends(self, x: Floats) -> tuple[Floats, Floats]:
         try:

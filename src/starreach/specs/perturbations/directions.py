@@ -79,8 +79,8 @@ class Directions(Perturbation):
         object.__setattr__(self, "basis", basis)
 
     @cached_property
-    def options(self) -> str:
-        return f"basis={digest(np.asarray(self.basis))}"
+    def _worded(self) -> dict[str, str]:
+        return {"basis": f"basis={digest(np.asarray(self.basis))}"}
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         basis, shape = np.asarray(self.basis), sample.x.shape
@@ -135,11 +135,11 @@ class UserStar(Perturbation):
         return parts.forms.centre, columns, parts.forms.error, dense(matrix), limit
 
     @cached_property
-    def options(self) -> str:
+    def _worded(self) -> dict[str, str]:
         centre, columns, *rest = self._arrays()
         where = (columns.indices.astype(float), columns.indptr.astype(float))
         content = digest(centre, columns.data, *where, *rest)
-        return f"{'offsets' if self.relative else 'set'}={content}"
+        return {"star": f"{'offsets' if self.relative else 'set'}={content}", "relative": ""}
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         star, shape = self.star, sample.x.shape

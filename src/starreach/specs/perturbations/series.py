@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations
 from typing import Any
 
@@ -41,19 +42,24 @@ class _PerFeature(Perturbation):
                 )
             object.__setattr__(self, "features", tuple(sorted(set(map(int, given)))))
 
-    @property
-    def options(self) -> str:
-        return "" if self.features is None else f"features={','.join(map(str, self.features))}"
+    @cached_property
+    def _worded(self) -> dict[str, str]:
+        listed = ",".join(map(str, self.features or ()))
+        return {"features": listed and f"features={listed}"}
+
+    def _step(self, sample: Sample) -> Floats:
+        """The values that count as features."""
+        return sample.x if sample.tabular else np.asarray(sample.x[0])
 
     def _direction(self, signal: Signal, sample: Sample, mask: Floats) -> Signal:
         raise NotImplementedError
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
-        count = sample.x[0].size
+        count, shape = self._step(sample).size, self._step(sample).shape
         chosen = {only(f, count, "feature").start for f in self.features or range(count)}
 
         def part(feature: int) -> Signal:
-            mask = np.eye(1, count, feature).reshape(sample.x.shape[1:])
+            mask = np.eye(1, count, feature).reshape(shape)
             name = self.name if count == 1 else f"feature {feature} {self.name}"
             change = Parameter(name, -self.eps, self.eps)
             if self.description.unit == "%":
@@ -98,6 +104,9 @@ class Drift(_PerFeature):
     """
 
     name = "drift"
+
+    def _step(self, sample: Sample) -> Floats:
+        return np.asarray(sample.x[0])  # a drift needs time, so a row's one axis is that
 
     def _direction(self, signal: Signal, sample: Sample, mask: Floats) -> Signal:
         steps = len(sample.x)

@@ -50,9 +50,11 @@ class Case:
         }
 
     def seen_by(self, perturbation: Perturbation) -> Sample:
-        if self.flat and (self.rate is not None or described(perturbation).audio):
-            return Sample(self.x[0], self.rate, as_row=True)
-        return Sample(self.x, self.rate)
+        if not self.flat:
+            return Sample(self.x, self.rate)
+        # As one step it could not be shifted, and the sample alone would pass for the set.
+        tabular = self.rate is None and not described(perturbation).audio
+        return Sample(self.x[0], self.rate, as_row=True, tabular=tabular)
 
     def members(self, perturbation: Perturbation) -> Iterator[Signal]:
         """The sets whose union is the set around the sample."""
