@@ -339,3 +339,12 @@ def test_the_frames_of_a_window_are_steps_and_not_classes(tmp_path, classes, hea
 def test_a_sigmoid_for_each_frame_of_a_fixed_length_names_no_classes(tmp_path):
     with pytest.raises(sr.InputError, match="an output at every step"):
         verdicts(frame_detector(tmp_path), [np.ones((4, 2))], [0], 0.1, layout="bft")
+
+
+@pytest.mark.parametrize("goal", [{}, {"threshold": 0.5}])
+def test_a_score_that_is_constant_at_one_sample_can_still_cross(tmp_path, goal):
+    nodes = [("Sigmoid", "x", "p", {}), ("Greater", "x gate", "on", {})]
+    nodes.append(("Where", "on p zero", "y", {}))
+    gated = save_onnx(tmp_path / "m.onnx", nodes, (1, 1), gate=-1, zero=0)
+    found = verdicts(gated, [[2.0], [0.1], [-3.0]], [1, 1, 0], 0.5, **goal)
+    assert found == ["verified", "falsified", "verified"]

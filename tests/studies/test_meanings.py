@@ -36,6 +36,7 @@ ENDINGS = {
         "mean over time": lambda z: z[..., 0].mean(1),
         "maximum over time": lambda z: z[..., 0].max(1),
         "attention": lambda z: (z[..., 0].softmax() * z[..., 1]).sum(1),
+        "expected sign": lambda z: z[:, -1].softmax().linear(np.array([[-1.0, 1]])),
         "temperature": lambda z: last(z) / 2.5 + 0.1,
     },
     "probability": {
@@ -56,6 +57,10 @@ ENDINGS = {
         "percentage": lambda z: last(z).sigmoid() * 100,
         "percentage by a matrix": lambda z: last(z).sigmoid().linear(np.array([[100.0]])),
         "never above a half": lambda z: last(z).sigmoid() * 0.4,
+        "calibrated": lambda z: last(z).sigmoid().linear(np.array([[1.04]]), np.array([-0.02])),
+        "all classes but some": lambda z: (
+            z[:, :3, 0].softmax().linear(np.array([[0.0, -1, -1]]), np.ones(1))
+        ),
         "votes": lambda z: z[..., 0].sigmoid().sum(1),
         "log-softmax column": lambda z: z[:, -1].softmax(log=True)[:, 1:],
         "log-sigmoid": lambda z: last(z) - last(z).apply(Fn.SOFTPLUS),

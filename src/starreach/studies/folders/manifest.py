@@ -15,16 +15,14 @@ _IDENTITY = {
     "model_sha256": "another model",
     "trace_sha256": "another model",
     "data_sha256": "another data set",
-    "sample_rate": "another sample rate",
     "layout": "another layout",
     "classes": "another order of classes",
     "goal": "another property",
     "threshold": "another threshold",
     "settings": "other settings",
 }
-#: Format 1 did not record the first two, and none of its sets depends on the third. Each of its
-#: rows is checked when a run next asks for it.
-_SINCE_FORMAT_2 = ("trace_sha256", "threshold", "sample_rate")
+#: Format 1 did not record these. Each of its rows is checked when a run next asks for it.
+_SINCE_FORMAT_2 = ("trace_sha256", "threshold")
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:

@@ -20,6 +20,8 @@ from starreach.relaxations.vectors.softmax import Softmax
 _HUGE = 1e100
 #: Stored weights that are meant to sum to 1, as in a mean, miss it by their rounding.
 _SLACK = 1e-6
+#: A range whose ends are this near to 0 and 1 is no logit's for certain.
+_OVERSHOOT = 0.1
 #: Functions that are monotone on each side of 0.
 _BENDING_AT_0 = {
     *(Fn.LEAKY_RELU, Fn.CLIP, Fn.SIGMOID, Fn.TANH, Fn.SQUARE, Fn.LOG, Fn.EXP, Fn.SQRT),
@@ -78,13 +80,16 @@ def _outputs(graph: Graph) -> _Values:
         _infinite(walk.high[slots]),
         walk.weighted[slots],
     )
-    if (endless := weighted & np.isinf(low) & np.isinf(high)).any():
-        weighted &= ~(endless & _stays_in_unit_range(graph))
+    # A probability that was calibrated, or summed with rounded weights, overshoots a little.
+    weighted &= (np.abs(low) > _OVERSHOOT) | (np.abs(high - 1) > _OVERSHOOT)
+    if (loose := weighted & (walk.mixture[slots] | (np.isinf(low) & np.isinf(high)))).any():
+        weighted &= ~(loose & _stays_in_unit_range(graph))
     return _Values(low, high, weighted)
 
 
 def _stays_in_unit_range(graph: Graph) -> Bools:
-    """Ranges miss cancellation, as in relu(z) − relu(z − 1). Large inputs show it."""
+    """Ranges miss cancellation, as in relu(z) − relu(z − 1), and that a softmax sums to 1, as in
+    1 − p₁ − p₂. Large inputs show it."""
     x = 1e4 * np.random.default_rng(0).standard_normal((4, *graph.input_shape))
     inside = np.ones(graph.output.size, bool)
     for point in (*x, *-x):
@@ -102,6 +107,8 @@ class _Walk:
     def __init__(self, slots: int, inputs: int) -> None:
         self.low, self.high = np.full(slots, -_HUGE), np.full(slots, _HUGE)
         self.weighted = np.arange(slots) < inputs
+        #: The results of a softmax, and sums of such with any weights.
+        self.mixture = np.zeros(slots, bool)
         #: A sum of non-negative terms of which this value is one, and the value that it inverts.
         self._total, self._inverse = np.full(slots, -1), np.full(slots, -1)
         #: The first copy of each value, as an exporter may write eᶻ twice; and each one's eᶻ.
@@ -126,6 +133,7 @@ class _Walk:
             case Binary(function=Fn2.PRODUCT):
                 values = self._product(node, slots)
             case Vector(function=Softmax()):
+                self.mixture[slots] = True
                 values = _Values(
                     *np.repeat([[0.0], [1.0]], node.size, 1), np.zeros(node.size, bool)
                 )
@@ -148,6 +156,7 @@ class _Walk:
         if weight.shape[0] == 1 and (weight >= 1).all():
             positive = (low >= 0).all(axis=1)
             self._total[self._first[node.x[positive]]] = slots[positive, None]
+        self.mixture[slots] = ~(~self.mixture[node.x] @ used.T).ravel()
         ends = low @ plus + high @ minus, high @ plus + low @ minus
         return _Values(ends[0].ravel(), ends[1].ravel(), weighted.ravel())
 
@@ -157,6 +166,7 @@ class _Walk:
         parts = (node.scale >= 1) & (least >= 0).all(axis=0) & (node.bias >= 0)
         self._total[self._first[node.x[parts]]] = np.broadcast_to(slots, parts.shape)[parts]
         weighted = (self.weighted[node.x] | (least == most)).all(axis=0)
+        self.mixture[slots] = (self.mixture[node.x] | (least == most)).all(axis=0)
         values = _Values(least.sum(axis=0) + node.bias, most.sum(axis=0) + node.bias, weighted)
         return self._choice(node, slots, values) if len(node.x) == 2 else values
 
@@ -173,7 +183,7 @@ class _Walk:
         f, low, high = node.function, self.low[node.x], self.high[node.x]
         weighted = self.weighted[node.x] & (f == Fn.LEAKY_RELU and node.p > 0)
         if f == Fn.RECIPROCAL:
-            self._inverse[slots] = node.x
+            self._inverse[slots], self.mixture[slots] = node.x, low >= 1
             least, most = np.where(low >= 0, 1 / np.abs(_infinite(np.array([high, low]))), np.nan)
             return _Values(least, most, weighted)
         if f not in _BENDING_AT_0:
@@ -195,6 +205,7 @@ class _Walk:
         self._gap[:, slots] = np.where((low[0] >= 0) & (high[0] <= 1), self._gap[:, node.x[1]], -1)
         corners = np.array([a * b for a in (low[0], high[0]) for b in (low[1], high[1])])
         share = self._is_share(*node.x) | self._is_share(*node.x[::-1])
+        self.mixture[slots] = share
         most = np.where(share, np.minimum(corners.max(axis=0), 1.0), corners.max(axis=0))
         weighted = np.asarray((self.weighted[node.x] & (low[::-1] >= 0)).any(axis=0))
         return _Values(corners.min(axis=0), most, weighted)

@@ -6,6 +6,7 @@ All that can be wrong with the input shows here, before the first query and befo
 import hashlib
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -13,8 +14,9 @@ import numpy as np
 
 from starreach import __version__
 from starreach.base.arrays import Array
-from starreach.base.errors import InputError
+from starreach.base.errors import InputError, UnsupportedError
 from starreach.engines.settings import Settings
+from starreach.graph.nodes import Graph
 from starreach.importers import load_model
 from starreach.layers.chunks import check_chunk
 from starreach.layers.freshness import graph_digest, snapshot, unchanging
@@ -90,15 +92,7 @@ class Study:
             self._frame_axis = axis
             self.remarks.append(f"each window decides {graph.output.shape[axis]} steps")
         self._aim = (
-            ClassAim(
-                self.model,
-                graph,
-                data,
-                self.step_axis,
-                options,
-                settings,
-                frame_axis=self._frame_axis,
-            )
+            self._class_aim(longest, graph, settings)
             if options.classifies
             else ValueAim(data, self.step_axis, options)
         )
@@ -131,6 +125,20 @@ class Study:
                 for perturbation in largest.values():
                     if member := next(self.cases[-1].members(perturbation), None):
                         member.box()  # refuses an infinite set
+
+    def _class_aim(self, i: int, graph: Graph, settings: Settings) -> ClassAim:
+        """`graph` is sample i's. It may show only one side of a comparison, such as a constant."""
+
+        def aim(graph: Graph) -> ClassAim:
+            given = self.model, graph, self.data, self.step_axis, self.options, settings
+            return ClassAim(*given, frame_axis=self._frame_axis)
+
+        try:
+            return aim(graph)
+        except InputError:
+            with suppress(UnsupportedError):
+                graph = self._model_for(i).graph(graph.input_shape)
+        return aim(graph)
 
     def _cast(self, i: int) -> Array:
         return feeding.cast(self.data.sequences[i], self.model, self.layout)
