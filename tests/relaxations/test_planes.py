@@ -192,9 +192,9 @@ def test_a_magnitude_is_exact_along_a_ray_and_a_chord_along_a_line():
 
 
 @pytest.mark.parametrize("function", [Fn2.GATE, Fn2.GATE_TANH], ids=repr)
-def test_narrow_gates_are_enclosed_as_tightly_as_by_bisection(function, count=400):
+def test_narrow_gates_are_enclosed_as_tightly_as_by_bisection(function):
     """Half of the regions are thin, as under one parameter."""
-    rng = np.random.default_rng(3)
+    rng, count = np.random.default_rng(3), 400
     centre = rng.normal(size=(2, count)) * rng.choice([0.1, 1.5, 5], (2, count))
     radius = 10 ** rng.uniform(-3.5, 0, count) * rng.uniform(0.1, 1.2, (2, count))
     (xl, yl), (xu, yu) = centre - radius, centre + radius

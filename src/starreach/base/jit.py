@@ -1,15 +1,16 @@
 """The one way that kernels are compiled: cached on disk, with IEEE semantics."""
 
+import gc
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
 import numba
 from numba.core import event
-from numba.extending import overload
 
 from starreach.base import clock
 from starreach.base.kernel_cache import keep_on_disk
+from starreach.base.linking import declare_part
 from starreach.base.sources import stamp
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -23,6 +24,21 @@ class _StopTheClock(event.Listener):  # type: ignore[misc]
         clock.resume()
 
 
+class _CollectRarely(event.Listener):  # type: ignore[misc]
+    """A compilation makes millions of objects, and looking through them takes a tenth of it."""
+
+    def __init__(self) -> None:
+        self._thresholds: list[tuple[int, int, int]] = []
+
+    def on_start(self, _: object) -> None:
+        self._thresholds.append(gc.get_threshold())
+        gc.set_threshold(200_000)
+
+    def on_end(self, _: object) -> None:
+        gc.set_threshold(*self._thresholds.pop())
+
+
+event.register("numba:compile", _CollectRarely())
 # numba holds this lock while it compiles and while it loads from its cache.
 event.register("numba:compiler_lock", _StopTheClock())
 
@@ -36,14 +52,16 @@ def _compile(function: Function, **options: object) -> Function:
     function.__qualname__ += "_" + stamp(function.__module__)
     options |= {"error_model": "numpy", "no_cfunc_wrapper": True}
     entry = numba.njit(nogil=True, **options)(function)
-    if entry is not function:  # as it is under NUMBA_DISABLE_JIT
-        keep_on_disk(entry)
+    if entry is function:  # as it is under NUMBA_DISABLE_JIT
+        return function
+    keep_on_disk(entry)
 
     @wraps(function)
     def call(*arguments: Any) -> Any:
         return entry(*arguments)
 
-    overload(call, jit_options=options, strict=False)(lambda *arguments: function)
+    vars(call)["entry"] = entry
+    declare_part(call, function, options)
     return cast(Function, call)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.structs import by_address
 
 
 class Kind(IntEnum):
@@ -36,6 +37,7 @@ TERM = _record("reads width weights signed")
 SLOT = _record("owner shared", "bias bias_size slack floor")
 
 
+@by_address
 class Packed(NamedTuple):
     ops: Array
     terms: Array

@@ -6,6 +6,7 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.jit import kernel
+from starreach.base.structs import by_address
 from starreach.engines.bounders.zonotope.rows import copy
 from starreach.engines.bounders.zonotope.state import State
 from starreach.engines.bounders.zonotope.tiles import extent
@@ -18,6 +19,7 @@ NOTES = np.dtype([("lost_step", np.int64), ("next_clause", np.int64), ("lowest",
 TALLY = np.dtype([(name, "f8") for name in ("low", "high", "corner", "score", "history")])
 
 
+@by_address
 class Checkpoint(NamedTuple):
     """The parts of a `State` that a pass changes, and what the search has noted of it."""
 

@@ -8,8 +8,10 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.clock import Deadline
+from starreach.base.linking import address_of
 from starreach.engines.attack import Attack
 from starreach.engines.bounders.zonotope.clauses import Clauses
+from starreach.engines.bounders.zonotope.driver import run
 from starreach.engines.bounders.zonotope.passes import (
     STRIDE,
     Pass,
@@ -64,6 +66,7 @@ class _Machine:
         self.failed = not forward.run(int(min(loaded_at[positions].min(), self._table.ready.min())))
         now = Checkpoint.of(forward.state, k, count)
         self._halver = Halver(
+            run=address_of(run, forward.packed, forward.state, 0, False),
             cursor=np.zeros(1, kernel.CURSOR),
             stack=Stack(
                 branches=np.zeros(MAX_DEPTH, kernel.BRANCH),

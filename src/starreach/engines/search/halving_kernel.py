@@ -11,7 +11,8 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.jit import kernel
-from starreach.engines.bounders.zonotope.driver import run
+from starreach.base.linking import call_at
+from starreach.base.structs import by_address
 from starreach.engines.bounders.zonotope.margins import BEST, ClauseTable, bound_clause
 from starreach.engines.bounders.zonotope.rows import add_scaled, clear, copy, norm
 from starreach.engines.bounders.zonotope.state import DONE, FAILED, FRESH, State
@@ -50,6 +51,7 @@ NONE = -1
 SIDE = np.dtype([(name, "f8") for name in ("lower", "upper", "corner")])
 
 
+@by_address
 class Stack(NamedTuple):
     """A row of each for every branch. The two rows above the top hold the halves at hand."""
 
@@ -58,7 +60,9 @@ class Stack(NamedTuple):
     bounds: Floats
 
 
+@by_address
 class Halver(NamedTuple):
+    run: int  # the address of the star's kernel for this state
     cursor: Array
     stack: Stack
     closed: Floats  # for each clause, a bound over all that has left the stack
@@ -248,7 +252,7 @@ def explore(program: Packed, state: State, table: ClauseTable, h: Halver) -> int
         if notes.next_clause < len(table.order):
             if cursor.work <= 0:
                 return PAUSED
-            status = run(program, state, i + 1, False)
+            status = call_at(h.run, (program, state, i + 1, False))
             if status != DONE and status != FAILED:
                 cursor.scanned = 0  # folding gives the columns new numbers
                 return status

@@ -12,6 +12,7 @@ import numpy as np
 from starreach.base.arrays import Array, Bools, Floats, Ints
 from starreach.base.jit import allocating_kernel, kernel, summing_kernel
 from starreach.base.rounding import TINY, UNIT
+from starreach.base.structs import by_address
 from starreach.engines.bounders.backward.vectors import Linearisations, substitute_vector
 from starreach.engines.bounders.zonotope.rows import add_scaled, clear, copy
 from starreach.graph.matrices import apply_part
@@ -20,6 +21,7 @@ from starreach.relaxations.balls import LOST_ROOT
 from starreach.relaxations.polygon import HIGH, LOW, OVER, SLOPE, UNDER
 
 
+@by_address
 class Relaxation(NamedTuple):
     """What stands in for a program's non-linear operations, and each value's range."""
 
@@ -77,7 +79,8 @@ def substitute(
     value pays for it through its mass. Unless `kept_rows` is empty or has −1 for slot s, that row
     of `kept` gets the coefficients on s.
     """
-    (values, planes, vectors, sources), part = relaxed, np.zeros(len(bounds))
+    values, planes, vectors = relaxed.values, relaxed.planes, relaxed.vectors
+    sources, part = relaxed.sources, np.zeros(len(bounds))
     duals, order = np.zeros(len(bounds)), 0
     homes, reads, slots = program.homes, program.reads, program.slots
     # For each operation, the run of its slots whose rows may be in use.

@@ -8,12 +8,14 @@ import numpy as np
 from starreach.base.arrays import Floats
 from starreach.base.blas import add_product
 from starreach.base.jit import allocating_kernel
+from starreach.base.structs import by_address
 from starreach.graph.matrices import add_row
 from starreach.graph.packed import Packed
 from starreach.relaxations.balls import LOST_ROOT
 from starreach.relaxations.vectors import Linearisation, ellipsoids
 
 
+@by_address
 class Linearisations(NamedTuple):
     #: From each operation's `linear` on: its gradient, any mixing, and any ellipsoids' factors.
     matrices: Floats

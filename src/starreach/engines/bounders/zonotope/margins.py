@@ -13,6 +13,7 @@ import numpy as np
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.jit import kernel, summing_kernel
 from starreach.base.rounding import TINY, UNIT
+from starreach.base.structs import by_address
 from starreach.engines.bounders.zonotope.balls import narrow, reach_of
 from starreach.engines.bounders.zonotope.rows import clear, combine, copy, settle
 from starreach.engines.bounders.zonotope.state import FRESH, PENDING, State
@@ -27,6 +28,7 @@ MAX_MIXED = 64
 BEST, TRIED = 0, 1
 
 
+@by_address
 class ClauseTable(NamedTuple):
     atoms: Ints  # clause k has the atoms from atoms[k] to atoms[k + 1]
     terms: Ints  # atom a has the slots and weights from terms[a] to terms[a + 1]

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from starreach.base.arrays import Array, Bools, Floats, Ints
+from starreach.base.structs import by_address
 
 #: `radius` bounds Σ|row| + |own|, or is PENDING. The model's value is within `slack` of its
 #: operation's formula. `mass` bounds the sum of the magnitudes of that formula's terms.
@@ -72,6 +73,7 @@ FRESH = -1
 SCRATCH_ROWS = 16
 
 
+@by_address
 class Scratch(NamedTuple):
     """Room for one operation's intermediate results, since kernels do not allocate."""
 
@@ -88,6 +90,7 @@ class Scratch(NamedTuple):
     balls: Ints  # where the balls start and stop in one block's rows
 
 
+@by_address
 class State(NamedTuple):
     control: Array  # one CONTROL
     values: Array  # a VALUE for each slot
