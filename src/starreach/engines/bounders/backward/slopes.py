@@ -8,17 +8,20 @@ import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.clock import Deadline
-from starreach.base.jit import allocating_kernel
+from starreach.base.jit import allocating_kernel, kernel
 from starreach.engines.bounders.backward.analysis import DeepPoly
 from starreach.engines.bounders.backward.witness import witness
 from starreach.graph.packed import Kind, Packed
-from starreach.relaxations.envelope import SAMPLES, inside, sample, tilt_at
-from starreach.relaxations.outline import region_at
+from starreach.relaxations.envelope import SAMPLES, X, Y, sample, tilt_at
+from starreach.relaxations.outline import Region, region_at
+from starreach.relaxations.functions import TWO
 from starreach.relaxations.polygon import HIGH, LOW, OVER, SLOPE, UNDER
 from starreach.relaxations.products import WORKSPACE
 from starreach.relaxations.strips import residual
 
 STEPS = 30
+#: Planes are fitted at most this share of the way to the edge, where the hull is upright.
+REACH = 0.97
 #: Step k turns the planes by the share TURN / (k + DELAY).
 TURN, DELAY = 1.0, 3.0
 #: The share of the points so far in the one that planes are turned towards.
@@ -27,6 +30,24 @@ MEMORY = 0.5
 NEGLIGIBLE = 1e-6
 #: A rival is given up if it would stay open at this many times the gain of the last few steps.
 HOPE, FEW = 4.0, 4
+
+
+@kernel
+def _inside(f: int, region: Region, samples: Floats, x: float, y: float) -> tuple[float, float]:
+    """The point, moved towards the samples' centre until it is within REACH of the edge."""
+    centre = SAMPLES // 2 if f < TWO else SAMPLES - 1
+    cx, cy, share = samples[centre, X], samples[centre, Y], 1.0
+    dx, dy = x - cx, 0.0 if f < TWO else y - cy
+    for a, b, low, high in (
+        (1.0, 0.0, region.xl, region.xu),
+        (0.0, 1.0, region.yl, region.yu),
+        (region.kx, region.ky, region.sl, region.su),
+        (region.kx, -region.ky, region.dl, region.du),
+    ):
+        move = a * dx + b * dy
+        if move != 0:
+            share = min(share, REACH * ((high if move > 0 else low) - a * cx - b * cy) / move)
+    return cx + max(share, 0.0) * dx, cy + max(share, 0.0) * dy
 
 
 @allocating_kernel
@@ -51,7 +72,7 @@ def _turn(
             x = point[program.reads[op.reads + r]]
             y = point[program.reads[op.reads + op.read_count - op.size + r]]
             sample(f, region, a, b, op.p, op.q, work, samples)
-            x, y = inside(f, region, samples, x, y)
+            x, y = _inside(f, region, samples, x, y)
             da, db = tilt_at(region, samples, low, high, -np.sign(pull), x, y)
             a, b = a + share * da, b + share * db
             low, high = residual(f, region, a, b, op.p, op.q, work)
