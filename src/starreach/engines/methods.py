@@ -5,13 +5,17 @@ from functools import cached_property, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from starreach.base import clock
 from starreach.base.clock import Deadline
 from starreach.engines.attack import Attack
-from starreach.engines.bounders import Bounder, zonotope
+from starreach.engines.bounders import Bounder, Bounds, zonotope
 from starreach.engines.findings import Findings
+from starreach.graph.depths import is_deep_and_wide
 
 if TYPE_CHECKING:
+    from starreach.engines.bounders.backward.analysis import DeepPoly
     from starreach.engines.search.driver import Search
 
 #: Up to this many free parameters, a search is often over before DeepPoly and a long attack would
@@ -31,6 +35,7 @@ class Work:
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
         self.search: Search | None = None
+        self.analysis: DeepPoly | None = None
 
     @cached_property
     def attack(self) -> Attack:
@@ -41,6 +46,12 @@ class Work:
         """Whether the program or the set has a curve, so that no exact search can end."""
         problem = self.findings.problem
         return problem.has_large_ball or not problem.program.is_piecewise_linear()
+
+    @cached_property
+    def goes_backward(self) -> bool:
+        """Whether the star's generators would not fit, so that DeepPoly must take its place."""
+        problem = self.findings.problem
+        return problem.settings.uses_star and is_deep_and_wide(problem.program)
 
 
 class Stage(NamedTuple):
@@ -64,13 +75,31 @@ class Method(NamedTuple):
 
 def _star(work: Work, deadline: Deadline) -> None:
     findings = work.findings
+    if work.goes_backward:
+        _deeppoly(work, deadline)
+        return
     findings.add(zonotope.bound(findings.unguarded, deadline), guarded=False)
     if findings.problem is not findings.unguarded and not findings.settled:
         findings.add(zonotope.bound(findings.problem, deadline))
 
 
-def _bound(name: str, work: Work, deadline: Deadline) -> None:
-    bounder: Bounder = load(f"bounders.{name}")
+def _deeppoly(work: Work, deadline: Deadline) -> None:
+    analysis = work.analysis = load("bounders.backward").analyse(work.findings.problem, deadline)
+    corner = analysis.forward.corner if work.goes_backward else None
+    work.findings.add(Bounds(analysis.bound(deadline, 0.0), corner))
+
+
+def _slopes(work: Work, deadline: Deadline) -> None:
+    """The weakest clause goes first, as the rest are of no use without it, unless each counts."""
+    findings, analysis, work.analysis = work.findings, work.analysis, None
+    if analysis is not None and analysis.finished:
+        clauses = np.flatnonzero(findings.open)
+        clauses = clauses[np.argsort(findings.lower[clauses])[:: -1 if findings.each else 1]]
+        findings.add(Bounds(load("bounders.backward.slopes").bound(analysis, clauses, deadline)))
+
+
+def _lp(work: Work, deadline: Deadline) -> None:
+    bounder: Bounder = load("bounders.lp")
     work.findings.add(bounder.bound(work.findings.problem, deadline))
 
 
@@ -100,12 +129,19 @@ def _has_many_parameters(work: Work) -> bool:
     return work.is_smooth and len(work.findings.problem.free) > FEW_PARAMETERS // 2
 
 
+def _suits_deeppoly(work: Work) -> bool:
+    """A ReLU network with few inputs has a compiled search that does the same, only faster."""
+    least = FEW_PARAMETERS // 2 if work.is_smooth else FEW_PARAMETERS
+    return len(work.findings.problem.free) > least and not work.goes_backward
+
+
 def _wants_backward(work: Work) -> bool:
-    return not (work.findings.settled and work.findings.problem.settings.uses_star)
+    findings = work.findings
+    return not (work.goes_backward or (findings.settled and findings.problem.settings.uses_star))
 
 
 _FIRST = Stage("", _star)
-_LP = Stage("", partial(_bound, "lp"), refines=True)
+_LP = Stage("", _lp, refines=True)
 _BOXED = "the linear programs bound the box around the ball of noise, and only the star holds it"
 #: The attack alone, for the upper end of a radius.
 ATTACK_ALONE = (Stage("attack", partial(_attack, 1, 15)),)
@@ -114,18 +150,20 @@ METHODS = {
     "interval": Method((_FIRST,), enclosure="intervals bound the box around the ball of noise"),
     "star": Method((_FIRST,)),
     "deeppoly": Method(
-        (_FIRST, Stage("", partial(_bound, "backward"), suits=_wants_backward, refines=True)),
+        (_FIRST, Stage("", _deeppoly, suits=_wants_backward, refines=True)),
         "bounders.backward",
     ),
     "star-lp": Method((_FIRST, _LP), "bounders.lp", _BOXED),
     "exact-star": Method((_FIRST, _LP, Stage("", _search)), "search.unions", _BOXED),
-    # The star goes first, as it costs no more than the attack and gives every query a bound.
+    # The star goes first where it costs no more than the attack, as it gives every query a bound.
     "auto": Method(
         (
-            Stage("star", _star),
+            Stage("star", _star, suits=lambda work: not work.goes_backward),
             Stage("attack", partial(_attack, 1, 10)),
+            Stage("deeppoly", _deeppoly, suits=lambda work: work.goes_backward),
             Stage("branch-and-bound", _search, 0.1, _has_few_parameters),
-            Stage("deeppoly", partial(_bound, "backward"), 0.25, _has_many_parameters),
+            Stage("deeppoly", _deeppoly, 0.25, _suits_deeppoly),
+            Stage("slopes", _slopes, 0.25, lambda work: work.analysis is not None),
             Stage("attack", partial(_attack, 6, 40), 0.1, _has_many_parameters),
             Stage("branch-and-bound", _search, suits=_is_smooth),
             Stage("exact-star", _search, suits=lambda work: not work.is_smooth),

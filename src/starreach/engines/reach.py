@@ -15,6 +15,7 @@ from starreach.engines.front import MAX_COEFFICIENTS, composed
 from starreach.engines.methods import METHODS, load
 from starreach.engines.problem import program_for
 from starreach.engines.settings import Settings
+from starreach.graph.depths import is_deep_and_wide
 from starreach.graph.nodes import Graph
 from starreach.graph.ops import Program
 from starreach.graph.packing import pack
@@ -105,7 +106,8 @@ def _star(program: Program, parts: Enclosure, arithmetic: str) -> Enclosure | No
         options = {"dtype": dtype, "arithmetic": arithmetic, "source_rows": rows.astype(dtype)}
         return _enclosure(OutputPass(program, sources, **options), inherited, parts.predicate)
 
-    if not rows.size and pack(program).work[-1] >= HUGE and (found := plain(np.float32)):
+    single = pack(program).work[-1] >= HUGE and not is_deep_and_wide(program)
+    if not rows.size and single and (found := plain(np.float32)):
         return found
     if 0 < rows.shape[1] <= MAX_COEFFICIENTS and pack(program).gradient_size:
         # A band's energy is a quadratic in these few variables, which a frame's box would hide.
@@ -147,7 +149,10 @@ def reach(graph: Graph, star: Star, settings: Settings) -> Star | StarUnion:
     least, most = CODOMAINS.get(head, (-np.inf, np.inf))
     lower, upper = np.maximum(result.lower, least), np.minimum(result.upper, most)
     outer = Star.from_parts(result.within(lower, upper), program.outputs.shape)
-    if (refiner := METHODS[settings.method].refiner) is None:
+    refiner, backward = METHODS[settings.method].refiner, "bounders.backward"
+    if settings.uses_star and refiner != backward and is_deep_and_wide(program):
+        outer = load(backward).refine(program, star, outer, settings, deadline)
+    if refiner is None:
         return outer
     refined: Star | StarUnion = load(refiner).refine(program, star, outer, settings, deadline)
     return refined

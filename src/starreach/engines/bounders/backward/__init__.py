@@ -3,24 +3,31 @@
 import numpy as np
 
 from starreach.base.clock import Deadline
-from starreach.engines.bounders import Bounds
 from starreach.engines.bounders.backward.analysis import DeepPoly
+from starreach.engines.bounders.backward.triage import Triage
 from starreach.engines.bounders.zonotope.passes import generator_types
 from starreach.engines.problem import Problem
 from starreach.engines.settings import Settings
+from starreach.graph.depths import depths, is_deep_and_wide
 from starreach.graph.ops import Program
 from starreach.sets.star import Star
 from starreach.specs.box import Box
 from starreach.specs.property import Property
 
+#: The share of the time in which ranges are narrowed. The rest is for the pass and the clauses.
+NARROWING = 0.7
 
-def bound(problem: Problem, deadline: Deadline, enough: float = 0.0) -> Bounds:
-    """Of very many clauses, those that the pass has taken above `enough` are left at that."""
-    for dtype in generator_types(problem.program):
-        analysis = DeepPoly(problem, dtype)
-        if analysis.run(deadline) or deadline.passed:
+
+def analyse(problem: Problem, deadline: Deadline, narrowing: Deadline | None = None) -> DeepPoly:
+    """Planes for the whole program, unless the time ran out or the pass overflowed."""
+    program, narrowing = problem.program, narrowing or deadline.share(NARROWING)
+    # Depth magnifies the rounding of float32 generators until it hides a small radius.
+    deep = is_deep_and_wide(program)
+    for dtype in [np.float64] if deep else generator_types(program):
+        analysis = DeepPoly(problem, dtype, Triage(depths(program)) if deep else None)
+        if analysis.run(deadline, narrowing) or deadline.passed:
             break
-    return Bounds(analysis.bound(deadline, enough))
+    return analysis
 
 
 def refine(
@@ -30,5 +37,9 @@ def refine(
     parts = source.parts.settled(settings.solver, deadline.share(0.5))
     sides = Property.between(*np.zeros((2, outer.size)))
     problem = Problem(program, Box(parts.lower, parts.upper), sides, settings)
-    lower, upper = bound(problem, deadline, np.inf).lower.reshape(2, -1)
+    narrowing = None
+    if settings.uses_star and is_deep_and_wide(program):
+        # This stands in for the star's pass, which `reach` never cuts short.
+        deadline, narrowing = Deadline(), Deadline(settings.timeout)
+    lower, upper = analyse(problem, deadline, narrowing).bound(deadline, np.inf).reshape(2, -1)
     return Star.from_parts(outer.parts.within(lower, -upper), outer.shape)

@@ -10,7 +10,7 @@ from starreach.base.arrays import Bools, Floats, Ints, runs
 from starreach.base.clock import Deadline
 from starreach.base.rounding import TINY, down, gamma
 from starreach.engines.bounders.backward.substitution import Relaxation, Rounding, substitute
-from starreach.engines.bounders.backward.triage import Triage
+from starreach.engines.bounders.backward.triage import Triage, straddles
 from starreach.engines.bounders.backward.vectors import Linearisations
 from starreach.engines.bounders.zonotope.clauses import Clauses
 from starreach.engines.bounders.zonotope.passes import Pass, problem_sources
@@ -20,7 +20,7 @@ from starreach.graph.packed import Kind, Packed
 from starreach.relaxations import dac, planes
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.planes import Strip
-from starreach.relaxations.polygon import DL, DU, KX, KY, SL, XL, XU, YL, YU
+from starreach.relaxations.polygon import DL, KX, KY, SL, XL, XU, YL, YU
 
 #: Forms substituted together: enough for BLAS, few enough to stay in cache.
 CHUNK = 192
@@ -44,20 +44,6 @@ def _rounding(packed: Packed) -> Rounding:
     )
 
 
-def _straddles(op: Unary | Binary, regions: Floats) -> Bools | None:
-    """For a function with kinks, which regions hold one."""
-    low, high = regions[:, XL], regions[:, XU]
-    if op.function is Fn.LEAKY_RELU:
-        return (low < 0) & (high > 0)
-    if isinstance(op, Unary) and op.function is Fn.CLIP:
-        return ((low < op.p) & (high > op.p)) | ((low < op.q) & (high > op.q))
-    if op.function is Fn2.MAXIMUM:
-        ordered = (regions[:, DL] >= 0) | (regions[:, DU] <= 0)
-        ordered &= regions[:, KX] == regions[:, KY]
-        return (low < regions[:, YU]) & (high > regions[:, YL]) & ~ordered
-    return None
-
-
 class DeepPoly:
     """Planes for every non-linear value of a program over a box.
 
@@ -69,7 +55,7 @@ class DeepPoly:
     ) -> None:
         self._triage = triage
         settings = self._settings = problem.settings
-        self._prop, self._clauses = problem.prop, Clauses(problem.program, problem.prop)
+        self.prop, self._clauses = problem.prop, Clauses(problem.program, problem.prop)
         self._sources = problem_sources(problem)
         self.forward = Pass(
             problem.program,
@@ -79,7 +65,6 @@ class DeepPoly:
             variables=settings.uses_star,
             keep_regions=True,
             clauses=self._clauses,
-            max_columns=triage and triage.max_columns,
         )
         packed = self._packed = self.forward.packed
         self.planes = np.empty((packed.curve_count, 2, 4))
@@ -178,11 +163,10 @@ class DeepPoly:
         return down(bounds + table.bias[atoms]), kept
 
     def _tighten(
-        self, op: Unary | Binary, regions: Floats, chosen: Bools, deadline: Deadline
+        self, op: Unary | Binary, regions: Floats, wide: Bools, deadline: Deadline
     ) -> None:
-        """Substitute for each side of each chosen region that can gain from it."""
+        """Substitute for the sides of each region that bound its `wide` operands."""
         x = np.atleast_2d(op.x)
-        wide = (regions[:, [XU, YU]] - regions[:, [XL, YL]] > FLAT) & chosen[:, None]
         if not wide.any():
             return
         one, zero, kx, ky = np.ones(op.size), np.zeros(op.size), regions[:, KX], regions[:, KY]
@@ -200,22 +184,28 @@ class DeepPoly:
         regions[rows, columns] = np.maximum(regions[rows, columns], bounds[: len(rows)])
         regions[rows, columns + 1] = np.minimum(regions[rows, columns + 1], -bounds[len(rows) :])
 
-    def run(self, deadline: Deadline) -> bool:
-        """False on overflow or when time is up."""
-        forward = self.forward
+    def _narrow(self, i: int, op: Unary | Binary, deadline: Deadline) -> None:
+        regions = self.forward.regions(i)
+        if self._triage is None:
+            wide = regions[:, [XU, YU]] - regions[:, [XL, YL]] > FLAT
+            if (chosen := straddles(op, regions)) is not None:
+                wide &= chosen[:, None]
+            self._tighten(op, regions, wide, deadline)
+        elif (chosen := self._triage.choose(i, op, regions)) is not None:
+            wide = (regions[:, [XU, YU]] > regions[:, [XL, YL]]) & chosen[:, None]
+            self._tighten(op, regions, wide, deadline)
+            self._triage.note(i, op, regions)
+
+    def run(self, deadline: Deadline, narrowing: Deadline | None = None) -> bool:
+        """False on overflow or when time is up. After `narrowing`, ranges are the pass's own."""
+        forward, narrowing = self.forward, narrowing or deadline
         for i in np.flatnonzero(self._packed.ops["kind"] == Kind.CURVE).tolist():
             op = forward.program.ops[i]
             assert isinstance(op, Unary | Binary)
             if deadline.passed or not forward.run(i, measure=True):
                 return False
-            regions = forward.regions(i)
-            if (chosen := _straddles(op, regions)) is None:
-                chosen = np.ones(op.size, np.bool_)
-            if self._triage is None:
-                self._tighten(op, regions, chosen, deadline)
-            elif (chosen := self._triage.choose(i, regions, chosen)) is not None:
-                self._tighten(op, regions, chosen, self._triage.deadline)
-                self._triage.note(i, regions)
+            if not narrowing.passed:
+                self._narrow(i, op, narrowing)
             parameters = (op.p, op.q) if isinstance(op, Unary) else (0.0, 0.0)
             self._waiting.setdefault((op.function, *parameters), []).append(i)
         self.relaxation()
@@ -226,11 +216,14 @@ class DeepPoly:
         return not self.forward.failed and self.forward.op == len(self._packed.ops)
 
     def bound(self, deadline: Deadline, enough: float) -> Floats:
-        """After `run`: a lower bound on each clause, the forward pass's or a better one."""
+        """After `run`: a lower bound on each clause, the forward pass's or a better one.
+
+        Of very many clauses, those that the pass has taken above `enough` are left at that.
+        """
         table, lower = self._clauses.table, self.forward.lower.copy()
         if not self.finished:
             return lower
         chosen = (lower <= enough) | (len(table.bias) <= CHUNK)
-        atoms = np.flatnonzero(chosen[self._prop.clause])
+        atoms = np.flatnonzero(chosen[self.prop.clause])
         self.atom_bounds[atoms], _ = self.traced(atoms, deadline=deadline)
-        return np.maximum(lower, self._prop.clause_margins(self.atom_bounds))
+        return np.maximum(lower, self.prop.clause_margins(self.atom_bounds))

@@ -6,15 +6,15 @@ towards the one that is tightest there.
 
 import numpy as np
 
-from starreach.base.arrays import Floats
+from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.jit import allocating_kernel, kernel
 from starreach.engines.bounders.backward.analysis import DeepPoly
 from starreach.engines.bounders.backward.witness import witness
 from starreach.graph.packed import Kind, Packed
 from starreach.relaxations.envelope import SAMPLES, X, Y, sample, tilt_at
-from starreach.relaxations.outline import Region, region_at
 from starreach.relaxations.functions import TWO
+from starreach.relaxations.outline import Region, region_at
 from starreach.relaxations.polygon import HIGH, LOW, OVER, SLOPE, UNDER
 from starreach.relaxations.products import WORKSPACE
 from starreach.relaxations.strips import residual
@@ -99,3 +99,15 @@ def optimised(analysis: DeepPoly, atom: int, deadline: Deadline) -> float:
         share = TURN / (step + DELAY)
         _turn(packed, regions, relaxed.planes, pulls[:, 0], point, share, -NEGLIGIBLE * best)
     return history[-1]
+
+
+def bound(analysis: DeepPoly, clauses: Ints, deadline: Deadline) -> Floats:
+    """After `analysis.bound`: try these clauses in turn, until one of them stays open."""
+    prop, known = analysis.prop, analysis.atom_bounds
+    lower = np.full(prop.clause_count, -np.inf)
+    for clause in clauses.tolist():
+        first, last = np.searchsorted(prop.clause, [clause, clause + 1]).tolist()
+        lower[clause] = optimised(analysis, first + int(known[first:last].argmax()), deadline)
+        if lower[clause] <= 0 or deadline.passed:
+            break
+    return lower
