@@ -4,11 +4,13 @@ or None if it does not suit the case.
 
 from dataclasses import replace
 from functools import partial, reduce
+from unittest.mock import patch
 
 import numpy as np
 
 from starreach.base.clock import Deadline
-from starreach.engines.bounders import lp
+from starreach.engines.bounders import backward, lp
+from starreach.engines.bounders.backward import slopes, triage
 from starreach.engines.bounders.backward.analysis import DeepPoly
 from starreach.engines.bounders.zonotope.clauses import Clauses
 from starreach.engines.bounders.zonotope.passes import Pass, generator_types
@@ -19,6 +21,7 @@ from starreach.engines.reach import reach
 from starreach.engines.search.cuts.passes import CutPass
 from starreach.engines.search.cuts.slabs import Empty, StateCut
 from starreach.engines.search.relu import relu_trees
+from starreach.graph import depths
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Binary, Unary
 from starreach.graph.packed import Kind
@@ -228,6 +231,27 @@ def decided(method, case):
     return _clauses_hold(case, f"{method} ({outcome.stage})", bounds)
 
 
+def optimised_slopes(case):
+    """Every atom's bound, turned for several steps whatever its sign and its prospects."""
+    settings, prop = _settings(case, "deeppoly"), case.prop
+    program = program_for(case.graph, case.logits, settings)
+    analysis = backward.analyse(Problem(program, case.inputs.box, prop, settings), Deadline())
+    if not analysis.finished:
+        return False
+    with patch.multiple(slopes, STEPS=case.draw.count(1, 6), FEW=9):
+        atoms = [slopes.optimised(analysis, k, Deadline(), 1e300) for k in range(len(prop.bias))]
+    return _clauses_hold(case, "optimised slopes", prop.clause_margins(np.array(atoms)))
+
+
+def as_if_deep(check, case):
+    """A small network takes the way of a deep, wide one, and its layers are judged early."""
+    with (
+        patch.multiple(depths, DEEP=0, VAST=-1, LAYER_STEPS=1e-9),
+        patch.multiple(triage, TRIALS=case.draw.count(1, 8)),
+    ):
+        return check(case)
+
+
 def relu_search(case):
     """Some branches of each compiled search of a ReLU network, with no other stage to hide it."""
     program, box = lower(case.graph, logits=case.logits), case.inputs.box
@@ -307,11 +331,14 @@ BOX_CHECKS = {
     "decide star-lp": (partial(decided, "star-lp"), 0.015),
     "decide exact-star": (partial(decided, "exact-star"), 0.015),
     "decide auto": (partial(decided, "auto"), 0.025),
+    "optimised slopes": (optimised_slopes, 0.1),
+    "decide deep": (partial(as_if_deep, partial(decided, "star")), 0.1),
 }
 STAR_CHECKS = {
     "reach interval": (partial(reached, "interval"), 0.02),
     "reach star": (partial(reached, "star"), 0.08),
     "reach deeppoly": (partial(reached, "deeppoly"), 0.04),
+    "reach deep": (partial(as_if_deep, partial(reached, "star")), 0.01),
     "reach star-lp": (partial(reached, "star-lp"), 0.006),
     "reach exact-star": (partial(reached, "exact-star"), 0.004),
 }

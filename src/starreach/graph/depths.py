@@ -37,7 +37,7 @@ def depths(program: Program) -> Ints:
 def is_deep_and_wide(program: Program) -> bool:
     """Whether its layers make more errors than the star can keep generators for."""
     packed = pack(program)
-    shared, steps = np.count_nonzero(packed.slots["shared"]), packed.ops["step"][-1]
+    shared, steps = np.count_nonzero(packed.slots["shared"]), packed.ops["step"][-1] + 1
     if shared * steps <= VAST * LAYER_STEPS:
         return False
     depth = depths(program).max()

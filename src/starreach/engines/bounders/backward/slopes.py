@@ -1,4 +1,4 @@
-"""Planes chosen for one rival, as α-CROWN's are. docs/relaxations.md has the derivation.
+"""Planes chosen for one rival, as α-CROWN's are. docs/convolutions.md has the derivation.
 
 Each step finds the point where the rival's bound is met, and turns every plane part of the way
 towards the one that is tightest there.
@@ -26,7 +26,7 @@ REACH = 0.97
 TURN, DELAY = 1.0, 3.0
 #: The share of the points so far in the one that planes are turned towards.
 MEMORY = 0.5
-#: A plane that can cost under this share of what the bound lacks is left alone.
+#: A plane that can cost under this share of the bound is left alone.
 NEGLIGIBLE = 1e-6
 #: A rival is given up if it would stay open at this many times the gain of the last few steps.
 HOPE, FEW = 4.0, 4
@@ -80,8 +80,8 @@ def _turn(
                 plane[SLOPE], plane[SLOPE + 1], plane[LOW], plane[HIGH] = a, b, low, high
 
 
-def optimised(analysis: DeepPoly, atom: int, deadline: Deadline) -> float:
-    """A lower bound on one atom of the property, after `analysis.run`. It stops once above 0."""
+def optimised(analysis: DeepPoly, atom: int, deadline: Deadline, enough: float = 0.0) -> float:
+    """A lower bound on one atom, after `analysis.run`. It stops once that is above `enough`."""
     packed, regions = analysis.forward.packed, analysis.forward.state.regions
     relaxed = analysis.relaxation()
     relaxed = relaxed._replace(planes=relaxed.planes.copy())
@@ -90,14 +90,14 @@ def optimised(analysis: DeepPoly, atom: int, deadline: Deadline) -> float:
     for step in range(STEPS + 1):
         bounds, pulls = analysis.traced(np.array([atom]), every, relaxed)
         history.append(best := max(history[-1], float(bounds[0])))
-        hopeless = step >= FEW and not best + HOPE * (best - history[-1 - FEW]) > 0
-        if not -np.inf < best <= 0 or hopeless or step == STEPS or deadline.passed:
+        hopeless = step >= FEW and not best + HOPE * (best - history[-1 - FEW]) > enough
+        if not -np.inf < best <= enough or hopeless or step == STEPS or deadline.passed:
             break
         with np.errstate(all="ignore"):
             met = witness(packed, relaxed, opaque, pulls[:, 0])
             point = met if point is None else MEMORY * point + (1 - MEMORY) * met
         share = TURN / (step + DELAY)
-        _turn(packed, regions, relaxed.planes, pulls[:, 0], point, share, -NEGLIGIBLE * best)
+        _turn(packed, regions, relaxed.planes, pulls[:, 0], point, share, NEGLIGIBLE * abs(best))
     return history[-1]
 
 
