@@ -83,10 +83,11 @@ def test_a_huge_set_still_has_modest_bounds():
 
 
 def test_halving_a_few_parameters_proves_what_one_pass_cannot():
-    model = transformer()
-    data = sr.Dataset([X], [int(model(X).argmax())])
+    label = int(transformer()(X).argmax())
+    model = sr.Sequential(transformer(), sr.Dense(np.eye(3), 1.5 * np.eye(3)[label]))
+    data = sr.Dataset([X], [label])
     verdicts = [
-        sr.verify(model, data, sr.Bias(0.5, [0]), method=method, jobs=1, classes="0..2")
+        sr.verify(model, data, sr.Bias(0.6, [0]), method=method, jobs=1, classes="0..2")
         .rows[0]
         .verdict
         for method in ("star", "auto")
