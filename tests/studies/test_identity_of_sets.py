@@ -89,7 +89,7 @@ def test_a_flat_vector_is_shifted_dropped_and_drifted_along_its_axis():
 def test_a_star_can_follow_in_a_chain(model):
     star = sr.Star(CLIP, 0.2 * UNITS[:, 8:9])
     assert verdict(model, star) == "verified"
-    assert verdict(model, sr.Gain(1).then(star)) == "falsified"
+    assert verdict(model, sr.Gain(1).then(sr.UserStar(star))) == "falsified"
 
 
 class Bare(sr.Perturbation):

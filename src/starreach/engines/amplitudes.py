@@ -4,7 +4,7 @@ A band's weighted spectrum is Z·(α, 1) + N·δ, where δ is any box noise. Wit
 
     ‖R·(α, 1) + QᵀN·δ‖² + (what N·δ has outside the span of Q)²,
 
-so it has m + 1 components, and one more with noise. docs/relaxations.md has the derivation.
+so it has m + 1 components, and one more with noise. docs/parameters.md has the derivation.
 """
 
 from collections import defaultdict

@@ -2,7 +2,7 @@
 
 The set's small graph gives coefficients, scaled to α ∈ [−1, 1]ᵐ. All that the model then computes
 linearly from its input, such as a spectrum, is a fixed c + G·α. One pass works that out for the
-sample, and every branch starts from there. docs/relaxations.md has the derivation.
+sample, and every branch starts from there. docs/parameters.md has the derivation.
 """
 
 from dataclasses import replace

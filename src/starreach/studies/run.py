@@ -22,13 +22,13 @@ from starreach.studies.folders.folder import open_folder
 from starreach.studies.folders.rows import AnyRow, RadiusRow, Result, Row
 from starreach.studies.questions.cases import Case
 from starreach.studies.questions.options import Keywords, Options, split_options
-from starreach.studies.questions.radii import Search
+from starreach.studies.questions.radii import RadiusSearch
 from starreach.studies.questions.steps import StepSweep, with_right_steps_open
 from starreach.studies.questions.study import Study
 from starreach.studies.questions.sweep import Sweep
 from starreach.studies.reports.report import Radii, Report
 from starreach.studies.resuming import Key, needs_query, standing_rows
-from starreach.studies.workers.lanes import Processes, Work, run_here, run_on
+from starreach.studies.workers.lanes import Errand, Processes, run_here, run_on
 
 _with_options = lists_options([TuningKeywords, Keywords], [Settings, Options])
 
@@ -91,7 +91,9 @@ def radius(
     guesses = first_guesses(perturbations)
     asked = {(p.name, p.options): p for p in guesses}
     study = Study(model, data, guesses, *split_options(options))
-    return Radii(*_run(study, "radius", RadiusRow, asked, partial(Search, precision=precision)))
+    return Radii(
+        *_run(study, "radius", RadiusRow, asked, partial(RadiusSearch, precision=precision))
+    )
 
 
 def _by_key(perturbations: Any) -> dict[Key, Perturbation]:
@@ -103,7 +105,7 @@ def _run(
     command: str,
     kind: type[AnyRow],
     asked: Mapping[Any, Perturbation],
-    work: Callable[[Case, list[Perturbation]], Work],
+    work: Callable[[Case, list[Perturbation]], Errand],
 ) -> tuple[list[AnyRow], dict[str, Any], Path | None, dict[Key, Result[AnyRow]]]:
     options, manifest = study.options, study.manifest(command)
     path = None if options.out is None else Path(options.out)
@@ -148,7 +150,7 @@ def _keys(cases: list[Case], asked: Iterable[Key]) -> list[Key]:
 def _results(
     study: Study,
     plans: list[tuple[Case, list[Perturbation]]],
-    work: Callable[[Case, list[Perturbation]], Work],
+    work: Callable[[Case, list[Perturbation]], Errand],
 ) -> Generator[Result[Any]]:
     options, context = study.options, study.context
     for case, todo in plans:

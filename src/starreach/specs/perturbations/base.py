@@ -12,7 +12,7 @@ from functools import cached_property
 from numbers import Number, Real
 from os import PathLike
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -23,9 +23,6 @@ from starreach.base.rounding import down, gamma, up
 from starreach.specs.box import Box
 from starreach.specs.perturbations.description import Description
 from starreach.specs.signal import Signal
-
-if TYPE_CHECKING:
-    from starreach.sets.star import Star
 
 MOST_COMBINATIONS = 100_000
 
@@ -153,14 +150,12 @@ class Perturbation(ABC):
             raise InputError(f"{self.name} at eps {self.eps:g} gives an infinite set; lower eps")
         return Box(lower, upper)
 
-    def then(self, other: Perturbation | Star) -> Chain:
+    def then(self, other: Perturbation) -> Chain:
         """`other`, applied to the result of this one. The chain's ε is that of `other`."""
-        from starreach.sets.star import Star
-        from starreach.specs.perturbations.directions import UserStar
-
-        other = UserStar(other) if isinstance(other, Star) else other
         if not isinstance(other, Perturbation):
-            raise InputError(f"then takes a perturbation such as Gain(6), not {other!r}")
+            raise InputError(
+                f"then takes a perturbation such as Gain(6) or UserStar(star), not {other!r}"
+            )
         parts = (part for p in (self, other) for part in (p.parts if isinstance(p, Chain) else [p]))
         return Chain(tuple(parts))
 

@@ -40,7 +40,7 @@ from starreach.studies.questions.undecided import find_counterexample
 from starreach.studies.questions.unions import decide_union
 
 
-class Trace(NamedTuple):
+class TraceDigest(NamedTuple):
     """The digest of a model's graph at the input x."""
 
     x: Array
@@ -58,7 +58,7 @@ class Context:
     #: What the goal's decisions are called.
     class_names: tuple[str, ...] = ()
     #: Of a model with a user's own code, which a worker may not get whole.
-    trace: Trace | None = None
+    trace: TraceDigest | None = None
     #: The model is taken not to change while this object is in use.
     run: object = field(default_factory=object)
 

@@ -211,7 +211,7 @@ def _counterpart(wide: Signal, members: Iterator[Signal]) -> Signal | None:
     return next((member for member in members if member.outline == wide.outline), None)
 
 
-class Search:
+class RadiusSearch:
     """One sample's brackets, a perturbation at a time."""
 
     def __init__(self, case: Case, guesses: list[Perturbation], precision: float) -> None:

@@ -28,7 +28,7 @@ from starreach.studies.folders.manifest import FORMAT
 from starreach.studies.questions import feeding
 from starreach.studies.questions.aims import ClassAim, ValueAim
 from starreach.studies.questions.cases import Case
-from starreach.studies.questions.context import Context, Trace
+from starreach.studies.questions.context import Context, TraceDigest
 from starreach.studies.questions.options import Options
 from starreach.studies.questions.watching import ends_in_stream, find_frame_axis, find_step_axis
 
@@ -149,7 +149,7 @@ class Study:
     def _model_for(self, i: int) -> Model:
         return self.model.given(self._extras(i))
 
-    def _trace(self) -> list[Trace]:
+    def _trace(self) -> list[TraceDigest]:
         """A user's code may read weights from anywhere, so only its graphs tell two models apart.
 
         The samples are from all the data, so that the digest does not depend on the chosen ones.
@@ -159,7 +159,7 @@ class Study:
         for k in np.unique(np.linspace(0, len(samples) - 1, TRACED_LENGTHS).astype(int)):
             try:
                 x = self.layout.to_model(self._cast(int(samples[k])))
-                traces.append(Trace(x, graph_digest(self.model.given(None).graph_at(x))))
+                traces.append(TraceDigest(x, graph_digest(self.model.given(None).graph_at(x))))
             except InputError:
                 continue  # If that sample is chosen, it is named then.
         return traces

@@ -13,7 +13,7 @@ import joblib
 
 from starreach.base.errors import InputError
 from starreach.studies.questions.context import Context
-from starreach.studies.workers.lanes import Progress, Work, WorkerDied, advance, one_blas_thread
+from starreach.studies.workers.lanes import Errand, Turn, WorkerDied, advance, one_blas_thread
 
 try:
     import distributed
@@ -45,7 +45,7 @@ class _Carrier(distributed.WorkerPlugin):  # type: ignore[misc]
         return self._copies[thread]
 
 
-def _advance_on_cluster(call: tuple[str, Work, float]) -> Progress:
+def _advance_on_cluster(call: tuple[str, Errand, float]) -> Turn:
     name, work, seconds = call
     return advance(distributed.get_worker().plugins[name].context(), work, seconds)
 
@@ -80,20 +80,20 @@ class Cluster:
             self._stack = stack.pop_all()
         self._staffed_at, self._warned = time.monotonic(), False
 
-    def submit(self, lane: int, work: Work, seconds: float) -> Future[Any]:
+    def submit(self, lane: int, work: Errand, seconds: float) -> Future[Any]:
         # joblib.Parallel never hears of a call that killed its workers, so use the back end itself.
         batch = SimpleNamespace(items=[(_advance_on_cluster, [(self._name, work, seconds)], {})])
         future: Future[Any] = self._backend.submit(batch, callback=lambda _: None)
         return future
 
-    def collect(self, lane: int, future: Future[Any]) -> Progress:
+    def collect(self, lane: int, future: Future[Any]) -> Turn:
         try:
             answer = future.result()
         except distributed.KilledWorker as error:
             raise WorkerDied from error
         if isinstance(answer, BaseException):  # The call was cancelled.
             raise self._lost()
-        progress: Progress = self._backend.retrieve_result_callback(answer)[0]
+        progress: Turn = self._backend.retrieve_result_callback(answer)[0]
         return progress
 
     def check(self) -> None:

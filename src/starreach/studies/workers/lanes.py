@@ -30,7 +30,7 @@ _ONE_THREAD = dict.fromkeys(
 )
 
 
-class Work(Protocol):
+class Errand(Protocol):
     """What is left to do for one sample. It travels to a worker and back."""
 
     @property
@@ -43,7 +43,7 @@ class Work(Protocol):
         """Give the next query up, with an error row."""
 
 
-Progress = tuple[list[Result[Any]], Work]
+Turn = tuple[list[Result[Any]], Errand]
 
 
 class WorkerDied(Exception):
@@ -55,9 +55,9 @@ class Lanes(Protocol):
     #: Whether one death can take several lanes' calls with it.
     shared: bool
 
-    def submit(self, lane: int, work: Work, seconds: float) -> Future[Any]: ...
+    def submit(self, lane: int, work: Errand, seconds: float) -> Future[Any]: ...
 
-    def collect(self, lane: int, future: Future[Any]) -> Progress:
+    def collect(self, lane: int, future: Future[Any]) -> Turn:
         """The result of a finished call. Raises WorkerDied, after which the lane works again."""
 
     def check(self) -> None:
@@ -66,7 +66,7 @@ class Lanes(Protocol):
     def close(self) -> None: ...
 
 
-def advance(context: Context, work: Work, seconds: float) -> Progress:
+def advance(context: Context, work: Errand, seconds: float) -> Turn:
     end = time.perf_counter() + seconds
     results = work.step(context)
     while not work.done and time.perf_counter() < end:
@@ -83,19 +83,19 @@ def one_blas_thread() -> Any:
         return threadpool_limits(1)
 
 
-def run_here(context: Context, works: Iterable[Work]) -> Generator[Result[Any]]:
+def run_here(context: Context, works: Iterable[Errand]) -> Generator[Result[Any]]:
     with one_blas_thread():
         for work in works:
             while not work.done:
                 yield from work.step(context)
 
 
-def run_on(lanes: Lanes, context: Context, works: Iterable[Work]) -> Generator[Result[Any]]:
+def run_on(lanes: Lanes, context: Context, works: Iterable[Errand]) -> Generator[Result[Any]]:
     waiting = iter(works)
-    running: dict[Future[Any], tuple[int, Work, bool]] = {}
-    deferred: list[Work] = []
+    running: dict[Future[Any], tuple[int, Errand, bool]] = {}
+    deferred: list[Errand] = []
 
-    def start(lane: int, work: Work | None, suspect: bool) -> None:
+    def start(lane: int, work: Errand | None, suspect: bool) -> None:
         if work is None or work.done:
             work, suspect = next(waiting, None), False
         if work is not None:
@@ -111,7 +111,7 @@ def run_on(lanes: Lanes, context: Context, works: Iterable[Work]) -> Generator[R
             lanes.check()
             for future in finished:
                 lane, work, suspect = running.pop(future)
-                rest: Work | None
+                rest: Errand | None
                 try:
                     results, rest = lanes.collect(lane, future)
                 except WorkerDied:
@@ -140,7 +140,7 @@ class Processes:
         # joblib replaces a worker that has grown by 300 MB, which loses nothing.
         warnings.filterwarnings("ignore", "A worker stopped while some jobs", module="joblib")
 
-    def submit(self, lane: int, work: Work, seconds: float) -> Future[Any]:
+    def submit(self, lane: int, work: Errand, seconds: float) -> Future[Any]:
         if lane in self._lanes:
             try:
                 return self._call(lane, self._lanes[lane][0], work, seconds)
@@ -151,16 +151,16 @@ class Processes:
         )
         return self._call(lane, executor, work, seconds)
 
-    def _call(self, lane: int, executor: Any, work: Work, seconds: float) -> Future[Any]:
+    def _call(self, lane: int, executor: Any, work: Errand, seconds: float) -> Future[Any]:
         context = None if lane in self._informed else self._context
         future: Future[Any] = executor.submit(_advance_in_worker, context, work, seconds)
         self._informed.add(lane)
         self._lanes[lane] = executor, future
         return future
 
-    def collect(self, lane: int, future: Future[Any]) -> Progress:
+    def collect(self, lane: int, future: Future[Any]) -> Turn:
         try:
-            progress: Progress = future.result()
+            progress: Turn = future.result()
         except loky.BrokenProcessPool as error:
             self._retire(lane)
             raise WorkerDied from error
@@ -189,7 +189,7 @@ _context: Context | None = None
 _freeze_once = cache(gc.freeze)
 
 
-def _advance_in_worker(context: Context | None, work: Work, seconds: float) -> Progress:
+def _advance_in_worker(context: Context | None, work: Errand, seconds: float) -> Turn:
     global _context
     if (_context := context or _context) is None:
         return [], work
