@@ -43,15 +43,6 @@ def located(name: str) -> Path:
     return public(name.removeprefix("public/")) if name.startswith("public/") else EVIDENCE / name
 
 
-def shared() -> Path:
-    """The folder of reference networks and public data."""
-    folder = Path(os.environ.get("STARREACH_SHARED", Path(__file__).parents[2] / "shared"))
-    if not (folder / "reference").is_dir():
-        print("skipped: needs the shared folder, at ../shared or $STARREACH_SHARED")
-        sys.exit(0)
-    return folder
-
-
 def peak_megabytes() -> float:
     if sys.platform == "linux":  # where ru_maxrss starts from the parent's peak
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 2**10

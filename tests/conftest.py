@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 # The matrices here are small and pytest-xdist already uses every core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -31,12 +30,3 @@ def public():
         return PUBLIC / name
 
     return path
-
-
-@pytest.fixture(scope="session")
-def shared():
-    """The folder of outside networks and data, which is no part of the project."""
-    folder = Path(os.environ.get("STARREACH_SHARED", Path(__file__).parents[2] / "shared"))
-    if not (folder / "reference").is_dir():
-        pytest.skip("needs the shared folder, at ../shared or $STARREACH_SHARED")
-    return folder

@@ -39,7 +39,7 @@ def _opsets() -> Iterable[int]:
 def _operators() -> Iterable[str]:
     import onnx
 
-    from starreach.importers.onnx.operators import OPERATORS  # type: ignore[attr-defined]
+    from starreach.importers.onnx.operators import OPERATORS
 
     return sorted(filter(onnx.defs.has, OPERATORS))
 

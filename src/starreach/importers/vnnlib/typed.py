@@ -1,12 +1,12 @@
 """Assertions whose constants and arithmetic have a floating-point type (docs/vnnlib.md)."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache, reduce
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,10 +23,12 @@ from starreach.importers.vnnlib.linear import (
 )
 from starreach.importers.vnnlib.syntax import Expression
 
-Float = type[np.floating[Any]]
+#: np.float32 or np.float64.
+Float: TypeAlias = Any
 #: Of one operation, so that their roundings together stay well under 1.
 MAX_OPERANDS = 2**20
 
+_SIGNS = {ONE: Fraction(1)}, {ONE: Fraction(-1)}
 _APPLY: dict[Any, Callable[[Any, Any], Any]] = {
     **{"+": operator.add, "-": operator.sub, "*": operator.mul},
     **{"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge},
@@ -50,6 +52,11 @@ def nearest(text: str, dtype: Float) -> Any:
     return other if abs(_exact(other) - value) < abs(_exact(first) - value) else first
 
 
+def _gain(factors: Iterable[Fraction]) -> Fraction:
+    """The most that a product of some of the factors can be."""
+    return prod((factor for factor in factors if factor > 1), start=Fraction(1))
+
+
 def _words(expression: Expression) -> Iterator[str]:
     if isinstance(expression, str):
         yield expression
@@ -61,13 +68,13 @@ def _words(expression: Expression) -> Iterator[str]:
 def _type_of(sides: Sequence[Expression], types: Mapping[str, str]) -> Float | None:
     """The package has checked that a comparison's variables share one type."""
     for word in (word for side in sides for word in _words(side) if word[1:2] == ":"):
-        return np.dtype(types[word[2:].partition("[")[0]]).type  # type: ignore[no-any-return]
+        return np.dtype(types[word[2:].partition("[")[0]]).type
     return None
 
 
 def holds(formula: Expression, values: Mapping[str, float], types: Mapping[str, str]) -> bool:
     """Evaluated as the standard does, in the variables' own type and from left to right."""
-    head, *parts = formula
+    head, parts = formula[0], formula[1:]
     if head in ("and", "or"):
         return (all if head == "and" else any)(holds(part, values, types) for part in parts)
     dtype = _type_of(parts, types) or np.float64
@@ -109,17 +116,14 @@ class TypedReader(Reader):
         if isinstance(expression, str):
             if expression in self.names:
                 return _Rounded(term, {}, Fraction(1))
-            error = abs(_exact(nearest(expression, dtype)) - term[ONE])
-            return _Rounded(term, {ONE: error} if error else {}, abs(term[ONE]))
+            gap = abs(_exact(nearest(expression, dtype)) - term[ONE])
+            return _Rounded(term, {ONE: gap} if gap else {}, abs(term[ONE]))
         parts = [self._rounded(operand, dtype) for operand in expression[1:]]
         if is_product := expression[0] == "*":
-            signs = [({ONE: 1}, {}), ({ONE: -1}, {})]
-            parts = [p for p in parts if (p.term, p.error) not in signs] or parts[:1]
+            parts = [p for p in parts if p.error or p.term not in _SIGNS] or parts[:1]
         if len(parts) == 1:
             return parts[0]._replace(term=term)
-        growth = (
-            prod(max(p.growth, 1) for p in parts) if is_product else sum(p.growth for p in parts)
-        )
+        growth = _gain(p.growth for p in parts) if is_product else sum(p.growth for p in parts)
         if growth > MAX_MAGNITUDE or len(parts) > MAX_OPERANDS:
             raise UnsupportedError("an assertion's arithmetic may overflow; declare the type real")
         # n operands take n − 1 roundings of relative size u = eps/2, in whatever order.
@@ -165,6 +169,6 @@ def _product_error(parts: list[_Rounded], relative: Fraction, dtype: Float) -> T
     if relative:
         # Each product may underflow by half a subnormal, which the later factors then scale.
         tiny = _exact(np.finfo(dtype).smallest_subnormal) * len(parts)
-        tiny *= prod(max(size, 1) for size in sizes)
+        tiny *= _gain(sizes)
         pairs += [(tiny, {ONE: Fraction(1)}), (tiny, last.size)]
     return combined(pairs)
