@@ -18,7 +18,8 @@ def test_the_demo_runs_anywhere_and_writes_nothing(
     monkeypatch.setattr(sr.case_studies, loader, lambda *_: few)
     monkeypatch.chdir(tmp_path)
     assert cli.main(["demo", *study]) == 0
-    lines = [line.split() for line in capsys.readouterr().out.splitlines() if line]
+    table = capsys.readouterr().out.split("total runtime")[0]
+    lines = [line.split() for line in table.splitlines() if line]
     assert list(dict.fromkeys(line[0] for line in lines if line[0] in kinds)) == kinds
     assert any(line[0] in kinds and "100.00%" in line for line in lines)
     assert not list(tmp_path.iterdir())

@@ -17,6 +17,9 @@ def model_path(name: str) -> Path:
     """The ONNX file of a bundled network.
 
     The names are noise_lstm, vowels_lstm, vowels_cnn_lstm, fsdd_plain and fsdd_defended.
+
+    >>> model_path("vowels_lstm").name
+    'vowels_lstm.onnx'
     """
     paths = {path.stem: path for path in sorted(BUNDLED.glob("*.onnx"))}
     if name not in paths:
@@ -26,6 +29,8 @@ def model_path(name: str) -> Path:
 
 def vowels(split: str = "test") -> Dataset:
     """Japanese Vowels (Kudo, Toyama and Shimbo, 1999; CC BY 4.0): which of nine speakers is it?
+
+    `split` is "test" or "train".
 
     >>> vowels("train")
     <Dataset of 270 samples [7..26, 12], 9 classes>
@@ -58,6 +63,8 @@ def noise(split: str = "test", *, per_class: int | None = None, seed: int = 0) -
 
 def synthetic_digits(per_digit: int = 2, *, seed: int = 0) -> Dataset:
     """The digits 0 to 9, again and again, from a formant synthesiser: 8 kHz, in 16-bit steps.
+
+    There are `per_digit` clips of each, and `seed` chooses the voices.
 
     >>> data = synthetic_digits(1)
     >>> data.labels.tolist(), data.sample_rate

@@ -46,6 +46,12 @@ def fsdd(folder: str | Path | None = None, *, split: str = "test") -> Dataset:
     """The Free Spoken Digit Dataset (Zohar Jackson and contributors, CC BY-SA 4.0), at 8 kHz.
 
     `split` is "test" (300 clips), "train" (2700) or "all". Without a folder, it is downloaded.
+
+    >>> import soundfile, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     soundfile.write(f"{folder}/7_speaker_0.wav", [0.0, 0.5], 8000)
+    ...     fsdd(folder).labels.tolist()
+    [7]
     """
     options = Options(split)
     return read_fsdd(_located(folder, FSDD), options)
@@ -55,6 +61,9 @@ def speech_commands(folder: str | Path | None = None, *, split: str = "test") ->
     """Speech Commands v0.02 (Pete Warden, CC BY 4.0): 35 words in alphabetical order, at 16 kHz.
 
     `split` is "test", "validation", "train" or "all". Without a folder, it is downloaded.
+
+    >>> speech_commands("path/to/speech_commands").sample_rate  # doctest: +SKIP
+    16000
     """
     options = Options(split, max_bytes=SPEECH_COMMANDS.max_bytes)
     return read_speech_commands(_located(folder, SPEECH_COMMANDS), options)

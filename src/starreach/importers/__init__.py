@@ -32,6 +32,11 @@ def load_model(
     output to verify; a list, or `...` for all, gives several, flattened and joined. `states` names
     the output that is each state's next value, where the file does not show it; an input that is
     paired with itself keeps its value.
+
+    >>> import numpy as np, starreach as sr
+    >>> model = sr.load_model(sr.case_studies.model_path("vowels_lstm"))
+    >>> model.layouts()[0], model(np.zeros((1, 7, 12))).shape
+    ('btf', (1, 9))
     """
     import onnx
 

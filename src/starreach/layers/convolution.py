@@ -78,6 +78,8 @@ class _Pool(_Sliding):
 class MaxPool1D(_Pool):
     """The largest of each `size` steps. The stride is `size` unless given.
 
+    `padding` is as in `Conv1D`.
+
     >>> MaxPool1D(2)([[1.0], [3.0], [2.0], [0.0]]).ravel()
     array([3., 2.])
     """
@@ -88,6 +90,8 @@ class MaxPool1D(_Pool):
 
 class AveragePool1D(_Pool):
     """The mean of each `size` steps, padding left out. The stride is `size` unless given.
+
+    `padding` is as in `Conv1D`.
 
     >>> AveragePool1D(2)([[1.0], [3.0], [2.0], [0.0]]).ravel()
     array([2., 1.])

@@ -74,7 +74,10 @@ class Recurrent(Model):
 class LSTM(Recurrent):
     """c′ = σ(f)·c + σ(i)·tanh(g) and h′ = σ(o)·tanh(c′), with (i, f, g, o) = W·x + b + R·h + b′.
 
-    See `Recurrent` for the arguments. Stack layers with `Sequential` and `sequences=True`.
+    `weight` is W, [4·units, features], and `recurrence` is R, [4·units, units], as in PyTorch.
+    `bias` is b and `recurrent_bias` is b′. States start at zero. The output is the last h, or with
+    `sequences` every h. With `reverse` the steps are read from the end. `activation` replaces tanh,
+    and `gate_activation` replaces σ. Stack layers with `Sequential` and `sequences=True`.
 
     >>> import numpy as np
     >>> LSTM(np.ones((8, 3)), np.ones((8, 2)), sequences=True)(np.zeros((5, 3))).shape
@@ -88,7 +91,7 @@ class GRU(Recurrent):
     """h′ = (1 − z)·n + z·h, with rows in the order reset r, update z, new n.
 
     n = tanh(Wₙ·x + bₙ + r·(Rₙ·h + b′ₙ)), or without `reset_after` tanh(Wₙ·x + bₙ + Rₙ·(r·h) + b′ₙ).
-    See `Recurrent` for the other arguments.
+    The other arguments are those of `LSTM`, with 3·units rows.
 
     >>> import numpy as np
     >>> GRU(np.ones((6, 3)), np.ones((6, 2)))(np.zeros((5, 3)))
@@ -103,7 +106,7 @@ class GRU(Recurrent):
 
 
 class RNN(Recurrent):
-    """h′ = activation(W·x + b + R·h + b′). See `Recurrent` for the arguments.
+    """h′ = activation(W·x + b + R·h + b′). The arguments are those of `LSTM`, with a row a unit.
 
     >>> RNN([[1.0]], [[1.0]], activation="relu")([[1.0], [2.0]])
     array([3.])

@@ -84,6 +84,7 @@ class Star:
 
     @property
     def size(self) -> int:
+        """The number of coordinates."""
         return len(self.parts)
 
     def __repr__(self) -> str:
@@ -102,6 +103,7 @@ class Star:
         return self._move(lambda positions: positions[index])
 
     def reshape(self, *shape: Any) -> Star:
+        """The same set in another shape, as in numpy."""
         return self._move(lambda positions: positions.reshape(*shape))
 
     @staticmethod
@@ -184,18 +186,23 @@ class Star:
         return self.leaky_relu(0.0).within(0.0, np.inf)
 
     def leaky_relu(self, slope: float = 0.01) -> Star:
+        """One star around the image under max(x, 0) + slope·min(x, 0)."""
         return self._relax(Fn.LEAKY_RELU, p=float(numbers(slope, "the slope")))
 
     def clip(self, low: float = -np.inf, high: float = np.inf) -> Star:
+        """One star around the image under min(max(x, low), high)."""
         return self._relax(Fn.CLIP, **_limits(low, high)).within(low, high)
 
     def sigmoid(self) -> Star:
+        """One star around the image under 1/(1 + e⁻ˣ)."""
         return self._relax(Fn.SIGMOID).within(0.0, 1.0)
 
     def tanh(self) -> Star:
+        """One star around the image under tanh."""
         return self._relax(Fn.TANH).within(-1.0, 1.0)
 
     def maximum(self, other: Operand) -> Star:
+        """One star around max(x, y), coordinate by coordinate."""
         x, y = self._paired(other)
         return x._relax(Fn2.MAXIMUM, y)
 
@@ -273,6 +280,7 @@ class Star:
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Star:
+        """Read a file that `save` wrote."""
         members, shape, _ = storage.load(path)
         if len(members) != 1:
             raise InputError(f"{path} holds {len(members)} stars; read it with StarUnion.load")
@@ -311,16 +319,20 @@ class StarUnion:
         return StarUnion(stars, exact=self.exact)
 
     def affine_map(self, weight: ArrayLike, bias: ArrayLike = 0.0) -> StarUnion:
+        """Every member's `Star.affine_map`."""
         explicit = (Star.from_parts(star.parts.explicit()) for star in self)
         return self._each(star.affine_map(weight, bias) for star in explicit)
 
     def intersect(self, normal: ArrayLike, limit: ArrayLike) -> StarUnion:
+        """Every member's `Star.intersect`."""
         return self._each(star.intersect(normal, limit) for star in self)
 
     def within(self, lower: ArrayLike, upper: ArrayLike) -> StarUnion:
+        """Every member's `Star.within`."""
         return self._each(star.within(lower, upper) for star in self)
 
     def reshape(self, *shape: Any) -> StarUnion:
+        """Every member's `Star.reshape`."""
         return self._each(star.reshape(*shape) for star in self)
 
     def split_relu(self, slope: float = 0.0, *, max_stars: int = 10_000) -> StarUnion:
@@ -349,9 +361,11 @@ class StarUnion:
         return lower.reshape(self.shape), upper.reshape(self.shape)
 
     def is_empty(self, *, solver: str = "highs") -> bool:
+        """True only with a proof that every member is empty."""
         return all(star.is_empty(solver=solver) for star in self)
 
     def contains(self, x: ArrayLike, *, solver: str = "highs") -> bool:
+        """False only with a proof that x is outside every member."""
         return any(star.contains(x, solver=solver) for star in self)
 
     __contains__ = contains
@@ -371,10 +385,12 @@ class StarUnion:
         return geometry.plot([star.parts for star in self], dims, ax, style)
 
     def save(self, path: str | PathLike[str]) -> None:
+        """Write every member to one archive, as `Star.save` does."""
         storage.save(path, [star.parts for star in self], self.shape, self.exact)
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> StarUnion:
+        """Read a file that `save` wrote."""
         members, shape, exact = storage.load(path)
         return cls((Star.from_parts(parts, shape) for parts in members), exact=exact)
 

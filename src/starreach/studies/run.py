@@ -42,7 +42,9 @@ def verify(
 ) -> Report:
     """Give each sample a verdict under each perturbation, and count the percentage robustness.
 
-    `model` and `data` are what `load_model` and `load_dataset` take or give.
+    `model` and `data` are what `load_model` and `load_dataset` take or give. `perturbations` is one
+    or several, each with its ε. A sample is `verified` only if every input in its set is proved to
+    meet the goal, which by default is to keep the class.
 
     >>> import starreach as sr
     >>> first_wins = sr.Dense([[1.0, -1.0], [0.0, 0.0]])

@@ -188,6 +188,8 @@ class Mix(Perturbation):
 class Hum(Perturbation):
     """x + Σ a·√2·RMS(x)·sin(2πft + φ) over the frequencies f, for any φ and 0 ≤ a ≤ 10^(ε/20).
 
+    `hz` is one frequency or several. ε = −20 is hum down to 20 dB SNR.
+
     >>> Hum(-20, hz=[50, 150]).options
     'hz=50,150'
     """

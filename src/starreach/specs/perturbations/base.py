@@ -29,7 +29,15 @@ MOST_COMBINATIONS = 100_000
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """The clean sample in float64, [time, feature] or [samples], and any sample rate in Hz."""
+    """The clean sample in float64, [time, feature] or [samples], and any sample rate in Hz.
+
+    A perturbation's `disturb` gets one, and takes its levels from `x`, whatever came before it in a
+    chain.
+
+    >>> sample = Sample([[1.0, 2.0], [3.0, 4.0]])
+    >>> (sample.x * sample.along_time([0, 1])).tolist()
+    [[0.0, 0.0], [3.0, 4.0]]
+    """
 
     x: Floats
     rate: int | None = None
@@ -74,6 +82,12 @@ class Perturbation(ABC):
 
     A kind of your own is a frozen dataclass with a `name`, the field `eps`, and either `disturb`
     or `box`. Its `description` says how ε reads.
+
+    >>> import starreach as sr
+    >>> sr.Linf(0.5).scaled(2).eps, sr.Linf(0.5).at(0.1).eps
+    (1.0, 0.1)
+    >>> sr.Scale(0.5).then(sr.Bias(1)).box([[2.0]]).upper.round(9).tolist()
+    [[4.0]]
     """
 
     name: ClassVar[str]

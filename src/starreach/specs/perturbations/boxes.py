@@ -83,6 +83,8 @@ def _about_mean(
 class SFSI(Perturbation):
     """Single feature, single instance: one value moves by ε·|its feature's mean over time|.
 
+    `feature` and `step` count from 0, or if negative from the end. ε is a fraction: 0.5 is 50%.
+
     >>> SFSI(0.5).box([[1, 8], [3, 8]]).upper.tolist()
     [[1.0, 8.0], [4.0, 8.0]]
     """
@@ -102,6 +104,8 @@ class SFSI(Perturbation):
 class SFAI(Perturbation):
     """Single feature, all instances: one feature moves by ε·|its mean over time| at every step.
 
+    `feature` counts from 0, or if negative from the end. ε is a fraction: 0.5 is 50%.
+
     >>> SFAI(0.5, feature=1).box([[1, 8], [3, 8]]).upper.tolist()
     [[1.0, 12.0], [3.0, 12.0]]
     """
@@ -120,6 +124,8 @@ class SFAI(Perturbation):
 class MFSI(Perturbation):
     """Multi-feature, single instance: at one step, each feature moves by ε·|its mean over time|.
 
+    `step` counts from 0, or if negative from the end. ε is a fraction: 0.5 is 50%.
+
     >>> MFSI(0.5).box([[1, 8], [3, 8]]).upper.tolist()
     [[1.0, 8.0], [4.0, 12.0]]
     """
@@ -137,6 +143,8 @@ class MFSI(Perturbation):
 @dataclass(frozen=True)
 class MFAI(Perturbation):
     """Multi-feature, all instances: every value moves by ε·|its feature's mean over time|.
+
+    ε is a fraction: 0.5 is 50%.
 
     >>> MFAI(0.5).box([[1, 8], [3, 8]]).upper.tolist()
     [[2.0, 12.0], [4.0, 12.0]]
@@ -203,6 +211,8 @@ class Linf(_Ball):
 @dataclass(frozen=True)
 class Decibel(_Ball):
     """Every value moves by at most max|x|·10^(ε/20): noise ε decibels from the clip's peak.
+
+    Values stay within `clip` = (low, high), if that is given.
 
     >>> Decibel(-20).box([0.0, -0.5]).upper.tolist()
     [0.05, -0.45]

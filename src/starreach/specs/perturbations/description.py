@@ -26,6 +26,11 @@ class Flag:
 class Description:
     """How a kind's ε reads and what it may be.
 
+    `title` names the kind in tables, `axis` labels ε in plots, and `unit` follows the number. With
+    `level`, ε is 20·log₁₀ of an amplitude, and with `snr`, −ε is a signal-to-noise ratio. ε is at
+    most `highest`, and with `whole` a whole number. `radius` starts at `guess`. A kind with `audio`
+    is refused on sequences of features.
+
     >>> percent = Description(unit="%")
     >>> percent.text(0.07), percent.parse("7%")
     ('7%', 0.07)
@@ -70,6 +75,7 @@ class Description:
     def text(
         self, eps: float, digits: int = 10, rounding: Literal["nearest", "down", "up"] = "nearest"
     ) -> str:
+        """ε with its unit, as in "-20 dB"."""
         if not math.isfinite(eps):
             return "none"
         unit = "step" if self.unit == "steps" and eps == 1 else self.unit

@@ -72,6 +72,8 @@ class _PerFeature(Perturbation):
 class Bias(_PerFeature):
     """x[t, f] + b_f, with |b_f| ≤ ε: each sensor is off by a constant.
 
+    `features` lists the positions of those that move, from 0. By default all do.
+
     >>> Bias(0.5, features=[1]).box([[1, 8], [3, 8]]).upper.round(9).tolist()
     [[1.0, 8.5], [3.0, 8.5]]
     """
@@ -84,6 +86,8 @@ class Bias(_PerFeature):
 
 class Scale(_PerFeature):
     """x[t, f]·(1 + s_f), with |s_f| ≤ ε: each sensor's sensitivity is off.
+
+    `features` lists the positions of those that move, from 0. By default all do.
 
     >>> Scale(0.5).box([[1, 8], [-2, 8]]).upper.round(9).tolist()
     [[1.5, 12.0], [-1.0, 12.0]]
@@ -98,6 +102,8 @@ class Scale(_PerFeature):
 
 class Drift(_PerFeature):
     """x[t, f] + d_f·t/(T − 1), with |d_f| ≤ ε: each sensor's offset grows steadily from 0.
+
+    `features` lists the positions of those that move, from 0. By default all do.
 
     >>> Drift(1).box([[0], [0], [0]]).upper.round(9).tolist()
     [[0.0], [0.5], [1.0]]

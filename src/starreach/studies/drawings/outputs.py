@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError, UnsupportedError
@@ -163,6 +163,10 @@ def heading(perturbation: Perturbation, what: str) -> str:
     )
 
 
+def sample_name(case: Case) -> str:
+    return f"Sample {case.sample}" + (f" (class {case.class_name})" if case.class_name else "")
+
+
 def plot_output_ranges(
     model: Any,
     data: Any,
@@ -175,6 +179,14 @@ def plot_output_ranges(
     """The proved range of each class's logit, with its value without noise.
 
     Ranges may overlap for a verified sample, as verdicts bound the differences of logits.
+
+    `sample` is a position in `data`, `ax` takes the drawing in place of a new figure, and the other
+    arguments are those of `verify`.
+
+    >>> import starreach as sr
+    >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
+    >>> sr.plot_output_ranges(model, data, sr.Linf(0.5)).axes[0].get_title()
+    'Sample 0 (class 0): linf at 0.5'
     """
     study, case = one_sample(model, data, [perturbation], sample, options)
     ends = _reach(study, _queries(study, case, perturbation)).bounds()
@@ -184,7 +196,7 @@ def plot_output_ranges(
     own = (at == case.label) & (len(at) > 1)
     ax.vlines(at[~own], lower[~own], upper[~own], color=BLUE, lw=7, label="proved range")
     if own.any():
-        ax.vlines(at[own], lower[own], upper[own], color=GREEN, lw=7, label="the label's")
+        ax.vlines(at[own], lower[own], upper[own], color=GREEN, lw=7, label="of the right class")
     ax.plot(at, _clean(study, case).ravel()[case.watched], "k_", ms=14, label="without noise")
     names = _names(study, case)
     ax.set_xticks(at, names, rotation=90 if len(names) * max(map(len, names)) > 40 else 0)
@@ -192,7 +204,7 @@ def plot_output_ranges(
         ax.get_xticklabels()[k].set(color=GREEN, fontweight="bold")
     words = ("class", "logit") if study.goal.logits else ("output", "value")
     ax.set(xlabel=words[0], ylabel=words[1], xlim=(-0.6, len(at) - 0.4))
-    ax.set_title(heading(perturbation, f"Sample {case.sample}"), fontsize="medium", wrap=True)
+    ax.set_title(heading(perturbation, sample_name(case)), fontsize="medium", wrap=True)
     ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return figure
 
@@ -207,7 +219,16 @@ def plot_reach_set(
     ax: Axes | None = None,
     **options: Any,
 ) -> Figure:
-    """The reach set on two outputs, by default the two largest, over those of sampled inputs."""
+    """The reach set on two outputs, by default the two largest, over those of sampled inputs.
+
+    `outputs` are two positions in the flattened output. The other arguments are those of
+    `plot_output_ranges`. The gap to the extreme inputs' outputs bounds the slack of the set.
+
+    >>> import starreach as sr
+    >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
+    >>> sr.plot_reach_set(model, data, sr.Linf(0.5), outputs=(1, 0)).axes[0].get_xlabel()
+    'logit of class 1'
+    """
     study, case = one_sample(model, data, [perturbation], sample, options)
     clean = _clean(study, case).ravel()[case.watched]
     pair = list(np.argsort(-clean)[:2] if outputs is None else outputs)
@@ -217,7 +238,7 @@ def plot_reach_set(
         )
     dims = case.watched[pair]
     figure, (ax,) = panels(ax=ax, height=4.4)
-    style = {"facecolor": BLUE, "edgecolor": BLUE, "alpha": 0.25, "label": "reach set"}
+    style = {"facecolor": BLUE, "edgecolor": BLUE, "alpha": 0.25, "label": "reach set (proved)"}
     queries = _queries(study, case, perturbation)
     _reach(study, queries).plot((int(dims[0]), int(dims[1])), ax=ax, **style)
 
@@ -234,11 +255,11 @@ def plot_reach_set(
     if study.goal.logits:
         limits = {"xlim": ax.get_xlim(), "ylim": ax.get_ylim()}
         if max(end[0] for end in limits.values()) < min(end[1] for end in limits.values()):
-            ax.axline((0, 0), slope=1, color=RED, ls="--", lw=1, label="a tie")
+            ax.axline((0, 0), slope=1, color=RED, ls="--", lw=1, label="the classes tie")
             ax.set(**limits)
     word, names = "logit of class" if study.goal.logits else "output", _names(study, case)
     ax.set(xlabel=f"{word} {names[pair[0]]}", ylabel=f"{word} {names[pair[1]]}")
-    ax.set_title(heading(perturbation, f"Sample {case.sample}"), fontsize="medium", wrap=True)
+    ax.set_title(heading(perturbation, sample_name(case)), fontsize="medium", wrap=True)
     entries = dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
     ax.legend(entries.values(), entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return figure
@@ -258,6 +279,14 @@ def plot_reach_tube(
 
     Time is the steps of `sample`, for a model with an output at every step. For any other it is
     the samples in order, as the windows of one recording are.
+
+    `output` is a position among one step's outputs. The other arguments are those of
+    `plot_output_ranges`.
+
+    >>> import starreach as sr
+    >>> total, data = sr.Dense([[1.0, 1.0]]), sr.Dataset([[1.0, 2.0], [2.0, 3.0]])
+    >>> sr.plot_reach_tube(total, data, sr.Linf(0.1), tolerance=0.5).axes[0].get_title()
+    'Each sample: linf at 0.1'
     """
     shown = options.get("tolerance") is not None
     # Any tolerance makes it a regression.
@@ -283,7 +312,7 @@ def plot_reach_tube(
     time = np.arange(len(clean)) if stepped else [case.sample for case in cases]
 
     figure, (ax,) = panels(ax=ax)
-    ax.fill_between(time, lower, upper, color=BLUE, alpha=0.3, linewidth=0, label="reach tube")
+    ax.fill_between(time, lower, upper, color=BLUE, alpha=0.3, linewidth=0, label="proved range")
     ax.plot(time, clean, ".-", color=BLUE, lw=1, ms=3, label="without noise")
     if study.goal.around == "target":
         ax.plot(time, centre, color=GREY, lw=1, label="target")
@@ -302,6 +331,13 @@ def radius_map(model: Any, data: Any, *, sample: int = 0, **options: Any) -> Flo
     """[time, feature]: how far each value is proved free to move while the others stay fixed.
 
     Radii are absolute and found to 5%. None exceeds 4096 times the sample's largest value.
+
+    `sample` is a position in `data`, and the other arguments are those of `verify`.
+
+    >>> import starreach as sr
+    >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 2.0]]), sr.Dataset([[4.0, 1.0]], [0])
+    >>> sr.radius_map(model, data).round().ravel().tolist()
+    [2.0, 1.0]
     """
     study, case = one_sample(model, data, [], sample, options)
     if case.verdict is not None:
@@ -324,12 +360,23 @@ def radius_map(model: Any, data: Any, *, sample: int = 0, **options: Any) -> Flo
 def plot_radius_map(
     model: Any, data: Any, *, sample: int = 0, ax: Axes | None = None, **options: Any
 ) -> Figure:
-    """`radius_map` as a picture. The answer is most fragile where it is darkest."""
+    """`radius_map` as a picture. The answer is most fragile where it is darkest.
+
+    `ax` takes the drawing in place of a new figure.
+
+    >>> import starreach as sr
+    >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
+    >>> sr.plot_radius_map(model, data).axes[0].get_title()
+    'Sample 0: one value moves at a time'
+    """
     radii = radius_map(model, data, sample=sample, **options)
     figure, (ax,) = panels(ax=ax)
     norm = LogNorm() if radii.min() > 0 and radii.max() > 10 * radii.min() else None
     image = ax.imshow(radii.T, origin="lower", aspect="auto", interpolation="nearest", norm=norm)
-    figure.colorbar(image, ax=ax, label="certified radius")
+    bar = figure.colorbar(image, ax=ax, label="proved safe to move by (dark is fragile)")
+    if norm:
+        bar.ax.yaxis.set_major_formatter("{x:g}")
+        bar.ax.yaxis.set_minor_formatter(LogFormatter())
     ax.grid(False)
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.patches import Circle, Patch
+from matplotlib.path import Path
 
 from starreach.base.arrays import Floats
 from starreach.base.errors import InputError
@@ -16,7 +17,7 @@ from starreach.engines.query import Query
 from starreach.specs.parameters import Parameter
 from starreach.specs.perturbations import Perturbation
 from starreach.specs.signal import Signal
-from starreach.studies.drawings.outputs import heading, inputs_of, one_sample
+from starreach.studies.drawings.outputs import heading, inputs_of, one_sample, sample_name
 from starreach.studies.drawings.partition import Scale, partition
 from starreach.studies.reports.figures import BLUE, RED, panels, plain
 
@@ -26,6 +27,7 @@ MOST_MEMBERS = 41
 #: How far down a level in decibels is drawn, as its range reaches to silence.
 LEVELS_SHOWN = 40
 COLOURS = {"proved": BLUE, "refuted": RED, "open": "#D9D9D9"}
+LEGEND = {"proved": "proved right", "refuted": "proved wrong", "open": "open"}
 
 
 def _counterexamples(query: Query, scales: list[Scale], count: int) -> Iterator[Floats]:
@@ -79,6 +81,16 @@ def plot_parts(
     """Where in the range of one or two parameters the answer is proved right, and proved wrong.
 
     Open parts are halved until `timeout`. Each case of a shift or a drop gets a row.
+
+    `sample` is a position in `data`, `ax` takes the drawing in place of a new figure, and the other
+    arguments are those of `verify`.
+
+    >>> import starreach as sr
+    >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
+    >>> closing_the_gap = sr.Directions(2, [[-1.0, 1.0]])
+    >>> legend = sr.plot_parts(model, data, closing_the_gap).axes[0].get_legend()
+    >>> [text.get_text() for text in legend.texts]
+    ['proved right', 'proved wrong', 'open']
     """
     study, case = one_sample(model, data, [perturbation], sample, options)
     members = _members(case.members(perturbation), perturbation.name)
@@ -103,13 +115,18 @@ def plot_parts(
         for row, query in enumerate(queries)
         for theta in _counterexamples(query, maps, REPLAYS[len(maps)])
     ]
+    # A dot in a refuted part would not show.
+    refuted = Path.make_compound_path(*(Path([*c, c[0]], closed=True) for c in corners["refuted"]))
+    dots = [dot for dot in dots if not refuted.contains_point((dot[0], dot[1]))]
     for verdict, colour in COLOURS.items():
         ax.add_collection(
             PolyCollection(corners[verdict], fc=colour, ec=colour, lw=0.3, label=verdict)
         )
-    handles: list[Any] = [Patch(color=colour, label=verdict) for verdict, colour in COLOURS.items()]
+    handles: list[Any] = [
+        Patch(color=COLOURS[verdict], label=LEGEND[verdict]) for verdict in LEGEND
+    ]
     if dots:
-        handles += ax.plot(*np.transpose(dots), ".", color=RED, ms=3, label="counterexample")
+        handles += ax.plot(*np.transpose(dots), ".", color=RED, ms=3, label="wrong when run")
     ax.margins(0)
     ax.autoscale_view()
     ax.grid(False)
@@ -124,6 +141,6 @@ def plot_parts(
         ax.set_yticks(range(len(names)), names)
     if not scales:
         ax.set_xticks([])
-    ax.set_title(heading(perturbation, f"Sample {case.sample}"), fontsize="medium", wrap=True)
+    ax.set_title(heading(perturbation, sample_name(case)), fontsize="medium", wrap=True)
     ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return figure

@@ -45,6 +45,9 @@ class VnnlibResult:
     With "sat", `x` is an unsafe input and `y` the deployed model's output there. For version 2.0
     those are flat, and `assignment` has each declared tensor by name, with its type in `types`.
     `note` says why a proof was not accepted. `str` gives VNN-COMP's result file.
+
+    >>> print(VnnlibResult("unsat", seconds=0.1))
+    unsat
     """
 
     answer: str

@@ -39,8 +39,8 @@ _PR = (
 )
 _VERDICTS = (
     "A sample is <em>verified</em> if it is proved right for the whole set of perturbations, "
-    "<em>falsified</em> if one of them was run and gave a wrong answer, <em>unknown</em> if neither "
-    "was found in time, and <em>misclassified</em> if it is wrong without noise."
+    "<em>falsified</em> if one of them was run and gave a wrong answer, <em>unknown</em> if "
+    "neither was found in time, and <em>misclassified</em> if it is wrong without noise."
 )
 _RADII = (
     "Each sample is proved robust up to one ε, and has a counterexample at a larger one. Its true "

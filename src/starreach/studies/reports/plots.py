@@ -60,8 +60,15 @@ def _series(cells: Sequence[Cell], names: Names) -> Iterator[tuple[list[Cell], d
 
 def _finish_pr(axes: Iterable[Axes]) -> None:
     for ax in dict.fromkeys(axes):
-        ax.fill_between([], [], color=GREY, alpha=0.2, linewidth=0, label="undecided")
-        ax.set(ylabel="proved PR (%)", ylim=(-3, 103))
+        ax.fill_between(
+            [],
+            [],
+            color=GREY,
+            alpha=0.2,
+            linewidth=0,
+            label="undecided: the true\nPR lies in the band",
+        )
+        ax.set(ylabel="proved PR\n(% of correct samples)", ylim=(-3, 103))
         _legend(ax)
 
 

@@ -155,9 +155,11 @@ class Rows(ABC, Generic[AnyRow]):
         return _written(csv_line(columns(self.kind)) + "".join(map(to_line, self.rows)), path)
 
     def to_markdown(self, path: str | Path | None = None) -> str:
+        """The table, in Markdown."""
         return _written(self.table().to_markdown(), path)
 
     def to_latex(self, path: str | Path | None = None) -> str:
+        """The table, as a LaTeX tabular that needs no package."""
         return _written(self.table().to_latex(), path)
 
     def to_html(self, path: str | Path | None = None) -> str:
@@ -189,7 +191,20 @@ def _written(text: str, path: str | Path | None) -> str:
 
 
 class Report(Rows[Row]):
-    """The verdicts of `verify`. It prints as the table of PR and runtime."""
+    """The verdicts of `verify`. It prints as the table of PR and runtime.
+
+    `rows` has a row for each sample, perturbation and ε, with the columns of `results.csv` as
+    attributes. `manifest` says what was run, and `folder` is the results folder, if there is one.
+    Each `to_…` method that gives text also writes it, if given a path.
+
+    >>> import starreach as sr
+    >>> model, data = sr.Dense([[1.0, -1.0]]), sr.Dataset([[3.0, 1.0], [1.0, 2.0]], [1, 0])
+    >>> report = sr.verify(model, data, sr.Linf(0.75))
+    >>> report.cells[0].pr, report.rows[1].verdict
+    (50.0, 'falsified')
+    >>> bool(model(report.counterexample(report.rows[1])).item() >= 0)
+    True
+    """
 
     kind = Row
 
@@ -263,7 +278,18 @@ class Report(Rows[Row]):
 
 
 class Radii(Rows[RadiusRow]):
-    """The brackets that `radius` found. It prints as their medians."""
+    """The brackets that `radius` found. It prints as their medians.
+
+    `rows` has a row for each sample and perturbation, with the columns of `radii.csv` as
+    attributes. The true radius lies between a row's `proved` and `refuted`. The exports are those
+    of a `Report`.
+
+    >>> import starreach as sr
+    >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
+    >>> (row,) = sr.radius(model, data, sr.Linf).rows
+    >>> row.verdict, round(row.proved, 1), round(row.refuted, 1)
+    ('tight', 1.0, 1.0)
+    """
 
     kind = RadiusRow
 
@@ -326,7 +352,15 @@ class Radii(Rows[RadiusRow]):
 
 
 def load_report(folder: str | Path) -> Report | Radii:
-    """Open a results folder, finished or not."""
+    """Open a results folder, finished or not: a `Report` from `verify`, or `Radii` from `radius`.
+
+    >>> import tempfile, starreach as sr
+    >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = sr.verify(model, data, sr.Linf(0.5), out=folder)
+    ...     sr.load_report(folder).rows[0].verdict
+    'verified'
+    """
     folder = Path(folder)
     manifest = read_manifest(folder)
     if manifest["kind"] == "radius":

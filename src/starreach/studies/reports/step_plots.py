@@ -52,6 +52,11 @@ def plot_steps(
     return figure
 
 
+def _short(name: str) -> str:
+    """A file's name starts with its class, and ends with what tells it from its neighbours."""
+    return name if len(name) <= 24 else f"{name[:14]}…{name[-9:]}"
+
+
 def _strips(ax: Axes, rows: list[Row], first: float, interval: float) -> None:
     colours = {STEP_LETTERS[verdict]: to_rgb(colour) for verdict, (_, colour) in _LOOKS.items()}
     steps = max(len(row.steps) for row in rows)
@@ -65,7 +70,7 @@ def _strips(ax: Axes, rows: list[Row], first: float, interval: float) -> None:
     if len(rows) <= 40:
         ax.hlines(np.arange(1, len(rows)) - 0.5, *extent[:2], color="white", lw=1.5)
     ax.yaxis.set_major_locator(MaxNLocator(16, integer=True, min_n_ticks=1))
-    labels = {k: plain(row.name[-24:]) for k, row in enumerate(rows)}
+    labels = {k: plain(_short(row.name)) for k, row in enumerate(rows)}
     ax.yaxis.set_major_formatter(FuncFormatter(lambda at, _: labels.get(round(at), "")))
     ax.set_ylabel("sample")
     if interval == 1:
