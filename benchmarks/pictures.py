@@ -20,6 +20,12 @@ def sweep():
     return sr.verify(VOWELS, SPEAKERS, asked, samples=slice(None, None, 40), timeout=0.25)
 
 
+def parts():
+    figure = sr.plot_parts(SPEECH, CLIPS, BASS_AND_TREBLE, sample=1, timeout=60)
+    figure.set_figheight(2.7)  # to fit on the README's first screen
+    return figure
+
+
 def tube():
     leaky_mean = sr.RNN([[0.3]], [[0.7]], sequences=True)
     data = sr.Dataset([np.sin(np.arange(40) / 4)[:, None]])
@@ -27,7 +33,7 @@ def tube():
 
 
 PICTURES = {
-    "parts": lambda: sr.plot_parts(SPEECH, CLIPS, BASS_AND_TREBLE, sample=1, timeout=60),
+    "parts": parts,
     "spectrograms": lambda: sr.verify(SPEECH, CLIPS, sr.Gain(6), samples=[2]).plot_spectrograms(),
     "pr": lambda: sweep().plot_pr(),
     "runtime": lambda: sweep().plot_runtime(),

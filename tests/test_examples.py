@@ -23,7 +23,7 @@ def test_docstrings(path):
     assert failed == 0
 
 
-@pytest.mark.parametrize("path", with_examples("docs/*.md"))
+@pytest.mark.parametrize("path", with_examples("README.md") + with_examples("docs/*.md"))
 def test_the_manual(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     failed, attempted = doctest.testfile(str(ROOT / path), module_relative=False, encoding="utf-8")

@@ -1,0 +1,82 @@
+site_name: starreach
+site_description: Sound robustness proofs for sequence and audio classifiers
+# So that the built site also opens from a folder, with no server and no network.
+use_directory_urls: false
+exclude_docs: /site/
+
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.footer, navigation.sections]
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+hooks: [docs/site/pages.py]
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            docstring_style: null
+            extensions: [docs/site/docstrings.py]
+            inherited_members: true
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+nav:
+  - Home: index.md
+  - Tutorial: tutorial.md
+  - How to:
+      - Verify your own model: models.md
+      - Sign off a model: signing-off.md
+      - Verify against sensor faults: sensors.md
+      - Decide an unknown query: unknown.md
+      - Train for proofs: training.md
+      - Decide a VNN-LIB property: vnnlib.md
+      - Reproduce the papers:
+          - reproduction.md
+          - FMAS: reproduction/fmas.md
+          - DAC: reproduction/dac.md
+  - Reference:
+      - Command line: cli.md
+      - Python:
+          - Names and options: api.md
+          - reference/verifying.md
+          - reference/perturbations.md
+          - reference/models.md
+          - reference/data.md
+          - reference/results.md
+          - reference/stars.md
+      - data.md
+      - perturbations.md
+      - audio.md
+      - goals.md
+      - results.md
+      - plots.md
+      - benchmarks.md
+  - Explanation:
+      - Guarantees: guarantees.md
+      - architecture.md
+      - lowering.md
+      - Stars and LP certificates: stars.md
+      - Relaxations: relaxations.md
+      - Few parameters: parameters.md
+      - Noise in a ball: norms.md
+      - rounding.md
+      - Soundness campaigns: soundness.md
