@@ -107,6 +107,24 @@ def test_a_linearisation_holds(function, size):
     assert (0.3 if size > 1e-6 else 0) * (not getattr(function, "less_mean", False)) <= pressed <= 1
 
 
+@pytest.mark.parametrize("size", [0.02, 0.2, 0.6])
+def test_a_norm_s_remainder_holds_a_whole_disc_and_is_near_it(size):
+    """Where the deviations fill an ellipsoid, its product of radial and other parts is pressed."""
+    rng, angles = np.random.default_rng(0), np.linspace(0, 2 * np.pi, 400)[:, None]
+    circle, balls = np.hstack([np.cos(angles), np.sin(angles)]), np.array([[0, 2, 2, 0]])
+    rows, centre = size / 2 * rng.normal(size=(50, 3, 2)), rng.normal(size=(50, 3))
+    centre /= np.linalg.norm(centre, axis=1, keepdims=True)
+    radius, function = np.abs(rows).sum(axis=2) * (1 + 1e-12), Normalisation(1.0, 1e-3, 64)
+    x = Spread(centre, 0 * centre, radius, centre - radius, centre + radius, lambda: (rows, balls))
+    with np.errstate(all="ignore"):
+        linear = function.linearise(x, None, 0.0, 0.0)
+    alpha = np.vstack([circle * share for share in (0, 0.5, 0.8, 1)])
+    xs, kept = centre + np.einsum("rkm,pm->prk", rows, alpha), linear.gradient.any(axis=(1, 2))
+    rest = VECTOR[Normalisation](LONG, function, xs, None) - linear.linear(xs, None)
+    reached = lengths(linear.shapes[kept], (rest - (linear.low + linear.high) / 2)[:, kept])
+    assert 0.7 < np.median(reached.max(axis=0)) <= reached.max() <= 1
+
+
 def exactly(centre):
     zeros, rows = np.zeros(np.shape(centre)), np.zeros((*np.shape(centre), 0))
     centre = np.array(centre)

@@ -1,4 +1,4 @@
-"""Functions of whole vectors, and their linearisations. docs/vectors.md has the derivations.
+"""Functions of whole vectors, and their linearisations. docs/attention.md has the derivations.
 
 An operation reads a matrix x, and perhaps a matrix y. Row r of its result depends on x[r] and on
 all of y. A new function is a subclass of `VectorFunction`, which every engine then takes.

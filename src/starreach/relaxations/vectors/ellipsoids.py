@@ -1,15 +1,18 @@
-"""Ellipsoids around the origin, many at a time. docs/vectors.md has the derivations.
+"""Ellipsoids around the origin, many at a time. docs/attention.md has the derivations.
 
 A *shape* is a symmetric matrix E. It holds the vectors d with (u·d)² ≤ uᵀEu for every u. Each
 function here gives shapes that hold the exact set, rounding included, or that are not finite.
 """
 
+import math
 from functools import cache
 
 import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.jit import kernel, summing_kernel
 from starreach.base.rounding import UNIT, gamma
+from starreach.relaxations.balls import FIELDS, START, STOP
 
 #: Added to every squared length, which keeps divisions safe and covers underflow in float64.
 FLOOR = 1e-60
@@ -53,23 +56,70 @@ def half_widths(shapes: Floats) -> Floats:
     return np.asarray(np.sqrt(_diagonal(shapes)) * (1 + gamma(1)))
 
 
+@summing_kernel
+def _weigh(rows: Array, balls: Ints, factors: Array, squares: Array, total: Floats) -> int:
+    """Give each column that is not all zeros its 1/√w, and add each group's w to the total.
+
+    Returns the most columns that `_scale` will keep of a row.
+    """
+    widest, columns = 0, len(squares)
+    for r in range(len(rows)):
+        sizes, b, start = factors[r], 0, 0
+        for k in range(columns):
+            squares[k] = 0
+        for row in rows[r]:
+            for k in range(columns):
+                sizes[k] += abs(row[k])
+                squares[k] += row[k] * row[k]
+        while start < columns:
+            stop = start + 1
+            if b < len(balls) and balls[b, START] == start:
+                stop, b = max(balls[b, STOP], stop), b + 1
+            size = square = 0.0
+            for k in range(start, stop):
+                size, square = size + sizes[k], square + squares[k]
+            if size != 0:
+                factor = rows.dtype.type(1 / math.sqrt(math.sqrt(square + FLOOR)))
+                total[r] += 1 / (float(factor) * float(factor))
+                for k in range(start, stop):
+                    sizes[k] = factor
+            start = stop
+        kept = 0
+        for k in range(columns):
+            kept += sizes[k] != 0
+        widest = max(widest, kept)
+    return widest
+
+
+@kernel
+def _scale(rows: Array, factors: Array, out: Array) -> None:
+    """Write the columns whose factor is not 0, times it. A step's row has few of all columns."""
+    for r in range(len(rows)):
+        at = start = 0
+        for stop in range(factors.shape[1] + 1):
+            if stop < factors.shape[1] and factors[r, stop] != 0:
+                continue
+            for j in range(rows.shape[1] if start < stop else 0):
+                target, source, factor = out[r, j, at:], rows[r, j, start:], factors[r, start:]
+                for k in range(stop - start):
+                    target[k] = source[k] * factor[k]
+            at, start = at + stop - start, stop + 1
+
+
 def around(rows: Array, balls: Ints | None = None) -> Floats:
     """Around rows[r] @ α for each r, with α as in a `Spread`.
 
     For any weights w > 0, (Σₖ ‖Gₖᵀu‖)² ≤ Σₖ wₖ · Σₖ ‖Gₖᵀu‖²/wₖ, where Gₖ is one column or a ball's
     columns. The weights that are best on average are the lengths of the Gₖ.
     """
-    (unit, tiny), columns = limits(rows), rows.shape[2]
-    squares, shares = np.einsum("rkm,rkm->rm", rows, rows).astype(np.float64), np.ones(columns)
-    if balls is not None and len(balls):
-        counts = balls[:, 1] - balls[:, 0]
-        starts = np.cumsum(counts) - counts
-        inside = np.repeat(balls[:, 0] - starts, counts) + np.arange(counts.sum())
-        together = np.add.reduceat(squares[:, inside], starts, axis=1)
-        squares[:, inside], shares[inside] = together.repeat(counts, 1), 1 / counts.repeat(counts)
-    factors = (1 / np.sqrt(np.sqrt(squares + FLOOR))).astype(rows.dtype)
-    total = np.square(factors, dtype=np.float64) ** -1 @ shares * (1 + gamma(columns + 8))
-    scaled = rows * factors[:, None]
+    (unit, tiny), (count, _, columns) = limits(rows), rows.shape
+    balls = np.empty((0, FIELDS), np.int64) if balls is None else balls
+    rows, total = np.ascontiguousarray(rows), np.full(count, FLOOR**0.5)
+    factors = np.zeros((count, columns), rows.dtype)
+    widest = _weigh(rows, balls, factors, np.empty(columns, rows.dtype), total)
+    scaled = np.zeros((*rows.shape[:2], widest), rows.dtype)
+    _scale(rows, factors, scaled)
+    total *= 1 + gamma(columns + 8)
     return total[:, None, None] * _padded(scaled @ scaled.mT, (columns + 8) * unit, columns * tiny)
 
 

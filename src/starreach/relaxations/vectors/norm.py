@@ -26,6 +26,18 @@ MAX_RADIAL = 0.9
 MAX_SIZE = 1e100
 
 
+def _inverse_length(tau: Floats, rho: Floats, reach: Floats) -> tuple[Floats, Floats, Floats]:
+    """κ, and the range of 1/√((1 + t)² + r²) + κ·t for |t| ≤ tau and 0 ≤ r ≤ rho.
+
+    Where that is convex in t, κ makes it least at t = 0. It is 0 if it would cost more, κ·reach,
+    than it takes off the range.
+    """
+    kappa, most = (1 + rho**2) ** -1.5, 1 / (1 - tau)
+    plain, tilted = 1 / np.hypot(1 + tau, rho), 1 / np.hypot(1, rho)
+    pays = (rho < 1.4 * (1 - tau)) & (kappa * (reach - tau) < tilted - plain)  # 1.4 < √2
+    return kappa * pays, np.where(pays, tilted, plain), most - pays * kappa * tau
+
+
 @dataclass(frozen=True, eq=False)
 class Normalisation(VectorFunction):
     """x / √(weight·Σx² + epsilon). The model rounds each square at most `roundings` times.
@@ -87,15 +99,22 @@ class Normalisation(VectorFunction):
         sigma[~(sigma < MAX_SIZE)] = np.nan
         u = x.centre / sigma
         across = (np.eye(x.terms) - u[:, :, None] * u[:, None, :]) / sigma[..., None]
-        shapes = ellipsoids.mapped(across, x.shapes())
+        whole = x.shapes()
+        shapes = ellipsoids.mapped(across, whole)
         doubt = exact * (1 + np.linalg.norm(x.deviation, axis=1, keepdims=True) / sigma)
         tau = x.reach((u / sigma)[:, None]) + doubt
         tau[tau > MAX_RADIAL] = np.nan
         rho = np.hypot(ellipsoids.largest_norms(shapes)[:, None], tau * floor**0.5 / sigma) + doubt
         cosine = (1 - tau) / np.hypot(1 - tau, rho)  # the least (1 + t)/N
-        least, most = 1 / np.hypot(1 + tau, rho), 1 / (1 - tau)  # of 1/N
+        # t·h is in an ellipsoid around half their covariance, half as wide as if they were apart.
+        along = (whole @ (u / sigma)[..., None])[..., 0]
+        extent = (ellipsoids.half_widths(whole) ** 2).sum(axis=1, keepdims=True) / sigma**2
+        reach = np.sqrt(np.abs((along * u / sigma).sum(axis=1, keepdims=True)) + exact * extent)
+        kappa, least, most = _inverse_length(tau, rho, reach)
+        shift = kappa / 2 * (across @ along[..., None])[..., 0]
+        doubt = doubt / (1 - tau) + kappa * (doubt * (2 + rho) + exact * extent)
         radial = ellipsoids.around((gain * (1 - cosine) / 2 * u)[..., None])
-        swing = (gain * (most - least) / 2)[..., None]
+        swing = (gain * (kappa * reach + most - least) / 2)[..., None]
         lower, upper = -self._greatest(-x.upper, -x.lower), self._greatest(x.lower, x.upper)
         limit = np.where(np.isfinite(x.size).all(axis=1, keepdims=True), gain * (1 + exact), np.nan)
         tame = x.size.max(axis=1, keepdims=True) < MAX_SIZE
@@ -107,10 +126,10 @@ class Normalisation(VectorFunction):
         return about_centre(
             x,
             None,
-            centre=gain * (1 + cosine) / 2 * u,
+            centre=gain * ((1 + cosine) / 2 * u - shift),
             gradient=(gain * (least + most) / 2)[..., None] * across,
             shapes=ellipsoids.added(radial, swing**2 * shapes),
-            error=np.broadcast_to(gain * doubt * most, u.shape),
+            error=np.broadcast_to(gain * doubt, u.shape),
             lower=lower,
             upper=upper,
             slack=slack,
