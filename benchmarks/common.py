@@ -133,6 +133,7 @@ def _source(network, bundled):
     if network.endswith("_waveform"):
         return public(f"prover/{network}.onnx"), sr.load_dataset(public(f"prover/{study}_100.csv"))
     folder = EVIDENCE / "reference"
+    study += "16" if network.endswith("_transformer") else ""  # stretched to 16 steps
     return folder / f"{network}.onnx", sr.load_dataset(folder / f"{study}_sample.npz")
 
 

@@ -1,4 +1,4 @@
-"""auto_LiRPA's CROWN on the case studies' networks, for compare.py.
+"""auto_LiRPA's CROWN on the case studies' networks, for compare.py and attention.py.
 
 auto_LiRPA loads neither these ONNX files nor `nn.LSTM`, so the networks are written out here.
 """
@@ -67,6 +67,50 @@ class Network(nn.Module):
         return self.logits(h)
 
 
+class EncoderLayer(nn.Module):
+    """A post-norm `nn.TransformerEncoderLayer` with four heads, on [batch, time, feature]."""
+
+    def __init__(self, stored, matrices):
+        super().__init__()
+        parts = np.split(next(matrices), 3), np.split(stored("self_attn.in_proj_bias"), 3)
+        self.projections = nn.ModuleList(map(linear, *parts))
+        self.out = linear(stored("self_attn.out_proj.weight"), stored("self_attn.out_proj.bias"))
+        self.up, self.down = (linear(next(matrices), stored(f"linear{k}.bias")) for k in (1, 2))
+        self.norms = nn.ModuleList(nn.LayerNorm(self.out.out_features) for _ in range(2))
+        for k, norm in enumerate(self.norms, 1):
+            norm.weight.data = torch.tensor(stored(f"norm{k}.weight"))
+            norm.bias.data = torch.tensor(stored(f"norm{k}.bias"))
+
+    def forward(self, x):
+        steps, width = int(x.shape[1]), int(x.shape[2])
+        q, k, v = (f(x).reshape(-1, steps, 4, width // 4).transpose(1, 2) for f in self.projections)
+        heads = (q @ k.transpose(2, 3) * (width // 4) ** -0.5).softmax(-1) @ v
+        x = self.norms[0](x + self.out(heads.transpose(1, 2).reshape(-1, steps, width)))
+        return self.norms[1](x + self.down(self.up(x).relu()))
+
+
+class Transformer(nn.Module):
+    """An embedding with learned positions, two encoder layers, a mean and a dense layer."""
+
+    def __init__(self, path):
+        super().__init__()
+        tensors = onnx.load(path).graph.initializer
+        stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in tensors}
+        matrices = (stored[name].T for name in sorted(stored) if "MatMul" in name)
+        self.embed = linear(next(matrices), stored["embed.bias"])
+        self.position = nn.Parameter(torch.tensor(stored["position"]))
+        self.layers = nn.Sequential(
+            *(
+                EncoderLayer(lambda name, k=k: stored[f"encoder.layers.{k}.{name}"], matrices)
+                for k in range(2)
+            )
+        )
+        self.logits = linear(stored["head.weight"], stored["head.bias"])
+
+    def forward(self, x):
+        return self.logits(self.layers(self.embed(x) + self.position).mean(1))
+
+
 def bound(path, queries):
     """Each query's margin and time, the time with graph building, and the peak memory.
 
@@ -75,7 +119,9 @@ def bound(path, queries):
     warnings.simplefilter("ignore")  # Importing the peer resets the filters.
     torch.set_num_threads(1)
     weights = read_weights(path)
-    network = Network(weights).eval()
+    network = (Network(weights) if weights["LSTM"] else Transformer(path)).eval()
+    if not weights["LSTM"]:  # Its Div nodes are about shapes.
+        weights["Div"] = []
     # The normalisation maps boxes to boxes, so CROWN is spared it.
     [centre], [scale] = (weights["Sub"] or [[0]])[0], (weights["Div"] or [[1]])[0]
     margins, seconds, begun = np.empty(len(queries)), np.empty(len(queries)), time.perf_counter()
