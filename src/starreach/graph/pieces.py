@@ -18,7 +18,7 @@ from starreach.graph.sparsity import Block, Diagonals, cheaper_form
 #: An elementwise function of n inputs costs n² generators, so inputs are loaded in short runs.
 WIDEST_LOAD = 256
 #: Attention needs every step at once, so there rows go together, up to this many values.
-WIDEST_VECTOR, FEWEST_ROWS = 512, 4
+WIDEST_VECTOR, FEWEST_ROWS = 256, 4
 MAX_TERMS = 8
 #: The most sums that one operation stands for, which bounds the roundings in its bias.
 MAX_MERGED = 12

@@ -35,20 +35,29 @@ def _diagonal(shapes: Floats) -> Floats:
     return np.einsum("...ii->...i", shapes)
 
 
-def _padded(shapes: Array, relative: float, absolute: Floats | float = 0.0) -> Floats:
-    """Shapes whose entry i, j was off by up to relative·√(EᵢᵢEⱼⱼ) + √(absoluteᵢ·absoluteⱼ).
+@kernel
+def _pad(shapes: Floats, share: float, floor: float) -> None:
+    n = shapes.shape[1]
+    for shape in shapes:
+        for i in range(n):
+            for j in range(i):
+                shape[i, j] = shape[j, i] = (shape[i, j] + shape[j, i]) / 2
+            shape[i, i] += n * (share * shape[i, i] + floor)
+
+
+def _padded(shapes: Array, relative: float, absolute: float = 0.0) -> Floats:
+    """Shapes whose entry i, j was off by up to relative·√(EᵢᵢEⱼⱼ) + absolute.
 
     By Cauchy–Schwarz such an error is under n times its own diagonal.
     """
-    result, n = np.add(shapes, shapes.mT, dtype=np.float64) / 2, shapes.shape[-1]
-    diagonal = _diagonal(result)
+    result, n = np.array(shapes, np.float64, order="C"), shapes.shape[-1]
     share = 2 * (relative + 4 * UNIT) if relative < 0.25 else np.inf
-    diagonal += n * (share * diagonal + 2 * absolute + FLOOR)
-    return np.asarray(result)
+    _pad(result.reshape(-1, n, n), share, 2 * absolute + FLOOR)
+    return result
 
 
 def _lengths(shapes: Floats) -> Floats:
-    return np.asarray(np.sqrt(_diagonal(shapes).sum(axis=-1) + FLOOR))
+    return np.asarray(np.sqrt(np.einsum("...ii", shapes) + FLOOR))
 
 
 def half_widths(shapes: Floats) -> Floats:
@@ -147,14 +156,16 @@ def combined(weights: Floats, shapes: Floats) -> Floats:
 def mapped(matrices: Floats, shapes: Floats) -> Floats:
     """Around matrices[r] @ d, for d in shapes[r]."""
     sizes = (np.abs(matrices) @ half_widths(shapes)[..., None])[..., 0]
-    return _padded(matrices @ shapes @ matrices.mT, 0.0, gamma(2 * shapes.shape[-1]) * sizes**2)
+    result = matrices @ shapes @ matrices.mT  # Entry i, j errs in proportion to sizesᵢ·sizesⱼ.
+    _diagonal(result)[:] += 2 * result.shape[-1] * gamma(2 * shapes.shape[-1]) * sizes**2
+    return _padded(result, 0.0)
 
 
 def _powers(shapes: Floats, squarings: int) -> list[tuple[Floats, Floats]]:
     """Pairs (A, s) for p = 1, 2, 4, ..., in which A has trace 1 and (s·A^(1/p)) stands for E."""
     n, powers, scale = shapes.shape[-1], [], np.ones(len(shapes))
     for k in range(squarings + 1):
-        trace = _diagonal(shapes).sum(axis=-1) + FLOOR
+        trace = np.einsum("...ii", shapes) + FLOOR
         shapes, scale = shapes / trace[:, None, None], scale * trace ** (0.5**k)
         shapes = _padded(shapes, gamma(n))  # the rounding of the last square, and of the division
         powers.append((shapes, scale))

@@ -19,6 +19,13 @@ MAX_COLUMNS = 24_000
 MAX_BYTES = 300 * 2**20
 
 
+def first_period(program: Packed) -> int:
+    """Attention reads every step to the end, so little decays: folding waits, if memory allows."""
+    if not program.gradient_size or not program.ops["columns"].any():
+        return PERIOD
+    return int(np.clip(MAX_BYTES // (2 * len(program.slots)), PERIOD, 4 * PERIOD))
+
+
 def live_ops(program: Packed, state: State) -> Ints:
     """The finished operations whose values are still to be read."""
     done = state.control["op"][0]

@@ -12,7 +12,7 @@ from starreach.base.clock import Deadline
 from starreach.base.rounding import TINY, UNIT, up
 from starreach.engines.bounders.zonotope.clauses import Clauses
 from starreach.engines.bounders.zonotope.driver import copy_rows, run
-from starreach.engines.bounders.zonotope.folding import PERIOD, fold
+from starreach.engines.bounders.zonotope.folding import first_period, fold
 from starreach.engines.bounders.zonotope.generators import GATHERED
 from starreach.engines.bounders.zonotope.lanes import PANEL
 from starreach.engines.bounders.zonotope.margins import BEST, bound_group
@@ -141,7 +141,7 @@ class Pass:
         control = np.zeros(1, CONTROL)
         record = control[0]
         record["columns"] = record["head"] = columns
-        record["front"], record["fold_at"] = program.front, columns + PERIOD
+        record["front"], record["fold_at"] = program.front, columns + first_period(packed)
         record["measured"], record["folded"], record["variables"] = -1, -1, variables
         record["keep_regions"] = keep_regions
         record["unit"], record["tiny"] = self.limits
