@@ -8,10 +8,9 @@ from importlib.util import find_spec
 
 import common
 import compare
+import vnncomp
 from common import Task, check, print_header, print_row, verify
 from folders import PUBLIC, absence
-
-import vnncomp
 
 TIMEOUT = 10
 

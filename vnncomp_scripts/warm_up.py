@@ -20,7 +20,7 @@ LAYERS = {
 }
 #: Few inputs and many take different searches, and a pass over very many folds its generators.
 NETWORKS = [*product(LAYERS, (1, 4)), ("sigmoid", 2), ("sigmoid", 24)]
-SECONDS = 0.5
+SECONDS = 1
 
 
 def network(layer, side):
