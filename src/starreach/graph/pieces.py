@@ -19,6 +19,8 @@ from starreach.graph.sparsity import Block, Diagonals, cheaper_form
 WIDEST_LOAD = 256
 #: Attention needs every step at once, so there rows go together, up to this many values.
 WIDEST_VECTOR, FEWEST_ROWS = 256, 4
+#: Each piece of a product reads all of its right operand, which so many rows make up for.
+ROWS_OF_A_PRODUCT = 32
 MAX_TERMS = 8
 #: The most sums that one operation stands for, which bounds the roundings in its bias.
 MAX_MERGED = 12
@@ -138,6 +140,7 @@ class _Cutter:
         out = out.reshape(node.shape)
         rows = np.flatnonzero(self.needed[out].any(axis=1))
         together = max(widest // max(node.shape[1], node.x.shape[-1]), FEWEST_ROWS if widest else 1)
+        together = max(together, ROWS_OF_A_PRODUCT) if node.columns else together
         for run in np.array_split(rows, -(-len(rows) // together)):
             self.add([node.rows(run)], out[run].ravel(), [0, out[run].size], rank)
 
