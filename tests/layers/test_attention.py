@@ -57,6 +57,11 @@ def test_a_head_is_two_operations_and_a_norm_is_one():
     assert set(functions(lower(graph, bands=False))) == {"MatrixProduct", "Softmax"}
 
 
+def test_a_wide_norm_of_the_inputs_is_not_taken_for_a_band_energy():
+    model = sr.Sequential(dense(np.random.default_rng(0), 32, 3), sr.LayerNorm())
+    assert set(functions(lower(model.graph(X.shape)))) == {"Normalisation"}
+
+
 def test_the_attack_has_the_gradient():
     graph = transformer(causal=True).graph(X.shape)
     run, step = Evaluator(lower(graph, bands=False), 1), 1e-6 * np.eye(X.size).reshape(-1, *X.shape)

@@ -71,11 +71,12 @@ def _block(draft: Draft, owner: int, rows: Ints, slots: Ints) -> tuple[_Block, I
     return _Block(rows, weight, picks, columns[0].copy(), groups, bias), columns, alike
 
 
-def _unwind(draft: Draft, slots: Ints) -> tuple[list[_Level] | None, Ints]:
+def _unwind(draft: Draft, slots: Ints, signed: bool) -> tuple[list[_Level] | None, Ints]:
     """The affine maps that give the first frame's slots, last first, if they are few and small.
 
     `slots` has a row for each frame. So has the second result, the slots where the maps start, but
-    it stops before the first frame whose maps are other ones.
+    it stops before the first frame whose maps are other ones. Unless `signed`, the maps must
+    have no bias and no negative weight.
     """
     levels: list[_Level] = []
     while len(levels) < MAX_DEPTH and 0 < slots.shape[1] <= MAX_FRAME:
@@ -99,6 +100,8 @@ def _unwind(draft: Draft, slots: Ints) -> tuple[list[_Level] | None, Ints]:
             block.columns[:] = np.searchsorted(earlier[0], block.columns)
         levels.append((list(blocks), slots.shape[1], len(firsts)))
         slots = _leading(earlier, np.all([same_wiring, *alike], axis=0))
+        if not signed and any((b.weight < 0).any() or b.bias.any() for b in blocks):
+            break
     return None, slots
 
 
@@ -173,8 +176,8 @@ def _find(
     draft: Draft, weight: Floats, frames: Ints, digests: dict[int, Any]
 ) -> tuple[Bands | None, Ints]:
     """The first frame's bands, if any, and the inputs of each leading frame that is like it."""
-    sums, squares = _unwind(draft, frames)
-    if sums is None or any((b.weight < 0).any() or b.bias.any() for bs, _, _ in sums for b in bs):
+    sums, squares = _unwind(draft, frames, signed=False)
+    if sums is None:
         return None, squares
     owners, z = draft.owners(squares[0]), np.empty_like(squares)
     for owner in set(owners.tolist()):
@@ -182,7 +185,7 @@ def _find(
         if not isinstance(node, Unary) or node.function != Fn.SQUARE:
             return None, squares
         z[:, owners == owner] = node.x[squares[:, owners == owner] - draft.starts[owner]]
-    maps, x = _unwind(draft, z)
+    maps, x = _unwind(draft, z, signed=True)
     # The bound treats x's elements as independent, which only the input's are.
     if not maps or (draft.owners(x[0]) != INPUT).any():
         return None, x

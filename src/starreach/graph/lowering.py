@@ -14,7 +14,7 @@ from starreach.graph.gates import fuse_gates
 from starreach.graph.nodes import Graph, Linear, Node, Unary, Vector
 from starreach.graph.ops import Affine, Load, Op, Program, reads
 from starreach.graph.pieces import Copy, Piece, cut, with_operands
-from starreach.graph.vectors import fuse_vectors
+from starreach.graph.vectors import fuse_vectors, sums_of_norms
 from starreach.relaxations.functions import Fn
 
 
@@ -22,7 +22,7 @@ def _fused(graph: Graph, bands: bool, real: bool) -> Draft:
     draft, start = Draft(graph), graph.input_size
     repeats = {repeat.first: repeat for repeat in graph.repeats}
     digests: dict[int, Any] = {}
-    squared, i = False, 0
+    squared, i, norms = False, 0, sums_of_norms(graph)
     while i < len(graph.nodes):
         clock.check()
         node, draft.source = graph.nodes[i], graph.sources[i]
@@ -35,7 +35,7 @@ def _fused(graph: Graph, bands: bool, real: bool) -> Draft:
             draft.add(Copies(step.programs[key], repeat.x, size), start)
             start, i = start + size, i + copies * len(step.nodes)
             continue
-        if bands and squared and isinstance(node, Linear):
+        if bands and squared and isinstance(node, Linear) and i not in norms:
             parts: Sequence[Node] = fuse_bands(draft, node, digests)
         else:
             parts = [(bands and fuse_vectors(draft, node, real)) or fuse_gates(draft, node)]

@@ -1,6 +1,6 @@
 """Finds attention and normalisation, whose bounds are tighter as one operation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +8,15 @@ import numpy as np
 from starreach.base.arrays import Floats, Ints
 from starreach.graph.draft import Draft
 from starreach.graph.gates import argument
-from starreach.graph.nodes import Binary, Linear, Node, Sum, Unary, Vector
+from starreach.graph.nodes import Binary, Graph, Linear, Node, Sum, Unary, Vector
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.vectors.norm import MAX_GAIN, MAX_GROWTH, Normalisation
 from starreach.relaxations.vectors.product import MAX_SHAPE, MatrixProduct
 from starreach.relaxations.vectors.softmax import Mixture, Softmax
 
 MAX_DEPTH = 100
+#: A norm has at most this many nodes between its sum of squares and its root.
+NORM_DEPTH = 6
 #: In float32, each sum may round a square this often besides once for each term.
 ROUNDINGS_OF_A_SUM = 20
 #: And so may the square itself, the root, the division, the product and a gain.
@@ -210,6 +212,30 @@ def _standardised(draft: Draft, product: Ints, rest: Ints) -> Node | None:
     if (sides[:, order] != [first[0], mean]).any():
         return None
     return _divided(draft, centred[order], *found, bias)
+
+
+def sums_of_norms(graph: Graph) -> set[int]:
+    """The nodes that seem to add up a norm's squares. As band energies they would hide the norm."""
+
+    def is_unary(i: int, function: Fn) -> bool:
+        return isinstance(node := graph.nodes[i], Unary) and node.function == function
+
+    inverses = [i for i in range(len(graph.nodes)) if is_unary(i, Fn.RECIPROCAL)]
+    starts = np.cumsum([graph.input_size, *(node.size for node in graph.nodes if inverses)])
+
+    def before(nodes: Iterable[int]) -> set[int]:
+        """The makers of each term of these nodes' first results."""
+        slots = [slot for i in nodes for slot in np.ravel(graph.nodes[i].x[..., 0])]
+        return {i - 1 for i in np.searchsorted(starts, slots, "right").tolist() if i}
+
+    found, nodes = set(), {i for i in before(inverses) if is_unary(i, Fn.SQRT)}
+    for _ in range(NORM_DEPTH):
+        nodes = before(nodes)
+        for i in nodes:
+            if isinstance(node := graph.nodes[i], Linear) and len(node.weight) == 1:
+                found |= {i} if node.weight.size <= MAX_SHAPE else set()
+        nodes = {i for i in nodes if isinstance(graph.nodes[i], Sum) or is_unary(i, Fn.CLIP)}
+    return found
 
 
 def fuse_vectors(draft: Draft, node: Node, real: bool) -> Node | None:
