@@ -25,7 +25,9 @@ class Findings:
     def __init__(self, query: Query, settings: Settings) -> None:
         self._query, given = query, query.inputs
         self._inputs = inputs = InputSet(given) if isinstance(given, Box) else given
-        program = program_for(query.graph, query.logits, settings)
+        program = program_for(
+            query.graph, query.logits, settings, levels=not inputs.parameters.lower.size
+        )
         self._front = front = composed(program, inputs, settings.arithmetic)
         prop, width = query.prop, front.program.outputs.size
         if front.guards is not None:

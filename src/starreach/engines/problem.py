@@ -8,6 +8,7 @@ import numpy as np
 from starreach.base.arrays import Floats, Ints
 from starreach.base.errors import UnsupportedError
 from starreach.engines.settings import Settings
+from starreach.graph.levels import with_levels
 from starreach.graph.lowering import lower
 from starreach.graph.nodes import Graph
 from starreach.graph.ops import Program
@@ -21,11 +22,13 @@ SLIVER = 1e-9
 MAX_GUARDED = 8
 
 
-def program_for(graph: Graph, logits: bool, settings: Settings) -> Program:
+def program_for(graph: Graph, logits: bool, settings: Settings, *, levels: bool = False) -> Program:
+    """`levels` suits a set that is noise alone."""
     if graph.not_float32 and settings.arithmetic == "float32":
         raise UnsupportedError(graph.not_float32)
     baseline = settings.method == "deeppoly" and settings.transformers == "dac"
-    return lower(graph, logits=logits, bands=not baseline, real=settings.arithmetic == "real")
+    program = lower(graph, logits=logits, bands=not baseline, real=settings.arithmetic == "real")
+    return with_levels(program) if levels and not baseline else program
 
 
 @dataclass(frozen=True, eq=False)

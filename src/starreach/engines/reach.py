@@ -16,6 +16,7 @@ from starreach.engines.methods import METHODS, load
 from starreach.engines.problem import program_for
 from starreach.engines.settings import Settings
 from starreach.graph.depths import is_deep_and_wide
+from starreach.graph.levels import with_levels
 from starreach.graph.nodes import Graph
 from starreach.graph.ops import Program
 from starreach.graph.packing import pack
@@ -104,7 +105,8 @@ def _star(program: Program, parts: Enclosure, arithmetic: str) -> Enclosure | No
 
     def plain(dtype: type[np.floating] = np.float64) -> Enclosure | None:
         options = {"dtype": dtype, "arithmetic": arithmetic, "source_rows": rows.astype(dtype)}
-        return _enclosure(OutputPass(program, sources, **options), inherited, parts.predicate)
+        forward = OutputPass(program if rows.size else with_levels(program), sources, **options)
+        return _enclosure(forward, inherited, parts.predicate)
 
     single = pack(program).work[-1] >= HUGE and not is_deep_and_wide(program)
     if not rows.size and single and (found := plain(np.float32)):

@@ -77,7 +77,7 @@ def _in_time_order(pieces: list[Piece], outputs: Ints, size: int) -> list[Piece]
     return [pieces[i] for i in order[:-1]]
 
 
-def _renumbered(op: Op, slot: Ints) -> Op:
+def renumbered(op: Op, slot: Ints) -> Op:
     if isinstance(op, Affine):
         terms = tuple([(weight, slot[x]) for weight, x in op.terms])
         return Affine(terms, op.bias, op.bias_size, op.whole)
@@ -119,13 +119,13 @@ def _program(draft: Draft, outputs: Ints) -> Program:
             body = bodies.get(rank) or bodies.setdefault(rank, _Body(op))
             own = at + body.places
             own[body.loaded] = slot[op.x[body.positions]]
-            ops += [_renumbered(each, own) for each in body.ops]
+            ops += [renumbered(each, own) for each in body.ops]
             sources += body.sources
             sizes += body.sizes
             slot[out] = own[body.outputs]
             at += body.size
         else:
-            ops.append(_renumbered(op, slot))
+            ops.append(renumbered(op, slot))
             sources.append(draft.sources[rank] if rank >= 0 else "input")
             sizes.append(len(out))
             slot[out] = np.arange(at, at + len(out))

@@ -22,12 +22,13 @@ def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
 
 #: `reads`, `terms` and `curves` are where the operation's rows start in those tables. A VECTOR has
 #: `rows` rows, reads as a `Vector` with `columns` does, and has `balls` if its remainder has
-#: ellipsoids. Its linearisation starts at `linear` in a table of `gradient_size` numbers.
+#: ellipsoids, or `budget` if it may have a 1-ball. Its linearisation starts at `linear` in a table
+#: of `gradient_size` numbers.
 #: `last_read` is the last operation that reads its values, and `last_use` is the same but that
 #: outputs live to the end. `whole` is that of an `Affine`.
 OP = _record(
     "kind first size reads read_count terms term_count dense last_read last_use function curves "
-    "step whole rows columns balls linear",
+    "step whole rows columns balls budget linear",
     "p q",
 )
 #: `width` is 0 for a diagonal. `signed` is 0 if no weight is negative.

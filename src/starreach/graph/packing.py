@@ -127,7 +127,7 @@ def _pack(program: Program) -> Packed:
             elif isinstance(op, Vector):
                 kind, dense, balls = Kind.VECTOR, True, op.function.has_shapes
                 (height, width), k = op.shape, op.x.shape[-1]
-                vectors.append((height, op.columns, balls, gradients))
+                vectors.append((height, op.columns, balls, op.function.has_budget, gradients))
                 gradients += height * (width * k + k * bool(op.columns) + width**2 * balls)
                 # A ball takes in the errors of its own row's operands.
                 spread.append(op.right.ravel() if balls else x)
@@ -152,7 +152,7 @@ def _pack(program: Program) -> Packed:
     ):
         ops[name] = np.cumsum(counts) - counts
     loads = ops["kind"] == Kind.LOAD
-    for k, name in enumerate(("rows", "columns", "balls", "linear")):
+    for k, name in enumerate(("rows", "columns", "balls", "budget", "linear")):
         ops[name][ops["kind"] == Kind.VECTOR] = [vector[k] for vector in vectors]
 
     slots = np.zeros(program.first[-1], SLOT)

@@ -8,6 +8,7 @@ from starreach.base.rounding import TINY, gamma
 
 def _top_eigenvalue(rows: Floats) -> float:
     """A proved upper bound on the largest eigenvalue of rows @ rows.T."""
+    rows = min(rows, rows.T, key=len)
     gram = rows @ rows.T
     guess = float(np.linalg.eigvalsh(gram)[-1]) * (1 + 1e-6)
     try:
@@ -24,8 +25,7 @@ def spectral_norm(matrix: Floats) -> float:
     scale = float(np.abs(matrix).max(initial=0.0))
     if not 1e-100 < scale < 1e100:
         return 2 * matrix.size * scale + TINY
-    rows = min(matrix, matrix.T, key=len) / scale
-    return float(np.sqrt(_top_eigenvalue(rows)) * scale)
+    return float(np.sqrt(_top_eigenvalue(matrix / scale)) * scale)
 
 
 def diagonal_majorant(matrix: Floats) -> Floats:

@@ -35,6 +35,8 @@ class Linearisation(NamedTuple):
     slack: Floats
     mixing: Floats | None = None
     shapes: Floats | None = None
+    #: For a function of one row: a further term budget·β in place of the ellipsoid, ‖β‖₁ ≤ 1.
+    budget: Floats | None = None
 
     def linear(self, x: Floats, y: Floats | None) -> Floats:
         """The linear part at these operands."""
@@ -50,6 +52,8 @@ class Linearisation(NamedTuple):
 class VectorFunction(ABC):
     #: Whether a part of its remainder is an ellipsoid, `Linearisation.shapes`.
     has_shapes: ClassVar[bool] = False
+    #: Whether it may have a `Linearisation.budget`.
+    has_budget: ClassVar[bool] = False
 
     def width(self, terms: int, columns: int) -> int:
         """The length of a row of the result, where x has `terms` columns and y has `columns`."""

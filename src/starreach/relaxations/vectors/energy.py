@@ -4,16 +4,18 @@ With z the spectrum at the centre s, E(s + δ) = E(s) + ∇E·δ + ‖Mδ‖², 
 [0, ρ²]. Norms here are weighted by the band's gains.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from starreach.base import clock
 from starreach.base.arrays import Floats
+from starreach.base.jit import summing_kernel
 from starreach.base.rounding import TINY, gamma
 from starreach.relaxations.norms import Norm, length
-from starreach.relaxations.quadratic import spectral_norm
+from starreach.relaxations.quadratic import diagonal_majorant, spectral_norm
 from starreach.relaxations.vectors import Linearisation, VectorFunction
 from starreach.relaxations.vectors.spread import Spread
 
@@ -51,12 +53,28 @@ class Bands(VectorFunction):
     @cached_property
     def _stretches(self) -> Floats:
         weighted = [np.sqrt(g[g > 0, None]) * self.matrix[g > 0] for g in self.gain]
-        norms = [(length(m.T, 2).max(), spectral_norm(m)) for m in weighted]
+        with clock.paused():
+            norms = [(length(m.T, 2).max(), spectral_norm(m)) for m in weighted]
         return np.transpose(norms) * (1 + gamma(self.matrix.size))
 
     def stretch(self, order: int) -> Floats:
         """For each band, an upper bound on ‖Mδ‖ over the unit ball of this norm."""
         return np.asarray(self._stretches[order - 1])
+
+    @cached_property
+    def _pooled(self) -> tuple[Floats, "Bands"]:
+        """A size for each band, and the one band that is the sum of them all over their sizes."""
+        sizes = self.majorant.sum(axis=1)
+        sizes = np.maximum(sizes, 1e-12 * sizes.max())
+        gain = (1 / sizes) @ self.gain + TINY
+        with clock.paused():
+            majorant = diagonal_majorant(np.sqrt(gain)[:, None] * self.matrix)
+        return sizes, replace(self, gain=gain[None], majorant=majorant[None])
+
+    def wholes(self, frame: "Frame") -> Floats:
+        """Numbers W with Σⱼ ‖Mⱼδ‖² / Wⱼ ≤ 1: the bands share the energy of the noise."""
+        sizes, pooled = self._pooled
+        return sizes * _longest(pooled, frame) * (1 + gamma(self.gain.size + self.matrix.size + 64))
 
     def width(self, terms: int, columns: int) -> int:
         return len(self.gain)
@@ -81,6 +99,23 @@ class Frame(NamedTuple):
     def reach(self, weights: Floats) -> Floats:
         """An upper bound on weights @ δ, but for the rounding of a sum."""
         return np.abs(weights) @ self.radius + (self.ball.reach(weights) if self.ball else 0.0)
+
+
+class EnergyTerms(NamedTuple):
+    """The model's energy is within `slack` of at_centre + gradient @ δ + ‖Mδ‖²."""
+
+    at_centre: Floats
+    gradient: Floats
+    #: Upper bounds on |gradient @ δ| and on ‖Mδ‖².
+    linear: Floats
+    rho2: Floats
+    #: Bounds on the root of the model's energy, and what rounding can add to such a root.
+    least: Floats
+    most: Floats
+    eta: Floats
+    slack: Floats
+    #: The relative error of one of our sums.
+    exact: float
 
 
 class EnergyStrip(NamedTuple):
@@ -142,30 +177,64 @@ def _least_norm(bands: Bands, band: int, z: Floats, frame: Frame, rounding: floa
     return float(least) if np.isfinite(least) else 0.0
 
 
+def _longest(bands: Bands, frame: Frame, swing: Floats | float = np.inf) -> Floats:
+    """ρ² before rounding. `swing` is any other bound for the box noise."""
+    r, ball = frame.radius, frame.ball
+    boxed = np.minimum(swing, bands.majorant @ (r * r + TINY))
+    return (np.sqrt(boxed) + ball.radius * bands.stretch(ball.order)) ** 2 if ball else boxed
+
+
+@summing_kernel
+def _gradient(gain: Floats, z: Floats, matrix: Floats, out: Floats) -> None:
+    """out += (2·gain·z) @ matrix. A band has few of the bins."""
+    for j in range(len(gain)):
+        for k in range(len(z)):
+            weight, row, total = 2 * gain[j, k] * z[k], matrix[k], out[j]
+            for i in range(len(row) if gain[j, k] else 0):
+                total[i] += weight * row[i]
+
+
 @np.errstate(all="ignore")
-def energy_strip(bands: Bands, frame: Frame, unit: float = 0.0, tiny: float = 0.0) -> EnergyStrip:
-    """Bounds over a set of frames, for a model run with this unit roundoff and underflow."""
+def energy_terms(
+    bands: Bands, frame: Frame, unit: float, tiny: float, *, search: bool = True
+) -> EnergyTerms:
+    """For a model run with this unit roundoff and underflow. `search` serves logarithms."""
     gain, (s, r, ball) = bands.gain, frame
     exact, executed, z_error, underflow = execution_error(bands, np.abs(s) + frame.hull, unit, tiny)
     z, z_radius = bands.matrix @ s + bands.offset, bands.magnitudes @ r
     at_centre, swing = gain @ z**2, gain @ z_radius**2
-    rho2 = np.minimum(swing, bands.majorant @ (r * r + TINY)) * (1 + exact) + underflow
+    rho2 = _longest(bands, frame, swing) * (1 + exact) + underflow
     if ball:
-        rho2 = (np.sqrt(rho2) + ball.radius * bands.stretch(ball.order)) ** 2 * (1 + exact)
         swing = gain @ (bands.magnitudes @ frame.hull) ** 2
     amplitude, rho = np.sqrt(at_centre), np.sqrt(rho2)
     # What the spectrum's error, the gains' error and the gradient's rounding can add to a norm.
     eta = np.sqrt(gain @ z_error**2 + underflow) * (1 + exact) + executed * (amplitude + rho)
     eta += exact * np.sqrt(swing)
-    gradient = (2 * gain * z) @ bands.matrix
+    _gradient(gain, z, bands.matrix, gradient := np.zeros((len(gain), len(s))))
     linear = frame.reach(gradient) * (1 + exact)
     # ‖z + Mδ‖ is at least its component along z.
     least = amplitude - np.fmin(rho, linear / (2 * amplitude)) - 2 * eta
-    for band in np.flatnonzero((least < QUIET * amplitude) & (amplitude > 2 * eta)).tolist():
+    quiet = (least < QUIET * amplitude) & (amplitude > 2 * eta) & search
+    for band in np.flatnonzero(quiet).tolist():
         least[band] = max(least[band], _least_norm(bands, band, z, frame, exact) - 2 * eta[band])
-    most = np.sqrt(at_centre + linear + rho2) + 2 * eta
-    slack = 4 * eta * (amplitude + rho + eta)
-    error = slack + exact * (np.abs(gradient) @ np.abs(s))
-    offset = at_centre - gradient @ s
-    low, high = offset - error, offset + rho2 + error
-    return EnergyStrip(gradient, low, high, np.maximum(least, 0) ** 2, most**2, slack)
+    return EnergyTerms(
+        at_centre=at_centre,
+        gradient=gradient,
+        linear=linear,
+        rho2=rho2,
+        least=np.maximum(least, 0),
+        most=np.sqrt(at_centre + linear + rho2) + 2 * eta,
+        eta=eta,
+        slack=4 * eta * (amplitude + rho + eta),
+        exact=exact,
+    )
+
+
+@np.errstate(all="ignore")
+def energy_strip(bands: Bands, frame: Frame, unit: float = 0.0, tiny: float = 0.0) -> EnergyStrip:
+    """Bounds over a set of frames, for a model run with this unit roundoff and underflow."""
+    terms = energy_terms(bands, frame, unit, tiny)
+    error = terms.slack + terms.exact * (np.abs(terms.gradient) @ np.abs(frame.middle))
+    offset = terms.at_centre - terms.gradient @ frame.middle
+    low, high = offset - error, offset + terms.rho2 + error
+    return EnergyStrip(terms.gradient, low, high, terms.least**2, terms.most**2, terms.slack)

@@ -73,8 +73,8 @@ class Spread:
     def parted(self) -> tuple[Floats, Floats, Norm | None]:
         """The first row, as a middle, plus up to a radius for each value, plus a point of a ball.
 
-        The ball's generators D stretch a 1-norm or a 2-norm by at most the largest sum of
-        magnitudes in a row or a column of D, which is exact for the inputs themselves.
+        The ball's generators D stretch a 1-norm by at most ‖D‖₁, and a 2-norm by √(‖D‖₁·‖D‖∞).
+        Both are exact for the inputs themselves.
         """
         lower, upper = self.lower[0], self.upper[0]
         if self.shared and len(runs := self.generators[1][self.generators[1][:, SHARED] > 0]):
@@ -82,9 +82,11 @@ class Spread:
             inside, grow = np.zeros(sizes.shape[1]), 1 + gamma(sum(sizes.shape))
             for start, stop in runs[:, [START, STOP]].tolist():
                 inside[start:stop] = 1.0
-            stretch = max((sizes @ inside).max(), (sizes.sum(axis=0) * inside).max())
+            order, stretch = int(runs[0, ORDER]), (sizes.sum(axis=0) * inside).max()
+            if order == 2:
+                stretch = np.sqrt(stretch) * np.sqrt((sizes @ inside).max())
             rest = (sizes @ (1 - inside) + self.error[0]) * grow
-            return self.centre[0], rest, Norm(int(runs[0, ORDER]), float(stretch * grow))
+            return self.centre[0], rest, Norm(order, float(stretch * grow))
         middle = lower / 2 + upper / 2
         return middle, np.maximum(upper - middle, middle - lower) * (1 + gamma(1)), None
 

@@ -99,7 +99,7 @@ def substitute(
         if not stop and op.kind == Kind.AFFINE:
             apply_part(program, i, first, last, program.weights, forms, homes, True)
         elif not stop and op.kind == Kind.VECTOR:
-            substitute_vector(program, i, vectors.matrices, forms, part)
+            substitute_vector(program, i, vectors, forms, part)
         for r in range(first, last):
             slot = op.first + r
             v, row = values[slot], forms[homes[slot]]

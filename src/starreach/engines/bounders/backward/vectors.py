@@ -14,12 +14,15 @@ from starreach.graph.packed import Packed
 from starreach.relaxations.balls import LOST_ROOT
 from starreach.relaxations.vectors import Linearisation, ellipsoids
 
+LENGTH = 2
+
 
 @by_address
 class Linearisations(NamedTuple):
     #: From each operation's `linear` on: its gradient, any mixing, and any ellipsoids' factors.
     matrices: Floats
-    #: For each slot of a VECTOR: `low`, `high`, and the length of its row of the factor.
+    #: For each slot of a VECTOR: `low`, `high`, and the length of its row of the factor, or its
+    #: generator in a budget.
     strips: Floats
 
     @classmethod
@@ -35,6 +38,8 @@ class Linearisations(NamedTuple):
         if linear.shapes is not None:
             parts.append(ellipsoids.factors(linear.shapes))
             lengths = np.abs(parts[-1]).sum(axis=2)
+        if linear.budget is not None:
+            lengths = linear.budget
         numbers = np.concatenate(parts, axis=None)
         self.matrices[op["linear"] :][: len(numbers)] = numbers
         strips = np.stack([linear.low, linear.high, lengths], axis=-1)
@@ -43,13 +48,13 @@ class Linearisations(NamedTuple):
 
 @allocating_kernel
 def substitute_vector(
-    program: Packed, i: int, matrices: Floats, forms: Floats, bounds: Floats
+    program: Packed, i: int, vectors: Linearisations, forms: Floats, bounds: Floats
 ) -> None:
     """Add operation i's rows of the forms to its operands' rows, and its balls to the bounds."""
     op, homes, q = program.ops[i], program.homes, forms.shape[1]
     width, k = op.size // op.rows, op.read_count // (op.rows + op.columns)
     own, x = forms.reshape(-1)[homes[op.first] * q :], program.reads[op.reads :]
-    gradient = matrices[op.linear :]
+    gradient = vectors.matrices[op.linear :]
     mixing = gradient[op.size * k :]
     factors = mixing[op.rows * k if op.columns else 0 :]
     spare = np.empty((max(k * max(op.columns, 1), width), q))
@@ -68,6 +73,11 @@ def substitute_vector(
                 for j in range(width):
                     squares += spare[j, form] ** 2
                 bounds[form] -= math.sqrt(squares) + LOST_ROOT
+    for form in range(q if op.budget else 0):
+        peak = 0.0
+        for j in range(width):
+            peak = max(peak, abs(own[j * q + form]) * vectors.strips[op.first + j, LENGTH])
+        bounds[form] -= peak
     if op.columns:
         spare[:] = 0.0
         add_product(flat, width * q, mixing, k, own, width * q, k, width * q, op.rows, True)

@@ -44,6 +44,8 @@ def linearised(op: Vector, operands: Enclosure) -> Enclosure:
     if linear.shapes is not None:
         half = ellipsoids.half_widths(linear.shapes)
         low, high = down(low - half), up(high + half)
+    if linear.budget is not None:
+        low, high = down(low - linear.budget), up(high + linear.budget)
     rest = Enclosure.box(np.fmax(low, -np.inf).ravel(), np.fmin(high, np.inf).ravel())
     total = operands.mapped(_matrix(linear, places)) + rest
     return total.within(

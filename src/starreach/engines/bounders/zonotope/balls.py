@@ -3,6 +3,8 @@
 A ball is inside the box, so code that takes these variables for any others is sound, only looser.
 """
 
+import numpy as np
+
 from starreach.base.arrays import Array, Ints
 from starreach.base.jit import kernel
 from starreach.base.rounding import TINY, UNIT
@@ -15,8 +17,9 @@ from starreach.relaxations.balls import ORDER, SHARED, START, STOP, ball_norm
 
 @kernel
 def has_balls(program: Packed, state: State, i: int) -> bool:
-    """Whether operation i, whose block has its width, makes a ball for each of its rows."""
-    return bool(program.ops[i].balls and state.control[0].variables and state.blocks[i].width)
+    """Whether operation i, whose block has its width, may make a ball for each of its rows."""
+    op = program.ops[i]
+    return bool((op.balls or op.budget) and state.control[0].variables and state.blocks[i].width)
 
 
 @kernel
@@ -31,33 +34,41 @@ def widen(program: Packed, state: State, i: int) -> None:
     block.width = count * TILE
 
 
-@kernel
-def _add_run(state: State, start: int, stop: int, order: int, shared: bool) -> None:
-    run = state.balls[state.control[0].balls]
-    run[START], run[STOP], run[ORDER], run[SHARED] = start, stop, order, shared
-    state.control[0].balls += 1
+def add_balls(state: State, count: int, width: int, order: int) -> None:
+    """Count the columns that the operation at hand has written its balls to."""
+    control = state.control[0]
+    first, starts = control["columns"], control["columns"] + width * np.arange(count)
+    runs = state.balls[control["balls"] :][:count]
+    runs[:, START], runs[:, STOP], runs[:, ORDER], runs[:, SHARED] = (
+        starts,
+        starts + width,
+        order,
+        0,
+    )
+    state.origins[first : first + count * width] = FRESH - control["op"]
+    control["balls"], control["columns"] = control["balls"] + count, first + count * width
 
 
-@kernel
-def add_balls(program: Packed, state: State, i: int) -> None:
-    """Count the columns that the operation's ellipsoids have been written to."""
-    op, control = program.ops[i], state.control[0]
-    for _ in range(op.rows):
-        start, stop = control.columns, control.columns + op.size // op.rows
-        for column in range(start, stop):
-            state.origins[column] = FRESH - i
-        _add_run(state, start, stop, 2, False)
-        control.columns = stop
+def trim(state: State, size: int, columns: int) -> int:
+    """Undo `widen` but for so many new columns, before the rows are written. Gives the width."""
+    control = state.control[0]
+    block = state.blocks[control["op"]]
+    tiles = state.arena[block["offset"] + size * block["width"] :][: block["width"] // TILE]
+    tiles = tiles[tiles * TILE < control["columns"] + columns]
+    block["width"] = width = len(tiles) * TILE
+    state.arena[block["offset"] + size * width :][: len(tiles)] = tiles
+    return width
 
 
 @kernel
 def share_column(state: State, column: int, order: int) -> None:
     """Put the newest column into the ball of the set's noise."""
-    last = state.control[0].balls - 1
-    if last >= 0 and state.balls[last, SHARED] and state.balls[last, STOP] == column:
-        state.balls[last, STOP] += 1
+    count = state.control[0].balls
+    if count and state.balls[count - 1, SHARED] and state.balls[count - 1, STOP] == column:
+        state.balls[count - 1, STOP] += 1
     else:
-        _add_run(state, column, column + 1, order, True)
+        run, state.control[0].balls = state.balls[count], count + 1
+        run[START], run[STOP], run[ORDER], run[SHARED] = column, column + 1, order, 1
 
 
 @kernel

@@ -7,7 +7,6 @@ from starreach.base.jit import kernel
 from starreach.base.rounding import TINY, UNIT
 from starreach.engines.bounders.zonotope.affine import affine
 from starreach.engines.bounders.zonotope.balls import (
-    add_balls,
     has_balls,
     narrow,
     share_column,
@@ -207,8 +206,6 @@ def run(program: Packed, state: State, stop: int, measure: bool) -> int:
             if control.measured != i:
                 control.measured = i
                 return VECTOR
-            if has_balls(program, state, i):
-                add_balls(program, state, i)
         elif op.kind != Kind.CURVE:
             affine(program, state, i)
             if blocks[i].width:

@@ -148,7 +148,11 @@ class Pass:
         record["model_unit"], record["model_tiny"] = model
         self.lower = np.full(0 if clauses is None else len(clauses.table.ready), -np.inf)
         self.corner, self._lowest = np.zeros(len(sources), np.int8), np.inf
-        rounded = packed.ops[packed.ops["balls"] > 0] if packed.gradient_size else packed.ops[:0]
+        rounded = (
+            packed.ops[packed.ops["balls"] + packed.ops["budget"] > 0]
+            if packed.gradient_size
+            else packed.ops[:0]
+        )
         # A run of the noise's ball ends with its operation, or at an input that is not in it.
         inside = np.count_nonzero(sources["order"])
         runs = min(inside, len(packed.ops) + len(sources) - inside)

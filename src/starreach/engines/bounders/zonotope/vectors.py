@@ -8,7 +8,7 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.blas import add_product
 from starreach.base.jit import kernel
 from starreach.base.rounding import gamma
-from starreach.engines.bounders.zonotope.balls import held_balls
+from starreach.engines.bounders.zonotope.balls import add_balls, held_balls, trim
 from starreach.engines.bounders.zonotope.generators import add_own
 from starreach.engines.bounders.zonotope.rows import clear
 from starreach.engines.bounders.zonotope.state import TILE, State
@@ -56,7 +56,9 @@ def _spread(program: Packed, state: State, i: int, slots: Ints) -> Spread:
 
 
 def _map_rows(block: Array, linear: Linearisation, x: Spread, y: Spread | None) -> None:
-    np.matmul(linear.gradient.astype(block.dtype), x.generators[0], out=block)
+    np.matmul(
+        linear.gradient.astype(block.dtype), x.generators[0][..., : block.shape[2]], out=block
+    )
     if y is not None and linear.mixing is not None:
         mixing, n = np.ascontiguousarray(linear.mixing, block.dtype).ravel(), block[0].size
         rows = y.generators[0].reshape(-1)
@@ -106,6 +108,10 @@ def apply_vector(program: Packed, state: State, op: Vector) -> Linearisation:
     error += (linear.high - linear.low) / 2 + exact * (np.abs(linear.low) + np.abs(linear.high))
     error += 2 * (terms * underflow + tiny * (x.radius.sum() + (y.radius.sum() if y else 0)))
     error *= 1 + exact
+    sharing = np.empty(0, np.int64)
+    if record["budget"] and control["variables"] and width:
+        sharing = sharing if linear.budget is None else np.flatnonzero(linear.budget)
+        width = trim(state, op.size, len(sharing))
     block = state.arena[state.blocks["offset"][i] :][: op.size * width].reshape(*op.shape, width)
     owners = program.slots["owner"][op.x]
     if len(block) == 1 and y is None and not state.blocks["width"][owners].any():
@@ -113,9 +119,17 @@ def apply_vector(program: Packed, state: State, op: Vector) -> Linearisation:
         add_own(program, state, i, op.x.ravel(), linear.gradient.astype(block.dtype).ravel())
     elif width:
         _map_rows(block, linear, x, y)
+    tile, within = divmod(control["columns"], TILE)
     if balls:
-        tile, within = divmod(control["columns"], TILE)
         error = _ball(block, state.scratch.places[tile] + within, linear, x, error)
+        add_balls(state, *op.shape, 2)
+    elif linear.budget is not None and len(sharing):
+        at = state.scratch.places[tile] + within + np.arange(len(sharing))
+        block[0, sharing, at] = linear.budget[0, sharing]
+        error += 2 * unit * linear.budget + tiny
+        add_balls(state, 1, len(sharing), 1)
+    elif linear.budget is not None:
+        error += linear.budget
     elif linear.shapes is not None:
         error += ellipsoids.half_widths(linear.shapes)
     v = state.values[record["first"] :][: op.size].reshape(op.shape)
