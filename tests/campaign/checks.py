@@ -10,7 +10,7 @@ import numpy as np
 
 from starreach.base.clock import Deadline
 from starreach.engines.bounders import backward, lp
-from starreach.engines.bounders.backward import slopes, triage
+from starreach.engines.bounders.backward import rivals, triage
 from starreach.engines.bounders.backward.analysis import DeepPoly
 from starreach.engines.bounders.zonotope.clauses import Clauses
 from starreach.engines.bounders.zonotope.passes import Pass, generator_types
@@ -232,15 +232,21 @@ def decided(method, case):
 
 
 def optimised_slopes(case):
-    """Every atom's bound, turned for several steps whatever its sign and its prospects."""
+    """Each atom's bound is pushed towards its least sampled value, whatever its prospects."""
     settings, prop = _settings(case, "deeppoly"), case.prop
     program = program_for(case.graph, case.logits, settings)
     analysis = backward.analyse(Problem(program, case.inputs.box, prop, settings), Deadline())
     if not analysis.finished:
         return False
-    with patch.multiple(slopes, STEPS=case.draw.count(1, 6), FEW=9):
-        atoms = [slopes.optimised(analysis, k, Deadline(), 1e300) for k in range(len(prop.bias))]
-    return _clauses_hold(case, "optimised slopes", prop.clause_margins(np.array(atoms)))
+    atoms, _ = analysis.traced(np.arange(len(prop.bias)))
+    y = case.oracle.screened(program)[:, program.outputs.ravel()].astype(float)
+    gaps = (y @ dense(prop.weight).T + prop.bias).min(axis=0) - atoms
+    steps = range(case.draw.count(2, 6))
+    with patch.multiple(rivals, FIRST_STEPS=steps, LATER_STEPS=steps, SPLITS=3, YIELD=1e9):
+        for k in np.flatnonzero(np.isfinite(gaps)):
+            enough = atoms[k] + case.draw.pick([0.1, 0.5, 1.0]) * gaps[k]
+            atoms[k] = rivals.atom_bound(analysis, k, Deadline(), enough)
+    return _clauses_hold(case, "optimised slopes", prop.clause_margins(atoms))
 
 
 def as_if_deep(check, case):

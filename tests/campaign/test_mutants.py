@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import starreach as sr
+from starreach.engines.bounders.backward import rivals, slopes
 from starreach.engines.bounders.backward.analysis import TRANSFORMERS
 from starreach.engines.bounders.relu import substitution
 from starreach.engines.bounders.zonotope import passes
@@ -249,6 +250,31 @@ def test_a_spoilt_relu_bound_is_caught(monkeypatch, cases_with, fault):
     monkeypatch.setattr(relu, "tighten", bounds["tighten"])
     monkeypatch.setattr(relu, "WORK", 8000)  # four branches a call
     assert_caught(monkeypatch, cases_with["piecewise"], "relu search")
+
+
+def test_a_turned_plane_that_keeps_its_offsets_is_caught(monkeypatch):
+    turn = slopes._turn
+
+    def faulty(packed, regions, strips, *rest):
+        before = strips.copy()
+        turn(packed, regions, strips, *rest)
+        strips[..., 2:] = before[..., 2:]
+
+    monkeypatch.setattr(slopes, "_turn", faulty)
+    assert_caught(monkeypatch, range(1000), "optimised slopes")
+
+
+SPLIT_FAULTS = {
+    "one side alone": ("for side in (0, 1):", "for side in (0,):"),
+    "the last side": ("min(lowest, self.bound(depth + 1))", "self.bound(depth + 1)"),
+}
+
+
+@pytest.mark.parametrize("fault", SPLIT_FAULTS)
+def test_a_spoilt_split_of_a_kink_is_caught(monkeypatch, cases_with, fault):
+    faulty = edited(rivals, *SPLIT_FAULTS[fault], SPLITS=3, YIELD=1e9)["_Tree"]
+    monkeypatch.setattr(rivals, "_Tree", faulty)
+    assert_caught(monkeypatch, cases_with["piecewise"], "optimised slopes")
 
 
 LP_FAULTS = {

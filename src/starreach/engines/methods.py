@@ -13,6 +13,7 @@ from starreach.engines.attack import Attack
 from starreach.engines.bounders import Bounder, Bounds, zonotope
 from starreach.engines.findings import Findings
 from starreach.graph.depths import is_deep_and_wide
+from starreach.graph.packing import pack
 
 if TYPE_CHECKING:
     from starreach.engines.bounders.backward.analysis import DeepPoly
@@ -95,7 +96,7 @@ def _slopes(work: Work, deadline: Deadline) -> None:
     if analysis is not None and analysis.finished:
         clauses = np.flatnonzero(findings.open)
         clauses = clauses[np.argsort(findings.lower[clauses])[:: -1 if findings.each else 1]]
-        findings.add(Bounds(load("bounders.backward.slopes").bound(analysis, clauses, deadline)))
+        findings.add(Bounds(load("bounders.backward.rivals").bound(analysis, clauses, deadline)))
 
 
 def _lp(work: Work, deadline: Deadline) -> None:
@@ -130,9 +131,16 @@ def _has_many_parameters(work: Work) -> bool:
 
 
 def _suits_deeppoly(work: Work) -> bool:
-    """A ReLU network with few inputs has a compiled search that does the same, only faster."""
-    least = FEW_PARAMETERS // 2 if work.is_smooth else FEW_PARAMETERS
-    return len(work.findings.problem.free) > least and not work.goes_backward
+    return _has_many_parameters(work) and not work.goes_backward
+
+
+def _is_large_relu(work: Work) -> bool:
+    """A smaller one has a compiled search that does what DeepPoly and the slopes would, faster."""
+    problem = work.findings.problem
+    if work.is_smooth or work.goes_backward or len(problem.free) <= FEW_PARAMETERS:
+        return False
+    rows = len(problem.free) + pack(problem.program).curve_count
+    return bool(rows > load("bounders.relu.network").MAX_ROWS)
 
 
 def _wants_backward(work: Work) -> bool:
@@ -163,6 +171,7 @@ METHODS = {
             Stage("deeppoly", _deeppoly, suits=lambda work: work.goes_backward),
             Stage("branch-and-bound", _search, 0.1, _has_few_parameters),
             Stage("deeppoly", _deeppoly, 0.25, _suits_deeppoly),
+            Stage("deeppoly", _deeppoly, 0.5, _is_large_relu),
             Stage("slopes", _slopes, 0.25, lambda work: work.analysis is not None),
             Stage("attack", partial(_attack, 6, 40), 0.1, _has_many_parameters),
             Stage("branch-and-bound", _search, suits=_is_smooth),

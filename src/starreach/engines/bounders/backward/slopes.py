@@ -6,7 +6,7 @@ towards the one that is tightest there.
 
 import numpy as np
 
-from starreach.base.arrays import Floats, Ints
+from starreach.base.arrays import Floats
 from starreach.base.clock import Deadline
 from starreach.base.jit import allocating_kernel, kernel
 from starreach.engines.bounders.backward.analysis import DeepPoly
@@ -19,7 +19,6 @@ from starreach.relaxations.polygon import HIGH, LOW, OVER, SLOPE, UNDER
 from starreach.relaxations.products import WORKSPACE
 from starreach.relaxations.strips import residual
 
-STEPS = 30
 #: Planes are fitted at most this share of the way to the edge, where the hull is upright.
 REACH = 0.97
 #: Step k turns the planes by the share TURN / (k + DELAY).
@@ -80,34 +79,30 @@ def _turn(
                 plane[SLOPE], plane[SLOPE + 1], plane[LOW], plane[HIGH] = a, b, low, high
 
 
-def optimised(analysis: DeepPoly, atom: int, deadline: Deadline, enough: float = 0.0) -> float:
-    """A lower bound on one atom, after `analysis.run`. It stops once that is above `enough`."""
-    packed, regions = analysis.forward.packed, analysis.forward.state.regions
-    relaxed = analysis.relaxation()
-    relaxed = relaxed._replace(planes=relaxed.planes.copy())
-    every, opaque = np.arange(len(packed.slots)), analysis.opaque()
-    history, point = [-np.inf], None
-    for step in range(STEPS + 1):
-        bounds, pulls = analysis.traced(np.array([atom]), every, relaxed)
-        history.append(best := max(history[-1], float(bounds[0])))
-        hopeless = step >= FEW and not best + HOPE * (best - history[-1 - FEW]) > enough
-        if not -np.inf < best <= enough or hopeless or step == STEPS or deadline.passed:
-            break
-        with np.errstate(all="ignore"):
-            met = witness(packed, relaxed, opaque, pulls[:, 0])
+class Slopes:
+    """One atom's own planes, and the regions that they hold on. Made after `analysis.run`."""
+
+    def __init__(self, analysis: DeepPoly, atom: int) -> None:
+        self._analysis, self._atom, self._opaque = analysis, np.array([atom]), analysis.opaque()
+        self.regions, self.planes = analysis.forward.state.regions.copy(), analysis.planes.copy()
+        self._relaxed = analysis.relaxation()._replace(planes=self.planes)
+        self._every = np.arange(len(analysis.forward.packed.slots))
+        #: The coefficient that the last substitution had on each slot.
+        self.pulls = np.zeros(len(self._every))
+
+    @np.errstate(all="ignore")
+    def optimise(self, steps: range, deadline: Deadline, enough: float) -> float:
+        """The best bound on the atom in these steps. It stops once that is above `enough`."""
+        packed, history, point = self._analysis.forward.packed, [-np.inf], None
+        for step in steps:
+            bounds, pulls = self._analysis.traced(self._atom, self._every, self._relaxed)
+            self.pulls = pulls[:, 0]
+            history.append(best := max(history[-1], float(bounds[0])))
+            hope = best + HOPE * (best - history[max(len(history) - 1 - FEW, 0)])
+            if not -np.inf < best <= enough < hope or step == steps[-1] or deadline.passed:
+                break
+            met = witness(packed, self._relaxed, self._opaque, self.pulls)
             point = met if point is None else MEMORY * point + (1 - MEMORY) * met
-        share = TURN / (step + DELAY)
-        _turn(packed, regions, relaxed.planes, pulls[:, 0], point, share, NEGLIGIBLE * abs(best))
-    return history[-1]
-
-
-def bound(analysis: DeepPoly, clauses: Ints, deadline: Deadline) -> Floats:
-    """After `analysis.bound`: try these clauses in turn, until one of them stays open."""
-    prop, known = analysis.prop, analysis.atom_bounds
-    lower = np.full(prop.clause_count, -np.inf)
-    for clause in clauses.tolist():
-        first, last = np.searchsorted(prop.clause, [clause, clause + 1]).tolist()
-        lower[clause] = optimised(analysis, first + int(known[first:last].argmax()), deadline)
-        if lower[clause] <= 0 or deadline.passed:
-            break
-    return lower
+            share, least = TURN / (step + DELAY), NEGLIGIBLE * abs(best)
+            _turn(packed, self.regions, self.planes, self.pulls, point, share, least)
+        return history[-1]
