@@ -40,12 +40,12 @@ class Tally:
 def as_if_large(draw):
     """Small networks get what only large ones would: float32 generators, and folding."""
     large = 0 if draw.chance(0.4) else passes.LARGE
-    period, decayed = passes.PERIOD, folding.DECAYED
+    period, decayed = folding.PERIOD, folding.DECAYED
     if draw.chance(0.3):
         period, decayed = draw.count(1, 12), draw.pick([1e-3, 0.1, 0.6])
     with (
-        patch.multiple(passes, LARGE=large, PERIOD=period),
-        patch.multiple(folding, DECAYED=decayed),
+        patch.multiple(passes, LARGE=large),
+        patch.multiple(folding, PERIOD=period, DECAYED=decayed),
     ):
         yield
 
