@@ -38,6 +38,11 @@ def test_every_public_name_is_listed_and_exists():
     assert all(getattr(sr, name).__doc__ for name in sr.__all__)
 
 
+def test_every_public_function_and_class_has_an_example():
+    public = [getattr(sr, name) for name in sr.__all__]
+    assert not [each for each in public if callable(each) and ">>> " not in each.__doc__]
+
+
 def test_every_option_is_listed_and_has_a_flag():
     assert first_column("Options") == set(NAMES)
     python_only = {"prop", "isolate", "progress", "title"}

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from starreach.base.errors import InputError
+from starreach.cli.groups import group
 from starreach.cli.model_choices import add_model_choices, model_choices
 from starreach.cli.perturb import add_perturbations as add_perturbations
 from starreach.cli.perturb import perturbations as perturbations
@@ -24,18 +25,13 @@ _TUNING = dict.fromkeys(("depth", "standalone", "transformers"), ("deeppoly",)) 
 }
 
 
-def _group(parser: argparse.ArgumentParser, title: str) -> Any:
-    """Flags that are not given stay absent, so each default is written once, in Python."""
-    return parser.add_argument_group(title, argument_default=argparse.SUPPRESS).add_argument
-
-
 def add_inputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="an ONNX file")
     parser.add_argument(
         "data", metavar="DATA", help=".npz, .npy, .mat, .ts, .tsv, .csv or a folder"
     )
     add_model_choices(parser)
-    add = _group(parser, "reading the model and the data")
+    add = group(parser, "reading the model and the data")
     add("--layout", metavar="L", help="the input's axes: b(atch), t(ime), f(eature), 1; as in tbf")
     add("--sample-rate", type=int, metavar="HZ", help="the rate that the model expects")
     add("--front-end", metavar="FILE.toml", help="put this MFCC front end before the model")
@@ -43,22 +39,22 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     add("--labels", metavar="FILE", help="the labels or targets, if they are not in DATA")
     add("--features", metavar="LIST", help="a table's feature columns, in the model's order")
     splits = ("train", "validation", "test", "all")
-    add("--split", choices=splits, help="of an FSDD or Speech Commands folder (default: test)")
+    add("--split", choices=splits, help="of data that has splits (default: test)")
     add("--output-step", type=int, metavar="T", help="the step that counts, of per-step outputs")
     add_stream(parser)
-    add = _group(parser, "the goal, where it is not that the class stays the same")
+    add = group(parser, "the goal, where it is not that the class stays the same")
     add("--threshold", type=float, nargs="+", metavar="P", help="of a score; two for hysteresis")
     add("--score", metavar="CLASS", help="compare this class's score alone with the threshold")
     add("--top-k", type=int, metavar="K", help="the label stays among the K highest scores")
     add("--every-step", action="store_true", help="each step keeps its label or its clean decision")
     add("--never", metavar="CLASS", help="this class fires at no step")
-    add = _group(parser, "regression")
+    add = group(parser, "regression")
     add("--tolerance", type=float, nargs="+", metavar="X", help="for all outputs, or for each")
     add("--around", choices=("output", "target"), help="the tolerance's centre (default: output)")
 
 
 def add_settings(parser: argparse.ArgumentParser, method: str = "auto") -> None:
-    add = _group(parser, "the method")
+    add = group(parser, "the method")
     add("--method", choices=METHODS, help=f"(default: {method})")
     add("--timeout", type=float, metavar="SECONDS", help="for each query (default: 10)")
     add("--arithmetic", choices=ARITHMETICS, help="float32 also covers a float32 execution")
@@ -71,7 +67,7 @@ def add_settings(parser: argparse.ArgumentParser, method: str = "auto") -> None:
 
 
 def add_running(parser: argparse.ArgumentParser, out_required: bool) -> None:
-    add = _group(parser, "running")
+    add = group(parser, "running")
     add("--out", metavar="DIR", required=out_required, help="a results folder to start or resume")
     add("--samples", type=_positions, metavar="LIST", help="only these, as in 3,7 or 0:100")
     add("--jobs", type=int, metavar="N", help="worker processes (default: 1; -1 for every core)")

@@ -5,23 +5,20 @@ import json
 from typing import Any
 
 from starreach.base.errors import InputError
+from starreach.cli.groups import group
 
 
 def add_model_choices(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "the model's inputs and outputs", argument_default=argparse.SUPPRESS
-    )
-    group.add_argument(
+    add = group(parser, "the model's inputs and outputs")
+    add(
         "--input",
         action="append",
         metavar="NAME=VALUE",
         help="another input, or a state's first value: a number, [1,2], FILE.npy, or the name of "
         "an array in DATA",
     )
-    group.add_argument("--output", metavar="NAME", help="the output to verify (default: the first)")
-    group.add_argument(
-        "--state", action="append", metavar="INPUT=OUTPUT", help="the output that carries a state"
-    )
+    add("--output", metavar="NAME", help="the output to verify (default: the first)")
+    add("--state", action="append", metavar="INPUT=OUTPUT", help="the output that carries a state")
 
 
 def model_choices(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from starreach.base.errors import InputError
+from starreach.cli.groups import group
 from starreach.specs.perturbations import KINDS, Perturbation
 from starreach.specs.perturbations.description import Flag
 
@@ -51,9 +52,7 @@ def _listed(kinds: Any) -> str:
 def add_perturbations(
     parser: argparse.ArgumentParser, eps_help: str = EPS_HELP, required: bool = True
 ) -> None:
-    add: Any = parser.add_argument_group(
-        "perturbations", argument_default=argparse.SUPPRESS
-    ).add_argument
+    add = group(parser, "perturbations")
     many = {"nargs": "+", "action": "extend"}
     add("--perturb", type=_chain, metavar="KIND", required=required, help=_PERTURB_HELP, **many)
     add("--eps", metavar="E", help=eps_help, **many)

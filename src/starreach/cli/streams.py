@@ -4,15 +4,14 @@ import argparse
 from typing import TYPE_CHECKING
 
 from starreach.base.errors import InputError
+from starreach.cli.groups import group
 
 if TYPE_CHECKING:
     from starreach.layers.model import Model
 
 
 def add_stream(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group(
-        "streams (lengths count samples, or a sequence's steps)", argument_default=argparse.SUPPRESS
-    ).add_argument
+    add = group(parser, "streams (lengths count samples, or a sequence's steps)")
     add("--window", type=int, metavar="N", help="run the model on each window, carrying its states")
     add("--hop", type=int, metavar="N", help="from one window to the next (default: the window)")
     add("--pad", type=int, metavar="N", help="zeros before the clip (default: 0)")

@@ -1,6 +1,6 @@
 """A model in any layout, placed after a layer that gives [time, feature]."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,10 @@ from starreach.graph.tensor import Tensor
 from starreach.layers.layout import Layout, resolve_layout
 from starreach.layers.model import Model
 from starreach.layers.shapes import Shape, show
+from starreach.layers.wrapper import Wrapper
 
 
-class Arranged(Model):
+class Arranged(Wrapper):
     """A model in any layout, made to take one sequence [time, feature] or [1, time, feature].
 
     It lets a model follow a front end in a `Sequential`. The layout is inferred unless given.
@@ -59,23 +60,7 @@ class Arranged(Model):
     def run_both(self, x: Array) -> tuple[Array, Array]:
         return self.model.run_both(self._arrange(np.asarray(x)))
 
-    @property
-    def picks_class(self) -> bool:
-        return self.model.picks_class
-
-    @property
-    def sample_inputs(self) -> tuple[str, ...]:
-        return self.model.sample_inputs
-
-    def for_data(self, names: Collection[str] | None) -> Model:
-        return self._around(self.model.for_data(names))
-
-    def given(self, arrays: Mapping[str, Array] | None) -> Model:
-        return self._around(self.model.given(arrays))
-
     def _around(self, model: Model) -> Model:
-        if model is self.model:
-            return self
-        other = Arranged(model, self.layout)
+        other = super()._around(model)
         vars(other)["_layouts"] = vars(self).setdefault("_layouts", {})
         return other

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from copy import copy
 from numbers import Integral
 from typing import Any
 
@@ -20,9 +19,10 @@ from starreach.layers.model import Model
 from starreach.layers.shapes import Shape, show
 from starreach.layers.tracer import Tracer
 from starreach.layers.windows import check_size, zero_filled
+from starreach.layers.wrapper import Wrapper
 
 
-class Stream(Model):
+class Stream(Wrapper):
     """`step`, run on each window of a clip: [samples] or [time, feature] to [windows, outputs].
 
     `pad` zeros go before the clip. A window starts every `hop` samples or time steps, by default
@@ -181,27 +181,6 @@ class Stream(Model):
     def layouts(self) -> list[str]:
         own = [self.layout] if self.layout else self.model.given(None).layouts()
         return list(dict.fromkeys("btf" if "f" in axes else "bt" for axes in own))
-
-    @property
-    def picks_class(self) -> bool:
-        return self.model.picks_class
-
-    @property
-    def sample_inputs(self) -> tuple[str, ...]:
-        return self.model.sample_inputs
-
-    def for_data(self, names: Collection[str] | None) -> Model:
-        return self._around(self.model.for_data(names))
-
-    def given(self, arrays: Mapping[str, Array] | None) -> Model:
-        return self._around(self.model.given(arrays))
-
-    def _around(self, model: Model) -> Model:
-        if model is self.model:
-            return self
-        other = copy(self)
-        other.model = model
-        return other
 
 
 def _count(name: str, value: object, least: int) -> int:

@@ -20,6 +20,10 @@ class Property:
     Atom i says weight[i] @ y + bias[i] > 0 of the flattened output y, and belongs to clause
     clause[i]. Clauses are numbered from 0 with no gaps, and their atoms are adjacent.
     `weight` is a numpy array or a scipy.sparse.csr_array.
+
+    >>> either_above_1 = Property(np.eye(2), np.array([-1.0, -1.0]), np.array([0, 0]))
+    >>> either_above_1.margin(np.array([3.0, 0.0]))
+    2.0
     """
 
     weight: Matrix

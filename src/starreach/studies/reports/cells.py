@@ -71,7 +71,8 @@ def count_cells(rows: Iterable[Row]) -> list[Cell]:
         verdicts = {verdict: counts[verdict] for verdict in VERDICTS}
         letters = Counter("".join(row.steps for row in groups[key]))
         verdicts |= {f"steps_{verdict}": letters[k] for verdict, k in STEP_LETTERS.items()}
-        stages = [row.stage for row in groups[key]]
+        # A row that was left open, and settled later, keeps the time that it took.
+        stages = [row.stage for row in groups[key] if not row.seconds]
         verdicts["implied"] = sum(s.startswith((PROOF_AT, COUNTEREXAMPLE_AT)) for s in stages)
         cells.append(
             Cell(perturbation=key[0], options=key[1], eps=key[2], seconds=seconds, **verdicts)

@@ -9,15 +9,8 @@ from matplotlib.figure import Figure
 from starreach.studies.folders.rows import one_line
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
-BLUE, ORANGE, GREEN, RED, PINK, SKY, GREY = COLOURS = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#D55E00",
-    "#CC79A7",
-    "#56B4E9",
-    "#555555",
-)
+COLOURS = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#555555"
+BLUE, ORANGE, GREEN, RED, *_, GREY = COLOURS
 
 
 def png(figure: Figure) -> bytes:

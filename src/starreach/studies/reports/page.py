@@ -8,6 +8,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from starreach.base.errors import InputError
+from starreach.specs.perturbations import KINDS
 from starreach.studies.folders.rows import Row, one_line
 from starreach.studies.reports.figures import png
 from starreach.studies.reports.names import Names, finding
@@ -42,6 +43,10 @@ _VERDICTS = (
     "<em>falsified</em> if one of them was run and gave a wrong answer, <em>unknown</em> if "
     "neither was found in time, and <em>misclassified</em> if it is wrong without noise."
 )
+_ROWS = (
+    "margin_lower is a proved lower bound on how far the output stays from a wrong answer, and is "
+    "above 0 for a verified sample. stage is the method that decided it."
+)
 _RADII = (
     "Each sample is proved robust up to one ε, and has a counterexample at a larger one. Its true "
     "radius lies between the two, and is called tight where they agree within the precision."
@@ -62,6 +67,7 @@ def page(report: Any) -> str:
 
 
 def _sections(report: Any) -> Iterator[str]:
+    yield _question(report)
     yield f"<p>{_PR if report.kind is Row else f'{_RADII} {_PR}'}</p>"
     yield report.table().to_html()
     if report.kind is Row:
@@ -79,16 +85,33 @@ def _sections(report: Any) -> Iterator[str]:
     if pictures := list(_counterexamples(report)):
         yield "<h2>Counterexamples</h2>"
         yield from pictures
-    yield "<h2>Samples</h2>"
+    yield "<h2>Samples</h2>" + (f"<p>{_ROWS}</p>" if report.kind is Row else "")
     for verdict in report.kind.verdicts:
         if rows := [row for row in report.rows if row.verdict == verdict]:
             cut = f" (the first {_MOST_ROWS} are listed)" if len(rows) > _MOST_ROWS else ""
             yield _folded(
                 f"{verdict}: {len(rows)} rows{cut}", _row_table(rows[:_MOST_ROWS], report.names)
             )
-    shown = ("remarks", "title", "perturbations")
-    facts = [[key, _fact(value)] for key, value in report.manifest.items() if key not in shown]
+    facts = [
+        [key, _fact(value)]
+        for key, value in report.manifest.items()
+        if value is not None and key not in ("remarks", "title", "perturbations")
+    ]
     yield "<h2>The run</h2>" + Table(["field", "value"], facts, labels=2).to_html()
+
+
+def _question(report: Any) -> str:
+    """The goal, and the definition of each built-in perturbation."""
+    goal = _text(str(report.manifest.get("goal")))
+    used = {part for row in report.rows for part in row.perturbation.split("+")}
+    names, items = report.names, ""
+    for name, kind in KINDS.items():
+        # A user's kind may have taken the name.
+        if name in used and names[name].stored() == kind.description.stored():
+            definition = " ".join((kind.__doc__ or "").split("\n\n")[0].replace("`", "").split())
+            items += f"<li>{_text(names.title(name))}: {_text(definition)}</li>"
+    asked = f"<p>The goal is that {goal}, when a sample x is perturbed by up to ε.</p>"
+    return asked + (f"<ul>{items}</ul>" if items else "")
 
 
 def _counterexamples(report: Any) -> Iterator[str]:
