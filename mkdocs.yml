@@ -78,5 +78,6 @@ nav:
       - Relaxations: relaxations.md
       - Few parameters: parameters.md
       - Noise in a ball: norms.md
+      - Attention: attention.md
       - rounding.md
       - Soundness campaigns: soundness.md
