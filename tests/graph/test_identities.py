@@ -35,6 +35,7 @@ def traced(function):
         (lambda x: x * ((x * ROOT).apply(Fn.ERF) + 1) * 0.5, {"GELU"}),
         (lambda x: (x * 0.5) * (1 - (x * -ROOT).apply(Fn.ERF)), {"GELU"}),
         (lambda x: x * (((x * ROOT).apply(Fn.ERF) + 1) * 0.5), {"GELU"}),
+        (lambda x: (x * 0.5) * (1 - (-x * ROOT).apply(Fn.ERF)), {"GELU"}),
         (lambda x: x * (1 - (x * ROOT).apply(Fn.ERF)), {"ERF", "PRODUCT"}),
         (lambda x: x[::-1] * ((x * ROOT).apply(Fn.ERF) + 1), {"ERF", "PRODUCT"}),
         (lambda x: (x + 1) * ((x * ROOT).apply(Fn.ERF) + 1), {"ERF", "PRODUCT"}),
@@ -44,7 +45,7 @@ def test_a_spelling_is_fused_only_where_it_keeps_values_and_gradients(function, 
     graph = traced(function)
     ops = lower(graph).ops
     assert {op.function.name for op in ops if isinstance(op, Unary | Binary)} == names
-    x, run = np.array([0.3, -1.2, 0.7, 0.1]), Evaluator(graph, 1)
+    x, run = np.array([0.3, -1.2, 0.7, 0.1]), Evaluator(lower(graph, bands=False), 1)
     outputs = run.outputs(x[:, None])
     assert outputs.ravel() == pytest.approx(graph.evaluate(x).ravel(), abs=1e-14)
     ahead, behind = (graph.evaluate(x + h * np.eye(4)).reshape(4, -1) for h in (1e-6, -1e-6))
