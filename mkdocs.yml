@@ -72,6 +72,7 @@ nav:
       - benchmarks.md
   - Explanation:
       - Guarantees: guarantees.md
+      - Attention: attention.md
       - architecture.md
       - lowering.md
       - Stars and LP certificates: stars.md

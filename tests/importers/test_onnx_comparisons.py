@@ -158,3 +158,9 @@ def test_a_sign_layer_is_attacked_and_proved(evidence):
     assert [row.sample for row in rows if row.verdict != "falsified"] == [1, 2]
     for name, answer in (("prop", "sat"), ("far", "unsat")):
         assert sr.verify_vnnlib(folder / "model.onnx", folder / f"{name}.vnnlib").answer == answer
+
+
+def test_a_property_of_a_sine_is_proved(evidence):
+    """A grid reaches 0.282, and the property's limit is 0.332."""
+    folder = evidence / "cases" / "sin"
+    assert sr.verify_vnnlib(folder / "model.onnx", folder / "prop.vnnlib").answer == "unsat"

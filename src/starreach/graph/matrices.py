@@ -1,5 +1,7 @@
 """An affine operation applied to many columns at once, forwards and transposed."""
 
+from typing import Any
+
 import numpy as np
 
 from starreach.base.arrays import Floats, Ints
@@ -31,7 +33,8 @@ def apply_terms(
 
     Slot s is row rows[s] of the table. `matrices` holds the operation's weights.
     """
-    apply_part(program, i, np.int64(0), program.ops[i].size, matrices, table, rows, transposed)
+    first: Any = np.int64(0)  # A literal would get a build of its own.
+    apply_part(program, i, first, program.ops[i].size, matrices, table, rows, transposed)
 
 
 @allocating_kernel

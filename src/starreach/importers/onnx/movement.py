@@ -84,7 +84,9 @@ def _where(call: Call, mask: Array, yes: Operand, no: Operand) -> Tensor:
         for x, chosen in ((yes, mask), (no, ~mask))
     )
     for fill, chosen, x in ((yes, mask, no), (no, ~mask, yes)):
-        if isinstance(x, Tensor) and is_mask(call, fill) and (np.isneginf(fill) == chosen).all():
+        if isinstance(fill, Tensor) or not isinstance(x, Tensor):
+            continue
+        if is_mask(call, fill) and (np.isneginf(fill) == chosen).all():
             return x.masked(fill)
     return call.builder.move(lambda a, b: np.where(mask, a, b), yes, no)
 

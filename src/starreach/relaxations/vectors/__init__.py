@@ -5,6 +5,7 @@ all of y. A new function is a subclass of `VectorFunction`, which every engine t
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -41,7 +42,11 @@ class Linearisation(NamedTuple):
     def linear(self, x: Floats, y: Floats | None) -> Floats:
         """The linear part at these operands."""
         total = (self.gradient @ x[..., None])[..., 0]
-        return np.asarray(total if self.mixing is None else total + self.mixing @ y)
+        return np.asarray(total if self.mixing is None or y is None else total + self.mixing @ y)
+
+    def of(self, fact: Callable[[Spread], Floats], x: Spread, y: Spread | None) -> Floats:
+        """The linear part at the same fact of each operand."""
+        return self.linear(fact(x), None if y is None else fact(y))
 
     def magnitudes(self) -> "Linearisation":
         """The same with the magnitude of each coefficient of the linear part."""
@@ -105,8 +110,8 @@ def about_centre(
     whose other parts are not finite.
     """
     plain = Linearisation(gradient, centre, centre, lower, upper, slack, mixing)
-    offset = centre - plain.linear(x.centre, y and y.centre)
-    size = plain.magnitudes().linear(np.abs(x.centre), y and np.abs(y.centre)) + np.abs(centre)
+    offset = centre - plain.of(lambda v: v.centre, x, y)
+    size = plain.magnitudes().of(lambda v: np.abs(v.centre), x, y) + np.abs(centre)
     error = error + slack + rounding(x.terms) * (size + error + slack) + TINY
     pad = slack + gamma(4) * (slack + np.maximum(-lower, upper)) + TINY
     lower, upper = np.where(slack == 0, [lower, upper], [lower - pad, upper + pad])

@@ -32,7 +32,7 @@ def _limits(dtype: np.dtype[np.floating]) -> tuple[float, float]:
 
 def _diagonal(shapes: Floats) -> Floats:
     """A view that can be written to."""
-    return np.einsum("...ii->...i", shapes)
+    return np.asarray(np.einsum("...ii->...i", shapes))
 
 
 @kernel
@@ -129,7 +129,8 @@ def around(rows: Array, balls: Ints | None = None) -> Floats:
     scaled = np.zeros((*rows.shape[:2], widest), rows.dtype)
     _scale(rows, factors, scaled)
     total *= 1 + gamma(columns + 8)
-    return total[:, None, None] * _padded(scaled @ scaled.mT, (columns + 8) * unit, columns * tiny)
+    shapes = _padded(scaled @ scaled.mT, (columns + 8) * unit, columns * tiny)
+    return np.asarray(total[:, None, None] * shapes)
 
 
 def around_box(radii: Floats) -> Floats:

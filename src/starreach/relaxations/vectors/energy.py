@@ -55,7 +55,7 @@ class Bands(VectorFunction):
         weighted = [np.sqrt(g[g > 0, None]) * self.matrix[g > 0] for g in self.gain]
         with clock.paused():
             norms = [(length(m.T, 2).max(), spectral_norm(m)) for m in weighted]
-        return np.transpose(norms) * (1 + gamma(self.matrix.size))
+        return np.asarray(np.transpose(norms) * (1 + gamma(self.matrix.size)))
 
     def stretch(self, order: int) -> Floats:
         """For each band, an upper bound on ‖Mδ‖ over the unit ball of this norm."""

@@ -134,9 +134,7 @@ class _Walk:
                 values = self._product(node, slots)
             case Vector(function=Softmax()):
                 self.mixture[slots] = True
-                values = _Values(
-                    *np.repeat([[0.0], [1.0]], node.size, 1), np.zeros(node.size, bool)
-                )
+                values = _Values(np.zeros(node.size), np.ones(node.size), np.zeros(node.size, bool))
             case _:
                 return
         for ends, new, unknown in (self.low, values.low, -_HUGE), (self.high, values.high, _HUGE):

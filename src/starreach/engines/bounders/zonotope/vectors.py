@@ -101,10 +101,10 @@ def apply_vector(program: Packed, state: State, op: Vector) -> Linearisation:
 
     def doubt(v: Spread) -> Floats:
         """A value's error, and its share in the rounding of a result's centre and row."""
-        return v.error + exact * np.abs(v.centre) + rounded * v.radius + underflow
+        return np.asarray(v.error + exact * np.abs(v.centre) + rounded * v.radius + underflow)
 
     balls = bool(record["balls"] and control["variables"] and width)
-    error = sizes.linear(doubt(replace(x, error=0 * x.error) if balls else x), y and doubt(y))
+    error = sizes.of(doubt, replace(x, error=0 * x.error) if balls else x, y)
     error += (linear.high - linear.low) / 2 + exact * (np.abs(linear.low) + np.abs(linear.high))
     error += 2 * (terms * underflow + tiny * (x.radius.sum() + (y.radius.sum() if y else 0)))
     error *= 1 + exact
@@ -133,7 +133,7 @@ def apply_vector(program: Packed, state: State, op: Vector) -> Linearisation:
     elif linear.shapes is not None:
         error += ellipsoids.half_widths(linear.shapes)
     v = state.values[record["first"] :][: op.size].reshape(op.shape)
-    v["centre"] = linear.linear(x.centre, y and y.centre) + (linear.low / 2 + linear.high / 2)
-    v["error"], v["mass"] = error * (1 + exact), sizes.linear(x.size, y and y.size)
+    v["centre"] = linear.of(lambda each: each.centre, x, y) + (linear.low / 2 + linear.high / 2)
+    v["error"], v["mass"] = error * (1 + exact), sizes.of(lambda each: each.size, x, y)
     v["lower"], v["upper"], v["slack"] = linear.lower, linear.upper, linear.slack
     return linear
