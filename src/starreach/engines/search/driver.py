@@ -87,7 +87,7 @@ class Search:
     ) -> None:
         findings = self._findings
         frontier.take_back(lent, progress, seconds)
-        findings.branches += progress.count
+        findings.branches += progress.bounded
         self._seconds += seconds
         for suspect in progress.suspects:
             if not findings.settled:

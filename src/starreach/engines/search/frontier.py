@@ -85,7 +85,7 @@ class Frontier:
     def take_back(self, lent: list[Branch], progress: Progress, seconds: float) -> None:
         del self._lent[id(lent)]
         self._closed = np.minimum(self._closed, progress.closed)
-        self.seconds, self.count = self.seconds + seconds, self.count + progress.count
+        self.seconds, self.count = self.seconds + seconds, self.count + progress.bounded
         for branch in progress.open:
             deficit = self._deficit(branch)
             self._root = self._root if self.started else max(self._root, deficit, 1e-9)

@@ -36,7 +36,7 @@ MAX_DEPTH = 128
 FLOOR = 1e-3
 
 
-class _Part(NamedTuple):
+class _Rows(NamedTuple):
     """A branch's rows of the kernel's `Stack`."""
 
     branch: Array
@@ -119,7 +119,7 @@ class _Machine:
         suspect[self._halver.positions] = self._halver.suspect
         rows = zip(*(table[: cursor["height"]] for table in stack), strict=True)
         still = [
-            Branch(bounds.copy(), _Part(branch.copy(), sides.copy()), float(branch["skipped"]))
+            Branch(bounds.copy(), _Rows(branch.copy(), sides.copy()), float(branch["skipped"]))
             for branch, sides, bounds in rows
         ]
         return Progress(still, closed.copy(), count, [suspect] if cursor["suspicion"] < 0 else [])
@@ -140,7 +140,7 @@ class HalvingTree:
     def roots(self, lower: Floats, deadline: Deadline) -> Progress:
         box, sides = self._problem.box, np.zeros(len(self._positions), kernel.SIDE)
         sides["lower"], sides["upper"] = box.lower[self._positions], box.upper[self._positions]
-        whole = _Part(np.array((kernel.NONE, 0.0), kernel.BRANCH), sides)
+        whole = _Rows(np.array((kernel.NONE, 0.0), kernel.BRANCH), sides)
         return self.explore([Branch(lower, whole)], 0.0, deadline)
 
     def explore(self, stack: list[Branch], seconds: float, deadline: Deadline) -> Progress:

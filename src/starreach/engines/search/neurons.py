@@ -27,7 +27,7 @@ LP_EFFORT = 1.0
 MAX_WATCHED = 8_000_000
 
 
-class _Part(NamedTuple):
+class _Region(NamedTuple):
     cuts: tuple[Cut, ...]
     ranges: tuple[Floats, Floats]
 
@@ -119,7 +119,7 @@ class NeuronTree:
         self._depth = np.inf if settings.max_stars is None else settings.max_stars.bit_length() - 1
 
     def roots(self, lower: Floats, deadline: Deadline) -> Progress:
-        whole = _Part((), self._splitter.walk.ranges[:2])
+        whole = _Region((), self._splitter.walk.ranges[:2])
         return Progress([Branch(lower.copy(), whole)], np.inf, 0, [])
 
     def weak_spot(self, branch: Branch) -> None:
@@ -128,7 +128,10 @@ class NeuronTree:
     def explore(self, stack: list[Branch], seconds: float, deadline: Deadline) -> Progress:
         walk, pause = self._splitter.walk, Deadline(seconds)
         closed, count, suspects = np.full(self._prop.clause_count, np.inf), 0, []
-        while stack and (trace := self._splitter.run(*stack[-1].content, deadline)) is not None:
+        while stack:
+            cuts, ranges = stack[-1].content
+            if (trace := self._splitter.run(cuts, ranges, deadline)) is None:
+                break
             branch, count = stack.pop(), count + 1
             bounds, atoms, point = margins(
                 trace.output, self._prop, walk.solver, deadline, branch.lower, enough=0.0
@@ -141,7 +144,7 @@ class NeuronTree:
             if not sides:
                 closed = np.minimum(closed, bounds)
             ranges = trace.lower, trace.upper
-            stack += [Branch(bounds.copy(), _Part((*cuts, side), ranges)) for side in sides]
+            stack += [Branch(bounds.copy(), _Region((*cuts, side), ranges)) for side in sides]
             if pause.passed:
                 break
         return Progress(stack, closed, count, suspects)

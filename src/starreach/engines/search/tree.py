@@ -25,8 +25,8 @@ class Progress(NamedTuple):
     open: list[Branch]
     #: A lower bound on each clause, or on all, over the parts that are no longer open.
     closed: Floats | float
-    #: How many branches were bounded.
-    count: int
+    #: How many branches.
+    bounded: int
     #: Parameters at which the property may fail.
     suspects: list[Floats]
 

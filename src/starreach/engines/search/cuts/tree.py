@@ -21,7 +21,7 @@ from starreach.specs.box import Box
 MANY_PARAMETERS = 8
 
 
-class _Part(NamedTuple):
+class _CutBox(NamedTuple):
     """The parameters in `box` that meet the cuts."""
 
     box: Box
@@ -44,7 +44,7 @@ class CutTree:
         self.prior = min((len(problem.free) / MANY_PARAMETERS) ** 4, 1.0)
         self.branch_bytes = 17 * problem.box.lower.size + 8 * problem.prop.clause_count + 30_000
 
-    def _pass(self, part: _Part, deadline: Deadline) -> CutPass:
+    def _pass(self, part: _CutBox, deadline: Deadline) -> CutPass:
         program = self._problem.program
         forward = Pass(
             program,
@@ -56,7 +56,7 @@ class CutTree:
         )
         return CutPass(forward, part.cuts, deadline)
 
-    def _bounded(self, part: _Part, known: Floats, walk: CutPass) -> Branch:
+    def _bounded(self, part: _CutBox, known: Floats, walk: CutPass) -> Branch:
         """The part with what its own pass proves, besides what it inherits."""
         try:
             lower = walk.finish(self._problem.prop, known).copy()
@@ -69,7 +69,7 @@ class CutTree:
         return Branch(lower, part._replace(plan=split, corner=_corner(walk)), 1 - done / total)
 
     def _halves(self, branch: Branch, deadline: Deadline) -> Iterator[Branch]:
-        part: _Part = branch.content
+        part: _CutBox = branch.content
         position, op, direction, at = part.plan
         if direction is not None:
             walk = self._pass(part, deadline)
@@ -109,7 +109,7 @@ class CutTree:
         return Progress(still, closed, count, [])
 
     def roots(self, lower: Floats, deadline: Deadline) -> Progress:
-        whole = _Part(self._problem.box)
+        whole = _CutBox(self._problem.box)
         return self._sorted_out([self._bounded(whole, lower, self._pass(whole, deadline))], 1)
 
     def explore(self, stack: list[Branch], seconds: float, deadline: Deadline) -> Progress:
