@@ -78,6 +78,7 @@ nav:
       - Stars and LP certificates: stars.md
       - Relaxations: relaxations.md
       - Few parameters: parameters.md
+      - Convolutions and slopes: convolutions.md
       - Noise in a ball: norms.md
       - Attention: attention.md
       - rounding.md

@@ -70,9 +70,9 @@ def embedding():
 
 
 def residual():
-    """Residual with strides, 21 layers on 49 x 40"""
-    net = Net(1, 49, 40)
-    for stage, channels in enumerate((16, 32, 64)):
+    """Residual with strides, 21 layers on 49 x 20"""
+    net = Net(1, 49, 20)
+    for stage, channels in enumerate((16, 24, 32)):
         net.conv(channels, (3, 3), strides=2 * [2 if stage else 1]).add("Relu")
         for _ in range(3):
             skip = net.last
@@ -93,11 +93,11 @@ def separable():
 
 
 def dilated():
-    """1-D, dilated, with tanh, 16 layers on 400 x 4"""
+    """1-D, dilated, with tanh, 24 layers on 400 x 4"""
     net = Net(4, 400)
-    for k in range(16):
+    for k in range(24):
         gap = 2 ** (k % 4)
-        net.conv(48, (3,), 1.5, dilations=[gap], pads=[2 * gap, 0]).add("Tanh")
+        net.conv(24, (3,), 1.5, dilations=[gap], pads=[2 * gap, 0]).add("Tanh")
         if k % 8 == 7:
             net.add("AveragePool", kernel_shape=[2], strides=[2])
     return net.add("GlobalAveragePool")
@@ -111,7 +111,7 @@ def _grip(build, radius):
         net.save(path := Path(folder) / "network.onnx")
         model, began = sr.load_model(path), time.process_time()
         star = sr.Star.from_bounds(x[0] - radius, x[0] + radius)
-        low, high = (side.ravel() for side in sr.reach(model, star, timeout=60).bounds())
+        low, high = (side.ravel() for side in sr.reach(model, star, timeout=30).bounds())
         cost = time.process_time() - began, common.peak_megabytes()
         evaluator = Evaluator(lower(model.graph(star.shape), logits=False), 1)
         evaluator.outputs(x.reshape(-1, 1))

@@ -23,8 +23,6 @@ G = 2
 TILT = 2.0
 #: A tilted plane is kept only if it gains this share of the strip's width.
 LEAST_GAIN = 0.02
-#: Planes are fitted at most this share of the way to the edge, where the hull is upright.
-REACH = 0.97
 
 
 @kernel
@@ -128,23 +126,6 @@ def tilt_at(
     rx, ry = (region.xu - region.xl) / 2, (region.yu - region.yl) / 2
     floor = (high if sign > 0 else -low) - (1.0 + 2.0 * TILT) * (high - low)
     return _hull_slopes(samples, sign, x0, y0, rx, ry, floor)
-
-
-@kernel
-def inside(f: int, region: Region, samples: Floats, x: float, y: float) -> tuple[float, float]:
-    """The point, moved towards the samples' centre until it is within REACH of the edge."""
-    centre = SAMPLES // 2 if f < TWO else SAMPLES - 1
-    cx, cy, share = samples[centre, X], samples[centre, Y], 1.0
-    dx, dy = x - cx, 0.0 if f < TWO else y - cy
-    for a, b, low, high in (
-        (1.0, 0.0, region.xl, region.xu),
-        (0.0, 1.0, region.yl, region.yu),
-        (region.kx, region.ky, region.sl, region.su),
-        (region.kx, -region.ky, region.dl, region.du),
-    ):
-        if (move := a * dx + b * dy) != 0:
-            share = min(share, REACH * ((high if move > 0 else low) - a * cx - b * cy) / move)
-    return cx + max(share, 0.0) * dx, cy + max(share, 0.0) * dy
 
 
 @kernel
