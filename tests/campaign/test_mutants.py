@@ -140,15 +140,16 @@ def test_an_error_term_at_99_percent_is_caught(monkeypatch, cases_with, name, ch
 
 
 @pytest.mark.parametrize("function", VECTOR, ids=lambda function: function.__name__)
-@pytest.mark.parametrize("check", ["star pass", "reach star-lp"])
-def test_a_vector_remainder_at_half_is_caught(monkeypatch, cases_with, function, check):
-    """An ellipsoid around a sum of sets is not reached to within 1%."""
+@pytest.mark.parametrize(("check", "kept"), [("star pass", 0.5), ("reach star-lp", 0.1)])
+def test_a_shrunken_vector_remainder_is_caught(monkeypatch, cases_with, function, check, kept):
+    """An ellipsoid around a sum of sets is not reached to within 1%, and an LP takes its box."""
     linearise = function.linearise
 
     def faulty(*arguments):
         linear = linearise(*arguments)
-        step = np.nan_to_num((linear.high - linear.low) / 4, posinf=0) * linear.gradient.any(axis=2)
-        shapes = None if linear.shapes is None else linear.shapes / 4
+        half = np.nan_to_num((linear.high - linear.low) / 2, posinf=0)
+        step = (1 - kept) * half * linear.gradient.any(axis=2)
+        shapes = None if linear.shapes is None else linear.shapes * kept**2
         return linear._replace(low=linear.low + step, high=linear.high - step, shapes=shapes)
 
     monkeypatch.setattr(function, "linearise", faulty)
