@@ -70,6 +70,8 @@ from .studies.reports.report import Report as Report
 from .studies.reports.report import load_report as load_report
 from .studies.run import radius as radius
 from .studies.run import verify as verify
+from .training.harden import harden as harden
+from .training.plans import Hardening as Hardening
 
 __version__: str
 from .specs.perturbations import L1 as L1

@@ -22,6 +22,7 @@ COMMANDS = {
     "plot": "draw output ranges, a reach set, a reach tube or a map of radii",
     "inspect": "show a model's layout and layers, and anything unsupported",
     "vnnlib": "decide a VNN-LIB property",
+    "harden": "fine-tune a model so that its robustness can be proved",
     "train": "train a bundled model, or a provably robust one",
     "reproduce": "repeat the experiments of the FMAS or the DAC paper",
 }

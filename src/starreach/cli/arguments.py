@@ -25,7 +25,7 @@ _TUNING = dict.fromkeys(("depth", "standalone", "transformers"), ("deeppoly",)) 
 }
 
 
-def add_inputs(parser: argparse.ArgumentParser) -> None:
+def add_inputs(parser: argparse.ArgumentParser, split: str = "test") -> None:
     parser.add_argument("model", metavar="MODEL", help="an ONNX file")
     parser.add_argument(
         "data", metavar="DATA", help=".npz, .npy, .mat, .ts, .tsv, .csv or a folder"
@@ -39,7 +39,7 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
     add("--labels", metavar="FILE", help="the labels or targets, if they are not in DATA")
     add("--features", metavar="LIST", help="a table's feature columns, in the model's order")
     splits = ("train", "validation", "test", "all")
-    add("--split", choices=splits, help="of data that has splits (default: test)")
+    add("--split", choices=splits, help=f"of data that has splits (default: {split})")
     add("--output-step", type=int, metavar="T", help="the step that counts, of per-step outputs")
     add_stream(parser)
     add = group(parser, "the goal, where it is not that the class stays the same")

@@ -48,8 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"{out}: --out must name a file in a folder that exists")
     if find_spec("torch") is None:
         raise InputError("training needs PyTorch: install starreach with its `train` extra")
-    from starreach.training.fit import Score
-    from starreach.training.train import train
+    from starreach.training.train import Score, train
 
     reached = []
 

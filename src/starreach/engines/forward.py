@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from starreach.base.arrays import Floats
+from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
 from starreach.engines.bounders.zonotope.outputs import OutputPass
 from starreach.engines.bounders.zonotope.passes import attempts
@@ -28,7 +28,7 @@ class Ranges(NamedTuple):
 
 def star_ranges(
     program: Program,
-    box: Box,
+    sources: Array | Box,
     arithmetic: str = "real",
     *,
     variables: bool = True,
@@ -36,7 +36,7 @@ def star_ranges(
 ) -> Ranges:
     deadline = deadline or Deadline()
     for dtype, star in attempts(program, variables):
-        forward = OutputPass(program, box, dtype=dtype, arithmetic=arithmetic, variables=star)
+        forward = OutputPass(program, sources, dtype=dtype, arithmetic=arithmetic, variables=star)
         deque(forward.outputs(deadline), 0)  # taking an output's row narrows its interval
         if forward.finished:
             return Ranges(*(forward.state.values[name].copy() for name in Ranges._fields))

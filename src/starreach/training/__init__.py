@@ -1,1 +1,1 @@
-"""Seeded recipes for the bundled models, and provable training. Only this folder needs PyTorch."""
+"""Hardening any model, and the recipes of the bundled ones. Only this folder needs PyTorch."""

@@ -1,14 +1,11 @@
-"""Training data as padded batches: plain features, or audio with its intervals under noise."""
+"""A recipe's data as features: plain ones, or those of audio with their intervals under noise."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-import torch
 from numpy.lib.stride_tricks import sliding_window_view
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError
 from starreach.datasets import Dataset
 from starreach.layers.mfcc_design import Design
@@ -19,38 +16,12 @@ SHIFTS = 8
 GAIN_SPREAD = 0.3
 
 
-@dataclass(frozen=True)
-class Batch:
-    """`values` is [batch, time, feature]. They are the features themselves."""
+class Features(NamedTuple):
+    """Each is [time, feature]."""
 
-    values: Tensor
-    lengths: Tensor
-    labels: Tensor
-
-    def features(self) -> Tensor:
-        return self.values
-
-    def bounds(self, db: float) -> tuple[Tensor, Tensor]:
-        raise InputError("provable training needs a recipe with an audio front end")
-
-
-@dataclass(frozen=True)
-class AudioBatch(Batch):
-    """`values` are the bands' amplitudes ‖Ms‖. Noise at 0 dB moves each by at most `reach`."""
-
-    reach: Tensor
-    floor: float
-
-    def features(self) -> Tensor:
-        return self._log_energy(self.values)
-
-    def bounds(self, db: float) -> tuple[Tensor, Tensor]:
-        """The features' intervals, from ‖Ms‖ − ‖Mδ‖ ≤ ‖M(s + δ)‖ ≤ ‖Ms‖ + ‖Mδ‖."""
-        rho = self.reach * 10 ** (db / 20)
-        return self._log_energy((self.values - rho).relu()), self._log_energy(self.values + rho)
-
-    def _log_energy(self, amplitude: Tensor) -> Tensor:
-        return (amplitude.square() + self.floor).log()
+    clean: Array
+    lower: Array
+    upper: Array
 
 
 class Examples:
@@ -62,37 +33,26 @@ class Examples:
     def __init__(self, data: Dataset) -> None:
         if data.labels is None:
             raise InputError("training needs data with labels")
-        self.labels = torch.from_numpy(data.labels)
-        self.views = [
-            [torch.tensor(view, dtype=torch.float32) for view in self._views(x, name)]
-            for x, name in zip(data.sequences, data.names, strict=True)
-        ]
-        self.lengths = np.array([len(views[0]) for views in self.views])
-
-    def __len__(self) -> int:
-        return len(self.views)
+        self.labels = data.labels
+        self.views = list(map(self._views, data.sequences, data.names))
 
     def _views(self, x: Array, name: str) -> list[Array]:
         if x.ndim != 2:
             raise InputError(f"this recipe takes [time, feature] sequences; sample {name} is not")
         return [x]
 
-    def batch(self, at: Ints, rng: np.random.Generator | None = None) -> Batch:
-        """The samples at these positions: as they are, or with `rng` a random view of each."""
-        rows = [self.views[i][rng.integers(len(self.views[i])) if rng else 0] for i in at]
-        lengths = torch.tensor([len(row) for row in rows])
-        return Batch(pad_sequence(rows, batch_first=True), lengths, self.labels[at])
-
-    def split(self, size: int, rng: np.random.Generator | None = None) -> list[Ints]:
-        """One epoch's batches. Similar lengths go together, so that little is padding."""
-        blur = rng.lognormal(0, 0.2, len(self)) if rng else 1
-        order = np.argsort(self.lengths * blur, kind="stable")
-        starts = np.arange(0, len(self), size)
-        return [order[i : i + size] for i in (rng.permutation(starts) if rng else starts)]
+    def features(
+        self, db: float | None = None, rng: np.random.Generator | None = None
+    ) -> list[Features]:
+        """Of every sample: as it is, or with `rng` of a random view."""
+        return [Features(x, x, x) for x, *_ in self.views]
 
 
 class AudioExamples(Examples):
-    """Clips behind a front end. It has no weights, so it is applied once, up to the log."""
+    """Clips behind a front end. It has no weights, so it is applied once, up to the log.
+
+    A view holds the bands' amplitudes ‖Ms‖.
+    """
 
     jitter = 2 * GAIN_SPREAD
 
@@ -103,8 +63,8 @@ class AudioExamples(Examples):
         self.design = design
         self._spectrum, self._bands = design.spectrum(), design.bands()
         super().__init__(data)
-        peaks = [np.abs(x).max() for x in data.sequences]
-        self._reach = torch.tensor(np.outer(peaks, noise_gain(design)), dtype=torch.float32)
+        #: Noise at 0 dB moves each clip's amplitudes by at most this.
+        self._reach = np.outer([np.abs(x).max() for x in data.sequences], noise_gain(design))
 
     def _views(self, x: Array, name: str) -> list[Array]:
         length, step = self.design.frame_length, self.design.frame_step
@@ -112,16 +72,21 @@ class AudioExamples(Examples):
             raise InputError(f"clip {name} has {len(x)} samples, fewer than one frame of {length}")
         frames = sliding_window_view(x, length)
         return [
-            np.sqrt((frames[start::step] @ self._spectrum.T) ** 2 @ self._bands.T)
+            np.sqrt((frames[start::step] @ self._spectrum.T) ** 2 @ self._bands.T).astype("f4")
             for start in range(0, min(step, len(frames)), -(-step // SHIFTS))
         ]
 
-    def batch(self, at: Ints, rng: np.random.Generator | None = None) -> Batch:
-        plain = super().batch(at, rng)
-        gains = rng.lognormal(0, GAIN_SPREAD, len(at)) if rng else np.ones(len(at))
-        gain = torch.tensor(gains, dtype=torch.float32)[:, None, None]
-        values, reach = gain * plain.values, gain * self._reach[at][:, None]
-        return AudioBatch(values, plain.lengths, plain.labels, reach, self.design.floor)
+    def features(
+        self, db: float | None = None, rng: np.random.Generator | None = None
+    ) -> list[Features]:
+        """The intervals come from ‖Ms‖ − ‖Mδ‖ ≤ ‖M(s + δ)‖ ≤ ‖Ms‖ + ‖Mδ‖."""
+        level, found = 0.0 if db is None else 10 ** (db / 20), []
+        for views, reach in zip(self.views, level * self._reach, strict=True):
+            view = views[rng.integers(len(views)) if rng else 0]
+            gain = rng.lognormal(0, GAIN_SPREAD) if rng else 1.0
+            amplitudes = gain * np.array([view, (view - reach).clip(min=0), view + reach])
+            found.append(Features(*np.log(amplitudes**2 + self.design.floor).astype("f4")))
+        return found
 
 
 def noise_gain(design: Design) -> Floats:

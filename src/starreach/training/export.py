@@ -1,4 +1,4 @@
-"""A trained network as ONNX: one node an operation, a free time axis, the same bytes each time."""
+"""A recipe's network as ONNX: one node an operation, a free time axis, the same bytes each time."""
 
 import json
 from collections.abc import Sequence
@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from starreach.base.arrays import Floats
 from starreach.layers.mfcc_design import Design
-from starreach.training.network import Classifier
+from starreach.training.recipes import Recipe
 
 OPSET, IR_VERSION = 17, 8
 
@@ -37,16 +38,20 @@ class _Chain:
         self.value = name
 
 
-def to_onnx(
-    network: Classifier, front_end: Design | None, class_names: Sequence[str]
+def untrained(
+    recipe: Recipe,
+    mean: Floats,
+    deviation: Floats,
+    class_names: Sequence[str],
+    front_end: Design | None = None,
 ) -> onnx.ModelProto:
     """From [1, time, feature], or with a front end from a waveform [1, samples], to logits."""
     source = "waveform" if front_end else "x"
-    shape = (1, "samples") if front_end else (1, "time", len(network.mean))
+    shape = (1, "samples") if front_end else (1, "time", len(mean))
     chain = _Chain(source)
     if front_end:
         _add_front_end(chain, front_end)
-    _add_network(chain, network)
+    _add_network(chain, recipe, mean, deviation, len(class_names))
     graph = helper.make_graph(
         chain.nodes,
         "classifier",
@@ -75,21 +80,28 @@ def _add_front_end(chain: _Chain, design: Design) -> None:
     chain.add("log", "Log")
 
 
-def _add_network(chain: _Chain, network: Classifier) -> None:
-    if network.mean.any() or (network.deviation != 1).any():
-        chain.add("centre", "Sub", network.mean)
-        chain.add("scale", "Div", network.deviation)
-    if network.convolutions:
+def _add_network(
+    chain: _Chain, recipe: Recipe, mean: Floats, deviation: Floats, classes: int
+) -> None:
+    """Standardisation, causal convolutions with ReLUs, an LSTM, a dense layer on its last state."""
+    rng, width, units = np.random.default_rng(recipe.seed), len(mean), recipe.units
+
+    def drawn(fan: int, *shapes: tuple[int, ...]) -> list[Floats]:
+        """As PyTorch starts these layers."""
+        return [rng.uniform(-1, 1, shape) / np.sqrt(fan) for shape in shapes]
+
+    if recipe.standardise:
+        chain.add("centre", "Sub", mean)
+        chain.add("scale", "Div", deviation)
+    if recipe.convolutions:
         chain.add("channels_first", "Transpose", perm=[0, 2, 1])
-    for k, layer in enumerate(network.convolutions):
-        weights = (p.detach() for p in layer.parameters())
-        chain.add(f"conv{k}", "Conv", *weights, pads=[layer.kernel_size[0] - 1, 0])
+    for k, (filters, taps) in enumerate(recipe.convolutions):
+        weights = drawn(width * taps, (filters, width, taps), (filters,))
+        chain.add(f"conv{k}", "Conv", *weights, pads=[taps - 1, 0])
         chain.add(f"relu{k}", "Relu")
-    chain.add("time_first", "Transpose", perm=[2, 0, 1] if network.convolutions else [1, 0, 2])
-    # PyTorch orders the gates input, forget, cell, output; ONNX input, output, forget, cell.
-    units = network.lstm.hidden_size
-    rows = np.arange(4 * units).reshape(4, units)[[0, 3, 1, 2]].ravel()
-    w, r, *biases = (p.detach().numpy()[None, rows] for p in network.lstm.parameters())
-    chain.add("lstm", "LSTM", w, r, np.hstack(biases), hidden_size=units)
+        width = filters
+    chain.add("time_first", "Transpose", perm=[2, 0, 1] if recipe.convolutions else [1, 0, 2])
+    weights = drawn(units, (1, 4 * units, width), (1, 4 * units, units), (1, 8 * units))
+    chain.add("lstm", "LSTM", *weights, hidden_size=units)
     chain.add("state", "Squeeze", [0])
-    chain.add("logits", "Gemm", *(p.detach() for p in network.head.parameters()), transB=1)
+    chain.add("logits", "Gemm", *drawn(units, (classes, units), (classes,)), transB=1)

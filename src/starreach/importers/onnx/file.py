@@ -82,6 +82,16 @@ def read_onnx(source: str | os.PathLike[str]) -> onnx.ModelProto:
     return model
 
 
+def external_files(path: Path) -> list[Path]:
+    """The files beside a model that hold its weights. None, if it cannot be read."""
+    try:
+        model = onnx.load_model_from_string(_read_bytes(path))
+    except (OSError, DecodeError):
+        return []
+    entries = (entry for tensor in tensors(model) for entry in tensor.external_data)
+    return [path.parent / entry.value for entry in entries if entry.key == "location"]
+
+
 def normalised(model: onnx.ModelProto) -> onnx.ModelProto:
     """The model with its own functions written out, in an opset that onnxruntime runs."""
     model = inlined(model) if model.functions else model

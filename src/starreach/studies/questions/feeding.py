@@ -24,11 +24,15 @@ def load_steps(source: Any, labels: Any = None, **reading: Any) -> Dataset:
     return load_dataset(source, labels, **reading)
 
 
-def data_for(source: Any, options: Options, extras: tuple[str, ...]) -> Dataset:
+def data_for(
+    source: Any, options: Options, extras: tuple[str, ...], split: str | None = None
+) -> Dataset:
     """The data, with its answers read as the goal needs them."""
     if options.every_step:
-        return load_steps(source, extras=extras)
-    data = load_dataset(source, regression=options.tolerance is not None, extras=extras)
+        return load_steps(source, extras=extras, split=split)
+    data = load_dataset(
+        source, regression=options.tolerance is not None, extras=extras, split=split
+    )
     if options.tolerance is not None and data.targets is None and data.class_names is None:
         # Whole numbers, such as cycles left, load as labels.
         return load_dataset(data, targets=data.labels)

@@ -1,0 +1,177 @@
+"""The tensors of an ONNX file that may be weights, and the same model with other values in them."""
+
+from collections.abc import Iterator, Sequence
+from copy import copy, deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto, numpy_helper
+
+from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.errors import InputError, UnsupportedError
+from starreach.importers.onnx.model import OnnxModel
+from starreach.importers.onnx.movement import PASSING
+from starreach.importers.onnx.operators import QUANTISED
+from starreach.importers.onnx.protos import graphs
+from starreach.layers.model import Model
+
+FLOATS = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16
+BYTES = TensorProto.INT8, TensorProto.UINT8, TensorProto.INT4, TensorProto.UINT4
+#: An operator's inputs that hold the statistics of a normalisation.
+STATISTICS = {"BatchNormalization": (3, 4), "Sub": (1,), "Div": (1,)}
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A stored tensor, with any exact copies. Its zeros stay zeros, as a pruned model needs."""
+
+    name: str
+    #: Where `_stored` lists each copy.
+    places: tuple[int, ...]
+    array: Array
+
+    @property
+    def values(self) -> Floats:
+        return np.asarray(self.array[self.array != 0], np.float64)
+
+
+class Weights:
+    """Some weights of a model, whose values are joined into one vector."""
+
+    def __init__(self, model: Model, tensors: Sequence[Weight]) -> None:
+        self.model, self.tensors = model, tuple(tensors)
+        parts = [tensor.values for tensor in tensors]
+        self.values = np.concatenate([np.empty(0), *parts])
+        #: For each value, the position of its tensor.
+        self.owners: Ints = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
+
+    def sizes(self) -> Floats:
+        """For each value, the root mean square of its tensor."""
+        squares = np.bincount(self.owners, self.values**2) / np.bincount(self.owners)
+        return np.asarray(np.sqrt(squares)[self.owners])
+
+    def groups(self) -> Ints:
+        """[3, value]: a number for its tensor, and for its place along the longest two axes."""
+        found, count = [], 0
+        for tensor in self.tensors:
+            array = tensor.array[None, None]
+            axes = np.argsort(array.shape)[-2:]
+            starts = count + np.cumsum([0, 1, *np.take(array.shape, axes)])
+            places = np.take(np.nonzero(array), [0, *axes], axis=0)
+            found.append(starts[:-1, None] + places)
+            count = starts[-1]
+        return np.hstack(found)
+
+    def file(self, values: Array) -> bytes:
+        """The ONNX file with these values. Only the tensors' data differs from the original."""
+        proto = onnx.load_model_from_string(onnx_part(self.model).content)
+        stored = [tensor for _, tensor in _stored(proto)]
+        for k, weight in enumerate(self.tensors):
+            array = weight.array.copy()
+            array[array != 0] = values[self.owners == k]
+            for place in weight.places:
+                for field in ("float_data", "double_data", "int32_data"):
+                    stored[place].ClearField(field)
+                stored[place].raw_data = numpy_helper.from_array(array).raw_data
+        content: bytes = proto.SerializeToString()
+        return content
+
+    def model_with(self, values: Array, *, checked: bool = True) -> Model:
+        """The model with these values, inside the same front end or stream."""
+        old = onnx_part(self.model)
+        new = copy(old)  # which keeps the choices of inputs and outputs, and no cache
+        new.content, new.has_runtime = self.file(values), checked
+        return deepcopy(self.model, {id(old): new})
+
+
+def onnx_part(model: Model) -> OnnxModel:
+    found = list({id(part): part for part in _onnx_parts(model)}.values())
+    if len(found) != 1:
+        raise InputError(
+            f"hardening writes one ONNX file, but the model is made from {len(found) or 'none'}; "
+            "give an ONNX file or a torch.nn.Module"
+        )
+    return found[0]
+
+
+def _onnx_parts(value: object) -> Iterator[OnnxModel]:
+    if isinstance(value, OnnxModel):
+        yield value
+    elif isinstance(value, Model | list | tuple):
+        for part in value.__getstate__().values() if isinstance(value, Model) else value:
+            yield from _onnx_parts(part)
+
+
+def _graphs(proto: onnx.ModelProto) -> Iterator[Any]:
+    return (graph for owner in (proto.graph, *proto.functions) for graph in graphs(owner))
+
+
+def _stored(proto: onnx.ModelProto) -> Iterator[tuple[str, TensorProto]]:
+    """Initializers and `Constant` nodes, in subgraphs and functions too."""
+    for graph in _graphs(proto):
+        yield from ((tensor.name, tensor) for tensor in getattr(graph, "initializer", ()))
+        for node in graph.node:
+            if node.op_type == "Constant":
+                yield from ((node.output[0], a.t) for a in node.attribute if a.HasField("t"))
+
+
+def candidates(model: Model) -> list[Weight]:
+    """The tensors that look trained."""
+    proto = onnx.load_model_from_string(onnx_part(model).content)
+    nodes = [node for graph in _graphs(proto) for node in graph.node]
+    _refuse_quantised(proto, nodes)
+    makers = {name: node for node in nodes for name in node.output}
+
+    def source(name: str) -> str:
+        for _ in makers:  # Subgraphs may use one name twice, so this could go round.
+            if name not in makers or makers[name].op_type not in PASSING:
+                break
+            name = makers[name].input[0]
+        return name
+
+    statistics, biases = set(), set()
+    for node in nodes:
+        inputs = list(map(source, node.input))
+        statistics.update(inputs[k] for k in STATISTICS.get(node.op_type, ()))
+        if node.op_type in ("Gemm", "Conv"):
+            biases.update(inputs[2:])
+        if node.op_type == "Add" and any(
+            makers[n].op_type == "MatMul" for n in makers.keys() & inputs
+        ):
+            biases.update(inputs)
+
+    found: dict[Any, Weight] = {}
+    for place, (name, tensor) in enumerate(_stored(proto)):
+        if tensor.data_type not in FLOATS or name in statistics:
+            continue
+        array = numpy_helper.to_array(tensor)
+        if _looks_trained(array, name in biases):
+            first = found.get(key := (array.dtype, array.shape, array.tobytes()))
+            places = (*first.places, place) if first else (place,)
+            found[key] = Weight(first.name if first else name, places, array)
+    return list(found.values())
+
+
+def _looks_trained(array: Array, is_bias: bool) -> bool:
+    """Training leaves no round numbers, which masks, scales and tables of sines are full of."""
+    if not (array.any() and np.isfinite(array).all()) or (array.size == 1 and not is_bias):
+        return False
+    wide = array.astype(np.float64)
+    levels = np.unique(np.abs(wide[wide != 0]))
+    is_table = levels[-1] == 1 and (wide == 1).sum() >= min(wide.shape[-1:], default=2) // 2 > 1
+    is_round = (wide * 16 == np.round(wide * 16)).all()
+    return not (is_table or is_round or (len(levels) == 1 and array.size > 2))
+
+
+def _refuse_quantised(proto: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> None:
+    names = [
+        *(name for name, t in _stored(proto) if t.data_type in BYTES and len(t.dims) > 1),
+        *(node.input[0] for node in nodes if any(word in node.op_type for word in QUANTISED)),
+    ]
+    if names:
+        raise UnsupportedError(
+            f"the weight {names[0]!r} is quantised, and training would take it off its grid; "
+            "harden the float model, and then quantise and verify that"
+        )

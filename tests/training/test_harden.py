@@ -1,0 +1,148 @@
+import shutil
+from itertools import count
+
+import numpy as np
+import onnx
+import pytest
+
+pytest.importorskip("torch")
+
+import starreach as sr
+from starreach.base import clock
+from starreach.cli import main
+from starreach.training.trainer import Trainer
+
+NOISE = sr.Linf(0.3)
+
+
+@pytest.fixture
+def task(evidence, tmp_path):
+    """An untrained model with one sigmoid output, and two classes of two lengths."""
+    path = shutil.copy(evidence / "zoo/ecg_bilstm_max_sigmoid.onnx", tmp_path / "given.onnx")
+    rng, labels = np.random.default_rng(0), np.arange(40) % 2
+    features = sr.load_model(path).input_shape[-1]
+    x = 2.0 * labels[:, None, None] - 1 + 0.1 * rng.normal(size=(40, 3, features))
+    np.savez(data := tmp_path / "data.npz", x=x, y=labels, lengths=2 + np.arange(40) // 20)
+    return path, data, tmp_path / "hard.onnx"
+
+
+def command(path, data, out, *words):
+    fixed = ["--perturb", "linf", "--eps", "0.3", "--out", out]
+    return main(["harden", *map(str, [path, data, *fixed, *words])])
+
+
+def without_weights(path):
+    model = onnx.load(path)
+    for tensor in model.graph.initializer:
+        tensor.ClearField("raw_data")
+    return model
+
+
+def during_step(monkeypatch, act):
+    step, calls = Trainer.step, count(1)
+    monkeypatch.setattr(Trainer, "step", lambda *given: act(next(calls)) or step(*given))
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:the clean accuracy")
+
+
+def test_the_same_graph_becomes_provable_and_the_counts_are_those_of_verify(task):
+    path, data, out = task
+    given = path.read_bytes()
+    result = sr.harden(path, data, NOISE, out=out, steps=29, validation=0.2, threshold=0.7)
+    for model, standing in (path, result.before), (out, result.after):
+        [cell] = sr.verify(model, data, NOISE, samples=result.validation, threshold=0.7).cells
+        assert standing == (8, cell.correct, 8, cell.verified)
+    assert result.before.certified_accuracy <= 50
+    assert result.after.certified_accuracy == 100
+    assert without_weights(out) == without_weights(path)
+    assert path.read_bytes() == given
+
+
+def test_a_seed_fixes_the_file_and_fixed_tensors_stay(task, capsys):
+    path, _, out = task
+    files, before = [], {t.name: t for t in onnx.load(path).graph.initializer}
+    name = max(before, key=lambda name: len(before[name].raw_data))
+    for seed in 1, 1, 2:
+        assert command(*task, "--steps", 3, "--seed", seed, "--fix", name[:-1] + "?") == 0
+        files.append(out.read_bytes())
+    assert files[0] == files[1] != files[2]
+    assert {t.name: t for t in onnx.load(out).graph.initializer}[name] == before[name]
+    assert "\nbefore: accuracy" in capsys.readouterr().out
+
+
+def test_ctrl_c_leaves_the_best_weights(task, monkeypatch, capsys):
+    def interrupt(step):
+        if step == 16:
+            raise KeyboardInterrupt
+
+    during_step(monkeypatch, interrupt)
+    assert command(*task, "--steps", 200) == 130
+    assert "the weights of step 15 of 15" in capsys.readouterr().out
+    path, data, out = task
+    before, after = (sr.verify(m, data, NOISE, samples=range(8)).cells[0] for m in (path, out))
+    assert after.verified > before.verified
+
+
+def test_the_budget_sets_the_pace(task, monkeypatch):
+    seconds = [0.0]
+    monkeypatch.setattr(clock, "now_with_set_up", lambda: seconds[0])
+    during_step(monkeypatch, lambda step: seconds.__setitem__(0, 30.0 * step))
+    path, data, out = task
+    assert sr.harden(path, data, NOISE, out=out, minutes=2).steps == 4
+
+
+def test_a_stream_of_a_regression_under_shifts(evidence, tmp_path):
+    step = sr.load_model(evidence / "zoo/kws_lstm_streaming_state_io.onnx")
+    _, window, features = (n if isinstance(n, int) else 2 for n in step.input_shape)
+    data = sr.Dataset(np.random.default_rng(0).normal(size=(6, 2 * window, features)))
+    model, out = sr.Stream(step, window), tmp_path / "hard.onnx"
+    result = sr.harden(model, data, sr.Shift(1), out=out, steps=2, tolerance=0.5)
+    assert result.steps == 2
+    assert without_weights(out) == without_weights(
+        evidence / "zoo/kws_lstm_streaming_state_io.onnx"
+    )
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--eps", 0.1], "one --eps"),
+        (["--minutes", 0], "--minutes must be above 0"),
+        (["--validation", 1], "under 1"),
+        (["--seed", -1], "whole number"),
+        (["--fix", "nothing"], "matches none"),
+        (["--fix", "*"], "no weight to train"),
+    ],
+)
+def test_bad_input_gets_one_line_and_keeps_the_old_file(task, capsys, words, cause):
+    task[2].write_text("old")
+    assert command(*task, *words) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert cause in line
+    assert task[2].read_text() == "old"
+
+
+def test_no_input_is_overwritten(task, evidence, tmp_path, capsys):
+    path, data, link = task
+    link.symlink_to(path)
+    for file in (evidence / "zoo").glob("kws_bilstm_hn_concat.onnx*"):
+        shutil.copy(file, tmp_path)
+    split = tmp_path / "kws_bilstm_hn_concat.onnx"
+    for model, out in (path, path), (path, link), (path, data), (split, f"{split}.data"):
+        assert command(model, data, out) == 2
+        assert "never overwritten" in capsys.readouterr().err
+
+
+def test_quantised_weights_and_models_that_are_no_file_are_refused(tmp_path):
+    header = '<ir_version: 8, opset_import: ["": 17]>'
+    quantised = onnx.parser.parse_model(
+        header + "g (float[1,2] x) => (float[1,2] y) <int8[2,2] q = {1,2,3,4}, float s = {0.1}>"
+        "{ w = DequantizeLinear(q, s) \n y = MatMul(x, w) }"
+    )
+    data, out = sr.Dataset(np.eye(2), [0, 1]), tmp_path / "hard.onnx"
+    with pytest.warns(match="8 bits"), pytest.raises(sr.UnsupportedError, match="'q' is quantised"):
+        sr.harden(quantised, data, NOISE, out=out)
+    with pytest.raises(sr.InputError, match="give an ONNX file"):
+        sr.harden(sr.Dense(np.eye(2)), data, NOISE, out=out)
+    assert not out.exists()
