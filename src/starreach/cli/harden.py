@@ -6,6 +6,7 @@ from pathlib import Path
 
 from starreach.base.errors import InputError
 from starreach.cli import arguments as shared
+from starreach.cli.groups import group
 
 #: Each flag's type, placeholder and help.
 TRAINING = {
@@ -21,7 +22,7 @@ TRAINING = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_perturbations(parser)
-    add = shared.group(parser, "training")
+    add = group(parser, "training")
     add("--out", type=Path, required=True, metavar="FILE.onnx", help="the model to write")
     for name, (kind, placeholder, text) in TRAINING.items():
         add(f"--{name.replace('_', '-')}", type=kind, metavar=placeholder, help=text)

@@ -55,5 +55,5 @@ class Checker:
         return proved
 
     def _proved(self, model: Model, samples: Sequence[int]) -> int:
-        options = self._options | {"samples": samples}
+        options: dict[str, Any] = self._options | {"samples": samples}
         return verify(model, self._data, self._perturbation, **options).cells[0].verified

@@ -76,7 +76,7 @@ def _is_orthogonal(matrix: Floats) -> bool:
 def _reached(linked: Linked, nodes: Iterable[Node], owners: Ints) -> set[int]:
     arrays = {id(array) for node in nodes for array in coefficients(node)}
     links = (linked.links[key] for key in arrays & linked.links.keys())
-    return {k for link in links for k in np.unique(owners[link.index[link.factor != 0]]).tolist()}
+    return {k for link in links for k in np.unique(owners[link.weight[link.factor != 0]]).tolist()}
 
 
 def _is_linked(linked: Linked, node: Node) -> bool:

@@ -27,9 +27,9 @@ MOST_BITS = 12
 
 
 class Link(NamedTuple):
-    """An array of coefficients moves by factor·Δw[index]. The factor is 0 for a fixed one."""
+    """An array of coefficients moves by factor·Δw[weight]. The factor is 0 for a fixed one."""
 
-    index: Ints
+    weight: Ints
     factor: Floats
 
 

@@ -29,7 +29,7 @@ Run = Callable[[Step, Operands, Operands], tuple[Tensor, Tensor]]
 
 class _Follower(NamedTuple):
     start: Tensor
-    index: Tensor
+    weight: Tensor
     factor: Tensor
 
 
@@ -58,7 +58,7 @@ class Parameters:
         if (found := self._arrays.get(digest.digest())) is None:
             found = self._arrays[digest.digest()] = Coefficients(self.tensor(values))
             if link is not None:
-                index = torch.tensor(link.index.ravel(), device=self.device)
+                index = torch.tensor(link.weight.ravel(), device=self.device)
                 self._followers[found] = _Follower(found.value, index, self.tensor(link.factor))
         return found
 
@@ -117,7 +117,9 @@ class Network:
             if (key := (id(values), row)) not in made:
                 at = (slice(None) if row is None else row, ..., *[None] * axes)
                 link = links.get(id(values))
-                made[key] = parameters.array(values[at], link and Link(*(a[at] for a in link)))
+                made[key] = parameters.array(
+                    values[at], link and Link(link.weight[at], link.factor[at])
+                )
             return made[key]
 
         def step(node: Node) -> Step:
@@ -160,7 +162,7 @@ class Network:
 
         The widths are those of intervals, but stay centred on the values at x.
         """
-        strains = []
+        strains: list[Tensor] = []
 
         def run(step: Step, xs: Operands, radii: Operands) -> tuple[Tensor, Tensor]:
             strains.extend(strain.log1p().mean(0) for strain in step.strain(xs, radii))

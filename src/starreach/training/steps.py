@@ -25,7 +25,7 @@ def _stairs(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor, float, fl
     return lambda x, p, q: x + (function(x) - x).detach()
 
 
-CURVES: dict[Fn, Callable[[Tensor, float, float], Tensor]] = {
+CURVES: dict[Fn, Callable[..., Tensor]] = {
     Fn.LEAKY_RELU: lambda x, p, q: functional.leaky_relu(x, p),
     Fn.CLIP: lambda x, p, q: x.clamp(p, q),
     Fn.SIGMOID: lambda x, p, q: x.sigmoid(),
@@ -95,7 +95,7 @@ def _product(matrix: Tensor, x: Tensor) -> Tensor:
     """The matrix times each run of slots."""
     if len(x) == matrix.shape[1]:
         return torch.mm(matrix, x)
-    return (matrix @ x.unflatten(0, (-1, matrix.shape[1]))).flatten(0, 1)
+    return torch.matmul(matrix, torch.unflatten(x, 0, (-1, matrix.shape[1]))).flatten(0, 1)
 
 
 @dataclass(frozen=True)
@@ -127,10 +127,11 @@ class Terms(Affine):
     bias: Coefficients | None
 
     def value(self, xs: Operands) -> Tensor:
-        return _combined([s and s.value for s in self.scales], xs, self.bias and self.bias.value)
+        scales = [s.value if s else None for s in self.scales]
+        return _combined(scales, xs, self.bias.value if self.bias else None)
 
     def radius(self, xs: Operands, radii: Operands) -> Tensor:
-        return _combined([s and s.size for s in self.scales], radii)
+        return _combined([s.size if s else None for s in self.scales], radii)
 
 
 @dataclass(frozen=True)

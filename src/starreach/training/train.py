@@ -122,8 +122,8 @@ class _Course:
                 self._networks[len(x)] = Network(
                     *self._linker(Example(x[None], {})), self._parameters
                 )
-            arrays = map(np.ravel, (x, (upper + lower) / 2, (upper - lower) / 2))
-            found.append(Item(self._networks[len(x)], self._props[label], *arrays))
+            clean, centre, box = map(np.ravel, (x, (upper + lower) / 2, (upper - lower) / 2))
+            found.append(Item(self._networks[len(x)], self._props[label], clean, centre, box))
         return found
 
 

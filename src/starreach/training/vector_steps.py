@@ -22,7 +22,7 @@ class VectorStep(ABC):
     def _radius(self, xs: Operands, radii: Operands) -> Tensor: ...
 
     def _matrices(self, xs: Operands) -> Operands:
-        return [x.T.unflatten(1, (-1, n)) for x, n in zip(xs, self.columns, strict=False)]
+        return [torch.unflatten(x.T, 1, (-1, n)) for x, n in zip(xs, self.columns, strict=False)]
 
     def value(self, xs: Operands) -> Tensor:
         return self._value(self._matrices(xs)).flatten(1).T

@@ -131,7 +131,7 @@ def candidates(model: Model) -> list[Weight]:
             name = makers[name].input[0]
         return name
 
-    statistics, biases = set(), set()
+    statistics, biases = set[str](), set[str]()
     for node in nodes:
         inputs = list(map(source, node.input))
         statistics.update(inputs[k] for k in STATISTICS.get(node.op_type, ()))

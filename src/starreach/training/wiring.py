@@ -31,7 +31,7 @@ class Wiring:
 
     def write(self, segments: dict[int, Tensor], writer: int, value: Tensor) -> None:
         own = self.writers[writer]
-        parts = value.split(self.sizes[own]) if own.stop - own.start > 1 else [value]
+        parts = torch.split(value, self.sizes[own]) if own.stop - own.start > 1 else [value]
         segments.update(enumerate(parts, own.start))
 
 
