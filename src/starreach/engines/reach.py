@@ -31,6 +31,8 @@ from starreach.specs.inputs import InputSet
 
 #: With this many multiplications, a box's generators are float32, for half the memory and time.
 HUGE = 50_000_000
+#: A deep network's set is left as it is if the inputs account for this share of each width.
+GRIP = 0.9
 CODOMAINS: dict[str | None, tuple[float, float]] = {
     "softmax": (0.0, 1.0),
     "sigmoid": (0.0, 1.0),
@@ -131,6 +133,13 @@ def _interval(program: Program, box: Box, arithmetic: str) -> Enclosure:
     return Enclosure.box(y["lower"].copy(), y["upper"].copy())
 
 
+def _has_grip(result: Enclosure, source: Enclosure) -> bool:
+    """Whether every output owes most of its width to the source's variables, and not to errors."""
+    forms = result.forms
+    linear = abs(forms.generators) @ np.isin(forms.variables, source.forms.variables).astype(float)
+    return bool((linear >= GRIP * (result.upper / 2 - result.lower / 2)).all())
+
+
 def reach(graph: Graph, star: Star, settings: Settings) -> Star | StarUnion:
     """A set that holds the graph's output for every input in the star.
 
@@ -152,7 +161,8 @@ def reach(graph: Graph, star: Star, settings: Settings) -> Star | StarUnion:
     lower, upper = np.maximum(result.lower, least), np.minimum(result.upper, most)
     outer = Star.from_parts(result.within(lower, upper), program.outputs.shape)
     refiner, backward = METHODS[settings.method].refiner, "bounders.backward"
-    if settings.uses_star and refiner != backward and is_deep_and_wide(program):
+    deep = settings.uses_star and refiner != backward and is_deep_and_wide(program)
+    if deep and not _has_grip(outer.parts, parts):
         outer = load(backward).refine(program, star, outer, settings, deadline)
     if refiner is None:
         return outer
