@@ -67,7 +67,7 @@ def transformer(arguments):
 
 
 def digits(arguments):
-    """fsdd_plain without its front end, at L∞ 0.4 on its log-mel features"""
+    """fsdd_plain without its front end, at L∞ 0.15 on its log-mel features"""
     from onnx.utils import extract_model
 
     whole, folder = sr.case_studies.model_path("fsdd_plain"), common.public("fsdd")
@@ -85,7 +85,7 @@ def digits(arguments):
 
         test = features("test")
         sample = test.subset(slice(None, None, 10))
-        compare(network, features("train"), test, sample, sr.Linf(0.4), arguments, True)
+        compare(network, features("train"), test, sample, sr.Linf(0.15), arguments, True)
 
 
 if __name__ == "__main__":

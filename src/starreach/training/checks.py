@@ -33,27 +33,33 @@ class Checker:
         #: How long the last check took.
         self.seconds = 0.0
 
-    def __call__(self, model: Model) -> Standing:
-        start = clock.now_with_set_up()
+    def __call__(self, model: Model, share: float = 1.0) -> tuple[Standing, int]:
+        """Also gives how many samples are proved on this share of the set."""
+        start, smaller = clock.now_with_set_up(), self._perturbation.scaled(share)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # The whole study has given them once.
             every = split_options(self._options | {"samples": self._samples})
             right = sum(case.verdict is None for case in Study(model, self._data, [], *every).cases)
-            proved = self._proved(model, self._samples[: self._checked or LEAST_CHECKED])
-            if not self._checked:
-                proved += self._extend(model, start)
+            if self._checked:
+                partly, proved = self._proved(model, self._samples[: self._checked], smaller)
+            else:
+                partly = proved = self._first(model, start)
         self.seconds = clock.now_with_set_up() - start
-        return Standing(len(self._samples), right, self._checked, proved)
+        return Standing(len(self._samples), right, self._checked, proved), partly
 
-    def _extend(self, model: Model, start: float) -> int:
+    def _first(self, model: Model, start: float) -> int:
         """Double the samples for as long as that should fit."""
         most, proved = min(len(self._samples), MOST_CHECKED), 0
-        done = min(most, LEAST_CHECKED)
-        while done < most and 2 * (clock.now_with_set_up() - start) < self._allowed:
-            proved += self._proved(model, self._samples[done : (done := min(2 * done, most))])
-        self._checked = done
+        while self._checked < most:
+            end = min(2 * self._checked or LEAST_CHECKED, most)
+            proved += self._proved(model, self._samples[self._checked : end], self._perturbation)[1]
+            self._checked = end
+            if 2 * (clock.now_with_set_up() - start) > self._allowed:
+                break
         return proved
 
-    def _proved(self, model: Model, samples: Sequence[int]) -> int:
+    def _proved(self, model: Model, samples: Sequence[int], smaller: Perturbation) -> list[int]:
         options: dict[str, Any] = self._options | {"samples": samples}
-        return verify(model, self._data, self._perturbation, **options).cells[0].verified
+        both = smaller, self._perturbation
+        rows = verify(model, self._data, both, **options).rows
+        return [sum(r.verdict == "verified" and r.eps == each.eps for r in rows) for each in both]

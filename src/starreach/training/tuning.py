@@ -34,10 +34,12 @@ GRACE = 0.1
 STRENGTH, STRENGTHS, STRENGTH_STEP = 0.7, (0.35, 8.0), 1.5
 #: The penalty rises while `verify` proves less than this share of what the tangent holds.
 ENOUGH_PROVED = 0.9
+#: In choosing the best weights, a sample that the tangent holds counts as this much of a proof.
+HELD_WORTH = 0.25
 #: A trained classifier's typical margin, in logits. Other goals' margins are scaled to it.
 USUAL_MARGIN = 5.0
-#: Large early steps cost accuracy that comes back, so this much more may go until the run settles.
-EARLY_DROP, SETTLED = 0.2, 0.6
+#: Large early steps cost accuracy that comes back, so at the full rate this much more may go.
+EARLY_DROP = 0.2
 #: With this much too little accuracy, the set shrinks as fast as it grew.
 EXCESS = 0.02
 #: The running training accuracy forgets a sample after about this many others.
@@ -104,12 +106,12 @@ class Tuning:
             f"{len(self._training)} samples, on the {self._device.type.upper()}; "
             f"{len(self._samples)} samples validate"
         )
-        before = self._checker(self._study.model)
+        before, _ = self._checker(self._study.model)
         self._say(f"step 0: {before}")
         with one_thread():
             self._probe = self._items(self._validation[: before.checked])
             self._loss = self._first_loss()
-            self._best = Best(self._score(before)[0], 0, before)
+            self._best = Best(self._score(before), 0, before)
             try:
                 self._train()
             except KeyboardInterrupt:
@@ -150,33 +152,35 @@ class Tuning:
         budget, cost = 60 * self._plan.minutes, self._checker.seconds
         checks = max(min(CHECKS, self._most // 10, int(CHECKING * budget / max(cost, 1e-9))), 1)
         began, done, checked, batches = clock.now_with_set_up(), 0.0, 0, self._batches()
-        # The last check follows the training, and may be slower than the first.
-        span = self._start + budget - 1.5 * cost - began
-        while span > 0 and done < 1:
+        # The last check follows the training, and may have two sizes of the set to verify.
+        while (span := self._start + budget - 2 * self._checker.seconds - began) > 0 and done < 1:
             rate = min(0.1 + done / WARM_UP, 1.0) * (1 + math.cos(math.pi * done)) / 2
             tally = self._trainer.step(next(batches), self._loss, rate * self._plan.learning_rate)
             self._step += 1
             late = ((clock.now_with_set_up() - began) / span - GRACE) / (1 - GRACE)
-            last, done = done, max(self._step / self._most, late)
-            self._resize(tally, done, done - last)
+            last, done = done, max(self._step / self._most, late, done)
+            self._resize(tally, rate, done - last)
             if checked < int(done * checks) < checks:
                 checked = int(done * checks)
                 self._check()
 
-    def _resize(self, tally: Tally, done: float, advance: float) -> None:
+    def _resize(self, tally: Tally, rate: float, advance: float) -> None:
         """The set grows to its full size, but shrinks while it costs too much accuracy."""
         weight = min(tally.count / MEMORY, 1.0)
         self._accuracy += weight * (tally.right / tally.count - self._accuracy)
-        allowed = self._plan.max_drop / 100 + EARLY_DROP * max(1 - done / SETTLED, 0.0)
+        allowed = self._plan.max_drop / 100 + EARLY_DROP * rate
         excess = self._own_accuracy - self._accuracy - allowed
-        exponent = min(advance / RAMP, 1.0) * (-1 if excess <= 0 else min(excess / EXCESS, 8.0))
+        exponent = min(advance / RAMP, 1.0) * (-1 if excess <= 0 else min(excess / EXCESS, 4.0))
         share = np.clip(self._loss.share * FIRST_SHARE**exponent, LEAST_SHARE, 1.0)
         self._loss = replace(self._loss, share=float(share))
 
-    def _score(self, standing: Standing) -> tuple[float, int]:
-        """Also gives how many the tangent holds, which shows progress before anything is proved."""
-        held = self._trainer.assess(self._probe, replace(self._loss, share=1.0)).held
-        return standing.right / standing.samples + (standing.proved + held) / standing.checked, held
+    def _held(self, share: float) -> int:
+        return self._trainer.assess(self._probe, replace(self._loss, share=share)).held
+
+    def _score(self, standing: Standing, partly: float = 0.0) -> float:
+        """Proofs for a part of the set, and the tangent, show progress before all is proved."""
+        proofs = max(standing.proved, partly) + HELD_WORTH * self._held(1.0)
+        return standing.right / standing.samples + proofs / standing.checked
 
     def _check(self) -> None:
         if self._step == self._checked_step:
@@ -186,23 +190,24 @@ class Tuning:
             self._lessons.weights,
             self._trainer.values,
         )
+        share = self._loss.share
         try:
-            standing = self._checker(weights.model_with(values))
+            standing, proved = self._checker(weights.model_with(values), share)
         except InputError as error:  # such as weights past the range of float16
             self._say(f"step {self._step}: these weights cannot be verified: {error}")
             return
-        score, held = self._score(standing)
+        score = self._score(standing, share * proved)
         # Later weights have seen more, so they win where so few samples cannot tell two apart.
         better = score > self._best.score - bool(self._best.step) * 0.5 / standing.samples**0.5
         if better or score == self._best.score:
             self._write(weights.file(values))
             self._best = Best(max(score, self._best.score), self._step, standing)
-        factor = STRENGTH_STEP ** (1 if standing.proved < ENOUGH_PROVED * held else -0.5)
+        factor = STRENGTH_STEP ** (1 if proved < ENOUGH_PROVED * self._held(share) else -0.5)
         strength = np.clip(self._loss.strength * factor, *STRENGTHS)
         self._loss = replace(self._loss, strength=float(strength))
         minutes, seconds = divmod(int(clock.now_with_set_up() - self._start), 60)
         self._say(
-            f"step {self._step}, {minutes}:{seconds:02}, at {self._loss.share:.0%} of the set: "
+            f"step {self._step}, {minutes}:{seconds:02}, training on {share:.0%} of the set: "
             f"{standing}{', saved' if self._best.step == self._step else ''}"
         )
 
