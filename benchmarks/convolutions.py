@@ -150,7 +150,7 @@ def spotter(samples):
     model = sr.load_model(common.public("kws/arm_ds_cnn.onnx"))
     data = sr.load_dataset(common.public("kws/arm_step320.npz")).subset(slice(samples))
     print_header("L∞", "Method", "Correct", "Verified", "By slopes", "Mean s")
-    for eps, method in (0.01, "star"), (0.02, "star"), (0.02, "auto"):
+    for eps, method in (0.01, "star"), (0.1, "star"), (0.02, "star"), (0.02, "auto"):
         report = sr.verify(model, data, sr.Linf(eps), method=method, jobs=1)
         rows = [row for row in report.rows if row.verdict != "misclassified"]
         stages = [row.stage for row in rows if row.verdict == "verified"]

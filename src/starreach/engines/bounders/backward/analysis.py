@@ -226,4 +226,4 @@ class DeepPoly:
         chosen = (lower <= enough) | (len(table.bias) <= CHUNK)
         atoms = np.flatnonzero(chosen[self.prop.clause])
         self.atom_bounds[atoms], _ = self.traced(atoms, deadline=deadline)
-        return np.maximum(lower, self.prop.clause_margins(self.atom_bounds))
+        return np.asarray(np.maximum(lower, self.prop.clause_margins(self.atom_bounds)))

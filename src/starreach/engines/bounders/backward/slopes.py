@@ -12,10 +12,10 @@ from starreach.base.jit import allocating_kernel, kernel
 from starreach.engines.bounders.backward.analysis import DeepPoly
 from starreach.engines.bounders.backward.witness import witness
 from starreach.graph.packed import Kind, Packed
-from starreach.relaxations.envelope import SAMPLES, X, Y, sample, tilt_at
+from starreach.relaxations.envelope import SAMPLES, sample, tilt_at
 from starreach.relaxations.functions import TWO
-from starreach.relaxations.outline import Region, region_at
-from starreach.relaxations.polygon import HIGH, LOW, OVER, SLOPE, UNDER
+from starreach.relaxations.outline import X, Y, region_at
+from starreach.relaxations.polygon import HIGH, LOW, OVER, SLOPE, UNDER, Region
 from starreach.relaxations.products import WORKSPACE
 from starreach.relaxations.strips import residual
 

@@ -75,7 +75,8 @@ def _without(rows: Array, numbers: Ints) -> tuple[Array, int, Floats]:
     block, lost = np.zeros(extent(size, width), rows.dtype), np.empty(size)
     block[size * width :][: width // TILE] = tiles[starts]
     out, places = block[: size * width].reshape(size, width), (starts.cumsum() - 1) * TILE + within
-    _sift(out, places.view(np.uint64), rows, kept.view(np.uint64), 1.0 * (numbers < 0), lost)
+    dropped = (numbers < 0).astype(np.float64)
+    _sift(out, places.view(np.uint64), rows, kept.view(np.uint64), dropped, lost)
     return block, width, lost
 
 
@@ -92,7 +93,7 @@ def _scores(program: Packed, state: State, ops: Ints) -> Floats:
 
 def _drop(program: Packed, state: State, ops: Ints, keep: Bools) -> bool:
     """Lay these blocks out afresh with the columns to keep, unless they would then not fit."""
-    before = np.cumsum(keep) - keep
+    before: Ints = np.cumsum(keep) - keep
     numbers, blocks = np.where(keep, before, -1), state.blocks
     old = [block_of(program, state, op) for op in ops]
     new = [_without(rows, numbers[columns]) for rows, columns in old]
@@ -140,7 +141,7 @@ def fold(program: Packed, state: State, max_columns: int | None = None) -> Bools
     widest, held = max(widths[counted].max(), 1), widths[counted] @ program.ops["size"][counted]
     room = MAX_BYTES * widest // max(held * state.arena.itemsize, 1)
     limit = min(max_columns or MAX_COLUMNS, room)
-    affordable = 3 * limit * np.count_nonzero(score) // (4 * widest)
+    affordable = int(3 * limit * np.count_nonzero(score) // (4 * widest))
     dropped = min(max(dropped, len(score) - affordable), int(np.isfinite(score).sum()))
     keep = np.ones(len(score), np.bool_)
     keep[order[:dropped]] = keep[columns:] = False
