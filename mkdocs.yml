@@ -47,7 +47,7 @@ nav:
       - Sign off a model: signing-off.md
       - Verify against sensor faults: sensors.md
       - Decide an unknown query: unknown.md
-      - Train for proofs: training.md
+      - Harden or train a model: training.md
       - Decide a VNN-LIB property: vnnlib.md
       - Reproduce the papers:
           - reproduction.md
@@ -72,7 +72,6 @@ nav:
       - benchmarks.md
   - Explanation:
       - Guarantees: guarantees.md
-      - Attention: attention.md
       - architecture.md
       - lowering.md
       - Stars and LP certificates: stars.md
