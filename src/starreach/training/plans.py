@@ -82,6 +82,8 @@ class Hardening:
 
     def __str__(self) -> str:
         kept = f"the weights of step {self.best_step} of {self.steps}"
-        if not self.best_step:
+        if not self.steps and not self.interrupted:
+            kept = "the model's own weights, as the time budget left no room for a step"
+        elif not self.best_step:
             kept = f"the model's own weights, as {self.steps} steps found none better"
         return f"before: {self.before}\nafter:  {self.after}\nwrote {self.out}, with {kept}"

@@ -149,7 +149,7 @@ class Tuning:
                 yield self._items([self._training[i] for i in at])
 
     def _train(self) -> None:
-        budget, cost = 60 * self._plan.minutes, self._checker.seconds
+        budget, cost = 60 * self._plan.minutes, 1.5 * self._checker.seconds
         checks = max(min(CHECKS, self._most // 10, int(CHECKING * budget / max(cost, 1e-9))), 1)
         began, done, checked, batches = clock.now_with_set_up(), 0.0, 0, self._batches()
         # The last check follows the training, and may have two sizes of the set to verify.
@@ -185,12 +185,7 @@ class Tuning:
     def _check(self) -> None:
         if self._step == self._checked_step:
             return
-        self._checked_step, weights, values = (
-            self._step,
-            self._lessons.weights,
-            self._trainer.values,
-        )
-        share = self._loss.share
+        weights, values, share = self._lessons.weights, self._trainer.values, self._loss.share
         try:
             standing, proved = self._checker(weights.model_with(values), share)
         except InputError as error:  # such as weights past the range of float16
@@ -202,6 +197,7 @@ class Tuning:
         if better or score == self._best.score:
             self._write(weights.file(values))
             self._best = Best(max(score, self._best.score), self._step, standing)
+        self._checked_step = self._step
         factor = STRENGTH_STEP ** (1 if proved < ENOUGH_PROVED * self._held(share) else -0.5)
         strength = np.clip(self._loss.strength * factor, *STRENGTHS)
         self._loss = replace(self._loss, strength=float(strength))
