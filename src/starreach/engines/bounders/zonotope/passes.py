@@ -126,6 +126,8 @@ class Pass:
         self.program, self.failed, self.folds = program, False, 0
         #: Is told each vector operation's index and linearisation.
         self.listener: Callable[[int, Linearisation], None] | None = None
+        #: Vector operations that stand in for the program's, as they know more about a branch.
+        self.replaced: dict[int, Vector] = {}
         self.limits = LIMITS[dtype]
         if isinstance(sources, Box):
             sources = box_sources(sources.lower, sources.upper)
@@ -248,7 +250,7 @@ class Pass:
         self._groups += 1
 
     def _apply_vector(self) -> None:
-        op = self.program.ops[self.op]
+        op = self.replaced.get(self.op, self.program.ops[self.op])
         assert isinstance(op, Vector)
         linear = apply_vector(self.packed, self.state, op)
         if self.listener:

@@ -7,6 +7,7 @@ import numpy as np
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.engines.bounders.zonotope.folding import live_ops, slots_of
 from starreach.engines.bounders.zonotope.state import FRESH, VALUE
+from starreach.engines.search.cuts.bands import BandCut, band_cuts
 from starreach.engines.search.cuts.duals import Slabs, tighten
 from starreach.engines.search.cuts.passes import CutPass
 from starreach.engines.search.cuts.slabs import column_metric, reaches
@@ -30,6 +31,8 @@ class Plan(NamedTuple):
     direction: Array | None = None
     #: The middle of the direction's range under all the slabs, as a share of its radius.
     at: float = 0.0
+    #: If there are any, split a band by these cuts instead.
+    bands: tuple[BandCut, ...] = ()
 
 
 def _main_direction(rows: Array, balls: Ints, slabs: Slabs | None) -> Array:
@@ -93,6 +96,8 @@ def plan(walk: CutPass, widths: Floats, last_cut: int) -> Plan:
     (rows, slabs), balls = walk.trouble, walk.forward.balls
     balls = balls[balls[:, STOP] <= rows.shape[1]]
     rows = rows / (np.abs(rows).sum(axis=1).max() + 1e-30)
+    if bands := band_cuts(walk.forward, rows):
+        return Plan(bands=bands)
     mass, origins = np.abs(rows).sum(axis=0), walk.forward.state.origins[: rows.shape[1]]
     inputs = np.where(origins <= FRESH, 0, mass)
     if not inputs.any():

@@ -9,14 +9,15 @@ from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
 from starreach.engines.bounders.zonotope.folding import MAX_COLUMNS
 from starreach.engines.bounders.zonotope.passes import Pass
+from starreach.engines.search.cuts.bands import BandCut
 from starreach.engines.search.cuts.duals import Slabs
-from starreach.engines.search.cuts.slabs import StateCut, narrow, ranges, with_cut
+from starreach.engines.search.cuts.slabs import StateCut, narrow, ranges, reaches, with_cut
 from starreach.graph.packed import Kind
 from starreach.solvers.matrices import dense
 from starreach.specs.property import Property
 
 #: A step is in trouble, and then lost, when fresh error makes up these shares of an output.
-TROUBLE, LOST = 0.2, 0.7
+TROUBLE, LOST = 0.12, 0.7
 #: This many of the weakest clauses are bounded under the slabs.
 MAX_CLAUSES = 64
 
@@ -40,12 +41,32 @@ class CutPass:
         self.marks: list[tuple[int, int]] = []
         self._rough = self._rough_before = 0.0  # the worst of this step and of the one before
         self._step = self._folds = 0
+        #: The operands of the last mark.
+        self._operands: Trouble | None = None
+        self._bands = [cut for cut in cuts if isinstance(cut, BandCut)]
+        for cut in self._bands:
+            cut.impose(forward)
 
     def fork(self, cut: StateCut) -> "CutPass":
         twin = copy(self)
         twin.forward, twin.marks = self.forward.fork(), self.marks.copy()
         twin._cuts = (*self._cuts, cut)
         return twin
+
+    @np.errstate(all="ignore")
+    def _weighted(self, i: int, operands: Trouble) -> Trouble:
+        """The operands of a finished operation, each pair as long as the error that it caused."""
+        op, rows = self.forward.packed.ops[i], operands.rows
+        results = self.forward.state.values[op["first"] :][: op["size"]]
+        lengths = reaches(rows, self.forward.balls).reshape(-1, op["size"]).sum(axis=0)
+        weights = np.resize((results["own"] + results["error"]) / (lengths + 1e-30), len(rows))
+        return operands._replace(rows=rows * weights[:, None].astype(rows.dtype))
+
+    def _narrow(self, i: int, rows: Array) -> None:
+        forward = self.forward
+        if self.slabs is not None:
+            x, regions = forward.operands(i), forward.regions(i)
+            narrow(self.slabs, forward, rows, forward.state.values, x, regions)
 
     def _reach(self, i: int, measure: bool) -> bool:
         """Run up to operation i, and take up the cuts that belong there."""
@@ -55,6 +76,8 @@ class CutPass:
             self._folds, self.slabs, self.trouble, self.marks = self.forward.folds, None, None, []
         if self.marks:
             self._rough = max(self._rough, self.forward.state.blocks[self.marks[-1][0]]["rough"])
+            if self._rough > TROUBLE and self.trouble is None and self._operands is not None:
+                self.trouble = self._weighted(self.marks[-1][0], self._operands)
         for cut in [cut for cut in self._cuts if cut.op == i]:
             self.slabs = with_cut(self.slabs, self.forward, cut)
         self._cuts = tuple(cut for cut in self._cuts if cut.op > i)
@@ -65,14 +88,15 @@ class CutPass:
         forward, ops = self.forward, self.forward.packed.ops
         curves = forward.op + np.flatnonzero(ops["kind"][forward.op : stop] == Kind.CURVE)
         for i, step in zip(curves.tolist(), ops["step"][curves].tolist(), strict=True):
-            if not self._reach(i, measure=True):
+            bands = sorted({cut.op for cut in self._bands if forward.op < cut.op < i})
+            if not (all(self._reach(at, False) for at in bands) and self._reach(i, measure=True)):
                 return False
             block = forward.state.blocks[i]
-            if block["local"] or not block["width"]:  # cuts tell a front end nothing
+            if block["local"] or not block["width"]:  # only its own bands' cuts tell a frame more
+                if bands:
+                    self._narrow(i, forward.rows(forward.operands(i)))
                 continue
             x = forward.operands(i)
-            if self._rough > TROUBLE and self.trouble is None:
-                self.trouble = Trouble(forward.rows(x), self.slabs)
             if step != self._step:
                 if min(self._rough, self._rough_before) > LOST and not persist:
                     return False
@@ -80,9 +104,8 @@ class CutPass:
                     self.trouble = None
                 self._step, self._rough, self._rough_before = step, 0.0, self._rough
             self.marks.append((i, forward.columns))
-            if self.slabs is not None:
-                rows, values = forward.rows(x), forward.state.values
-                narrow(self.slabs, forward, rows, values, x, forward.regions(i))
+            self._operands = Trouble(forward.rows(x), self.slabs)
+            self._narrow(i, self._operands.rows)
         return self._reach(stop, measure=False)
 
     def finish(self, prop: Property, known: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""The tree that cuts the state, or halves an input where one has most of the effect."""
+"""The tree that cuts the state, or halves a band or an input where one has much of the effect."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -70,7 +70,12 @@ class CutTree:
 
     def _halves(self, branch: Branch, deadline: Deadline) -> Iterator[Branch]:
         part: _CutBox = branch.content
-        position, op, direction, at = part.plan
+        position, op, direction, at, bands = part.plan
+        if bands:
+            for band in bands:
+                half = part._replace(cuts=(*part.cuts, band))
+                yield self._bounded(half, branch.lower, self._pass(half, deadline))
+            return
         if direction is not None:
             walk = self._pass(part, deadline)
             try:
