@@ -26,6 +26,7 @@ ROUNDING = 5e-10
 ATTACKS = "reference/attack.csv", "public/prover/fsdd_100_attack.csv"
 CROWN = "reference/auto_lirpa_crown.csv"
 KINDS = {kind.name: kind for kind in (sr.SFSI, sr.SFAI, sr.MFSI, sr.MFAI, sr.Linf, sr.Decibel)}
+KINDS |= {kind.name: kind for kind in (sr.L2, sr.SNR)}
 
 _failures = []
 
@@ -106,6 +107,7 @@ class Task:
     @property
     def cells(self):
         sizes = {"db": f"{self.eps:g} dB", "linf": f"L∞ {self.eps:g}"}
+        sizes |= {"l2": f"L2 {self.eps:g}", "snr": f"{-self.eps:g} dB SNR"}
         return self.network, sizes.get(self.kind, f"{self.kind.upper()} {100 * self.eps:g}%")
 
     def __str__(self):

@@ -1,4 +1,4 @@
-"""auto_LiRPA's CROWN on the case studies' networks, for compare.py and attention.py.
+"""auto_LiRPA's CROWN on the case studies' networks, for the benchmarks that compare with it.
 
 auto_LiRPA loads neither these ONNX files nor `nn.LSTM`, so the networks are written out here.
 """
@@ -111,10 +111,21 @@ class Transformer(nn.Module):
         return self.logits(self.layers(self.embed(x) + self.position).mean(1))
 
 
-def bound(path, queries):
+class Normalised(nn.Module):
+    def __init__(self, network, centre, scale):
+        super().__init__()
+        self.network = network
+        self.scaling = linear(np.diag(1 / scale.ravel()), (-centre / scale).ravel())
+
+    def forward(self, x):
+        return self.network(self.scaling(x))
+
+
+def bound(path, queries, radius=None):
     """Each query's margin and time, the time with graph building, and the peak memory.
 
-    A query is the two corners of a box, a label, and the logits at the lower corner.
+    A query is the two corners of a box, a label, and the logits at the lower corner. With a
+    `radius`, the set is the 2-ball around that corner.
     """
     warnings.simplefilter("ignore")  # Importing the peer resets the filters.
     torch.set_num_threads(1)
@@ -124,6 +135,8 @@ def bound(path, queries):
         weights["Div"] = []
     # The normalisation maps boxes to boxes, so CROWN is spared it.
     [centre], [scale] = (weights["Sub"] or [[0]])[0], (weights["Div"] or [[1]])[0]
+    if radius is not None:  # It does not map balls to balls.
+        network, centre, scale = Normalised(network, centre, scale), 0, 1
     margins, seconds, begun = np.empty(len(queries)), np.empty(len(queries)), time.perf_counter()
     lengths = np.array([len(query[0]) for query in queries])
     for length in np.unique(lengths):
@@ -133,7 +146,8 @@ def bound(path, queries):
         if not np.allclose(network(lower).detach(), logits, atol=1e-3):
             raise ValueError(f"{path} is not the network that is written out here")
         bounded = BoundedModule(network, lower, bound_opts={"compare_crown_with_ibp": True})
-        box = BoundedTensor((lower + upper) / 2, PerturbationLpNorm(x_L=lower, x_U=upper))
+        sides = {"x_L": lower, "x_U": upper} if radius is None else {"norm": 2, "eps": radius}
+        box = BoundedTensor((lower + upper) / 2, PerturbationLpNorm(**sides))
         eye = np.eye(logits.shape[1], dtype=np.float32)
         rivals = torch.tensor(np.array([eye[y] - np.delete(eye, y, 0) for y in labels]))
         start = time.perf_counter()

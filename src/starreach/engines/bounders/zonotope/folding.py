@@ -4,7 +4,7 @@ import numpy as np
 
 from starreach.base.arrays import Array, Bools, Floats, Ints, runs
 from starreach.base.jit import summing_kernel
-from starreach.base.rounding import gamma
+from starreach.base.rounding import TINY, gamma
 from starreach.engines.bounders.zonotope.state import NO_COLUMN, SWEEP, TILE, State
 from starreach.engines.bounders.zonotope.tiles import extent
 from starreach.graph.packed import Packed
@@ -24,6 +24,11 @@ def first_period(program: Packed) -> int:
     if not program.gradient_size or not program.ops["columns"].any():
         return PERIOD
     return int(np.clip(MAX_BYTES // (2 * len(program.slots)), PERIOD, 4 * PERIOD))
+
+
+#: A 1-ball reaches each row's largest entry. Over all rows that is about this many times the mass
+#: of its largest column.
+BUDGET_REACH = 2.0
 
 
 def live_ops(program: Packed, state: State) -> Ints:
@@ -100,11 +105,11 @@ def _drop(program: Packed, state: State, ops: Ints, keep: Bools) -> bool:
     if sum(len(block) for block, _, _ in new) > len(state.arena):
         return False
     runs = state.balls[: state.control["balls"][0]]
-    for (rows, columns), (_, _, lost) in zip(
-        old, new if runs[:, SHARED].any() else (), strict=False
-    ):
-        held = np.hstack([np.searchsorted(columns, runs[:, :ORDER]), runs[:, ORDER:]])
-        ball_norms(rows * ~keep[columns], held, lost)
+    if (runs[:, SHARED] | (runs[:, ORDER] == 1)).any():  # these reach far less than their boxes
+        for (rows, columns), (_, _, lost) in zip(old, new, strict=True):
+            gone = np.flatnonzero(~keep[columns])
+            held = np.hstack([np.searchsorted(columns[gone], runs[:, :ORDER]), runs[:, ORDER:]])
+            ball_norms(rows.take(gone, axis=1), held, lost)
     offset = 0
     for op, (block, width, lost) in zip(ops, new, strict=True):
         errors = state.values["error"][program.ops["first"][op] :][: len(lost)]
@@ -131,6 +136,9 @@ def fold(program: Packed, state: State, max_columns: int | None = None) -> Bools
     dense = ops[widths[ops] > 0]
     score = _scores(program, state, dense)
     runs = state.balls[: control["balls"]]
+    for start, stop, _, _ in runs[(runs[:, ORDER] == 1) & (runs[:, SHARED] == 0)].tolist():
+        part = score[start:stop]
+        part *= min(BUDGET_REACH * part.max() / (part.sum() + TINY), 1.0)
     total = ball_norm(score, runs[runs[:, SHARED] > 0]) + np.abs(values["own"][owning]).sum()
     score[values["own_column"][owning]] = np.inf
     score[: control["head"]] = np.inf  # later steps use these
