@@ -112,10 +112,14 @@ class Transformer(nn.Module):
 
 
 class Normalised(nn.Module):
+    """A ball must meet a linear layer first, or the peer takes it for a point."""
+
     def __init__(self, network, centre, scale):
         super().__init__()
         self.network = network
-        self.scaling = linear(np.diag(1 / scale.ravel()), (-centre / scale).ravel())
+        ones = np.ones(network.first.in_features, np.float32)
+        scale, centre = (ones * np.float32(each).ravel() for each in (scale, centre))
+        self.scaling = linear(np.diag(1 / scale), -centre / scale)
 
     def forward(self, x):
         return self.network(self.scaling(x))
@@ -135,7 +139,7 @@ def bound(path, queries, radius=None):
         weights["Div"] = []
     # The normalisation maps boxes to boxes, so CROWN is spared it.
     [centre], [scale] = (weights["Sub"] or [[0]])[0], (weights["Div"] or [[1]])[0]
-    if radius is not None:  # It does not map balls to balls.
+    if radius is not None:
         network, centre, scale = Normalised(network, centre, scale), 0, 1
     margins, seconds, begun = np.empty(len(queries)), np.empty(len(queries)), time.perf_counter()
     lengths = np.array([len(query[0]) for query in queries])

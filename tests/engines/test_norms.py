@@ -7,10 +7,18 @@ import numpy as np
 import pytest
 
 import starreach as sr
+from starreach.base.clock import Deadline
 from starreach.engines.decide import decide
+from starreach.engines.problem import Problem
 from starreach.engines.query import Query
+from starreach.engines.search.cuts.tree import CutTree
 from starreach.engines.settings import Settings
+from starreach.graph.levels import with_levels
+from starreach.graph.lowering import lower
+from starreach.graph.tensor import Builder
+from starreach.relaxations.functions import Fn
 from starreach.relaxations.norms import Norm
+from starreach.specs.box import Box
 from starreach.specs.property import Property
 from tests.specs import definitions as d
 
@@ -127,3 +135,25 @@ def test_the_ball_case(evidence, tmp_path):
     for row in (row for row in report.rows if row.verdict == "falsified"):
         step = report.counterexample(row).astype(float) - data.sequences[0].astype(np.float32)
         assert np.linalg.norm(step) <= row.eps
+
+
+def test_a_quiet_band_is_split():
+    """log E − log E is 0, but its two ReLUs err over the wide range of a band near silence."""
+    builder, rng = Builder((12,)), np.random.default_rng(0)
+    level = (builder.input.linear(rng.normal(size=(2, 12))).apply(Fn.SQUARE)).linear(
+        np.ones((1, 2))
+    )
+    level = (level + 1e-4).apply(Fn.LOG).linear(np.ones((2, 1)))
+    graph = builder.finish(level.apply(Fn.LEAKY_RELU).linear(np.array([[1.0, -1.0]])))
+    box, prop = (
+        Box(-np.ones(12), np.ones(12)),
+        Property(np.ones((1, 1)), np.ones(1) / 2, np.zeros(1, np.int64)),
+    )
+    tree = CutTree(Problem(with_levels(lower(graph)), box, prop, Settings()))
+    progress, cuts = tree.roots(np.full(1, -np.inf), Deadline()), []
+    while progress.open and len(cuts) < 20:
+        cuts.append(progress.open[-1].content.plan.bands)
+        progress = tree.explore(progress.open, 0.0, Deadline())
+    assert not progress.open
+    assert cuts
+    assert all(cuts)

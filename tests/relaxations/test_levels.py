@@ -1,6 +1,7 @@
 """Containment for a frame's log energies and magnitudes, at points that press on their budget."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -57,7 +58,7 @@ def noise(rng, order, centre):
 @pytest.mark.parametrize("order", [1, 2, np.inf])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_errors_keep_to_their_budget(name, order):
-    rng, function, used = np.random.default_rng(0), fused(name), 0.0
+    rng, whole, used = np.random.default_rng(0), fused(name), 0.0
     sizes = itertools.product([0.0, 1e-3, 0.3, 30.0], [1e-7, 0.01, 0.03, 0.1, 0.3, 2.0], [0, 1])
     for scale, share, single in sizes:
         centre = (rng.normal(size=N) * scale).astype(np.float32).astype(float)
@@ -75,8 +76,12 @@ def test_the_errors_keep_to_their_budget(name, order):
             centre + reach + 1e-15 * scale,
         )
         spread = Spread(*(a[None] for a in facts), lambda r=rows, b=balls: (r, b), order < 3)
+        y, function = FUNCTIONS[name][1]((x @ DFT.T) ** 2).astype(np.longdouble), whole
+        if share == 0.3:  # as in a branch
+            ends = np.quantile(y[:, 1].astype(float), [0.1, 0.8]) + np.array([-1e-12, 1e-12])
+            function = replace(whole, limits=((1, *ends),))
+            x, y = (each[(ends[0] <= y[:, 1]) & (y[:, 1] <= ends[1])] for each in (x, y))
         linear = function.linearise(spread, None, 2.0**-24 * single, 2.0**-125 * single)
-        y = FUNCTIONS[name][1]((x @ DFT.T) ** 2).astype(np.longdouble)
         assert ((linear.lower <= y) & (y <= linear.upper)).all()
         exact = FUNCTIONS[name][1]((x.astype(np.longdouble) @ DFT.T) ** 2)
         assert (np.abs(y - exact) <= linear.slack).all()

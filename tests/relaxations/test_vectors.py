@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from starreach.relaxations.balls import ball_norm
+from starreach.relaxations.balls import ball_norm, ball_saving
 from starreach.relaxations.vectors import ellipsoids
 from starreach.relaxations.vectors.norm import Normalisation
 from starreach.relaxations.vectors.product import MatrixProduct
@@ -48,6 +48,7 @@ def values(rng, operand, alpha):
 def test_the_ball_norm_is_reached():
     for row in np.random.default_rng(0).normal(size=(20, COLUMNS)):
         assert row @ extreme(row) <= ball_norm(row, BALLS) <= row @ extreme(row) * (1 + 1e-13)
+        assert 0 < np.abs(row).sum() - ball_saving(row, BALLS) - row @ extreme(row) < 1e-12
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

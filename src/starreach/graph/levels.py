@@ -48,7 +48,7 @@ class _Finder:
         """log or √ of band energies, which may have a floor added and then be clamped."""
         inner, added, clamp = self._whole(op.x), np.zeros(1), 0.0
         if isinstance(inner, Unary) and inner.function is Fn.CLIP and inner.q == np.inf:
-            inner, clamp = self._whole(inner.x), max(inner.p, 0.0)
+            inner, clamp = self._whole(inner.x), max(float(inner.p), 0.0)
         if isinstance(inner, Affine) and len(inner.terms) == 1 and not inner.whole:
             ((weight, x),) = inner.terms
             if weight.ndim == 1 and (weight == 1).all() and (inner.bias == inner.bias_size).all():

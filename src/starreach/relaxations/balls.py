@@ -42,23 +42,38 @@ def _least(magnitudes: float, squares: float, peak: float, order: int) -> float:
 
 
 @kernel
-def ball_norm(row: Array, balls: Ints) -> float:
-    """An upper bound on row·α, where α ∈ [−1, 1]ᵐ lies in these balls."""
-    total, at = 0.0, 0
+def _runs(row: Array, balls: Ints) -> tuple[float, float]:
+    """The runs' sum of magnitudes and their reach, before rounding."""
+    boxed = reach = 0.0
     all_magnitudes, all_squares, all_peak, shared_order = 0.0, 0.0, 0.0, 2
     for b in range(len(balls)):
-        start, stop, order = balls[b, START], balls[b, STOP], balls[b, ORDER]
-        if at < start:
-            total += _sums(row[at:start])[0]
-        magnitudes, squares = _sums(row[start:stop])
-        peak, at = _peak(row[start:stop]) if order == 1 else 0.0, stop
+        run, order = row[balls[b, START] : balls[b, STOP]], balls[b, ORDER]
+        magnitudes, squares = _sums(run)
+        peak, boxed = _peak(run) if order == 1 else 0.0, boxed + magnitudes
         if balls[b, SHARED]:
             all_magnitudes, all_squares = all_magnitudes + magnitudes, all_squares + squares
             all_peak, shared_order = max(all_peak, peak), order
         else:
-            total += _least(magnitudes, squares, peak, order)
-    total += _least(all_magnitudes, all_squares, all_peak, shared_order)
+            reach += _least(magnitudes, squares, peak, order)
+    return boxed, reach + _least(all_magnitudes, all_squares, all_peak, shared_order)
+
+
+@kernel
+def ball_norm(row: Array, balls: Ints) -> float:
+    """An upper bound on row·α, where α ∈ [−1, 1]ᵐ lies in these balls."""
+    total, at = _runs(row, balls)[1], 0
+    for b in range(len(balls)):
+        if at < balls[b, START]:
+            total += _sums(row[at : balls[b, START]])[0]
+        at = balls[b, STOP]
     return (total + _sums(row[at:])[0]) * (1 + 4 * (len(row) + 4) * UNIT)
+
+
+@kernel
+def ball_saving(row: Array, balls: Ints) -> float:
+    """A lower bound on what the balls take off Σ|row|. It reads only their runs."""
+    boxed, reach = _runs(row, balls)
+    return boxed - reach - 8 * (len(row) + 4) * UNIT * boxed
 
 
 @kernel

@@ -24,6 +24,8 @@ BAND = np.dtype(
         ("along", "f8"),  # |u| ≤ along
         ("squared", "f8"),  # s ≤ squared
         ("whole", "f8"),  # Σ s / whole ≤ 1, over the bands
+        ("own", "f8"),  # the rounding of the model's floor and function, and of ours
+        ("slack", "f8"),  # as in a Linearisation
     ]
 )
 #: The shares of a logarithm's own slope that are tried, besides none.

@@ -185,13 +185,21 @@ def _longest(bands: Bands, frame: Frame, swing: Floats | float = np.inf) -> Floa
 
 
 @summing_kernel
-def _gradient(gain: Floats, z: Floats, matrix: Floats, out: Floats) -> None:
-    """out += (2·gain·z) @ matrix. A band has few of the bins."""
+def _gradient(
+    gain: Floats, z: Floats, matrix: Floats, r: Floats, out: Floats, reach: Floats
+) -> None:
+    """out = (2·gain·z) @ matrix, and reach = |out| @ r. A band has few of the bins."""
     for j in range(len(gain)):
+        total, boxed = out[j], 0.0
+        total[:] = 0.0
         for k in range(len(z)):
-            weight, row, total = 2 * gain[j, k] * z[k], matrix[k], out[j]
-            for i in range(len(row) if gain[j, k] else 0):
-                total[i] += weight * row[i]
+            if gain[j, k]:
+                weight, row = 2 * gain[j, k] * z[k], matrix[k]
+                for i in range(len(row)):
+                    total[i] += weight * row[i]
+        for i in range(len(r)):
+            boxed += abs(total[i]) * r[i]
+        reach[j] = boxed
 
 
 @np.errstate(all="ignore")
@@ -210,8 +218,9 @@ def energy_terms(
     # What the spectrum's error, the gains' error and the gradient's rounding can add to a norm.
     eta = np.sqrt(gain @ z_error**2 + underflow) * (1 + exact) + executed * (amplitude + rho)
     eta += exact * np.sqrt(swing)
-    _gradient(gain, z, bands.matrix, gradient := np.zeros((len(gain), len(s))))
-    linear = frame.reach(gradient) * (1 + exact)
+    gradient, linear = np.empty((len(gain), len(s))), np.empty(len(gain))
+    _gradient(gain, z, bands.matrix, r, gradient, linear)
+    linear = (linear + ball.reach(gradient) if ball else linear) * (1 + exact)
     # ‖z + Mδ‖ is at least its component along z.
     least = amplitude - np.fmin(rho, linear / (2 * amplitude)) - 2 * eta
     quiet = (least < QUIET * amplitude) & (amplitude > 2 * eta) & search

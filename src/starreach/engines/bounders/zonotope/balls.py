@@ -8,11 +8,11 @@ import numpy as np
 from starreach.base.arrays import Array, Ints
 from starreach.base.jit import kernel
 from starreach.base.rounding import TINY, UNIT
-from starreach.engines.bounders.zonotope.rows import norm
-from starreach.engines.bounders.zonotope.state import FRESH, TILE, State
+from starreach.engines.bounders.zonotope.rows import norm, settle
+from starreach.engines.bounders.zonotope.state import FRESH, PENDING, TILE, State
 from starreach.engines.bounders.zonotope.tiles import row_at, tiles_at
 from starreach.graph.packed import Packed
-from starreach.relaxations.balls import ORDER, SHARED, START, STOP, ball_norm
+from starreach.relaxations.balls import ORDER, SHARED, START, STOP, ball_norm, ball_saving
 
 
 @kernel
@@ -100,11 +100,13 @@ def narrow(program: Packed, state: State, slots: Ints) -> None:
         if owner != last:
             last, count = owner, held_balls(state, state.arena[tiles_at(block, op.size)])
         if count:
-            reach = ball_norm(
-                state.arena[row_at(block, slot - op.first)], state.scratch.balls[:count]
-            )
-            reach += abs(v.own) + v.error
-            reach += 8 * UNIT * (abs(v.centre) + reach) + TINY
+            row = state.arena[row_at(block, slot - op.first)]
+            if v.radius == PENDING and not settle(state.values, slot, row, state.control[0].unit):
+                v.radius = PENDING  # for its reader to find the overflow
+            if v.radius <= 0:
+                continue
+            reach = v.radius - ball_saving(row, state.scratch.balls[:count]) + v.error
+            reach += 8 * UNIT * (abs(v.centre) + v.radius + v.error) + TINY
             v.lower, v.upper = max(v.lower, v.centre - reach), min(v.upper, v.centre + reach)
 
 

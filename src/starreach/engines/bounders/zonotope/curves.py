@@ -18,7 +18,7 @@ from starreach.engines.bounders.zonotope.state import PENDING, State
 from starreach.engines.bounders.zonotope.tiles import add_row, extent, position, row_at, tiles_at
 from starreach.graph.packed import Packed
 from starreach.relaxations import lookup
-from starreach.relaxations.balls import ball_norm
+from starreach.relaxations.balls import START, STOP, ball_saving
 from starreach.relaxations.functions import TWO, Fn2
 from starreach.relaxations.narrow import tangent_strip
 from starreach.relaxations.outline import region_at
@@ -28,6 +28,14 @@ from starreach.relaxations.strips import narrow_strip
 
 #: Below this half-width, Taylor's bound on a gate is as good as the polygon's.
 NARROW = 1e-4
+
+
+@kernel
+def _saving(spare: Array, a: float, xs: Array, b: float, ys: Array, balls: Ints) -> float:
+    for n in range(len(balls)):
+        run = slice(balls[n, START], balls[n, STOP])
+        combine(spare[run], a, xs[run], b, ys[run])
+    return ball_saving(spare, balls)
 
 
 @kernel
@@ -44,17 +52,15 @@ def _measure(
         kx = ky = min(kx, ky)
     if not (min(kx, ky) > 1e-30 and max(kx, ky) < 1e30):
         return Region(x.lower, x.upper, y.lower, y.upper, 1.0, 1.0, -inf, inf, -inf, inf)
-    if len(balls):
-        combine(spare, kx, xs, ky, ys)
-        plus = ball_norm(spare, balls)
-        combine(spare, kx, xs, -ky, ys)
-        minus = ball_norm(spare, balls)
-    else:
-        plus, minus = diagonal_norms(xs, ys, kx, ky)
+    plus, minus = diagonal_norms(xs, ys, kx, ky)
     p, q, grow = kx * x.centre, ky * y.centre, inflation(len(xs), unit)
     rest = kx * (x.error + 8 * unit * x.radius) + ky * (y.error + 8 * unit * y.radius)
     rest += 8 * UNIT * (abs(p) + abs(q)) + 4 * (len(xs) + 1) * tiny * (1 + kx + ky)
     plus, minus = (plus + rest) * grow, (minus + rest) * grow
+    if len(balls):  # These entries are rounded afresh, in the sum and in the dual norm.
+        again = 8 * unit * (kx * x.radius + ky * y.radius) + 8 * len(xs) * tiny * (1 + kx + ky)
+        plus -= _saving(spare, kx, xs, ky, ys, balls) - again
+        minus -= _saving(spare, kx, xs, -ky, ys, balls) - again
     if not math.isfinite(plus + minus):
         return Region(x.lower, x.upper, y.lower, y.upper, kx, ky, -inf, inf, -inf, inf)
     s, d = p + q, p - q

@@ -36,7 +36,7 @@ def _gather(program: Packed, state: State, i: int, slots: Ints, out: Array) -> i
 
 
 def _spread(program: Packed, state: State, i: int, slots: Ints) -> Spread:
-    v, control = state.values[slots], state.control[0]
+    v, control = state.values.take(slots), state.control[0]
     lower, upper, radius = v["lower"], v["upper"], v["radius"]
     # An input's own generator is rounded to the generators' type when it joins a row.
     centre, error = v["centre"], v["error"] + 2 * control["unit"] * np.abs(v["own"])
