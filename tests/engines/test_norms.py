@@ -137,23 +137,19 @@ def test_the_ball_case(evidence, tmp_path):
         assert np.linalg.norm(step) <= row.eps
 
 
-def test_a_quiet_band_is_split():
-    """log E − log E is 0, but its two ReLUs err over the wide range of a band near silence."""
+@pytest.mark.parametrize("bias", [0.3, -0.01])
+def test_a_quiet_band_is_split(bias):
+    """relu(L) − relu(L)/2 is at least 0, but both err over the range of a band near silence."""
     builder, rng = Builder((12,)), np.random.default_rng(0)
-    level = (builder.input.linear(rng.normal(size=(2, 12))).apply(Fn.SQUARE)).linear(
-        np.ones((1, 2))
-    )
-    level = (level + 1e-4).apply(Fn.LOG).linear(np.ones((2, 1)))
-    graph = builder.finish(level.apply(Fn.LEAKY_RELU).linear(np.array([[1.0, -1.0]])))
-    box, prop = (
-        Box(-np.ones(12), np.ones(12)),
-        Property(np.ones((1, 1)), np.ones(1) / 2, np.zeros(1, np.int64)),
-    )
+    squares = builder.input.linear(rng.normal(size=(2, 12))).apply(Fn.SQUARE)
+    level = (squares.linear(np.ones((1, 2))) + 1e-4).apply(Fn.LOG).linear(np.ones((2, 1)))
+    graph = builder.finish(level.apply(Fn.LEAKY_RELU).linear(np.array([[1.0, -0.5]])))
+    prop = Property(np.ones((1, 1)), np.array([bias]), np.zeros(1, np.int64))
+    box = Box(-np.ones(12), np.ones(12))
     tree = CutTree(Problem(with_levels(lower(graph)), box, prop, Settings()))
-    progress, cuts = tree.roots(np.full(1, -np.inf), Deadline()), []
-    while progress.open and len(cuts) < 20:
-        cuts.append(progress.open[-1].content.plan.bands)
-        progress = tree.explore(progress.open, 0.0, Deadline())
-    assert not progress.open
-    assert cuts
-    assert all(cuts)
+    progress = tree.roots(np.full(1, -np.inf), Deadline())
+    assert progress.open[0].content.plan.bands
+    for _ in range(8):
+        if progress.open:
+            progress = tree.explore(progress.open, 0.0, Deadline())
+    assert bool(progress.open) == (bias < 0)
