@@ -78,6 +78,7 @@ def copied_in_place(x):
         lambda x: x.allclose(x.clamp(-2, 2)),
         lambda x: torch.equal(copied_in_place(x) > 2, torch.zeros(1, 3, dtype=bool)),
         lambda x: np.asarray(x).max() < 2,
+        lambda x: "True" not in str(x > 2),
     ],
 )
 def test_a_branch_that_raises_no_warning_is_refused(holds):

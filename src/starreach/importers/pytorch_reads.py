@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 #: These copy a tensor's values out without running an operator.
-COPIES = ("tolist", "numpy", "__array__", "__dlpack__")
+COPIES = ("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__")
 
 
 class _Operators(TorchDispatchMode):
