@@ -104,7 +104,7 @@ class _Machine:
         for at, branch in enumerate(branches):
             (stack.branches[at], stack.sides[at]), stack.bounds[at] = branch.content, branch.lower
         closed[:], cursor["phase"], cursor["height"] = np.inf, kernel.IDLE, len(branches)
-        cursor["count"], cursor["suspicion"] = 0, 0.0
+        cursor["count"], cursor["lost"], cursor["suspicion"] = 0, 0, 0.0
         cursor["budget"] = max(max(seconds, CALL) // self._seconds_each, 1)
         status = kernel.PAUSED
         while status != DONE and not deadline.passed:

@@ -24,6 +24,9 @@ from starreach.graph.packed import Kind, Packed
 PAUSED = -1
 #: A time step is lost when error makes up this share of a result whose operand is wider than ±1.
 LOST = 0.7
+#: A lost pass ends in saturated gates, whose bound is seldom of use. One in PROBE is run to its end
+#: all the same. Each that makes up this share of its parent's deficit earns PROBE more.
+PROBE, USEFUL = 16, 0.005
 #: What a parameter's own generator counts for, against the errors that are owed to it. Halving
 #: does not lower the worse half's slope, but may close the other half.
 DIRECT = 0.1
@@ -40,6 +43,8 @@ CURSOR = np.dtype(
         ("scanned", np.int64),  # columns that have been searched for parameters
         ("fork", np.int64),  # the operation at which the halves part
         ("work", np.int64),  # multiplications for one column before the next pause
+        ("lost", np.int64),  # the operation at which the pass was lost, or 0
+        ("credit", "f8"),  # lost passes that may be run to their end
         ("floor", "f8"),  # parts of a box are dropped once their margin is above this
         ("suspicion", "f8"),  # the estimated margin at the suspect
     ]
@@ -160,6 +165,15 @@ def _is_lost(program: Packed, state: State, i: int, now: Checkpoint, blame: Floa
 
 
 @kernel
+def _gains(before: Floats, found: Floats) -> bool:
+    """Whether a pass has raised its parent's lowest bound by a useful share."""
+    old = new = math.inf
+    for clause in range(len(before)):
+        old, new = min(old, before[clause]), min(new, max(before[clause], found[clause]))
+    return new > (1 - USEFUL) * old
+
+
+@kernel
 def _conclude(sources: Array, h: Halver, at: int, skipped: float) -> None:
     """Give a branch the bounds of its pass, shrink it to what is open, and choose its split."""
     branch, sides, bounds = h.stack.branches[at], h.stack.sides[at], h.stack.bounds[at]
@@ -255,15 +269,23 @@ def explore(program: Packed, state: State, table: ClauseTable, h: Halver) -> int
             status = call_at(h.run, (program, state, i + 1, False))
             if status != DONE and status != FAILED:
                 cursor.scanned = 0  # folding gives the columns new numbers
-                return status
+                return int(status)
             cursor.work -= program.work[i + 1] - program.work[i]
             if status == DONE:
                 blame_op(program, state, i, h.columns, h.blame)
-                if not _is_lost(program, state, i, h.now, h.blame[i]):
+                if cursor.lost or not _is_lost(program, state, i, h.now, h.blame[i]):
                     continue
+                if cursor.credit >= 1:
+                    cursor.lost, cursor.credit = i, cursor.credit - 1
+                    continue
+                cursor.credit += 1 / PROBE
             skipped = 1 - i / len(program.ops)
+        elif cursor.lost and _gains(stack.bounds[top], h.now.found):
+            cursor.credit = PROBE
+        elif cursor.lost:
+            skipped = 1 - cursor.lost / len(program.ops)
         _conclude(state.sources, h, top + 2 if cursor.phase == SECOND else top + 1, skipped)
-        cursor.count += 1
+        cursor.count, cursor.lost = cursor.count + 1, 0
         if cursor.phase == SECOND or cursor.phase == ALONE:
             cursor.height = _replace_top(stack, top, 1 if cursor.phase == ALONE else 2, h.closed)
             cursor.phase = IDLE
