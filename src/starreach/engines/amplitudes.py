@@ -101,7 +101,8 @@ def amplitudes(
 
     Each radius includes that of the `ball`, in which that part of the noise lies.
     """
-    groups, found = defaultdict(list), {}
+    groups: dict[Bands, list[Energy]] = defaultdict(list)
+    found: dict[Energy, Amplitudes] = {}
     for frame in frames:
         groups[frame.bands].append(frame)
     for bands, group in groups.items():

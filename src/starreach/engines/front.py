@@ -45,7 +45,7 @@ class Front(NamedTuple):
     program: Program
     box: Box
     #: How many of the inputs are θ.
-    count: int = 0
+    parameters: int = 0
     centre: Floats | float = 0.0
     #: Atoms that hold where θ breaks a constraint. They read outputs that follow the model's.
     guards: Property | None = None
@@ -55,9 +55,9 @@ class Front(NamedTuple):
 
     def split(self, point: Floats) -> tuple[Floats, Floats]:
         """θ and δ."""
-        noise = point[self.count :].reshape(self.runs, -1).sum(axis=0)
+        noise = point[self.parameters :].reshape(self.runs, -1).sum(axis=0)
         noise = noise if len(noise) else np.zeros(1)
-        return point[: self.count], np.asarray(self.centre + noise)
+        return point[: self.parameters], np.asarray(self.centre + noise)
 
 
 class _Writer:
@@ -237,7 +237,7 @@ def composed(program: Program, inputs: InputSet, arithmetic: str) -> Front:
 
 def _over_ball(front: Front, ball: Ball, inputs: InputSet, arithmetic: str) -> Front:
     """From the program over the box around the ball."""
-    core, k, (order, radius) = ball.core, front.count, ball.norm
+    core, k, (order, radius) = ball.core, front.parameters, ball.norm
     centre, size = core.centre.ravel(), core.lower.size
     reach = np.maximum(core.upper.ravel() - centre, centre - core.lower.ravel()) * (1 + gamma(1))
     if k:  # The inputs are δ − centre, and the program pays for their rounding.
@@ -274,7 +274,7 @@ def _rewritten(front: Front, ball: Ball) -> Front:
             if front.runs > 1:
                 noise, ones = writer.add(Load(op.positions + size)), np.ones(op.size)
                 slot[own] = writer.affine([(ones, slot[own].copy()), (ones, noise)], 0 * ones)
-            loaded[op.positions - front.count] = noise
+            loaded[op.positions - front.parameters] = noise
     outputs, guards, used = slot[old.outputs.ravel()], front.guards, loaded >= 0
     if size <= MAX_GUARDED and used.any():
         order, radius = ball.norm
@@ -317,7 +317,7 @@ def _over_box(program: Program, inputs: InputSet, arithmetic: str) -> Front:
         [op for i in np.flatnonzero(prefix.frames) if isinstance(op := program.ops[i], Energy)],
         lambda x: (forms[prefix.place[x]], errors[prefix.place[x]], noise_size[x]),
         LIMITS[np.float32] if arithmetic == "float32" else (0.0, 0.0),
-        inputs.ball and inputs.ball.norm,
+        None if inputs.ball is None else inputs.ball.norm,
     )
     for i, (op, writer.source) in enumerate(zip(program.ops, program.sources, strict=True)):
         own = np.arange(program.first[i], program.first[i + 1])

@@ -48,11 +48,13 @@ class _Finder:
         """log or √ of band energies, which may have a floor added and then be clamped."""
         inner, added, clamp = self._whole(op.x), np.zeros(1), 0.0
         if isinstance(inner, Unary) and inner.function is Fn.CLIP and inner.q == np.inf:
-            inner, clamp = self._whole(inner.x), max(float(inner.p), 0.0)
+            clamp = max(float(inner.p), 0.0)
+            inner = self._whole(inner.x)
         if isinstance(inner, Affine) and len(inner.terms) == 1 and not inner.whole:
             ((weight, x),) = inner.terms
             if weight.ndim == 1 and (weight == 1).all() and (inner.bias == inner.bias_size).all():
-                inner, added = self._whole(x), inner.bias
+                added = inner.bias
+                inner = self._whole(x)
         if not isinstance(inner, Energy):
             return None
         return Vector(Levels(inner.bands, op.function is Fn.LOG, added, clamp), inner.x)

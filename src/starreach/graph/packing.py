@@ -103,7 +103,7 @@ def _pack(program: Program) -> Packed:
     operands: list[Ints] = []
     spread: list[Ints] = []  # operands of a matrix, each of which reaches several results
     affine: list[Affine] = []
-    vectors: list[tuple[int, int, bool, int]] = []
+    vectors: list[tuple[int, int, bool, bool, int]] = []
     at = gradients = 0
     for op in program.ops:
         clock.check()

@@ -333,7 +333,7 @@ class Signal:
         def value(values: Values) -> Floats:
             return norm.nearest(norm.radius * values[source].ravel()).reshape(self.shape)
 
-        where = {source: np.arange(zero.size).reshape(self.shape)}
+        where: dict[Label, Ints] = {source: np.arange(zero.size).reshape(self.shape)}
         ball = norm if norm.radius else None
         return self + Signal({}, zero, zero, zero, value, (source,), where, ball=ball)
 

@@ -91,7 +91,7 @@ def _logarithm(band: Any, kappa: float, share: float) -> Fit:
 
 @kernel
 def _linear(band: Any, fit: Fit) -> float:
-    return 2 * math.sqrt(band.energy) * fit.slope * band.along
+    return float(2 * math.sqrt(band.energy) * fit.slope * band.along)
 
 
 @kernel
