@@ -58,7 +58,8 @@ def check_files(options):
     for reason, count in Counter(reason for reason, _ in total.refusals).most_common():
         print_row(count, first[reason], reason[:160])
     print(
-        f"\n{total.files:,} files, {total.seconds:.0f} s of CPU: {len(total.false)} false verdicts, "
+        f"\n{total.files:,} files, {total.seconds:.0f} s of CPU: "
+        f"{len(total.false)} false verdicts, "
         f"{len(total.stopped)} proofs stopped by the second opinion, {len(total.crashes)} crashes, "
         f"{len(total.refusals):,} questions refused"
     )

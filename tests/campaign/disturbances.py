@@ -218,12 +218,13 @@ class Disturbed:
         elif perturbation.name == "drop":
             trials = [np.r_[0, (point[1:] == point[:-1]).reshape(k - 1, -1).all(axis=1)]]
         else:
-            fit = least_squares(
-                lambda theta: (self.at(theta) - point).ravel(),
-                np.full(k, 0.01),
-                bounds=(-1, 1),
-                gtol=1e-14,
+            # A fit can stall where a star's points are drawn back, so it gets several starts.
+            starts = [np.full(k, 0.01), *np.random.default_rng(0).uniform(-1, 1, (10, k))]
+            trials = (
+                least_squares(
+                    lambda theta: (self.at(theta) - point).ravel(), at, bounds=(-1, 1), gtol=1e-14
+                ).x
+                for at in starts
             )
-            trials = [fit.x]
         slack = 1e-6 * (1 + np.abs(self.x).max()) + 0.02 * np.abs(point - self.x).max()
         return any(np.abs(self.at(theta) - point).max() <= slack for theta in trials)

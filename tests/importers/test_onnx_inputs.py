@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import starreach as sr
@@ -249,3 +250,16 @@ def test_a_subclass_does_not_hide_a_step_s_states():
 
     with pytest.raises(sr.UnsupportedError, match="Wrapped holds a model with states"):
         sr.Stream(Wrapped(), 1)(np.ones(4))
+
+
+def test_an_input_that_starts_a_loop_is_not_passed_over_for_a_state():
+    proto = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        step (float[1, 3] x, float[1, 2] h) => (float[1, 3] y, float[1, 2] h_out) <int64 n = {2}> {
+            y = Loop(n, "", x) <body = twice (int64 i, bool c, float[1, 3] v)
+                => (bool d, float[1, 3] w) { d = Identity(c) w = Add(v, v) }>
+            h_out = Tanh(h)
+        }""")
+    with pytest.raises(sr.InputError, match=r'may be the data.*inputs=\{"h": 0\}'):
+        sr.load_model(proto)
+    assert sr.load_model(proto, inputs={"h": 0})([[1.0, 2, 3]]).tolist() == [[4, 8, 12]]

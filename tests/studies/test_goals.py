@@ -348,3 +348,23 @@ def test_a_score_that_is_constant_at_one_sample_can_still_cross(tmp_path, goal):
     gated = save_onnx(tmp_path / "m.onnx", nodes, (1, 1), gate=-1, zero=0)
     found = verdicts(gated, [[2.0], [0.1], [-3.0]], [1, 1, 0], 0.5, **goal)
     assert found == ["verified", "falsified", "verified"]
+
+
+def test_outputs_that_may_be_steps_or_classes_are_asked_about():
+    """The first step is made in another way than the rest, and all of them read the whole input."""
+    proto = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        detector (float[1, 3, 1] x) => (float[1, 3, 1] y)
+        <bool[1, 3, 1] first = {1, 0, 0}> {
+            mean = ReduceMean(x)
+            sum = Add(x, mean)
+            top = ReduceMax(sum)
+            last = Tanh(top)
+            both = Mul(last, sum)
+            z = Where(first, last, both)
+            y = Sigmoid(z)
+        }""")
+    x, goal = [np.array([[-1.0], [-3.0], [-1.0]])], {"never": 1, "layout": "btf"}
+    with pytest.raises(sr.InputError, match="may be classes, or one score at each"):
+        verdicts(proto, x, None, 0.1, **goal)
+    assert verdicts(proto, x, None, 0.1, every_step=True, **goal) == ["misclassified"]

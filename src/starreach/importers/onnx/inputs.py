@@ -144,6 +144,15 @@ def read_inputs(
     if not free:
         raise InputError("the model has no input" + (" left for the data" if ports else ""))
     data = min(free, key=lambda p: (_is_switch(p), *(p.name in s for s in (starts, states, named))))
+    # A loop's first value may as well be the data, so that is no reason to pass an input over.
+    cells = (node for node in body.nodes if node.op in KINDS)
+    certain = feeding(body, {name for node in cells for name in state_inputs(node.op, node.inputs)})
+    for port in free[: free.index(data)] if data.name in states else ():
+        if not _is_switch(port) and port.name not in {*certain, *named, *shaped}:
+            raise InputError(
+                f"either of the inputs {port.name!r} and {data.name!r} may be the data, and the "
+                f'other a state; give the state a first value, as in `inputs={{"{data.name}": 0}}`'
+            )
     _check_type(data, body)
     used = body.used_inputs
     rest = [p for name, p in ports.items() if p is not data and name not in (*states, *given)]

@@ -63,6 +63,11 @@ def _wired_step_axis(graph: Graph, x: Array, layout: Layout, options: Options) -
         suspect = graph.rows is None and (compares or (as_long and is_series))
         if asked or (suspect and (is_series or depths(graph, graph.logits).max() > 0)):
             is_steps = _follows_time(graph, axis, time) or _repeats_weights(graph, axis, time)
+            if is_steps is None and as_long and compares and options.classes is None:
+                raise InputError(
+                    f"the model's {len(x)} outputs may be classes, or one score at each of its "
+                    "steps; name the classes with `classes=`, or give `every_step=True`"
+                )
             return axis if is_steps else None
         # One row of weights at several times, each under a sigmoid of its own, is a detector.
         detects = graph.head == "sigmoid" and graph.logits.min() >= graph.input_size
@@ -88,10 +93,11 @@ def _follows_time(graph: Graph, axis: int, time: int) -> bool:
     return any(a.max() != b.max() for a, b in zip(first, last, strict=True))
 
 
-def _repeats_weights(graph: Graph, axis: int, time: int) -> bool:
+def _repeats_weights(graph: Graph, axis: int, time: int) -> bool | None:
     """Whether the two ends of this axis are one row of the last weights, applied at two places.
 
-    Both are followed back through the operands in which they differ, past sums and pools.
+    Both are followed back through the operands in which they differ, past sums and pools. None
+    means that their ways part before any weights are met.
     """
     starts = np.cumsum([graph.input_size, *(node.size for node in graph.nodes)])
 
@@ -111,14 +117,16 @@ def _repeats_weights(graph: Graph, axis: int, time: int) -> bool:
     ends = [int(end[0]) for end in _ends(graph, axis)]
     while min(ends) >= graph.input_size:
         (first, weights), (last, others) = map(origin, ends)
-        if first.shape != last.shape or not (differ := first != last).any():
-            return False
         if weights is not None and others is not None:
-            return np.array_equal(weights, others)
+            return np.array_equal(weights, others) and not np.array_equal(first, last)
+        if first.shape != last.shape:
+            return None
+        if not (differ := first != last).any():
+            return False
         k = np.where(differ, last, -1).argmax()
         ends = [int(first[k]), int(last[k])]
     if max(ends) >= graph.input_size:
-        return False
+        return None
     return bool(np.ptp(np.unravel_index(ends, graph.input_shape)[time]))
 
 
