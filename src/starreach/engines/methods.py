@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from starreach.base import clock
+from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.engines.attack import Attack
 from starreach.engines.bounders import Bounder, Bounds, zonotope
@@ -16,7 +17,6 @@ from starreach.graph.depths import is_deep_and_wide
 from starreach.graph.packing import pack
 
 if TYPE_CHECKING:
-    from starreach.engines.bounders.backward.analysis import DeepPoly
     from starreach.engines.search.driver import Search
 
 #: Up to this many free parameters, a search is often over before DeepPoly and a long attack would
@@ -36,7 +36,7 @@ class Work:
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
         self.search: Search | None = None
-        self.analysis: DeepPoly | None = None
+        self.improve: Callable[[Ints, Deadline], Floats] | None = None
 
     @cached_property
     def attack(self) -> Attack:
@@ -84,24 +84,23 @@ def _star(work: Work, deadline: Deadline) -> None:
         findings.add(zonotope.bound(findings.problem, deadline))
 
 
-def _deeppoly(work: Work, deadline: Deadline) -> None:
-    analysis = work.analysis = load("bounders.backward").analyse(work.findings.problem, deadline)
-    corner = analysis.forward.corner if work.goes_backward else None
-    work.findings.add(Bounds(analysis.bound(deadline, 0.0), corner))
+def _bound(name: str, work: Work, deadline: Deadline) -> None:
+    bounder: Bounder = load(f"bounders.{name}")
+    bounds = bounder.bound(work.findings.problem, deadline)
+    work.findings.add(bounds)
+    work.improve = bounds.improve
 
 
-def _slopes(work: Work, deadline: Deadline) -> None:
+_deeppoly = partial(_bound, "backward")
+
+
+def _improve(work: Work, deadline: Deadline) -> None:
     """The weakest clause goes first, as the rest are of no use without it, unless each counts."""
-    findings, analysis, work.analysis = work.findings, work.analysis, None
-    if analysis is not None and analysis.finished:
+    findings, improve, work.improve = work.findings, work.improve, None
+    if improve is not None:
         clauses = np.flatnonzero(findings.open)
         clauses = clauses[np.argsort(findings.lower[clauses])[:: -1 if findings.each else 1]]
-        findings.add(Bounds(load("bounders.backward.rivals").bound(analysis, clauses, deadline)))
-
-
-def _lp(work: Work, deadline: Deadline) -> None:
-    bounder: Bounder = load("bounders.lp")
-    work.findings.add(bounder.bound(work.findings.problem, deadline))
+        findings.add(Bounds(improve(clauses, deadline)))
 
 
 def _attack(rounds: int, steps: int, work: Work, deadline: Deadline) -> None:
@@ -149,7 +148,7 @@ def _wants_backward(work: Work) -> bool:
 
 
 _FIRST = Stage("", _star)
-_LP = Stage("", _lp, refines=True)
+_LP = Stage("", partial(_bound, "lp"), refines=True)
 _BOXED = "the linear programs bound the box around the ball of noise, and only the star holds it"
 #: The attack alone, for the upper end of a radius.
 ATTACK_ALONE = (Stage("attack", partial(_attack, 1, 15)),)
@@ -172,7 +171,7 @@ METHODS = {
             Stage("branch-and-bound", _search, 0.1, _has_few_parameters),
             Stage("deeppoly", _deeppoly, 0.25, _suits_deeppoly),
             Stage("deeppoly", _deeppoly, 0.5, _is_large_relu),
-            Stage("slopes", _slopes, 0.25, lambda work: work.analysis is not None),
+            Stage("slopes", _improve, 0.25, lambda work: work.improve is not None),
             Stage("attack", partial(_attack, 6, 40), 0.1, _has_many_parameters),
             Stage("branch-and-bound", _search, suits=_is_smooth),
             Stage("exact-star", _search, suits=lambda work: not work.is_smooth),

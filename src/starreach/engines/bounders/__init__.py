@@ -1,11 +1,13 @@
 """The ways to bound a program over one set of inputs, without splitting it.
 
-Each folder here is a `Bounder`, and keeps its state to itself.
+`zonotope`, `backward` and `lp` are each a `Bounder`, and keep their state to themselves. `relu` is
+compiled into the search that uses it.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from starreach.base.arrays import Array, Floats
+from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.engines.problem import Problem
 
@@ -16,6 +18,8 @@ class Bounds(NamedTuple):
     lower: Floats
     #: For each parameter, −1, 0 or 1: the corner where the lowest bound is met, if that is known.
     corner: Array | None = None
+    #: A way to go on from the bounder's state: better bounds for these clauses, in this order.
+    improve: Callable[[Ints, Deadline], Floats] | None = None
 
 
 class Bounder(Protocol):

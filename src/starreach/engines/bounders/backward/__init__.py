@@ -1,8 +1,12 @@
 """DeepPoly: separate lower and upper planes, substituted back towards the input."""
 
+from functools import partial
+
 import numpy as np
 
 from starreach.base.clock import Deadline
+from starreach.engines.bounders import Bounds
+from starreach.engines.bounders.backward import rivals
 from starreach.engines.bounders.backward.analysis import DeepPoly
 from starreach.engines.bounders.backward.triage import Triage
 from starreach.engines.bounders.zonotope.passes import generator_types
@@ -28,6 +32,14 @@ def analyse(problem: Problem, deadline: Deadline, narrowing: Deadline | None = N
         if analysis.run(deadline, narrowing) or deadline.passed:
             break
     return analysis
+
+
+def bound(problem: Problem, deadline: Deadline) -> Bounds:
+    analysis = analyse(problem, deadline)
+    # In a deep, wide program no star has run, to point to a corner.
+    corner = analysis.forward.corner if is_deep_and_wide(problem.program) else None
+    improve = partial(rivals.bound, analysis) if analysis.finished else None
+    return Bounds(analysis.bound(deadline, 0.0), corner, improve)
 
 
 def refine(
