@@ -1,4 +1,4 @@
-"""What training minimises. docs/training.md has the formulas, and how they compare."""
+"""What training minimises. docs/training.md has the formulas."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
