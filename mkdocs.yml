@@ -78,7 +78,7 @@ nav:
       - Relaxations: relaxations.md
       - Few parameters: parameters.md
       - Convolutions and slopes: convolutions.md
-      - Noise in a ball: norms.md
+      - Norms and budgets: norms.md
       - Attention: attention.md
       - rounding.md
       - Soundness campaigns: soundness.md
