@@ -25,6 +25,8 @@ EPOCHS, LEAST_STEPS = 100, 1000
 MOST_VALIDATION = 256
 #: At most this many checks follow the first. They take at most this share of the budget.
 CHECKS, CHECKING = 10, 0.3
+#: The first check takes as many samples as fit in this share of the budget.
+FIRST_CHECK = 0.08
 #: Shares of the run: the learning rate rises over the first, and the set grows over the second.
 WARM_UP, RAMP = 0.05, 0.3
 FIRST_SHARE, LEAST_SHARE = 0.5, 0.01
@@ -68,7 +70,7 @@ class Tuning:
         self._lessons = lessons = Lessons(study, perturbation, plan.fix, self._device)
         self._training, self._validation = self._split()
         self._samples = [lessons.cases[i].sample for i in self._validation]
-        seconds = 60 * plan.minutes * CHECKING / CHECKS
+        seconds = 60 * plan.minutes * FIRST_CHECK
         self._checker = Checker(study, perturbation, self._samples, options, seconds)
         self._trainer = Trainer(lessons.weights, lessons.parameters, relative=True)
         each = math.ceil(len(self._training) / plan.batch_size)
@@ -193,7 +195,7 @@ class Tuning:
             return
         score = self._score(standing, share * proved)
         # Later weights have seen more, so they win where so few samples cannot tell two apart.
-        better = score > self._best.score - bool(self._best.step) * 0.5 / standing.samples**0.5
+        better = score > self._best.score - bool(self._best.step) * 0.5 / standing.checked**0.5
         if better or score == self._best.score:
             self._write(weights.file(values))
             self._best = Best(max(score, self._best.score), self._step, standing)
