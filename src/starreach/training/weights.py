@@ -91,7 +91,7 @@ def onnx_part(model: Model) -> OnnxModel:
     if len(found) != 1:
         raise InputError(
             f"hardening writes one ONNX file, but the model is made from {len(found) or 'none'}; "
-            "give an ONNX file or a torch.nn.Module"
+            "give an ONNX file, or a PyTorch module through load_model"
         )
     return found[0]
 
