@@ -29,11 +29,10 @@ def bound(problem: Problem, deadline: Deadline) -> Bounds:
     tries = attempts(program, settings.uses_star)
     sketched = lower = np.full(problem.prop.clause_count, -np.inf)
     if settings.uses_star and _suits_sketch(clauses.packed):
-        sketched, corner = _sketch(
-            new_pass(dtype=tries[0][0], max_columns=SKETCH_COLUMNS), clauses, deadline
-        )
+        sketch = _sketch(new_pass(dtype=tries[0][0], max_columns=SKETCH_COLUMNS), clauses, deadline)
+        sketched = sketch.lower
         if sketched.min() > 0:
-            return Bounds(sketched, corner)
+            return sketch
     for dtype, variables in tries:
         forward = new_pass(dtype=dtype, variables=variables)
         forward.finish(deadline, clauses.end)
