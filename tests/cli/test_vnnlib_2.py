@@ -264,6 +264,24 @@ def test_refusals(files, text, models, words):
         decide(files, text, *models.split())
 
 
+def test_an_argmax_s_scores_are_not_taken_for_the_file_s_outputs(tmp_path):
+    """The class and two more values are as many as the three scores."""
+    model = sr.load_model(
+        onnx.parser.parse_model(
+            '<ir_version: 8, opset_import: ["" : 17]> net (float[3] x) => (int64[1] c, float[2] e)'
+            "<int64[2] at = {0, 1}> {c = ArgMax(x) e = Gather(x, at)}"
+        )
+    )
+    first = "".join(f"(declare-const {n}_{k} Real)" for n in "XY" for k in range(3))
+    first += within("0.0", "1.0", "X_0", "X_1", "X_2") + "(assert (>= Y_0 1.5))"
+    second = VERSION + "(declare-network f (declare-input A real [3]) (declare-output B real [3]))"
+    second += within("0.0", "1.0", "A[0]", "A[1]", "A[2]") + "(assert (>= B[0] 1.5))"
+    for text in (first, second):
+        (path := tmp_path / "q.vnnlib").write_text(text, encoding="utf-8")
+        with pytest.raises(sr.UnsupportedError, match="from an ArgMax"):
+            sr.verify_vnnlib(model, path)
+
+
 def test_without_the_package(files, monkeypatch):
     monkeypatch.setattr("starreach.importers.vnnlib.declarations.find_spec", lambda _: None)
     with pytest.raises(sr.UnsupportedError, match="vnnlib package, which has no wheel"):

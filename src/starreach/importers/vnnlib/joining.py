@@ -44,6 +44,10 @@ class Joined(Model):
         self.dtype = min((part.model.dtype for part in parts), key=lambda t: np.finfo(t).bits)
         self.has_runtime = any(part.model.has_runtime for part in parts)
 
+    @property
+    def picks_class(self) -> bool:
+        return any(part.model.picks_class for part in self.parts)
+
     def _shares(self, x: Array) -> Iterator[tuple[Model, Array]]:
         start = 0
         for model, shape in self.parts:

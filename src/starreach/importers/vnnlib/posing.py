@@ -87,6 +87,12 @@ def _readings(
         f"the property has {len(inputs)} inputs, but the model takes the shape {show(declared)}"
     )
     for choice in dict.fromkeys([model, model.with_all_outputs()]):
+        if choice.picks_class:  # its graph has the scores in place of the file's output
+            problem = problem and UnsupportedError(
+                "an output of the model is a class, from an ArgMax, so a property has no scores "
+                "to be about; export them"
+            )
+            break
         for shape in shapes:
             try:
                 graph: Graph | UnsupportedError = _some_graph(choice, case.box(shape, dtype))
