@@ -26,7 +26,7 @@ def check(network, x, fused=("MatrixProduct", "Mixture"), radius=1e-3):
     assert (high - low).max() < 4 * np.ptp(reached, axis=0).max()
 
 
-def written_out(*masking, **constants):
+def written_out(*masking, steps=5, **constants):
     nodes = [
         node("Transpose", "x", "k", perm=[0, 2, 1]),
         node("MatMul", "x k", "s"),
@@ -36,7 +36,7 @@ def written_out(*masking, **constants):
         node("Where", "nan zero p", "w"),
         node("MatMul", "w x"),
     ]
-    return model(nodes, [1, 5, 4], constants | {"zero": 0.0})
+    return model(nodes, [1, steps, 4], constants | {"zero": 0.0})
 
 
 @pytest.mark.parametrize("fill", [-np.inf, -1e9, float(np.finfo(np.float32).min)])
@@ -52,6 +52,23 @@ def test_a_mask_hides_later_steps(op, fill):
     assert (high - low)[0, :2].max() < 1e-6
     low, high = sr.reach(network, sr.Star.from_bounds(X, X), arithmetic="float32").bounds()
     assert ((low <= run(proto, X)) & (run(proto, X) <= high) & (high - low < 1e-2)).all()
+
+
+@pytest.mark.parametrize("method", ["star", "deeppoly", "star-lp"])
+@pytest.mark.parametrize("fills", [[-np.inf], [-np.inf] * 3, [-1e9] * 3, [-np.inf, -3e38, -np.inf]])
+def test_a_query_with_every_key_masked_gets_bounds_that_hold_for_the_file(fills, method):
+    """At −∞ the guard gives zeros, and in float32 a finite mask swallows the scores."""
+    n = len(fills)
+    bias, x = np.zeros((n, n)), 1 + np.abs(X[:, :n])
+    bias[0] = fills
+    proto = written_out(node("Add", "s bias", "m"), bias=bias, steps=n)
+    try:
+        network = sr.load_model(proto)
+    except sr.UnsupportedError:
+        assert fills == [-np.inf]
+        return
+    low, high = sr.reach(network, sr.Star.from_bounds(x - 1e-3, x + 1e-3), method).bounds()
+    assert ((low <= run(proto, x)) & (run(proto, x) <= high)).all()
 
 
 def test_minus_infinity_is_only_for_a_softmax():

@@ -282,6 +282,7 @@ class Tensor:
 
         A masked score becomes a number so low that its weight is lost in the rounding.
         """
+        bias = np.asarray(bias, np.float64)  # A softmax knows MASKED by its exact value.
         self.builder.attends, hidden = True, np.isneginf(bias)
         return self.builder.combine([(1.0 * ~hidden, self)], np.where(hidden, MASKED, bias))
 
@@ -368,7 +369,7 @@ class Tensor:
     def softmax(self, axis: int = -1, *, log: bool = False) -> Tensor:
         x = self.move(lambda slots: np.moveaxis(slots, axis, -1))
         n = x.shape[-1]
-        if self.builder.attends and not log and 1 < n <= MAX_ATTENDED:
+        if self.builder.attends and not log and n <= MAX_ATTENDED:
             slots = self.builder.add(Vector(Softmax(), x.slots.reshape(-1, n))).reshape(x.shape)
         else:
             slots = _softmax_last(x, log).slots

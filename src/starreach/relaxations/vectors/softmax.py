@@ -21,6 +21,8 @@ from starreach.relaxations.vectors.spread import Spread
 
 #: The score that stands for −∞ in a mask. A row with it must have one that is far above it.
 MASKED, LEAST_SCORE = -1e30, -1e25
+#: A row of scores under this is all masked. In float32 such a mask swallows the scores.
+SWALLOWED = -1e5
 #: A score this far under another has a weight under 2e-35, which is counted as rounding.
 NEGLIGIBLE = 80.0
 #: Past this deviation of a score, only ranges are used. Under it, no weight can underflow.
@@ -85,8 +87,11 @@ def _weights(x: Spread) -> _Weights:
     lower = np.fmax(lower, np.maximum(near[0], powers[0] * least) * (1 - 2 * exact) * live)
     upper = np.where(live, np.fmin(upper, np.minimum(near[1], powers[1] * (1 + exact))), upper)
     doubt = exact * (powers[1] * (2 + r + shift) + 1 / x.terms)
+    lost = best[:, 0] < SWALLOWED
+    p[lost], lower[lost], upper[lost] = np.nan, 0, 1
     hidden = ((x.lower <= MASKED) & (x.upper >= MASKED)).any(axis=1)
-    lower[hidden & (best[:, 0] < LEAST_SCORE)] = np.nan  # the model may divide 0 by 0
+    undefined = hidden & (best[:, 0] < LEAST_SCORE)  # the model may divide 0 by 0
+    lower[undefined] = upper[undefined] = np.nan
     slopes = (p * slope)[..., None] * centring
     return _Weights(p, slopes, p * (low + high) / 2, p * (high - low) / 2, doubt, lower, upper)
 
