@@ -76,10 +76,13 @@ def parser(description):
     return result
 
 
-def run_sections(description, *sections):
-    """The command line of a script whose sections are functions of the sample limit."""
+def run_sections(description, *sections, options=None):
+    """The command line of a script whose sections are functions of the sample limit.
+
+    `options` is a `parser` to which the script has added options of its own.
+    """
     named = {section.__name__: section for section in sections}
-    options = parser(description)
+    options = options or parser(description)
     options.add_argument("--only", nargs="+", choices=named, default=named, help="these sections")
     arguments = options.parse_args()
     for name in arguments.only:

@@ -1,6 +1,7 @@
 """VNN-COMP's instances, against the entrants' answers.
 
 python benchmarks/vnncomp.py acasxu [--every 9] [--jobs 2] [--timeout 30] [--verbose]
+python benchmarks/vnncomp.py acasxu --every 9 --nnenum PYTHON
 python benchmarks/vnncomp.py eran_sigmoid --timeout 10
 python benchmarks/vnncomp.py 2024 [--skip vit] [--recorded timeout] [--match cardinality]
 python benchmarks/vnncomp.py tll nn4sys
@@ -16,6 +17,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+import peers
 from common import peak_megabytes, print_header, print_row, public
 
 import starreach as sr
@@ -60,6 +62,7 @@ def parse_arguments():
     add("--timeout", type=float, help="default: each instance's own, or 30 for the 2024 suites")
     add("--jobs", type=int, default=1)
     add("--verbose", action="store_true", help="print a row for each instance")
+    peers.add_nnenum_option(parser)
     arguments = parser.parse_args()
     named = [arguments.suites] if isinstance(arguments.suites, str) else arguments.suites
     arguments.suites = [s for name in named for s in (SUITES_2024 if name == "2024" else [name])]
@@ -74,6 +77,25 @@ def run(files, timeout, jobs):
     except sr.UnsupportedError:
         answer = "refused"
     return answer, time.perf_counter() - began
+
+
+def print_nnenum(arguments, chosen, cpu):
+    """nnenum on the instances that took starreach `cpu` seconds."""
+    answers, seconds = Counter(), []
+    print_header("Network", "Property", "Expected", "nnenum", "CPU (s)")
+    for row in chosen:
+        peer = peers.nnenum(arguments.nnenum, row["files"], arguments.timeout or row["timeout"])
+        answers[peer.answer] += 1
+        answers["wrong"] += {peer.answer, row["expected"]} == {"sat", "unsat"}
+        seconds.append(peer.seconds)
+        names = (path.name for path in row["files"])
+        print_row(*names, row["expected"], peer.answer, f"{peer.seconds:.2f}")
+
+    counted, total = ["unsat", "sat", "unknown", "timeout", "wrong"], sum(seconds)
+    starts = len(chosen) * peers.nnenum_start(arguments.nnenum)
+    print_header("Peer", *counted, "CPU (s)", "With start-ups (s)", "CPU over starreach's")
+    figures = (f"{value:.1f}" for value in (total, total + starts, total / cpu))
+    print_row("nnenum", *(answers[k] for k in counted), *figures)
 
 
 def main():
@@ -109,7 +131,9 @@ def main():
     print_header("Instances", *counted, "Slowest (s)", "Total (s)", "CPU (s)", "Peak (MB)")
     figures = [f"{value:.1f}" for value in (max(seconds), sum(seconds), cpu)]
     print_row(len(chosen), *(answers[k] for k in counted), *figures, round(peak_megabytes()))
-    if (arguments.suites, arguments.every) == (["acasxu"], 9):
+    if arguments.nnenum:
+        print_nnenum(arguments, chosen, cpu)
+    elif (arguments.suites, arguments.every) == (["acasxu"], 9):
         print(f"\nnnenum's recorded CPU time on these instances is {NNENUM_SECONDS} s.")
     return 1 if answers["wrong"] or answers["overruns"] else 0
 
