@@ -134,6 +134,21 @@ def test_no_input_is_overwritten(task, evidence, tmp_path, capsys):
         assert "never overwritten" in capsys.readouterr().err
 
 
+def test_no_input_is_overwritten_once_it_is_loaded(task, tmp_path, monkeypatch):
+    path, data, link = task
+    link.symlink_to(path)
+    monkeypatch.chdir(tmp_path)
+    model, given = sr.load_model(path.name), path.read_bytes()
+    monkeypatch.chdir(tmp_path.parent)
+    wrapped = sr.Sequential(sr.Activation("tanh"), model)
+    for source, out in (model, path), (wrapped, link), (model, data):
+        with pytest.raises(sr.InputError, match="never overwritten"):
+            sr.harden(source, sr.load_dataset(data), NOISE, out=out, steps=1)
+    assert path.read_bytes() == given
+    twin = sr.load_model(shutil.copy(path, tmp_path / "twin.onnx"))
+    assert sr.Sequential(sr.Activation("tanh"), twin).digest() == wrapped.digest()
+
+
 def test_quantised_weights_and_models_that_are_no_file_are_refused(tmp_path):
     header = '<ir_version: 8, opset_import: ["": 17]>'
     quantised = onnx.parser.parse_model(

@@ -49,6 +49,7 @@ def load_model(
     if isinstance(source, str | os.PathLike | onnx.ModelProto):
         proto = source if isinstance(source, onnx.ModelProto) else read_onnx(source)
         model = OnnxModel(proto, inputs, output, states)
+        model.path = None if isinstance(source, onnx.ModelProto) else os.path.realpath(source)
     elif inputs or states or output not in (None, ...):
         raise InputError(
             "inputs, states and an output can be chosen only as an ONNX file is loaded"

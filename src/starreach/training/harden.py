@@ -17,6 +17,7 @@ from starreach.studies.questions import feeding
 from starreach.studies.questions.options import split_options
 from starreach.studies.questions.study import Study
 from starreach.training.plans import Hardening, Plan
+from starreach.training.weights import onnx_parts
 
 Loaded = TypeVar("Loaded")
 
@@ -91,15 +92,21 @@ def training_split(load: Callable[[str | None], Loaded]) -> Loaded:
 
 
 def check_destination(out: Path, model: object, others: Iterable[object]) -> None:
-    """`out` must be a file that can be made, and none of the inputs that are paths."""
+    """`out` must be a file that can be made, and no input. `others` may be paths."""
     if find_spec("torch") is None:
         raise InputError("hardening needs PyTorch: install starreach with its `train` extra")
     if out.is_dir() or not os.access(out.parent, os.W_OK) or not out.parent.is_dir():
         raise InputError(f"{out}: `out=` must name a file in a folder that can be written to")
     if not out.exists():
         return
-    paths = [Path(each) for each in (model, *others) if isinstance(each, str | os.PathLike)]
-    if isinstance(model, str | os.PathLike):
-        paths += external_files(Path(model))
+    models = _paths([model, *(part.path for part in onnx_parts(model))])
+    paths = [*models, *(file for path in models for file in external_files(path)), *_paths(others)]
     if any(path.exists() and out.samefile(path) for path in paths):
         raise InputError(f"{out} is an input, which is never overwritten; give another `out=`")
+    # Loaded data, and the clips that a folder or a list names, do not come as paths.
+    if out.suffix.lower() != ".onnx" and out.stat().st_size:
+        raise InputError(f"{out} is no .onnx file, so it is never overwritten; give another `out=`")
+
+
+def _paths(values: Iterable[object]) -> list[Path]:
+    return [Path(each) for each in values if isinstance(each, str | os.PathLike)]

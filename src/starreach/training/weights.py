@@ -87,7 +87,7 @@ class Weights:
 
 
 def onnx_part(model: Model) -> OnnxModel:
-    found = list({id(part): part for part in _onnx_parts(model)}.values())
+    found = list({id(part): part for part in onnx_parts(model)}.values())
     if len(found) != 1:
         raise InputError(
             f"hardening writes one ONNX file, but the model is made from {len(found) or 'none'}; "
@@ -96,12 +96,12 @@ def onnx_part(model: Model) -> OnnxModel:
     return found[0]
 
 
-def _onnx_parts(value: object) -> Iterator[OnnxModel]:
+def onnx_parts(value: object) -> Iterator[OnnxModel]:
     if isinstance(value, OnnxModel):
         yield value
     elif isinstance(value, Model | list | tuple):
         for part in value.__getstate__().values() if isinstance(value, Model) else value:
-            yield from _onnx_parts(part)
+            yield from onnx_parts(part)
 
 
 def _graphs(proto: onnx.ModelProto) -> Iterator[Any]:

@@ -52,6 +52,8 @@ class OnnxModel(Model):
     """
 
     has_runtime = True
+    #: The file that it was read from, if any. It is no part of the digest.
+    path: str | None = None
 
     @naming_damage()
     def __init__(
