@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from starreach.engines.bounders.zonotope import folding, passes
+from starreach.engines.bounders.zonotope import folding, gathering, passes
 from tests.campaign.cases import Case, Shaken
 from tests.campaign.checks import BOX_CHECKS, SET_CHECKS, STAR_CHECKS
 from tests.campaign.oracle import Escape
@@ -45,6 +45,9 @@ def as_if_large(draw):
         period, decayed = draw.count(1, 12), draw.pick([1e-3, 0.1, 0.6])
     with (
         patch.multiple(passes, LARGE=large),
+        patch.multiple(
+            gathering, WORTHWHILE=0 if period < folding.PERIOD else np.inf, FIRST=period
+        ),
         patch.multiple(folding, PERIOD=period, DECAYED=decayed),
     ):
         yield

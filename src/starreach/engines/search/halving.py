@@ -10,6 +10,7 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.linking import address_of
 from starreach.engines.attack import Attack
+from starreach.engines.bounders.zonotope import gathering
 from starreach.engines.bounders.zonotope.clauses import Clauses
 from starreach.engines.bounders.zonotope.driver import run
 from starreach.engines.bounders.zonotope.passes import (
@@ -29,6 +30,8 @@ from starreach.specs.box import Box
 
 #: The most parameters that are halved, and the least share of the slope that they must have.
 MAX_PARAMETERS, LEAST_SHARE = 64, 0.3
+#: Up to this many are all halved, and a few percent of radius cost less than a slower pass.
+FEW = 8
 #: A call of the kernel lasts about this many seconds, or one split.
 CALL = 0.003
 MAX_DEPTH = 128
@@ -51,7 +54,8 @@ class _Machine:
         self._table, self._centre = clauses.table, problem.box.centre
         sources = problem_sources(problem)
         sources["order"][positions] = 0  # what is halved leaves any ball
-        forward = self._forward = Pass(
+        gathers = len(problem.free) <= FEW and gathering.pays(clauses.packed)
+        forward = self._forward = (gathering.GatheringPass if gathers else Pass)(
             program,
             sources,
             dtype=generator_types(program)[0],
@@ -167,7 +171,7 @@ def halving_trees(problem: Problem, attack: Attack, scale: float) -> list[Tree]:
     free = problem.free
     if problem.has_large_ball:
         free = free[free < problem.in_ball.start]
-    if len(free) <= 8:
+    if len(free) <= FEW:
         return [HalvingTree(problem, free, scale)] if len(free) else []
     pull = attack.pulls()[free]
     share = pull / pull.sum() if 0 < pull.sum() < np.inf else np.full(len(free), 1 / len(free))
