@@ -90,8 +90,8 @@ def gather(program: Packed, state: State) -> bool:
     # Later inputs join the head's columns and the noise's ball, so those must be complete.
     if not 0 < n <= MAX_VALUES or balls[:, SHARED].any() or control["op"] < control["front"]:
         return False
-    if control["columns"] < PERIOD * n:
-        control["fold_at"] = PERIOD * n
+    if control["columns"] < (enough := control["head"] + (1 + PERIOD) * n):
+        control["fold_at"] = enough
         return True
     rows, flat = _rows(program, state, ops), values["radius"][dense] == 0
     rows[flat] = 0.0
@@ -99,7 +99,7 @@ def gather(program: Packed, state: State) -> bool:
     kept = np.flatnonzero(keep)
     k, width = len(kept), -(-(len(kept) + n) // TILE) * TILE
     room = sum(extent(size, width) for size in program.ops["size"][ops].tolist())
-    if k + 2 * n > len(keep) or room > len(state.arena):
+    if k + n >= len(keep) or room > len(state.arena):
         return False
     new = np.zeros((n, width), state.arena.dtype)
     new[:, :k], rows[:, kept] = rows[:, kept], 0.0
