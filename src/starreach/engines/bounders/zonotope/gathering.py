@@ -88,10 +88,11 @@ def gather(program: Packed, state: State) -> bool:
     slots, dense = slots_of(program, live), slots_of(program, ops)
     n, owning = len(dense), slots[values["own"][slots] != 0]
     # Later inputs join the head's columns and the noise's ball, so those must be complete.
-    if not 0 < n <= MAX_VALUES or balls[:, SHARED].any() or control["op"] < control["front"]:
+    if n > MAX_VALUES or balls[:, SHARED].any() or control["op"] < control["front"]:
         return False
-    if control["columns"] < (enough := control["head"] + (1 + PERIOD) * n):
-        control["fold_at"] = enough
+    enough = control["head"] + (1 + PERIOD) * n
+    if not n or control["columns"] < enough:
+        control["fold_at"] = max(enough, control["fold_at"])
         return True
     rows, flat = _rows(program, state, ops), values["radius"][dense] == 0
     rows[flat] = 0.0
