@@ -40,6 +40,12 @@ def test_searches_that_cannot_close_still_end():
     assert [row.verdict for row in rows] == ["error", "misclassified", "tight"]
 
 
+@pytest.mark.parametrize("guess", [sr.SNR(-40), sr.SNR(-1), sr.Decibel(-80)])
+def test_a_silent_clip_is_proved_at_exactly_the_loudest_level(guess):
+    (row,) = sr.radius(sr.Dense(np.eye(2), [1, 0]), sr.Dataset([[0.0, 0.0]], [0]), guess).rows
+    assert (row.proved, row.refuted) == (0, math.inf)
+
+
 def test_radii_are_stored_and_resumed(tmp_path):
     first = sr.radius(first_wins(), pairs(0.3, 2), sr.Linf, out=tmp_path)
     assert sr.radius(first_wins(), pairs(0.3, 2), sr.Linf, out=tmp_path).rows == first.rows

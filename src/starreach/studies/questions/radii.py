@@ -49,6 +49,9 @@ class Doublings:
             self.highest = math.log2(about.highest / guess.eps)
 
     def at(self, level: float) -> Perturbation:
+        top = described(self.guess).highest
+        if level >= self.highest and math.isfinite(top):  # scaling would miss it by a rounding
+            return self.guess.at(top)
         return self.guess.scaled(2.0**level)
 
     def between(self, low: float, high: float) -> float:
