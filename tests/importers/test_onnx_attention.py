@@ -71,6 +71,17 @@ def test_a_query_with_every_key_masked_gets_bounds_that_hold_for_the_file(fills,
     assert ((low <= run(proto, x)) & (run(proto, x) <= high)).all()
 
 
+@pytest.mark.parametrize(("op", "fill"), [("Add", -1e9), ("Sub", 1e9), ("Sub", np.inf)])
+def test_a_mask_needs_no_matrix_product_before_it(op, fill):
+    bias = np.where(HIDDEN[:, :4], fill, 0)
+    bias[4] = fill if np.isfinite(fill) else 0
+    nodes = [node(op, "x bias", "m"), node("Softmax", "m", "p"), node("Mul", "p x")]
+    proto = model(nodes, [1, 5, 4], {"bias": bias})
+    low, high = sr.reach(sr.load_model(proto), sr.Star.from_bounds(X - 1e-3, X + 1e-3)).bounds()
+    assert ((low <= run(proto, X)) & (run(proto, X) <= high)).all()
+    assert (high - low)[0, :4].max() < 1e-2
+
+
 def test_minus_infinity_is_only_for_a_softmax():
     masking = node("Add", "s bias", "t"), node("Mul", "t tiny", "m")
     with pytest.raises(sr.InputError, match="infinite"):

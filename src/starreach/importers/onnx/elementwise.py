@@ -14,6 +14,7 @@ from starreach.graph.tensor import SHORT_SUM, Tensor
 from starreach.importers.onnx.registry import ANY, operator
 from starreach.layers.activations import FUNCTIONS, clip, elu, hard_sigmoid, leaky_relu, selu
 from starreach.relaxations.functions import Fn
+from starreach.relaxations.vectors.softmax import SWALLOWED
 
 if TYPE_CHECKING:
     from starreach.importers.onnx.walker import Call
@@ -96,8 +97,8 @@ def _variable_first(*operands: Any) -> list[Any]:
 
 
 def is_mask(call: Call, value: Any) -> bool:
-    """Whether the node puts −∞ among the scores of a softmax."""
-    hides = not isinstance(value, Tensor) and np.isneginf(value).any()
+    """Whether the node puts −∞, or a number that stands for it, among a softmax's scores."""
+    hides = not isinstance(value, Tensor) and np.less(value, SWALLOWED).any()
     return bool(hides and call.node.op != "Mean" and call.node.feeds_softmax)
 
 
@@ -118,6 +119,8 @@ def _mean(call: Call, *terms: Any) -> Any:
 
 @operator("Sub", variable=ANY)
 def _subtract(call: Call, a: Any, b: Any) -> Any:
+    if isinstance(a, Tensor) and not isinstance(b, Tensor) and is_mask(call, -b):
+        return a.masked(-b)
     return a - b
 
 
