@@ -39,15 +39,17 @@ def test_the_printed_accuracy_is_the_exported_models(tmp_path, capsys):
 
 
 def test_provable_training_makes_intervals_succeed_where_they_failed(tmp_path, capsys):
-    from starreach.engines.forward import interval_bounds
+    from starreach.engines.forward import star_ranges
+    from starreach.graph.lowering import lower
     from starreach.specs.perturbations import Decibel
 
     def proved(name, *words):
         common = ["fsdd_plain", "--data", tmp_path, "--epochs", 30, "--batch-size", 10]
         assert train(tmp_path / name, *common, *words) == 0
         box = Decibel(-42).box(soundfile.read(tmp_path / "0_a_0.wav")[0][None])
-        lower, upper = interval_bounds(load_model(tmp_path / name).graph((1, 900)), box)
-        return lower[0, 0] > upper[0, 1:].max()
+        program = lower(load_model(tmp_path / name).graph((1, 900)), logits=False)
+        ranges, (label, *rivals) = star_ranges(program, box, variables=False), program.outputs[0]
+        return ranges.lower[label] > ranges.upper[rivals].max()
 
     tones(tmp_path)
     assert not proved("plain.onnx")

@@ -9,8 +9,6 @@ from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
 from starreach.engines.bounders.zonotope.outputs import OutputPass
 from starreach.engines.bounders.zonotope.passes import attempts
-from starreach.graph.lowering import lower
-from starreach.graph.nodes import Graph
 from starreach.graph.ops import Program
 from starreach.specs.box import Box
 
@@ -44,10 +42,3 @@ def star_ranges(
             break
     infinite = np.full(program.first[-1], np.inf)
     return Ranges(-infinite, infinite, infinite)
-
-
-def interval_bounds(graph: Graph, box: Box, logits: bool = False) -> tuple[Floats, Floats]:
-    """Interval arithmetic's bounds on a graph's output, in its shape."""
-    program = lower(graph, logits=logits)
-    ranges = star_ranges(program, box, variables=False)
-    return ranges.lower[program.outputs], ranges.upper[program.outputs]
