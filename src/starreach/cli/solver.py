@@ -11,6 +11,7 @@ from starreach import __version__
 from starreach.base.errors import InputError
 from starreach.cli import Parser, reporting
 from starreach.cli.model_choices import named_values
+from starreach.cli.vnnlib import add_query_flags
 
 #: Seconds. The search deals its time out among its stages, so it needs some limit.
 TIMEOUT = 3600
@@ -97,16 +98,10 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
     verify.set_defaults(run=_verify)
     add = verify.add_argument
     add("query", type=Path, metavar="QUERY", help="a .vnnlib or .vnnlib.gz file")
-    add(
-        "--network",
-        action="append",
-        default=[],
-        metavar="NAME=FILE",
-        help="the ONNX file of each network that is not declared equal-to another",
+    add_query_flags(
+        verify, TIMEOUT, "the ONNX file of each network that is not declared equal-to another"
     )
-    add("--timeout", type=float, default=TIMEOUT, metavar="SECONDS", help=f"default: {TIMEOUT}")
     add("--serialise-assignments", type=Path, metavar="FOLDER", help="write NAME.pb files there")
-    add("--jobs", type=int, default=1, metavar="N", help="workers (default: 1)")
 
     supports = commands.add_parser("supports", help="list what can be verified")
     supports.set_defaults(run=_supports)

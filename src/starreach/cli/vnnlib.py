@@ -9,6 +9,14 @@ from starreach.cli.model_choices import add_model_choices, model_choices, named_
 from starreach.engines.settings import ARITHMETICS, METHODS, Settings
 
 
+def add_query_flags(parser: argparse.ArgumentParser, timeout: float, network_help: str) -> None:
+    """The flags that `starreach-solver verify` takes too."""
+    add = parser.add_argument
+    add("--network", action="append", default=[], metavar="NAME=FILE", help=network_help)
+    add("--timeout", type=float, default=timeout, metavar="SECONDS", help=f"default: {timeout:g}")
+    add("--jobs", type=int, default=Settings.jobs, metavar="N", help="workers (default: 1)")
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="an ONNX file")
@@ -18,17 +26,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PROPERTY",
         help="a .vnnlib or .vnnlib.gz file: the unsafe case",
     )
-    add("--timeout", type=float, default=Settings.timeout, metavar="SECONDS", help="default: 10")
+    add_query_flags(parser, Settings.timeout, "a further network of a 2.0 file")
     add("--method", choices=METHODS, default=Settings.method, help="default: auto")
     add("--arithmetic", choices=ARITHMETICS, help="default: real, or a 2.0 file's declared types")
-    add(
-        "--network",
-        action="append",
-        default=[],
-        metavar="NAME=FILE",
-        help="a further network of a 2.0 file",
-    )
-    add("--jobs", type=int, default=Settings.jobs, metavar="N", help="workers (default: 1)")
     add("--out", type=Path, metavar="FILE", help="also write the result to this file")
     add_model_choices(parser)
 
