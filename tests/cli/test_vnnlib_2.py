@@ -13,7 +13,7 @@ import pytest
 import starreach as sr
 from starreach.cli import main, solver
 from starreach.importers.vnnlib import parse
-from starreach.importers.vnnlib.cases import Point
+from starreach.importers.vnnlib.cases import ExactPoint
 from starreach.importers.vnnlib.typed import nearest
 from starreach.specs.box import Box
 
@@ -180,7 +180,7 @@ def test_a_decimal_is_rounded_once():
 
 def in_some_case(specification, x, y):
     """Whether the cases that a proof is about hold this point."""
-    point, at = Point(np.float64(x), {}), specification.variables.inputs
+    point, at = ExactPoint(np.float64(x), {}), specification.variables.inputs
 
     def total(term):
         return sum(c * (point(at[name]) if name else 1) for name, c in term.items())

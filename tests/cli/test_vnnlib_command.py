@@ -9,7 +9,7 @@ import pytest
 
 import starreach as sr
 from starreach.cli import main
-from starreach.importers.vnnlib.cases import Case
+from starreach.importers.vnnlib.cases import UnsafeCase
 
 DECLARED = "(declare-const X_0 Real)(declare-const X_1 Real)(declare-const Y_0 Real)"
 
@@ -108,8 +108,8 @@ def test_a_float32_proof_covers_the_cast_of_the_input(tmp_path, limits):
 
 
 def test_a_rounded_coefficient_is_paid_for_at_the_float32_output(run, monkeypatch):
-    sizes, safe = [], Case.safe
-    monkeypatch.setattr(Case, "safe", lambda case, s, d: sizes.append(s) or safe(case, s, d))
+    sizes, safe = [], UnsafeCase.safe
+    monkeypatch.setattr(UnsafeCase, "safe", lambda case, s, d: sizes.append(s) or safe(case, s, d))
     box = "(assert (= X_0 1))(assert (= X_1 (/ 3 33554432)))"  # the sum rounds up
     run(box + "(assert (>= (* 0.1 Y_0) 1))", "--arithmetic", "float32")
     assert sizes[0] >= 1 + 2.0**-23

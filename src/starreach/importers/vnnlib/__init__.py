@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from starreach.base.arrays import Floats
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.importers.vnnlib.cases import Case, Variables
+from starreach.importers.vnnlib.cases import UnsafeCase, Variables
 from starreach.importers.vnnlib.conjunctions import Conjunction
 from starreach.importers.vnnlib.declarations import Declaration, Query, read_query
 from starreach.importers.vnnlib.formulas import Formula, Reader, all_of, check_size
@@ -30,7 +30,7 @@ class Specification(NamedTuple):
     """Satisfiable if any of its cases is."""
 
     variables: Variables
-    cases: list[Case]
+    cases: list[UnsafeCase]
     #: A file of version 2.0.
     query: Query | None = None
     #: Whether its assertions round. The cases are then a little wider than they are.
@@ -92,15 +92,15 @@ def _numbered(declared: set[str], letter: str) -> tuple[dict[str, int], tuple[in
     return positions, shape
 
 
-def _cases(variables: Variables, shared: Conjunction, choices: Formula) -> list[Case]:
+def _cases(variables: Variables, shared: Conjunction, choices: Formula) -> list[UnsafeCase]:
     """Choices with the same limits and ties become the clauses of one case."""
     missing = [key for key in product(variables.inputs, (-1, 1)) if key not in shared.own]
-    cases: dict[object, Case] = {}
+    cases: dict[object, UnsafeCase] = {}
     for choice in choices:
         whole = Conjunction(choice, shared)
         whole.close(missing)
         if not whole.is_false:
-            case = Case(variables, whole.limits, whole.ties)
+            case = UnsafeCase(variables, whole.limits, whole.ties)
             case = cases.setdefault((frozenset(whole.own.values()), case.tie_key), case)
             case.add(tuple(whole.atoms))
     return list(cases.values())
@@ -119,7 +119,7 @@ class _Assertions:
         else:
             self.choices = all_of([self.choices, formula])
 
-    def cases(self, variables: Variables) -> list[Case]:
+    def cases(self, variables: Variables) -> list[UnsafeCase]:
         shared = Conjunction(self.always)
         check_size(len(self.choices), len(self.choices) * len(shared.atoms))
         return _cases(variables, shared, self.choices)

@@ -16,7 +16,7 @@ from starreach.importers.vnnlib.conjunctions import Side
 from starreach.importers.vnnlib.linear import (
     MAX_MAGNITUDE,
     ONE,
-    Atom,
+    Inequality,
     Limit,
     Term,
     below,
@@ -41,7 +41,7 @@ class Variables(NamedTuple):
     shape: tuple[int, ...]
 
 
-class Point(NamedTuple):
+class ExactPoint(NamedTuple):
     """Flat inputs within a case's limits and ties. `exact` has those that `x` only rounds."""
 
     x: Floats
@@ -52,7 +52,7 @@ class Point(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Case:
+class UnsafeCase:
     """Inputs within `limits` and `ties` are unsafe where all the atoms of any one clause hold.
 
     Engines see the model's outputs followed by the inputs in `watched`, so an atom on inputs is
@@ -62,10 +62,10 @@ class Case:
     variables: Variables
     limits: Mapping[Side, Limit]
     ties: Mapping[str, Term]
-    clauses: list[tuple[Atom, ...]] = field(default_factory=list)
+    clauses: list[tuple[Inequality, ...]] = field(default_factory=list)
     watched: list[str] = field(default_factory=list)
 
-    def add(self, clause: tuple[Atom, ...]) -> None:
+    def add(self, clause: tuple[Inequality, ...]) -> None:
         """All clauses come before any other use."""
         self.clauses.append(clause)
         if inputs := {name for atom in clause for name, _ in atom.coefficients if name[0] == "X"}:
@@ -123,7 +123,7 @@ class Case:
         outer = np.maximum(outer, outer.clip(-most, most).astype(dtype))
         return Box(-outer[0].reshape(shape), outer[1].reshape(shape))
 
-    def point(self, near: Array, dtype: type[np.floating]) -> Point:
+    def point(self, near: Array, dtype: type[np.floating]) -> ExactPoint:
         """A point near this one of the box, of values of this type wherever the case allows one.
 
         An input whose limits hold none, such as one pinned to 0.1, gets their midpoint.
@@ -133,7 +133,7 @@ class Case:
             cast, x = inner.astype(dtype), near.ravel().astype(dtype).astype(np.float64)
         cast = np.where(cast > inner, np.nextafter(cast, dtype(-np.inf)), cast)
         lower, upper = 0.0 - cast[0].astype(np.float64), cast[1].astype(np.float64)
-        point = Point(np.clip(x, lower, upper), {})
+        point = ExactPoint(np.clip(x, lower, upper), {})
         if (lower > upper).any():
             names = list(self.variables.inputs)
             for i in np.flatnonzero(lower > upper).tolist():
@@ -142,15 +142,15 @@ class Case:
         return self._on_ties(point, lower, upper, dtype) if self.ties else point
 
     def _on_ties(
-        self, point: Point, lower: Floats, upper: Floats, dtype: type[np.floating]
-    ) -> Point:
+        self, point: ExactPoint, lower: Floats, upper: Floats, dtype: type[np.floating]
+    ) -> ExactPoint:
         """Rounds the terms' inputs to ever coarser grids, until each term's value has this type."""
         at, terms = self.variables.inputs, self.ties.values()
         tied = [at[name] for name in self.ties]
         moved = [at[name] for name in {name for term in terms for name in term} - {ONE}]
 
-        def completed(x: Floats) -> tuple[Point, bool]:
-            result = Point(x, dict(point.exact))
+        def completed(x: Floats) -> tuple[ExactPoint, bool]:
+            result = ExactPoint(x, dict(point.exact))
             for i, term in zip(tied, terms, strict=True):
                 value = sum((c * (result(at[n]) if n else 1) for n, c in term.items()), Fraction(0))
                 result.x[i], result.exact[i] = below(value), value
@@ -196,7 +196,7 @@ class Case:
 
         The atoms are about the inputs as written, and engines see their casts to `dtype`.
         """
-        never = Atom((), Fraction(-1), False)
+        never = Inequality((), Fraction(-1), False)
         atoms = [(k, atom) for k, clause in enumerate(self.clauses) for atom in clause or [never]]
         weight, bias = np.zeros((len(atoms), len(self.columns))), np.empty(len(atoms))
         for row, (_, atom) in enumerate(atoms):
@@ -214,10 +214,10 @@ class Case:
             bias[row] = below(constant)
         return Property(weight, bias, np.array([k for k, _ in atoms]))
 
-    def possible(self, lower: Floats, upper: Floats) -> "Case":
+    def possible(self, lower: Floats, upper: Floats) -> "UnsafeCase":
         """Without the clauses that have an atom which fails for all columns within these ranges."""
 
-        def may_hold(atom: Atom) -> bool:
+        def may_hold(atom: Inequality) -> bool:
             if is_magnitude(atom.coefficients[-1][0]):
                 return True
             ends = [(c, (lower if c > 0 else upper)[self.columns[n]]) for n, c in atom.coefficients]
@@ -227,7 +227,7 @@ class Case:
 
         return replace(self, clauses=[c for c in self.clauses if all(map(may_hold, c))])
 
-    def is_unsafe(self, point: Point, y: Array) -> bool:
+    def is_unsafe(self, point: ExactPoint, y: Array) -> bool:
         """Decided exactly, for flat outputs."""
         inputs, outputs, _ = self.variables
         if not np.isfinite(y).all():
@@ -238,7 +238,7 @@ class Case:
         }
         values |= {magnitude(name): abs(value) for name, value in values.items()}
 
-        def holds(atom: Atom) -> bool:
+        def holds(atom: Inequality) -> bool:
             return atom.holds_at(sum((c * values[n] for n, c in atom.coefficients), atom.constant))
 
         return any(all(map(holds, clause)) for clause in self.clauses)

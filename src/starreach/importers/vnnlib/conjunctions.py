@@ -10,8 +10,8 @@ from starreach.base.errors import InputError
 from starreach.importers.vnnlib.linear import (
     MAX_MAGNITUDE,
     ONE,
-    Atom,
     Comparison,
+    Inequality,
     Limit,
     Term,
     combined,
@@ -35,7 +35,7 @@ class Conjunction:
     ) -> None:
         self.own: dict[Side, Limit] = {}
         self._given: Mapping[Side, Limit] = shared.own if shared else {}
-        self.atoms: list[Atom] = list(shared.atoms) if shared else []
+        self.atoms: list[Inequality] = list(shared.atoms) if shared else []
         self.ties: dict[str, Term] = dict(shared.ties) if shared else {}
         self.is_false: bool = shared.is_false if shared else False
         before = len(self.atoms)
@@ -66,7 +66,7 @@ class Conjunction:
                     own[key] = item
                     if (opposite := self._limit(name, -side)) and item.contradicts(opposite):
                         self.is_false = True
-            elif isinstance(item, Atom):
+            elif isinstance(item, Inequality):
                 self.atoms.append(item)
             elif not item:
                 self.is_false = True
@@ -123,7 +123,7 @@ class Conjunction:
             self._add(found)
             wanted -= {limit.key for limit in found}
 
-    def _implied(self, atom: Atom, wanted: set[Side]) -> Iterable[Limit]:
+    def _implied(self, atom: Inequality, wanted: set[Side]) -> Iterable[Limit]:
         clock.check()
         sides = {name: 1 if c > 0 else -1 for name, c in atom.coefficients}
         # Each addend c·x is least at the limit on the side opposite to its coefficient's.

@@ -56,7 +56,7 @@ def below(value: Fraction) -> float:
     return math.nextafter(nearest, -math.inf) if is_above else nearest
 
 
-class Atom(NamedTuple):
+class Inequality(NamedTuple):
     """Σ coefficient·variable + constant ≤ 0, or < 0 if strict. Inputs come before outputs."""
 
     coefficients: tuple[tuple[str, Fraction], ...]
@@ -106,13 +106,13 @@ class Limit:
         return width < 0 or (width == 0 and (self.strict or opposite.strict))
 
 
-Comparison: TypeAlias = Atom | Limit
+Comparison: TypeAlias = Inequality | Limit
 
 
 def comparison(term: Term, strict: bool) -> Comparison | bool:
     """term ≤ 0, or < 0 if strict; its truth if it has no variable."""
     coefficients = tuple(sorted(item for item in term.items() if item[0] != ONE))
-    atom = Atom(coefficients, term.get(ONE) or Fraction(0), strict)
+    atom = Inequality(coefficients, term.get(ONE) or Fraction(0), strict)
     if not coefficients:
         return atom.holds_at(atom.constant)
     if len(coefficients) > 1 or not atom.is_on_inputs:

@@ -9,7 +9,7 @@ import numpy as np
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.graph.nodes import Graph
 from starreach.graph.tensor import Tensor
-from starreach.importers.vnnlib.cases import Case, is_copy
+from starreach.importers.vnnlib.cases import UnsafeCase, is_copy
 from starreach.importers.vnnlib.linear import ONE, Term, below
 from starreach.layers.axes import couples
 from starreach.layers.model import Model
@@ -21,7 +21,7 @@ from starreach.specs.box import Box
 class _Posed(Model):
     """Computes the tied inputs first, and puts the watched ones after the model's outputs."""
 
-    def __init__(self, model: Model, case: Case) -> None:
+    def __init__(self, model: Model, case: UnsafeCase) -> None:
         self.model, self.ties, self.watched = model, dict(case.ties), case.watched
         self.positions = case.variables.inputs
 
@@ -75,7 +75,7 @@ class _Reading(NamedTuple):
 
 
 def _readings(
-    model: Model, case: Case, declared: Declared, dtype: type[np.floating]
+    model: Model, case: UnsafeCase, declared: Declared, dtype: type[np.floating]
 ) -> Iterator[_Reading]:
     """Those with the file's numbers of inputs and outputs: of the first output, then of all."""
     inputs, outputs, named = case.variables
@@ -138,12 +138,12 @@ def _meant(readings: list[_Reading], declared: Declared) -> _Reading:
 class Poser:
     """Finds the input shape and the outputs that a file's variables stand for, from one case."""
 
-    def __init__(self, model: Model, case: Case, dtype: type[np.floating]) -> None:
+    def __init__(self, model: Model, case: UnsafeCase, dtype: type[np.floating]) -> None:
         self.dtype, self._posed = dtype, dict[object, Model]()
         declared = getattr(model, "declared", None) or model.input_shape or ()
         self.model, self.shape, _ = _meant(list(_readings(model, case, declared, dtype)), declared)
 
-    def __call__(self, case: Case) -> tuple[Model, Box]:
+    def __call__(self, case: UnsafeCase) -> tuple[Model, Box]:
         model, box = self.model, case.box(self.shape, self.dtype)
         if case.ties or case.watched:
             key = case.tie_key, *case.watched

@@ -22,7 +22,7 @@ from starreach.engines.settings import Settings
 from starreach.graph.nodes import Graph
 from starreach.graph.signs import exact_ranges
 from starreach.importers import load_model, vnnlib
-from starreach.importers.vnnlib.cases import Case
+from starreach.importers.vnnlib.cases import UnsafeCase
 from starreach.importers.vnnlib.declarations import Network
 from starreach.importers.vnnlib.joining import join
 from starreach.importers.vnnlib.posing import Poser
@@ -97,7 +97,7 @@ class _Question:
     """One case about one model."""
 
     def __init__(
-        self, poser: Poser, case: Case, whole: vnnlib.Specification, settings: Settings
+        self, poser: Poser, case: UnsafeCase, whole: vnnlib.Specification, settings: Settings
     ) -> None:
         self.whole = whole
         self.model, self.case, self.settings = poser.model, case, settings
@@ -149,7 +149,7 @@ class _Question:
             )
         return np.asarray(sizes)
 
-    def _open_part(self) -> Case:
+    def _open_part(self) -> UnsafeCase:
         """Engines prove a margin above 0, which an output that touches a strict limit lacks."""
         if not any(atom.strict for clause in self.case.clauses for atom in clause):
             return self.case
