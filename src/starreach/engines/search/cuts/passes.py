@@ -17,7 +17,9 @@ from starreach.solvers.matrices import dense
 from starreach.specs.property import Property
 
 #: A step is in trouble, and then lost, when fresh error makes up these shares of an output.
-TROUBLE, LOST = 0.12, 0.7
+TROUBLE, LOST = 0.2, 0.7
+#: Behind a front end, whose errors no cut of the state can narrow, trouble starts sooner.
+EARLY_TROUBLE = 0.12
 #: This many of the weakest clauses are bounded under the slabs.
 MAX_CLAUSES = 64
 
@@ -41,6 +43,7 @@ class CutPass:
         self.marks: list[tuple[int, int]] = []
         self._rough = self._rough_before = 0.0  # the worst of this step and of the one before
         self._step = self._folds = 0
+        self._tolerated = TROUBLE
         #: The operands of the last mark.
         self._operands: Trouble | None = None
         self._bands = [cut for cut in cuts if isinstance(cut, BandCut)]
@@ -55,12 +58,21 @@ class CutPass:
 
     @np.errstate(all="ignore")
     def _weighted(self, i: int, operands: Trouble) -> Trouble:
-        """The operands of a finished operation, each pair as long as the error that it caused."""
-        op, rows = self.forward.packed.ops[i], operands.rows
-        results = self.forward.state.values[op["first"] :][: op["size"]]
-        lengths = reaches(rows, self.forward.balls).reshape(-1, op["size"]).sum(axis=0)
+        """The operands of a finished operation, each pair as long as the error that it caused.
+
+        Those of a curve that is about to run count as much, as that error grows there.
+        """
+        forward, ops = self.forward, self.forward.packed.ops
+        op, rows = ops[i], operands.rows
+        results = forward.state.values[op["first"] :][: op["size"]]
+        lengths = reaches(rows, forward.balls).reshape(-1, op["size"]).sum(axis=0)
         weights = np.resize((results["own"] + results["error"]) / (lengths + 1e-30), len(rows))
-        return operands._replace(rows=rows * weights[:, None].astype(rows.dtype))
+        rows = rows * weights[:, None].astype(rows.dtype)
+        if forward.op == len(ops) or ops["kind"][forward.op] != Kind.CURVE:
+            return operands._replace(rows=rows)
+        coming = forward.rows(forward.operands(forward.op))
+        parts = np.pad(rows, ((0, 0), (0, coming.shape[1] - rows.shape[1]))), coming
+        return Trouble(np.vstack([p / (np.linalg.norm(p) + 1e-30) for p in parts]), self.slabs)
 
     def _narrow(self, i: int, rows: Array) -> None:
         forward = self.forward
@@ -76,7 +88,7 @@ class CutPass:
             self._folds, self.slabs, self.trouble, self.marks = self.forward.folds, None, None, []
         if self.marks:
             self._rough = max(self._rough, self.forward.state.blocks[self.marks[-1][0]]["rough"])
-            if self._rough > TROUBLE and self.trouble is None and self._operands is not None:
+            if self._rough > self._tolerated and self.trouble is None and self._operands:
                 self.trouble = self._weighted(self.marks[-1][0], self._operands)
         for cut in [cut for cut in self._cuts if cut.op == i]:
             self.slabs = with_cut(self.slabs, self.forward, cut)
@@ -93,6 +105,7 @@ class CutPass:
                 return False
             block = forward.state.blocks[i]
             if block["local"] or not block["width"]:  # only its own bands' cuts tell a frame more
+                self._tolerated = EARLY_TROUBLE if block["local"] else self._tolerated
                 if bands:
                     self._narrow(i, forward.rows(forward.operands(i)))
                 continue
@@ -100,7 +113,7 @@ class CutPass:
             if step != self._step:
                 if min(self._rough, self._rough_before) > LOST and not persist:
                     return False
-                if self._rough <= TROUBLE:
+                if self._rough <= self._tolerated:
                     self.trouble = None
                 self._step, self._rough, self._rough_before = step, 0.0, self._rough
             self.marks.append((i, forward.columns))
