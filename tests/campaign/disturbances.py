@@ -219,7 +219,10 @@ class Disturbed:
             trials = [np.r_[0, (point[1:] == point[:-1]).reshape(k - 1, -1).all(axis=1)]]
         else:
             # A fit can stall where a star's points are drawn back, so it gets several starts.
-            starts = [np.full(k, 0.01), *np.random.default_rng(0).uniform(-1, 1, (10, k))]
+            slopes = [(self.at(1e-3 * axis) - self.x).ravel() * 1e3 for axis in np.eye(k)]
+            linear = np.linalg.lstsq(np.transpose(slopes), (point - self.x).ravel())[0]
+            others = np.random.default_rng(0).uniform(-1, 1, (10, k))
+            starts = [np.full(k, 0.01), linear.clip(-1, 1), *others]
             trials = (
                 least_squares(
                     lambda theta: (self.at(theta) - point).ravel(), at, bounds=(-1, 1), gtol=1e-14
