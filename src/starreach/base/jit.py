@@ -8,9 +8,8 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core import event
 
-from starreach.base import clock
+from starreach.base import clock, linking
 from starreach.base.kernel_cache import keep_on_disk
-from starreach.base.linking import declare_part
 from starreach.base.sources import stamp
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -58,10 +57,10 @@ def _compile(function: Function, **options: object) -> Function:
 
     @wraps(function)
     def call(*arguments: Any) -> Any:
-        return entry(*arguments)
+        return linking.rehearse(entry, arguments) if linking.stand_in else entry(*arguments)
 
     vars(call)["entry"] = entry
-    declare_part(call, function, options)
+    linking.declare_part(call, function, options)
     return cast(Function, call)
 
 

@@ -5,6 +5,7 @@ optimise and assemble it anew with each caller, and with each caller of those. A
 is an entry too can be called by its address instead.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -12,6 +13,9 @@ from numba import extending, types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.typing.templates import infer_global
+
+#: In a rehearsal no kernel runs. This is told each one that Python calls, and its arguments' types.
+stand_in: Callable[[Any, tuple[Any, ...]], None] | None = None
 
 
 class _NoEngine:
@@ -64,8 +68,16 @@ def declare_part(handle: Any, function: Any, options: dict[str, object]) -> None
     infer_global(handle, _Callee(part))
 
 
+def rehearse(entry: Any, arguments: tuple[object, ...]) -> int:
+    assert stand_in is not None
+    stand_in(entry, tuple(map(entry.typeof_pyval, arguments)))
+    return 0
+
+
 def address_of(kernel: Any, *arguments: object) -> int:
     """Where a kernel's machine code is, for `call_at` with arguments of exactly these types."""
+    if stand_in:
+        return rehearse(kernel.entry, arguments)
     kinds = tuple(map(kernel.entry.typeof_pyval, arguments))
     kernel.entry.compile(kinds)
     built = kernel.entry.overloads[kinds]

@@ -28,6 +28,7 @@ from starreach.studies.questions.study import Study
 from starreach.studies.questions.sweep import Sweep
 from starreach.studies.reports.report import Radii, Report
 from starreach.studies.resuming import Key, needs_query, standing_rows
+from starreach.studies.workers.ahead import compiling_ahead
 from starreach.studies.workers.lanes import Errand, Processes, run_here, run_on
 
 _with_options = lists_options([TuningKeywords, Keywords], [Settings, Options])
@@ -173,7 +174,8 @@ def _results(
     lanes = min(jobs, count)
     context = replace(context, settings=replace(context.settings, jobs=jobs // lanes))
     if lanes == 1 and not options.isolate:
-        yield from run_here(context, works)
+        with compiling_ahead(context.settings):
+            yield from run_here(context, works)
     else:
         yield from run_on(Processes(context, lanes), context, works)
 
