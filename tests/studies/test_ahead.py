@@ -29,7 +29,7 @@ def test_the_rehearsal_has_the_types_of_a_real_query(dtype, units):
     sr.verify(model, data, sr.Linf(2.0), prop=prop, timeout=1)
 
     calls = rehearsed(dtype)
-    for name in "run", "bound_group", "forward", "backward", "substitute", "fill_planes", "explore":
+    for name in "run", "bound_group", "forward", "substitute", "explore", "tighten":
         entry, kinds = calls[name]
         assert kinds in entry.signatures, name
 

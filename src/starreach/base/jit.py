@@ -50,7 +50,7 @@ def _compile(function: Function, **options: object) -> Function:
     # The name keys the cache and becomes the linker's symbol, so two versions never share either.
     function.__qualname__ += "_" + stamp(function.__module__)
     options |= {"error_model": "numpy", "no_cfunc_wrapper": True}
-    entry = numba.njit(nogil=True, **options)(function)
+    entry = numba.njit(nogil=True, pipeline_class=linking.LeanCompiler, **options)(function)
     if entry is function:  # as it is under NUMBA_DISABLE_JIT
         return function
     keep_on_disk(entry)

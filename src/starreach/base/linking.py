@@ -14,6 +14,7 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.typing.templates import infer_global
 
+_IDLE_PASSES = "WithLifting", "InlineClosureLikes", "InlineOverloads", "NopythonRewrites"
 #: In a rehearsal no kernel runs. This is told each one that Python calls, and its arguments' types.
 stand_in: Callable[[Any, tuple[Any, ...]], None] | None = None
 
@@ -46,7 +47,17 @@ class _Part(JITCodeLibrary):  # type: ignore[misc]
         return 0
 
 
-class _PartCompiler(Compiler):  # type: ignore[misc]
+class LeanCompiler(Compiler):  # type: ignore[misc]
+    """Without the passes for closures, `with` and array expressions, which no kernel has."""
+
+    def define_pipelines(self) -> Any:
+        (pipeline,) = super().define_pipelines()
+        pipeline.passes = [each for each in pipeline.passes if each[0].__name__ not in _IDLE_PASSES]
+        pipeline.finalize()
+        return [pipeline]
+
+
+class _PartCompiler(LeanCompiler):
     def compile_extra(self, function: Any) -> Any:
         self.state.library = _Part(_NoEngine(self.state.targetctx.codegen()), function.__qualname__)
         return super().compile_extra(function)

@@ -41,18 +41,27 @@ def _model(manager: Any, address: _Address) -> Any:
     return extending.models.PrimitiveModel(manager, address, pointer)
 
 
+def _fill(place: Any, kind: Any, value: Any, c: Any) -> None:
+    """Write a Python value's native form in place. `typeof` has checked it, so this cannot fail."""
+    if isinstance(kind, types.Array):
+        # No reference is counted, since the caller's tuple holds the array throughout.
+        form = ir.FunctionType(ir.IntType(32), [c.pyapi.pyobj, c.pyapi.voidptr])
+        adapt = cgutils.get_or_insert_function(c.builder.module, form, "numba_adapt_ndarray")
+        c.builder.call(adapt, [value, c.builder.bitcast(place, c.pyapi.voidptr)])
+    elif isinstance(kind, types.BaseTuple):
+        for k, member in enumerate(kind):
+            field = cgutils.gep_inbounds(c.builder, place, 0, k)
+            _fill(field, member, c.pyapi.tuple_getitem(value, k), c)
+    else:
+        assert isinstance(kind, types.Number | _Address), f"{kind} cannot be handed over by address"
+        c.builder.store(c.unbox(kind, value).value, place)
+
+
 def _unbox(address: _Address, value: Any, c: Any) -> Any:
     """The tuple lies in the frame of the entry from Python, which outlives every kernel's."""
-    native = c.unbox(address.content, value)
-    place = cgutils.alloca_once_value(c.builder, native.value)
-
-    def clean_up() -> None:
-        if native.cleanup is not None:
-            native.cleanup()
-        if c.context.enable_nrt:
-            c.context.nrt.decref(c.builder, address.content, c.builder.load(place))
-
-    return extending.NativeValue(place, native.is_error, clean_up)
+    place = cgutils.alloca_once(c.builder, c.context.get_value_type(address.content))
+    _fill(place, address.content, value, c)
+    return extending.NativeValue(place)
 
 
 class _Fields(AttributeTemplate):  # type: ignore[misc]

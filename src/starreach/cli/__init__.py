@@ -1,6 +1,8 @@
 """The command line. A command is a module with `add_arguments(parser)` and `run(arguments)`."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import io
 import re
@@ -60,6 +62,7 @@ def _say(kind: str, message: object) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # or the exit looks through numba's millions of objects
     return reporting(_parse, sys.argv[1:] if argv is None else argv)
 
 

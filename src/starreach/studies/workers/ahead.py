@@ -57,14 +57,18 @@ def compiling_ahead(settings: Settings) -> Iterator[None]:
 
 
 def rehearse(dtype: str, stand_in: Callable[[Any, tuple[Any, ...]], None]) -> None:
-    """Tell `stand_in` of the kernels that `auto` calls, in about the order in which it does."""
+    """Tell `stand_in` of the kernels that `auto` calls, in that order.
+
+    DeepPoly's planes are left out: they compile far faster where the pass's parts are at hand.
+    """
     from starreach.engines.bounders.backward.analysis import DeepPoly
     from starreach.engines.problem import Problem, program_for
+    from starreach.engines.search.cuts.duals import Slabs, tighten
+    from starreach.engines.search.cuts.slabs import reaches
     from starreach.engines.search.halving import HalvingTree
     from starreach.graph.concrete import Evaluator
     from starreach.layers.recurrent import LSTM
-    from starreach.relaxations import balls, planes
-    from starreach.relaxations.functions import Fn
+    from starreach.relaxations.balls import ball_norm
     from starreach.specs.box import Box
     from starreach.specs.property import Property
 
@@ -76,15 +80,14 @@ def rehearse(dtype: str, stand_in: Callable[[Any, tuple[Any, ...]], None]) -> No
     linking.stand_in = stand_in
     try:
         analysis = DeepPoly(problem, np.dtype(dtype).type)
-        analysis.forward.clause_row(0)
-        evaluator = Evaluator(program, 1)
+        forward, evaluator, table = analysis.forward, Evaluator(program, 1), np.zeros((1, 1))
+        ball_norm(forward.clause_row(0), forward.balls)
         evaluator.gradients(evaluator.outputs(np.zeros((3, 1))))
         analysis.traced(one)
-        planes.planes(Fn.TANH, np.zeros((1, 10)), 0.0, 0.0)
-        rows, runs = analysis.forward.rows(one), analysis.forward.balls
-        balls.ball_norm(np.zeros(1), runs)
-        balls.ball_norms(rows, runs, np.zeros(1))
+        reaches(rows := forward.rows(one), forward.balls)
         HalvingTree(problem, problem.free, 1.0).roots(np.zeros(1), Deadline())
+        slabs = Slabs(rows, table, rows[0], rows, table, table[0])
+        tighten(slabs, rows, forward.balls, forward.state.values, one, table, *forward.limits)
     finally:
         linking.stand_in = None
 
