@@ -20,8 +20,6 @@ from common import Task, check, print_header, print_row, verify, verify_alone
 from starreach import cli
 
 REPEATS = 3
-#: Prover's mean on these clips, measured on one thread.
-PROVER_MS = 16_000
 TIMES = "First run, ms", f"Best of {REPEATS}, ms"
 
 
@@ -54,12 +52,11 @@ def bare_products(lengths, features, units, dtype):
 
 
 def products(samples):
-    """`star` on vowels_lstm at MFAI 5%, against its bare products and CROWN's recorded time."""
+    """`star` on vowels_lstm at MFAI 5%, against its bare products."""
     task = Task("vowels_lstm", "mfai", 0.05)
     run, first, best = timed(task, samples)
     sequences = task.load()[1].sequences
     lengths = [len(sequences[row.sample]) for row in run.rows]
-    crown = common.recorded(common.CROWN, "cpu_seconds")[task]
     print_header("What", "Mean ms", "Ratio")
     print_row(f"star, best of {REPEATS} ({run.count()} verified)", f"{best:.2f}", "-")
     print_row("star, first run", f"{first:.2f}", "-")
@@ -67,8 +64,6 @@ def products(samples):
         bare = bare_products(lengths, sequences[0].shape[1], 100, dtype)
         ratio = f"star takes {best / bare:.2f} times as long"
         print_row(f"R @ V in {dtype.__name__}", f"{bare:.2f}", ratio)
-    peer = 1000 * fmean(crown[row.sample] for row in run.rows)
-    print_row("CROWN", f"{peer:.0f}", f"star is {peer / best:.0f} times as fast")
 
 
 def one_step(samples):
@@ -82,11 +77,10 @@ def one_step(samples):
 
 def clips(samples):
     """One pass over a clip of fsdd_waveform at −80 dB."""
-    print_header("Method", "Correct", "Verified", *TIMES, "Times as fast as Prover")
+    print_header("Method", "Correct", "Verified", *TIMES)
     for method in ("star", "deeppoly"):
         run, first, best = timed(Task("fsdd_waveform", "db", -80), samples, method)
-        times = f"{first:.1f}", f"{best:.1f}", f"{PROVER_MS / best:.0f}"
-        print_row(method, len(run.rows), run.count(), *times)
+        print_row(method, len(run.rows), run.count(), f"{first:.1f}", f"{best:.1f}")
 
 
 def long_sequences(samples):

@@ -22,8 +22,6 @@ from common import peak_megabytes, print_header, print_row, public
 
 import starreach as sr
 
-#: nnenum's CPU seconds for every ninth ACAS Xu instance, recorded on the same kind of machine.
-NNENUM_SECONDS = 61
 SUITES_2021 = ["acasxu", "eran_sigmoid"]
 SUITES_2024 = ["collins_rul", "dist_shift", "safenlp", "tll", "vit", "nn4sys"]
 ANSWERS = ["unsat", "sat", "unknown", "timeout", "refused"]
@@ -133,8 +131,6 @@ def main():
     print_row(len(chosen), *(answers[k] for k in counted), *figures, round(peak_megabytes()))
     if arguments.nnenum:
         print_nnenum(arguments, chosen, cpu)
-    elif (arguments.suites, arguments.every) == (["acasxu"], 9):
-        print(f"\nnnenum's recorded CPU time on these instances is {NNENUM_SECONDS} s.")
     return 1 if answers["wrong"] or answers["overruns"] else 0
 
 
