@@ -5,6 +5,7 @@ import time
 import common
 import numpy as np
 from common import check, print_header, print_row
+from joblib import Parallel, delayed
 
 import starreach as sr
 from starreach.engines.decide import decide
@@ -63,33 +64,38 @@ def halving(samples):
 
 
 def _hard_queries():
-    """For each kind of tree, a query that stays open."""
+    """Queries that stay open, and between them use every kind of tree."""
     path, data = common.Task("vowels_lstm", "mfai", 0.1).load()
     x = data.sequences[1][None].astype(float)
     box = sr.MFAI(0.3).box(x[0])
-    yield "state cuts", sr.load_model(path), Box(box.lower[None], box.upper[None]), 30.0
+    yield "vowels_lstm", sr.load_model(path), Box(box.lower[None], box.upper[None]), 30.0
     model, x = random_network(7)
-    yield "halving", model, Box(x[None] - 2, x[None] + 2), 0.0
+    yield "small LSTM", model, Box(x[None] - 2, x[None] + 2), 0.0
     rng = np.random.default_rng(0)
     layers = [sr.Dense(rng.normal(size=(n, k)) / k**0.5) for n, k in ((200, 40), (1, 200))]
     model = sr.Sequential(layers[0], sr.Activation("relu"), layers[1])
-    yield "neurons", model, Box(-np.ones((1, 40)), np.ones((1, 40))), 0.0
+    yield "ReLU network", model, Box(-np.ones((1, 40)), np.ones((1, 40))), 0.0
+
+
+def _branches(name, jobs):
+    model, box, level = next(rest for each, *rest in _hard_queries() if each == name)
+    graph = model.graph(box.lower.shape)
+    prop = sr.Property(np.eye(1, graph.output.size), np.array([-level]), np.zeros(1, int))
+    query = Query(graph, box, prop, lambda _: False)
+    decide(query, Settings(timeout=2))  # compiles
+    start = time.perf_counter()
+    branches = decide(query, Settings(timeout=TIMEOUT, jobs=jobs)).branches
+    return branches * TIMEOUT / (time.perf_counter() - start)
 
 
 def workers(samples):
-    """Branches bounded in 10 seconds, on queries that no replay is allowed to end."""
-    print_header("Tree", "`jobs=1`", "`jobs=2`", "Ratio")
-    for name, model, box, level in _hard_queries():
-        graph = model.graph(box.lower.shape)
-        prop = sr.Property(np.eye(1, graph.output.size), np.array([-level]), np.zeros(1, int))
-        query, rates = Query(graph, box, prop, lambda _: False), []
-        decide(query, Settings(timeout=1))  # compiles
-        for jobs in (1, 2):
-            start = time.perf_counter()
-            branches = decide(query, Settings(timeout=TIMEOUT, jobs=jobs)).branches
-            rates.append(branches * TIMEOUT / (time.perf_counter() - start))
-        print_row(name, *(f"{rate:,.0f}" for rate in rates), f"{rates[1] / rates[0]:.2f}")
-        check(rates[1] >= 1.6 * rates[0], f"{name}: two workers do {rates[1] / rates[0]:.2f} times")
+    """Branches bounded in 10 seconds. Separate runs at once show what a second core is worth."""
+    print_header("Query", "`jobs=1`", "`jobs=2`", "Ratio", "Ratio of two separate runs")
+    for name, *_ in _hard_queries():
+        one, two = (_branches(name, jobs) for jobs in (1, 2))
+        apart = sum(Parallel(2)(delayed(_branches)(name, 1) for _ in range(2)))
+        print_row(name, f"{one:,.0f}", f"{two:,.0f}", f"{two / one:.2f}", f"{apart / one:.2f}")
+        check(two >= 0.8 * min(apart, 2 * one), f"{name}: two workers do {two / one:.2f} times")
 
 
 if __name__ == "__main__":

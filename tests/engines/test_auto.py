@@ -7,6 +7,7 @@ from starreach.engines.attack import Attack
 from starreach.engines.bounders.zonotope.passes import Pass
 from starreach.engines.decide import decide
 from starreach.engines.findings import Findings
+from starreach.engines.search import driver
 from starreach.engines.search.cuts.slabs import Empty, StateCut, ranges, with_cut
 from starreach.engines.search.cuts.tree import CutTree
 from starreach.engines.search.frontier import Frontier
@@ -78,6 +79,22 @@ def test_branching_closes_a_gap_and_its_bound_only_rises(varying, size):
     assert margins == sorted(margins)
     assert one_pass < level
     assert 0 < margins[-1] <= truth - level
+
+
+@pytest.mark.parametrize("light", [0, np.inf], ids=["threads", "processes"])
+def test_workers_share_the_cuts(monkeypatch, light):
+    monkeypatch.setattr("starreach.engines.search.cuts.tree.LIGHT", light)
+    for name in ("THREADS", "PROCESSES"):
+        monkeypatch.setattr(driver, name, getattr(driver, name)._replace(after=0))
+    graph = lstm(steps=8, units=8, gain=2.5)
+    box = around(graph, 0.03)
+    truth, one_pass = least(graph, box), decide(above(graph, box, 0), Settings("star")).margin_lower
+    level = (truth + 2 * one_pass) / 3
+    findings = Findings(above(graph, box, level), Settings(jobs=2))
+    search = driver.Search(findings, [CutTree(findings.problem)], Attack(findings), 1.0)
+    search.run(Deadline(300))
+    assert 0 < findings.lower[0] <= truth - level
+    assert bool(search._in_processes) == bool(light)
 
 
 @pytest.mark.parametrize("method", METHODS)

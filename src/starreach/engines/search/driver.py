@@ -38,6 +38,8 @@ class _Workers(NamedTuple):
 
 
 THREADS, PROCESSES = _Workers(0.02, 0.02, 2), _Workers(1.0, 0.5, 8)
+#: A turn lasts at least this share of its tree's time so far, as each hand-over idles a worker.
+TURN_SHARE = 0.03
 
 
 def _turn(tree: Tree, stack: list[Branch], seconds: float, left: float) -> tuple[Progress, float]:
@@ -55,6 +57,7 @@ class Search:
             Frontier(tree, len(findings.lower), scale, findings.each) for tree in trees
         ]
         self._running: dict[Future[tuple[Progress, float]], tuple[Frontier, list[Branch]]] = {}
+        self._in_processes: set[Frontier] = set()
         self._seconds, self._attacking, self._next_review = 0.0, HEAD_START / 4, 0.0
 
     def shares(self) -> list[float]:
@@ -73,9 +76,22 @@ class Search:
         turns = {
             (f.seconds + HEAD_START * (1 + busy.count(f))) / share: f
             for f, share in zip(self._frontiers, self.shares(), strict=True)
-            if f.waiting or not f.started
+            if (f.waiting or not f.started) and not (f in busy and self._is_confined(f))
         }
         return turns[min(turns)] if turns else None
+
+    def _is_confined(self, frontier: Frontier) -> bool:
+        """Whether only one thread at a time may run this tree."""
+        return frontier.tree.needs_processes and frontier not in self._in_processes
+
+    def _workers(self, frontier: Frontier, deadline: Deadline) -> _Workers:
+        """Processes take seconds to start, so are for a tree that one thread cannot serve."""
+        if self._jobs > 1 and self._is_confined(frontier):
+            shares = self.shares()
+            due = self._jobs * shares[self._frontiers.index(frontier)] / sum(shares)
+            if due > 1.5 and min(frontier.seconds, deadline.left / 3) > PROCESSES.after:
+                self._in_processes.add(frontier)
+        return PROCESSES if frontier in self._in_processes else THREADS
 
     def _publish(self, frontier: Frontier) -> None:
         # A refuted clause is no longer bounded in the branches.
@@ -115,23 +131,22 @@ class Search:
         """Give the tree a turn: here and now, or in a worker."""
         findings, tree, began = self._findings, frontier.tree, clock.now()
         known = np.where(findings.refuted, np.inf, findings.lower)
-        workers = PROCESSES if tree.needs_processes else THREADS
-        pays = frontier.seconds > workers.after and deadline.left > 3 * workers.after
+        workers = self._workers(frontier, deadline)
+        pays = self._jobs > 1 and frontier.seconds > workers.after
         if not frontier.started:
             lent = frontier.lend(0, known)
             self._take_back(frontier, lent, tree.roots(known, deadline), clock.now() - began)
         elif not (lent := frontier.lend(self._portion(frontier, workers, pays), known)):
             self._take_back(frontier, lent, Progress([], np.inf, 0, []), 0.0)
-        elif self._jobs > 1 and pays:
-            turn = pools[workers].submit(_turn, tree, lent, workers.turn, deadline.left)
+        elif pays:
+            seconds = max(workers.turn, TURN_SHARE * frontier.seconds / self._jobs)
+            turn = pools[workers].submit(_turn, tree, lent, seconds, deadline.left)
             self._running[turn] = frontier, lent
         else:
             self._take_back(frontier, lent, *_turn(tree, lent, 0.0, deadline.left))
 
     def _portion(self, frontier: Frontier, workers: _Workers, pays: bool) -> int:
-        if self._jobs == 1 or not pays:
-            return 1
-        return max(min(workers.branches, frontier.waiting // self._jobs), 1)
+        return max(min(workers.branches, frontier.waiting // self._jobs), 1) if pays else 1
 
     def _collect(self) -> None:
         for turn in wait(self._running, return_when=FIRST_COMPLETED).done:

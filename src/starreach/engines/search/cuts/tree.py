@@ -19,6 +19,8 @@ from starreach.specs.box import Box
 
 #: From this many parameters on, cuts start with as much time as halving.
 MANY_PARAMETERS = 8
+#: Under this many multiplications an operation, a pass spends most of its time in Python.
+LIGHT = 1500
 
 
 class _CutBox(NamedTuple):
@@ -36,11 +38,11 @@ class _CutBox(NamedTuple):
 
 
 class CutTree:
-    needs_processes = False
-
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._clauses = Clauses(problem.program, problem.prop, early=False)
+        packed = self._clauses.packed
+        self.needs_processes = bool(packed.work[-1] < LIGHT * len(packed.ops))
         self.prior = min((len(problem.free) / MANY_PARAMETERS) ** 4, 1.0)
         self.branch_bytes = 17 * problem.box.lower.size + 8 * problem.prop.clause_count + 30_000
 
@@ -118,8 +120,14 @@ class CutTree:
         return self._sorted_out([self._bounded(whole, lower, self._pass(whole, deadline))], 1)
 
     def explore(self, stack: list[Branch], seconds: float, deadline: Deadline) -> Progress:
-        # Always the weakest branch next: a pass here is too dear to spend on any other.
-        return self._sorted_out([*stack[:-1], *self._halves(stack[-1], deadline)], 2)
+        pause, count = Deadline(min(seconds, deadline.left)), 0
+        closed = np.full(self._problem.prop.clause_count, np.inf)
+        while stack and not (count and pause.passed):
+            split = self._sorted_out(list(self._halves(stack[-1], deadline)), 2)
+            closed, count = np.minimum(closed, split.closed), count + split.bounded
+            # Always the weakest branch next: a pass here is too dear to spend on any other.
+            stack = sorted([*stack[:-1], *split.open], key=lambda b: (b.lost, -b.lower.min()))
+        return Progress(stack, closed, count, [])
 
     def weak_spot(self, branch: Branch) -> tuple[Floats, Box]:
         box, _, _, corner = branch.content
