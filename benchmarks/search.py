@@ -8,7 +8,10 @@ from common import check, print_header, print_row
 from joblib import Parallel, delayed
 
 import starreach as sr
+from starreach.base.clock import Deadline
+from starreach.engines.attack import Attack
 from starreach.engines.decide import decide
+from starreach.engines.findings import Findings
 from starreach.engines.query import Query
 from starreach.engines.settings import Settings
 from starreach.specs.box import Box
@@ -63,35 +66,42 @@ def halving(samples):
     print_row(len(seconds), proved, f"{np.median(seconds):.3f}", f"{max(seconds):.2f}")
 
 
-def _hard_queries():
-    """Queries that stay open, and between them use every kind of tree."""
+def _hard_sets():
+    """Models and boxes that between them use every kind of tree."""
     path, data = common.Task("vowels_lstm", "mfai", 0.1).load()
-    x = data.sequences[1][None].astype(float)
-    box = sr.MFAI(0.3).box(x[0])
-    yield "vowels_lstm", sr.load_model(path), Box(box.lower[None], box.upper[None]), 30.0
+    box = sr.MFAI(0.3).box(data.sequences[1].astype(float))
+    yield "vowels_lstm", sr.load_model(path), Box(box.lower[None], box.upper[None])
     model, x = random_network(7)
-    yield "small LSTM", model, Box(x[None] - 2, x[None] + 2), 0.0
+    yield "small LSTM", model, Box(x[None] - 2, x[None] + 2)
     rng = np.random.default_rng(0)
     layers = [sr.Dense(rng.normal(size=(n, k)) / k**0.5) for n, k in ((200, 40), (1, 200))]
     model = sr.Sequential(layers[0], sr.Activation("relu"), layers[1])
-    yield "ReLU network", model, Box(-np.ones((1, 40)), np.ones((1, 40))), 0.0
+    yield "ReLU network", model, Box(-np.ones((1, 40)), np.ones((1, 40)))
 
 
 def _branches(name, jobs):
-    model, box, level = next(rest for each, *rest in _hard_queries() if each == name)
+    """On the claim that the first output stays above the least that an attack finds, less 1%."""
+    model, box = next(rest for each, *rest in _hard_sets() if each == name)
     graph = model.graph(box.lower.shape)
-    prop = sr.Property(np.eye(1, graph.output.size), np.array([-level]), np.zeros(1, int))
-    query = Query(graph, box, prop, lambda _: False)
+
+    def above(level):
+        prop = sr.Property(np.eye(1, graph.output.size), np.array([-level]), np.zeros(1, int))
+        return Query(graph, box, prop, lambda _: False)
+
+    attack = Attack(Findings(above(0.0), Settings()))
+    for _ in range(8):
+        attack.round(40, Deadline())
+    query = above(attack.best[0] - 0.01 * abs(attack.best[0]))
     decide(query, Settings(timeout=2))  # compiles
     start = time.perf_counter()
-    branches = decide(query, Settings(timeout=TIMEOUT, jobs=jobs)).branches
-    return branches * TIMEOUT / (time.perf_counter() - start)
+    outcome = decide(query, Settings(timeout=TIMEOUT, jobs=jobs))
+    return outcome.branches * TIMEOUT / (time.perf_counter() - start)
 
 
 def workers(samples):
     """Branches bounded in 10 seconds. Separate runs at once show what a second core is worth."""
     print_header("Query", "`jobs=1`", "`jobs=2`", "Ratio", "Ratio of two separate runs")
-    for name, *_ in _hard_queries():
+    for name, *_ in _hard_sets():
         one, two = (_branches(name, jobs) for jobs in (1, 2))
         apart = sum(Parallel(2)(delayed(_branches)(name, 1) for _ in range(2)))
         print_row(name, f"{one:,.0f}", f"{two:,.0f}", f"{two / one:.2f}", f"{apart / one:.2f}")
