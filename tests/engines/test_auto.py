@@ -1,3 +1,4 @@
+import joblib
 import numpy as np
 import pytest
 from scipy.optimize import linprog
@@ -95,6 +96,7 @@ def test_workers_share_the_cuts(monkeypatch, light):
     search.run(Deadline(300))
     assert 0 < findings.lower[0] <= truth - level
     assert bool(search._in_processes) == bool(light)
+    assert joblib.Parallel(2)(joblib.delayed(abs)(k) for k in (-1, -2)) == [1, 2]
 
 
 @pytest.mark.parametrize("method", METHODS)

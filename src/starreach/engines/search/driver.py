@@ -6,7 +6,8 @@ tree that, by what its splits have gained so far, will finish first.
 
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,6 +41,8 @@ class _Workers(NamedTuple):
 THREADS, PROCESSES = _Workers(0.02, 0.02, 2), _Workers(1.0, 0.5, 8)
 #: A turn lasts at least this share of its tree's time so far, as each hand-over idles a worker.
 TURN_SHARE = 0.03
+#: A worker process ends after this long without a turn.
+IDLE_SECONDS = 10
 
 
 def _turn(tree: Tree, stack: list[Branch], seconds: float, left: float) -> tuple[Progress, float]:
@@ -178,12 +181,23 @@ class _Pools(ExitStack):
         self._jobs = jobs
         self._threads: Executor | None = None
 
+    def __exit__(self, kind: type[BaseException] | None, *rest: Any) -> bool | None:
+        if kind is not None:  # The processes may be broken, or busy with turns that nobody wants.
+            _processes.cache_clear()
+        return super().__exit__(kind, *rest)
+
     def __getitem__(self, workers: _Workers) -> Executor:
         if workers is THREADS:
             self._threads = self._threads or self.enter_context(ThreadPoolExecutor(self._jobs))
             return self._threads
-        from joblib.externals import loky
+        return _processes(self._jobs)
 
-        one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-        processes: Executor = loky.get_reusable_executor(self._jobs, env=one_thread)
-        return processes
+
+@lru_cache(1)
+def _processes(jobs: int) -> Executor:
+    """Kept for the next query. loky's shared pool would break the caller's `joblib.Parallel`."""
+    from joblib.externals import loky
+
+    one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+    processes: Executor = loky.ProcessPoolExecutor(jobs, timeout=IDLE_SECONDS, env=one_thread)
+    return processes
