@@ -113,6 +113,8 @@ class EnergyTerms(NamedTuple):
     least: Floats
     most: Floats
     eta: Floats
+    #: The part of `eta` that is our own rounding, and not the model's.
+    our_eta: Floats
     slack: Floats
     #: The relative error of one of our sums.
     exact: float
@@ -208,16 +210,22 @@ def energy_terms(
 ) -> EnergyTerms:
     """For a model run with this unit roundoff and underflow. `search` serves logarithms."""
     gain, (s, r, ball) = bands.gain, frame
-    exact, executed, z_error, underflow = execution_error(bands, np.abs(s) + frame.hull, unit, tiny)
+    sizes = np.abs(s) + frame.hull
+    executed = execution_error(bands, sizes, unit, tiny)
+    exact, underflow = executed.exact, executed.underflow
     z, z_radius = bands.matrix @ s + bands.offset, bands.magnitudes @ r
     at_centre, swing = gain @ z**2, gain @ z_radius**2
     rho2 = _longest(bands, frame, swing) * (1 + exact) + underflow
     if ball:
         swing = gain @ (bands.magnitudes @ frame.hull) ** 2
     amplitude, rho = np.sqrt(at_centre), np.sqrt(rho2)
-    # What the spectrum's error, the gains' error and the gradient's rounding can add to a norm.
-    eta = np.sqrt(gain @ z_error**2 + underflow) * (1 + exact) + executed * (amplitude + rho)
-    eta += exact * np.sqrt(swing)
+
+    def drift(error: ExecutionError) -> Floats:
+        """What the spectrum's error, the gains' error and the gradient's rounding add to a norm."""
+        spectrum = np.sqrt(gain @ error.spectrum**2 + error.underflow) * (1 + exact)
+        return np.asarray(spectrum + error.relative * (amplitude + rho) + exact * np.sqrt(swing))
+
+    eta = drift(executed)
     gradient, linear = np.empty((len(gain), len(s))), np.empty(len(gain))
     _gradient(gain, z, bands.matrix, r, gradient, linear)
     linear = (linear + ball.reach(gradient) if ball else linear) * (1 + exact)
@@ -234,6 +242,7 @@ def energy_terms(
         least=np.maximum(least, 0),
         most=np.sqrt(at_centre + linear + rho2) + 2 * eta,
         eta=eta,
+        our_eta=drift(execution_error(bands, sizes, 0.0, 0.0)) if unit else eta,
         slack=4 * eta * (amplitude + rho + eta),
         exact=exact,
     )

@@ -70,8 +70,8 @@ def _conclude(
     for j in range(len(bands)):
         band, (slope, kappa, low, high) = bands[j], fits[j]
         offset = _scale(terms.gradient[j], slope, middle)
-        # Rounding the gradient moves u by up to η. So do scaling it, and the offset's sum.
-        error = band.own + 6 * math.sqrt(band.energy) * slope * terms.eta[j]
+        # Rounding the gradient moves u by up to our own η. So do scaling it, and the offset's sum.
+        error = band.own + 6 * math.sqrt(band.energy) * slope * terms.our_eta[j]
         error += terms.exact * (abs(low) + abs(high)) + TINY
         lower, upper = max(band.least - band.own, 0.0), band.most + band.own
         if logarithm:
