@@ -15,22 +15,10 @@ from common import Task, check, print_header, print_row, verify
 
 import starreach as sr
 
-TIMEOUT = 10
 VERDICTS = "verified", "falsified", "unknown"
 RADII = 0.05, 0.1, 0.15
 #: Silero's outputs must stay within this, and the search for the loudest noise has these ends.
 TOLERANCE, QUIETEST, LOUDEST = 0.1, -128, -96
-
-
-def digits(samples):
-    """Prover's FSDD under box noise: `auto` in 10 seconds, and the stages that prove."""
-    stages = "star", "deeppoly", "slopes", "branch-and-bound"
-    print_header("Set", "Correct", *map(str.capitalize, VERDICTS), "Floor", *stages, "Mean s")
-    for db, floor in {-80: 89, -70: 66}.items():
-        run = verify(task := Task("fsdd_waveform", "db", db), samples, timeout=TIMEOUT)
-        proved = [row.stage for row in run.rows if row.verdict == "verified"]
-        counts = len(run.rows), *map(run.count, VERDICTS), floor, *map(proved.count, stages)
-        print_row(task.cells[1], *counts, f"{run.milliseconds / 1000:.2f}")
 
 
 def _replayed(run):
@@ -98,4 +86,4 @@ def silero(samples):
 
 
 if __name__ == "__main__":
-    common.run_sections(__doc__, digits, snr, l2, silero)
+    common.run_sections(__doc__, snr, l2, silero)
