@@ -104,10 +104,11 @@ def _by_parameters(
 
 def _star(program: Program, parts: Enclosure, arithmetic: str) -> Enclosure | None:
     sources, rows, inherited = _sources(parts)
+    program = program if rows.size else with_levels(program)
 
     def plain(dtype: type[np.floating] = np.float64) -> Enclosure | None:
         options = {"dtype": dtype, "arithmetic": arithmetic, "source_rows": rows.astype(dtype)}
-        forward = OutputPass(program if rows.size else with_levels(program), sources, **options)
+        forward = OutputPass(program, sources, **options)
         return _enclosure(forward, inherited, parts.predicate)
 
     single = pack(program).work[-1] >= HUGE and not is_deep_and_wide(program)
