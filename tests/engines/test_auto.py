@@ -1,3 +1,7 @@
+import os
+import time
+from concurrent.futures import BrokenExecutor
+
 import joblib
 import numpy as np
 import pytest
@@ -13,6 +17,7 @@ from starreach.engines.search.cuts.slabs import Empty, StateCut, ranges, with_cu
 from starreach.engines.search.cuts.tree import CutTree
 from starreach.engines.search.frontier import Frontier
 from starreach.engines.search.halving import HalvingTree
+from starreach.engines.search.pools import Pools
 from starreach.engines.settings import METHODS, Settings
 from starreach.graph.lowering import lower
 from starreach.specs.box import Box
@@ -82,8 +87,13 @@ def test_branching_closes_a_gap_and_its_bound_only_rises(varying, size):
     assert 0 < margins[-1] <= truth - level
 
 
-@pytest.mark.parametrize("light", [0, np.inf], ids=["threads", "processes"])
-def test_workers_share_the_cuts(monkeypatch, light):
+@pytest.mark.parametrize(
+    ("light", "up"),
+    [(0, True), (np.inf, True), (np.inf, False)],
+    ids=["threads", "processes", "processes that never start"],
+)
+def test_workers_share_the_cuts(monkeypatch, light, up):
+    monkeypatch.setattr(Pools, "has_processes", lambda _: up)
     monkeypatch.setattr("starreach.engines.search.cuts.tree.LIGHT", light)
     for name in ("THREADS", "PROCESSES"):
         monkeypatch.setattr(driver, name, getattr(driver, name)._replace(after=0))
@@ -95,8 +105,19 @@ def test_workers_share_the_cuts(monkeypatch, light):
     search = driver.Search(findings, [CutTree(findings.problem)], Attack(findings), 1.0)
     search.run(Deadline(300))
     assert 0 < findings.lower[0] <= truth - level
-    assert bool(search._in_processes) == bool(light)
+    assert bool(search._in_processes) == bool(light and up)
     assert joblib.Parallel(2)(joblib.delayed(abs)(k) for k in (-1, -2)) == [1, 2]
+
+
+def test_a_worker_that_died_between_queries_is_replaced():
+    with Pools(2) as pools:
+        assert isinstance(pools.processes.submit(os._exit, 1).exception(), BrokenExecutor)
+    with Pools(2) as pools:
+        deadline = Deadline(300)
+        while not (pools.has_processes() or deadline.passed):
+            time.sleep(0.05)
+        assert pools.has_processes()
+        assert pools.processes.submit(abs, -3).result() == 3
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -234,6 +234,7 @@ def test_the_kernel_covers_its_own_rounding(scale):
 def test_workers_and_a_full_queue_give_the_same_answers(one_search, monkeypatch, options):
     for name in ("THREADS", "PROCESSES"):
         monkeypatch.setattr(driver, name, getattr(driver, name)._replace(after=0))
+    monkeypatch.setattr(driver.Pools, "has_processes", lambda _: True)
     monkeypatch.setattr(frontier, "MAX_BYTES", 2**26 if options else 1)
     monkeypatch.setattr(relu, "WORK", 1)
     least = true_margins("clip", 0)[0]

@@ -4,10 +4,8 @@ Every tree covers the whole set, and a clause that one has proved is done for al
 tree that, by what its splits have gained so far, will finish first.
 """
 
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
-from functools import lru_cache
-from typing import Any, NamedTuple
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +15,7 @@ from starreach.engines.attack import Attack
 from starreach.engines.bounders import Bounds
 from starreach.engines.findings import Findings
 from starreach.engines.search.frontier import Frontier
+from starreach.engines.search.pools import Pools
 from starreach.engines.search.tree import Branch, Progress, Tree
 
 #: Every tree keeps this much of the best one's time, since a forecast can be wrong.
@@ -41,8 +40,6 @@ class _Workers(NamedTuple):
 THREADS, PROCESSES = _Workers(0.02, 0.02, 2), _Workers(1.0, 0.5, 8)
 #: A turn lasts at least this share of its tree's time so far, as each hand-over idles a worker.
 TURN_SHARE = 0.03
-#: A worker process ends after this long without a turn.
-IDLE_SECONDS = 10
 
 
 def _turn(tree: Tree, stack: list[Branch], seconds: float, left: float) -> tuple[Progress, float]:
@@ -87,12 +84,13 @@ class Search:
         """Whether only one thread at a time may run this tree."""
         return frontier.tree.needs_processes and frontier not in self._in_processes
 
-    def _workers(self, frontier: Frontier, deadline: Deadline) -> _Workers:
+    def _workers(self, frontier: Frontier, pools: Pools, deadline: Deadline) -> _Workers:
         """Processes take seconds to start, so are for a tree that one thread cannot serve."""
         if self._jobs > 1 and self._is_confined(frontier):
             shares = self.shares()
             due = self._jobs * shares[self._frontiers.index(frontier)] / sum(shares)
-            if due > 1.5 and min(frontier.seconds, deadline.left / 3) > PROCESSES.after:
+            pays = due > 1.5 and min(frontier.seconds, deadline.left / 3) > PROCESSES.after
+            if pays and pools.has_processes():
                 self._in_processes.add(frontier)
         return PROCESSES if frontier in self._in_processes else THREADS
 
@@ -130,11 +128,11 @@ class Search:
             self._attack.from_point(spot[0], clauses, ATTACK_STEPS, deadline, spot[1])
             self._attacking += clock.now() - began
 
-    def _start(self, frontier: Frontier, pools: "_Pools", deadline: Deadline) -> None:
+    def _start(self, frontier: Frontier, pools: Pools, deadline: Deadline) -> None:
         """Give the tree a turn: here and now, or in a worker."""
         findings, tree, began = self._findings, frontier.tree, clock.now()
         known = np.where(findings.refuted, np.inf, findings.lower)
-        workers = self._workers(frontier, deadline)
+        workers = self._workers(frontier, pools, deadline)
         pays = self._jobs > 1 and frontier.seconds > workers.after
         if not frontier.started:
             lent = frontier.lend(0, known)
@@ -143,7 +141,8 @@ class Search:
             self._take_back(frontier, lent, Progress([], np.inf, 0, []), 0.0)
         elif pays:
             seconds = max(workers.turn, TURN_SHARE * frontier.seconds / self._jobs)
-            turn = pools[workers].submit(_turn, tree, lent, seconds, deadline.left)
+            pool = pools.threads if workers is THREADS else pools.processes
+            turn = pool.submit(_turn, tree, lent, seconds, deadline.left)
             self._running[turn] = frontier, lent
         else:
             self._take_back(frontier, lent, *_turn(tree, lent, 0.0, deadline.left))
@@ -158,7 +157,7 @@ class Search:
     def run(self, deadline: Deadline) -> None:
         """Search until the query is settled, every tree has ended or the time is up."""
         findings = self._findings
-        with _Pools(self._jobs) as pools:
+        with Pools(self._jobs) as pools:
             while self._frontiers and not (findings.settled or deadline.passed):
                 frontier = self._choose() if len(self._running) < self._jobs else None
                 if frontier is None:
@@ -171,33 +170,3 @@ class Search:
                 self._collect()
         for frontier in self._frontiers:
             self._publish(frontier)
-
-
-class _Pools(ExitStack):
-    """Threads for the trees that run in kernels and processes for the others, made on demand."""
-
-    def __init__(self, jobs: int) -> None:
-        super().__init__()
-        self._jobs = jobs
-        self._threads: Executor | None = None
-
-    def __exit__(self, kind: type[BaseException] | None, *rest: Any) -> bool | None:
-        if kind is not None:  # The processes may be broken, or busy with turns that nobody wants.
-            _processes.cache_clear()
-        return super().__exit__(kind, *rest)
-
-    def __getitem__(self, workers: _Workers) -> Executor:
-        if workers is THREADS:
-            self._threads = self._threads or self.enter_context(ThreadPoolExecutor(self._jobs))
-            return self._threads
-        return _processes(self._jobs)
-
-
-@lru_cache(1)
-def _processes(jobs: int) -> Executor:
-    """Kept for the next query. loky's shared pool would break the caller's `joblib.Parallel`."""
-    from joblib.externals import loky
-
-    one_thread = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
-    processes: Executor = loky.ProcessPoolExecutor(jobs, timeout=IDLE_SECONDS, env=one_thread)
-    return processes
