@@ -33,12 +33,10 @@ def compare(path, training, test, sample, perturbation, arguments, radii):
     """Accuracy on all of `test`; proofs and radii on `sample`."""
     sample = sample.subset(slice(arguments.samples))
     with tempfile.TemporaryDirectory() as folder:
-        start, budget = (
-            time.process_time(),
-            {"minutes": arguments.minutes, "steps": arguments.steps},
-        )
+        start = time.process_time()
+        plan = {name: getattr(arguments, name) for name in ("minutes", "steps", "seed")}
         out = Path(folder, "hard.onnx")
-        result = sr.harden(path, training, perturbation, out=out, progress=True, **budget)
+        result = sr.harden(path, training, perturbation, out=out, progress=True, **plan)
         print(f"{result.steps} steps in {time.process_time() - start:.0f} s of CPU time")
         common.print_header("Weights", "Accuracy", f"Proved of {len(sample)}", "Median radius")
         for name, model in ("Given", path), ("Hardened", out):
@@ -94,6 +92,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", choices=sections, default=sections)
     parser.add_argument("--minutes", type=float, default=10.0, help="the budget of each")
     parser.add_argument("--steps", type=int, help="the most steps of each")
+    parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     for section in map(sections.get, given.only):
         print(f"\n{section.__doc__}")
