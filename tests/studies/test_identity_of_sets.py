@@ -86,6 +86,19 @@ def test_a_flat_vector_is_shifted_dropped_and_drifted_along_its_axis():
     assert row.verdict == "verified"
 
 
+@pytest.mark.parametrize(("sign", "level", "gap"), [(1, 0.5, 0.0), (-1, -1.5, 2.0)])
+def test_channels_with_a_sample_rate_are_shifted_as_audio_and_as_a_series(sign, level, gap):
+    """Only one way to fill the last step breaks each claim about the last two steps."""
+    x = np.array([[1.0, 0], [1, 0], [0.9, 0], [2, 0]])
+    weight = np.zeros((1, 8))
+    weight[0, [4, 6]] = (0, 1) if sign > 0 else (-0.375, -0.4)
+    prop = sr.Property(np.ones((1, 1)), np.array([-level]), np.zeros(1, int))
+    model, data = sr.Sequential(sr.Flatten(), sr.Dense(weight)), sr.Dataset([x], sample_rate=50)
+    report = sr.verify(model, data, sr.Shift(1), prop=prop)
+    assert report.rows[0].verdict == "falsified"
+    assert report.counterexample(report.rows[0]).reshape(4, 2)[3, 0] == gap
+
+
 def test_a_star_can_follow_in_a_chain(model):
     star = sr.Star(CLIP, 0.2 * UNITS[:, 8:9])
     assert verdict(model, star) == "verified"

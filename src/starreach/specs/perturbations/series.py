@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 import numpy as np
@@ -124,7 +124,8 @@ class Drift(_PerFeature):
 class Shift(Perturbation):
     """Every whole shift of up to ε steps, either way.
 
-    A series repeats its end value, and audio gets zeros.
+    A series repeats its end value, and audio gets zeros. A [time, channel] sample with a sample
+    rate may be either, so both are in its set.
 
     >>> Shift(1).box([[1], [2], [4]]).lower.tolist()
     [[1.0], [1.0], [2.0]]
@@ -135,16 +136,26 @@ class Shift(Perturbation):
     eps: float
 
     def combinations(self, sample: Sample) -> int:
+        return 2 * len(self._sizes(sample)) * len(self._zero_fills(sample)) + 1
+
+    def _sizes(self, sample: Sample) -> range:
         # Past the sample's length, a shift gives nothing new.
-        return 2 * min(int(self.eps), len(sample.x)) + 1
+        return range(1, min(int(self.eps), len(sample.x)) + 1)
+
+    @staticmethod
+    def _zero_fills(sample: Sample) -> dict[bool, str]:
+        """Whether the gap gets zeros, and the words that tell two ways apart."""
+        if sample.x.ndim > 1 and sample.is_audio:
+            return {True: ", with zeros", False: ", repeating the end"}
+        return {sample.is_audio: ""}
 
     def disturb(self, signal: Signal, sample: Sample) -> Iterator[Signal]:
         steps = np.arange(len(sample.x))
         yield signal.labelled("no shift")
-        for size in range(1, self.combinations(sample) // 2 + 1):
+        for size, (zeros, how) in product(self._sizes(sample), self._zero_fills(sample).items()):
             for shift, way in ((size, "later"), (-size, "earlier")):
-                source = steps - shift if sample.is_audio else np.clip(steps - shift, 0, steps[-1])
-                yield signal.take(source).labelled(f"shift {shift} ({way})")
+                source = steps - shift if zeros else np.clip(steps - shift, 0, steps[-1])
+                yield signal.take(source).labelled(f"shift {shift} ({way}{how})")
 
 
 @dataclass(frozen=True)
