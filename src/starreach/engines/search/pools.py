@@ -6,6 +6,8 @@ from functools import cached_property, lru_cache
 from importlib import import_module
 from typing import Any
 
+from starreach.base.threads import ONE_THREAD
+
 #: A worker process ends after this long without a turn.
 IDLE_SECONDS = 10
 
@@ -51,6 +53,6 @@ def _processes(jobs: int) -> Executor:
         timeout=IDLE_SECONDS,
         initializer=import_module,
         initargs=(f"{__package__}.trees",),
-        env=dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+        env=ONE_THREAD,
     )
     return processes

@@ -20,14 +20,12 @@ from joblib.externals import loky
 from threadpoolctl import threadpool_limits
 
 from starreach.base import clock
+from starreach.base.threads import ONE_THREAD
 from starreach.studies.folders.rows import Result
 from starreach.studies.questions.context import Context
 
 #: A call to a worker starts no new query after this many seconds.
 SLICE = 0.1
-_ONE_THREAD = dict.fromkeys(
-    ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1"
-)
 
 
 class Errand(Protocol):
@@ -147,7 +145,7 @@ class Processes:
             except loky.BrokenProcessPool:  # It died between two calls.
                 self._retire(lane)
         executor = loky.ProcessPoolExecutor(
-            1, initializer=_serve, initargs=(os.getpid(),), env=_ONE_THREAD
+            1, initializer=_serve, initargs=(os.getpid(),), env=ONE_THREAD
         )
         return self._call(lane, executor, work, seconds)
 
