@@ -15,8 +15,8 @@ from common import check, print_header, print_row
 from onnx import helper, numpy_helper
 
 import starreach as sr
-from starreach.graph.concrete import Evaluator
-from starreach.graph.lowering import lower
+from starreach.ir.concrete import Evaluator
+from starreach.ir.lowering import lower
 
 TINY, SMALL = 1e-5, 1e-4
 

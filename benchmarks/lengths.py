@@ -8,8 +8,8 @@ import common
 import numpy as np
 
 import starreach as sr
-from starreach.graph.lowering import lower
-from starreach.graph.packing import pack
+from starreach.ir.lowering import lower
+from starreach.ir.packing import pack
 
 #: Networks with a free time axis, and the shape of the shorter sample.
 SEQUENCES = {

@@ -14,7 +14,7 @@ from starreach.engines.decide import decide
 from starreach.engines.findings import Findings
 from starreach.engines.query import Query
 from starreach.engines.settings import Settings
-from starreach.specs.box import Box
+from starreach.sets.box import Box
 
 PASSES, TIMEOUT = 400, 10
 

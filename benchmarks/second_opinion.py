@@ -7,7 +7,7 @@ import common
 from common import Task
 
 from starreach.engines import decide
-from starreach.studies.questions.context import Context
+from starreach.studies.context import Context
 
 TASKS = [
     *(Task(name, "mfai", 0.05) for name in ("noise_lstm", "vowels_lstm", "vowels_cnn_lstm")),

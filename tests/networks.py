@@ -5,10 +5,10 @@ import numpy as np
 from starreach.engines.findings import Findings
 from starreach.engines.query import Query
 from starreach.engines.settings import Settings
-from starreach.graph.tensor import Builder
+from starreach.ir.tensor import Builder
+from starreach.properties.linear import Property
 from starreach.relaxations.functions import Fn
-from starreach.specs.box import Box
-from starreach.specs.property import Property
+from starreach.sets.box import Box
 
 
 def traced(shape, function):

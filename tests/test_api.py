@@ -12,8 +12,8 @@ import pytest
 
 import starreach as sr
 from starreach import cli
+from starreach.claims.options import NAMES
 from starreach.engines.settings import Settings
-from starreach.studies.questions.options import NAMES
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -6,10 +6,10 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from starreach.engines.settings import Settings
+from starreach.perturbations import Sample
+from starreach.properties.linear import Property
+from starreach.sets.box import Box
 from starreach.sets.star import Star
-from starreach.specs.box import Box
-from starreach.specs.perturbations import Sample
-from starreach.specs.property import Property
 from tests.campaign.disturbances import RATE, Disturbed
 from tests.campaign.execution import execute
 from tests.campaign.networks import Draw, network

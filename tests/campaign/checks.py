@@ -9,25 +9,26 @@ from unittest.mock import patch
 import numpy as np
 
 from starreach.base.clock import Deadline
-from starreach.engines.bounders import backward, lp
-from starreach.engines.bounders.backward import rivals, triage
-from starreach.engines.bounders.backward.analysis import DeepPoly
-from starreach.engines.bounders.zonotope.clauses import Clauses
-from starreach.engines.bounders.zonotope.passes import Pass, generator_types
+from starreach.engines.branching.hyperplanes.passes import CutPass
+from starreach.engines.branching.hyperplanes.slabs import Empty, StateCut
+from starreach.engines.branching.relu_splitting import relu_trees
 from starreach.engines.decide import decide
+from starreach.engines.domains import deeppoly as backward
+from starreach.engines.domains import star_lp as lp
+from starreach.engines.domains.deeppoly import rivals, triage
+from starreach.engines.domains.deeppoly.analysis import DeepPoly
+from starreach.engines.domains.zonotope.clauses import Clauses
+from starreach.engines.domains.zonotope.passes import Pass, generator_types
 from starreach.engines.problem import Problem, program_for
 from starreach.engines.query import Query
 from starreach.engines.reach import reach
-from starreach.engines.search.cuts.passes import CutPass
-from starreach.engines.search.cuts.slabs import Empty, StateCut
-from starreach.engines.search.relu import relu_trees
-from starreach.graph import depths
-from starreach.graph.lowering import lower
-from starreach.graph.nodes import Binary, Unary
-from starreach.graph.packed import Kind
+from starreach.ir import depths
+from starreach.ir.lowering import lower
+from starreach.ir.nodes import Binary, Unary
+from starreach.ir.packed import Kind
+from starreach.sets.box import Box
 from starreach.sets.star import Star, StarUnion
 from starreach.solvers.matrices import dense
-from starreach.specs.box import Box
 from tests.campaign.oracle import Escape, larger
 
 #: For the methods that would go on splitting.
@@ -152,13 +153,13 @@ def cut_pass(case):
     run = Pass(
         program,
         case.inputs.box,
-        keep_regions=True,
+        keep_preactivations=True,
         clauses=Clauses(program, case.prop, early=False),
         **options,
     )
     ops, owners, cuts = run.packed.ops, run.packed.slots["owner"], []
     for _ in range(draw.count(1, 4)):
-        op = draw.pick([*np.flatnonzero(ops["kind"] == Kind.CURVE).tolist(), len(ops)])
+        op = draw.pick([*np.flatnonzero(ops["kind"] == Kind.ELEMENTWISE).tolist(), len(ops)])
         slots = np.flatnonzero((owners < op) & (ops["last_use"][owners] >= op))
         weight = case.rng.normal(size=len(slots))
         at = np.nan_to_num(float(draw.pick(case.oracle.screened(program)[:, slots] @ weight)))

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from starreach.graph.nodes import Binary, Linear, Sum, Unary, Vector
+from starreach.ir.nodes import Binary, Linear, Sum, Unary, Vector
 from starreach.relaxations.functions import Fn, Fn2
 from tests.campaign.oracle import LONG, STEPS, evaluate
 

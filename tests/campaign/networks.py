@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from starreach.graph.nodes import Graph
-from starreach.graph.tensor import Builder, Tensor
+from starreach.ir.nodes import Graph
+from starreach.ir.tensor import Builder, Tensor
 from starreach.layers import cells, windows
 from starreach.layers.mfcc import MFCC
 from starreach.layers.norms import BatchNorm, LayerNorm, unit_power

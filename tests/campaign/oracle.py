@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import mpmath
 import numpy as np
 
-from starreach.graph.nodes import Binary, Graph, Linear, Sum, Unary, Vector
-from starreach.graph.ops import Affine, Energy, Load
+from starreach.ir.nodes import Binary, Graph, Linear, Sum, Unary, Vector
+from starreach.ir.ops import Affine, Energy, Load
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.vectors.norm import Normalisation
 from starreach.relaxations.vectors.product import MatrixProduct

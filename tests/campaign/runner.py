@@ -8,7 +8,9 @@ from unittest.mock import patch
 
 import numpy as np
 
-from starreach.engines.bounders.zonotope import folding, gathering, passes
+from starreach.engines.domains.zonotope import ellipsoidal_reduction as gathering
+from starreach.engines.domains.zonotope import order_reduction as folding
+from starreach.engines.domains.zonotope import passes
 from tests.campaign.cases import Case, Shaken
 from tests.campaign.checks import BOX_CHECKS, SET_CHECKS, STAR_CHECKS
 from tests.campaign.oracle import Escape

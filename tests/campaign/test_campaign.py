@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from starreach.graph.lowering import lower
-from starreach.graph.nodes import Binary, Unary, Vector
+from starreach.ir.lowering import lower
+from starreach.ir.nodes import Binary, Unary, Vector
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.vectors.energy import Bands
 from tests.campaign.cases import Case, numbered_network

@@ -7,12 +7,12 @@ from starreach.engines.decide import decide
 from starreach.engines.query import Query
 from starreach.engines.reach import reach
 from starreach.engines.settings import METHODS, Settings
-from starreach.graph.lowering import lower
-from starreach.graph.tensor import Builder
+from starreach.ir.lowering import lower
+from starreach.ir.tensor import Builder
+from starreach.properties.linear import Property
 from starreach.relaxations.functions import Fn
+from starreach.sets.box import Box
 from starreach.sets.star import Star
-from starreach.specs.box import Box
-from starreach.specs.property import Property
 
 
 def band(z, gain=1.0, then=lambda power: power):

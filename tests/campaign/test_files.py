@@ -10,13 +10,15 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.graph import tensor
-from starreach.graph.nodes import Graph
+from starreach.claims import specification as aims
+from starreach.claims.output_kind import Meaning, meaning
 from starreach.importers.onnx import functions, walker
 from starreach.importers.onnx.registry import OPERATORS
+from starreach.ir import tensor
+from starreach.ir.nodes import Graph
 from starreach.layers.activations import elu
-from starreach.studies.questions import aims, context, decisions, vnnlib
-from starreach.studies.questions.meanings import Meaning, meaning
+from starreach.properties import decisions
+from starreach.studies import context, vnnlib
 from tests.campaign import disturbances
 from tests.campaign.files import blocks, goals, models, trial
 from tests.campaign.files.runner import run

@@ -6,7 +6,7 @@ from scipy.special import erf, expit
 
 import starreach as sr
 from starreach.engines.settings import METHODS
-from starreach.studies.questions.context import Context
+from starreach.studies.context import Context
 from tests.importers.oracles import model, node, run, save, spellings
 
 

@@ -12,17 +12,18 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.engines.bounders.backward import rivals, slopes
-from starreach.engines.bounders.backward.analysis import TRANSFORMERS
-from starreach.engines.bounders.relu import substitution
-from starreach.engines.bounders.zonotope import passes
-from starreach.engines.bounders.zonotope.state import DONE
-from starreach.engines.search import relu, relu_kernel
-from starreach.engines.search.cuts import passes as cut_passes
-from starreach.graph.lowering import lower
-from starreach.graph.nodes import Binary, Unary, Vector
-from starreach.graph.ops import Energy
-from starreach.graph.packed import Kind
+from starreach.engines.branching import relu_splitting as relu
+from starreach.engines.branching import relu_splitting_kernel as relu_kernel
+from starreach.engines.branching.hyperplanes import passes as cut_passes
+from starreach.engines.domains.deeppoly import rivals, slopes
+from starreach.engines.domains.deeppoly.analysis import TRANSFORMERS
+from starreach.engines.domains.relu import substitution
+from starreach.engines.domains.zonotope import passes
+from starreach.engines.domains.zonotope.state import DONE
+from starreach.ir.lowering import lower
+from starreach.ir.nodes import Binary, Unary, Vector
+from starreach.ir.ops import Energy
+from starreach.ir.packed import Kind
 from starreach.relaxations import planes
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.vectors import energy
@@ -79,12 +80,14 @@ def spoil_star(patch, function, sides):
         while (i := state.control["op"][0]) < stop:
             if (status := kernel(packed, state, i + 1, False)) != DONE:
                 return status
-            if packed.ops[i]["kind"] == Kind.CURVE and packed.ops[i]["function"] == function:
+            if packed.ops[i]["kind"] == Kind.ELEMENTWISE and packed.ops[i]["function"] == function:
                 spoil(state, packed.ops[i])
         return kernel(packed, state, stop, measure)
 
     patch.setattr(passes, "run", stepwise)
-    patch.setattr(passes.Pass, "__init__", partialmethod(passes.Pass.__init__, keep_regions=True))
+    patch.setattr(
+        passes.Pass, "__init__", partialmethod(passes.Pass.__init__, keep_preactivations=True)
+    )
 
 
 def spoil_deeppoly(patch, function, sides):
@@ -103,8 +106,8 @@ def spoil_lp(patch, function, sides):
 
 
 def spoil_energy(patch, sides):
-    strip = energy.energy_strip
-    patch.setattr(energy, "energy_strip", lambda *arguments: cut(strip(*arguments), sides))
+    strip = energy.energy_relaxation
+    patch.setattr(energy, "energy_relaxation", lambda *arguments: cut(strip(*arguments), sides))
 
 
 def assert_caught(patch, cases, check):

@@ -40,8 +40,8 @@ def test_the_printed_accuracy_is_the_exported_models(tmp_path, capsys):
 
 def test_provable_training_makes_intervals_succeed_where_they_failed(tmp_path, capsys):
     from starreach.engines.forward import star_ranges
-    from starreach.graph.lowering import lower
-    from starreach.specs.perturbations import Decibel
+    from starreach.ir.lowering import lower
+    from starreach.perturbations import Decibel
 
     def proved(name, *words):
         common = ["fsdd_plain", "--data", tmp_path, "--epochs", 30, "--batch-size", 10]

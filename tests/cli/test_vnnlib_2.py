@@ -15,7 +15,7 @@ from starreach.cli import main, solver
 from starreach.importers.vnnlib import parse
 from starreach.importers.vnnlib.cases import ExactPoint
 from starreach.importers.vnnlib.typed import nearest
-from starreach.specs.box import Box
+from starreach.sets.box import Box
 
 vnnlib = pytest.importorskip("vnnlib")
 

@@ -9,19 +9,19 @@ from scipy.optimize import linprog
 
 from starreach.base.clock import Deadline
 from starreach.engines.attack import Attack
-from starreach.engines.bounders.zonotope.passes import Pass
+from starreach.engines.branching import driver
+from starreach.engines.branching.frontier import Frontier
+from starreach.engines.branching.hyperplanes.slabs import Empty, StateCut, ranges, with_cut
+from starreach.engines.branching.hyperplanes.tree import HyperplaneSplitting
+from starreach.engines.branching.input_splitting import InputSplitting
+from starreach.engines.branching.pools import Pools
 from starreach.engines.decide import decide
+from starreach.engines.domains.zonotope.passes import Pass
 from starreach.engines.findings import Findings
-from starreach.engines.search import driver
-from starreach.engines.search.cuts.slabs import Empty, StateCut, ranges, with_cut
-from starreach.engines.search.cuts.tree import CutTree
-from starreach.engines.search.frontier import Frontier
-from starreach.engines.search.halving import HalvingTree
-from starreach.engines.search.pools import Pools
 from starreach.engines.settings import METHODS, Settings
-from starreach.graph.lowering import lower
-from starreach.specs.box import Box
-from starreach.specs.property import Property
+from starreach.ir.lowering import lower
+from starreach.properties.linear import Property
+from starreach.sets.box import Box
 from tests.networks import around, lstm, points, problem, query, traced
 
 
@@ -80,7 +80,7 @@ def test_branching_closes_a_gap_and_its_bound_only_rises(varying, size):
     ask = above(graph, box, level)
     posed = problem(ask)
     margins = margins_by_turn(
-        CutTree(posed) if varying > 2 else HalvingTree(posed, posed.free, 1.0)
+        HyperplaneSplitting(posed) if varying > 2 else InputSplitting(posed, posed.free, 1.0)
     )
     assert margins == sorted(margins)
     assert one_pass < level
@@ -94,7 +94,7 @@ def test_branching_closes_a_gap_and_its_bound_only_rises(varying, size):
 )
 def test_workers_share_the_cuts(monkeypatch, light, up):
     monkeypatch.setattr(Pools, "has_processes", lambda _: up)
-    monkeypatch.setattr("starreach.engines.search.cuts.tree.LIGHT", light)
+    monkeypatch.setattr("starreach.engines.branching.hyperplanes.tree.LIGHT", light)
     for name in ("THREADS", "PROCESSES"):
         monkeypatch.setattr(driver, name, getattr(driver, name)._replace(after=0))
     graph = lstm(steps=8, units=8, gain=2.5)
@@ -102,7 +102,7 @@ def test_workers_share_the_cuts(monkeypatch, light, up):
     truth, one_pass = least(graph, box), decide(above(graph, box, 0), Settings("star")).margin_lower
     level = (truth + 2 * one_pass) / 3
     findings = Findings(above(graph, box, level), Settings(jobs=2))
-    search = driver.Search(findings, [CutTree(findings.problem)], Attack(findings), 1.0)
+    search = driver.Search(findings, [HyperplaneSplitting(findings.problem)], Attack(findings), 1.0)
     search.run(Deadline(300))
     assert 0 < findings.lower[0] <= truth - level
     assert bool(search._in_processes) == bool(light and up)

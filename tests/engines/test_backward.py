@@ -8,19 +8,19 @@ from scipy.optimize import linprog
 
 from starreach.base.clock import Deadline
 from starreach.engines import methods
-from starreach.engines.bounders import backward
-from starreach.engines.bounders.backward import rivals
-from starreach.engines.bounders.relu import network
-from starreach.engines.bounders.zonotope import folding
 from starreach.engines.decide import decide
+from starreach.engines.domains import deeppoly as backward
+from starreach.engines.domains.deeppoly import rivals
+from starreach.engines.domains.relu import network
+from starreach.engines.domains.zonotope import order_reduction as folding
 from starreach.engines.reach import reach
 from starreach.engines.settings import Settings
-from starreach.graph import depths
-from starreach.graph.lowering import lower
+from starreach.ir import depths
+from starreach.ir.lowering import lower
+from starreach.properties.linear import Property
 from starreach.relaxations.functions import Fn
+from starreach.sets.box import Box
 from starreach.sets.star import Star
-from starreach.specs.box import Box
-from starreach.specs.property import Property
 from tests.networks import around, lstm, points, problem, query, traced
 
 LAYERS, CHANNELS = 14, 12

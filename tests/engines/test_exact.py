@@ -7,19 +7,22 @@ import pytest
 
 import starreach as sr
 from starreach.base.clock import Deadline
-from starreach.engines.bounders import lp as star_lp
-from starreach.engines.bounders.relu import substitution
-from starreach.engines.bounders.relu.network import network_of
+from starreach.engines.branching import driver, frontier
+from starreach.engines.branching import relu_splitting as relu
+from starreach.engines.branching import relu_splitting_kernel as relu_kernel
+from starreach.engines.branching import strategies as trees
+from starreach.engines.branching.relu_splitting_lp import LpReluSplitting
 from starreach.engines.decide import decide
+from starreach.engines.domains import star_lp
+from starreach.engines.domains.relu import substitution
+from starreach.engines.domains.relu.network import network_of
 from starreach.engines.methods import METHODS as TABLE
 from starreach.engines.reach import reach
-from starreach.engines.search import driver, frontier, relu, relu_kernel, trees
-from starreach.engines.search.neurons import NeuronTree
 from starreach.engines.settings import METHODS, Settings
-from starreach.graph.lowering import lower
+from starreach.ir.lowering import lower
+from starreach.properties.linear import Property
 from starreach.relaxations.functions import Fn
-from starreach.specs.box import Box
-from starreach.specs.property import Property
+from starreach.sets.box import Box
 from tests.networks import around, lstm, points, problem, query, traced
 
 BOX = Box(np.array([-1.0, -0.5, 0.25, 0.0]), np.array([1.0, 1.5, 0.25, 1.0]))
@@ -83,14 +86,14 @@ def one_search(request, monkeypatch):
     def only(problem, deadline):
         walk = star_lp.walk_for(problem, deadline)
         if request.param == "lp":
-            return [NeuronTree(walk, problem)]
+            return [LpReluSplitting(walk, problem)]
         built, boxes = network_of(walk, problem.prop), request.param == "boxes"
-        return [relu.ReluTree(*built, problem.box, boxes, 1.0), NeuronTree(walk, problem)]
+        return [relu.ReluSplitting(*built, problem.box, boxes, 1.0), LpReluSplitting(walk, problem)]
 
     monkeypatch.setattr(trees, "_neuron_trees", only)
     monkeypatch.setattr(driver, "LEAST_SHARE", 1e-6)
     monkeypatch.setattr(driver, "KEENNESS", 0)
-    monkeypatch.setattr(NeuronTree, "prior", 1e-12)
+    monkeypatch.setattr(LpReluSplitting, "prior", 1e-12)
 
 
 def searched(q, timeout=100, **options):
@@ -183,7 +186,7 @@ def test_no_violating_input_is_ever_dropped(monkeypatch, boxes):
     for j in range(len(free), len(net.bias)):
         values = np.hstack([z[:, : len(free)], np.maximum(z[:, len(free) :], 0)])
         z[:, j] = values @ net.weight[j] + net.bias[j]
-    explorer = relu.ReluTree(net, free, ranges, BOX, boxes, 1.0)
+    explorer = relu.ReluSplitting(net, free, ranges, BOX, boxes, 1.0)
     queue, settled = explorer.roots(np.full(2, -np.inf), Deadline()).open, np.inf
     for _ in range(400):
         progress = explorer.explore([queue.pop(0)], 0.0, Deadline())

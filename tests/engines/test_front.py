@@ -5,19 +5,19 @@ import pytest
 
 import starreach as sr
 from starreach.base.clock import Deadline
-from starreach.engines.bounders.zonotope.passes import Pass
+from starreach.engines.branching.frontier import doublings_left
+from starreach.engines.branching.input_splitting import InputSplitting
 from starreach.engines.decide import decide
-from starreach.engines.front import composed
+from starreach.engines.domains.zonotope.passes import Pass
+from starreach.engines.parameterisation import composed
 from starreach.engines.problem import Problem
 from starreach.engines.query import Query
 from starreach.engines.reach import reach
-from starreach.engines.search.frontier import doublings_left
-from starreach.engines.search.halving import HalvingTree
 from starreach.engines.settings import METHODS, Settings
-from starreach.graph.lowering import lower
-from starreach.specs.box import Box
-from starreach.specs.inputs import InputSet, Limits
-from starreach.specs.property import Property
+from starreach.ir.lowering import lower
+from starreach.perturbations.inputs import InputSet, Limits
+from starreach.properties.linear import Property
+from starreach.sets.box import Box
 from tests.networks import around, log_bands, lstm, points, traced
 
 
@@ -92,7 +92,7 @@ def test_halving_drops_no_violating_point(free):
     level = np.quantile(y, 0.05, axis=0)
     prop = Property(np.eye(2, 3), -level, np.arange(2))
     problem = Problem(lower(graph), Box(box.lower.ravel(), box.upper.ravel()), prop, Settings())
-    tree, theta = HalvingTree(problem, problem.free, 0.1), x.reshape(len(x), -1)[:, free]
+    tree, theta = InputSplitting(problem, problem.free, 0.1), x.reshape(len(x), -1)[:, free]
     progress = tree.roots(np.full(2, -np.inf), Deadline())
     queue, closed = progress.open, progress.closed
     for _ in range(40):

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from starreach.engines.bounders.zonotope import gathering
-from starreach.engines.bounders.zonotope.folding import live_ops, slots_of
-from starreach.engines.bounders.zonotope.passes import Pass
-from starreach.graph.lowering import lower
-from starreach.specs.box import Box
+from starreach.engines.domains.zonotope import ellipsoidal_reduction as gathering
+from starreach.engines.domains.zonotope.order_reduction import live_ops, slots_of
+from starreach.engines.domains.zonotope.passes import Pass
+from starreach.ir.lowering import lower
+from starreach.sets.box import Box
 from tests.networks import around, lstm, points
 
 
@@ -54,7 +54,7 @@ def test_a_gathering_pass_holds_every_output(monkeypatch):
     monkeypatch.setattr(gathering, "FIRST", 16)
     graph = lstm(steps=40)
     box, program = two_inputs(graph), lower(graph)
-    forward, plain = gathering.GatheringPass(program, box), Pass(program, box)
+    forward, plain = gathering.EllipsoidalPass(program, box), Pass(program, box)
     assert forward.run()
     assert plain.run()
     assert len(forward.balls) == 1

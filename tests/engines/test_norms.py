@@ -8,19 +8,19 @@ import pytest
 
 import starreach as sr
 from starreach.base.clock import Deadline
+from starreach.engines.branching.hyperplanes.tree import HyperplaneSplitting
 from starreach.engines.decide import decide
 from starreach.engines.problem import Problem
 from starreach.engines.query import Query
-from starreach.engines.search.cuts.tree import CutTree
 from starreach.engines.settings import Settings
-from starreach.graph.levels import with_levels
-from starreach.graph.lowering import lower
-from starreach.graph.tensor import Builder
+from starreach.ir.levels import with_levels
+from starreach.ir.lowering import lower
+from starreach.ir.tensor import Builder
+from starreach.properties.linear import Property
 from starreach.relaxations.functions import Fn
 from starreach.relaxations.norms import Norm
-from starreach.specs.box import Box
-from starreach.specs.property import Property
-from tests.specs import definitions as d
+from starreach.sets.box import Box
+from tests.perturbations import definitions as d
 
 KINDS = [(sr.L1, 1, np.inf), (sr.L2, 2, 2)]
 
@@ -146,7 +146,7 @@ def test_a_quiet_band_is_split(bias):
     graph = builder.finish(level.apply(Fn.LEAKY_RELU).linear(np.array([[1.0, -0.5]])))
     prop = Property(np.ones((1, 1)), np.array([bias]), np.zeros(1, np.int64))
     box = Box(-np.ones(12), np.ones(12))
-    tree = CutTree(Problem(with_levels(lower(graph)), box, prop, Settings()))
+    tree = HyperplaneSplitting(Problem(with_levels(lower(graph)), box, prop, Settings()))
     progress = tree.roots(np.full(1, -np.inf), Deadline())
     assert progress.open[0].content.plan.bands
     for _ in range(8):

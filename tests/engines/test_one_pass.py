@@ -1,19 +1,19 @@
 import numpy as np
 import pytest
 
-from starreach.engines.bounders.zonotope import folding
-from starreach.engines.bounders.zonotope.clauses import Clauses
-from starreach.engines.bounders.zonotope.passes import Pass
 from starreach.engines.decide import decide
+from starreach.engines.domains.zonotope import order_reduction as folding
+from starreach.engines.domains.zonotope.clauses import Clauses
+from starreach.engines.domains.zonotope.passes import Pass
 from starreach.engines.reach import reach
 from starreach.engines.settings import METHODS, Settings
-from starreach.graph.lowering import lower
-from starreach.graph.ops import Energy
+from starreach.ir.lowering import lower
+from starreach.ir.ops import Energy
+from starreach.properties.linear import Property
 from starreach.relaxations.functions import Fn
-from starreach.relaxations.vectors.energy import Frame, energy_strip
+from starreach.relaxations.vectors.energy import Frame, energy_relaxation
+from starreach.sets.box import Box
 from starreach.sets.star import Star
-from starreach.specs.box import Box
-from starreach.specs.property import Property
 from tests.networks import around, gru, log_bands, lstm, points, query, traced
 
 ONE_PASS = [
@@ -112,7 +112,7 @@ def test_folding_keeps_long_sequences_small_and_sound(dtype, monkeypatch):
 def test_the_band_energy_bound_holds_and_beats_squaring_bin_by_bin(loudness):
     bands = next(op.bands for op in lower(log_bands()).ops if isinstance(op, Energy))
     s = loudness * np.random.default_rng(0).normal(size=17)
-    strip = energy_strip(bands, Frame(s, np.full(len(s), 0.01)))
+    strip = energy_relaxation(bands, Frame(s, np.full(len(s), 0.01)))
     x = s + 0.01 * (2 * (np.arange(2**17)[:, None] >> np.arange(17) & 1) - 1.0)
     x = np.vstack([x, s])
     energy = (x @ bands.matrix.T) ** 2 @ bands.gain.T

@@ -5,13 +5,13 @@ import pytest
 
 import starreach as sr
 from starreach.base.clock import Deadline
-from starreach.engines.bounders import lp as star_lp
-from starreach.engines.bounders.lp import walk
 from starreach.engines.decide import decide
+from starreach.engines.domains import star_lp
+from starreach.engines.domains.star_lp import walk
 from starreach.engines.reach import reach
 from starreach.engines.settings import Settings
 from starreach.relaxations.functions import Fn
-from starreach.specs.box import Box
+from starreach.sets.box import Box
 from tests.networks import around, gru, log_bands, lstm, points, problem, query, traced
 
 

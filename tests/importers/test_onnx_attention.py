@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.graph.lowering import lower
-from starreach.graph.nodes import Binary, Vector
+from starreach.ir.lowering import lower
+from starreach.ir.nodes import Binary, Vector
 from tests.importers.oracles import corner_outputs, model, node, run
 
 X = np.random.default_rng(0).normal(size=(1, 5, 4)).astype(np.float32)

@@ -6,10 +6,10 @@ import pytest
 from onnx import TensorProto
 
 import starreach as sr
-from starreach.graph.nodes import Unary
-from starreach.layers.tracer import UndecidedError
+from starreach.ir.nodes import Unary
+from starreach.model.tracer import UndecidedError
 from starreach.relaxations.functions import Fn
-from starreach.specs.box import Box
+from starreach.sets.box import Box
 from tests.importers.oracles import graph, model, node, run
 
 FLOAT, INT, BOOL = TensorProto.FLOAT, TensorProto.INT64, TensorProto.BOOL

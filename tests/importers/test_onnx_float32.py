@@ -5,8 +5,8 @@ import pytest
 
 import starreach as sr
 from starreach.engines.forward import star_ranges
-from starreach.graph.lowering import lower
-from starreach.specs.box import Box
+from starreach.ir.lowering import lower
+from starreach.sets.box import Box
 from tests.importers.oracles import model, node, run
 
 N = 2048

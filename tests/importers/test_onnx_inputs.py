@@ -8,7 +8,7 @@ import pytest
 
 import starreach as sr
 from starreach.cli import main
-from starreach.graph.tensor import Builder
+from starreach.ir.tensor import Builder
 from tests.importers.oracles import model, node, recurrent_weights, run, save
 from tests.importers.test_onnx_models import refused
 

@@ -7,7 +7,7 @@ from onnx import TensorProto, helper
 
 import starreach as sr
 from starreach.importers.onnx import elementwise, file
-from starreach.specs.box import Box
+from starreach.sets.box import Box
 from tests.importers.oracles import graph, model, node, recurrent_weights, run, save
 
 RNG = np.random.default_rng(0)

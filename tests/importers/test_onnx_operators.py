@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.graph.nodes import COEFFICIENT_ERROR
 from starreach.importers.onnx.operators import OPERATORS
 from starreach.importers.onnx.spectral import _fourier
+from starreach.ir.nodes import COEFFICIENT_ERROR
 from tests.importers.oracles import graph, model, node, recurrent_weights, run
 
 RNG = np.random.default_rng(0)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.layers.layout import resolve_layout
+from starreach.model.layout import resolve_layout
 from tests.importers.oracles import attacked_outputs, corner_outputs, spellings
 
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.graph.concrete import Evaluator
-from starreach.graph.lowering import lower
-from starreach.graph.nodes import Vector
+from starreach.ir.concrete import Evaluator
+from starreach.ir.lowering import lower
+from starreach.ir.nodes import Vector
 from tests.importers.oracles import attacked_outputs
 
 STEPS, WIDTH = 5, 8

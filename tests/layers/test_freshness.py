@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.layers.freshness import graph_digest, unchanging
+from starreach.model.trace_cache import graph_digest, unchanging
 
 SAFE, WEAK = np.array([[1.0, 0], [0, 0]]), np.array([[1.0, 0], [0, 2]])
 GLOBAL = SAFE.copy()

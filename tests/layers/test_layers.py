@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.layers import freshness
 from starreach.layers.activations import FUNCTIONS
+from starreach.model import trace_cache as freshness
 from tests.importers.oracles import attacked_outputs, corner_outputs
 
 RNG = np.random.default_rng(0)

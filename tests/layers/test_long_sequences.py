@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.engines.bounders import zonotope
-from starreach.graph.nodes import Linear
-from starreach.layers import tracer
-from starreach.specs.box import Box
+from starreach.engines.domains import zonotope
+from starreach.ir.nodes import Linear
+from starreach.model import tracer
+from starreach.sets.box import Box
 from tests.importers.oracles import model, node, run
 
 RNG = np.random.default_rng(0)

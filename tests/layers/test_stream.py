@@ -8,9 +8,9 @@ import pytest
 
 import starreach as sr
 from starreach.cli import main
-from starreach.graph import lowering
-from starreach.graph.ops import Energy
-from starreach.graph.packing import pack
+from starreach.ir import lowering
+from starreach.ir.ops import Energy
+from starreach.ir.packing import pack
 from tests.importers.oracles import model, node, recurrent_weights
 
 RNG = np.random.default_rng(0)

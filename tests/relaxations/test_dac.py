@@ -5,7 +5,7 @@ import pytest
 
 from starreach.relaxations import dac
 from starreach.relaxations.functions import Fn, Fn2, apply, apply2
-from starreach.relaxations.planes import box_region
+from starreach.relaxations.planes import box_bounds
 
 # Each plane is (slope in x, slope in y, offset).
 APPENDIX_C = [
@@ -26,7 +26,7 @@ APPENDIX_C = [
 
 @pytest.mark.parametrize(("function", "box", "lower", "upper"), APPENDIX_C)
 def test_planes_are_the_papers(function, box, lower, upper):
-    below, above = dac.planes(function, box_region(*box))
+    below, above = dac.planes(function, box_bounds(*box))
     np.testing.assert_allclose(np.ravel([below.a, below.b, below.low]), lower, atol=2e-3)
     np.testing.assert_allclose(np.ravel([above.a, above.b, above.high]), upper, atol=2e-3)
 
@@ -39,7 +39,7 @@ def test_planes_contain_the_function(function):
     if function is Fn.LOG:
         low = np.abs(low)
     below, above = dac.planes(
-        function, box_region(low[0], (low + width)[0], low[1], (low + width)[1])
+        function, box_bounds(low[0], (low + width)[0], low[1], (low + width)[1])
     )
     share = np.array(np.meshgrid(*[np.linspace(0, 1, 21)] * 2)).reshape(2, -1, 1)
     x, y = low[:, None] + width[:, None] * share
@@ -51,5 +51,5 @@ def test_planes_contain_the_function(function):
 
 def test_the_line_under_a_square_is_never_negative():
     low, high = np.sort(np.random.default_rng(0).normal(size=(2, 200)), axis=0)
-    below = dac.planes(Fn.SQUARE, box_region(low, high))[0]
+    below = dac.planes(Fn.SQUARE, box_bounds(low, high))[0]
     assert (np.minimum(below.a * low, below.a * high) + below.low > -1e-9).all()

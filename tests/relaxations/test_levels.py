@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.graph.levels import with_levels
-from starreach.graph.lowering import lower
-from starreach.graph.nodes import Vector
-from starreach.graph.tensor import Builder
+from starreach.ir.levels import with_levels
+from starreach.ir.lowering import lower
+from starreach.ir.nodes import Vector
+from starreach.ir.tensor import Builder
 from starreach.relaxations.functions import Fn
 from starreach.relaxations.vectors.levels import Levels
 from starreach.relaxations.vectors.spread import Spread

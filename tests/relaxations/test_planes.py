@@ -69,7 +69,7 @@ def random_regions(rng, function, n, *, extreme):
         if function in (Fn.LOG, Fn.SQRT, Fn.RECIPROCAL):
             centre[0] = np.abs(centre[0]) + radius[0]
     low, high = centre - radius, centre + radius
-    region = planes.box_region(low[0], high[0], low[1], high[1])
+    region = planes.box_bounds(low[0], high[0], low[1], high[1])
     if isinstance(function, Fn2):
         p, q = region[:, KX] * centre[0], region[:, KY] * centre[1]
         cuts = rng.uniform(0.05, 2.4, (4, n)) + 1e-15 * (np.abs(p) + np.abs(q))
@@ -108,7 +108,7 @@ def all_strips(rng, function, region, p, q):
         narrow,
         *planes.planes(function, region, p, q),
         planes.residual(function, region, a, b, p, q),
-        planes.Strip(zero, zero, *planes.image(function, region, p, q)),
+        planes.LinearRelaxation(zero, zero, *planes.image(function, region, p, q)),
     ]
 
 
@@ -158,14 +158,14 @@ def test_every_function_has_a_case():
 
 @pytest.mark.parametrize("code", [-1, max(Fn) + 1, max(Fn2) + 1])
 def test_a_code_with_no_entry_gets_no_bound(code):
-    region = planes.box_region(1.0, 2.0, 1.0, 2.0)
+    region = planes.box_bounds(1.0, 2.0, 1.0, 2.0)
     for strip in (planes.strip(code, region), *planes.planes(code, region)):
         assert (strip.low[0], strip.high[0]) == (-np.inf, np.inf)
 
 
 @pytest.mark.parametrize(("low", "high"), [(0.1, 3), (-3, -0.1), (0, 0), (-0.1, -0.1), (-2, 2)])
 def test_a_step_takes_both_values_within_its_tolerance(low, high):
-    region, x = planes.box_region(low, high), np.clip([-0.1, 0.1], low, high)
+    region, x = planes.box_bounds(low, high), np.clip([-0.1, 0.1], low, high)
     assert np.array(planes.image(Fn.STEP, region, 0.1)).ravel().tolist() == [0, 1]
     for a in (-2.0, 0.3):
         strip, g = planes.residual(Fn.STEP, region, a, 0.0, 0.1), np.r_[-a * x, 1 - a * x]
@@ -180,7 +180,7 @@ def test_a_magnitude_is_exact_along_a_ray_and_a_chord_along_a_line():
         ((4, 0), (0, 3), 1),
         ((0, 0), (3, 4), 5),
     ]:
-        region = planes.box_region(x - dx, x + dx, y - abs(dy), y + abs(dy))
+        region = planes.box_bounds(x - dx, x + dx, y - abs(dy), y + abs(dy))
         if dx:
             sign = -np.sign(dy)
             cut = [SL, SU] if sign > 0 else [DL, DU]
@@ -198,7 +198,7 @@ def test_narrow_gates_are_enclosed_as_tightly_as_by_bisection(function):
     centre = rng.normal(size=(2, count)) * rng.choice([0.1, 1.5, 5], (2, count))
     radius = 10 ** rng.uniform(-3.5, 0, count) * rng.uniform(0.1, 1.2, (2, count))
     (xl, yl), (xu, yu) = centre - radius, centre + radius
-    regions = planes.box_region(xl, xu, yl, yu)
+    regions = planes.box_bounds(xl, xu, yl, yu)
     p, q = regions.T[[KX, KY]] * centre
     cuts = rng.uniform(0.5, 2.2, (4, count))
     cuts[:2, ::4] = cuts[2:, 1::4] = 1e-3
@@ -215,7 +215,7 @@ def test_narrow_gates_are_enclosed_as_tightly_as_by_bisection(function):
 
 def test_the_extreme_inside_a_gate_is_found():
     """On this box the largest residual is at no edge."""
-    region = planes.box_region(1.0, 3.5, 0.5, 2.5)
+    region = planes.box_bounds(1.0, 3.5, 0.5, 2.5)
     strip = planes.residual(Fn2.GATE_TANH, region, 0.08, 0.15)
     x, y = grid(region[0], Fn2.GATE_TANH)
     g = apply2(Fn2.GATE_TANH, x, y) - 0.08 * x - 0.15 * y
@@ -229,7 +229,7 @@ def test_the_extreme_inside_a_gate_is_found():
     [(Fn.LOG, 0, 1), (Fn.SQRT, -1e-300, 1), (Fn.RECIPROCAL, -1, 1), (Fn.EXP, 0, 800)],
 )
 def test_undefined_or_overflowing_functions_give_no_bound(function, low, high):
-    strip = planes.strip(function, planes.box_region(low, high))
+    strip = planes.strip(function, planes.box_bounds(low, high))
     assert (strip.low[0], strip.high[0]) == (-np.inf, np.inf)
 
 

@@ -14,7 +14,7 @@ import soundfile
 import starreach as sr
 from starreach import cli
 from starreach.engines.settings import METHODS
-from tests.specs import definitions as d
+from tests.perturbations import definitions as d
 from tests.studies.models import save_onnx
 
 RNG = np.random.default_rng(0)

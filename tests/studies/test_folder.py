@@ -11,7 +11,7 @@ import soundfile
 import starreach as sr
 from starreach.engines import decide
 from starreach.engines.query import Outcome
-from starreach.studies.folders import folder
+from starreach.results import folder
 from tests.networks import box_of
 from tests.studies.models import Faulty, first_wins, pairs
 

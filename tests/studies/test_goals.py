@@ -9,8 +9,8 @@ import scipy.sparse
 
 import starreach as sr
 from starreach import cli
-from starreach.studies.questions import decisions
-from starreach.studies.questions.decisions import Accepted, Detector, Held, NeverTop, TopK
+from starreach.properties import decisions
+from starreach.properties.decisions import Accepted, Detector, Held, NeverTop, TopK
 from tests.studies.models import save_onnx
 
 pytestmark = pytest.mark.filterwarnings("ignore:(the data has no labels|no label is|the clean acc)")

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import starreach as sr
+from starreach.claims.output_kind import meaning
 from starreach.relaxations.functions import Fn
-from starreach.studies.questions.meanings import meaning
 
 RANDOM = np.random.default_rng(0)
 HIDDEN, LAST = RANDOM.normal(size=(6, 2)), RANDOM.normal(size=(2, 6))

@@ -14,7 +14,7 @@ import pytest
 
 import starreach as sr
 from starreach.engines import decide
-from starreach.studies.folders.reading import PREDATES
+from starreach.results.reading import PREDATES
 from tests.studies.models import first_wins, pairs
 
 OLD = Path(__file__).parent / "written_by_0_1_0"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.studies.reports.figures import png
+from starreach.reports.figures import png
 from tests.studies.models import Faulty, mean_classifier, pairs
 
 CLASSES = ["<script>a_b & 5%$^", "=SUM(A1)|x"]

@@ -8,8 +8,8 @@ import numpy as np
 import starreach as sr
 from starreach.engines import decide
 from starreach.engines.query import Outcome
-from starreach.graph.tensor import Tensor
-from starreach.studies.questions import decisions
+from starreach.ir.tensor import Tensor
+from starreach.properties import decisions
 from tests.studies.models import first_wins, pairs, save_onnx
 
 

@@ -8,16 +8,16 @@ from onnx import helper, numpy_helper
 torch = pytest.importorskip("torch")
 
 import starreach as sr  # noqa: E402
+from starreach.claims.options import split_options  # noqa: E402
 from starreach.relaxations.functions import Fn, Fn2, apply, apply2  # noqa: E402
-from starreach.studies.questions.options import split_options  # noqa: E402
-from starreach.studies.questions.study import Study  # noqa: E402
+from starreach.studies.study import Study  # noqa: E402
 from starreach.training import steps  # noqa: E402
 from starreach.training.batches import Batch  # noqa: E402
 from starreach.training.examples import AudioExamples  # noqa: E402
 from starreach.training.export import untrained  # noqa: E402
-from starreach.training.lessons import Lessons  # noqa: E402
 from starreach.training.losses import TangentLoss  # noqa: E402
 from starreach.training.recipes import RECIPES  # noqa: E402
+from starreach.training.training_set import TrainingSet  # noqa: E402
 
 #: A model for each way of storing or using weights, and the trained-looking tensors that must stay.
 ZOO = {
@@ -40,7 +40,7 @@ DESIGN = RECIPES["dac_fsdd"].front_end
 def lessons(model, sequences, perturbation, labels=None, **options):
     options = split_options(options or {"tolerance": 1.0})
     study = Study(model, sr.Dataset(sequences, labels), [perturbation], *options)
-    return Lessons(study, perturbation, [], torch.device("cpu"))
+    return TrainingSet(study, perturbation, [], torch.device("cpu"))
 
 
 def batch(course, position=0):
@@ -131,10 +131,10 @@ def test_every_function_has_the_graphs_values():
     x, y = np.linspace(0.05, 3.3, 12), np.linspace(-2, 2, 12)
     for function in Fn:
         at = x if function in (Fn.LOG, Fn.SQRT) else x - 1.7
-        found = steps.CURVES[function](torch.tensor(at), 0.6, 1.0)
+        found = steps.UNARY_FUNCTIONS[function](torch.tensor(at), 0.6, 1.0)
         np.testing.assert_allclose(found, apply(function, at, 0.6, 1.0), atol=1e-12)
     for function in Fn2:
-        found = steps.SURFACES[function](torch.tensor(x), torch.tensor(y))
+        found = steps.BINARY_FUNCTIONS[function](torch.tensor(x), torch.tensor(y))
         np.testing.assert_allclose(found, apply2(function, x, y), atol=1e-12)
 
 

@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from starreach.base.errors import InputError
+from starreach.claims.options import NAMES
 from starreach.cli.groups import group
 from starreach.cli.model_choices import add_model_choices, model_choices
 from starreach.cli.perturb import add_perturbations as add_perturbations
 from starreach.cli.perturb import perturbations as perturbations
 from starreach.cli.streams import add_stream, streamed
 from starreach.engines.settings import ARITHMETICS, METHODS, SOLVERS, TRANSFORMERS
-from starreach.studies.questions.options import NAMES
 
 if TYPE_CHECKING:
     from starreach.datasets import Dataset
-    from starreach.layers.model import Model
+    from starreach.model.base import Model
 
 #: The flags that tune a method, and the methods that take each.
 _TUNING = dict.fromkeys(("depth", "standalone", "transformers"), ("deeppoly",)) | {
@@ -84,9 +84,9 @@ def _positions(text: str) -> slice | list[int]:
 
 
 def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:
+    from starreach.claims.input_preparation import load_steps
     from starreach.datasets import load_dataset
     from starreach.importers import load_model
-    from starreach.studies.questions.feeding import load_steps
 
     given = vars(arguments)
     model = load_model(arguments.model, **model_choices(arguments))

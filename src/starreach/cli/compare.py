@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from starreach.studies.folders.rows import one_line
-    from starreach.studies.reports.comparison import Comparison
+    from starreach.reports.comparison import Comparison
+    from starreach.results.rows import one_line
 
     comparison = Comparison(arguments.before, arguments.after)
     print(f"before: {arguments.before}\nafter:  {arguments.after}\n")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from starreach.cli.verify import show
-from starreach.specs.perturbations import MFAI, MFSI, SFAI, SFSI, Equaliser, Gain, Hum, Mix
+from starreach.perturbations import MFAI, MFSI, SFAI, SFSI, Equaliser, Gain, Hum, Mix
 
 _AUDIO = """\
 gain 6 dB    every gain from -6 to +6 dB
@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from starreach.api import verify
     from starreach.datasets import case_studies, noise
-    from starreach.studies.run import verify
 
     options: dict[str, Any] = {"out": arguments.out, "progress": True}
     if arguments.study == "vowels":

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from starreach.base.errors import InputError
 from starreach.cli.groups import group
-from starreach.specs.perturbations import KINDS, Perturbation
-from starreach.specs.perturbations.description import Flag
+from starreach.perturbations import KINDS, Perturbation
+from starreach.perturbations.description import Flag
 
 _PERTURB_HELP = (
     f"one or more of {', '.join(KINDS)}. KIND:E has an eps of its own, and + chains kinds, as in "

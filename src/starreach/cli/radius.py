@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from starreach.studies.run import radius
+    from starreach.api import radius
 
     guesses = shared.perturbations(arguments, guess=True)
     model, data = shared.inputs(arguments)

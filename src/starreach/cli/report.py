@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from starreach.studies.reports.report import load_report
+    from starreach.reports.report import load_report
 
     out = arguments.out or arguments.folder / "report.html"
     if (export := _EXPORTS.get(out.suffix.lower())) is None:

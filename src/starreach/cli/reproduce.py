@@ -36,8 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from starreach.datasets import case_studies, speech
     from starreach.engines.settings import Settings
-    from starreach.studies.papers import dac, fmas
-    from starreach.studies.papers.write_up import WriteUp
+    from starreach.papers import dac, fmas
+    from starreach.papers.write_up import WriteUp
 
     paper = fmas if arguments.paper == "fmas" else dac
     setting = paper.QUICK if arguments.quick else paper.FULL

@@ -68,7 +68,7 @@ def _supports(arguments: argparse.Namespace) -> int:
 def _verify(arguments: argparse.Namespace) -> int:
     import onnx
 
-    from starreach.studies.questions.vnnlib import verify_vnnlib
+    from starreach.studies.vnnlib import verify_vnnlib
 
     networks = named_values("network", vars(arguments))
     if folder := arguments.serialise_assignments:

@@ -7,7 +7,7 @@ from starreach.base.errors import InputError
 from starreach.cli.groups import group
 
 if TYPE_CHECKING:
-    from starreach.layers.model import Model
+    from starreach.model.base import Model
 
 
 def add_stream(parser: argparse.ArgumentParser) -> None:

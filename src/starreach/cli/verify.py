@@ -9,7 +9,7 @@ from starreach.cli import arguments as shared
 from starreach.cli.flags import with_flags
 
 if TYPE_CHECKING:
-    from starreach.studies.reports.report import Rows
+    from starreach.reports.report import Rows
 
 
 class Gate(NamedTuple):
@@ -56,8 +56,8 @@ def show(report: "Rows[Any]") -> int:
 
 def run(arguments: argparse.Namespace) -> int:
     perturbations = shared.perturbations(arguments)
-    from starreach.studies.reports.cells import percent_text
-    from starreach.studies.run import verify
+    from starreach.api import verify
+    from starreach.reports.cells import percent_text
 
     model, data = shared.inputs(arguments)
     options = shared.options(arguments)

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from starreach.studies.questions.vnnlib import verify_vnnlib
+    from starreach.studies.vnnlib import verify_vnnlib
 
     out, networks = arguments.out, named_values("network", vars(arguments))
     given = filter(

@@ -17,7 +17,7 @@ from starreach.base import clock
 from starreach.base.arrays import Floats, Ints
 from starreach.base.errors import UnsupportedError
 from starreach.base.rounding import TINY, gamma
-from starreach.graph.ops import Energy
+from starreach.ir.ops import Energy
 from starreach.relaxations.norms import Norm
 from starreach.relaxations.vectors.energy import Bands, execution_error
 

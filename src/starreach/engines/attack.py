@@ -5,10 +5,10 @@ import numpy as np
 from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.engines.findings import Findings
-from starreach.graph.concrete import Evaluator
+from starreach.ir.concrete import Evaluator
 from starreach.relaxations.norms import length
+from starreach.sets.box import Box
 from starreach.solvers.matrices import dense
-from starreach.specs.box import Box
 
 #: Points that descend together, fewer if the program is so large that they would fill memory.
 BATCH = 8

@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from starreach.base.arrays import Array, Bools, Floats
-from starreach.engines.bounders import Bounds
-from starreach.engines.front import composed
+from starreach.engines.domains import Bounds
+from starreach.engines.parameterisation import composed
 from starreach.engines.problem import Problem, program_for
 from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
-from starreach.graph.lowering import lower
-from starreach.graph.ops import Program
-from starreach.specs.box import Box
-from starreach.specs.inputs import InputSet
+from starreach.ir.lowering import lower
+from starreach.ir.ops import Program
+from starreach.perturbations.inputs import InputSet
+from starreach.sets.box import Box
 
 
 class Findings:

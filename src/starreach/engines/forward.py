@@ -7,10 +7,10 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
-from starreach.engines.bounders.zonotope.outputs import OutputPass
-from starreach.engines.bounders.zonotope.passes import attempts
-from starreach.graph.ops import Program
-from starreach.specs.box import Box
+from starreach.engines.domains.zonotope.outputs import OutputPass
+from starreach.engines.domains.zonotope.passes import attempts
+from starreach.ir.ops import Program
+from starreach.sets.box import Box
 
 
 class Ranges(NamedTuple):

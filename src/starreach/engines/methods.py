@@ -11,13 +11,13 @@ from starreach.base import clock
 from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.engines.attack import Attack
-from starreach.engines.bounders import Bounder, Bounds, zonotope
+from starreach.engines.domains import AbstractDomain, Bounds, zonotope
 from starreach.engines.findings import Findings
-from starreach.graph.depths import is_deep_and_wide
-from starreach.graph.packing import pack
+from starreach.ir.depths import is_deep_and_wide
+from starreach.ir.packing import pack
 
 if TYPE_CHECKING:
-    from starreach.engines.search.driver import Search
+    from starreach.engines.branching.driver import Search
 
 #: Up to this many free parameters, a search is often over before DeepPoly and a long attack would
 #: be, and gets a turn first. With half as many, a few more halvings gain more than those do.
@@ -85,13 +85,13 @@ def _star(work: Work, deadline: Deadline) -> None:
 
 
 def _bound(name: str, work: Work, deadline: Deadline) -> None:
-    bounder: Bounder = load(f"bounders.{name}")
+    bounder: AbstractDomain = load(f"domains.{name}")
     bounds = bounder.bound(work.findings.problem, deadline)
     work.findings.add(bounds)
     work.improve = bounds.improve
 
 
-_deeppoly = partial(_bound, "backward")
+_deeppoly = partial(_bound, "deeppoly")
 
 
 def _improve(work: Work, deadline: Deadline) -> None:
@@ -111,7 +111,7 @@ def _attack(rounds: int, steps: int, work: Work, deadline: Deadline) -> None:
 
 
 def _search(work: Work, deadline: Deadline) -> None:
-    work.search = work.search or load("search.trees").search_for(
+    work.search = work.search or load("branching.strategies").search_for(
         work.findings, work.attack, deadline
     )
     work.search.run(deadline)
@@ -138,8 +138,8 @@ def _is_large_relu(work: Work) -> bool:
     problem = work.findings.problem
     if work.is_smooth or work.goes_backward or len(problem.free) <= FEW_PARAMETERS:
         return False
-    rows = len(problem.free) + pack(problem.program).curve_count
-    return bool(rows > load("bounders.relu.network").MAX_ROWS)
+    rows = len(problem.free) + pack(problem.program).elementwise_count
+    return bool(rows > load("domains.relu.network").MAX_ROWS)
 
 
 def _wants_backward(work: Work) -> bool:
@@ -148,7 +148,7 @@ def _wants_backward(work: Work) -> bool:
 
 
 _FIRST = Stage("", _star)
-_LP = Stage("", partial(_bound, "lp"), refines=True)
+_LP = Stage("", partial(_bound, "star_lp"), refines=True)
 _BOXED = "the linear programs bound the box around the ball of noise, and only the star holds it"
 #: The attack alone, for the upper end of a radius.
 ATTACK_ALONE = (Stage("attack", partial(_attack, 1, 15)),)
@@ -158,10 +158,10 @@ METHODS = {
     "star": Method((_FIRST,)),
     "deeppoly": Method(
         (_FIRST, Stage("", _deeppoly, suits=_wants_backward, refines=True)),
-        "bounders.backward",
+        "domains.deeppoly",
     ),
-    "star-lp": Method((_FIRST, _LP), "bounders.lp", _BOXED),
-    "exact-star": Method((_FIRST, _LP, Stage("", _search)), "search.unions", _BOXED),
+    "star-lp": Method((_FIRST, _LP), "domains.star_lp", _BOXED),
+    "exact-star": Method((_FIRST, _LP, Stage("", _search)), "branching.unions", _BOXED),
     # The star goes first where it costs no more than the attack, as it gives every query a bound.
     "auto": Method(
         (
@@ -176,6 +176,6 @@ METHODS = {
             Stage("branch-and-bound", _search, suits=_is_smooth),
             Stage("exact-star", _search, suits=lambda work: not work.is_smooth),
         ),
-        "bounders.backward",
+        "domains.deeppoly",
     ),
 }

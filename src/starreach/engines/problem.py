@@ -8,13 +8,13 @@ import numpy as np
 from starreach.base.arrays import Floats, Ints
 from starreach.base.errors import UnsupportedError
 from starreach.engines.settings import Settings
-from starreach.graph.levels import with_levels
-from starreach.graph.lowering import lower
-from starreach.graph.nodes import Graph
-from starreach.graph.ops import Program
-from starreach.specs.ball import Ball
-from starreach.specs.box import Box
-from starreach.specs.property import Property
+from starreach.ir.levels import with_levels
+from starreach.ir.lowering import lower
+from starreach.ir.nodes import Graph
+from starreach.ir.ops import Program
+from starreach.properties.linear import Property
+from starreach.sets.ball import Ball
+from starreach.sets.box import Box
 
 #: A range under this share of the widest is the rounding of a fixed value, not worth splitting.
 SLIVER = 1e-9

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from starreach.base.arrays import Array, Bools, Floats
-from starreach.graph.nodes import Graph
-from starreach.specs.box import Box
-from starreach.specs.inputs import InputSet
-from starreach.specs.property import Property
+from starreach.ir.nodes import Graph
+from starreach.perturbations.inputs import InputSet
+from starreach.properties.linear import Property
+from starreach.sets.box import Box
 
 
 @dataclass(frozen=True, eq=False)

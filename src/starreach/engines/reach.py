@@ -8,26 +8,26 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.errors import InputError
 from starreach.base.rounding import down, up
-from starreach.engines.bounders.zonotope.outputs import OutputPass
-from starreach.engines.bounders.zonotope.passes import Pass
-from starreach.engines.bounders.zonotope.state import FRESH, SOURCE
-from starreach.engines.front import MAX_COEFFICIENTS, composed
+from starreach.engines.domains.zonotope.outputs import OutputPass
+from starreach.engines.domains.zonotope.passes import Pass
+from starreach.engines.domains.zonotope.state import FRESH, SOURCE
 from starreach.engines.methods import METHODS, load
+from starreach.engines.parameterisation import MAX_COEFFICIENTS, composed
 from starreach.engines.problem import program_for
 from starreach.engines.settings import Settings
-from starreach.graph.depths import is_deep_and_wide
-from starreach.graph.levels import with_levels
-from starreach.graph.nodes import Graph
-from starreach.graph.ops import Program
-from starreach.graph.packing import pack
+from starreach.ir.depths import is_deep_and_wide
+from starreach.ir.levels import with_levels
+from starreach.ir.nodes import Graph
+from starreach.ir.ops import Program
+from starreach.ir.packing import pack
+from starreach.perturbations.inputs import InputSet
+from starreach.sets.box import Box
 from starreach.sets.enclosure import Enclosure
 from starreach.sets.forms import Forms
 from starreach.sets.predicate import Predicate
 from starreach.sets.star import Star, StarUnion
 from starreach.sets.variables import Variables, fresh
 from starreach.solvers.matrices import assemble, sparse
-from starreach.specs.box import Box
-from starreach.specs.inputs import InputSet
 
 #: With this many multiplications, a box's generators are float32, for half the memory and time.
 HUGE = 50_000_000
@@ -161,7 +161,7 @@ def reach(graph: Graph, star: Star, settings: Settings) -> Star | StarUnion:
     least, most = CODOMAINS.get(head, (-np.inf, np.inf))
     lower, upper = np.maximum(result.lower, least), np.minimum(result.upper, most)
     outer = Star.from_parts(result.within(lower, upper), program.outputs.shape)
-    refiner, backward = METHODS[settings.method].refiner, "bounders.backward"
+    refiner, backward = METHODS[settings.method].refiner, "domains.deeppoly"
     deep = settings.uses_star and refiner != backward and is_deep_and_wide(program)
     if deep and not _has_grip(outer.parts, parts):
         outer = load(backward).refine(program, star, outer, settings, deadline)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from starreach.base.errors import InputError
 
 if TYPE_CHECKING:
-    from starreach.layers.model import Model
+    from starreach.model.base import Model
 
 
 def load_model(
@@ -42,7 +42,7 @@ def load_model(
 
     from starreach.importers.onnx.file import read_onnx
     from starreach.importers.onnx.model import OnnxModel
-    from starreach.layers.model import Model
+    from starreach.model.base import Model
 
     if not all(isinstance(choice, Mapping | None) for choice in (inputs, states)):
         raise InputError("inputs and states must be dictionaries, with the inputs' names as keys")

@@ -17,8 +17,8 @@ from starreach.base.errors import InputError, UnsupportedError
 from starreach.importers.onnx.file import first_line
 from starreach.importers.onnx.model import OnnxModel
 from starreach.importers.pytorch_reads import data_as_detach, python_reads
-from starreach.layers.agreement import probe
-from starreach.layers.model import real_array
+from starreach.model.agreement import probe
+from starreach.model.base import real_array
 
 #: The operator behind `item`, `bool`, `int` and `float`.
 SINGLE_VALUE = "_local_scalar_dense"

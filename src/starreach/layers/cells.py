@@ -11,8 +11,8 @@ from typing import TypeAlias
 import numpy as np
 
 from starreach.base.arrays import Array
-from starreach.graph.repeats import TracedStep
-from starreach.graph.tensor import Tensor
+from starreach.ir.repeats import TracedStep
+from starreach.ir.tensor import Tensor
 
 Function: TypeAlias = Callable[[Tensor], Tensor]
 State: TypeAlias = tuple[Tensor | None, ...]

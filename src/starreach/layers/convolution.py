@@ -5,10 +5,10 @@ from dataclasses import replace
 from numpy.typing import ArrayLike
 
 from starreach.base.errors import InputError
-from starreach.graph.tensor import Tensor
+from starreach.ir.tensor import Tensor
 from starreach.layers.dense import bias_vector
-from starreach.layers.model import Model, real_array
 from starreach.layers.windows import Window, average_pool, convolve, kernel_matrix, max_pool
+from starreach.model.base import Model, real_array
 
 Padding = str | int | tuple[int, int]
 

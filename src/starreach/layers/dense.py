@@ -4,8 +4,8 @@ from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Floats
 from starreach.base.errors import InputError
-from starreach.graph.tensor import Tensor
-from starreach.layers.model import Model, real_array
+from starreach.ir.tensor import Tensor
+from starreach.model.base import Model, real_array
 
 
 class Dense(Model):

@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Floats
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.graph.tensor import Tensor
-from starreach.layers.arranged import Arranged
+from starreach.ir.tensor import Tensor
 from starreach.layers.mfcc_presets import choose
-from starreach.layers.model import Model, Sequential, real_array
 from starreach.layers.windows import Window, patches, zero_filled
+from starreach.model.arranged import Arranged
+from starreach.model.base import Model, Sequential, real_array
 from starreach.relaxations.functions import Fn
 
 TOML_VERSION = 1

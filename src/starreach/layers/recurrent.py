@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 from numpy.typing import ArrayLike
 
 from starreach.base.errors import InputError
-from starreach.graph.tensor import Tensor
+from starreach.ir.tensor import Tensor
 from starreach.layers import cells
 from starreach.layers.activations import Activation
 from starreach.layers.dense import bias_vector
-from starreach.layers.model import Model, real_array
+from starreach.model.base import Model, real_array
 
 
 class Recurrent(Model):

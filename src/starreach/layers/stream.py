@@ -12,14 +12,14 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Array, Ints
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.graph.repeats import StepFunction, TracedStep
-from starreach.graph.tensor import Tensor
-from starreach.layers.layout import Layout, resolve_layout
-from starreach.layers.model import Model
-from starreach.layers.shapes import Shape, show
-from starreach.layers.tracer import Tracer
+from starreach.ir.repeats import StepFunction, TracedStep
+from starreach.ir.tensor import Tensor
 from starreach.layers.windows import check_size, zero_filled
-from starreach.layers.wrapper import Wrapper
+from starreach.model.base import Model
+from starreach.model.layout import Layout, resolve_layout
+from starreach.model.shapes import Shape, show
+from starreach.model.tracer import Tracer
+from starreach.model.wrapper import Wrapper
 
 
 class Stream(Wrapper):

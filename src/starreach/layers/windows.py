@@ -12,7 +12,7 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError, TooLargeError
-from starreach.graph.tensor import MAX_SLOTS, Tensor
+from starreach.ir.tensor import MAX_SLOTS, Tensor
 
 #: A group that reads at most this many values is a sum of scaled terms, not a matrix of its own.
 NARROW_GROUP = 32

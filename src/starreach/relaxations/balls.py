@@ -8,8 +8,8 @@ Every run lies in the unit 2-ball, so code that reads only the first two columns
 import math
 
 from starreach.base.arrays import Array, Floats, Ints
-from starreach.base.jit import kernel, summing_kernel
 from starreach.base.rounding import UNIT
+from starreach.jit.compiler import kernel, summing_kernel
 
 START, STOP, ORDER, SHARED = range(4)
 FIELDS = 4

@@ -7,13 +7,13 @@ function that any of its subgradients gives, and that is least at a corner.
 import math
 
 from starreach.base.arrays import Floats
-from starreach.base.jit import kernel
 from starreach.base.rounding import TINY
-from starreach.relaxations.curves import VALUE_ERROR, finite_or_all
+from starreach.jit.compiler import kernel
 from starreach.relaxations.functions import Fn2
 from starreach.relaxations.lookup import tangent
 from starreach.relaxations.outline import CORNERS, X, Y, outline
-from starreach.relaxations.polygon import Region
+from starreach.relaxations.polygon import PreActivationBounds
+from starreach.relaxations.unary import VALUE_ERROR, finite_or_all
 
 
 @kernel
@@ -47,7 +47,9 @@ def _nearest_direction(path: Floats, a: float, b: float) -> tuple[float, float]:
 
 
 @kernel
-def residual(f: int, region: Region, a: float, b: float, path: Floats) -> tuple[float, float]:
+def residual(
+    f: int, region: PreActivationBounds, a: float, b: float, path: Floats
+) -> tuple[float, float]:
     """Bounds on f(x, y) − a·x − b·y over the region."""
     off_x, off_y = outline(region, path)
     size_x, size_y, high = (
@@ -76,7 +78,9 @@ def residual(f: int, region: Region, a: float, b: float, path: Floats) -> tuple[
 
 
 @kernel
-def slopes_and_image(f: int, region: Region, path: Floats) -> tuple[float, float, float, float]:
+def slopes_and_image(
+    f: int, region: PreActivationBounds, path: Floats
+) -> tuple[float, float, float, float]:
     """Slopes (a, b) that make the residual narrow, and an interval around f's values."""
     xl, xu, yl, yu = region.xl, region.xu, region.yl, region.yu
     outline(region, path)

@@ -10,7 +10,7 @@ from starreach.base.arrays import Floats
 from starreach.relaxations import planes as joint
 from starreach.relaxations.functions import Fn, Fn2, apply, apply2
 from starreach.relaxations.planes import residual
-from starreach.relaxations.polygon import XL, XU, YL, YU, Strip, box_region
+from starreach.relaxations.polygon import XL, XU, YL, YU, LinearRelaxation, box_bounds
 
 
 def _square_slopes(l: Floats, u: Floats) -> tuple[Floats, Floats]:
@@ -23,7 +23,7 @@ def _log_slopes(l: Floats, u: Floats) -> tuple[Floats, Floats]:
     return np.where(u - l < 1e-4, 0.0, np.log(u / l) / (u - l)), 2 / (l + u)
 
 
-def _gate_plane(function: Fn2, region: Floats, upper: bool) -> Strip:
+def _gate_plane(function: Fn2, region: Floats, upper: bool) -> LinearRelaxation:
     """Table 1: the better of two planes through an anchor, each parallel to one axis."""
     xl, xu, yl, yu = region.T[[XL, XU, YL, YU]]
     positive, negative = yl >= 0, yu < 0
@@ -46,15 +46,15 @@ def _gate_plane(function: Fn2, region: Floats, upper: bool) -> Strip:
         better = along_x.high + x_gain <= along_y.high + y_gain
     else:
         better = along_x.low + x_gain >= along_y.low + y_gain
-    return Strip(*np.where(better, along_x, along_y))
+    return LinearRelaxation(*np.where(better, along_x, along_y))
 
 
 @np.errstate(all="ignore")
 def planes(
     function: Fn | Fn2, region: Floats, p: float = 0.0, q: float = 0.0
-) -> tuple[Strip, Strip]:
+) -> tuple[LinearRelaxation, LinearRelaxation]:
     """As `relaxations.planes.planes`, over the regions' boxes. Other functions get our planes."""
-    box = box_region(*region.T[[XL, XU, YL, YU]])
+    box = box_bounds(*region.T[[XL, XU, YL, YU]])
     if function is Fn2.GATE or function is Fn2.GATE_TANH:
         return _gate_plane(function, box, False), _gate_plane(function, box, True)
     if function is Fn.SQUARE or function is Fn.LOG:

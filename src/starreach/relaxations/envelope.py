@@ -7,12 +7,12 @@ come from `strips.residual`, which makes any slopes sound.
 import math
 
 from starreach.base.arrays import Floats
-from starreach.base.jit import kernel
+from starreach.jit.compiler import kernel
 from starreach.relaxations.functions import TWO
 from starreach.relaxations.lookup import tangent, value
 from starreach.relaxations.outline import CORNERS, X, Y, outline
-from starreach.relaxations.polygon import Region
-from starreach.relaxations.strips import residual
+from starreach.relaxations.parallel_planes import residual
+from starreach.relaxations.polygon import PreActivationBounds
 
 #: In two variables: the corners, the middles of the edges, points halfway in, and last the centre.
 SAMPLES = 3 * CORNERS + 1
@@ -27,7 +27,14 @@ LEAST_GAIN = 0.02
 
 @kernel
 def sample(
-    f: int, region: Region, a: float, b: float, p: float, q: float, work: Floats, samples: Floats
+    f: int,
+    region: PreActivationBounds,
+    a: float,
+    b: float,
+    p: float,
+    q: float,
+    work: Floats,
+    samples: Floats,
 ) -> None:
     """Fill `samples` with points of the region and the residual f − a·x − b·y at each."""
     if f < TWO:
@@ -120,7 +127,13 @@ def _hull_slopes(
 
 @kernel
 def tilt_at(
-    region: Region, samples: Floats, low: float, high: float, sign: float, x0: float, y0: float
+    region: PreActivationBounds,
+    samples: Floats,
+    low: float,
+    high: float,
+    sign: float,
+    x0: float,
+    y0: float,
 ) -> tuple[float, float]:
     """What to add to the sampled strip's slopes, for the side that is tightest at (x0, y0)."""
     rx, ry = (region.xu - region.xl) / 2, (region.yu - region.yl) / 2
@@ -131,7 +144,7 @@ def tilt_at(
 @kernel
 def best_plane(
     f: int,
-    region: Region,
+    region: PreActivationBounds,
     strip: tuple[float, float, float, float],
     sign: float,
     x0: float,

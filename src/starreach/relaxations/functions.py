@@ -1,4 +1,4 @@
-"""The non-linear functions. Each is one entry of `CURVES` or `SURFACES`, which every engine reads.
+"""The elementwise functions. Each is one entry of a table that every engine reads.
 
 This is plain Python, and does not load numba. `relaxations.lookup` compiles the formulas for
 kernels, so they keep to floats, `math`, numpy's ufuncs and the `HELPERS`.
@@ -90,7 +90,7 @@ class Entry:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Curve(Entry):
+class UnaryFunction(Entry):
     """A function of one variable. Its formulas take x, or a range [l, u], and then p and q."""
 
     family: Family = Family.SMOOTH
@@ -124,7 +124,7 @@ class Curve(Entry):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Surface(Entry):
+class BinaryFunction(Entry):
     """A function of two variables."""
 
     array: Callable[[Floats, Floats], Any]
@@ -221,8 +221,8 @@ def _special() -> Any:
 #: Sines, cosines and GELU have values or slopes that cancel, and breaks that are rounded.
 _CANCELLING = 2.0**-46
 
-CURVES = {
-    Fn.LEAKY_RELU: Curve(
+UNARY_FUNCTIONS = {
+    Fn.LEAKY_RELU: UnaryFunction(
         family=Family.LINEAR,
         array=lambda x, p, q: np.where(x > 0, x, p * x),
         value=lambda x, p, q: x if x > 0 else p * x,
@@ -232,7 +232,7 @@ CURVES = {
         # The slope is a weight, which may be 16 roundings off, and the product is rounded.
         float32_error=lambda x, y, out, p: 18 * out if p else 0.0,
     ),
-    Fn.CLIP: Curve(
+    Fn.CLIP: UnaryFunction(
         family=Family.LINEAR,
         array=np.clip,
         value=lambda x, p, q: min(max(x, p), q),
@@ -241,7 +241,7 @@ CURVES = {
         exact=_always,
         float32_error=_no_error,
     ),
-    Fn.SIGMOID: Curve(
+    Fn.SIGMOID: UnaryFunction(
         array=lambda x, p, q: _special().expit(x),
         value=lambda x, p, q: sigmoid(x),
         slope=lambda x, p, q: sigmoid(x) * sigmoid(-x),
@@ -252,7 +252,7 @@ CURVES = {
         # It may stand for 1 − σ(−x): the error of a value near 1, and then a subtraction's.
         float32_error=lambda x, y, out, p: 2.1 * ACTIVATION,
     ),
-    Fn.TANH: Curve(
+    Fn.TANH: UnaryFunction(
         array=lambda x, p, q: np.tanh(x),
         value=lambda x, p, q: math.tanh(x),
         slope=lambda x, p, q: 4.0 * sigmoid(2.0 * x) * sigmoid(-2.0 * x),
@@ -261,7 +261,7 @@ CURVES = {
         ),
         codomain=(-1.0, 1.0),
     ),
-    Fn.SQUARE: Curve(
+    Fn.SQUARE: UnaryFunction(
         array=lambda x, p, q: x * x,
         value=lambda x, p, q: x * x,
         slope=lambda x, p, q: 2.0 * x,
@@ -272,7 +272,7 @@ CURVES = {
         float32_error=_relative_error,
         never_negative=True,
     ),
-    Fn.LOG: Curve(
+    Fn.LOG: UnaryFunction(
         array=lambda x, p, q: np.log(x),
         value=lambda x, p, q: math.log(x),
         slope=lambda x, p, q: 1.0 / x,
@@ -281,7 +281,7 @@ CURVES = {
         defined=lambda l, u, p, q: l > 0,
         float32_error=lambda x, y, out, p: ACTIVATION * (1.0 + out + p),
     ),
-    Fn.EXP: Curve(
+    Fn.EXP: UnaryFunction(
         array=lambda x, p, q: np.exp(x),
         value=lambda x, p, q: math.exp(x),
         slope=lambda x, p, q: math.exp(x),
@@ -289,7 +289,7 @@ CURVES = {
         codomain=(0.0, inf),
         never_negative=True,
     ),
-    Fn.SQRT: Curve(
+    Fn.SQRT: UnaryFunction(
         array=lambda x, p, q: np.sqrt(x),
         value=lambda x, p, q: math.sqrt(x),
         slope=lambda x, p, q: 0.5 / math.sqrt(x),
@@ -300,7 +300,7 @@ CURVES = {
         float32_error=_relative_error,
         never_negative=True,
     ),
-    Fn.RECIPROCAL: Curve(
+    Fn.RECIPROCAL: UnaryFunction(
         array=lambda x, p, q: 1 / x,
         value=lambda x, p, q: 1.0 / x,
         slope=lambda x, p, q: -1.0 / x / x,
@@ -308,7 +308,7 @@ CURVES = {
         defined=lambda l, u, p, q: l > 0 or u < 0,
         float32_error=lambda x, y, out, p: ACTIVATION * (out + p),
     ),
-    Fn.SOFTPLUS: Curve(
+    Fn.SOFTPLUS: UnaryFunction(
         array=lambda x, p, q: np.logaddexp(x, 0),
         value=lambda x, p, q: max(x, 0.0) + math.log1p(math.exp(-abs(x))),
         slope=lambda x, p, q: sigmoid(x),
@@ -317,14 +317,14 @@ CURVES = {
         # Some kernels compute log(1 + eˣ), and eˣ overflows at 88.7.
         float32_error=lambda x, y, out, p: ACTIVATION * (1.0 + out) if out <= 88 else inf,
     ),
-    Fn.ELU: Curve(
+    Fn.ELU: UnaryFunction(
         array=lambda x, p, q: np.where(x > 0, x, p * np.expm1(np.minimum(x, 0))),
         value=lambda x, p, q: x if x > 0 else p * math.expm1(x),
         slope=lambda x, p, q: 1.0 if x > 0 else p * math.exp(x),
         touching_point=lambda a, x, p: math.log(max(a, SMALL) / max(p, SMALL)),
         float32_error=lambda x, y, out, p: ACTIVATION * (1.0 + abs(p) + out),
     ),
-    Fn.ERF: Curve(
+    Fn.ERF: UnaryFunction(
         array=lambda x, p, q: _special().erf(x),
         value=lambda x, p, q: math.erf(x),
         slope=lambda x, p, q: 2.0 / math.sqrt(math.pi) * math.exp(-x * x),
@@ -333,7 +333,7 @@ CURVES = {
         ),
         codomain=(-1.0, 1.0),
     ),
-    Fn.SOFTSIGN: Curve(
+    Fn.SOFTSIGN: UnaryFunction(
         array=lambda x, p, q: x / (1 + np.abs(x)),
         value=lambda x, p, q: x / (1.0 + abs(x)),
         slope=lambda x, p, q: 1.0 / (1.0 + abs(x)) / (1.0 + abs(x)),
@@ -342,7 +342,7 @@ CURVES = {
         ),
         codomain=(-1.0, 1.0),
     ),
-    Fn.STEP: Curve(
+    Fn.STEP: UnaryFunction(
         family=Family.STAIRS,
         array=lambda x, p, q: np.heaviside(x, 0.0),
         value=lambda x, p, q: 1.0 if x > 0 else 0.0,
@@ -352,7 +352,7 @@ CURVES = {
         blurred=True,
         float32_error=_no_error,
     ),
-    Fn.FLOOR: Curve(
+    Fn.FLOOR: UnaryFunction(
         family=Family.STAIRS,
         array=lambda x, p, q: np.floor(x),
         value=lambda x, p, q: np.floor(x),
@@ -361,7 +361,7 @@ CURVES = {
         exact=_always,
         float32_error=_no_error,
     ),
-    Fn.ROUND: Curve(
+    Fn.ROUND: UnaryFunction(
         family=Family.STAIRS,
         array=lambda x, p, q: np.rint(x),
         value=lambda x, p, q: np.rint(x),
@@ -370,7 +370,7 @@ CURVES = {
         exact=_always,
         float32_error=_no_error,
     ),
-    Fn.SIN: Curve(
+    Fn.SIN: UnaryFunction(
         array=lambda x, p, q: np.sin(x),
         value=lambda x, p, q: math.sin(x),
         slope=lambda x, p, q: math.cos(x),
@@ -380,7 +380,7 @@ CURVES = {
         codomain=(-1.0, 1.0),
         float32_error=_wave_error,
     ),
-    Fn.COS: Curve(
+    Fn.COS: UnaryFunction(
         array=lambda x, p, q: np.cos(x),
         value=lambda x, p, q: math.cos(x),
         slope=lambda x, p, q: -math.sin(x),
@@ -390,7 +390,7 @@ CURVES = {
         codomain=(-1.0, 1.0),
         float32_error=_wave_error,
     ),
-    Fn.GELU: Curve(
+    Fn.GELU: UnaryFunction(
         array=lambda x, p, q: x * (_special().erfc(-p * x) / 2),
         value=lambda x, p, q: x * (math.erfc(-p * x) / 2.0),
         slope=lambda x, p, q: (
@@ -405,7 +405,7 @@ CURVES = {
         defined=lambda l, u, p, q: 0.5 <= p <= 1.0,
         float32_error=_gelu_error,
     ),
-    Fn.GELU_TANH: Curve(
+    Fn.GELU_TANH: UnaryFunction(
         array=lambda x, p, q: x * _special().expit(_gelu_logit(x)),  # type: ignore[arg-type]
         value=lambda x, p, q: x * sigmoid(_gelu_logit(x)),
         slope=_gelu_tanh_slope,
@@ -416,34 +416,34 @@ CURVES = {
     ),
 }
 
-SURFACES = {
-    Fn2.PRODUCT: Surface(
+BINARY_FUNCTIONS = {
+    Fn2.PRODUCT: BinaryFunction(
         family=Family.PRODUCT,
         array=np.multiply,
         tangent=lambda x, y: (x * y, y, x),
         float32_error=_relative_error,
     ),
-    Fn2.GATE: Surface(
+    Fn2.GATE: BinaryFunction(
         family=Family.PRODUCT,
         array=lambda x, y: _special().expit(x) * y,
         tangent=_gate,
         # A sigmoid's error is twice ACTIVATION. The rest covers the products and sums around it.
         float32_error=lambda x, y, out, p: 3 * ACTIVATION * y,
     ),
-    Fn2.GATE_TANH: Surface(
+    Fn2.GATE_TANH: BinaryFunction(
         family=Family.PRODUCT,
         array=lambda x, y: _special().expit(x) * np.tanh(y),
         tangent=_gate_tanh,
         float32_error=lambda x, y, out, p: 6 * ACTIVATION,
     ),
-    Fn2.MAXIMUM: Surface(
+    Fn2.MAXIMUM: BinaryFunction(
         family=Family.CONVEX,
         array=np.maximum,
         tangent=lambda x, y: (x, 1.0, 0.0) if x > y else (y, 0.0, 1.0),
         bends_on_diagonal=True,
         float32_error=_no_error,
     ),
-    Fn2.HYPOT: Surface(
+    Fn2.HYPOT: BinaryFunction(
         family=Family.CONVEX,
         array=np.hypot,
         tangent=_hypot,
@@ -455,17 +455,17 @@ SURFACES = {
 
 
 def apply(function: Fn, x: Floats, p: float = 0.0, q: float = 0.0) -> Floats:
-    return np.asarray(CURVES[function].array(x, p, q))
+    return np.asarray(UNARY_FUNCTIONS[function].array(x, p, q))
 
 
 def apply2(function: Fn2, x: Floats, y: Floats) -> Floats:
-    return np.asarray(SURFACES[function].array(x, y))
+    return np.asarray(BINARY_FUNCTIONS[function].array(x, y))
 
 
 def kinks(function: Fn | Fn2, p: float, q: float) -> tuple[float, ...]:
     """Where a piecewise-linear function bends (a maximum does along x − y); none for others."""
     if isinstance(function, Fn2):
-        return (0.0,) if SURFACES[function].bends_on_diagonal else ()
-    entry = CURVES[function]
+        return (0.0,) if BINARY_FUNCTIONS[function].bends_on_diagonal else ()
+    entry = UNARY_FUNCTIONS[function]
     breaks = entry.breaks(-inf, inf, p, q) if entry.family == Family.LINEAR else ()
     return tuple(sorted({t for t in breaks if math.isfinite(t)}))

@@ -14,8 +14,8 @@ from numba.core.compiler import Flags
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import lower_builtin
 
-from starreach.base.sources import stamp
-from starreach.relaxations.functions import CURVES, HELPERS, SURFACES
+from starreach.jit.sources import stamp
+from starreach.relaxations.functions import BINARY_FUNCTIONS, HELPERS, UNARY_FUNCTIONS
 
 Result = TypeVar("Result")
 _types: Any = types  # numba's stubs leave some out
@@ -64,7 +64,7 @@ def _declare_helper(helper: Any) -> None:
 
 def _lookup(field: str, default: Result) -> Callable[..., Result]:
     """(f, *floats) → this field of entry f, called on the floats if it is a formula."""
-    entries = [*CURVES.items(), *SURFACES.items()]
+    entries = [*UNARY_FUNCTIONS.items(), *BINARY_FUNCTIONS.items()]
     table = {int(f): getattr(entry, field) for f, entry in entries if hasattr(entry, field)}
     result = typeof(default)
 

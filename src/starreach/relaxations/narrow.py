@@ -7,13 +7,13 @@ docs/rounding.md the count of roundings.
 import math
 
 from starreach.base.arrays import Floats
-from starreach.base.jit import kernel
 from starreach.base.rounding import TINY, UNIT
-from starreach.relaxations.curves import VALUE_ERROR, finite_or_all
+from starreach.jit.compiler import kernel
 from starreach.relaxations.functions import Fn2, quick_tanh, sigmoid
 from starreach.relaxations.outline import CORNERS, X, Y, outline
-from starreach.relaxations.polygon import Region
+from starreach.relaxations.polygon import PreActivationBounds
 from starreach.relaxations.products import SIGMOID_BEND, TANH_BEND, inner_extreme, secant, times
+from starreach.relaxations.unary import VALUE_ERROR, finite_or_all
 
 #: The widest step from the centre, in tanh's argument; σ(x) counts as tanh(x/2).
 REACH = 0.6
@@ -114,7 +114,7 @@ def _inner_gain(
 
 @kernel
 def gate_strip(
-    f: int, region: Region, work: Floats
+    f: int, region: PreActivationBounds, work: Floats
 ) -> tuple[float, float, float, float, float, float]:
     """As `strips.narrow_strip`, or all NaN if the region is too wide for it."""
     nan, squashed = math.nan, f == Fn2.GATE_TANH

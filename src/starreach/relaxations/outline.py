@@ -1,9 +1,21 @@
 """The corners of a region, for kernels."""
 
 from starreach.base.arrays import Floats
-from starreach.base.jit import kernel
 from starreach.base.rounding import UNIT
-from starreach.relaxations.polygon import DL, DU, KX, KY, SL, SU, XL, XU, YL, YU, Region
+from starreach.jit.compiler import kernel
+from starreach.relaxations.polygon import (
+    DL,
+    DU,
+    KX,
+    KY,
+    SL,
+    SU,
+    XL,
+    XU,
+    YL,
+    YU,
+    PreActivationBounds,
+)
 
 #: A path has a row for each corner, anticlockwise, so corner k + 4 is opposite corner k.
 CORNERS = 8
@@ -13,13 +25,13 @@ PAD = 512 * UNIT
 
 
 @kernel
-def region_at(regions: Floats, i: int) -> Region:
+def region_at(regions: Floats, i: int) -> PreActivationBounds:
     r = regions[i]
-    return Region(r[XL], r[XU], r[YL], r[YU], r[KX], r[KY], r[SL], r[SU], r[DL], r[DU])
+    return PreActivationBounds(r[XL], r[XU], r[YL], r[YU], r[KX], r[KY], r[SL], r[SU], r[DL], r[DU])
 
 
 @kernel
-def outline(region: Region, path: Floats) -> tuple[float, float]:
+def outline(region: PreActivationBounds, path: Floats) -> tuple[float, float]:
     """Write the corners to `path`, and return how far off they may be in x and in y.
 
     Each point is where the lines of two neighbouring constraints meet, so the path covers every

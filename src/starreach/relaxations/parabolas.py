@@ -7,11 +7,11 @@ a strip would make it an error of each value's own. docs/relaxations.md has the 
 import math
 from typing import NamedTuple
 
-from starreach.base.jit import kernel
 from starreach.base.rounding import TINY
+from starreach.jit.compiler import kernel
 from starreach.relaxations import lookup
-from starreach.relaxations.curves import SLOPE_ERROR, VALUE_ERROR
 from starreach.relaxations.functions import Fn, Fn2
+from starreach.relaxations.unary import SLOPE_ERROR, VALUE_ERROR
 
 
 class Parabola(NamedTuple):

@@ -1,9 +1,9 @@
 """Relaxations for arrays of regions. Every bound holds over the reals, rounding included.
 
-Each row of an array of regions is a `polygon.Region`. Where a function is undefined or overflows,
+Each row of an array of regions is a `PreActivationBounds`. Where a function is undefined or overflows,
 bounds are infinite and never NaN.
 
->>> s = strip(Fn.LEAKY_RELU, box_region([-1.0], [3.0]))
+>>> s = strip(Fn.LEAKY_RELU, box_bounds([-1.0], [3.0]))
 >>> float(s.a[0]), round(float(s.high[0]), 9)
 (0.75, 0.75)
 """
@@ -12,16 +12,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Floats
-from starreach.base.jit import allocating_kernel
-from starreach.relaxations import strips
+from starreach.jit.compiler import allocating_kernel
+from starreach.relaxations import parallel_planes as strips
 from starreach.relaxations.envelope import SAMPLES, best_plane, leaning_point, sample
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.outline import region_at
+from starreach.relaxations.parallel_planes import narrow_relaxation
 from starreach.relaxations.polygon import HIGH, LOW, OVER, SLOPE, UNDER
-from starreach.relaxations.polygon import Strip as Strip
-from starreach.relaxations.polygon import box_region as box_region
+from starreach.relaxations.polygon import LinearRelaxation as LinearRelaxation
+from starreach.relaxations.polygon import box_bounds as box_bounds
 from starreach.relaxations.products import WORKSPACE
-from starreach.relaxations.strips import narrow_strip
 
 #: Planes are best this far from the centre towards the extreme on their side, where bounds are met.
 LEAN = 0.4
@@ -33,7 +33,7 @@ FLAT = 1e-9
 def _strips(f: int, regions: Floats, p: float, q: float, out: Floats) -> None:
     work = np.empty(WORKSPACE)
     for i in range(len(regions)):
-        result = narrow_strip(f, region_at(regions, i), p, q, work)
+        result = narrow_relaxation(f, region_at(regions, i), p, q, work)
         for k in range(6):
             out[k, i] = result[k]
 
@@ -53,7 +53,7 @@ def fill_planes(f: int, regions: Floats, p: float, q: float, lean: float, out: F
     work, samples = np.empty(WORKSPACE), np.empty((SAMPLES, 3))
     for i in range(len(regions)):
         region = region_at(regions, i)
-        a, b, low, high, _, _ = narrow_strip(f, region, p, q, work)
+        a, b, low, high, _, _ = narrow_relaxation(f, region, p, q, work)
         bent = high - low > FLAT
         if bent:
             sample(f, region, a, b, p, q, work, samples)
@@ -72,9 +72,9 @@ def _narrow(function: Fn | Fn2, region: Floats, p: float, q: float) -> Floats:
     return out
 
 
-def strip(function: Fn | Fn2, region: Floats, p: float = 0.0, q: float = 0.0) -> Strip:
+def strip(function: Fn | Fn2, region: Floats, p: float = 0.0, q: float = 0.0) -> LinearRelaxation:
     """A narrow strip over each region."""
-    return Strip(*_narrow(function, region, p, q)[:4])
+    return LinearRelaxation(*_narrow(function, region, p, q)[:4])
 
 
 def image(
@@ -87,18 +87,18 @@ def image(
 
 def residual(
     function: Fn | Fn2, region: Floats, a: ArrayLike, b: ArrayLike, p: float = 0.0, q: float = 0.0
-) -> Strip:
+) -> LinearRelaxation:
     """The strips with these slopes."""
     out = np.empty((4, len(region)))
     out[SLOPE], out[SLOPE + 1] = a, b if isinstance(function, Fn2) else 0.0
     _residuals(int(function), np.ascontiguousarray(region), float(p), float(q), out)
-    return Strip(*out)
+    return LinearRelaxation(*out)
 
 
 def planes(
     function: Fn | Fn2, region: Floats, p: float = 0.0, q: float = 0.0
-) -> tuple[Strip, Strip]:
+) -> tuple[LinearRelaxation, LinearRelaxation]:
     """Two strips: the first has the best lower side, the second the best upper side."""
     out = np.empty((len(region), 2, 4))
     fill_planes(int(function), np.ascontiguousarray(region), float(p), float(q), LEAN, out)
-    return Strip(*out[:, UNDER].T), Strip(*out[:, OVER].T)
+    return LinearRelaxation(*out[:, UNDER].T), LinearRelaxation(*out[:, OVER].T)

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from starreach.base.arrays import Floats
 
 
-class Region(NamedTuple):
+class PreActivationBounds(NamedTuple):
     """The joint range of two operands: a box with its corners cut off.
 
     It holds the points of [xl, xu] × [yl, yu] with sl ≤ kx·x + ky·y ≤ su and
@@ -28,10 +28,10 @@ class Region(NamedTuple):
 
 
 #: The columns of an array with a region in each row.
-XL, XU, YL, YU, KX, KY, SL, SU, DL, DU = range(len(Region._fields))
+XL, XU, YL, YU, KX, KY, SL, SU, DL, DU = range(len(PreActivationBounds._fields))
 
 
-class Strip(NamedTuple):
+class LinearRelaxation(NamedTuple):
     """low ≤ f(x, y) − a·x − b·y ≤ high."""
 
     a: Floats
@@ -46,7 +46,7 @@ UNDER, OVER = range(2)
 SLOPE, LOW, HIGH = 0, 2, 3
 
 
-def box_region(xl: ArrayLike, xu: ArrayLike, yl: ArrayLike = 0.0, yu: ArrayLike = 0.0) -> Floats:
+def box_bounds(xl: ArrayLike, xu: ArrayLike, yl: ArrayLike = 0.0, yu: ArrayLike = 0.0) -> Floats:
     """Boxes, with kx and ky that make each a square, and no corner cut."""
     sides = np.array(np.broadcast_arrays(xl, xu, yl, yu), np.float64).reshape(4, -1)
     with np.errstate(all="ignore"):

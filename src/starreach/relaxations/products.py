@@ -7,12 +7,12 @@ g = S(x)·T(y) − a·x − b·y takes its extremes on the region's edges, or at
 import math
 
 from starreach.base.arrays import Floats
-from starreach.base.jit import kernel
 from starreach.base.rounding import TINY, UNIT
-from starreach.relaxations.curves import VALUE_ERROR, finite_or_all
+from starreach.jit.compiler import kernel
 from starreach.relaxations.functions import Fn2, quick_tanh, sigmoid
 from starreach.relaxations.outline import CORNERS, X, Y, outline
-from starreach.relaxations.polygon import Region
+from starreach.relaxations.polygon import PreActivationBounds
+from starreach.relaxations.unary import VALUE_ERROR, finite_or_all
 
 #: Edges are bisected until the bound is within this share of the residual's sampled width.
 TOLERANCE = 0.004
@@ -95,7 +95,7 @@ def _bulge(bend: float, rise: float) -> float:
 
 
 @kernel
-def inner_extreme(region: Region, a: float, b: float) -> float:
+def inner_extreme(region: PreActivationBounds, a: float, b: float) -> float:
     """A bound on the one local extreme of σ(x)·tanh(y) − a·x − b·y; NaN if the region has none.
 
     It is a maximum for a > 0 and a minimum for a < 0, at the w = 1 − σ(x) in (0, peak] with
@@ -184,7 +184,9 @@ def _edge_residual(f: int, work: Floats, a: float, b: float) -> tuple[float, flo
 
 
 @kernel
-def residual(f: int, region: Region, a: float, b: float, work: Floats) -> tuple[float, float]:
+def residual(
+    f: int, region: PreActivationBounds, a: float, b: float, work: Floats
+) -> tuple[float, float]:
     """Bounds on f(x, y) − a·x − b·y over the region."""
     off_x, off_y = outline(region, work)
     size_x, size_y = abs(region.xl) + abs(region.xu), abs(region.yl) + abs(region.yu)
@@ -213,7 +215,7 @@ def secant(u0: float, u1: float, v0: float, v1: float, tangent: float) -> float:
 
 
 @kernel
-def slopes_and_image(f: int, region: Region) -> tuple[float, float, float, float]:
+def slopes_and_image(f: int, region: PreActivationBounds) -> tuple[float, float, float, float]:
     """Slopes (a, b) that make the residual narrow, and an interval around f's values."""
     xl, xu, yl, yu = region.xl, region.xu, region.yl, region.yu
     s0, s1, t0, t1 = _left(f, xl), _left(f, xu), _right(f, yl), _right(f, yu)

@@ -16,8 +16,21 @@ import numpy as np
 
 from starreach.base import clock
 from starreach.base.arrays import Floats, Ints
-from starreach.relaxations.functions import CURVES, Fn, Fn2, apply, apply2, kinks
-from starreach.relaxations.polygon import DL, DU, KX, KY, SL, SU, XL, XU, YL, YU, Strip, box_region
+from starreach.relaxations.functions import UNARY_FUNCTIONS, Fn, Fn2, apply, apply2, kinks
+from starreach.relaxations.polygon import (
+    DL,
+    DU,
+    KX,
+    KY,
+    SL,
+    SU,
+    XL,
+    XU,
+    YL,
+    YU,
+    LinearRelaxation,
+    box_bounds,
+)
 from starreach.sets.enclosure import Enclosure
 from starreach.sets.forms import Forms
 from starreach.sets.intervals import midpoint_radius
@@ -39,7 +52,7 @@ def _planes() -> ModuleType:
 
 def region_of(function: Fn | Fn2, operands: Sequence[Enclosure]) -> Floats:
     """The operands' box, with its corners cut by what they have in common."""
-    region = box_region(*(b for x in operands for b in (x.lower, x.upper)))
+    region = box_bounds(*(b for x in operands for b in (x.lower, x.upper)))
     if function is Fn2.MAXIMUM:
         region[:, [KX, KY]] = 1.0
     if len(operands) == 2:
@@ -50,7 +63,7 @@ def region_of(function: Fn | Fn2, operands: Sequence[Enclosure]) -> Floats:
 
 def gaps(function: Fn | Fn2, operands: Sequence[Enclosure], p: float, q: float) -> Floats:
     """How wide each unit's strip would be over the operands' box; 0 if that is only rounding."""
-    box = box_region(*(b for x in operands for b in (x.lower, x.upper)))
+    box = box_bounds(*(b for x in operands for b in (x.lower, x.upper)))
     strip = _planes().strip(function, box, p, q)
     with np.errstate(all="ignore"):
         width = strip.high - strip.low
@@ -66,19 +79,19 @@ def _size(operands: Sequence[Enclosure]) -> Floats:
 
 def _candidates(
     function: Fn | Fn2, region: Floats, p: float, q: float
-) -> Iterator[tuple[Strip, tuple[float, ...]]]:
+) -> Iterator[tuple[LinearRelaxation, tuple[float, ...]]]:
     """Strips, each with the sides that may be faces of the function's convex hull."""
     planes, (xl, xu, yl, yu) = _planes(), region.T[[XL, XU, YL, YU]]
     bends = kinks(function, p, q)
 
-    def sloped(a: Floats | float, b: Floats | float = 0.0) -> Strip:
+    def sloped(a: Floats | float, b: Floats | float = 0.0) -> LinearRelaxation:
         slopes = (np.nan_to_num(s, nan=0.0, posinf=0.0, neginf=0.0) for s in (a, b))
         return planes.residual(function, region, *slopes, p, q)  # type: ignore[no-any-return]
 
     if function is Fn2.MAXIMUM:
         yield from ((sloped(a, 1 - a), BELOW) for a in (0.0, 1.0))
     elif isinstance(function, Fn) and len(bends) == 1:
-        slope = CURVES[function].slope
+        slope = UNARY_FUNCTIONS[function].slope
         before, after = slope(bends[0], p, q), slope(np.inf, p, q)
         yield from ((sloped(a), BELOW if before < after else ABOVE) for a in (before, after))
     elif isinstance(function, Fn2):
@@ -102,7 +115,7 @@ def _candidates(
 
 
 def _faces(
-    function: Fn | Fn2, region: Floats, base: Strip, p: float, q: float
+    function: Fn | Fn2, region: Floats, base: LinearRelaxation, p: float, q: float
 ) -> tuple[Ints, Floats, Floats]:
     """Rows w·(z, x, y) ≤ limit that cut into the base strip: (unit, w, limit), deepest first."""
     found = []
@@ -151,7 +164,7 @@ def relax(
     forms = result.forms.named(np.flatnonzero(np.isfinite(error) & (error > rounding)))
     bent = np.flatnonzero(np.isfinite(error) & (base.high - base.low > rounding))
     if len(bent) and max_rows >= 1:
-        bent_base = Strip(*(column[bent] for column in base))
+        bent_base = LinearRelaxation(*(column[bent] for column in base))
         units, weights, limits = _faces(function, region[bent], bent_base, p, q)
         count = int(min(len(units), max_rows))
         units, weights, limits = bent[units[:count]], weights[:count], limits[:count]

@@ -6,10 +6,10 @@ from itertools import product
 from typing import Any
 
 from starreach.base.errors import InputError
-from starreach.studies.folders.folder import Folder, load_array
-from starreach.studies.folders.rows import UNCHECKED, AnyRow, RadiusRow, Row
-from starreach.studies.questions.cases import Case
-from starreach.studies.questions.context import Context
+from starreach.claims.cases import Case
+from starreach.results.folder import Folder, load_array
+from starreach.results.rows import UNCHECKED, AnyRow, RadiusRow, Row
+from starreach.studies.context import Context
 
 Key = tuple[Any, ...]
 

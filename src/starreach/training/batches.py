@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from starreach.base.arrays import Array, Ints
+from starreach.properties.linear import Property
 from starreach.solvers.matrices import dense
-from starreach.specs.property import Property
 from starreach.training.network import Network, atoms
 
 Thing = TypeVar("Thing")

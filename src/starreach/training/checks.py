@@ -4,12 +4,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from starreach.api import verify
 from starreach.base import clock
-from starreach.layers.model import Model
-from starreach.specs.perturbations import Perturbation
-from starreach.studies.questions.options import split_options
-from starreach.studies.questions.study import Study
-from starreach.studies.run import verify
+from starreach.claims.options import split_options
+from starreach.model.base import Model
+from starreach.perturbations import Perturbation
+from starreach.studies.study import Study
 from starreach.training.plans import Standing
 
 #: The samples that a check verifies however long it takes, and the most.

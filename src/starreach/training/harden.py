@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 from starreach.base import clock
 from starreach.base.errors import InputError
+from starreach.claims import input_preparation as feeding
+from starreach.claims.options import split_options
 from starreach.importers import load_model
 from starreach.importers.onnx.file import external_files
-from starreach.specs.perturbations import Perturbation
-from starreach.specs.perturbations.asking import listed
-from starreach.studies.questions import feeding
-from starreach.studies.questions.options import split_options
-from starreach.studies.questions.study import Study
+from starreach.perturbations import Perturbation
+from starreach.perturbations.asking import listed
+from starreach.studies.study import Study
 from starreach.training.plans import Hardening, Plan
 from starreach.training.weights import onnx_parts
 

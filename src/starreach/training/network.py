@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from starreach.base.arrays import Array, Floats, Ints
-from starreach.graph.draft import Draft
-from starreach.graph.gates import fuse_gates
-from starreach.graph.nodes import Binary, Graph, Linear, Node, Sum, Unary, Vector
-from starreach.graph.vectors import fuse_vectors
+from starreach.ir.draft import Draft
+from starreach.ir.gates import fuse_gates
+from starreach.ir.nodes import Binary, Graph, Linear, Node, Sum, Unary, Vector
+from starreach.ir.vectors import fuse_vectors
 from starreach.relaxations.vectors.norm import Normalisation
 from starreach.relaxations.vectors.product import MatrixProduct
 from starreach.training import steps, vector_steps
-from starreach.training.links import Link, coefficients
 from starreach.training.steps import Coefficients, Operands, Step
+from starreach.training.weight_map import Link, coefficients
 from starreach.training.wiring import Reader, Wiring
 
 #: Widths grow exponentially along an unbounded recurrence, and must stay finite.
@@ -210,10 +210,12 @@ def atoms(output: Tensor, weight: Tensor, bias: Tensor | float) -> Tensor:
 
 def _fixed_step(node: Unary | Binary | Vector) -> Step:
     if isinstance(node, Unary):
-        function = partial(steps.CURVES[node.function], p=node.p, q=node.q)
+        function = partial(steps.UNARY_FUNCTIONS[node.function], p=node.p, q=node.q)
         return steps.Elementwise(function, node.function in steps.SCALE_FREE)
     if isinstance(node, Binary):
-        return steps.Elementwise(steps.SURFACES[node.function], node.function in steps.SCALE_FREE)
+        return steps.Elementwise(
+            steps.BINARY_FUNCTIONS[node.function], node.function in steps.SCALE_FREE
+        )
     columns = node.left.shape[1], node.columns
     if isinstance(node.function, Normalisation):
         return vector_steps.UnitPower(columns, node.function.weight, node.function.epsilon)

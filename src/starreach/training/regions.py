@@ -5,18 +5,18 @@ from typing import Any
 import numpy as np
 
 from starreach.base.arrays import Array, Floats
-from starreach.engines.bounders.zonotope.passes import problem_sources
+from starreach.engines.domains.zonotope.passes import problem_sources
 from starreach.engines.forward import star_ranges
-from starreach.engines.front import composed
+from starreach.engines.parameterisation import composed
 from starreach.engines.problem import Problem
 from starreach.engines.settings import Settings
-from starreach.graph.lowering import lower
-from starreach.graph.nodes import Graph
+from starreach.ir.lowering import lower
+from starreach.ir.nodes import Graph
+from starreach.perturbations.inputs import InputSet
+from starreach.properties.linear import Property
 from starreach.relaxations.norms import Norm
-from starreach.specs.ball import Ball
-from starreach.specs.box import Box
-from starreach.specs.inputs import InputSet
-from starreach.specs.property import Property
+from starreach.sets.ball import Ball
+from starreach.sets.box import Box
 
 #: Where a front end's value has no bound, as under a logarithm of 0, it moves this far.
 UNBOUNDED = 10.0

@@ -25,7 +25,7 @@ def _stairs(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor, float, fl
     return lambda x, p, q: x + (function(x) - x).detach()
 
 
-CURVES: dict[Fn, Callable[..., Tensor]] = {
+UNARY_FUNCTIONS: dict[Fn, Callable[..., Tensor]] = {
     Fn.LEAKY_RELU: lambda x, p, q: functional.leaky_relu(x, p),
     Fn.CLIP: lambda x, p, q: x.clamp(p, q),
     Fn.SIGMOID: lambda x, p, q: x.sigmoid(),
@@ -47,7 +47,7 @@ CURVES: dict[Fn, Callable[..., Tensor]] = {
     Fn.GELU: lambda x, p, q: x * (1 + (p * x).erf()) / 2,
     Fn.GELU_TANH: lambda x, p, q: functional.gelu(x, approximate="tanh"),
 }
-SURFACES: dict[Fn2, Callable[[Tensor, Tensor], Tensor]] = {
+BINARY_FUNCTIONS: dict[Fn2, Callable[[Tensor, Tensor], Tensor]] = {
     Fn2.PRODUCT: torch.mul,
     Fn2.GATE: lambda x, y: x.sigmoid() * y,
     Fn2.GATE_TANH: lambda x, y: x.sigmoid() * y.tanh(),

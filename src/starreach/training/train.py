@@ -13,15 +13,15 @@ from starreach.base.arrays import Floats
 from starreach.base.errors import InputError
 from starreach.datasets import Dataset
 from starreach.importers import load_model
-from starreach.specs.property import Property
+from starreach.properties.linear import Property
 from starreach.training.batches import Item, epoch
 from starreach.training.examples import AudioExamples, Examples
 from starreach.training.export import untrained
-from starreach.training.links import Example, Linker
 from starreach.training.losses import IntervalLoss, plain
 from starreach.training.network import Network, Parameters
 from starreach.training.recipes import Recipe
 from starreach.training.trainer import Tally, Trainer, one_thread
+from starreach.training.weight_map import Example, Linker
 from starreach.training.weights import Weights, candidates
 
 

@@ -12,14 +12,14 @@ import torch
 
 from starreach.base import clock
 from starreach.base.errors import InputError
-from starreach.specs.perturbations import Perturbation
-from starreach.studies.questions.study import Study
+from starreach.perturbations import Perturbation
+from starreach.studies.study import Study
 from starreach.training.batches import Item, epoch, grouped
 from starreach.training.checks import Checker
-from starreach.training.lessons import Lessons
 from starreach.training.losses import TangentLoss, plain
 from starreach.training.plans import Hardening, Plan, Standing
 from starreach.training.trainer import Tally, Trainer, one_thread
+from starreach.training.training_set import TrainingSet
 
 EPOCHS, LEAST_STEPS = 100, 1000
 MOST_VALIDATION = 256
@@ -67,7 +67,7 @@ class Tuning:
         self._study, self._plan, self._out, self._start = study, plan, out, start
         self._rng = np.random.default_rng(plan.seed)
         self._device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-        self._lessons = lessons = Lessons(study, perturbation, plan.fix, self._device)
+        self._lessons = lessons = TrainingSet(study, perturbation, plan.fix, self._device)
         self._training, self._validation = self._split()
         self._samples = [lessons.cases[i].sample for i in self._validation]
         seconds = 60 * plan.minutes * FIRST_CHECK

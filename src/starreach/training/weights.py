@@ -15,7 +15,7 @@ from starreach.importers.onnx.model import OnnxModel
 from starreach.importers.onnx.movement import PASSING
 from starreach.importers.onnx.operators import QUANTISED
 from starreach.importers.onnx.protos import graphs
-from starreach.layers.model import Model
+from starreach.model.base import Model
 
 FLOATS = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16
 BYTES = TensorProto.INT8, TensorProto.UINT8, TensorProto.INT4, TensorProto.UINT4

@@ -8,12 +8,12 @@ import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import UnsupportedError
-from starreach.graph.tensor import Tensor
 from starreach.importers.onnx.elementwise import shifted
 from starreach.importers.onnx.linear import matmul
 from starreach.importers.onnx.registry import operator
+from starreach.ir.tensor import Tensor
 from starreach.layers.attention import joined_heads, split_heads
-from starreach.layers.shapes import Shape
+from starreach.model.shapes import Shape
 
 if TYPE_CHECKING:
     from starreach.importers.onnx.walker import Call

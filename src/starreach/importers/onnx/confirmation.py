@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.graph.tensor import Builder, Tensor
 from starreach.importers.onnx.file import MISFITS
 from starreach.importers.onnx.limits import check_constant
 from starreach.importers.onnx.parsed import Node
 from starreach.importers.onnx.runtime import node_runtime
-from starreach.layers.agreement import NO_CHECK, disagreements
+from starreach.ir.tensor import Builder, Tensor
+from starreach.model.agreement import NO_CHECK, disagreements
 
 USUAL_ACTIVATIONS = [
     names * directions

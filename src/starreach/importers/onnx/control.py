@@ -9,11 +9,11 @@ import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import TooLargeError, UnsupportedError
-from starreach.graph.tensor import Tensor
 from starreach.importers.onnx.limits import MAX_TRIPS
 from starreach.importers.onnx.logic import as_operand
 from starreach.importers.onnx.masks import Undecided, choose, computed, decided
 from starreach.importers.onnx.registry import ANY, operator
+from starreach.ir.tensor import Tensor
 from starreach.layers.windows import check_size
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import UnsupportedError
-from starreach.graph.tensor import SHORT_SUM, Tensor
 from starreach.importers.onnx.registry import ANY, operator
+from starreach.ir.tensor import SHORT_SUM, Tensor
 from starreach.layers.activations import FUNCTIONS, clip, elu, hard_sigmoid, leaky_relu, selu
 from starreach.relaxations.functions import Fn
 from starreach.relaxations.vectors.softmax import SWALLOWED

@@ -13,8 +13,8 @@ from onnx import helper
 
 from starreach.base import clock
 from starreach.base.errors import UnsupportedError
-from starreach.graph.tensor import MAX_NODES
 from starreach.importers.onnx.protos import STANDARD, graphs, opset, subgraphs
+from starreach.ir.tensor import MAX_NODES
 
 #: The opsets in which these operators took on another meaning with the same inputs and attributes.
 #: The standard reads a function in its own opset, and onnxruntime in the model's.

@@ -16,8 +16,8 @@ from starreach.importers.onnx.movement import PASSING, SELECTING
 from starreach.importers.onnx.parsed import Body
 from starreach.importers.onnx.protos import Port, input_ports
 from starreach.importers.onnx.recurrent import KINDS
-from starreach.layers.shapes import Declared, Shape, conform, fits, show
 from starreach.layers.windows import check_size
+from starreach.model.shapes import Declared, Shape, conform, fits, show
 
 #: Where each operator takes an initial state.
 STATE_INPUTS = {"LSTM": slice(5, 7), "GRU": slice(5, 6), "RNN": slice(5, 6), "Loop": slice(2, None)}

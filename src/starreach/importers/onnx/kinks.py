@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from starreach.base.arrays import Ints
-from starreach.graph.nodes import Sum, Unary
-from starreach.graph.tensor import Tensor
+from starreach.ir.nodes import Sum, Unary
+from starreach.ir.tensor import Tensor
 from starreach.layers.activations import clip
 from starreach.relaxations.functions import Fn
 

@@ -9,8 +9,8 @@ import onnx
 from onnx import helper, numpy_helper
 
 from starreach.base.errors import UnsupportedError
-from starreach.graph.tensor import MAX_SLOTS
 from starreach.importers.onnx.parsed import Node
+from starreach.ir.tensor import MAX_SLOTS
 from starreach.layers.windows import check_size
 
 #: Iterations of all `Loop` and `Scan` nodes together, in one trace.

@@ -9,9 +9,9 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import UnsupportedError
-from starreach.graph.tensor import SHORT_SUM, Tensor
 from starreach.importers.onnx.elementwise import scaled, shifted
 from starreach.importers.onnx.registry import ANY, operator
+from starreach.ir.tensor import SHORT_SUM, Tensor
 from starreach.layers.windows import check_size
 
 if TYPE_CHECKING:

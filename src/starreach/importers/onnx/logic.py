@@ -11,13 +11,13 @@ import numpy as np
 
 from starreach.base.arrays import Array, Bools
 from starreach.base.errors import UnsupportedError
-from starreach.graph.tensor import Tensor
 from starreach.importers.onnx.elementwise import extreme
 from starreach.importers.onnx.kinks import Side
 from starreach.importers.onnx.masks import Undecided, between, choose, computed, decided, ends
 from starreach.importers.onnx.registry import ANY, OPERATORS, operator
+from starreach.ir.tensor import Tensor
 from starreach.layers.activations import clip
-from starreach.layers.tracer import Tracer
+from starreach.model.tracer import Tracer
 from starreach.relaxations.functions import Fn
 
 if TYPE_CHECKING:

@@ -15,9 +15,9 @@ import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
-from starreach.graph.tensor import Tensor
 from starreach.importers.onnx.kinks import Side
-from starreach.layers.tracer import UndecidedError
+from starreach.ir.tensor import Tensor
+from starreach.model.tracer import UndecidedError
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,8 +16,6 @@ import onnx
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, TooLargeError, UnsupportedError
-from starreach.graph.nodes import Graph
-from starreach.graph.tensor import Tensor
 from starreach.importers.onnx.file import fingerprint, naming_damage
 from starreach.importers.onnx.inputs import listed, read_inputs
 from starreach.importers.onnx.loaded import Loaded
@@ -26,12 +24,14 @@ from starreach.importers.onnx.parsed import Body
 from starreach.importers.onnx.signature import quantisation_caution, unsupported
 from starreach.importers.onnx.states import carried_states
 from starreach.importers.onnx.walker import Walker
-from starreach.layers.agreement import probe
-from starreach.layers.axes import batch_axis
-from starreach.layers.model import Model, real_array
-from starreach.layers.shapes import Shape, conform, fits, show, trial_lengths
-from starreach.layers.tracer import Tracer
+from starreach.ir.nodes import Graph
+from starreach.ir.tensor import Tensor
 from starreach.layers.windows import check_size
+from starreach.model.agreement import probe
+from starreach.model.axes import batch_axis
+from starreach.model.base import Model, real_array
+from starreach.model.shapes import Shape, conform, fits, show, trial_lengths
+from starreach.model.tracer import Tracer
 
 #: One output's name, or several, or `...` for all. Several are flattened and joined.
 Outputs = str | Sequence[str] | EllipsisType | None

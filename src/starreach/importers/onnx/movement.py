@@ -11,9 +11,9 @@ import onnx
 
 from starreach.base.arrays import Array, Ints
 from starreach.base.errors import UnsupportedError
-from starreach.graph.tensor import SHORT_SUM, Operand, Tensor
 from starreach.importers.onnx.elementwise import is_mask
 from starreach.importers.onnx.registry import ANY, axes_of, operator
+from starreach.ir.tensor import SHORT_SUM, Operand, Tensor
 from starreach.layers.windows import check_size, zero_filled
 
 if TYPE_CHECKING:

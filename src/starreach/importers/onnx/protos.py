@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 
-from starreach.layers.shapes import Declared
+from starreach.model.shapes import Declared
 
 STANDARD = ("", "ai.onnx")
 #: What exporters add to a state's name to tell its input from its output.

@@ -10,9 +10,9 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.graph.tensor import Tensor
 from starreach.importers.onnx.elementwise import UNARY
 from starreach.importers.onnx.registry import operator
+from starreach.ir.tensor import Tensor
 from starreach.layers import cells
 from starreach.layers.activations import clip
 

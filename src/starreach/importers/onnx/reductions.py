@@ -10,9 +10,9 @@ import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import UnsupportedError
-from starreach.graph.tensor import SHORT_SUM, Tensor
 from starreach.importers.onnx.elementwise import scaled, shifted
 from starreach.importers.onnx.registry import axes_of, operator
+from starreach.ir.tensor import SHORT_SUM, Tensor
 from starreach.layers.activations import leaky_relu
 from starreach.layers.norms import standardised, unit_power
 from starreach.relaxations.functions import Fn

@@ -11,8 +11,8 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Array, Ints
 from starreach.base.errors import UnsupportedError
-from starreach.graph.tensor import Tensor
 from starreach.importers.onnx.registry import operator
+from starreach.ir.tensor import Tensor
 from starreach.layers.windows import check_size
 
 if TYPE_CHECKING:

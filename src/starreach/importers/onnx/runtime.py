@@ -14,11 +14,11 @@ from onnx import helper, numpy_helper
 from starreach.base import clock
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.graph.tensor import MAX_SLOTS
+from starreach.importers.onnx.fallbacks import narrow, restate
 from starreach.importers.onnx.file import first_line, naming_damage, normalised
 from starreach.importers.onnx.parsed import Node
 from starreach.importers.onnx.protos import graphs, reads
-from starreach.importers.onnx.stand_ins import narrow, restate
+from starreach.ir.tensor import MAX_SLOTS
 
 SETTINGS = {
     # It would fold a huge constant even in a branch that never runs.

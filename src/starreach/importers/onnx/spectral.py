@@ -9,8 +9,8 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import UnsupportedError
-from starreach.graph.tensor import Tensor
 from starreach.importers.onnx.registry import operator
+from starreach.ir.tensor import Tensor
 from starreach.layers.windows import Window, check_size, patches
 
 if TYPE_CHECKING:

@@ -7,6 +7,7 @@ from typing import Any
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
+from starreach.claims.stream_steps import stream_facts
 from starreach.importers.onnx.file import naming_damage, read_onnx
 from starreach.importers.onnx.heads import find_tail
 from starreach.importers.onnx.inputs import listed
@@ -16,9 +17,8 @@ from starreach.importers.onnx.movement import RESHAPING, SELECTING
 from starreach.importers.onnx.parsed import Body, Node
 from starreach.importers.onnx.protos import Port, input_ports
 from starreach.importers.onnx.signature import unsupported
-from starreach.layers.chunks import stream_facts
-from starreach.layers.model import Model
-from starreach.layers.shapes import show
+from starreach.model.base import Model
+from starreach.model.shapes import show
 
 PLUMBING = (*RESHAPING, *SELECTING, "Identity", "Cast", "Concat", "Split", "Dropout", "Shape")
 SHOWN = (

@@ -11,7 +11,6 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, TooLargeError, UnsupportedError
-from starreach.graph.tensor import Builder, Tensor
 from starreach.importers.onnx.confirmation import confirm, doubts, runs_alone
 from starreach.importers.onnx.control import CARRYING
 from starreach.importers.onnx.file import MISFITS, first_line
@@ -22,7 +21,8 @@ from starreach.importers.onnx.masks import Undecided, undecided_error
 from starreach.importers.onnx.operators import OPERATORS, refusal
 from starreach.importers.onnx.parsed import Body, Node
 from starreach.importers.onnx.registry import Prepared
-from starreach.layers.tracer import UndecidedError
+from starreach.ir.tensor import Builder, Tensor
+from starreach.model.tracer import UndecidedError
 
 
 class Walker:

@@ -9,9 +9,9 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import UnsupportedError
-from starreach.graph.tensor import Tensor
 from starreach.importers.onnx.elementwise import shifted
 from starreach.importers.onnx.registry import operator
+from starreach.ir.tensor import Tensor
 from starreach.layers import windows
 from starreach.layers.windows import Window
 

@@ -23,8 +23,8 @@ from starreach.importers.vnnlib.linear import (
     is_magnitude,
     magnitude,
 )
-from starreach.specs.box import Box
-from starreach.specs.property import Property
+from starreach.properties.linear import Property
+from starreach.sets.box import Box
 
 #: A cast to float32 moves x by at most CAST·|x| + FLUSH: half an ulp, or all of a subnormal.
 CAST, FLUSH = Fraction(1, 2**24), Fraction(1, 2**126)

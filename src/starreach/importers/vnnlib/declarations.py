@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from starreach.base import clock
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.importers.vnnlib.syntax import Expression, commands, line_at
-from starreach.layers.shapes import Shape
+from starreach.model.shapes import Shape
 
 #: The elements of all the declared tensors together.
 MAX_VARIABLES = 2**22

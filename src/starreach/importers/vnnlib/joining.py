@@ -13,16 +13,16 @@ from onnx import helper, numpy_helper
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.graph.tensor import Tensor
 from starreach.importers import load_model
 from starreach.importers.onnx.file import read_onnx
 from starreach.importers.onnx.inputs import FLOATS
 from starreach.importers.onnx.protos import Port, input_ports
 from starreach.importers.onnx.runtime import Runtime
 from starreach.importers.vnnlib.declarations import Declaration, Network
-from starreach.layers.agreement import probe
-from starreach.layers.model import Model
-from starreach.layers.shapes import Declared, Shape, conform, show
+from starreach.ir.tensor import Tensor
+from starreach.model.agreement import probe
+from starreach.model.base import Model
+from starreach.model.shapes import Declared, Shape, conform, show
 
 _FLAT = "all the declared inputs"
 

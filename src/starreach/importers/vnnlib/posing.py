@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.graph.nodes import Graph
-from starreach.graph.tensor import Tensor
 from starreach.importers.vnnlib.cases import UnsafeCase, is_copy
 from starreach.importers.vnnlib.linear import ONE, Term, below
-from starreach.layers.axes import couples
-from starreach.layers.model import Model
-from starreach.layers.shapes import Declared, Shape, fits, show
-from starreach.layers.tracer import UndecidedError
-from starreach.specs.box import Box
+from starreach.ir.nodes import Graph
+from starreach.ir.tensor import Tensor
+from starreach.model.axes import couples
+from starreach.model.base import Model
+from starreach.model.shapes import Declared, Shape, fits, show
+from starreach.model.tracer import UndecidedError
+from starreach.sets.box import Box
 
 
 class _Posed(Model):

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from starreach.base.arrays import Array, Floats
-from starreach.base.jit import kernel
 from starreach.base.rounding import LIBM, TINY
+from starreach.jit.compiler import kernel
 
 BAND = np.dtype(
     [

@@ -10,8 +10,8 @@ from functools import cache
 import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
-from starreach.base.jit import kernel, summing_kernel
 from starreach.base.rounding import UNIT, gamma
+from starreach.jit.compiler import kernel, summing_kernel
 from starreach.relaxations.balls import FIELDS, START, STOP
 
 #: Added to every squared length, which keeps divisions safe and covers underflow in float64.

@@ -12,8 +12,8 @@ import numpy as np
 
 from starreach.base import clock
 from starreach.base.arrays import Floats
-from starreach.base.jit import summing_kernel
 from starreach.base.rounding import TINY, gamma
+from starreach.jit.compiler import summing_kernel
 from starreach.relaxations.norms import Norm, length
 from starreach.relaxations.quadratic import diagonal_majorant, spectral_norm
 from starreach.relaxations.vectors import Linearisation, VectorFunction
@@ -80,7 +80,7 @@ class Bands(VectorFunction):
         return len(self.gain)
 
     def linearise(self, x: Spread, y: Spread | None, unit: float, tiny: float) -> Linearisation:
-        strip = energy_strip(self, Frame(*x.parted()), unit, tiny)
+        strip = energy_relaxation(self, Frame(*x.parted()), unit, tiny)
         return Linearisation(*(part[None] for part in strip))
 
 
@@ -120,7 +120,7 @@ class EnergyTerms(NamedTuple):
     exact: float
 
 
-class EnergyStrip(NamedTuple):
+class EnergyRelaxation(NamedTuple):
     """low ≤ E(x) − gradient @ x ≤ high and lower ≤ E(x) ≤ upper, for the model's own E.
 
     That is within `slack` of the formula with the stored matrices.
@@ -249,10 +249,12 @@ def energy_terms(
 
 
 @np.errstate(all="ignore")
-def energy_strip(bands: Bands, frame: Frame, unit: float = 0.0, tiny: float = 0.0) -> EnergyStrip:
+def energy_relaxation(
+    bands: Bands, frame: Frame, unit: float = 0.0, tiny: float = 0.0
+) -> EnergyRelaxation:
     """Bounds over a set of frames, for a model run with this unit roundoff and underflow."""
     terms = energy_terms(bands, frame, unit, tiny)
     error = terms.slack + terms.exact * (np.abs(terms.gradient) @ np.abs(frame.middle))
     offset = terms.at_centre - terms.gradient @ frame.middle
     low, high = offset - error, offset + terms.rho2 + error
-    return EnergyStrip(terms.gradient, low, high, terms.least**2, terms.most**2, terms.slack)
+    return EnergyRelaxation(terms.gradient, low, high, terms.least**2, terms.most**2, terms.slack)

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from starreach.base.arrays import Array, Floats
-from starreach.base.jit import kernel, summing_kernel
 from starreach.base.rounding import LIBM, TINY, UNIT, gamma
+from starreach.jit.compiler import kernel, summing_kernel
 from starreach.relaxations.functions import ACTIVATION
 from starreach.relaxations.vectors import Linearisation, VectorFunction
 from starreach.relaxations.vectors.budget import BAND, share_errors, worst_error

@@ -15,11 +15,11 @@ import joblib
 import numpy as np
 from numba.core import event
 
-from starreach.base import linking
 from starreach.base.clock import Deadline
-from starreach.engines.bounders.zonotope.driver import run
-from starreach.engines.bounders.zonotope.state import State
+from starreach.engines.domains.zonotope.driver import run
+from starreach.engines.domains.zonotope.state import State
 from starreach.engines.settings import Settings
+from starreach.jit import linking
 
 #: An LSTM of so many units has generators of this type.
 _UNITS = {"float64": 2, "float32": 64}
@@ -61,16 +61,16 @@ def rehearse(dtype: str, stand_in: Callable[[Any, tuple[Any, ...]], None]) -> No
 
     DeepPoly's planes are left out: they compile far faster where the pass's parts are at hand.
     """
-    from starreach.engines.bounders.backward.analysis import DeepPoly
+    from starreach.engines.branching.hyperplanes.duals import Slabs, tighten
+    from starreach.engines.branching.hyperplanes.slabs import reaches
+    from starreach.engines.branching.input_splitting import InputSplitting
+    from starreach.engines.domains.deeppoly.analysis import DeepPoly
     from starreach.engines.problem import Problem, program_for
-    from starreach.engines.search.cuts.duals import Slabs, tighten
-    from starreach.engines.search.cuts.slabs import reaches
-    from starreach.engines.search.halving import HalvingTree
-    from starreach.graph.concrete import Evaluator
+    from starreach.ir.concrete import Evaluator
     from starreach.layers.recurrent import LSTM
+    from starreach.properties.linear import Property
     from starreach.relaxations.balls import ball_norm
-    from starreach.specs.box import Box
-    from starreach.specs.property import Property
+    from starreach.sets.box import Box
 
     units, settings, one = _UNITS[dtype], Settings(), np.zeros(1, np.int64)
     graph = LSTM(np.ones((4 * units, 1)), np.ones((4 * units, units))).graph((1, 3, 1))
@@ -85,7 +85,7 @@ def rehearse(dtype: str, stand_in: Callable[[Any, tuple[Any, ...]], None]) -> No
         evaluator.gradients(evaluator.outputs(np.zeros((3, 1))))
         analysis.traced(one)
         reaches(rows := forward.rows(one), forward.balls)
-        HalvingTree(problem, problem.free, 1.0).roots(np.zeros(1), Deadline())
+        InputSplitting(problem, problem.free, 1.0).roots(np.zeros(1), Deadline())
         slabs = Slabs(rows, table, rows[0], rows, table, table[0])
         tighten(slabs, rows, forward.balls, forward.state.values, one, table, *forward.limits)
     finally:

@@ -12,8 +12,8 @@ from typing import Any
 import joblib
 
 from starreach.base.errors import InputError
-from starreach.studies.questions.context import Context
-from starreach.studies.workers.lanes import Errand, Turn, WorkerDied, advance, one_blas_thread
+from starreach.studies.context import Context
+from starreach.studies.workers.pool import Task, Turn, WorkerDied, advance, one_blas_thread
 
 try:
     import distributed
@@ -45,7 +45,7 @@ class _Carrier(distributed.WorkerPlugin):  # type: ignore[misc]
         return self._copies[thread]
 
 
-def _advance_on_cluster(call: tuple[str, Errand, float]) -> Turn:
+def _advance_on_cluster(call: tuple[str, Task, float]) -> Turn:
     name, work, seconds = call
     return advance(distributed.get_worker().plugins[name].context(), work, seconds)
 
@@ -80,7 +80,7 @@ class Cluster:
             self._stack = stack.pop_all()
         self._staffed_at, self._warned = time.monotonic(), False
 
-    def submit(self, lane: int, work: Errand, seconds: float) -> Future[Any]:
+    def submit(self, lane: int, work: Task, seconds: float) -> Future[Any]:
         # joblib.Parallel never hears of a call that killed its workers, so use the back end itself.
         batch = SimpleNamespace(items=[(_advance_on_cluster, [(self._name, work, seconds)], {})])
         future: Future[Any] = self._backend.submit(batch, callback=lambda _: None)

@@ -1,0 +1,1 @@
+"""From a model, data and options to what exactly will be proved."""

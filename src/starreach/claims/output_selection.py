@@ -1,0 +1,178 @@
+"""Which of the model's outputs a goal is about."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.errors import InputError
+from starreach.claims.options import Options
+from starreach.ir.nodes import Graph, Linear, Vector
+from starreach.layers.stream import Stream
+from starreach.model.arranged import Arranged
+from starreach.model.axes import depths
+from starreach.model.base import Model, Sequential
+from starreach.model.layout import Layout
+
+
+def ends_in_stream(model: Model) -> bool:
+    """Its output's first axis then counts windows, even if there is only one."""
+    if isinstance(model, Sequential | Arranged):
+        return ends_in_stream(model.models[-1] if isinstance(model, Sequential) else model.model)
+    return isinstance(model, Stream)
+
+
+def find_step_axis(
+    model: Model, graph: Graph, x: Array, layout: Layout, options: Options
+) -> int | None:
+    """The axis of the output that counts steps, if it has one. x is a sample."""
+    if "t" not in layout.axes:
+        return None
+    shape = model.replay(layout.to_model(x), logits=False).shape
+    try:
+        longer = model.replay(layout.to_model(np.concatenate([x, x])), logits=False).shape
+    except InputError:
+        return _wired_step_axis(graph, x, layout, options)
+    return next((k for k, (a, b) in enumerate(zip(shape, longer, strict=False)) if a != b), None)
+
+
+def find_frame_axis(graph: Graph, layout: Layout) -> int | None:
+    """The axis of a stream's output that counts steps within a window, if it has one."""
+    last = replace(graph, output=graph.output[-1:], logits=graph.logits[-1:])
+    axes = [k for k, size in enumerate(last.output.shape) if size > 1]
+    # A softmax names classes, and so do scores that are only passed on.
+    named = len(axes) == 1 and (graph.rows is not None or last.logits.max() < graph.input_size)
+    if named or "t" not in layout.axes:
+        return None
+    found = [k for k in axes if _repeats_weights(last, k, layout.axes.index("t"))]
+    return found[0] if len(found) == 1 else None
+
+
+def _wired_step_axis(graph: Graph, x: Array, layout: Layout, options: Options) -> int | None:
+    """For a fixed length. Sizes say little, as there may be as many classes as input steps."""
+    shape, time = graph.output.shape, layout.axes.index("t")
+    axes = [k for k, size in enumerate(shape) if size > 1]
+    asked = options.output_step is not None or options.every_step
+    if len(axes) == 1:
+        (axis,), is_series = axes, x.ndim > 1
+        as_long = shape[axis] == len(x)
+        if as_long and (asked or (is_series and not options.classifies)):
+            return axis
+        # Taking steps for classes would prove nonsense. A softmax or a bare vector names classes.
+        compares = options.never is not None or options.threshold is not None
+        suspect = graph.rows is None and (compares or (as_long and is_series))
+        if asked or (suspect and (is_series or depths(graph, graph.logits).max() > 0)):
+            is_steps = _follows_time(graph, axis, time) or _repeats_weights(graph, axis, time)
+            if is_steps is None and as_long and compares and options.classes is None:
+                raise InputError(
+                    f"the model's {len(x)} outputs may be classes, or one score at each of its "
+                    "steps; name the classes with `classes=`, or give `every_step=True`"
+                )
+            return axis if is_steps else None
+        # One row of weights at several times, each under a sigmoid of its own, is a detector.
+        detects = graph.head == "sigmoid" and graph.logits.min() >= graph.input_size
+        return axis if detects and _repeats_weights(graph, axis, time) else None
+    for found in (
+        [k for k in axes if _follows_time(graph, k, time)],
+        [k for k in axes if _repeats_weights(graph, k, time)],
+        # A layer that gives all steps at once, in the order of the input's axes.
+        [k for k in (axes[-1:] if layout.transposed else axes[:1]) if shape[k] == len(x)],
+    ):
+        if len(found) == 1:
+            return found[0]
+    return None
+
+
+def _ends(graph: Graph, axis: int) -> list[Ints]:
+    return [graph.logits.take(index, axis).ravel() for index in (0, -1)]
+
+
+def _follows_time(graph: Graph, axis: int, time: int) -> bool:
+    """Whether the two ends of this axis read the input's steps differently."""
+    first, last = (np.moveaxis(depths(graph, end), time, 0) for end in _ends(graph, axis))
+    return any(a.max() != b.max() for a, b in zip(first, last, strict=True))
+
+
+def _repeats_weights(graph: Graph, axis: int, time: int) -> bool | None:
+    """Whether the two ends of this axis are one row of the last weights, applied at two places.
+
+    Both are followed back through the operands in which they differ, past sums and pools. None
+    means that their ways part before any weights are met.
+    """
+    starts = np.cumsum([graph.input_size, *(node.size for node in graph.nodes)])
+
+    def origin(slot: int) -> tuple[Ints, Floats | None]:
+        """A value's operands, and its row of weights if it has one that does more than pool."""
+        at = int(np.searchsorted(starts, slot, "right")) - 1
+        node, own = graph.nodes[at], slot - starts[at]
+        if isinstance(node, Vector):
+            r, c = divmod(own, node.shape[1])
+            return np.append(node.left[r], node.right[:, c : c + 1]), None
+        if not isinstance(node, Linear):
+            return node.x[..., own].ravel(), None
+        place, row = divmod(own, len(node.weight))
+        pools = len(node.weight) == 1 and np.ptp(node.weight) == 0
+        return node.x[place], None if pools else node.weight[row]
+
+    ends = [int(end[0]) for end in _ends(graph, axis)]
+    while min(ends) >= graph.input_size:
+        (first, weights), (last, others) = map(origin, ends)
+        if weights is not None and others is not None:
+            return np.array_equal(weights, others) and not np.array_equal(first, last)
+        if first.shape != last.shape:
+            return None
+        if not (differ := first != last).any():
+            return False
+        k = np.where(differ, last, -1).argmax()
+        ends = [int(first[k]), int(last[k])]
+    if max(ends) >= graph.input_size:
+        return None
+    return bool(np.ptp(np.unravel_index(ends, graph.input_shape)[time]))
+
+
+def watched_values(shape: tuple[int, ...], step_axis: int | None, step: int | None) -> Ints:
+    """The flat positions of the whole output or of one step's, with no unit axis."""
+    positions: Ints = np.arange(int(np.prod(shape))).reshape(shape)
+    if step is None:
+        return positions.squeeze()
+    if step_axis is None:
+        raise InputError(
+            f"the output {list(shape)} shows no axis of steps; leave `output_step=` out"
+        )
+    if not -(steps := shape[step_axis]) <= step < steps:
+        raise InputError(f"there is no output step {step}: they are 0 to {steps - 1}")
+    return positions.take([step], step_axis).squeeze()
+
+
+def watched_scores(
+    shape: tuple[int, ...], step_axis: int | None, options: Options, frame_axis: int | None = None
+) -> Ints:
+    """The flat positions of a classifier's scores, as [steps, scores].
+
+    With a `frame_axis`, the steps are those of each window of a stream in turn.
+    """
+    if frame_axis is not None:
+        frames = np.moveaxis(np.arange(int(np.prod(shape))).reshape(shape), frame_axis, 1)
+        steps = frames.reshape(-1, *frames.shape[2:])
+        return steps.ravel()[watched_scores(steps.shape, 0, options)]
+    if step_axis is None and options.every_step:
+        raise InputError(
+            f"the output {list(shape)} has no steps; leave `every_step=` out, or run the model "
+            "over the clip as a `Stream`, with `window=` and `hop=`"
+        )
+    if step_axis is None or options.output_step is not None:
+        table = watched_values(shape, step_axis, options.output_step)[None]
+    elif options.every_step or options.never is not None:
+        table = np.moveaxis(np.arange(int(np.prod(shape))).reshape(shape), step_axis, 0)
+    else:
+        raise InputError(
+            f"the model gives an output at every step (shape {list(shape)}); name the step that "
+            "classifies, as in `output_step=-1`, or give `every_step=True` for them all, or "
+            "`tolerance=` for a regression"
+        )
+    if table[0].squeeze().ndim > 1:
+        raise InputError(
+            f"the output has the shape {list(shape)}, not one score for each class; export a "
+            "model that ends in those, or give `tolerance=` for a regression"
+        )
+    return table.reshape(len(table), -1)

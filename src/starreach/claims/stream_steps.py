@@ -1,0 +1,89 @@
+"""What to say about one step of a stream, above all when it is given a whole clip."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from starreach.base.errors import InputError
+from starreach.ir.nodes import Graph
+from starreach.layers.stream import Stream
+from starreach.model.agreement import probe
+from starreach.model.axes import read_along
+from starreach.model.base import Model
+from starreach.model.layout import Layout, resolve_layout
+from starreach.model.shapes import Shape
+
+_SPELLING = "`Stream(model, window=N, hop=N, pad=N)`"
+_HOW = f"give the lengths that it is deployed with, as in {_SPELLING}"
+_STEP = "the model hands its states back, so it is one step of a stream"
+
+
+def stream_advice(model: Model, samples: Sequence[Shape]) -> str:
+    """How a message about samples that do not fit ends, if a stream may be what is meant."""
+    if model.carries_state:
+        return f"; {_STEP}: to run it over whole clips, {_HOW}"
+    window = _usual_length(model)
+    if window is None or any(sample[0] < window for sample in samples):
+        return ""
+    try:
+        resolve_layout(model, [(window, *sample[1:]) for sample in samples])
+    except InputError:
+        return ""
+    return f"; to slide it over longer clips, give {_SPELLING}, with a window of {window}"
+
+
+def _usual_length(model: Model) -> int | None:
+    """That of a fixed time axis or, behind a front end, the second that keyword spotters take."""
+    if model.input_shape is None:
+        return model.sample_rate
+    for axes in model.layouts()[:1]:
+        if isinstance(length := dict(zip(axes, model.input_shape, strict=True)).get("t"), int):
+            return length
+    return None
+
+
+def check_chunk(model: Model, layout: Layout, graph: Graph) -> str | None:
+    """A warning that a step is verified for one chunk only. Refuses what cannot be a chunk."""
+    if not model.carries_state:
+        return None
+    if (axis := layout.axes.find("t")) >= 0:
+        read = np.flatnonzero(read_along(graph, graph.output, axis))
+        length = graph.input_shape[axis]
+        # A file may accept any length, and yet go from its states straight to one window's answer.
+        if len(read) and read[-1] - read[0] + 1 < length / 2 and _reads_states(model, graph):
+            raise InputError(
+                f"{_STEP}, and of a clip of length {length} it reads only {len(read)}; {_HOW}"
+            )
+    return f"{_STEP}, and each sample is verified as its first chunk; for whole clips, {_HOW}"
+
+
+def _reads_states(model: Model, graph: Graph) -> bool:
+    """A convolution's cache is forgotten along a long clip, just as it is in a stream."""
+    x = probe(graph.input_shape)
+    try:
+        first = model.initial_states(x.shape)
+    except InputError:
+        return True
+    other = {name: value + probe(value.shape) for name, value in first.items()}
+    return not np.array_equal(model.run_step(x, first)[1], model.run_step(x, other)[1])
+
+
+def stream_facts(model: Model) -> Iterator[str]:
+    """Lines for `inspect`. A stream is tried on a clip of a few windows."""
+    if not isinstance(model, Stream):
+        if model.carries_state:
+            yield f"stream: {_STEP}; for whole clips, {_HOW}"
+        return
+    step = model.model.given(None)
+    carried = "carries its states" if step.carries_state else "has no states"
+    yield (
+        f"stream: a window of {model.window} every {model.hop}, after {model.pad} zeros; the step "
+        f"{carried}"
+    )
+    for axes in step.layouts()[:1]:
+        declared = dict(zip(axes, step.input_shape or (), strict=True))
+        # A step with no time axis may be taking a window of a waveform.
+        features = [declared["f"]] if "f" in axes and ("t" in axes or model.window == 1) else []
+        shape = (model.window + 2 * model.hop, *map(int, filter(None, features)))
+        windows = len(model.given(None).graph_at(probe(shape)).output)
+        yield f"check: matches an onnxruntime loop over {windows} windows"

@@ -1,0 +1,90 @@
+"""Which parameters a pass's errors are owed to. It is a heuristic: any split is sound.
+
+A relaxation's error grows with its operands' widths, so it is shared out as those widths are: to
+each parameter by its generator, and the rest as the operands' own errors were.
+"""
+
+from starreach.base.arrays import Floats, Ints
+from starreach.engines.domains.zonotope.rows import add_scaled, clear, norm
+from starreach.engines.domains.zonotope.state import FRESH, State
+from starreach.engines.domains.zonotope.tiles import entry, row_at, tiles_at
+from starreach.ir.packed import Kind, Packed
+from starreach.jit.compiler import kernel
+
+#: An error under this share of its value's range is rounding.
+ROUNDING = 1e-7
+
+
+@kernel
+def _share_width(
+    program: Packed, state: State, slot: int, error: float, columns: Ints, out: Floats
+) -> float:
+    """Add each parameter's part of the error. Returns the part that none of them has."""
+    owner, v, rest = program.slots[slot].owner, state.values[slot], error
+    block, op = state.blocks[owner], program.ops[owner]
+    row, tiles = state.arena[row_at(block, slot - op.first)], state.arena[tiles_at(block, op.size)]
+    scale = error / (v.radius + v.error + 1e-300)
+    for p in range(len(columns)):
+        column = columns[p]
+        part = abs(entry(row, tiles, column)) * scale
+        if v.own != 0 and v.own_column == column:
+            part += abs(v.own) * scale
+        out[p] += part
+        rest -= part
+    return max(rest, 0.0)
+
+
+@kernel
+def blame_op(program: Packed, state: State, i: int, columns: Ints, blame: Floats) -> None:
+    """Fill in blame[i], which sums to 1 or 0, just after operation i has run.
+
+    `columns` has each parameter's column, or −1.
+    """
+    op, values, slots, out = program.ops[i], state.values, program.slots, blame[i]
+    clear(out)
+    if op.kind == Kind.LOAD:
+        return
+    for side in range(op.read_count // op.size if op.kind == Kind.ELEMENTWISE else 1):
+        last, carried = -1, 0.0
+        for r in range(op.size if op.kind == Kind.ELEMENTWISE else op.read_count):
+            slot = program.reads[op.reads + side * op.size + r]
+            if slots[slot].owner != last:
+                add_scaled(out, carried, blame[max(last, 0)])
+                last, carried = slots[slot].owner, 0.0
+            v = values[op.first + r if op.kind == Kind.ELEMENTWISE else slot]
+            error = v.error + abs(v.own)
+            if op.kind == Kind.VECTOR and (op.balls or op.columns):  # it bends in every operand
+                carried += _share_width(program, state, slot, v.radius + v.error, columns, out)
+            elif op.kind != Kind.ELEMENTWISE:
+                carried += error
+            elif error > ROUNDING * (v.upper - v.lower):
+                carried += _share_width(program, state, slot, error, columns, out)
+        add_scaled(out, carried, blame[max(last, 0)])
+    total = norm(out)
+    for p in range(len(out)):
+        out[p] = out[p] / total if 0 < total < 1e300 else 0.0
+
+
+@kernel
+def blame_row(origins: Ints, row: Floats, blame: Floats, out: Floats) -> float:
+    """Add each parameter's part of a row's errors to `out`, and return those errors' sum."""
+    maker, part, total = 0, 0.0, 0.0
+    for k in range(len(row)):
+        if origins[k] <= FRESH:
+            if FRESH - origins[k] != maker:
+                add_scaled(out, part, blame[maker])
+                maker, part, total = FRESH - origins[k], 0.0, total + part
+            part += abs(row[k])
+    add_scaled(out, part, blame[maker])
+    return total + part
+
+
+@kernel
+def blame_products(row: Floats, k: int, columns: Ints, out: Floats) -> None:
+    """Add half of each product's generator, as in `monomials`, to each of its two parameters."""
+    column = k
+    for i in range(k):
+        for j in range(i, k):
+            for p in range(len(columns)):
+                out[p] += abs(row[column]) * (int(columns[p] == i) + int(columns[p] == j)) / 2
+            column += 1

@@ -1,0 +1,57 @@
+"""DeepPoly: separate lower and upper planes, substituted back towards the input."""
+
+from functools import partial
+
+import numpy as np
+
+from starreach.base.clock import Deadline
+from starreach.engines.domains import Bounds
+from starreach.engines.domains.deeppoly import rivals
+from starreach.engines.domains.deeppoly.analysis import DeepPoly
+from starreach.engines.domains.deeppoly.triage import Triage
+from starreach.engines.domains.zonotope.passes import generator_types
+from starreach.engines.problem import Problem
+from starreach.engines.settings import Settings
+from starreach.ir.depths import depths, is_deep_and_wide
+from starreach.ir.ops import Program
+from starreach.properties.linear import Property
+from starreach.sets.box import Box
+from starreach.sets.star import Star
+
+#: The share of the time in which ranges are narrowed. The rest is for the pass and the clauses.
+NARROWING = 0.7
+
+
+def analyse(problem: Problem, deadline: Deadline, narrowing: Deadline | None = None) -> DeepPoly:
+    """Planes for the whole program, unless the time ran out or the pass overflowed."""
+    program, narrowing = problem.program, narrowing or deadline.share(NARROWING)
+    # Depth magnifies the rounding of float32 generators until it hides a small radius.
+    deep = is_deep_and_wide(program)
+    for dtype in [np.float64] if deep else generator_types(program):
+        analysis = DeepPoly(problem, dtype, Triage(depths(program)) if deep else None)
+        if analysis.run(deadline, narrowing) or deadline.passed:
+            break
+    return analysis
+
+
+def bound(problem: Problem, deadline: Deadline) -> Bounds:
+    analysis = analyse(problem, deadline)
+    # In a deep, wide program no star has run, to point to a corner.
+    corner = analysis.forward.corner if is_deep_and_wide(problem.program) else None
+    improve = partial(rivals.bound, analysis) if analysis.finished else None
+    return Bounds(analysis.bound(deadline, 0.0), corner, improve)
+
+
+def refine(
+    program: Program, source: Star, outer: Star, settings: Settings, deadline: Deadline
+) -> Star:
+    """The set `outer`, within DeepPoly's bounds on each output."""
+    parts = source.parts.settled(settings.solver, deadline.share(0.5))
+    sides = Property.between(*np.zeros((2, outer.size)))
+    problem = Problem(program, Box(parts.lower, parts.upper), sides, settings)
+    narrowing = None
+    if settings.uses_star and is_deep_and_wide(program):
+        # This stands in for the star's pass, which `reach` never cuts short.
+        deadline, narrowing = Deadline(), Deadline(settings.timeout)
+    lower, upper = analyse(problem, deadline, narrowing).bound(deadline, np.inf).reshape(2, -1)
+    return Star.from_parts(outer.parts.within(lower, -upper), outer.shape)

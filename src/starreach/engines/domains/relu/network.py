@@ -1,0 +1,116 @@
+"""A piecewise-linear program as plain ReLU neurons, for the compiled searches."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from starreach.base.arrays import Floats, Ints
+from starreach.base.rounding import TINY, gamma
+from starreach.engines.domains.star_lp.walk import Values, Walk, parameters
+from starreach.ir.nodes import Binary, Unary
+from starreach.properties.linear import Property
+from starreach.relaxations.functions import Fn, Fn2
+from starreach.sets.enclosure import Enclosure
+from starreach.sets.forms import Forms
+from starreach.sets.predicate import Predicate
+from starreach.sets.variables import positions
+from starreach.solvers.matrices import dense
+
+MAX_ROWS = 2_500
+
+
+class Network(NamedTuple):
+    """Values v are the free inputs, then the neurons, then the atoms. Past the inputs,
+
+        z[j] = weight[j, start[j] : stop[j]] @ v[start[j] : stop[j]] + bias[j] ± error[j],
+
+    and v[j] is max(z[j], 0) for a neuron and z[j] for an atom. `error` also covers the rounding of
+    substituting row j once. Clause k owns rows clauses[k] to clauses[k + 1].
+    """
+
+    inputs: int
+    weight: Floats
+    bias: Floats
+    error: Floats
+    start: Ints
+    stop: Ints
+    clauses: Ints
+    #: What underflow can cost one substitution.
+    tiny: float
+
+
+class _Rows:
+    """Each value becomes a variable times a power of two, so `Forms` compose the maps between."""
+
+    def __init__(self) -> None:
+        self.definitions: list[Enclosure] = []
+        self.values: list[Forms] = []
+        self.count = 0
+
+    def declare(self, definition: Enclosure, live: Ints) -> Enclosure:
+        """New values for the live rows of a definition, as forms; the other rows are 0."""
+        scale = np.zeros(len(definition))
+        size = np.maximum(np.abs(definition.lower), np.abs(definition.upper))[live]
+        scale[live] = np.ldexp(1.0, np.frexp(np.clip(size, 1e-30, 1e300))[1])
+        forms = Forms.constant(np.zeros(len(scale)), scale).named(live)
+        self.definitions.append(definition.take(live))
+        self.values.append(forms.take(live))
+        self.count += len(live)
+        return Enclosure.of(forms, Predicate())
+
+    def relu(self, z: Enclosure, at: float = 0.0) -> Enclosure:
+        z = z + Enclosure.point(np.full(len(z), -at)) if at else z
+        h = self.declare(z, np.flatnonzero(z.upper > 0))
+        return h.within(np.maximum(z.lower, 0), np.maximum(z.upper, 0))
+
+    def apply(self, op: Unary | Binary, x: Enclosure, y: Enclosure | None = None) -> Enclosure:
+        p, q = parameters(op)
+        if op.function is Fn2.MAXIMUM and y is not None:
+            return y + self.relu(x + -y)
+        if op.function is Fn.LEAKY_RELU:
+            h = self.relu(x)
+            return h + (x + -h).mapped(np.full(len(x), p)) if p else h
+        floored = self.relu(x, p) + Enclosure.point(np.full(len(x), p)) if p > -np.inf else x
+        return floored + -self.relu(x, q) if q < np.inf else floored
+
+
+@np.errstate(all="ignore")
+def network_of(walk: Walk, prop: Property) -> tuple[Network, Ints, Floats] | None:
+    """The network, the positions of its inputs, and the (lower, upper) of each z, or None if it is
+    too large for the kernel."""
+    rows, source = _Rows(), walk.source
+    free = np.flatnonzero(source.lower < source.upper)
+    if len(free) > MAX_ROWS:
+        return None
+    pinned = Enclosure.point(np.where(source.lower < source.upper, 0.0, source.lower))
+    inputs = (rows.declare(source, free) + pinned).within(source.lower, source.upper)
+    values: Values = {}
+    for i in walk.moving:
+        op, slots = walk.program.ops[i], walk.slots(i)
+        if isinstance(op, Unary | Binary):
+            result = rows.apply(op, *walk.operands(op, values, Predicate()))
+            result = result.widened(walk.ranges.slack[slots])
+        else:
+            result = walk.linear(i, values, inputs)
+        values = walk.store(values, i, result.within(*(b[slots] for b in walk.ranges[:2])))
+        if rows.count + len(prop.bias) > MAX_ROWS:
+            return None
+    atoms = walk.output(values, Predicate()).mapped(prop.weight) + Enclosure.point(prop.bias)
+    rows.declare(atoms, np.arange(len(atoms)))
+
+    declared, n = Forms.stack(rows.values), rows.count
+    scale = dense(declared.generators).diagonal()
+    z = Enclosure.stack([inputs.take(free), *rows.definitions[1:]])
+    weight = np.zeros((n, n))
+    columns = positions(z.forms.variables, declared.variables)
+    weight[:, columns] = dense(z.forms.generators) / scale[columns]
+    size = z.forms.spread + np.abs(z.forms.centre) + z.forms.error
+    error = z.forms.error * (1 + gamma(n)) + gamma(2 * n + 8) * size + TINY * scale.sum()
+    if not (size.max() < 1e100 and scale.max() < 1e100):
+        return None
+    used = weight != 0
+    start, stop = used.argmax(axis=1), np.where(used.any(axis=1), n - used[:, ::-1].argmax(1), 0)
+    clauses = n - len(atoms) + np.searchsorted(prop.clause, np.arange(prop.clause[-1] + 2))
+    tiny = float(TINY * (1 + scale.sum()))
+    network = Network(len(free), weight, z.forms.centre, error, start, stop, clauses, tiny)
+    return network, free, np.array([z.lower, z.upper])

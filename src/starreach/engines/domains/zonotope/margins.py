@@ -1,0 +1,153 @@
+"""Lower bounds on a property's clauses, from the outputs' rows.
+
+A clause holds when its best atom does, and any mean of its atoms is under the best. So a clause
+with several atoms is bounded by the best mean that is found, which is how constraints on the
+parameters take effect.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.rounding import TINY, UNIT
+from starreach.engines.domains.zonotope.balls import narrow, reach_of
+from starreach.engines.domains.zonotope.rows import clear, combine, copy, settle
+from starreach.engines.domains.zonotope.state import FRESH, PENDING, State
+from starreach.engines.domains.zonotope.tiles import add_columns, row_at, tiles_at
+from starreach.ir.packed import Packed
+from starreach.jit.compiler import kernel, summing_kernel
+from starreach.jit.structs import by_address
+
+#: Steps towards a better mean, and halvings in each. The weights stay exact, and sum to 1.
+MIX_STEPS, HALVINGS = 4, 20
+#: A clause with more atoms is bounded by its best one alone.
+MAX_MIXED = 64
+#: The rows of the work space: the best plane so far, and the atom at hand.
+BEST, TRIED = 0, 1
+
+
+@by_address
+class ClauseTable(NamedTuple):
+    atoms: Ints  # clause k has the atoms from atoms[k] to atoms[k + 1]
+    terms: Ints  # atom a has the slots and weights from terms[a] to terms[a + 1]
+    slots: Ints
+    weights: Floats
+    bias: Floats
+    ready: Ints  # for each clause, how many operations must have run
+    order: Ints  # the clauses, by that
+
+
+@kernel
+def _atom(
+    program: Packed, state: State, table: ClauseTable, a: int, row: Floats
+) -> tuple[float, float]:
+    """(base, least): the atom is at least base + row·α, and at least `least`.
+
+    `base` also pays for summing the row, and for the steps of a mean. An empty row is left alone.
+    """
+    control, values = state.control[0], state.values
+    base, least, mass = table.bias[a], table.bias[a], abs(table.bias[a])
+    clear(row)
+    for j in range(table.terms[a], table.terms[a + 1]):
+        slot, w = table.slots[j], table.weights[j]
+        owner, v = program.slots[slot].owner, values[slot]
+        block, op = state.blocks[owner], program.ops[owner]
+        own = state.arena[row_at(block, slot - op.first)]
+        if v.radius == PENDING and not settle(values, slot, own, control.unit):
+            return -math.inf, -math.inf
+        if len(row):
+            add_columns(row, w, own, state.arena[tiles_at(block, op.size)])
+            if v.own != 0:
+                row[v.own_column] += w * v.own
+        base += w * v.centre - abs(w) * v.error
+        least += min(w * v.lower, w * v.upper)
+        mass += abs(w) * (abs(v.centre) + v.radius + v.error + max(-v.lower, v.upper))
+    # Each number went through one rounding for each term, each column and each step of the mean.
+    roundings = 2 * (table.terms[a + 1] - table.terms[a]) + control.columns + 3 * MIX_STEPS + 8
+    slack = 2 * roundings * UNIT * mass + TINY
+    return (base - slack, least - slack) if math.isfinite(slack) else (-math.inf, -math.inf)
+
+
+@summing_kernel
+def _rise(best: Floats, tried: Floats, t: float) -> float:
+    """The slope in t of ‖(1 − t)·best + t·tried‖₁."""
+    total = 0.0
+    for k in range(len(best)):
+        step = tried[k] - best[k]
+        at = best[k] + t * step
+        total += step if at > 0 else -step if at < 0 else abs(step)
+    return total
+
+
+@kernel
+def bound_clause(
+    program: Packed, state: State, table: ClauseTable, clause: int, work: Floats
+) -> tuple[float, float]:
+    """A bound on the clause, and one no higher that is the least value of a plane under it.
+
+    The plane's generators are left in work[BEST].
+    """
+    best, tried = work[BEST, : state.control[0].columns], work[TRIED, : state.control[0].columns]
+    first, last = table.atoms[clause], table.atoms[clause + 1]
+    bound = plane = base = -math.inf
+    clear(best)
+    for a in range(first, last):
+        offset, least = _atom(program, state, table, a, tried)
+        star = offset - reach_of(state, tried)
+        bound = max(bound, least)
+        if star > plane:
+            plane, base = star, offset
+            copy(best, tried)
+    bound = max(bound, plane) if state.control[0].balls else bound
+    mixed = 1 < last - first <= MAX_MIXED and math.isfinite(plane)
+    for _ in range(min(MIX_STEPS, last - first - 1) if mixed else 0):
+        if max(bound, plane) > 0:
+            break
+        steepest, choice = 0.0, -1
+        for a in range(first, last):
+            offset, _ = _atom(program, state, table, a, tried)
+            slope = offset - base - _rise(best, tried, 0.0)
+            if slope > steepest:
+                steepest, choice = slope, a
+        if choice < 0:
+            break
+        offset, _ = _atom(program, state, table, choice, tried)
+        t, step = 0.0, 0.5
+        for _ in range(HALVINGS):  # the bound is concave in t
+            t += step if offset - base > _rise(best, tried, t + step) else 0.0
+            step /= 2
+        combine(best, 1 - t, best, t, tried)
+        base = (1 - t) * base + t * offset
+        plane = base - reach_of(state, best)
+    return max(bound, plane), plane
+
+
+@kernel
+def bound_group(
+    program: Packed,
+    state: State,
+    table: ClauseTable,
+    group: Ints,
+    work: Floats,
+    lower: Floats,
+    corner: Array,
+    lowest: float,
+) -> float:
+    """Fill in these clauses' bounds, and the corner of any that is under the lowest so far."""
+    for clause in group:
+        a = table.atoms[clause]
+        if table.terms[table.atoms[clause + 1]] - table.terms[a] == 1:
+            # A single output's interval is as good as its row, and takes no time.
+            narrow(program, state, table.slots[table.terms[a] : table.terms[a] + 1])
+            lower[clause] = _atom(program, state, table, a, work[TRIED, :0])[1]
+            if lower[clause] >= lowest and table.atoms[clause + 1] == a + 1:
+                continue
+        lower[clause] = bound_clause(program, state, table, clause, work)[0]
+        if lower[clause] < lowest:
+            lowest = lower[clause]
+            for k in range(state.control[0].columns):
+                if FRESH < state.origins[k] < len(corner):
+                    corner[state.origins[k]] = -np.sign(work[BEST, k])
+    return lowest

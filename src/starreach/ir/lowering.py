@@ -1,0 +1,151 @@
+"""From a graph as it was written to the fused program that engines run."""
+
+from collections.abc import Sequence
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from starreach.base import clock
+from starreach.base.arrays import Ints
+from starreach.ir.bands import fuse_bands
+from starreach.ir.draft import Copies, Draft
+from starreach.ir.gates import fuse_gates
+from starreach.ir.nodes import Graph, Linear, Node, Unary, Vector
+from starreach.ir.ops import Affine, Load, Op, Program, reads
+from starreach.ir.pieces import Copy, Piece, cut, with_operands
+from starreach.ir.vectors import fuse_vectors, sums_of_norms
+from starreach.relaxations.functions import Fn
+
+
+def _fused(graph: Graph, bands: bool, real: bool) -> Draft:
+    draft, start = Draft(graph), graph.input_size
+    repeats = {repeat.first: repeat for repeat in graph.repeats}
+    digests: dict[int, Any] = {}
+    squared, i, norms = False, 0, sums_of_norms(graph)
+    while i < len(graph.nodes):
+        clock.check()
+        node, draft.source = graph.nodes[i], graph.sources[i]
+        if repeat := repeats.get(i):
+            step, copies = repeat.step, len(repeat.x)
+            if (key := ("draft", bands, real)) not in step.programs:
+                step.programs[key] = _fused(step, bands, real)
+            draft.cancels |= step.programs[key].cancels
+            size = copies * sum(each.size for each in step.nodes)
+            draft.add(Copies(step.programs[key], repeat.x, size), start)
+            start, i = start + size, i + copies * len(step.nodes)
+            continue
+        if bands and squared and isinstance(node, Linear) and i not in norms:
+            parts: Sequence[Node] = fuse_bands(draft, node, digests)
+        else:
+            parts = [(bands and fuse_vectors(draft, node, real)) or fuse_gates(draft, node)]
+        for part in parts:
+            squared |= isinstance(part, Unary) and part.function == Fn.SQUARE
+            draft.add(part, start)
+            start += part.size
+        i += 1
+    return draft
+
+
+def _in_time_order(pieces: list[Piece], outputs: Ints, size: int) -> list[Piece]:
+    """Depth first from the outputs, the latest node first, and its earliest piece.
+
+    A step's state then comes before its input, so each input is loaded just before its first use
+    and values are forgotten soon after they are made.
+    """
+    pieces = [pieces[i] for i in np.argsort([-piece.rank for piece in pieces], stable=True)[::-1]]
+    count, owner = len(pieces), np.zeros(size, np.int64)
+    sizes = [len(piece.out) for piece in pieces]
+    owner[np.concatenate([piece.out for piece in pieces])] = np.repeat(np.arange(count), sizes)
+    operands = [op.x[op.part.inputs] if isinstance(op, Copy) else reads(op) for op, *_ in pieces]
+    operands.append(outputs.ravel())  # read by one more piece, where the search starts
+    edges = owner[np.concatenate(operands)]
+    edges += np.repeat(np.arange(count + 1) * count, [len(x) for x in operands])
+    readers, read = np.divmod(np.unique(edges[np.diff(edges, prepend=-1) != 0]), count)
+    # Piece i still has to visit needs[starts[i] : ends[i]], from the end.
+    bounds = np.searchsorted(readers, np.arange(count + 2)).tolist()
+    needs, starts, ends = read.tolist(), bounds[:-1], bounds[1:]
+    order, seen, stack = [], [False] * count, [count]
+    while stack:
+        if ends[i := stack[-1]] == starts[i]:
+            order.append(stack.pop())
+            continue
+        ends[i] -= 1
+        if not seen[needed := needs[ends[i]]]:
+            seen[needed] = True
+            stack.append(needed)
+    return [pieces[i] for i in order[:-1]]
+
+
+def renumbered(op: Op, slot: Ints) -> Op:
+    if isinstance(op, Affine):
+        terms = tuple([(weight, slot[x]) for weight, x in op.terms])
+        return Affine(terms, op.bias, op.bias_size, op.whole)
+    if isinstance(op, Vector):
+        return type(op)(op.function, slot[op.x], op.columns)
+    return op if isinstance(op, Load) else with_operands(op, slot[op.x])
+
+
+class _Body:
+    """A step's program without its loads, which each copy replaces by the slots that it reads."""
+
+    def __init__(self, copy: Copy) -> None:
+        step, outputs = copy.step, copy.part.outputs
+        if (key := outputs.tobytes()) not in step.programs:
+            step.programs[key] = _program(step, outputs)
+        program = step.programs[key]
+        loads = [op.positions for op in program.ops if isinstance(op, Load)]
+        computes = [not isinstance(op, Load) for op in program.ops]
+        self.ops = list(compress(program.ops, computes))
+        self.sources = list(compress(program.sources, computes))
+        self.positions = np.concatenate([np.empty(0, np.int64), *loads])
+        computed = np.repeat(computes, np.diff(program.first))
+        self.sizes = np.diff(program.first)[computes].tolist()
+        self.loaded, self.outputs = np.flatnonzero(~computed), program.outputs
+        #: Each slot's place among the computed ones.
+        self.places = np.cumsum(computed) - 1
+        self.size = int(computed.sum())
+
+
+def _program(draft: Draft, outputs: Ints) -> Program:
+    ops: list[Op] = []
+    sources: list[str] = []
+    sizes, at = [0], 0
+    slot = np.zeros(draft.size, np.int64)
+    bodies: dict[int, _Body] = {}
+    for op, out, rank, _ in _in_time_order(cut(draft, outputs), outputs, draft.size):
+        clock.check()
+        if isinstance(op, Copy):
+            body = bodies.get(rank) or bodies.setdefault(rank, _Body(op))
+            own = at + body.places
+            own[body.loaded] = slot[op.x[body.positions]]
+            ops += [renumbered(each, own) for each in body.ops]
+            sources += body.sources
+            sizes += body.sizes
+            slot[out] = own[body.outputs]
+            at += body.size
+        else:
+            ops.append(renumbered(op, slot))
+            sources.append(draft.sources[rank] if rank >= 0 else "input")
+            sizes.append(len(out))
+            slot[out] = np.arange(at, at + len(out))
+            at += len(out)
+    first = np.cumsum(sizes)
+    return Program(draft.input_shape, tuple(ops), tuple(sources), first, np.asarray(slot[outputs]))
+
+
+def lower(graph: Graph, *, logits: bool = True, bands: bool = True, real: bool = False) -> Program:
+    """The program for a graph's logits, or for its output.
+
+    `bands=False` leaves out the fused vector operations, which are for bounds alone. With `real`,
+    the program need not cover the rounding of the model's own steps.
+    """
+    key = (logits or graph.head is None, bands)
+    if (key, real) not in graph.programs:
+        with clock.paused():
+            draft = _fused(graph, bands, real)
+            program = _program(draft, graph.logits if logits else graph.output)
+            for each in [real] if draft.cancels else [False, True]:
+                graph.programs[key, each] = program
+    lowered: Program = graph.programs[key, real]
+    return lowered

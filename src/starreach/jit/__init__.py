@@ -1,0 +1,1 @@
+"""The compilation of kernels with numba, and every use of its internals."""

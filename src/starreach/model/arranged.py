@@ -1,0 +1,66 @@
+"""A model in any layout, placed after a layer that gives [time, feature]."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from starreach.base.arrays import Array
+from starreach.base.errors import InputError
+from starreach.ir.tensor import Tensor
+from starreach.model.base import Model
+from starreach.model.layout import Layout, resolve_layout
+from starreach.model.shapes import Shape, show
+from starreach.model.wrapper import Wrapper
+
+
+class Arranged(Wrapper):
+    """A model in any layout, made to take one sequence [time, feature] or [1, time, feature].
+
+    It lets a model follow a front end in a `Sequential`. The layout is inferred unless given.
+    """
+
+    def __init__(self, model: Model, layout: str | None = None) -> None:
+        self.model, self.layout = model, layout
+        self.dtype, self.class_names = model.dtype, model.class_names
+        self.has_runtime = model.has_runtime
+
+    def _arrange(self, x: Array) -> Array:
+        if x.ndim < 2 or x.size != x.shape[-2] * x.shape[-1]:
+            raise InputError(f"expected one sequence [time, feature], not {show(x.shape)}")
+        sequence = x.reshape(x.shape[-2:])
+        # A single step says nothing of where time goes, so it is resolved apart.
+        key = (len(sequence) == 1, x.shape[-1])
+        known: dict[tuple[bool, int], Layout] = vars(self).setdefault("_layouts", {})
+        if key not in known:
+            known[key] = resolve_layout(self.model.given(None), [sequence.shape], self.layout)
+        return known[key].to_model(sequence)
+
+    def build(self, x: Tensor) -> Tensor:
+        return self.model.build(x.move(self._arrange))
+
+    @property
+    def carries_state(self) -> bool:
+        return self.model.carries_state
+
+    def initial_states(self, shape: Shape) -> dict[str, Array]:
+        return self.model.initial_states(self._arrange(np.empty(shape, bool)).shape)
+
+    def step(self, x: Tensor, states: Mapping[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
+        return self.model.step(x.move(self._arrange), states)
+
+    def run_step(
+        self, x: Array, states: Mapping[str, Array]
+    ) -> tuple[Array, Array, dict[str, Array]]:
+        return self.model.run_step(self._arrange(np.asarray(x)), states)
+
+    def replay(self, x: Array, logits: bool = True) -> Array:
+        return self.model.replay(self._arrange(np.asarray(x)), logits)
+
+    def run_both(self, x: Array) -> tuple[Array, Array]:
+        return self.model.run_both(self._arrange(np.asarray(x)))
+
+    def _around(self, model: Model) -> Model:
+        other = super()._around(model)
+        vars(other)["_layouts"] = vars(self).setdefault("_layouts", {})
+        return other

@@ -1,0 +1,316 @@
+"""Disturbances that people can hear. Each has a few parameters, however long the clip is."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from starreach.base.arrays import Floats
+from starreach.base.errors import InputError
+from starreach.base.rounding import LIBM, UNIT, down, gamma, up
+from starreach.perturbations.base import Perturbation, Sample, digest
+from starreach.perturbations.description import Description, Flag
+from starreach.perturbations.parameters import Parameter, Phasor, amplitude, in_decibels
+from starreach.perturbations.signal import Signal
+
+#: A million times the amplitude, which no recording spans.
+_LOUDEST = 120.0
+_FACTOR = Description(axis="ε (dB either way)", unit="dB", highest=_LOUDEST, guess=3.0, audio=True)
+_ADDED = replace(_FACTOR, axis="ε (dB from the clip's level)", level=True, snr=True, guess=-30.0)
+
+
+def _list_flag(name: str, metavar: str, text: str, required: bool = True) -> Flag:
+    parsing = {"nargs": "+", "action": "extend", "metavar": metavar, "help": text}
+    return Flag(name, parsing | {"type": str if metavar == "FILE" else float}, required=required)
+
+
+def _positive(given: Any, what: str) -> tuple[float, ...]:
+    """One number or several, in order."""
+    try:
+        values = np.sort(np.asarray(given, np.float64).ravel())
+    except (TypeError, ValueError):
+        values = np.empty(0)
+    if not (values.size and ((values > 0) & (values < np.inf)).all()):
+        raise InputError(f"{what} must be one or more numbers above 0, not {given!r}")
+    return tuple(values.tolist())
+
+
+def _listed(values: Any) -> str:
+    return ",".join(repr(value).removesuffix(".0") for value in values)
+
+
+def _rms(x: Floats) -> float:
+    """To a relative gamma(x.size + 8). Dividing by the peak first keeps the squares in range."""
+    peak = float(np.abs(x).max())
+    return peak * math.sqrt(np.mean(np.square(x / peak))) if peak else 0.0
+
+
+def _rate(kind: Perturbation, sample: Sample, hertz: Sequence[float] = ()) -> int | None:
+    """None only where a box that holds at every rate is wanted."""
+    if sample.rate is None and not sample.any_rate:
+        raise InputError(f"{kind.name} needs the clips' sample rate; give `sample_rate=`")
+    if sample.rate is not None and 2 * max(hertz, default=0) > sample.rate:
+        raise InputError(
+            f"{kind.name} at {max(hertz):g} Hz is above half the sample rate of {sample.rate} Hz"
+        )
+    return sample.rate
+
+
+def _peak(signal: Signal) -> Floats:
+    box = signal.box()
+    return np.maximum(-box.lower, box.upper)
+
+
+def _within(signal: Signal, radius: Floats | float) -> Signal:
+    radius = radius * (1 + gamma(signal.low.size + 16))
+    return signal.noisy(-radius, radius)
+
+
+@dataclass(frozen=True)
+class Gain(Perturbation):
+    """g·x, with |20·log₁₀ g| ≤ ε: the clip is louder or quieter by up to ε decibels.
+
+    >>> Gain(20).box([0.5, -1.0]).upper.round(9).tolist()
+    [5.0, -0.1]
+    """
+
+    name = "gain"
+    description = _FACTOR
+    eps: float
+
+    def disturb(self, signal: Signal, sample: Sample) -> Signal:
+        low, high = amplitude(-self.eps)[0], amplitude(self.eps)[1]
+        return signal.times(Parameter("gain", low, high, unit="dB", shown=in_decibels))
+
+
+@dataclass(frozen=True, eq=False)
+class Recording:
+    name: str
+    samples: Floats = field(repr=False)
+    rate: int | None
+
+    @classmethod
+    def read(cls, source: Any, name: str) -> "Recording":
+        """From an audio file, or from an array, which is then called `name`."""
+        if isinstance(source, Recording):
+            return source
+        rate = None
+        if isinstance(source, str | os.PathLike):
+            import soundfile
+
+            if not (path := Path(source)).is_file():
+                raise InputError(f"there is no noise file {path}")
+            try:
+                (source, rate), name = soundfile.read(path), path.name
+            except (soundfile.LibsndfileError, TypeError) as error:
+                raise InputError(f"the noise file {path} is damaged or not audio") from error
+        try:
+            samples = np.atleast_1d(np.asarray(source).astype(float, casting="same_kind").squeeze())
+        except (TypeError, ValueError):
+            raise InputError(f"the noise {name} must be an audio file or real numbers") from None
+        if samples.ndim > 1 and samples.size:
+            raise InputError(
+                f"the noise {name} has {min(samples.shape)} channels; give mono recordings, "
+                "several as a list"
+            )
+        if not np.isfinite(samples).all():
+            raise InputError(f"the noise {name} holds a NaN or an infinite value")
+        if not samples.any():
+            raise InputError(f"the noise {name} is silent, so it has no level to scale")
+        return cls(name, samples, rate)
+
+    def beside(self, sample: Sample) -> Signal:
+        """Cut or repeated to the clip's length, and at its RMS."""
+        if None not in (self.rate, sample.rate) and self.rate != sample.rate:
+            raise InputError(
+                f"the noise {self.name} has a sample rate of {self.rate} Hz but the clips have "
+                f"{sample.rate} Hz; resample it first"
+            )
+        cut = np.resize(self.samples[: len(sample.x)], len(sample.x))
+        if not cut.any():
+            raise InputError(
+                f"the noise {self.name} is silent for the clip's {len(cut)} samples; cut its start"
+            )
+        noise = sample.along_time(cut / _rms(cut) * _rms(sample.x))
+        return Signal.of(noise, 3 * gamma(sample.x.size + 8) * noise)
+
+
+@dataclass(frozen=True, eq=False)
+class Mix(Perturbation):
+    """x + Σ aᵢnᵢ, with 0 ≤ aᵢ ≤ 10^(ε/20): recordings behind the clip, down to an SNR of −ε.
+
+    `noise` is a mono audio file or an array, or a list of them. nᵢ is recording i from its start,
+    cut or repeated to the clip's length, then scaled to the clip's RMS.
+
+    >>> Mix(-20, [3.0, -3.0]).box([1.0, 1.0, -1.0]).upper.round(9).tolist()
+    [1.1, 1.0, -0.9]
+    """
+
+    name = "mix"
+    description = replace(_ADDED, flags=(_list_flag("noise", "FILE", "mono recordings"),))
+    eps: float
+    noise: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = self.noise
+        if not isinstance(given, list | tuple) or all(
+            isinstance(v, int | float | np.number) for v in given
+        ):
+            given = [given]
+        names = ["recording"] if len(given) == 1 else [f"recording {i}" for i in range(len(given))]
+        object.__setattr__(self, "noise", tuple(map(Recording.read, given, names)))
+
+    @cached_property
+    def _worded(self) -> dict[str, str]:
+        content = digest(*(recording.samples for recording in self.noise))
+        files = ",".join(recording.name for recording in self.noise[:3] if recording.rate)
+        return {"noise": f"noise={files}{'@' if files else ''}{content}"}
+
+    def disturb(self, signal: Signal, sample: Sample) -> Signal:
+        def part(recording: Recording) -> Signal:
+            name = "mix" if len(self.noise) == 1 else f"mix of {recording.name}"
+            level = Parameter(name, 0.0, amplitude(self.eps)[1], unit="dB", shown=in_decibels)
+            return recording.beside(sample).times(level)
+
+        return signal.plus(map(part, self.noise))
+
+
+@dataclass(frozen=True)
+class Hum(Perturbation):
+    """x + Σ a·√2·RMS(x)·sin(2πft + φ) over the frequencies f, for any φ and 0 ≤ a ≤ 10^(ε/20).
+
+    `hz` is one frequency or several. ε = −20 is hum down to 20 dB SNR.
+
+    >>> Hum(-20, hz=[50, 150]).options
+    'hz=50,150'
+    """
+
+    name = "hum"
+    description = replace(
+        _ADDED, flags=(_list_flag("hz", "F", "the frequencies (default: 50)", required=False),)
+    )
+    eps: float
+    hz: Any = 50
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "hz", _positive(self.hz, "the frequencies of hum"))
+
+    @cached_property
+    def _worded(self) -> dict[str, str]:
+        return {"hz": "" if self.hz == (50,) else f"hz={_listed(self.hz)}"}
+
+    def disturb(self, signal: Signal, sample: Sample) -> Signal:
+        most, peak = amplitude(self.eps)[1], math.sqrt(2) * _rms(sample.x)
+        if (rate := _rate(self, sample, self.hz)) is None:
+            return _within(signal, len(self.hz) * most * peak)
+
+        def tone(hertz: float) -> Signal:
+            # sin(u + φ) = cos φ·sin u + sin φ·cos u
+            angle = sample.along_time(2 * np.pi * hertz / rate * np.arange(len(sample.x)))
+            error = peak * (8 * UNIT * angle + LIBM + gamma(sample.x.size + 16))
+            phasor = Phasor.up_to(f"hum {hertz:g} Hz", most)
+            waves = Signal.of(peak * np.sin(angle), error).times(phasor.cos)
+            waves += Signal.of(peak * np.cos(angle), error).times(phasor.sin)
+            return replace(waves, causes=(phasor, *waves.causes))
+
+        return signal.plus(map(tone, self.hz))
+
+
+def _band_gain(change: float) -> float:
+    return in_decibels(1 + change)
+
+
+@dataclass(frozen=True)
+class Equaliser(Perturbation):
+    """Σ gᵢxᵢ, with |20·log₁₀ gᵢ| ≤ ε, where xᵢ is the part of the clip's DFT in band i.
+
+    `edges` are in Hz, and each belongs to the band above it.
+
+    >>> Equaliser(20, [2]).box([1.0, 1.0, 1.0, 1.0], sample_rate=4).upper.round(6).tolist()
+    [10.0, 10.0, 10.0, 10.0]
+    """
+
+    name = "eq"
+    description = replace(
+        _FACTOR, flags=(_list_flag("edges", "HZ", "the edges between the bands"),)
+    )
+    eps: float
+    edges: ArrayLike
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        edges = dict.fromkeys(_positive(self.edges, "the edges of eq"))
+        object.__setattr__(self, "edges", tuple(edges))
+
+    @cached_property
+    def _worded(self) -> dict[str, str]:
+        return {"edges": f"edges={_listed(self.edges)}"}
+
+    def disturb(self, signal: Signal, sample: Sample) -> Signal:
+        # As x + Σ (gᵢ − 1)·xᵢ, so that only the change is filtered and noise is enclosed closely.
+        low, high = amplitude(-self.eps)[0] - 1, amplitude(self.eps)[1] - 1
+        if self.eps:
+            low, high = float(down(low)), float(up(high))
+        edges, steps = np.asarray(self.edges).tolist(), len(sample.x)
+        if (rate := _rate(self, sample, edges)) is None:
+            return _within(signal, high * np.linalg.norm(_peak(signal), axis=0))
+
+        def bands() -> Iterator[Signal]:
+            # In fractions, so that a bin on an edge is never rounded to the band below.
+            firsts = [math.ceil(Fraction(repr(edge)) * steps / Fraction(rate)) for edge in edges]
+            band_of = np.searchsorted(firsts, np.arange(steps // 2 + 1), side="right")
+            for band, (start, end) in enumerate(pairwise([0, *edges, rate / 2])):
+                name = f"eq {start:g}-{end:g} Hz"
+                change = Parameter(name, low, high, unit="dB", shown=_band_gain)
+                yield signal.filter(band_of == band).times(change)
+
+        return signal.plus(bands())
+
+
+@dataclass(frozen=True)
+class Echo(Perturbation):
+    """x + Σ aᵢ·x(t − dᵢ), with |aᵢ| ≤ 10^(ε/20) and x = 0 before the clip.
+
+    `delays` are in milliseconds, and are rounded to whole samples.
+
+    >>> Echo(-20, [1]).box([1.0, 0.0, 0.0], sample_rate=2000).upper.round(9).tolist()
+    [1.0, 0.0, 0.1]
+    """
+
+    name = "echo"
+    description = replace(
+        _ADDED, snr=False, flags=(_list_flag("delays", "MS", "the delays, in milliseconds"),)
+    )
+    eps: float
+    delays: ArrayLike
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "delays", _positive(self.delays, "the delays of echo"))
+
+    @cached_property
+    def _worded(self) -> dict[str, str]:
+        return {"delays": f"delays={_listed(self.delays)}"}
+
+    def disturb(self, signal: Signal, sample: Sample) -> Signal:
+        most, delays = amplitude(self.eps)[1], np.asarray(self.delays).tolist()
+        if (rate := _rate(self, sample)) is None:
+            return _within(signal, len(delays) * most * np.maximum.accumulate(_peak(signal)))
+
+        def echo(delay: float) -> Signal:
+            steps = len(sample.x)
+            delayed = signal.take(np.arange(steps) - round(min(delay * rate / 1000, steps)))
+            level = Parameter(f"echo {delay:g} ms", -most, most, unit="dB", shown=in_decibels)
+            return delayed.times(level)
+
+        return signal.plus(map(echo, delays))

@@ -1,0 +1,169 @@
+"""Sets of your own with few dimensions: directions, or a star."""
+
+from __future__ import annotations
+
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.rounding import gamma
+from starreach.perturbations.base import Perturbation, Sample, digest
+from starreach.perturbations.boxes import RELATIVE
+from starreach.perturbations.description import Description, Flag
+from starreach.perturbations.parameters import Parameter
+from starreach.perturbations.signal import MOST_VALUES, Signal
+
+if TYPE_CHECKING:
+    from starreach.sets.star import Star
+
+
+def _read_basis(path: str) -> dict[str, Any]:
+    import zipfile
+    import zlib
+
+    try:
+        with open(path, "rb") as file:
+            content = np.load(file)
+            if isinstance(content, np.ndarray):
+                return {"basis": content}
+            return {"basis": content[content.files[0] if len(content.files) == 1 else "basis"]}
+    except (KeyError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error):
+        raise InputError(f"{path} is not an .npy of numbers, or an .npz with basis") from None
+
+
+def _read_star(path: str) -> dict[str, Any]:
+    from starreach.sets.star import Star
+
+    return {"star": Star.load(path)}
+
+
+_BASIS = Flag(
+    "basis",
+    {"metavar": "FILE.npy", "help": "[directions, *the sample's shape]"},
+    _read_basis,
+    required=True,
+)
+_STAR = Flag("star", {"metavar": "FILE.npz", "help": "from Star.save"}, _read_star, required=True)
+
+
+@dataclass(frozen=True, eq=False)
+class Directions(Perturbation):
+    """x + Σ aᵢ·basis[i], with |aᵢ| ≤ ε. Each basis[i] has the sample's shape.
+
+    >>> Directions(0.5, [[1, -2]]).box([3, 3]).upper.round(9).tolist()
+    [3.5, 4.0]
+    """
+
+    name = "directions"
+    description = Description(guess=0.01, flags=(_BASIS,))
+    eps: float
+    basis: ArrayLike
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            basis = np.asarray(self.basis).astype(np.float64, order="C", casting="same_kind")
+        except (TypeError, ValueError):
+            raise InputError("the basis must be real numbers, in directions of one shape") from None
+        if basis.ndim < 2 or not basis.size:
+            raise InputError(
+                f"the basis has the shape {list(basis.shape)}; give [directions, *the sample's "
+                "shape], even for one direction"
+            )
+        if not np.isfinite(basis).all():
+            raise InputError("the basis holds a NaN or an infinite value")
+        object.__setattr__(self, "basis", basis)
+
+    @cached_property
+    def _worded(self) -> dict[str, str]:
+        return {"basis": f"basis={digest(np.asarray(self.basis))}"}
+
+    def disturb(self, signal: Signal, sample: Sample) -> Signal:
+        basis, shape = np.asarray(self.basis), sample.x.shape
+        if [n for n in basis.shape[1:] if n != 1] != [n for n in shape if n != 1]:
+            raise InputError(
+                f"the basis has the shape {list(basis.shape)}, but this sample needs "
+                f"[directions, {', '.join(map(str, shape))}]"
+            )
+        return signal.plus(
+            Parameter(f"direction {i} times", -self.eps, self.eps) * direction.reshape(shape)
+            for i, direction in enumerate(basis)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class UserStar(Perturbation):
+    """Your own `Star`, in the sample's shape or flat, which must contain the sample.
+
+    With `relative` it holds offsets from each sample. An ε other than 1 scales it about the sample.
+
+    >>> from starreach import Star
+    >>> UserStar(Star([0, 0], [[1], [-2]]), relative=True).box([3, 3]).upper.round(9).tolist()
+    [4.0, 5.0]
+    """
+
+    name = "star"
+    description = Description(
+        axis="ε (scale of the star)", guess=1.0, default=1.0, flags=(_STAR, RELATIVE)
+    )
+    star: Star
+    _: KW_ONLY
+    relative: bool = False
+    eps: float = 1.0
+
+    def __post_init__(self) -> None:
+        from starreach.sets.star import Star
+
+        super().__post_init__()
+        if not isinstance(self.star, Star):
+            raise InputError(f"UserStar takes a Star, not {type(self.star).__name__}")
+
+    def _arrays(self) -> tuple[Any, ...]:
+        """c, V, the error, C and d of {c + Vα ± error : Cα ≤ d, |α| ≤ 1}. V is sparse."""
+        from starreach.solvers.matrices import dense, sparse
+
+        parts = self.star.parts.explicit()
+        variables, matrix, limit = parts.predicate.over(parts.forms.variables)
+        if len(limit) * len(variables) > MOST_VALUES:
+            raise UnsupportedError(f"the star's constraints are past {MOST_VALUES:,} values")
+        columns = sparse().csc_array(parts.forms.generators, copy=True)
+        columns.resize(self.star.size, len(variables))
+        return parts.forms.centre, columns, parts.forms.error, dense(matrix), limit
+
+    @cached_property
+    def _worded(self) -> dict[str, str]:
+        centre, columns, *rest = self._arrays()
+        where = (columns.indices.astype(float), columns.indptr.astype(float))
+        content = digest(centre, columns.data, *where, *rest)
+        return {"star": f"{'offsets' if self.relative else 'set'}={content}", "relative": ""}
+
+    def disturb(self, signal: Signal, sample: Sample) -> Signal:
+        star, shape = self.star, sample.x.shape
+        sizes = [n for n in star.shape if n != 1]
+        if star.size != sample.x.size or (len(sizes) > 1 and sizes != [n for n in shape if n != 1]):
+            raise InputError(
+                f"the star has the shape {list(star.shape)}, but the sample has {list(shape)}"
+            )
+        origin = np.zeros(star.shape) if self.relative else sample.x.reshape(star.shape)
+        slack = np.abs(origin) * 2.0**-23  # the sample was rounded to the model's type
+        if star.within(origin - slack, origin + slack).is_empty():
+            raise InputError("the star does not contain the sample; widen it, or choose `samples=`")
+        centre, columns, error, matrix, limit = self._arrays()
+        # A variable that moves one value and meets no constraint is box noise, which costs less.
+        alone = (np.diff(columns.indptr) <= 1) & ~matrix.any(axis=0)
+        spread = abs(columns[:, alone]).sum(axis=1) * (1 + gamma(int(alone.sum())))
+        alphas = {j: Parameter(f"star variable {j} at", -1.0, 1.0) for j in np.flatnonzero(~alone)}
+        change = (
+            Signal.of(centre.reshape(shape), error.reshape(shape)) - origin.reshape(shape)
+        ).plus(alpha * columns[:, [j]].toarray().reshape(shape) for j, alpha in alphas.items())
+        if spread.any():
+            change = change.noisy(-spread.reshape(shape), spread.reshape(shape), name="star noise")
+        rows = ({alphas[j]: float(row[j]) for j in np.flatnonzero(row)} for row in matrix)
+        return (
+            signal
+            + replace(change, limits=tuple(zip(rows, limit.tolist(), strict=True))) * self.eps
+        )

@@ -1,0 +1,131 @@
+"""What "robust" means for a sample. Those that are about classes are in decisions.py.
+
+A goal has two sides that share no code: a `Property` for the engines to prove, and a judgement of
+the deployed model's real output. `expected` is what it holds one sample to, such as the centre of
+a tolerance. `watched` has the flat positions of the outputs that it is about.
+"""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from starreach.base.arrays import Floats, Ints
+from starreach.base.errors import InputError
+from starreach.ir.nodes import Graph
+from starreach.properties.linear import Property
+from starreach.solvers.matrices import sparse
+
+
+class Goal(Protocol):
+    @property
+    def logits(self) -> bool:
+        """Whether the property is about the values before a trailing softmax or sigmoid."""
+
+    def check(self, graph: Graph, watched: Ints) -> None:
+        """Refuse a graph whose outputs do not mean what the property takes them for."""
+
+    def prop(self, expected: Any, watched: Ints, outputs: int) -> Property: ...
+
+    def broken(self, expected: Any, y: Floats) -> bool:
+        """Whether y, the watched values of a real output, is a wrong answer. It holds no NaN."""
+
+
+def differences(plus: Ints, minus: Ints, bias: Floats, clause: Ints, outputs: int) -> Property:
+    """The atoms y[plus] − y[minus] + bias > 0. A position of −1 leaves its term out."""
+    positions, signs = np.array([plus, minus]).T, np.array([1.0, -1.0])
+    atoms, side = np.nonzero(positions >= 0)
+    return Property.from_entries(atoms, positions[atoms, side], signs[side], outputs, bias, clause)
+
+
+class _OnOutputs:
+    logits = False
+
+    def check(self, graph: Graph, watched: Ints) -> None:
+        """Any output will do."""
+
+
+@dataclass(frozen=True, eq=False)
+class Within(_OnOutputs):
+    """`tolerance` is one number, or one for each output of a step."""
+
+    tolerance: Floats
+    around: str
+
+    def __post_init__(self) -> None:
+        if self.around not in ("output", "target"):
+            raise InputError(f"around must be 'output' or 'target', not {self.around!r}")
+        if not (self.tolerance.size and np.all((self.tolerance > 0) & (self.tolerance < np.inf))):
+            raise InputError(f"the tolerance must be finite and above 0, not {self._text()}")
+
+    def _text(self) -> str:
+        return ", ".join(map(repr, self.tolerance.ravel().tolist()))
+
+    def __str__(self) -> str:
+        centre = "its value without noise" if self.around == "output" else "its target"
+        return f"each output stays within {self._text()} of {centre}"
+
+    def _each(self, centre: Floats) -> Floats:
+        try:
+            return np.broadcast_to(self.tolerance.squeeze(), centre.squeeze().shape).ravel()
+        except ValueError:
+            raise InputError(
+                f"there are {self.tolerance.size} tolerances, but the output has the shape "
+                f"{list(centre.shape)}; give one, or one for each output"
+            ) from None
+
+    def limits(self, centre: Floats) -> tuple[Floats, Floats]:
+        """The flattened ends of the tolerance around `centre`, which has the output's shape."""
+        return centre.ravel() - self._each(centre), centre.ravel() + self._each(centre)
+
+    def prop(self, expected: Floats, watched: Ints, outputs: int) -> Property:
+        (lower, upper), none = self.limits(expected), np.full(len(watched), -1)
+        plus, minus, bias = np.r_[watched, none], np.r_[none, watched], np.r_[-lower, upper]
+        return differences(plus, minus, bias, np.arange(len(bias)), outputs)
+
+    def broken(self, expected: Floats, y: Floats) -> bool:
+        return bool((np.abs(y - expected.ravel()) > self._each(expected)).any())
+
+
+@dataclass(frozen=True, eq=False)
+class Holds(_OnOutputs):
+    given: Property
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.given, Property):
+            raise InputError(f"prop must be a Property, not {type(self.given).__name__}")
+        weight: Any = self.given.weight
+        is_sparse = hasattr(weight, "tocsr")
+        weight = sparse().csr_array(weight, dtype=float) if is_sparse else np.asarray(weight, float)
+        bias, clause = np.asarray(self.given.bias, np.float64), np.asarray(self.given.clause)
+        if (
+            weight.ndim != 2
+            or 0 in weight.shape
+            or not bias.shape == clause.shape == weight.shape[:1]
+        ):
+            raise InputError("a Property needs a weight [atoms, outputs], bias and clause [atoms]")
+        if not (
+            np.isfinite(weight.data if is_sparse else weight).all() and np.isfinite(bias).all()
+        ):
+            raise InputError("a weight or bias of the Property is NaN or infinite")
+        if clause[0] != 0 or not np.isin(np.diff(clause), (0, 1)).all():
+            raise InputError("a Property's clauses must be numbered in order from 0, with no gaps")
+        object.__setattr__(self, "given", Property(weight, bias, clause.astype(np.int64)))
+
+    def __str__(self) -> str:
+        weight = self.given.weight
+        weights = (weight,) if isinstance(weight, np.ndarray) else self.given.entries
+        parts = *weights, self.given.bias, self.given.clause
+        digest = hashlib.sha256(repr([part.tolist() for part in parts]).encode()).hexdigest()
+        return f"the given property ({digest[:12]}) holds"
+
+    def prop(self, expected: None, watched: Ints, outputs: int) -> Property:
+        return self.given.at_outputs(watched, outputs)
+
+    def broken(self, expected: None, y: Floats) -> bool:
+        if (width := self.given.weight.shape[1]) != y.size:
+            raise InputError(f"the property is about {width} outputs, but the model has {y.size}")
+        with np.errstate(invalid="ignore", over="ignore"):
+            false = self.given.weight @ y + self.given.bias <= 0
+        return not np.bincount(self.given.clause, ~false).all()

@@ -1,0 +1,70 @@
+"""How the perturbations in rows read, for any kind that a folder may hold."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from starreach.perturbations import KINDS, Description, Perturbation, described
+from starreach.results.rows import RadiusRow, Row
+
+#: How an array enters a perturbation's options: after its files' names, or as the whole value.
+_DIGEST = re.compile(r"(@|\b\w+=)[0-9a-f]{12}\b(?![.@])")
+
+
+def _without_digests(options: str) -> str:
+    return " ".join(_DIGEST.sub("", options).split())
+
+
+class Names:
+    """From the descriptions that a manifest keeps, or else from the built-in kinds.
+
+    `shown` are the kinds and options that appear together. A digest is left out of their titles
+    unless it tells two of them apart.
+    """
+
+    def __init__(
+        self, manifest: Mapping[str, Any] | None = None, shown: Iterable[tuple[str, str]] = ()
+    ) -> None:
+        self._stored = (manifest or {}).get("perturbations") or {}
+        self._alike = Counter((kind, _without_digests(options)) for kind, options in set(shown))
+
+    @classmethod
+    def of(cls, perturbations: Sequence[Perturbation]) -> "Names":
+        stored = {p.name: described(p).stored() for p in perturbations}
+        return cls({"perturbations": stored}, [(p.name, p.options) for p in perturbations])
+
+    def __getitem__(self, kind: str) -> Description:
+        if kind in self._stored:
+            return Description.from_stored(self._stored[kind])
+        return KINDS[kind].description if kind in KINDS else Description()
+
+    def title(self, kind: str, options: str = "") -> str:
+        title = self[kind].title
+        if self._alike[kind, short := _without_digests(options)] == 1:
+            options = short
+        return f"{kind if title is None else title} {options}".strip()
+
+    def radii(self, kind: str, proved: float, refuted: float) -> list[str]:
+        """Each is rounded so that it claims no more than is known."""
+        return [self[kind].text(proved, 4, "down"), self[kind].text(refuted, 4, "up")]
+
+    def heading(self, kind: str, options: str, eps: float) -> str:
+        return f"{self.title(kind, options)} at {self[kind].text(eps, 4)}"
+
+
+def refuted_at(row: Row | RadiusRow) -> float:
+    return row.eps if isinstance(row, Row) else row.refuted
+
+
+def finding(row: Row | RadiusRow) -> str:
+    """A row's counterexample in words, as in "gain -5.2 dB turns 3 into 8"."""
+    if not row.becomes:
+        return row.parameters
+    if not row.class_name:
+        return f"{row.parameters or 'the noise'} gives {row.becomes}"
+    return f"{row.parameters or 'the noise'} turns {row.class_name} into {row.becomes}"
+
+
+def kind_order(kind: str) -> int:
+    return [*KINDS, kind].index(kind)

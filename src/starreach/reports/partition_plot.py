@@ -1,0 +1,146 @@
+"""Which parts of a range of one or two parameters are proved, refuted and open."""
+
+from collections.abc import Iterator
+from itertools import islice, product
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.figure import Figure
+from matplotlib.patches import Circle, Patch
+from matplotlib.path import Path
+
+from starreach.base.arrays import Floats
+from starreach.base.errors import InputError
+from starreach.engines.query import Query
+from starreach.perturbations import Perturbation
+from starreach.perturbations.parameters import Parameter
+from starreach.perturbations.signal import Signal
+from starreach.reports.figures import BLUE, RED, panels, plain
+from starreach.reports.output_plots import heading, inputs_of, one_sample, sample_name
+from starreach.reports.partition import Scale, partition
+
+#: The points that are replayed, by the number of parameters. They show in the open parts.
+REPLAYS = (1, 60, 400)
+MOST_MEMBERS = 41
+#: How far down a level in decibels is drawn, as its range reaches to silence.
+LEVELS_SHOWN = 40
+COLOURS = {"proved": BLUE, "refuted": RED, "open": "#D9D9D9"}
+LEGEND = {"proved": "proved right", "refuted": "proved wrong", "open": "open"}
+
+
+def _counterexamples(query: Query, scales: list[Scale], count: int) -> Iterator[Floats]:
+    """The θ on an even grid of the picture, of about `count` points, that fail when replayed."""
+    inputs, axes = inputs_of(query), []
+    for scale, low, high in zip(
+        scales, inputs.parameters.lower, inputs.parameters.upper, strict=True
+    ):
+        fine = np.linspace(low, high, 4096)
+        shown, steps = list(map(scale, fine)), max(round(count ** (1 / len(scales))), 2)
+        axes.append(np.interp(np.linspace(shown[0], shown[-1], 2 * steps + 1)[1::2], shown, fine))
+    for theta in map(np.array, product(*axes)):
+        if (allowed := inputs.allowed(theta)) is not None and np.array_equal(allowed, theta):
+            x = inputs.point(theta, inputs.offset.centre, query.dtype)
+            if x is not None and query.violates(x):
+                yield theta
+
+
+def _scale(parameter: Parameter, unit: float) -> tuple[Scale, str]:
+    """From θ to its place on the axis, and the axis's label."""
+    shown, name = parameter.shown, parameter.name
+    if not np.isfinite(shown(parameter.low / 2 + parameter.high / 2)):
+        return lambda theta: theta * unit, f"{name} (amplitude)"
+    floor = shown(parameter.low)
+    floor = floor if np.isfinite(floor) else shown(parameter.high) - LEVELS_SHOWN
+    label = f"{name} ({parameter.unit})" if parameter.unit else name
+    return lambda theta: max(shown(theta * unit), floor), label
+
+
+def _members(members: Iterator[Signal], name: str) -> list[Signal]:
+    listed = list(islice(members, MOST_MEMBERS + 1))
+    if len(listed) > MOST_MEMBERS:
+        raise InputError(f"{name} has more than the {MOST_MEMBERS} cases that a plot can show")
+    counts, several = {len(member.parameters) for member in listed}, len(listed) > 1
+    if len(counts) > 1 or not 1 <= max(counts) + several <= 2:
+        raise InputError(
+            f"a plot of parts needs one or two parameters, and {name} has {max(counts) + several}"
+        )
+    return listed
+
+
+def plot_parts(
+    model: Any,
+    data: Any,
+    perturbation: Perturbation,
+    *,
+    sample: int = 0,
+    ax: Axes | None = None,
+    **options: Any,
+) -> Figure:
+    """Where in the range of one or two parameters the answer is proved right, and proved wrong.
+
+    Open parts are halved until `timeout`. Each case of a shift or a drop gets a row.
+
+    `sample` is a position in `data`, `ax` takes the drawing in place of a new figure, and the other
+    arguments are those of `verify`.
+
+    >>> import starreach as sr
+    >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
+    >>> closing_the_gap = sr.Directions(2, [[-1.0, 1.0]])
+    >>> legend = sr.plot_parts(model, data, closing_the_gap).axes[0].get_legend()
+    >>> [text.get_text() for text in legend.texts]
+    ['proved right', 'proved wrong', 'open']
+    """
+    study, case = one_sample(model, data, [perturbation], sample, options)
+    members = _members(case.members(perturbation), perturbation.name)
+    queries = [study.context.query(case, member) for member in members]
+    first, rows = members[0], len(members)
+    scales = [_scale(p, unit) for p, unit in zip(first.parameters, first.units, strict=True)]
+
+    def place(theta: Floats, row: int, side: float) -> list[float]:
+        """`side` runs from −1 to 1 across an axis that no parameter takes."""
+        at = [scale(value) for (scale, _), value in zip(scales, theta, strict=True)] or [side]
+        return [*at, row + 0.45 * side][:2]
+
+    height = 4.6 if len(scales) == 2 else 1.7 + 0.25 * rows
+    figure, (ax,) = panels(ax=ax, height=height)
+    corners: dict[str, list[Any]] = {verdict: [] for verdict in COLOURS}
+    sets, maps = list(map(inputs_of, queries)), [scale for scale, _ in scales]
+    for row, verdict, box in partition(queries, sets, maps, study.context.settings):
+        (x0, y0), (x1, y1) = place(box.lower, row, -1), place(box.upper, row, 1)
+        corners[verdict].append([(x0, y0), (x1, y0), (x1, y1), (x0, y1)])
+    dots = [
+        place(theta, row, 0)
+        for row, query in enumerate(queries)
+        for theta in _counterexamples(query, maps, REPLAYS[len(maps)])
+    ]
+    # A dot in a refuted part would not show.
+    refuted = Path.make_compound_path(*(Path([*c, c[0]], closed=True) for c in corners["refuted"]))
+    dots = [dot for dot in dots if not refuted.contains_point((dot[0], dot[1]))]
+    for verdict, colour in COLOURS.items():
+        ax.add_collection(
+            PolyCollection(corners[verdict], fc=colour, ec=colour, lw=0.3, label=verdict)
+        )
+    handles: list[Any] = [
+        Patch(color=COLOURS[verdict], label=LEGEND[verdict]) for verdict in LEGEND
+    ]
+    if dots:
+        handles += ax.plot(*np.transpose(dots), ".", color=RED, ms=3, label="wrong when run")
+    ax.margins(0)
+    ax.autoscale_view()
+    ax.grid(False)
+    if inputs_of(queries[0]).balls:
+        disc = Circle((0, 0), first.units[0], transform=ax.transData)
+        for drawn in (*ax.collections, *ax.lines):
+            drawn.set_clip_path(disc)
+        ax.set_aspect("equal")
+    ax.set(**{f"{xy}label": plain(label) for xy, (_, label) in zip("xy", scales, strict=False)})
+    if len(scales) < 2:
+        names = [plain(", ".join(member.labels)) for member in members] if rows > 1 else []
+        ax.set_yticks(range(len(names)), names)
+    if not scales:
+        ax.set_xticks([])
+    ax.set_title(heading(perturbation, sample_name(case)), fontsize="medium", wrap=True)
+    ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return figure

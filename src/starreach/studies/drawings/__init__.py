@@ -1,1 +1,0 @@
-"""Pictures of one sample that need the model, where reports need only rows."""

@@ -1,1 +1,0 @@
-"""What to ask: a model and data made ready, the goal, and the order of queries for a sample."""

@@ -1,0 +1,256 @@
+"""The search for one sample's robust radius, from both sides, under one deadline.
+
+It works on levels: level k is the first guess with its radius multiplied by 2ᵏ. Where ε is a whole
+number, it is its own level.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from starreach.base import clock
+from starreach.claims.cases import Case
+from starreach.engines.query import Outcome, Query
+from starreach.engines.settings import Settings
+from starreach.perturbations import Perturbation, Sample, described
+from starreach.perturbations.signal import Signal
+from starreach.results.rows import RadiusRow, Result
+from starreach.studies.answers import Answer, describe
+from starreach.studies.context import Context
+
+LOWEST, HIGHEST = -24.0, 12.0
+#: More slabs than this around a proved set cost about as much as the whole.
+MOST_SLABS = 4
+#: The methods that can take long and can refute, with the cheap means to try before each.
+_CHEAP = {"auto": ("star", "attack"), "exact-star": ("star",)}
+
+
+def _attack(query: Query, settings: Settings) -> Outcome:
+    with clock.paused():
+        from starreach.engines.decide import decide
+        from starreach.engines.methods import ATTACK_ALONE
+
+    return decide(query, settings, ATTACK_ALONE)
+
+
+class Doublings:
+    """The levels of a perturbation, from `lowest` to `highest`."""
+
+    def __init__(self, guess: Perturbation, precision: float) -> None:
+        self.guess, about = guess, described(guess)
+        #: Levels this close are as good as one.
+        self.precision = math.log2(1 + precision)
+        self.lowest, self.highest = LOWEST, HIGHEST
+        if math.isfinite(about.highest) and about.level:
+            self.highest = (about.highest - guess.eps) / 20 * math.log2(10)
+        elif math.isfinite(about.highest):
+            self.highest = math.log2(about.highest / guess.eps)
+
+    def at(self, level: float) -> Perturbation:
+        top = described(self.guess).highest
+        if level >= self.highest and math.isfinite(top):  # scaling would miss it by a rounding
+            return self.guess.at(top)
+        return self.guess.scaled(2.0**level)
+
+    def between(self, low: float, high: float) -> float:
+        if math.isfinite(high - low):
+            return (low + high) / 2
+        if math.isfinite(low):
+            return min(low + max(2, low), self.highest)
+        return max(high - max(2, -high), self.lowest) if math.isfinite(high) else 0.0
+
+
+class Steps(Doublings):
+    """Whole numbers, up to the sample's length. They grow slowly, as their sets grow fast."""
+
+    def __init__(self, guess: Perturbation, steps: int) -> None:
+        self.guess, self.precision = guess, 1
+        self.lowest, self.highest = 0, min(max(steps, guess.eps), described(guess).highest)
+
+    def at(self, level: float) -> Perturbation:
+        return self.guess.at(level)
+
+    def between(self, low: float, high: float) -> float:
+        if math.isfinite(high):
+            return (max(low, -1) + high) // 2
+        return min(low + max(low // 2, 1), self.highest) if low >= 0 else self.guess.eps
+
+
+class Beyond(Perturbation):
+    """What a perturbation adds to a smaller one that is proved, which is far less to search."""
+
+    def __init__(self, outer: Perturbation, inner: Perturbation) -> None:
+        vars(self).update(name=outer.name, description=described(outer), eps=outer.eps)
+        self._outer, self._inner = outer, inner
+
+    def combinations(self, sample: Sample) -> int:
+        return self._outer.combinations(sample)
+
+    def signals(self, sample: Sample) -> Iterator[Signal]:
+        proved, new = self._inner.signals(sample), False
+        for member in self._outer.signals(sample):
+            inner = next(proved, None)
+            if inner is None or not inner.holds(member):
+                new = True
+                yield from [member] if inner is None else member.beyond(inner, MOST_SLABS)
+        if not new:
+            yield member  # since a query needs a set
+
+
+class Bracket:
+    """The highest level proved and the lowest refuted."""
+
+    def __init__(self, context: Context, case: Case, guess: Perturbation, precision: float) -> None:
+        self._context, self._case, self._whole = context, case, described(guess).whole
+        self._levels = (
+            Steps(guess, len(case.seen_by(guess).x)) if self._whole else Doublings(guess, precision)
+        )
+        self._precision = self._levels.precision
+        self._deadline = clock.Deadline(context.settings.timeout)
+        self._slowest = 0.0
+        #: The levels that a means has left open, given that many seconds.
+        self._undecided: dict[tuple[str, float], list[float]] = {}
+        self.proved, self.refuted = -math.inf, math.inf
+        #: The answer at the lowest level refuted.
+        self.refutation = Answer("unknown")
+        self.error, self.reason = False, ""
+
+    @property
+    def tight(self) -> bool:
+        return self.refuted - self.proved <= self._precision
+
+    def eps(self, level: float) -> float:
+        return self._levels.at(level).eps if math.isfinite(level) else level
+
+    def close(self) -> None:
+        """Cheap means first, and each coarsely first, so that any deadline leaves both ends."""
+        method, timeout = self._context.settings.method, self._context.settings.timeout
+        cheap = _CHEAP.get(method, (method,))
+        for width in (max(0.5, self._precision), self._precision):
+            for means in cheap:
+                self._round(means, math.inf, width)
+        if method in _CHEAP:
+            # An undecided probe takes all its time, so probes start short and grow.
+            seconds = max(min(timeout, 60) / 32, 3 * self._slowest)
+            while self._round(method, seconds, self._coarse()):
+                seconds *= 4
+            self._round(method, seconds, self._precision)
+        if self.proved >= self._levels.highest:
+            self.reason = "it is proved at the largest eps tried"
+
+    def _coarse(self) -> float:
+        return max(self._precision, min((self.refuted - self.proved) / 8, 0.25))
+
+    def _round(self, means: str, seconds: float, width: float) -> bool:
+        """Bisect each edge of the undecided range that `means` can move.
+
+        Says whether longer probes could do more.
+        """
+        undecided = self._undecided.setdefault((means, seconds), [])
+        hurried = False
+        while (left := self._deadline.left) > 0 and not self.error:
+            inside = [level for level in undecided if self.proved < level < self.refuted]
+            gaps = [(self.proved, min(inside, default=self.refuted))] * (means != "attack")
+            if means in ("attack", *_CHEAP):
+                gaps.append((max(inside, default=self.proved), self.refuted))
+            lowest, highest = self._levels.lowest, self._levels.highest
+            gaps = [(a, b) for a, b in gaps if b - a > width and a < highest and b > lowest]
+            if not gaps:
+                return hurried
+            level = self._levels.between(*max(gaps, key=lambda gap: gap[1] - gap[0]))
+            answer = self._probe(level, means, min(seconds, left))
+            if answer.verdict == "unknown":
+                undecided.append(level)
+                hurried |= answer.timed_out
+        return False
+
+    def _probe(self, level: float, means: str, seconds: float) -> Answer:
+        method, engine = ("auto", _attack) if means == "attack" else (means, None)
+        settings = replace(self._context.settings, method=method, timeout=seconds)
+        asked = self._levels.at(level)
+        if self._context.settings.method in _CHEAP and math.isfinite(self.proved):
+            asked = Beyond(asked, self._levels.at(self.proved))
+        answer = self._context.ask(self._case, asked, settings, engine)
+        self.error, self.reason = answer.verdict == "error", answer.reason or self.reason
+        if means == "star":
+            self._slowest = max(self._slowest, answer.seconds)
+        if answer.verdict == "verified":
+            self.proved = level
+        elif answer.counterexample is not None:
+            self.refuted, self.refutation = level, answer
+            if not self._whole:
+                self._shrink(answer)
+        return answer
+
+    def _shrink(self, answer: Answer) -> None:
+        """Pull a counterexample into smaller sets for as long as it works: replays are cheap."""
+        found, wide, arrange = answer.counterexample, answer.member, self._context.layout.to_model
+        if found is None or wide is None or answer.theta is None:
+            return
+        violates, inputs = self._context.violates(self._case), wide.inputs(arrange)
+        delta = found.astype(float)
+        if answer.theta.size:
+            delta -= np.tensordot(inputs.coefficients(answer.theta), inputs.basis, 1)
+        low = max(self.proved, self.refuted - 8)
+        while self.refuted - low > self._precision / 4:
+            level = (low + self.refuted) / 2
+            member = _counterpart(wide, self._case.members(self._levels.at(level)))
+            theta = point = None
+            if member is not None:
+                inputs = member.inputs(arrange)
+                theta = inputs.allowed(answer.theta * wide.units / member.units)
+                point = None if theta is None else inputs.point(theta, delta, found.dtype)
+            if point is not None and violates(point):
+                self.refuted = level
+                self.refutation = answer._replace(counterexample=point, member=member, theta=theta)
+            else:
+                low = level
+
+
+def _counterpart(wide: Signal, members: Iterator[Signal]) -> Signal | None:
+    """The member that has had the same done to it as `wide`, at another ε."""
+    return next((member for member in members if member.outline == wide.outline), None)
+
+
+class RadiusSearch:
+    """One sample's brackets, a perturbation at a time."""
+
+    def __init__(self, case: Case, guesses: list[Perturbation], precision: float) -> None:
+        self._case, self._guesses, self._precision = case, list(guesses), precision
+
+    @property
+    def done(self) -> bool:
+        return not self._guesses
+
+    def step(self, context: Context) -> list[Result[RadiusRow]]:
+        case, guess, start = self._case, self._guesses.pop(0), clock.now()
+        row = RadiusRow(
+            **case.identity(guess, context.settings),
+            verdict=case.verdict or "unknown",
+            note=case.note(guess),
+        )
+        if case.verdict is not None:
+            return [Result(row)]
+        bracket = Bracket(context, case, guess, self._precision)
+        try:
+            bracket.close()
+        except Exception as error:
+            bracket.error, bracket.reason = True, describe(error)
+        proved = bracket.eps(bracket.proved)
+        note = case.note(guess.at(proved)) if math.isfinite(proved) else ""
+        row = replace(
+            row,
+            proved=proved,
+            refuted=bracket.eps(bracket.refuted),
+            verdict="error" if bracket.error else "tight" if bracket.tight else "unknown",
+            seconds=round(clock.now() - start, 6),
+            note=bracket.reason if bracket.error else note or bracket.reason,
+            **context.finding(case, bracket.refutation),
+        )
+        return [Result(row, bracket.refutation.counterexample, context.layout.to_model(case.x))]
+
+    def fail(self, context: Context, message: str) -> list[Result[RadiusRow]]:
+        identity = self._case.identity(self._guesses.pop(0), context.settings)
+        return [Result(RadiusRow(**identity, verdict="error", note=message))]

@@ -1,0 +1,158 @@
+"""The cache never serves stale code, and its faults cost only a compilation."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numba
+import pytest
+from numba.core import config
+
+import starreach.base
+from starreach.jit import cache as kernel_cache
+from starreach.jit import sources
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    """An empty stand-in for starreach's source, and a way to stamp its module `inner.user`."""
+    root = tmp_path / "starreach"
+    (root / "inner").mkdir(parents=True)
+    for name in ("__init__.py", "inner/__init__.py"):
+        (root / name).touch()
+    monkeypatch.setattr(sources, "_ROOT", tmp_path)
+    monkeypatch.setattr(sources, "IMPORTED_AT", float("inf"))
+
+    def forget():
+        for function in (sources.stamp, sources._read, sources._path):
+            function.cache_clear()
+
+    def stamp():
+        forget()
+        return sources.stamp("starreach.inner.user")
+
+    yield root, stamp
+    forget()
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from starreach.inner.middle import VALUE",
+        "from starreach.inner import middle",
+        "from starreach.inner import (\n    user,\n    middle as other,\n)",
+        "import os, starreach.inner.middle as middle",
+        "from . import middle",
+        "from ..inner.middle import *",
+        "try:\n    pass\nexcept ImportError:\n    def f():\n        from .middle import VALUE",
+    ],
+)
+def test_a_stamp_follows_every_spelling_of_an_import_to_any_depth(package, statement):
+    root, stamp = package
+    (root / "inner/user.py").write_text(statement)
+    (root / "inner/middle.py").write_text("from starreach.deep import VALUE")
+    (root / "deep.py").write_text("from starreach.inner import user\nVALUE = 1")
+    before = stamp()
+    (root / "unrelated.py").write_text("VALUE = 3")
+    os.utime(root / "deep.py", (0, 0))
+    assert stamp() == before
+    (root / "deep.py").write_text("from starreach.inner import user\nVALUE = 2")
+    assert stamp() != before
+
+
+def test_source_that_changed_under_a_running_process_is_shared_with_no_other(package, monkeypatch):
+    root, stamp = package
+    (root / "inner/user.py").write_text("VALUE = 1")
+    monkeypatch.setattr(sources, "IMPORTED_AT", 0.0)
+    monkeypatch.setitem(sys.modules, "starreach.inner.user", object())
+    assert stamp() != stamp()
+
+
+def double(x):
+    return 2 * x
+
+
+def compilations():
+    """How many it takes to run `double`, as a new process would."""
+    entry = numba.njit(double)
+    kernel_cache.keep_on_disk(entry)
+    assert entry(4) == 8
+    return sum(entry.stats.cache_misses.values())
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel_cache, "_folders", lambda: [tmp_path / "kernels"])
+    return tmp_path / "kernels"
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:900] + b"\xff" * 9 + b[909:]])
+def test_a_damaged_file_is_compiled_again_and_replaced(folder, damage):
+    assert compilations() == 1
+    (file,) = folder.glob("*.kernel")
+    file.write_bytes(damage(file.read_bytes()))
+    assert [compilations(), compilations()] == [1, 0]
+
+
+def test_a_folder_that_cannot_be_made_costs_a_compilation(folder):
+    folder.touch()
+    assert [compilations(), compilations()] == [1, 1]
+
+
+def test_a_full_disk_costs_a_compilation_and_leaves_no_part_of_a_file(folder, monkeypatch):
+    def fill(path, content):
+        path.touch()
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill)
+    assert compilations() == 1
+    assert not list(folder.glob("*.kernel"))
+
+
+def test_the_files_unused_for_longest_go_first(folder, monkeypatch):
+    monkeypatch.setattr(kernel_cache, "MAX_BYTES", 2500)
+    folder.mkdir()
+    for age, name in enumerate(["used", "idle"]):
+        kernel_cache._store(name, bytes(1000))
+        os.utime(folder / f"{name}.kernel", (age, age))
+    assert kernel_cache._load("used")
+    kernel_cache._store("new", bytes(1000))
+    assert {file.stem for file in folder.iterdir()} == {"used", "new"}
+
+
+def test_numbas_variable_chooses_the_folder(monkeypatch):
+    monkeypatch.setattr(config, "CACHE_DIR", "elsewhere")
+    assert kernel_cache._folders() == [Path("elsewhere/starreach")]
+
+
+SCALED = """
+from numba.core import event
+from starreach import constants
+from starreach.jit.compiler import kernel
+
+@kernel
+def scaled(x):
+    return constants.FACTOR * x
+
+def report():
+    with event.install_recorder("numba:compile") as recorder:
+        print(scaled(1), bool(recorder.buffer))
+"""
+
+
+def test_checkouts_that_run_at_once_compile_once_for_each_distinct_source(tmp_path):
+    runs = []
+    for index, factor in enumerate([2, 2, 3]):
+        root = tmp_path / str(index) / "starreach"
+        base = Path(starreach.base.__file__).parent
+        shutil.copytree(base, root / "base", ignore=shutil.ignore_patterns("__pycache__"))
+        (root / "__init__.py").touch()
+        (root / "constants.py").write_text(f"FACTOR = {factor}")
+        (root / "scaled.py").write_text(SCALED)
+        command = [sys.executable, "-c", "from starreach.scaled import report; report()"]
+        variables = {"PYTHONPATH": str(root.parent), "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+        runs.append(subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE))
+    printed = sorted(run.communicate()[0].decode().strip() for run in runs)
+    assert printed == ["2 False", "2 True", "3 True"]
