@@ -17,6 +17,7 @@ from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.claims import input_preparation as feeding
 from starreach.claims.cases import Case
+from starreach.claims.claim import Claim, recorded_settings
 from starreach.claims.options import Options
 from starreach.claims.output_selection import ends_in_stream, find_frame_axis, find_step_axis
 from starreach.claims.specification import ClassSpecification, ValueSpecification
@@ -211,6 +212,25 @@ class Study:
         if self._frame_axis or not (rate and isinstance(model, Stream)):
             return None
         return [(model.window - model.pad) / rate, model.hop / rate]
+
+    def claim(self, command: str, precision: float | None = None) -> Claim:
+        """Return what the command `verify` or `radius` proves in this study."""
+        step = self.options.output_step
+        traced = "".join(trace.digest for trace in self._traces)
+        return Claim(
+            kind=command,
+            model_digest=self.model.digest(),
+            trace_sha256=hashlib.sha256(traced.encode()).hexdigest() if traced else None,
+            data_sha256=self.data.digest(self.model.sample_inputs),
+            samples=len(self.data),
+            sample_rate=self.sample_rate,
+            layout=self.layout.axes,
+            classes=list(self.labels.names) if self.labels else None,
+            goal=self._aim.words + ("" if step is None else f" at step {step}"),
+            threshold=self._aim.threshold,
+            settings=recorded_settings(self.context.settings),
+            precision=precision,
+        )
 
     def manifest(self, command: str) -> dict[str, Any]:
         step = self.options.output_step
