@@ -5,6 +5,8 @@ the key of a results folder. To make a verdict depend on something new, add one 
 `Claim`. The JSON form, the comparison and the sentences all follow from the fields.
 """
 
+# ruff: noqa: RUF009 (`_fact` returns a dataclass field)
+
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING, Field, asdict, dataclass, field, fields, replace
 from typing import Any, Self
