@@ -1,5 +1,18 @@
 """Every supported operator, and what to tell the user about the others."""
 
+from starreach.importers.onnx import (  # noqa: F401 (importing them fills the table)
+    attention,
+    control,
+    elementwise,
+    linear,
+    logic,
+    movement,
+    recurrent,
+    reductions,
+    resizing,
+    spectral,
+    windows,
+)
 from starreach.importers.onnx.registry import OPERATORS
 
 __all__ = ["OPERATORS", "refusal"]
