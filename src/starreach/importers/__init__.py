@@ -40,16 +40,18 @@ def load_model(
     """
     import onnx
 
-    from starreach.importers.onnx.file import read_onnx
+    from starreach.importers.onnx.file import read_with_hashes
     from starreach.importers.onnx.model import OnnxModel
     from starreach.model.base import Model
 
     if not all(isinstance(choice, Mapping | None) for choice in (inputs, states)):
         raise InputError("inputs and states must be dictionaries, with the inputs' names as keys")
-    if isinstance(source, str | os.PathLike | onnx.ModelProto):
-        proto = source if isinstance(source, onnx.ModelProto) else read_onnx(source)
+    if isinstance(source, str | os.PathLike):
+        proto, hashes = read_with_hashes(source)
         model = OnnxModel(proto, inputs, output, states)
-        model.path = None if isinstance(source, onnx.ModelProto) else os.path.realpath(source)
+        model.path, model.as_read = os.path.realpath(source), (model.content, hashes)
+    elif isinstance(source, onnx.ModelProto):
+        model = OnnxModel(source, inputs, output, states)
     elif inputs or states or output not in (None, ...):
         raise InputError(
             "inputs, states and an output can be chosen only as an ONNX file is loaded"

@@ -90,6 +90,10 @@ class MFCC(Model):
             )
         return Sequential(self, Arranged(model, layout))
 
+    def _add_provenance(self, record: dict[str, Any]) -> None:
+        settings = vars(self.design) | {"mean": self.mean, "deviation": self.deviation}
+        record["front_end"] = {name: np.asarray(value).tolist() for name, value in settings.items()}
+
     def build(self, x: Tensor) -> Tensor:
         design = self.design
         if x.ndim == 0:

@@ -178,6 +178,10 @@ class Stream(Wrapper):
             return super().replay(x, logits)
         return self.run_both(x)[1 if logits else 0]
 
+    def _add_provenance(self, record: dict[str, Any]) -> None:
+        lengths = {"window": self.window, "hop": self.hop, "pad": self.pad}
+        record["stream"] = lengths | {"after_front_end": record["front_end"] is not None}
+
     def layouts(self) -> list[str]:
         own = [self.layout] if self.layout else self.model.given(None).layouts()
         return list(dict.fromkeys("btf" if "f" in axes else "bt" for axes in own))

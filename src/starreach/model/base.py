@@ -202,6 +202,43 @@ class Model(ABC):
         """The layouts of the input that the graph allows, such as "btf", the likeliest first."""
         return [layout.axes for layout in model_layouts(self)]
 
+    def parts(self) -> Iterator[Model]:
+        """Yield this model and every model inside it, each before those that it holds."""
+        waiting: list[object] = [self]
+        seen = set()
+        while waiting:
+            value = waiting.pop()
+            if isinstance(value, Model) and id(value) not in seen:
+                seen.add(id(value))
+                yield value
+                waiting += reversed((public(value) if is_ours(value) else vars(value)).values())
+            elif isinstance(value, list | tuple | dict):
+                waiting += reversed(value.values() if isinstance(value, dict) else value)
+
+    def provenance(self) -> dict[str, Any]:
+        """Describe what is deployed, as a record that JSON can hold. It has no path.
+
+        Returns:
+            A dictionary. `files` has an entry for each model file, with its SHA-256, runtime,
+            inputs, outputs and states. `front_end` and `stream` hold their settings, or None.
+            `parts` names the class of each of `parts()`, and so shows whether the front end is
+            inside the stream. Weights that are in no file are covered by `digest` alone.
+        """
+        record: dict[str, Any] = {"files": [], "front_end": None, "stream": None, "parts": []}
+        for part in self.parts():
+            record["parts"].append(type(part).__name__)
+            part._add_provenance(record)
+        return record
+
+    def _add_provenance(self, record: dict[str, Any]) -> None:  # noqa: B027
+        """Add this model's own entries to the record, without those of the models inside it."""
+
+    @property
+    def unstated_states(self) -> tuple[str, ...]:
+        """The states that start at zero because neither the user nor the data gave a value."""
+        files = self.provenance()["files"]
+        return tuple(n for f in files for n, state in f["states"].items() if state["first"] is None)
+
     def digest(self) -> str:
         """The SHA-256 of the model's class name and public attributes."""
         total = hashlib.sha256()

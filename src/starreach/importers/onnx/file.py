@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx.inliner
@@ -63,11 +64,28 @@ def first_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
-@naming_damage()
 def read_onnx(source: str | os.PathLike[str]) -> onnx.ModelProto:
+    """Read a model, which may be gzipped, with its external data."""
+    return read_with_hashes(source)[0]
+
+
+@naming_damage()
+def read_with_hashes(source: str | os.PathLike[str]) -> tuple[onnx.ModelProto, dict[str, Any]]:
+    """Read a model, and hash its files as `sha256sum` does.
+
+    Returns:
+        The model with its external data loaded, and a dictionary with the file's `sha256` and,
+        under `external_data`, the SHA-256 of each file of weights by its name.
+
+    Raises:
+        InputError: The file is missing, damaged, too large or not ONNX.
+    """
     path = Path(source)
     try:
-        model = onnx.load_model_from_string(_read_bytes(path))
+        content = _read_bytes(path)
+        zipped = path.suffix.lower() == ".gz"
+        sha256 = _sha256(path) if zipped else hashlib.sha256(content).hexdigest()
+        model = onnx.load_model_from_string(content)
     except TimeoutError:
         raise
     except OSError as error:
@@ -78,8 +96,10 @@ def read_onnx(source: str | os.PathLike[str]) -> onnx.ModelProto:
         exporter = EXPORT_FIRST.get(path.suffix.lower())
         fix = f"; export it to ONNX with {exporter}" if exporter else ", or is damaged"
         raise InputError(f"{path} is not an ONNX model{fix}")
+    names = _external_names(model)
     _load_external_data(model, path)
-    return model
+    external = {name: _sha256(path.parent / name) for name in names}
+    return model, {"sha256": sha256, "external_data": external}
 
 
 def external_files(path: Path) -> list[Path]:
@@ -88,8 +108,17 @@ def external_files(path: Path) -> list[Path]:
         model = onnx.load_model_from_string(_read_bytes(path))
     except (OSError, DecodeError):
         return []
-    entries = (entry for tensor in tensors(model) for entry in tensor.external_data)
-    return [path.parent / entry.value for entry in entries if entry.key == "location"]
+    return [path.parent / name for name in _external_names(model)]
+
+
+def _external_names(model: onnx.ModelProto) -> list[str]:
+    external = (t for t in tensors(model) if t.data_location == onnx.TensorProto.EXTERNAL)
+    return sorted({e.value for t in external for e in t.external_data if e.key == "location"})
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def normalised(model: onnx.ModelProto) -> onnx.ModelProto:

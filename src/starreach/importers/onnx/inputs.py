@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -53,6 +54,18 @@ class Inputs:
             raise self._missing(missing, names)
         named = {n: n for n in self.others if n in names and n not in (*self.fixed, *self.lengths)}
         return replace(self, sources=named | self.sources)
+
+    def describe(self, name: str) -> dict[str, Any] | None:
+        """Say where an input's value comes from, for `Model.provenance`. None is a zero state."""
+        if name in self.sources:
+            return {"from_data": self.sources[name]}
+        if name in self.lengths:
+            return {"length_of_axis": self.lengths[name]}
+        if (array := self.fixed.get(name)) is None:
+            return None
+        if array.size == 1:
+            return {"value": array.item()}
+        return {"shape": list(array.shape), "sha256": hashlib.sha256(array.tobytes()).hexdigest()}
 
     def _missing(self, missing: list[str], found: Collection[str] = ()) -> InputError:
         if (first := self.data.name) in found:

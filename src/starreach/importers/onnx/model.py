@@ -6,7 +6,7 @@ import hashlib
 import json
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import replace
 from types import EllipsisType
 from typing import Any, NamedTuple
@@ -21,6 +21,7 @@ from starreach.importers.onnx.inputs import listed, read_inputs
 from starreach.importers.onnx.loaded import Loaded
 from starreach.importers.onnx.masks import computed, undecided_error
 from starreach.importers.onnx.parsed import Body
+from starreach.importers.onnx.runtime import runtime_version
 from starreach.importers.onnx.signature import quantisation_caution, unsupported
 from starreach.importers.onnx.states import carried_states
 from starreach.importers.onnx.walker import Walker
@@ -54,6 +55,8 @@ class OnnxModel(Model):
     has_runtime = True
     #: The file that it was read from, if any. It is no part of the digest.
     path: str | None = None
+    #: The `content` that was read from there, and the hashes of the files that held it.
+    as_read: tuple[bytes, dict[str, Any]] | None = None
 
     @naming_damage()
     def __init__(
@@ -240,6 +243,25 @@ class OnnxModel(Model):
         y = self.run_outside(x, logits)
         # After narrowing, only our own evaluation is in the model's precision.
         return super().replay(x, logits) if self._file.narrowed else y
+
+    def _add_provenance(self, record: dict[str, Any]) -> None:
+        if self.as_read and self.as_read[0] == self.content:
+            source, hashes = "file", deepcopy(self.as_read[1])
+        else:  # This is the hash of the file that `onnx.save` would write.
+            sha256 = hashlib.sha256(self.content).hexdigest()
+            source, hashes = "memory", {"sha256": sha256, "external_data": {}}
+        inputs = self.inputs
+        values = {name: inputs.describe(name) for name in inputs.others}
+        states = {
+            name: {"next": self.named_states.get(name), "first": values.pop(name)}
+            for name in inputs.states
+        }
+        record["files"].append(
+            {"format": "onnx", "source": source, **hashes}
+            | {"runtime": "onnxruntime", "runtime_version": runtime_version()}
+            | {"input": inputs.data.name, "outputs": list(self.outputs)}
+            | {"states": states, "fixed_inputs": values}
+        )
 
     def digest(self) -> str:
         """The file's, and then that of each choice which is not the default."""

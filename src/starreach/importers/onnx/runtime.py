@@ -134,6 +134,10 @@ def _onnxruntime() -> Any:
     return onnxruntime
 
 
+def runtime_version() -> str:
+    return str(_onnxruntime().__version__)
+
+
 def _session(model: onnx.ModelProto) -> Any:
     options = _onnxruntime().SessionOptions()
     options.intra_op_num_threads = options.inter_op_num_threads = 1
