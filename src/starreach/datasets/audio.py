@@ -9,58 +9,33 @@ from typing import Any
 import numpy as np
 
 from starreach.base.arrays import Array
+from starreach.base.audio import SUFFIXES, read_audio
 from starreach.base.errors import InputError
 from starreach.datasets.dataset import Dataset, class_name
 from starreach.datasets.options import Options
-from starreach.datasets.truncation import is_cut_short
 
-SUFFIXES = [".wav", ".flac", ".aiff", ".aif", ".ogg", ".mp3", ".opus", ".oga", ".aifc", ".au"]
-SUFFIXES += [".caf", ".sph", ".w64", ".rf64", ".wave"]
 #: Audio that soundfile cannot read. A folder that has any is refused, not read in part.
 _UNREADABLE = (".m4a", ".aac", ".wma", ".webm", ".amr", ".mp4", ".3gp", ".mka", ".wv", ".ape")
-_BLOCK = 2**20
-_UNKNOWN_FRAMES = 2**63 - 1
-#: The bits of each integer format. μ-law and A-law have those of their finest step.
-_BITS = {"PCM_S8": 8, "PCM_U8": 8, "PCM_16": 16, "PCM_24": 24, "PCM_32": 32, "ULAW": 13, "ALAW": 12}
 
 
 def read_clips(folder: Path, names: Sequence[str], options: Options, **answers: Any) -> Dataset:
     """The files `names` under `folder` as floats in [−1, 1], [samples] or [samples, channel]."""
-    import soundfile
-
-    class Forward(soundfile.SoundFile):  # type: ignore[misc]
-        def seekable(self) -> bool:
-            return False  # soundfile would seek after each read, which fails at an unknown length
-
-    clips, steps, formats, size = [], [], [], 0
+    clips, size = [], 0
     for name in names:
-        path = _locate(folder, name)
-        try:
-            with Forward(os.fsencode(path) if os.name == "posix" else path) as file:
-                formats.append((file.samplerate, file.channels))
-                if formats[-1] != formats[0]:
-                    raise InputError(
-                        f"{name} has {_describe(*formats[-1])} but {names[0]} has "
-                        f"{_describe(*formats[0])}; convert the clips to one format"
-                    )
-                dtype = np.dtype("float64" if file.subtype in ("PCM_32", "DOUBLE") else "float32")
-                if file.frames != _UNKNOWN_FRAMES:
-                    options.check_size(size + file.frames * file.channels * dtype.itemsize)
-                blocks: list[Array] = []
-                while not blocks or len(blocks[-1]):
-                    frames = min(file.frames, _BLOCK // file.channels)
-                    blocks.append(file.read(frames, dtype=dtype.name))
-                    size += blocks[-1].nbytes
-                    options.check_size(size)
-                clips.append(np.concatenate(blocks))
-                steps.append(2.0 ** (1 - _BITS[file.subtype]) if file.subtype in _BITS else 0.0)
-                if is_cut_short(path, file, len(clips[-1])):
-                    raise InputError(f"{name} is damaged: only a part of it can be read")
-        except (soundfile.LibsndfileError, TypeError) as error:
-            cause = getattr(error, "error_string", "it has no header")
-            raise InputError(f"{name} is damaged, empty or not audio ({cause})") from error
-    rate = formats[0][0] if formats else None
-    return Dataset(clips, **answers, names=names, sample_rate=rate, pcm_steps=steps)
+        clips.append(clip := read_audio(_locate(folder, name), options.max_bytes, size))
+        size += clip.samples.nbytes
+        if (clip.rate, clip.channels) != (clips[0].rate, clips[0].channels):
+            raise InputError(
+                f"{name} has {_describe(clip.rate, clip.channels)} but {names[0]} has "
+                f"{_describe(clips[0].rate, clips[0].channels)}; convert the clips to one format"
+            )
+    return Dataset(
+        [clip.samples for clip in clips],
+        **answers,
+        names=names,
+        sample_rate=clips[0].rate if clips else None,
+        pcm_steps=[clip.pcm_step for clip in clips],
+    )
 
 
 def read_clip(path: Path, options: Options) -> Dataset:
