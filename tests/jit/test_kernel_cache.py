@@ -10,9 +10,9 @@ import numba
 import pytest
 from numba.core import config
 
-import starreach.base
+import starreach
 from starreach.jit import cache as kernel_cache
-from starreach.jit import sources
+from starreach.jit import sources, store
 
 
 @pytest.fixture
@@ -62,6 +62,49 @@ def test_a_stamp_follows_every_spelling_of_an_import_to_any_depth(package, state
     assert stamp() != before
 
 
+PLAIN = "def f(x):\n    y = x\n    return y + 1\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "same"),
+    [
+        ('"""A."""\n\n# B\ndef f(x):\n    """C."""\n    y = x  # D\n    return (y +\n 1)', True),
+        (PLAIN.replace("1", "1.0"), False),
+        (PLAIN.replace("y = x", "y = x; '1'"), False),
+        (PLAIN.replace("    return", "return"), False),
+    ],
+)
+def test_a_stamp_ignores_comments_docstrings_and_layout_and_nothing_else(package, text, same):
+    root, stamp = package
+    (root / "inner/user.py").write_text(PLAIN)
+    before = stamp()
+    (root / "inner/user.py").write_text(text)
+    assert (stamp() == before) == same
+
+
+def test_a_file_is_parsed_once(package, folder, monkeypatch):
+    root, stamp = package
+    (root / "inner/user.py").write_text(PLAIN)
+    before = stamp()
+    monkeypatch.delattr(sources, "_summarise")
+    assert stamp() == before
+
+
+def test_two_functions_of_one_name_do_not_share_a_file(folder):
+    def f(x):
+        return x + 1
+
+    first = numba.njit(f)
+
+    def f(x):
+        return x + 2
+
+    second = numba.njit(f)
+    for entry in (first, second):
+        kernel_cache.keep_on_disk(entry)
+    assert (first(0), second(0)) == (1, 2)
+
+
 def test_source_that_changed_under_a_running_process_is_shared_with_no_other(package, monkeypatch):
     root, stamp = package
     (root / "inner/user.py").write_text("VALUE = 1")
@@ -84,7 +127,7 @@ def compilations():
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr(kernel_cache, "_folders", lambda: [tmp_path / "kernels"])
+    monkeypatch.setattr(store, "folders", lambda: [tmp_path / "kernels"])
     return tmp_path / "kernels"
 
 
@@ -108,23 +151,24 @@ def test_a_full_disk_costs_a_compilation_and_leaves_no_part_of_a_file(folder, mo
 
     monkeypatch.setattr(Path, "write_bytes", fill)
     assert compilations() == 1
-    assert not list(folder.glob("*.kernel"))
+    assert {file.suffix for file in folder.iterdir()} <= {".lock"}
 
 
 def test_the_files_unused_for_longest_go_first(folder, monkeypatch):
-    monkeypatch.setattr(kernel_cache, "MAX_BYTES", 2500)
+    monkeypatch.setattr(store, "MAX_BYTES", 2500)
     folder.mkdir()
     for age, name in enumerate(["used", "idle"]):
-        kernel_cache._store(name, bytes(1000))
+        store.save(f"{name}.kernel", bytes(1000))
         os.utime(folder / f"{name}.kernel", (age, age))
-    assert kernel_cache._load("used")
-    kernel_cache._store("new", bytes(1000))
+    assert store.load("used.kernel")
+    store.save("new.kernel", bytes(1000))
+    store.prune()
     assert {file.stem for file in folder.iterdir()} == {"used", "new"}
 
 
 def test_numbas_variable_chooses_the_folder(monkeypatch):
     monkeypatch.setattr(config, "CACHE_DIR", "elsewhere")
-    assert kernel_cache._folders() == [Path("elsewhere/starreach")]
+    assert store.folders() == [Path("elsewhere/starreach")]
 
 
 SCALED = """
@@ -146,8 +190,9 @@ def test_checkouts_that_run_at_once_compile_once_for_each_distinct_source(tmp_pa
     runs = []
     for index, factor in enumerate([2, 2, 3]):
         root = tmp_path / str(index) / "starreach"
-        base = Path(starreach.base.__file__).parent
-        shutil.copytree(base, root / "base", ignore=shutil.ignore_patterns("__pycache__"))
+        for name in ("base", "jit"):
+            source = Path(starreach.__file__).parent / name
+            shutil.copytree(source, root / name, ignore=shutil.ignore_patterns("__pycache__"))
         (root / "__init__.py").touch()
         (root / "constants.py").write_text(f"FACTOR = {factor}")
         (root / "scaled.py").write_text(SCALED)

@@ -14,6 +14,7 @@ from numba.extending import get_cython_function_address, intrinsic
 
 from starreach.base.arrays import Array
 from starreach.jit.compiler import kernel
+from starreach.jit.interpreter import compiled_as
 
 
 def _external(name: str) -> types.ExternalFunction:
@@ -38,13 +39,9 @@ _address = intrinsic(_on_the_stack)
 
 
 @kernel
-def add_product(
+def _gemm(
     c: Array, ldc: int, a: Array, lda: int, b: Array, ldb: int, m: int, n: int, k: int, flip: bool
 ) -> None:
-    """C[m, n] += A[m, k] @ B[k, n], or with A stored as [k, m] if `flip`.
-
-    Each matrix starts at its flat array's first element, with rows `ld` elements apart.
-    """
     if m == 0 or n == 0 or k == 0:
         return
     # Fortran sees every matrix transposed, so it is asked for Cᵀ += Bᵀ Aᵀ.
@@ -58,3 +55,20 @@ def add_product(
         _sgemm(tb, ta, pn, pm, pk, one, pb, sb, pa, sa, one, pc, sc)
     else:
         _dgemm(tb, ta, pn, pm, pk, one, pb, sb, pa, sa, one, pc, sc)
+
+
+@compiled_as(_gemm)
+def add_product(
+    c: Array, ldc: int, a: Array, lda: int, b: Array, ldb: int, m: int, n: int, k: int, flip: bool
+) -> None:
+    """Do C[m, n] += A[m, k] @ B[k, n], with A stored as [k, m] if `flip`.
+
+    Each matrix starts at its flat array's first element, and its rows are `ld` elements apart.
+    """
+
+    def matrix(flat: Array, rows: int, columns: int, ld: int) -> Array:
+        strides = ld * flat.itemsize, flat.itemsize
+        return np.lib.stride_tricks.as_strided(flat, (rows, columns), strides)
+
+    left = matrix(a, k, m, lda).T if flip else matrix(a, m, k, lda)
+    matrix(c, m, n, ldc)[:] += left @ matrix(b, k, n, ldb)

@@ -1,4 +1,8 @@
-"""The one way that kernels are compiled: cached on disk, with IEEE semantics."""
+"""The decorators that make a function a kernel: compiled, cached on disk, with IEEE semantics.
+
+Use `kernel` unless the function makes arrays or is a sum that may be reordered. A kernel reads the
+constants of its module once, when it is compiled. Tuning values reach it as arguments.
+"""
 
 import gc
 from collections.abc import Callable
@@ -8,9 +12,10 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core import event
 
-from starreach.base import clock
-from starreach.jit import linking
+from starreach.base.clock import resume, stop
 from starreach.jit.cache import keep_on_disk
+from starreach.jit.interpreter import INTERPRETED, interpreted
+from starreach.jit.linking import LeanCompiler, declare_callee
 from starreach.jit.sources import stamp
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -18,10 +23,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 class _StopTheClock(event.Listener):  # type: ignore[misc]
     def on_start(self, _: object) -> None:
-        clock.stop()
+        stop()
 
     def on_end(self, _: object) -> None:
-        clock.resume()
+        resume()
 
 
 class _CollectRarely(event.Listener):  # type: ignore[misc]
@@ -44,24 +49,24 @@ event.register("numba:compiler_lock", _StopTheClock())
 
 
 def _compile(function: Function, **options: object) -> Function:
-    """Python and other kernels each get a build of their own, when they first call.
+    """Prepare one build for calls from Python and one for calls from kernels, each made on demand.
 
     Most kernels are called by kernels only, and an entry from Python takes long to compile.
     """
+    if INTERPRETED:
+        return interpreted(function)
     # The name keys the cache and becomes the linker's symbol, so two versions never share either.
     function.__qualname__ += "_" + stamp(function.__module__)
     options |= {"error_model": "numpy", "no_cfunc_wrapper": True}
-    entry = numba.njit(nogil=True, pipeline_class=linking.LeanCompiler, **options)(function)
-    if entry is function:  # as it is under NUMBA_DISABLE_JIT
-        return function
+    entry = numba.njit(nogil=True, pipeline_class=LeanCompiler, **options)(function)
     keep_on_disk(entry)
 
     @wraps(function)
     def call(*arguments: Any) -> Any:
-        return linking.rehearse(entry, arguments) if linking.stand_in else entry(*arguments)
+        return entry(*arguments)
 
     vars(call)["entry"] = entry
-    linking.declare_part(call, function, options)
+    declare_callee(call, function, options)
     return cast(Function, call)
 
 
@@ -74,7 +79,7 @@ def kernel(function: Function) -> Function:
 
 
 def allocating_kernel(function: Function) -> Function:
-    """A `kernel` that may make arrays."""
+    """Compile as `kernel` does, but let the function make arrays."""
     return _compile(function, fastmath=False, _nrt=True)
 
 

@@ -1,11 +1,10 @@
-"""How kernels call kernels, so that each is compiled once.
+"""How kernels call kernels, so that each is optimised once.
 
-A callee is a *part*: it is linked into the entry from Python, and optimised there. numba would
-optimise and assemble it anew with each caller, and with each caller of those. A large kernel that
-is an entry too can be called by its address instead.
+numba would optimise and assemble a callee anew with each caller, and with each caller of those.
+Here a callee is only linked into the *entry*, the kernel that Python calls, and is optimised there.
+A large kernel that is an entry itself can be called by its address instead.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -14,13 +13,15 @@ from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
 from numba.core.typing.templates import infer_global
 
+from starreach.jit.interpreter import INTERPRETED, compiled_as
+
 _IDLE_PASSES = "WithLifting", "InlineClosureLikes", "InlineOverloads", "NopythonRewrites"
-#: In a rehearsal no kernel runs. This is told each one that Python calls, and its arguments' types.
-stand_in: Callable[[Any, tuple[Any, ...]], None] | None = None
+#: Interpreted kernels have no machine code, so their `id` serves as their address.
+_BY_ID: dict[int, Any] = {}
 
 
 class _NoEngine:
-    """Stands for numba's code generator, which would look for the kernel in memory."""
+    """A replacement for numba's code generator, which would look for the kernel in memory."""
 
     def __init__(self, codegen: Any) -> None:
         self._codegen = codegen
@@ -32,7 +33,7 @@ class _NoEngine:
         """Only an entry from Python has use for its environment."""
 
 
-class _Part(JITCodeLibrary):  # type: ignore[misc]
+class _CalleeLibrary(JITCodeLibrary):  # type: ignore[misc]
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
 
@@ -48,7 +49,7 @@ class _Part(JITCodeLibrary):  # type: ignore[misc]
 
 
 class LeanCompiler(Compiler):  # type: ignore[misc]
-    """Without the passes for closures, `with` and array expressions, which no kernel has."""
+    """numba's compiler without the passes for closures, `with` and array expressions."""
 
     def define_pipelines(self) -> Any:
         (pipeline,) = super().define_pipelines()
@@ -57,9 +58,10 @@ class LeanCompiler(Compiler):  # type: ignore[misc]
         return [pipeline]
 
 
-class _PartCompiler(LeanCompiler):
+class _CalleeCompiler(LeanCompiler):
     def compile_extra(self, function: Any) -> Any:
-        self.state.library = _Part(_NoEngine(self.state.targetctx.codegen()), function.__qualname__)
+        codegen = _NoEngine(self.state.targetctx.codegen())
+        self.state.library = _CalleeLibrary(codegen, function.__qualname__)
         return super().compile_extra(function)
 
 
@@ -72,23 +74,18 @@ class _Callee(types.Dispatcher):  # type: ignore[misc]
 extending.register_model(_Callee)(extending.models.OpaqueModel)
 
 
-def declare_part(handle: Any, function: Any, options: dict[str, object]) -> None:
-    """Where a kernel calls `handle`, link in `function`."""
-    part = numba.njit(pipeline_class=_PartCompiler, no_cpython_wrapper=True, **options)(function)
-    handle.part = part  # numba's type refers to it weakly
-    infer_global(handle, _Callee(part))
-
-
-def rehearse(entry: Any, arguments: tuple[object, ...]) -> int:
-    assert stand_in is not None
-    stand_in(entry, tuple(map(entry.typeof_pyval, arguments)))
-    return 0
+def declare_callee(handle: Any, function: Any, options: dict[str, object]) -> None:
+    """Link in `function`, compiled with numba's `options`, wherever a kernel calls `handle`."""
+    build = numba.njit(pipeline_class=_CalleeCompiler, no_cpython_wrapper=True, **options)
+    handle.callee = build(function)  # numba's type refers to it only weakly.
+    infer_global(handle, _Callee(handle.callee))
 
 
 def address_of(kernel: Any, *arguments: object) -> int:
-    """Where a kernel's machine code is, for `call_at` with arguments of exactly these types."""
-    if stand_in:
-        return rehearse(kernel.entry, arguments)
+    """Return where a kernel's machine code is, for `call_at` with arguments of these very types."""
+    if INTERPRETED:
+        _BY_ID[id(kernel)] = kernel
+        return id(kernel)
     kinds = tuple(map(kernel.entry.typeof_pyval, arguments))
     kernel.entry.compile(kinds)
     built = kernel.entry.overloads[kinds]
@@ -96,7 +93,6 @@ def address_of(kernel: Any, *arguments: object) -> int:
 
 
 def _call_at(typing: Any, address: Any, arguments: Any) -> Any:
-    """call_at(address, (a, b, ...)) runs a kernel that returns an integer."""
     kinds = tuple(map(types.unliteral, arguments))
 
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
@@ -112,4 +108,7 @@ def _call_at(typing: Any, address: Any, arguments: Any) -> Any:
     return types.int64(address, types.Tuple(kinds)), emit
 
 
-call_at = extending.intrinsic(_call_at)
+@compiled_as(extending.intrinsic(_call_at))
+def call_at(address: int, arguments: tuple[Any, ...]) -> int:
+    """From a kernel, run the kernel at `address`, which returns an integer."""
+    return int(_BY_ID[address](*arguments))

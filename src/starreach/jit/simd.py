@@ -1,18 +1,23 @@
-"""Arithmetic on one tile at a time, as vectors. The compiler would leave such short loops scalar.
+"""SIMD arithmetic on tiles, which are runs of `TILE` numbers in a row of a matrix.
 
-Products and sums may be fused, which the error bounds allow.
+The compiler would leave such short loops scalar. Products and sums may be fused, which the bounds
+on rounding allow.
 """
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from starreach.engines.domains.zonotope.state import TILE
+from starreach.base.arrays import Array, Ints
+from starreach.jit.interpreter import compiled_as
 
-#: Rows that `add_panel` makes at once. Their sums fill 12 of AVX2's 16 registers.
+#: A tile has this many numbers, which in float32 fill one cache line.
+TILE = 16
+#: `add_panel` makes this many rows at once. Their sums fill 12 of AVX2's 16 registers.
 PANEL = 6
 
 
@@ -70,9 +75,29 @@ def _add_panel(
     return types.void(out, n, rows, weight, n, x, n, used), generate
 
 
-#: add_tile(out, at, a, x, start): out[at : at + TILE] += a·x[start : start + TILE].
-add_tile = intrinsic(_add_tile)
-#: add_panel(out, width, rows, weight, k, x, length, used): out[r] += Σ weight[r, j]·x[j] on their
-#: first tile, over j in `used`, once for each r among the first PANEL `rows`, which may repeat.
-#: The three matrices are flat, and their rows are `width`, `k` and `length` apart.
-add_panel = intrinsic(_add_panel)
+@compiled_as(intrinsic(_add_tile))
+def add_tile(out: Array, at: int, a: float, x: Array, start: int) -> None:
+    """Add `a` times the tile of `x` at `start` to the tile of `out` at `at`."""
+    out[at : at + TILE] += out.dtype.type(a) * x[start : start + TILE]
+
+
+@compiled_as(intrinsic(_add_panel))
+def add_panel(
+    out: Array, width: int, rows: Ints, weight: Array, k: int, x: Array, length: int, used: Ints
+) -> None:
+    """Do out[r] += Σⱼ weight[r, j]·x[j] on the first tile of each row.
+
+    Args:
+        out: A flat matrix.
+        width: The distance between the rows of `out`.
+        rows: Its first `PANEL` entries are the values of r. One that repeats is done once.
+        weight: A flat matrix.
+        k: The distance between the rows of `weight`.
+        x: A flat matrix.
+        length: The distance between the rows of `x`.
+        used: The values of j.
+    """
+    columns = used.astype(np.intp)
+    tiles = x[columns[:, None] * length + np.arange(TILE)]
+    for r in set(rows[:PANEL].tolist()):
+        out[r * width : r * width + TILE] += weight[r * k + columns] @ tiles

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from starreach.base.arrays import Array, Bools, Floats, Ints
+from starreach.jit.simd import TILE as TILE
 from starreach.jit.structs import by_address
 
 #: `radius` bounds Σ|row| + |own|, or is PENDING. The model's value is within `slack` of its
@@ -25,8 +26,6 @@ VALUE = np.dtype(
     + [("slack", "f8"), ("mass", "f8"), ("own_column", np.int64)]
 )
 PENDING = -1.0
-#: Columns in a tile: one cache line of float32.
-TILE = 16
 #: A block's rows are `width` long, from `offset` in the arena. `earliest` is the first column after
 #: the head that it depends on, or NO_COLUMN. It is `local` if earlier ones pass it by, as they do a
 #: frame's front end. `rough` is the share of a non-linear operation's output that is its own error.
