@@ -12,7 +12,7 @@ import pytest
 
 import starreach as sr
 from starreach import cli
-from starreach.claims.options import NAMES
+from starreach.claims.options import DECLARED
 from starreach.engines.settings import Settings
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -44,9 +44,11 @@ def test_every_public_function_and_class_has_an_example():
 
 
 def test_every_option_is_listed_and_has_a_flag():
-    assert first_column("Options") == set(NAMES)
+    assert first_column("Options") == set(DECLARED)
     python_only = {"prop", "isolate", "progress", "title"}
-    assert {f"--{name.replace('_', '-')}" for name in set(NAMES) - python_only} <= flags("verify")
+    assert {f"--{name.replace('_', '-')}" for name in set(DECLARED) - python_only} <= flags(
+        "verify"
+    )
 
 
 @pytest.mark.parametrize("command", ["demo", "verify", "radius", "report", "compare", "plot"])
@@ -70,8 +72,8 @@ def test_start_up_imports_nothing_heavy():
 
 @pytest.mark.parametrize("function", [sr.verify, sr.radius, sr.reach, sr.Model.reach])
 def test_help_shows_every_option(function):
-    names = NAMES if function in (sr.verify, sr.radius) else vars(Settings())
+    names = DECLARED if function in (sr.verify, sr.radius) else vars(Settings())
     parameters = inspect.signature(function).parameters
     assert set(names) <= set(parameters)
     assert parameters["timeout"].default == Settings().timeout
-    assert all(f"\n{name}: " in function.__doc__ for name in names if name != "method")
+    assert all(f"\n    {name}: " in function.__doc__ for name in names if name != "method")

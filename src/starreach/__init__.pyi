@@ -1,5 +1,6 @@
 # The public surface (docs/api.md): lazy_loader and type checkers both read it here.
 from .api import radius as radius
+from .api import reach as reach
 from .api import verify as verify
 from .base.errors import InputError as InputError
 from .base.errors import UnsupportedError as UnsupportedError
@@ -67,7 +68,6 @@ from .reports.report import Report as Report
 from .reports.report import load_report as load_report
 from .sets.star import Star as Star
 from .sets.star import StarUnion as StarUnion
-from .studies.reach import reach as reach
 from .studies.vnnlib import VnnlibResult as VnnlibResult
 from .studies.vnnlib import verify_vnnlib as verify_vnnlib
 from .training.harden import harden as harden

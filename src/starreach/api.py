@@ -7,22 +7,22 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 import joblib
 
 from starreach.base.errors import InputError
-from starreach.base.keywords import lists_options
+from starreach.base.options import lists_options
 from starreach.claims.cases import Case
-from starreach.claims.options import Keywords, Options, split_options
-from starreach.engines.keywords import TuningKeywords
+from starreach.claims.options import Options, split_options
 from starreach.engines.settings import Settings
+from starreach.importers import load_model
 from starreach.perturbations import Perturbation
 from starreach.perturbations.asking import first_guesses, listed
 from starreach.reports.report import Radii, Report
 from starreach.results.folder import open_folder
 from starreach.results.rows import AnyRow, RadiusRow, Result, Row
-from starreach.sets.star import Star
+from starreach.sets.star import Star, StarUnion
 from starreach.studies.radii import RadiusSearch
 from starreach.studies.resuming import Key, needs_query, standing_rows
 from starreach.studies.steps import StepSweep, with_right_steps_open
@@ -31,7 +31,7 @@ from starreach.studies.sweep import Sweep
 from starreach.studies.workers.ahead import compiling_ahead
 from starreach.studies.workers.pool import Processes, Task, run_here, run_on
 
-_with_options = lists_options([TuningKeywords, Keywords], [Settings, Options])
+_with_options = lists_options(Settings, Options)
 
 
 @_with_options
@@ -39,7 +39,7 @@ def verify(
     model: Any,
     data: Any,
     perturbations: Perturbation | Star | Iterable[Perturbation | Star],
-    **options: Unpack[Keywords],
+    **options: Any,
 ) -> Report:
     """Give each sample a verdict under each perturbation, and count the percentage robustness.
 
@@ -76,7 +76,7 @@ def radius(
     perturbations: Perturbation | type[Perturbation] | Iterable[Perturbation | type[Perturbation]],
     *,
     precision: float = 0.01,
-    **options: Unpack[Keywords],
+    **options: Any,
 ) -> Radii:
     """For each sample, the largest ε that is proved and the smallest that is refuted.
 
@@ -97,6 +97,21 @@ def radius(
     return Radii(
         *_run(study, "radius", RadiusRow, asked, partial(RadiusSearch, precision=precision))
     )
+
+
+@lists_options(Settings)
+def reach(model: Any, star: Star, method: str = "star", **options: Any) -> Star | StarUnion:
+    """A set that contains `model(x)` for every x in `star`, in the output's shape.
+
+    `model` is a `Model` or the path of an ONNX file. `method` is "star", "interval", "star-lp",
+    "deeppoly" or "exact-star", which gives a `StarUnion`.
+
+    >>> import starreach as sr
+    >>> low, high = sr.reach(sr.Dense([[1.0, -1.0]]), sr.Star.from_bounds([0, 0], [1, 2])).bounds()
+    >>> low.round(9).tolist(), high.round(9).tolist()
+    ([-2.0], [1.0])
+    """
+    return load_model(model).reach(star, method, **options)
 
 
 def _by_key(perturbations: Any) -> dict[Key, Perturbation]:

@@ -1,8 +1,15 @@
-"""The options of `verify` and `radius`, beside those of `Settings`."""
+"""The options of `verify` and `radius`, beside those of the method in `Settings`.
+
+Each is declared once, here. `DECLARED` has them all, and the keywords, `help()` and the command
+line's flags are made from it.
+"""
+
+# ruff: noqa: RUF009 (`option` returns a dataclass field)
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from functools import partial
 from itertools import combinations
 from numbers import Integral
 from typing import Any
@@ -11,7 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from starreach.base.errors import InputError
-from starreach.engines.keywords import TuningKeywords
+from starreach.base.options import check_names, declared, option
 from starreach.engines.settings import Settings
 from starreach.properties.linear import Property
 
@@ -24,47 +31,78 @@ _PAIRS = [
     {"threshold", "never"},
 ]
 
+_reading = partial(option, group="reading the model and the data")
+_goal = partial(option, group="the goal, where it is not that the class stays the same")
+_running = partial(option, group="running")
+
+
+def _positions(text: str) -> slice | list[int]:
+    try:
+        if ":" in text:
+            return slice(*(int(part) if part else None for part in text.split(":", 2)))
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(f"{text!r} is not like 3,7 or 0:100") from None
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    #: The axes of the model's input, as in "btf". None infers them.
-    layout: str | None = None
-    #: The rate that the model expects, if it states none.
-    sample_rate: int | None = None
-    #: The labels in the order of the model's outputs.
-    classes: str | Sequence[object] | None = None
-    #: Positions in the data, or a mask. None takes them all.
-    samples: Iterable[int] | slice | None = None
+    """How to read the model and the data, what to prove of them, and how to run."""
 
-    #: For regression: how far each output may move from its clean "output" or from its "target".
-    tolerance: ArrayLike | None = None
-    around: str = "output"
-    #: A property of the flattened output, in place of "the class stays the same".
-    prop: Property | None = None
-    #: For a model with an output at every step: the one step that counts.
-    output_step: int | None = None
-    #: Where a score starts to mean its class; or the two ends of a band of hysteresis.
-    threshold: float | Sequence[float] | None = None
-    #: The class whose score alone is compared with the threshold.
-    score: str | int | None = None
-    #: The label need only be among this many highest scores.
-    top_k: int | None = None
-    #: Hold each step to its label or to the run without noise, and count the steps proved.
-    every_step: bool = False
-    #: A class that must not fire at any step.
-    never: str | int | None = None
+    out: str | os.PathLike[str] | None = _running(
+        None, "a results folder to start or resume", metavar="DIR"
+    )
+    samples: Iterable[int] | slice | None = _running(
+        None, "only the samples at these positions", parse=_positions, metavar="3,7|0:100"
+    )
+    jobs: int = _running(1, "worker processes, or -1 for every core", parse=int, metavar="N")
+    scheduler: str | None = _running(None, "run on this Dask cluster", metavar="ADDRESS")
 
-    #: A results folder to start or resume. None keeps everything in memory.
-    out: str | os.PathLike[str] | None = None
-    #: Worker processes; -1 is one for each core. 1 runs in this process, unless `isolate`.
-    jobs: int = 1
-    isolate: bool = False
-    #: The address of a Dask scheduler, whose workers then do the queries.
-    scheduler: str | None = None
-    #: Print how the data was read, and show a progress bar on a terminal.
-    progress: bool = False
-    #: The heading of the HTML page.
-    title: str = "Robustness report"
+    layout: str | None = _reading(
+        None,
+        "the input axes, as in btf: b(atch), t(ime), f(eature), 1 for a unit axis",
+        metavar="L",
+    )
+    sample_rate: int | None = _reading(
+        None, "the sample rate that the model expects, if it states none", parse=int, metavar="HZ"
+    )
+    classes: str | Sequence[object] | None = _reading(
+        None, "the labels in the order of the outputs, as in no,yes or 1..9", metavar="LIST"
+    )
+    output_step: int | None = _reading(
+        None, "the step that counts, if there is an output at each step", parse=int, metavar="T"
+    )
+
+    threshold: float | Sequence[float] | None = _goal(
+        None,
+        "where a score starts to mean its class, or two numbers for hysteresis",
+        parse=float,
+        nargs="+",
+        metavar="P",
+    )
+    score: str | int | None = _goal(
+        None, "compare this class's score alone with the threshold", metavar="CLASS"
+    )
+    top_k: int | None = _goal(
+        None, "the label need only stay among this many highest scores", parse=int, metavar="K"
+    )
+    every_step: bool = _goal(False, "each step keeps its label, or else its clean decision")
+    never: str | int | None = _goal(None, "this class fires at no step", metavar="CLASS")
+    tolerance: ArrayLike | None = _goal(
+        None,
+        "for a regression, how far the outputs may move: one number, or one for each",
+        parse=float,
+        nargs="+",
+        metavar="X",
+    )
+    around: str = _goal("output", "the centre of the tolerance", choices=("output", "target"))
+
+    prop: Property | None = option(
+        None, "a `Property` of the output to prove in place of the class"
+    )
+    isolate: bool = option(False, "use a worker process even for one job")
+    progress: bool = option(False, "print the claim, and show a progress bar on a terminal")
+    title: str = option("Robustness report", "the heading of the HTML page")
 
     def __post_init__(self) -> None:
         if not (isinstance(self.jobs, Integral) and (self.jobs >= 1 or self.jobs == -1)):
@@ -102,57 +140,13 @@ class Options:
         return float(ends.min()), float(ends.max())
 
 
-class Keywords(TuningKeywords, total=False):
-    """Other options:
-
-    method: "auto", "interval", "star", "star-lp", "deeppoly" or "exact-star".
-    layout: the axes of the model's input, as in "btf"; None infers them.
-    sample_rate: the rate that the model expects, if it states none.
-    classes: the labels in the order of the model's outputs.
-    samples: positions in the data, a slice or a mask.
-    tolerance: for a regression, how far each output may move.
-    around: "output" or "target", the centre of the tolerance.
-    prop: a `Property` to prove in place of the class.
-    output_step: the step that counts, of a model with an output at every step.
-    threshold: where a score starts to mean its class, or (low, high) for hysteresis.
-    score: the class whose score alone is compared with the threshold.
-    top_k: the label need only be among this many highest scores.
-    every_step: hold each step to its label, or else to the run without noise.
-    never: a class that must not fire at any step.
-    out: a results folder to start or resume.
-    isolate: use a worker process even for one job.
-    scheduler: the address of a Dask scheduler.
-    progress: print how the input was read, and show a progress bar.
-    title: the heading of the HTML page.
-    """
-
-    method: str
-    layout: str | None
-    sample_rate: int | None
-    classes: str | Sequence[object] | None
-    samples: Iterable[int] | slice | None
-    tolerance: ArrayLike | None
-    around: str
-    prop: Property | None
-    output_step: int | None
-    threshold: float | Sequence[float] | None
-    score: str | int | None
-    top_k: int | None
-    every_step: bool
-    never: str | int | None
-    out: str | os.PathLike[str] | None
-    isolate: bool
-    scheduler: str | None
-    progress: bool
-    title: str
-
-
-NAMES = tuple(dict.fromkeys(field.name for kind in (Settings, Options) for field in fields(kind)))
+#: Every option of `verify` and `radius`. `jobs` is that of the whole run, not of one query.
+DECLARED = declared(Settings, Options)
 
 
 def split_options(given: Mapping[str, Any]) -> tuple[Options, Settings]:
-    if unknown := [name for name in given if name not in NAMES]:
-        raise InputError(f"unknown option {unknown[0]!r}; choose from {', '.join(NAMES)}")
-    own = {field.name for field in fields(Options)}
+    """Check the keywords of a call, and share them between the two records."""
+    check_names(given, Settings, Options)
+    own = declared(Options)
     options = Options(**{name: value for name, value in given.items() if name in own})
     return options, Settings(**{name: value for name, value in given.items() if name not in own})

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from starreach.base.errors import InputError
-from starreach.claims.options import NAMES
+from starreach.claims.options import DECLARED
 from starreach.cli.groups import group
 from starreach.cli.model_choices import add_model_choices, model_choices
 from starreach.cli.perturb import add_perturbations as add_perturbations
@@ -106,7 +106,7 @@ def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
-    given = {name: value for name, value in vars(arguments).items() if name in NAMES}
+    given = {name: value for name, value in vars(arguments).items() if name in DECLARED}
     for flag, methods in _TUNING.items():
         if flag in given and given.get("method") not in methods:
             raise InputError(

@@ -1,54 +1,59 @@
-"""How a query is to be answered."""
+"""The method that answers a query, with its options. Every engine takes one `Settings`."""
 
 from dataclasses import dataclass
+from functools import partial
 from numbers import Integral, Real
 
 from starreach.base.errors import InputError
+from starreach.base.options import declared, option
 
 METHODS = ("auto", "interval", "star", "star-lp", "exact-star", "deeppoly")
 ARITHMETICS = ("real", "float32")
 TRANSFORMERS = ("joint", "dac")
 SOLVERS = ("highs", "cvxpy")
 
+_method = partial(option, group="the method")
+_deeppoly = partial(_method, methods=("deeppoly",))
+_exact_star = partial(_method, methods=("exact-star",))
+
 
 @dataclass(frozen=True)
 class Settings:
-    """A method and its options. Each option matters only to the methods that its comment names."""
+    """A method and its options. Each field is a keyword of `verify`, `radius` and `reach`."""
 
-    method: str = "auto"
-    timeout: float = 10.0
-    #: "float32" also covers the rounding of a float32 execution of the model.
-    arithmetic: str = "real"
-    #: deeppoly: how many time steps to substitute back; None goes to the input.
-    depth: int | None = None
-    #: deeppoly: take no ranges from the star.
-    standalone: bool = False
-    #: deeppoly: "dac" is the DAC paper's transformers, as a baseline.
-    transformers: str = "joint"
-    #: star-lp and exact-star.
-    solver: str = "highs"
-    #: exact-star: the most stars to split into (None: no limit but time), and whether the ranges
-    #: of gates are split too.
-    max_stars: int | None = None
-    split_gates: bool = False
-    #: Worker processes for one query, where its method can share the work.
-    jobs: int = 1
+    method: str = _method("auto", "how to prove or refute each query", choices=METHODS)
+    timeout: float = _method(10.0, "seconds for each query", parse=float, metavar="SECONDS")
+    arithmetic: str = _method(
+        "real", "float32 also covers the rounding of a float32 execution", choices=ARITHMETICS
+    )
+    depth: int | None = _deeppoly(
+        None, "deeppoly: the time steps to substitute back, if not all", parse=int, metavar="STEPS"
+    )
+    standalone: bool = _deeppoly(False, "deeppoly: take no bounds from the zonotope")
+    transformers: str = _deeppoly(
+        "joint", "deeppoly: dac is the DAC paper's baseline", choices=TRANSFORMERS
+    )
+    solver: str = _method(
+        "highs",
+        "star-lp and exact-star: the solver of linear programs",
+        choices=SOLVERS,
+        methods=("star-lp", "exact-star"),
+    )
+    max_stars: int | None = _exact_star(
+        None, "exact-star: the most stars to split into", parse=int, metavar="N"
+    )
+    split_gates: bool = _exact_star(False, "exact-star: split the ranges of gates too")
+    jobs: int = _method(1, "worker processes for one query", parse=int, metavar="N")
 
     @property
     def uses_star(self) -> bool:
-        """The DAC baseline never does, as in its paper."""
+        """Whether the method runs the zonotope pass. The DAC baseline does not, as in its paper."""
         if self.method == "deeppoly":
             return not self.standalone and self.transformers != "dac"
         return self.method != "interval"
 
     def __post_init__(self) -> None:
-        choices = {
-            "method": METHODS,
-            "arithmetic": ARITHMETICS,
-            "transformers": TRANSFORMERS,
-            "solver": SOLVERS,
-        }
-        for name, allowed in choices.items():
+        for name, allowed in _CHOICES.items():
             if (value := getattr(self, name)) not in allowed:
                 raise InputError(f"unknown {name} {value!r}; choose from {', '.join(allowed)}")
         if not (isinstance(self.timeout, Real) and self.timeout > 0):
@@ -60,3 +65,6 @@ class Settings:
                 raise InputError(f"{name} must be a whole number, not {value!r}")
             if value < least:
                 raise InputError(f"{name} must be at least {least}, not {value}")
+
+
+_CHOICES = {name: each.choices for name, each in declared(Settings).items() if each.choices}

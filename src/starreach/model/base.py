@@ -7,15 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, SupportsIndex, Unpack
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.base.keywords import lists_options
-from starreach.engines.keywords import TuningKeywords
+from starreach.base.options import check_names, lists_options
 from starreach.engines.settings import Settings
 from starreach.ir.nodes import Graph
 from starreach.ir.tensor import Tensor
@@ -180,18 +179,15 @@ class Model(ABC):
         """The model for one sample's `sample_inputs`. With None it is good only for shapes."""
         return self
 
-    @lists_options([TuningKeywords], [Settings])
-    def reach(
-        self, star: Star, method: str = "star", **options: Unpack[TuningKeywords]
-    ) -> Star | StarUnion:
+    @lists_options(Settings)
+    def reach(self, star: Star, method: str = "star", **options: Any) -> Star | StarUnion:
         """A set that contains the output for every input in `star`."""
         from starreach.engines.reach import reach
         from starreach.sets.star import Star
 
         if not isinstance(star, Star):
             raise InputError("the input set must be a Star, as in Star.from_bounds(lower, upper)")
-        if unknown := options.keys() - vars(Settings()):
-            raise InputError(f"reach has no option {min(unknown)!r}")
+        check_names(options, Settings)
         settings = Settings(method=method, **options)
         lower, upper = star.bounds()
         if (lower > upper).any():
