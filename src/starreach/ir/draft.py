@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from starreach.base.arrays import Ints
-from starreach.ir.nodes import Graph, Node
+from starreach.ir.nodes import Graph, Node, live
 from starreach.ir.ops import Program
 
 INPUT = -1
@@ -28,7 +28,7 @@ class Draft:
 
     def __init__(self, graph: Graph) -> None:
         self.input_shape, self.input_size = graph.input_shape, graph.input_size
-        self.size = self.input_size + sum(node.size for node in graph.nodes)
+        self.size = graph.starts[-1]
         self.nodes: list[Entry] = []
         self.starts: list[int] = []
         self.sources: list[str] = []
@@ -50,6 +50,12 @@ class Draft:
         self.starts.append(start)
         self.sources.append(self.source)
         return np.arange(start, start + node.size)
+
+    def live_nodes(self, outputs: Ints) -> list[tuple[int, Node]]:
+        """List the nodes that these slots need, each after its first slot. It takes no `Copies`."""
+        nodes = [node for node in self.nodes if not isinstance(node, Copies)]
+        steps = [(at, node.size, node.x) for at, node in zip(self.starts, nodes, strict=True)]
+        return [(self.starts[i], nodes[i]) for i in live(steps, outputs)]
 
     def owners(self, slots: Ints) -> Ints:
         return self._owner[slots]

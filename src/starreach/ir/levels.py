@@ -12,9 +12,8 @@ from cachetools import LRUCache
 from starreach.base import clock
 from starreach.base.arrays import Bools, Ints
 from starreach.ir.bands import MAX_FRAME, MAX_GROWTH, MAX_KNOWN
-from starreach.ir.lowering import renumbered
 from starreach.ir.nodes import Binary, Unary, Vector
-from starreach.ir.ops import Affine, Energy, Load, Op, Program, reads
+from starreach.ir.ops import Affine, Energy, Op, Program, reads
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.quadratic import diagonal_majorant
 from starreach.relaxations.vectors.energy import Bands
@@ -112,19 +111,7 @@ def _rewritten(program: Program) -> Program | None:
     ops = [finder.fused(op) for op in program.ops]
     if all(new is old for new, old in zip(ops, program.ops, strict=True)):
         return None
-    needed = np.array([isinstance(op, Load) for op in ops])
-    needed[finder.owner[program.outputs]] = True
-    for i in reversed(range(len(ops))):
-        if needed[i]:
-            needed[finder.owner[reads(ops[i])]] = True
-    slot, kept = np.cumsum(needed[finder.owner]) - 1, np.flatnonzero(needed).tolist()
-    return Program(
-        program.input_shape,
-        tuple(renumbered(ops[i], slot) for i in kept),
-        tuple(program.sources[i] for i in kept),
-        np.cumsum([0, *(ops[i].size for i in kept)]),
-        slot[program.outputs],
-    )
+    return program.rewritten(ops)
 
 
 def with_levels(program: Program) -> Program:

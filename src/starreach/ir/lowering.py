@@ -11,9 +11,9 @@ from starreach.base.arrays import Ints
 from starreach.ir.bands import fuse_bands
 from starreach.ir.draft import Copies, Draft
 from starreach.ir.gates import fuse_gates
-from starreach.ir.nodes import Graph, Linear, Node, Unary, Vector
-from starreach.ir.ops import Affine, Load, Op, Program, reads
-from starreach.ir.pieces import Copy, Piece, cut, with_operands
+from starreach.ir.nodes import Graph, Linear, Node, Unary
+from starreach.ir.ops import Load, Program, ProgramWriter, reads
+from starreach.ir.pieces import Copy, Piece, cut
 from starreach.ir.vectors import fuse_vectors, sums_of_norms
 from starreach.relaxations.functions import Fn
 
@@ -77,15 +77,6 @@ def _in_time_order(pieces: list[Piece], outputs: Ints, size: int) -> list[Piece]
     return [pieces[i] for i in order[:-1]]
 
 
-def renumbered(op: Op, slot: Ints) -> Op:
-    if isinstance(op, Affine):
-        terms = tuple([(weight, slot[x]) for weight, x in op.terms])
-        return Affine(terms, op.bias, op.bias_size, op.whole)
-    if isinstance(op, Vector):
-        return type(op)(op.function, slot[op.x], op.columns)
-    return op if isinstance(op, Load) else with_operands(op, slot[op.x])
-
-
 class _Body:
     """A step's program without its loads, which each copy replaces by the slots that it reads."""
 
@@ -100,38 +91,27 @@ class _Body:
         self.sources = list(compress(program.sources, computes))
         self.positions = np.concatenate([np.empty(0, np.int64), *loads])
         computed = np.repeat(computes, np.diff(program.first))
-        self.sizes = np.diff(program.first)[computes].tolist()
         self.loaded, self.outputs = np.flatnonzero(~computed), program.outputs
         #: Each slot's place among the computed ones.
         self.places = np.cumsum(computed) - 1
-        self.size = int(computed.sum())
 
 
 def _program(draft: Draft, outputs: Ints) -> Program:
-    ops: list[Op] = []
-    sources: list[str] = []
-    sizes, at = [0], 0
-    slot = np.zeros(draft.size, np.int64)
+    writer, slot = ProgramWriter(), np.zeros(draft.size, np.int64)
     bodies: dict[int, _Body] = {}
     for op, out, rank, _ in _in_time_order(cut(draft, outputs), outputs, draft.size):
         clock.check()
         if isinstance(op, Copy):
             body = bodies.get(rank) or bodies.setdefault(rank, _Body(op))
-            own = at + body.places
+            own = writer.size + body.places
             own[body.loaded] = slot[op.x[body.positions]]
-            ops += [renumbered(each, own) for each in body.ops]
-            sources += body.sources
-            sizes += body.sizes
+            for each, writer.source in zip(body.ops, body.sources, strict=True):
+                writer.append(each.renumbered(own))
             slot[out] = own[body.outputs]
-            at += body.size
         else:
-            ops.append(renumbered(op, slot))
-            sources.append(draft.sources[rank] if rank >= 0 else "input")
-            sizes.append(len(out))
-            slot[out] = np.arange(at, at + len(out))
-            at += len(out)
-    first = np.cumsum(sizes)
-    return Program(draft.input_shape, tuple(ops), tuple(sources), first, np.asarray(slot[outputs]))
+            writer.source = draft.sources[rank] if rank >= 0 else "input"
+            slot[out] = writer.copy(op, slot)
+    return writer.program(draft.input_shape, slot[outputs])
 
 
 def lower(graph: Graph, *, logits: bool = True, bands: bool = True, real: bool = False) -> Program:

@@ -1,4 +1,8 @@
-"""A model unrolled at one input shape, operation by operation as its author wrote it.
+"""The computation graph: a model unrolled at one input shape, as its author wrote it.
+
+Layers and importers build a `Graph` through `ir.tensor`, and `ir.lowering` turns it into the
+program that the abstract domains run. An analysis of a graph is a table of rules for
+`Graph.traverse`.
 
 Every scalar has a *slot*. The input holds the first slots, in C order, and each node appends its
 outputs. Operands are arrays of slots, so moving data costs no node.
@@ -8,22 +12,49 @@ relative COEFFICIENT_ERROR. That covers 1/3 in a mean or a cosine in a DFT. It d
 coefficient computed with cancellation: write such a step as two nodes.
 """
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from itertools import accumulate
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from starreach.base import clock
 from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.errors import UnsupportedError
 from starreach.base.rounding import UNIT
 from starreach.relaxations.functions import Fn, Fn2, apply, apply2
 from starreach.relaxations.vectors import Primitive, VectorFunction
 
+#: How far a stored coefficient may be from the model's, relatively (docs/rounding.md).
 COEFFICIENT_ERROR = 16 * UNIT
+
+Rule = TypeVar("Rule")
+
+
+class _Operands:
+    """What all nodes share: the slots of their operands are one array, `x`."""
+
+    x: Ints
+
+    def with_operands(self, x: Ints) -> Self:
+        """Return the same node reading the slots x, which have the shape of `self.x`."""
+        node = object.__new__(type(self))  # `dataclasses.replace` would dominate unrolling.
+        vars(node).update(vars(self), x=x)
+        return node
+
+    def renumbered(self, slot: Ints) -> Self:
+        """Return the same node reading slot[s] wherever it read s."""
+        return self.with_operands(slot[self.x])
+
+    def operands_of(self, result: int) -> Ints:
+        """Return the slots that one result reads. Results are counted from 0."""
+        return self.x[..., result].ravel()
 
 
 @dataclass(frozen=True, eq=False)
-class Linear:
+class Linear(_Operands):
     """out[r, o] = Σₖ weight[o, k] · slot[x[r, k]]: one matrix, applied to each row of x."""
 
     weight: Floats
@@ -33,12 +64,15 @@ class Linear:
     def size(self) -> int:
         return len(self.x) * len(self.weight)
 
+    def operands_of(self, result: int) -> Ints:
+        return np.asarray(self.x[result // len(self.weight)])
+
     def evaluate(self, values: Floats) -> Floats:
         return (values[:, self.x] @ self.weight.T).reshape(len(values), -1)
 
 
 @dataclass(frozen=True, eq=False)
-class Sum:
+class Sum(_Operands):
     """out[i] = bias[i] + Σₖ scale[k, i] · slot[x[k, i]]. With no terms it is a constant.
 
     If these terms are part of a long sum, `whole` counts all of its terms. A runtime may add them
@@ -59,7 +93,7 @@ class Sum:
 
 
 @dataclass(frozen=True, eq=False)
-class Unary:
+class Unary(_Operands):
     """out[i] = function(slot[x[i]]; p, q)."""
 
     function: Fn
@@ -76,7 +110,7 @@ class Unary:
 
 
 @dataclass(frozen=True, eq=False)
-class Binary:
+class Binary(_Operands):
     """out[i] = function(slot[x[0, i]], slot[x[1, i]])."""
 
     function: Fn2
@@ -91,7 +125,7 @@ class Binary:
 
 
 @dataclass(frozen=True, eq=False)
-class Vector:
+class Vector(_Operands):
     """out = function(slot[left], slot[right]), a matrix whose row r reads left[r] and all of right.
 
     `x` has the rows of `left`, and then the `columns` columns of `right`, if there are any.
@@ -110,18 +144,24 @@ class Vector:
     def right(self) -> Ints:
         return np.atleast_2d(self.x)[len(self.left) :].T
 
-    @cached_property
+    @property
     def shape(self) -> tuple[int, int]:
-        return len(self.left), self.function.width(self.x.shape[-1], self.columns)
+        rows = len(np.atleast_2d(self.x)) - self.columns
+        return rows, self.function.width(self.x.shape[-1], self.columns)
 
     @property
     def size(self) -> int:
-        return self.shape[0] * self.shape[1]
+        rows, width = self.shape
+        return rows * width
+
+    def operands_of(self, result: int) -> Ints:
+        row, column = divmod(result, self.shape[1])
+        return np.append(self.left[row], self.right[:, column : column + 1])
 
     def rows(self, chosen: Ints) -> "Vector":
-        """The node that gives only these rows."""
+        """Return the node that computes only the chosen rows of the result."""
         x = np.vstack([self.left[chosen], self.right.T])
-        return self if len(chosen) == self.shape[0] else replace(self, x=x)
+        return self if len(chosen) == self.shape[0] else self.with_operands(x)
 
     def evaluate(self, values: Floats) -> Floats:
         assert isinstance(self.function, Primitive), "a fused function is for bounds alone"
@@ -130,6 +170,48 @@ class Vector:
 
 
 Node = Linear | Sum | Unary | Binary | Vector
+
+
+def rule_for(rules: Mapping[Any, Rule], node: Node) -> Rule:
+    """Look up the most specific rule that a table has for a node.
+
+    Args:
+        rules: A table whose keys are tried in this order: the node's function (a member of `Fn` or
+            `Fn2`, or the class of a vector function), the node's class, and `object`.
+        node: The node to look up.
+
+    Raises:
+        UnsupportedError: The table has no rule for the node.
+    """
+    keys: list[Any] = [*type(node).__mro__]
+    if isinstance(node, Unary | Binary | Vector):
+        keys.insert(0, type(node.function) if isinstance(node, Vector) else node.function)
+    for key in keys:
+        if key in rules:
+            return rules[key]
+    name = keys[0].name if isinstance(keys[0], Fn | Fn2) else keys[0].__name__
+    raise UnsupportedError(f"the operation {name} is not supported here")
+
+
+def live(steps: Sequence[tuple[int, int, Ints]], outputs: Ints) -> list[int]:
+    """Find the steps that some outputs need, which is dead-code elimination.
+
+    Args:
+        steps: For each node or operation, in an order of evaluation: its first slot, its number of
+            results and the slots that it reads.
+        outputs: The slots that are wanted.
+
+    Returns:
+        The indices of the needed steps, in order. A step is kept or dropped whole.
+    """
+    ends = (start + size for start, size, _ in steps)
+    needed, kept = np.zeros(max([outputs.max(initial=0) + 1, *ends]), np.bool_), []
+    needed[outputs] = True
+    for i, (start, size, operands) in reversed(list(enumerate(steps))):
+        if needed[start : start + size].any():
+            needed[operands] = True
+            kept.append(i)
+    return kept[::-1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,8 +250,49 @@ class Graph:
     def input_size(self) -> int:
         return int(np.prod(self.input_shape))
 
+    @cached_property
+    def starts(self) -> list[int]:
+        """Node i writes the slots from starts[i] to starts[i + 1]. The last is their count."""
+        return list(accumulate((node.size for node in self.nodes), initial=self.input_size))
+
+    def owners(self, slots: Ints | int) -> Ints:
+        """Return the index of the node that writes each slot, or −1 for an input."""
+        return np.asarray(np.searchsorted(self.starts, slots, "right") - 1)
+
+    def traverse(
+        self, rules: Mapping[Any, Callable[[Any, slice], object]], *, backward: bool = False
+    ) -> None:
+        """Run an analysis by calling each node's rule, in the order of evaluation or its reverse.
+
+        Args:
+            rules: The analysis, with keys as for `rule_for`. A rule is called with the node and the
+                slice of slots that it writes. It keeps its facts in arrays of `starts[-1]` entries,
+                where those of the operands are at `node.x`.
+            backward: Whether to start from the last node.
+        """
+        order, starts = range(len(self.nodes)), self.starts
+        for i in reversed(order) if backward else order:
+            clock.check()
+            node = self.nodes[i]
+            rule_for(rules, node)(node, slice(starts[i], starts[i + 1]))
+
+    def subgraph(self, inputs: Ints, kept: Sequence[int], outputs: Ints) -> "Graph":
+        """Cut some nodes out as a graph of their own. They keep their arrays of coefficients.
+
+        Args:
+            inputs: The slots that become the new graph's flat input.
+            kept: The indices of the nodes, in order. They read only `inputs` and each other.
+            outputs: The slots that become its output.
+        """
+        old = np.concatenate([inputs, *(np.arange(*self.starts[i : i + 2]) for i in kept)])
+        slot = np.zeros(self.starts[-1], np.int64)
+        slot[old] = np.arange(len(old))
+        nodes = tuple(self.nodes[i].renumbered(slot) for i in kept)
+        sources = tuple(self.sources[i] for i in kept)
+        return Graph((len(inputs),), nodes, sources, slot[outputs], slot[outputs])
+
     def keeps_order(self, positions: Ints) -> bool:
-        """Whether the logits at these flat positions can stand for the outputs in a comparison.
+        """Tell whether the logits at these flat positions are in the same order as the outputs.
 
         A softmax keeps order within one row only, and says nothing of one value alone.
         """
@@ -179,14 +302,12 @@ class Graph:
         return rows.size > 1 and bool((rows == rows[0]).all())
 
     def evaluate(self, x: Array, *, logits: bool = False) -> Floats:
-        """The output in float64, for one input or for several stacked on a new first axis."""
+        """Compute the output in float64, for one input or several stacked on a first axis."""
         batch = np.asarray(x, np.float64).reshape(-1, self.input_size)
-        at = self.input_size
-        values = np.empty((len(batch), at + sum(node.size for node in self.nodes)))
-        values[:, :at] = batch
+        values = np.empty((len(batch), self.starts[-1]))
+        values[:, : self.input_size] = batch
         with np.errstate(all="ignore"):
-            for node in self.nodes:
-                values[:, at : at + node.size] = node.evaluate(values)
-                at += node.size
+            for node, start in zip(self.nodes, self.starts, strict=False):
+                values[:, start : start + node.size] = node.evaluate(values)
         result = values[:, self.logits if logits else self.output]
         return result if np.ndim(x) > len(self.input_shape) else np.asarray(result[0])

@@ -1,18 +1,21 @@
-"""The fused operations that engines run. `graph.lowering.lower` makes them from a graph.
+"""Programs: the fused operations that the abstract domains and the attack run.
+
+`ir.lowering.lower` makes a program from a graph, and every pass that makes one does so with a
+`ProgramWriter`.
 
 A program numbers its slots afresh: operation i writes slots first[i] to first[i + 1] and reads only
 earlier ones. Operations are about one time step wide and come in time order.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from starreach.base.arrays import Floats, Ints
-from starreach.ir.nodes import Binary, Unary, Vector
-from starreach.relaxations.functions import Fn, Fn2
+from starreach.ir.nodes import Binary, Unary, Vector, live
+from starreach.relaxations.functions import is_piecewise_linear
 from starreach.relaxations.vectors import Primitive
 from starreach.relaxations.vectors.energy import Bands
 
@@ -26,6 +29,10 @@ class Load:
     @property
     def size(self) -> int:
         return len(self.positions)
+
+    def renumbered(self, slot: Ints) -> "Load":
+        """Return the load itself, since it reads no slots."""
+        return self
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,10 +52,15 @@ class Affine:
     def size(self) -> int:
         return len(self.bias)
 
+    def renumbered(self, slot: Ints) -> "Affine":
+        """Return the same operation reading slot[s] wherever it read s."""
+        terms = tuple([(weight, slot[x]) for weight, x in self.terms])
+        return Affine(terms, self.bias, self.bias_size, self.whole)
+
 
 @dataclass(frozen=True, eq=False)
 class Energy(Vector):
-    """The band energies of the one frame slot[x]."""
+    """The band energies of one frame, slot[x], as one operation."""
 
     function: Bands
 
@@ -61,7 +73,7 @@ Op = Load | Affine | Unary | Binary | Vector
 
 
 def reads(op: Op) -> Ints:
-    """Every slot that an operation reads, once for each use."""
+    """Return every slot that an operation reads, once for each use."""
     if isinstance(op, Load) or (isinstance(op, Affine) and not op.terms):
         return np.empty(0, np.int64)
     return np.concatenate([x for _, x in op.terms]) if isinstance(op, Affine) else op.x.ravel()
@@ -83,16 +95,88 @@ class Program:
 
     @cached_property
     def is_fused(self) -> bool:
-        """Whether it has a vector operation that has bounds, but no values."""
+        """Whether some vector operation has only bounds, so the program cannot be evaluated."""
         return any(
             isinstance(op, Vector) and not isinstance(op.function, Primitive) for op in self.ops
         )
 
     def is_piecewise_linear(self, indices: Iterable[int] | None = None) -> bool:
-        """Whether these operations, or all, are linear but for kinks."""
+        """Tell whether the operations with these indices, or all, are piecewise linear."""
         return all(
             isinstance(op, Load | Affine)
-            or (isinstance(op, Binary) and op.function is Fn2.MAXIMUM)
-            or (isinstance(op, Unary) and op.function in (Fn.LEAKY_RELU, Fn.CLIP))
+            or (isinstance(op, Unary | Binary) and is_piecewise_linear(op.function))
             for op in (self.ops if indices is None else map(self.ops.__getitem__, indices))
         )
+
+    def rewritten(self, ops: Sequence[Op]) -> "Program":
+        """Return the program with other operations, less those that the outputs no longer need.
+
+        Args:
+            ops: A replacement for each operation, with as many results. Loads are always kept. The
+                program must have no `front` or `slack`, as it has none after lowering.
+        """
+        steps = [(self.first[i], op.size, reads(op)) for i, op in enumerate(ops)]
+        loads = (i for i, op in enumerate(ops) if isinstance(op, Load))
+        writer, slot = ProgramWriter(), np.zeros(self.first[-1], np.int64)
+        for i in sorted({*live(steps, self.outputs), *loads}):
+            writer.source = self.sources[i]
+            slot[self.first[i] : self.first[i + 1]] = writer.copy(ops[i], slot)
+        return writer.program(self.input_shape, slot[self.outputs])
+
+
+class ProgramWriter:
+    """Builds a program one operation at a time, and numbers its slots.
+
+    Attributes:
+        ops: The operations so far.
+        source: The layer or ONNX node that the next operations are attributed to in messages.
+    """
+
+    def __init__(self, source: str = "") -> None:
+        self.ops: list[Op] = []
+        self.source = source
+        self._sources: list[str] = []
+        self._first = [0]
+        self._slack: list[tuple[int, Floats]] = []
+
+    @property
+    def size(self) -> int:
+        """The number of slots written so far."""
+        return self._first[-1]
+
+    def append(self, op: Op) -> None:
+        """Append an operation. It writes the slots from `size` on."""
+        self.ops.append(op)
+        self._sources.append(self.source)
+        self._first.append(self._first[-1] + op.size)
+
+    def add(self, op: Op) -> Ints:
+        """Append an operation, and return the slots that it writes."""
+        self.append(op)
+        return np.arange(*self._first[-2:])
+
+    def copy(self, op: Op, slot: Ints) -> Ints:
+        """Append another program's operation, whose operand s is now in slot[s]."""
+        return self.add(op.renumbered(slot))
+
+    def allow(self, slack: Floats) -> None:
+        """Let the values of the next operation, an `Affine`, be this far from its formula."""
+        self._slack.append((self.size, slack))
+
+    def affine(
+        self, terms: list[tuple[Floats, Ints]], bias: Floats, slack: Floats | None = None
+    ) -> Ints:
+        """Append bias + Σ weight @ slot[x] ± slack, without the terms whose weight is zero."""
+        if slack is not None:
+            self.allow(slack)
+        used = tuple((np.ascontiguousarray(weight), x) for weight, x in terms if weight.any())
+        return self.add(Affine(used, bias, np.abs(bias)))
+
+    def program(self, input_shape: tuple[int, ...], outputs: Ints, front: int = 0) -> Program:
+        """Return the finished program. The arguments are its fields."""
+        slack = np.zeros(self.size) if self._slack else None
+        for start, values in self._slack:
+            assert slack is not None
+            slack[start : start + len(values)] = values
+        ops, sources, first = tuple(self.ops), tuple(self._sources), np.array(self._first)
+        return Program(input_shape, ops, sources, first, np.asarray(outputs), front, slack)

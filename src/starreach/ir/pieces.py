@@ -54,10 +54,6 @@ def _grouped(labels: Ints) -> tuple[Ints, list[int]]:
     return order, [0, *(np.flatnonzero(labels[1:] != labels[:-1]) + 1).tolist(), len(order)]
 
 
-def with_operands(op: Unary | Binary, x: Ints) -> Unary | Binary:
-    return Unary(op.function, x, op.p, op.q) if isinstance(op, Unary) else Binary(op.function, x)
-
-
 class _Cutter:
     def __init__(self, draft: Draft, outputs: Ints) -> None:
         self.demand = demand(draft, outputs)
@@ -173,7 +169,7 @@ class _Cutter:
         if isinstance(node, Sum):
             self.sums(node, places, x, owners, bounds, out[places], rank)
         else:
-            ops = (with_operands(node, x[..., a:b]) for a, b in pairwise(bounds))
+            ops = (node.with_operands(x[..., a:b]) for a, b in pairwise(bounds))
             self.add(ops, out[places], bounds, rank)
 
     def sums(

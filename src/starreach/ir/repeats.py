@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from starreach.base import clock
-from starreach.base.arrays import Ints
-from starreach.ir.nodes import Binary, Graph, Linear, Node, Sum, Unary, Vector
+from starreach.ir.nodes import Graph
 from starreach.ir.tensor import Builder, Tensor
 
 #: From one step's input and the states, to its output and the next states.
@@ -51,20 +50,9 @@ class TracedStep:
         nodes = []
         for t in range(count):
             clock.check()
-            nodes += [_reading(node, x[t]) for node, x in zip(graph.nodes, operands, strict=True)]
+            nodes += [
+                node.with_operands(x[t]) for node, x in zip(graph.nodes, operands, strict=True)
+            ]
         builder.add_copies(graph, slots[:, :width].copy(), nodes)
         last = tuple(state.copied(builder, slots[-1]) for state in self.states)
         return self.output.copied(builder, slots), last
-
-
-def _reading(node: Node, x: Ints) -> Node:
-    """The node with other operands; `dataclasses.replace` would take most of a copy's time."""
-    if isinstance(node, Linear):
-        return Linear(node.weight, x)
-    if isinstance(node, Sum):
-        return Sum(node.scale, x, node.bias, node.whole)
-    if isinstance(node, Unary):
-        return Unary(node.function, x, node.p, node.q)
-    if isinstance(node, Vector):
-        return Vector(node.function, x, node.columns)
-    return Binary(node.function, x)

@@ -1,66 +1,91 @@
-"""Ranges that need no rounding, so that a value may touch their ends: a ReLU is never below 0.
+"""Sign analysis: ranges of a graph's outputs that need no outward rounding.
 
-A sum, a product or a positive multiple of values that are at least 0 is at least 0, over the reals
-and in floating point alike, in any order and with any relative error in the coefficients. A
-maximum or a clip only picks one of its operands.
+Rounded bounds can never prove that a ReLU's output is at least 0, since it touches that end. A sum,
+a product or a positive multiple of values that are at least 0 is at least 0, over the reals and in
+floating point alike, in any order and with any relative error in the coefficients. A maximum or a
+clip only picks one of its operands.
 """
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from starreach.base import clock
 from starreach.base.arrays import Floats
-from starreach.ir.nodes import Binary, Graph, Linear, Node, Sum, Unary, Vector
+from starreach.ir.nodes import Graph, Linear, Node, Sum, Unary, Vector
 from starreach.relaxations.functions import UNARY_FUNCTIONS, Fn, Fn2
-from starreach.relaxations.vectors.softmax import Softmax
+
+Range = tuple[ArrayLike, ArrayLike]
+#: Maps a node and the bounds of its operands, shaped as `node.x`, to the bounds of its results.
+RangeRule = Callable[[Any, Floats, Floats], Range]
 
 
-def _signs(negative: ArrayLike, positive: ArrayLike) -> tuple[Floats, Floats]:
-    """The range of values that may be negative, and may be positive, where these say so."""
+def _signs(negative: ArrayLike, positive: ArrayLike) -> Range:
+    """Return the range of values of which we know only whether they may take each sign."""
     return np.where(negative, -np.inf, 0.0), np.where(positive, np.inf, 0.0)
 
 
-def _range(node: Node, low: Floats, high: Floats, real: bool) -> tuple[Floats, Floats]:
-    """From the ranges of the node's operands."""
+def _linear(node: Linear, low: Floats, high: Floats) -> Range:
     minus, plus = low < 0, high > 0
-    match node:
-        case Linear(weight=weight):
-            up, down = (weight.T > 0).astype(np.float32), (weight.T < 0).astype(np.float32)
-            return _signs(minus @ up + plus @ down > 0, plus @ up + minus @ down > 0)
-        case Sum(scale=scale, bias=bias):
-            return _signs(
-                np.where(scale > 0, minus, plus & (scale < 0)).any(axis=0) | (bias < 0),
-                np.where(scale > 0, plus, minus & (scale < 0)).any(axis=0) | (bias > 0),
-            )
-        case Binary(function=Fn2.MAXIMUM):
-            return low.max(axis=0), high.max(axis=0)
-        case Binary(function=Fn2.PRODUCT):
-            return _signs((minus & plus[::-1]).any(axis=0), minus.all(axis=0) | plus.all(axis=0))
-        case Unary(function=Fn.CLIP, p=p, q=q):
-            return low.clip(p, q), high.clip(p, q)
-        case Unary(function=Fn.LEAKY_RELU, p=p):
-            return _signs(minus & (p > 0), plus | (minus & (p < 0)))
-        case Unary(function=Fn.SQUARE):
-            return _signs(np.zeros_like(minus), minus | plus)
-        case Unary(function=function) if real:  # a runtime's approximation may leave the codomain
-            least, most = UNARY_FUNCTIONS[function].codomain
-            return np.full(node.size, least), np.full(node.size, most)
-        case Vector(function=Softmax()) if real:
-            return np.zeros(node.size), np.ones(node.size)
-    return np.full(node.size, -np.inf), np.full(node.size, np.inf)
+    up, down = (node.weight.T > 0).astype(np.float32), (node.weight.T < 0).astype(np.float32)
+    return _signs(minus @ up + plus @ down > 0, plus @ up + minus @ down > 0)
+
+
+def _sum(node: Sum, low: Floats, high: Floats) -> Range:
+    minus, plus, scale = low < 0, high > 0, node.scale
+    return _signs(
+        np.where(scale > 0, minus, plus & (scale < 0)).any(axis=0) | (node.bias < 0),
+        np.where(scale > 0, plus, minus & (scale < 0)).any(axis=0) | (node.bias > 0),
+    )
+
+
+def _product(node: Node, low: Floats, high: Floats) -> Range:
+    minus, plus = low < 0, high > 0
+    return _signs((minus & plus[::-1]).any(axis=0), minus.all(axis=0) | plus.all(axis=0))
+
+
+def _leaky_relu(node: Unary, low: Floats, high: Floats) -> Range:
+    return _signs((low < 0) & (node.p > 0), (high > 0) | ((low < 0) & (node.p < 0)))
+
+
+_IN_ANY_ARITHMETIC: dict[Any, RangeRule] = {
+    Linear: _linear,
+    Sum: _sum,
+    Fn2.MAXIMUM: lambda node, low, high: (low.max(axis=0), high.max(axis=0)),
+    Fn2.PRODUCT: _product,
+    Fn.CLIP: lambda node, low, high: (low.clip(node.p, node.q), high.clip(node.p, node.q)),
+    Fn.LEAKY_RELU: _leaky_relu,
+    Fn.SQUARE: lambda node, low, high: _signs(False, (low < 0) | (high > 0)),
+    object: lambda node, low, high: (-np.inf, np.inf),
+}
+#: A runtime's approximation of a function may leave its codomain, so these need real arithmetic.
+_OVER_THE_REALS: dict[Any, RangeRule] = _IN_ANY_ARITHMETIC | {
+    Unary: lambda node, low, high: UNARY_FUNCTIONS[node.function].codomain,
+    Vector: lambda node, low, high: node.function.codomain,
+}
 
 
 def exact_ranges(graph: Graph, lower: Floats, upper: Floats, real: bool) -> tuple[Floats, Floats]:
-    """Closed ranges of the flat output, for inputs within these. Most ends are infinite.
+    """Bound a graph's output by closed ranges that are free of rounding.
 
-    Unless `real`, they also hold for a run in floating point.
+    Args:
+        graph: The model.
+        lower: A lower bound for each input.
+        upper: An upper bound for each input.
+        real: Whether the model runs over the reals. Otherwise the ranges hold in floating point
+            too.
+
+    Returns:
+        The lower and upper bounds of the flat output. Most are infinite.
     """
-    at = graph.input_size
-    ranges = np.empty((2, at + sum(node.size for node in graph.nodes)))
-    ranges[:, :at] = lower.ravel(), upper.ravel()
-    for node in graph.nodes:
-        clock.check()
-        low, high = _range(node, ranges[0, node.x], ranges[1, node.x], real)
-        ranges[:, at : at + node.size] = low.ravel(), high.ravel()
-        at += node.size
-    return ranges[0, graph.output.ravel()], ranges[1, graph.output.ravel()]
+    low, high = np.empty((2, graph.starts[-1]))
+    low[: graph.input_size], high[: graph.input_size] = lower.ravel(), upper.ravel()
+
+    def apply(rule: RangeRule, node: Node, own: slice) -> None:
+        low[own], high[own] = map(np.ravel, rule(node, low[node.x], high[node.x]))
+
+    rules = _OVER_THE_REALS if real else _IN_ANY_ARITHMETIC
+    graph.traverse({key: partial(apply, rule) for key, rule in rules.items()})
+    return low[graph.output.ravel()], high[graph.output.ravel()]

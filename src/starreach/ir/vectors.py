@@ -221,12 +221,11 @@ def sums_of_norms(graph: Graph) -> set[int]:
         return isinstance(node := graph.nodes[i], Unary) and node.function == function
 
     inverses = [i for i in range(len(graph.nodes)) if is_unary(i, Fn.RECIPROCAL)]
-    starts = np.cumsum([graph.input_size, *(node.size for node in graph.nodes if inverses)])
 
     def before(nodes: Iterable[int]) -> set[int]:
         """The makers of each term of these nodes' first results."""
         slots = [slot for i in nodes for slot in np.ravel(graph.nodes[i].x[..., 0])]
-        return {i - 1 for i in np.searchsorted(starts, slots, "right").tolist() if i}
+        return set(graph.owners(np.array(slots, np.int64)).tolist()) - {-1}
 
     found, nodes = set(), {i for i in before(inverses) if is_unary(i, Fn.SQRT)}
     for _ in range(NORM_DEPTH):

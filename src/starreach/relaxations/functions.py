@@ -462,6 +462,13 @@ def apply2(function: Fn2, x: Floats, y: Floats) -> Floats:
     return np.asarray(BINARY_FUNCTIONS[function].array(x, y))
 
 
+def is_piecewise_linear(function: Fn | Fn2) -> bool:
+    """Tell whether a function is continuous, and linear between its `kinks`."""
+    if isinstance(function, Fn2):
+        return BINARY_FUNCTIONS[function].bends_on_diagonal
+    return UNARY_FUNCTIONS[function].family == Family.LINEAR
+
+
 def kinks(function: Fn | Fn2, p: float, q: float) -> tuple[float, ...]:
     """Where a piecewise-linear function bends (a maximum does along x − y); none for others."""
     if isinstance(function, Fn2):

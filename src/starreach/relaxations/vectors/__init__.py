@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from starreach.base.arrays import Floats
-from starreach.base.rounding import TINY, gamma
+from starreach.base.rounding import TINY, down, gamma, up
 from starreach.relaxations.vectors import ellipsoids
 from starreach.relaxations.vectors.spread import Spread
 
@@ -48,6 +48,19 @@ class Linearisation(NamedTuple):
         """The linear part at the same fact of each operand."""
         return self.linear(fact(x), None if y is None else fact(y))
 
+    def ball_radii(self) -> Floats:
+        """Return the half-widths [row, result] of the box around the remainder's ball, or zeros."""
+        if self.shapes is not None:
+            return ellipsoids.half_widths(self.shapes)
+        return np.zeros(self.low.shape) if self.budget is None else self.budget
+
+    def remainder_box(self) -> tuple[Floats, Floats]:
+        """Return bounds [row, result] on the whole remainder, for a domain that keeps no balls."""
+        if self.shapes is None and self.budget is None:
+            return self.low, self.high
+        radii = self.ball_radii()
+        return down(self.low - radii), up(self.high + radii)
+
     def magnitudes(self) -> "Linearisation":
         """The same with the magnitude of each coefficient of the linear part."""
         mixing = None if self.mixing is None else np.abs(self.mixing)
@@ -59,10 +72,21 @@ class VectorFunction(ABC):
     has_shapes: ClassVar[bool] = False
     #: Whether it may have a `Linearisation.budget`.
     has_budget: ClassVar[bool] = False
+    #: Over the reals, every result lies in this range.
+    codomain: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
+    #: Whether each row of the result is a probability distribution.
+    is_distribution: ClassVar[bool] = False
 
     def width(self, terms: int, columns: int) -> int:
         """The length of a row of the result, where x has `terms` columns and y has `columns`."""
         return columns or terms
+
+    def limited(self, result: int, lower: float, upper: float) -> "VectorFunction":
+        """Return the function on a branch where one result lies in this range.
+
+        A function that can use that to tighten its relaxation overrides this.
+        """
+        return self
 
     @abstractmethod
     def linearise(self, x: Spread, y: Spread | None, unit: float, tiny: float) -> Linearisation:

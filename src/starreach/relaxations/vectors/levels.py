@@ -1,7 +1,7 @@
 """A frame's log energies or magnitudes, as one function of its samples. See docs/norms.md."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -98,6 +98,9 @@ class Levels(VectorFunction):
     @cached_property
     def _added(self) -> Floats:
         return np.zeros(len(self.bands.gain)) + self.added
+
+    def limited(self, result: int, lower: float, upper: float) -> "Levels":
+        return replace(self, limits=(*self.limits, (result, lower, upper)))
 
     def _limit(self, bands: Array) -> None:
         """Narrow the amplitudes. A range that would be empty keeps a point."""

@@ -127,6 +127,8 @@ class Softmax(Primitive):
     """exp(x) / Σ exp(x) along each row: the mean of the unit vectors under those weights."""
 
     has_shapes = True
+    codomain = (0.0, 1.0)
+    is_distribution = True
 
     def value(self, x: Floats, y: Floats) -> Floats:
         return softmax(x)

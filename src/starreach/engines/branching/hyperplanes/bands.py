@@ -9,7 +9,6 @@ from starreach.engines.branching.hyperplanes.slabs import StateCut, reaches
 from starreach.engines.domains.zonotope.passes import Pass
 from starreach.engines.domains.zonotope.state import FRESH
 from starreach.ir.nodes import Vector
-from starreach.relaxations.vectors.levels import Levels
 
 #: A band is split if its error is this share of all that the front end hands on.
 COSTLY = 0.1
@@ -22,10 +21,10 @@ class BandCut(StateCut):
         i = self.op - 1
         op = forward.replaced.get(i, forward.program.ops[i])
         assert isinstance(op, Vector)
-        assert isinstance(op.function, Levels)
         band = int(self.slots[0] - forward.program.first[i])
-        limits = (*op.function.limits, (band, self.lower, self.upper))
-        forward.replaced[i] = replace(op, function=replace(op.function, limits=limits))
+        forward.replaced[i] = replace(
+            op, function=op.function.limited(band, self.lower, self.upper)
+        )
 
 
 def band_cuts(forward: Pass, rows: Array) -> tuple[BandCut, ...]:

@@ -32,18 +32,34 @@ class Linearisations(NamedTuple):
 
     @np.errstate(all="ignore")
     def keep(self, program: Packed, i: int, linear: Linearisation) -> None:
-        op, parts, lengths = program.ops[i], [linear.gradient], np.zeros(linear.low.shape)
+        op, parts, lengths = program.ops[i], [linear.gradient], linear.ball_radii()
         if linear.mixing is not None:
             parts.append(linear.mixing)
         if linear.shapes is not None:
             parts.append(ellipsoids.factors(linear.shapes))
             lengths = np.abs(parts[-1]).sum(axis=2)
-        if linear.budget is not None:
-            lengths = linear.budget
         numbers = np.concatenate(parts, axis=None)
         self.matrices[op["linear"] :][: len(numbers)] = numbers
         strips = np.stack([linear.low, linear.high, lengths], axis=-1)
         self.strips[op["first"] :][: op["size"]] = strips.reshape(-1, 3)
+
+
+@allocating_kernel
+def unpack(
+    program: Packed, i: int, vectors: Linearisations
+) -> tuple[int, int, Floats, Floats, Floats]:
+    """Decode what `Linearisations.keep` stored for vector operation i.
+
+    Returns:
+        The number of results and of operands k in a row, and three flat arrays: the gradient [row,
+        result, k], the mixing matrix [row, k] and the ellipsoids' factors [row, result, result].
+        The last two have a meaning only if the operation has `columns` or `balls`.
+    """
+    op = program.ops[i]
+    width, k = op.size // op.rows, op.read_count // (op.rows + op.columns)
+    gradient = vectors.matrices[op.linear :]
+    mixing = gradient[op.size * k :]
+    return width, k, gradient, mixing, mixing[op.rows * k if op.columns else 0 :]
 
 
 @allocating_kernel
@@ -52,11 +68,8 @@ def substitute_vector(
 ) -> None:
     """Add operation i's rows of the forms to its operands' rows, and its balls to the bounds."""
     op, homes, q = program.ops[i], program.homes, forms.shape[1]
-    width, k = op.size // op.rows, op.read_count // (op.rows + op.columns)
+    width, k, gradient, mixing, factors = unpack(program, i, vectors)
     own, x = forms.reshape(-1)[homes[op.first] * q :], program.reads[op.reads :]
-    gradient = vectors.matrices[op.linear :]
-    mixing = gradient[op.size * k :]
-    factors = mixing[op.rows * k if op.columns else 0 :]
     spare = np.empty((max(k * max(op.columns, 1), width), q))
     flat = spare.reshape(-1)
     for r in range(op.rows):

@@ -6,6 +6,7 @@ import numpy as np
 
 from starreach.base.arrays import Array, Bools, Floats
 from starreach.engines.domains.deeppoly.substitution import Relaxation
+from starreach.engines.domains.deeppoly.vectors import unpack
 from starreach.ir.matrices import apply_terms
 from starreach.ir.packed import Kind, Packed
 from starreach.jit.compiler import allocating_kernel
@@ -15,10 +16,8 @@ from starreach.relaxations.polygon import HIGH, LOW, OVER, SLOPE, UNDER
 @allocating_kernel
 def _vector(program: Packed, i: int, relaxed: Relaxation, pulls: Floats, point: Floats) -> None:
     op, x = program.ops[i], program.reads[program.ops[i].reads :]
-    width, k = op.size // op.rows, op.read_count // (op.rows + op.columns)
-    gradient = relaxed.vectors.matrices[op.linear :]
-    mixing = gradient[op.size * k :]
-    factors, push = mixing[op.rows * k if op.columns else 0 :], np.zeros(width)
+    width, k, gradient, mixing, factors = unpack(program, i, relaxed.vectors)
+    push = np.zeros(width)
     for r in range(op.rows):
         first, factor, length = op.first + r * width, factors[r * width * width :], 1e-300
         for j in range(width if op.balls else 0):

@@ -3,10 +3,9 @@
 import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
-from starreach.base.rounding import down, up
 from starreach.ir.nodes import Vector
 from starreach.relaxations.balls import FIELDS
-from starreach.relaxations.vectors import Linearisation, ellipsoids
+from starreach.relaxations.vectors import Linearisation
 from starreach.relaxations.vectors.spread import Spread
 from starreach.sets.enclosure import Enclosure
 from starreach.solvers.matrices import dense
@@ -40,12 +39,7 @@ def linearised(op: Vector, operands: Enclosure) -> Enclosure:
     places = Vector(op.function, np.arange(op.x.size).reshape(op.x.shape), op.columns)
     y = _spread(operands, places.right) if op.columns else None
     linear = op.function.linearise(_spread(operands, places.left), y, 0.0, 0.0)
-    low, high = linear.low, linear.high
-    if linear.shapes is not None:
-        half = ellipsoids.half_widths(linear.shapes)
-        low, high = down(low - half), up(high + half)
-    if linear.budget is not None:
-        low, high = down(low - linear.budget), up(high + linear.budget)
+    low, high = linear.remainder_box()
     rest = Enclosure.box(np.fmax(low, -np.inf).ravel(), np.fmin(high, np.inf).ravel())
     total = operands.mapped(_matrix(linear, places)) + rest
     return total.within(

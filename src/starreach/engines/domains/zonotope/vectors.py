@@ -128,10 +128,8 @@ def apply_vector(program: Packed, state: State, op: Vector) -> Linearisation:
         block[0, sharing, at] = linear.budget[0, sharing]
         error += 2 * unit * linear.budget + tiny
         add_balls(state, 1, len(sharing), 1)
-    elif linear.budget is not None:
-        error += linear.budget
-    elif linear.shapes is not None:
-        error += ellipsoids.half_widths(linear.shapes)
+    else:
+        error += linear.ball_radii()
     v = state.values[record["first"] :][: op.size].reshape(op.shape)
     v["centre"] = linear.of(lambda each: each.centre, x, y) + (linear.low / 2 + linear.high / 2)
     v["error"], v["mass"] = error * (1 + exact), sizes.of(lambda each: each.size, x, y)
