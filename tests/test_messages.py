@@ -11,7 +11,7 @@ import pytest
 
 import starreach as sr
 from starreach import cli
-from starreach.cli.flags import with_flags
+from starreach.cli.terminal import with_flags
 from tests.studies.models import save_onnx
 
 SOURCE = Path(sr.__file__).parent

@@ -1,89 +1,199 @@
-"""The arguments that verify, radius and plot share."""
+"""The flags that several commands share, and the loading of the model and the data from them.
+
+Flags for the options of `verify` are made from their declaration in `claims.options`. A flag that
+is not given stays absent from the arguments, so each default is written once, in Python.
+"""
 
 import argparse
+import json
+from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from starreach.base.errors import InputError
+from starreach.base.options import declared
+from starreach.base.reading import read_npy
 from starreach.claims.options import DECLARED
-from starreach.cli.groups import group
-from starreach.cli.model_choices import add_model_choices, model_choices
-from starreach.cli.perturb import add_perturbations as add_perturbations
-from starreach.cli.perturb import perturbations as perturbations
-from starreach.cli.streams import add_stream, streamed
-from starreach.engines.settings import ARITHMETICS, METHODS, SOLVERS, TRANSFORMERS
+from starreach.engines.settings import Settings
 
 if TYPE_CHECKING:
     from starreach.datasets import Dataset
     from starreach.model.base import Model
 
-#: The flags that tune a method, and the methods that take each.
-_TUNING = dict.fromkeys(("depth", "standalone", "transformers"), ("deeppoly",)) | {
-    "solver": ("star-lp", "exact-star"),
-    "max_stars": ("exact-star",),
-    "split_gates": ("exact-star",),
+#: `--help` lists these first, whatever their own group is.
+_MOST_NEEDED = {
+    *("--perturb", "--eps", "--out", "--classes", "--front-end", "--samples", "--timeout"),
+    *("--jobs", "--require-pr", "--require-accuracy"),
 }
+_READING, _RUNNING = "reading the model and the data", "running"
 
 
-def add_inputs(parser: argparse.ArgumentParser, split: str = "test") -> None:
-    parser.add_argument("model", metavar="MODEL", help="an ONNX file")
-    parser.add_argument(
-        "data", metavar="DATA", help=".npz, .npy, .mat, .ts, .tsv, .csv or a folder"
-    )
-    add_model_choices(parser)
-    add = group(parser, "reading the model and the data")
-    add("--layout", metavar="L", help="the input's axes: b(atch), t(ime), f(eature), 1; as in tbf")
-    add("--sample-rate", type=int, metavar="HZ", help="the rate that the model expects")
-    add("--front-end", metavar="FILE.toml", help="put this MFCC front end before the model")
-    add("--classes", metavar="LIST", help="the labels in the outputs' order: no,yes or 1..9")
-    add("--labels", metavar="FILE", help="the labels or targets, if they are not in DATA")
-    add("--features", metavar="LIST", help="a table's feature columns, in the model's order")
-    splits = ("train", "validation", "test", "all")
-    add("--split", choices=splits, help=f"of data that has splits (default: {split})")
-    add("--output-step", type=int, metavar="T", help="the step that counts, of per-step outputs")
-    add_stream(parser)
-    add = group(parser, "the goal, where it is not that the class stays the same")
-    add("--threshold", type=float, nargs="+", metavar="P", help="of a score; two for hysteresis")
-    add("--score", metavar="CLASS", help="compare this class's score alone with the threshold")
-    add("--top-k", type=int, metavar="K", help="the label stays among the K highest scores")
-    add("--every-step", action="store_true", help="each step keeps its label or its clean decision")
-    add("--never", metavar="CLASS", help="this class fires at no step")
-    add = group(parser, "regression")
-    add("--tolerance", type=float, nargs="+", metavar="X", help="for all outputs, or for each")
-    add("--around", choices=("output", "target"), help="the tolerance's centre (default: output)")
+@cache
+def section(parser: argparse.ArgumentParser, title: str) -> Any:
+    """Return the parser's group of flags with this title, which is made at its first use."""
+    return parser.add_argument_group(title, argument_default=argparse.SUPPRESS)
 
 
-def add_settings(parser: argparse.ArgumentParser, method: str = "auto") -> None:
-    add = group(parser, "the method")
-    add("--method", choices=METHODS, help=f"(default: {method})")
-    add("--timeout", type=float, metavar="SECONDS", help="for each query (default: 10)")
-    add("--arithmetic", choices=ARITHMETICS, help="float32 also covers a float32 execution")
-    add("--depth", type=int, metavar="STEPS", help="deeppoly: how far to substitute back")
-    add("--standalone", action="store_true", help="deeppoly: take no ranges from the star")
-    add("--transformers", choices=TRANSFORMERS, help="deeppoly: dac is the DAC paper's baseline")
-    add("--solver", choices=SOLVERS, help="star-lp and exact-star: the LP back end")
-    add("--max-stars", type=int, metavar="N", help="exact-star: the most stars to split into")
-    add("--split-gates", action="store_true", help="exact-star: split the gates' ranges too")
+def group(parser: argparse.ArgumentParser, title: str) -> Callable[..., Any]:
+    """Return a function like `add_argument` whose flags `--help` lists under this title."""
+
+    def add(flag: str, **details: Any) -> Any:
+        where = "most often needed" if flag in _MOST_NEEDED else title
+        return section(parser, where).add_argument(flag, **details)
+
+    return add
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _add_options(parser: argparse.ArgumentParser, names: Iterable[str], **defaults: Any) -> None:
+    """Add the flags of these declared options.
+
+    Args:
+        parser: The command's parser.
+        names: Keys of `DECLARED`.
+        defaults: The defaults that `--help` shows, where the command has its own.
+    """
+    for name in names:
+        option = DECLARED[name]
+        add, default = group(parser, option.group or ""), defaults.get(name, option.default)
+        text = option.help.replace("%", "%%")
+        if default is False:
+            add(_flag(name), action="store_true", help=text)
+            continue
+        shown = f"{default:g}" if isinstance(default, float) else default
+        add(
+            _flag(name),
+            type=_explaining(option.parse),
+            nargs=option.nargs,
+            choices=option.choices,
+            metavar=option.metavar,
+            help=text if default is None else f"{text} (default: {shown})",
+        )
+
+
+def _explaining(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Wrap a parser so that argparse shows its `InputError`, in place of "invalid value"."""
+
+    def read(text: str) -> Any:
+        try:
+            return parse(text)
+        except InputError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    read.__name__ = parse.__name__
+    return read
 
 
 def add_running(parser: argparse.ArgumentParser, out_required: bool) -> None:
-    add = group(parser, "running")
-    add("--out", metavar="DIR", required=out_required, help="a results folder to start or resume")
-    add("--samples", type=_positions, metavar="LIST", help="only these, as in 3,7 or 0:100")
-    add("--jobs", type=int, metavar="N", help="worker processes (default: 1; -1 for every core)")
-    add("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    """Add the flags that say where results go and who computes them."""
+    text = DECLARED["out"].help
+    group(parser, _RUNNING)("--out", metavar="DIR", required=out_required, help=text)
+    _add_options(parser, (n for n, o in DECLARED.items() if o.group == _RUNNING and n != "out"))
 
 
-def _positions(text: str) -> slice | list[int]:
-    try:
-        if ":" in text:
-            return slice(*(int(part) if part else None for part in text.split(":", 2)))
-        return [int(part) for part in text.split(",")]
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is not like 3,7 or 0:100") from None
+def add_settings(parser: argparse.ArgumentParser, method: str = "auto") -> None:
+    """Add the flags of the method, whose default for this command is `method`."""
+    names = (name for name in declared(Settings) if DECLARED[name].group not in (None, _RUNNING))
+    _add_options(parser, names, method=method)
+
+
+def add_inputs(parser: argparse.ArgumentParser, split: str = "test") -> None:
+    """Add MODEL and DATA, with the flags that say how to read them and what to prove."""
+    parser.add_argument("model", metavar="MODEL", help="an ONNX file")
+    parser.add_argument(
+        "data", metavar="DATA", help=".npz, .npy, .mat, .ts, .tsv, .csv, audio or a folder"
+    )
+    method = declared(Settings)
+    names = (n for n, o in DECLARED.items() if o.group not in (None, _RUNNING) and n not in method)
+    _add_options(parser, names)
+    add = group(parser, _READING)
+    add("--front-end", metavar="FILE.toml", help="put this MFCC front end before the model")
+    add("--labels", metavar="FILE", help="the labels or targets, if they are not in DATA")
+    splits = ("train", "validation", "test", "all")
+    add("--split", choices=splits, help=f"the part of data that has splits (default: {split})")
+    add("--features", metavar="LIST", help="a table's feature columns, in the model's order")
+    add_model_choices(parser)
+    add_stream(parser)
+
+
+def add_model_choices(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that choose among a model's inputs and outputs."""
+    add = group(parser, "the model's inputs and outputs")
+    add(
+        "--input",
+        action="append",
+        metavar="NAME=VALUE",
+        help="another input, or a state's first value: a number, [1,2], FILE.npy, or the name of "
+        "an array in DATA",
+    )
+    add("--output", metavar="NAME", help="the output to verify (default: the first)")
+    add("--state", action="append", metavar="INPUT=OUTPUT", help="the output that carries a state")
+
+
+def add_stream(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that run a model as a stream."""
+    add = group(parser, "streams (lengths count audio samples, or a sequence's steps)")
+    add("--window", type=int, metavar="N", help="run the model on each window, carrying its states")
+    add("--hop", type=int, metavar="N", help="from one window to the next (default: the window)")
+    add("--pad", type=int, metavar="N", help="zeros before the clip (default: 0)")
+
+
+def model_choices(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the keywords of `load_model` for the flags that were given."""
+    given = vars(arguments)
+    choices = {
+        "inputs": {name: _value(text) for name, text in named_values("input", given).items()},
+        "output": given.get("output"),
+        "states": named_values("state", given),
+    }
+    return {keyword: choice for keyword, choice in choices.items() if choice}
+
+
+def named_values(flag: str, given: dict[str, Any]) -> dict[str, str]:
+    """Collect the NAME=VALUE pairs of a flag that may be repeated."""
+    pairs: dict[str, str] = {}
+    for text in given.get(flag, ()):
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not (name and value):
+            raise InputError(f"--{flag} {text} needs a name, an equals sign and a value")
+        if pairs.setdefault(name, value) != value:
+            raise InputError(f"--{flag} gives {name!r} two values")
+    return pairs
+
+
+def _value(text: str) -> Any:
+    """Read the value of `--input`: an .npy file, JSON, a number, or else the name of an array."""
+    if text.lower().endswith(".npy"):
+        return read_npy(text)
+    for read in (json.loads, float):
+        try:
+            return read(text.lower())
+        except (ValueError, RecursionError):
+            continue
+    if text[0] in "[(+-.0123456789":
+        raise InputError(f"cannot read the value {text} of --input; write 16000, 0.5 or [1,2]")
+    return text
+
+
+def streamed(model: "Model", arguments: argparse.Namespace, layout: str | None = None) -> "Model":
+    """Wrap the model in a `Stream` if the flags ask for one. `layout` is that of its own input."""
+    given = vars(arguments)
+    lengths = {name: given[name] for name in ("window", "hop", "pad") if name in given}
+    if not lengths:
+        return model
+    if "window" not in lengths:
+        raise InputError(f"--{min(lengths)} needs --window")
+    from starreach.layers.stream import Stream
+
+    return Stream(model, **lengths, layout=layout)
 
 
 def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:
+    """Load the model, with any front end and stream around it, and the data."""
     from starreach.claims.input_preparation import load_steps
     from starreach.datasets import load_dataset
     from starreach.importers import load_model
@@ -106,14 +216,13 @@ def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:
 
 
 def options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the keywords of `verify` for the flags that were given."""
     given = {name: value for name, value in vars(arguments).items() if name in DECLARED}
-    for flag, methods in _TUNING.items():
-        if flag in given and given.get("method") not in methods:
-            raise InputError(
-                f"--{flag.replace('_', '-')} applies only to --method {' and '.join(methods)}"
-            )
+    for name in given:
+        if (methods := DECLARED[name].methods) and given.get("method") not in methods:
+            raise InputError(f"{_flag(name)} applies only to --method {' and '.join(methods)}")
     if "front_end" in arguments:
-        given["layout"] = "bt"  # --layout is then that of the model behind it.
+        given["layout"] = "bt"  # --layout has described the model behind the front end.
     elif "window" in arguments:
-        given.pop("layout", None)  # It is the step's.
+        given.pop("layout", None)  # --layout has described one step of the stream.
     return given | {"title": f"{Path(arguments.model).name} on {Path(arguments.data).name}"}

@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from starreach.base.text import one_line
     from starreach.reports.comparison import Comparison
-    from starreach.results.rows import one_line
 
     comparison = Comparison(arguments.before, arguments.after)
     print(f"before: {arguments.before}\nafter:  {arguments.after}\n")

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from starreach.base.errors import InputError
 from starreach.cli import arguments as shared
-from starreach.cli.groups import group
+from starreach.cli.arguments import group
+from starreach.cli.perturb import add_perturbations, read_perturbations
 
 #: Each flag's type, placeholder and help.
 TRAINING = {
@@ -21,7 +22,7 @@ TRAINING = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shared.add_perturbations(parser)
+    add_perturbations(parser)
     add = group(parser, "training")
     add("--out", type=Path, required=True, metavar="FILE.onnx", help="the model to write")
     for name, (kind, placeholder, text) in TRAINING.items():
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    perturbation, *others = shared.perturbations(arguments)
+    perturbation, *others = read_perturbations(arguments)
     if others:
         raise InputError("harden takes one --perturb and one --eps; chain kinds with + for all")
     from starreach.training.harden import check_destination, harden, training_split

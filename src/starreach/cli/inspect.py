@@ -3,9 +3,8 @@
 import argparse
 
 from starreach.base.errors import UnsupportedError
-from starreach.cli.flags import with_flags
-from starreach.cli.model_choices import add_model_choices, model_choices
-from starreach.cli.streams import add_stream, streamed
+from starreach.cli.arguments import add_model_choices, add_stream, model_choices, streamed
+from starreach.cli.terminal import with_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,4 +1,7 @@
-"""--perturb, --eps and the flags that each kind of perturbation says it takes."""
+"""Builds perturbations from --perturb, --eps and the flags that each kind declares.
+
+No kind is known here by name. Each brings its flags in its `Description`.
+"""
 
 import argparse
 import re
@@ -7,23 +10,27 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from starreach.base.errors import InputError
-from starreach.cli.groups import group
+from starreach.cli.arguments import group, section
 from starreach.perturbations import KINDS, Perturbation
 from starreach.perturbations.description import Flag
+from starreach.reports.names import Names
 
 _PERTURB_HELP = (
-    f"one or more of {', '.join(KINDS)}. KIND:E has an eps of its own, and + chains kinds, as in "
+    "one or more of the kinds below; KIND:E has an eps of its own, and + chains kinds, as in "
     "gain:6+hum:-20"
 )
-EPS_HELP = "as in 5%%, 0.01, -20dB or 2, in each kind's own unit"
+_EPS_HELP = "the sizes to try, in each kind's own unit, as in 5%%, 0.01, -20dB or 2"
+_KINDS_TITLE = "kinds of perturbation (eps is the size, and x the sample)"
 
 
-class Part(NamedTuple):
+class _Link(NamedTuple):
+    """One kind in a chain, with the text of its own ε if it has one."""
+
     kind: str
     eps: str | None
 
 
-def _chain(text: str) -> list[Part]:
+def _chain(text: str) -> list[_Link]:
     parts = []
     for word in re.split(r"\+(?![\d.])", text.lower()):  # 1e+2 is a number
         kind, colon, eps = word.partition(":")
@@ -31,12 +38,12 @@ def _chain(text: str) -> list[Part]:
             raise argparse.ArgumentTypeError(
                 f"invalid choice: {kind!r} (choose from {', '.join(KINDS)})"
             )
-        parts.append(Part(kind.strip(), eps if colon else None))
+        parts.append(_Link(kind.strip(), eps if colon else None))
     return parts
 
 
 def _flags() -> dict[str, dict[str, Flag]]:
-    """By name, and then by the kind that takes it."""
+    """Return the kinds' flags by name, and then by the kind that takes each."""
     flags: defaultdict[str, dict[str, Flag]] = defaultdict(dict)
     for name, kind in KINDS.items():
         for flag in kind.description.flags:
@@ -50,18 +57,23 @@ def _listed(kinds: Any) -> str:
 
 
 def add_perturbations(
-    parser: argparse.ArgumentParser, eps_help: str = EPS_HELP, required: bool = True
+    parser: argparse.ArgumentParser, eps_help: str = _EPS_HELP, required: bool = True
 ) -> None:
-    add = group(parser, "perturbations")
+    """Add --perturb, --eps and each kind's flags, under a line that defines each kind."""
+    add = group(parser, _KINDS_TITLE)
     many = {"nargs": "+", "action": "extend"}
     add("--perturb", type=_chain, metavar="KIND", required=required, help=_PERTURB_HELP, **many)
     add("--eps", metavar="E", help=eps_help, **many)
+    names = Names()
+    lines = (f"{name:<11} {names.definition(name)}" for name in KINDS)
+    section(parser, _KINDS_TITLE).description = "\n".join(lines).replace("ε", "eps")
     for name, takers in _flags().items():
         parsing = dict(next(iter(takers.values())).parsing)
         add(f"--{name}", **parsing | {"help": f"for {_listed(takers)}: {parsing['help']}"})
 
 
 def parse_eps(text: str, kind: str) -> float:
+    """Read ε in the unit of this kind."""
     about = KINDS[kind].description
     try:
         return about.parse(text)
@@ -70,6 +82,7 @@ def parse_eps(text: str, kind: str) -> float:
 
 
 def _keywords(kind: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Turn the given flags of a kind into its keyword arguments."""
     keywords: dict[str, Any] = {}
     for flag in KINDS[kind].description.flags:
         if flag.name in given:
@@ -81,8 +94,8 @@ def _keywords(kind: str, given: dict[str, Any]) -> dict[str, Any]:
     return keywords
 
 
-def _made(part: Part, given: dict[str, Any], texts: list[str], guess: bool) -> list[Perturbation]:
-    """The kind at its own ε, or else at each of `texts`, or else at its default."""
+def _made(part: _Link, given: dict[str, Any], texts: list[str], guess: bool) -> list[Perturbation]:
+    """Build a kind at its own ε, or else at each ε in `texts`, or else at its default."""
     kind: Any = KINDS[part.kind]
     keywords = _keywords(part.kind, given)
     sizes = [parse_eps(text, part.kind) for text in (texts if part.eps is None else [part.eps])]
@@ -93,8 +106,13 @@ def _made(part: Part, given: dict[str, Any], texts: list[str], guess: bool) -> l
     return [first, *map(first.at, sizes[1:])]
 
 
-def perturbations(arguments: argparse.Namespace, *, guess: bool = False) -> list[Perturbation]:
-    """Every kind or chain at every ε. With `guess`, one that has no ε takes its first guess."""
+def read_perturbations(arguments: argparse.Namespace, *, guess: bool = False) -> list[Perturbation]:
+    """Build every kind or chain at every ε.
+
+    Args:
+        arguments: The parsed command line.
+        guess: Whether a kind that has no ε takes its first guess for a radius.
+    """
     given, chains = vars(arguments), arguments.perturb
     for name, takers in _flags().items():
         if name in given and not any(part.kind in takers for chain in chains for part in chain):

@@ -6,6 +6,7 @@ from pathlib import Path
 import starreach
 from starreach.base.errors import InputError
 from starreach.cli import arguments as shared
+from starreach.cli.perturb import add_perturbations, read_perturbations
 
 _PLOTS = {
     "parts": "plot_parts",
@@ -26,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--outputs", type=int, nargs="+", metavar="K", help="two for a set, one for a tube"
     )
-    shared.add_perturbations(parser, required=False)
+    add_perturbations(parser, required=False)
     shared.add_settings(parser, method="star")
     shared.add_inputs(parser)
 
@@ -37,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(
             f"cannot write {arguments.file}: its name must end in {', '.join(_FORMATS)}"
         )
-    asked = shared.perturbations(arguments) if "perturb" in arguments else []
+    asked = read_perturbations(arguments) if "perturb" in arguments else []
     if len(asked) != (plot != "map"):
         wanted = "no --perturb" if plot == "map" else "one --perturb and one --eps"
         raise InputError(f"starreach plot {plot} takes {wanted}")

@@ -10,7 +10,7 @@ from pathlib import Path
 from starreach import __version__
 from starreach.base.errors import InputError
 from starreach.cli import Parser, reporting
-from starreach.cli.model_choices import named_values
+from starreach.cli.arguments import named_values
 from starreach.cli.vnnlib import add_query_flags
 
 #: Seconds. The search deals its time out among its stages, so it needs some limit.

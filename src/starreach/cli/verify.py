@@ -6,7 +6,8 @@ from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from starreach.cli import arguments as shared
-from starreach.cli.flags import with_flags
+from starreach.cli.perturb import add_perturbations, read_perturbations
+from starreach.cli.terminal import with_flags
 
 if TYPE_CHECKING:
     from starreach.reports.report import Rows
@@ -23,7 +24,7 @@ GATES = Gate("pr", "proved PR", "pr"), Gate("accuracy", "certified accuracy", "c
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    shared.add_perturbations(parser)
+    add_perturbations(parser)
     shared.add_running(parser, out_required=True)
     shared.add_settings(parser)
     shared.add_inputs(parser)
@@ -55,13 +56,15 @@ def show(report: "Rows[Any]") -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    perturbations = shared.perturbations(arguments)
+    perturbations = read_perturbations(arguments)
     from starreach.api import verify
     from starreach.reports.cells import percent_text
 
     model, data = shared.inputs(arguments)
     options = shared.options(arguments)
-    report = verify(model, data, perturbations, progress=True, isolate=True, **options)
+    report = verify(
+        model, data, perturbations, progress=True, isolate=arguments.in_worker, **options
+    )
     status = show(report)
     for gate, cell in product(GATES, report.cells):
         required, reached = getattr(arguments, f"require_{gate.flag}"), getattr(cell, gate.share)

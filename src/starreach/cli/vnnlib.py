@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 
 from starreach.base.errors import InputError
-from starreach.cli.model_choices import add_model_choices, model_choices, named_values
+from starreach.cli.arguments import add_model_choices, model_choices, named_values
 from starreach.engines.settings import ARITHMETICS, METHODS, Settings
 
 

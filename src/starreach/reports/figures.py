@@ -6,7 +6,7 @@ from typing import cast
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from starreach.results.rows import one_line
+from starreach.base.text import one_line
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 COLOURS = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#555555"

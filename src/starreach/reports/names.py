@@ -45,6 +45,14 @@ class Names:
             options = short
         return f"{kind if title is None else title} {options}".strip()
 
+    def definition(self, kind: str) -> str:
+        """Return the first sentence of a built-in kind's docstring, or "" for any other kind."""
+        # A user's kind may have taken the name of a built-in one.
+        if kind not in KINDS or self[kind].stored() != KINDS[kind].description.stored():
+            return ""
+        paragraph = " ".join((KINDS[kind].__doc__ or "").split("\n\n")[0].replace("`", "").split())
+        return re.split(r"(?<=\.) ", paragraph)[0]
+
     def radii(self, kind: str, proved: float, refuted: float) -> list[str]:
         """Each is rounded so that it claims no more than is known."""
         return [self[kind].text(proved, 4, "down"), self[kind].text(refuted, 4, "up")]

@@ -4,7 +4,7 @@ import html
 import re
 from dataclasses import dataclass
 
-from starreach.results.rows import one_line
+from starreach.base.text import one_line
 
 _LATEX = {c: "\\" + c for c in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",

@@ -1,7 +1,15 @@
-"""Messages name an option as Python spells it, in backticks. This respells it as a flag."""
+"""What the commands print.
+
+Messages name an option as Python spells it, in backticks, and this module respells it as a flag.
+Names from files and models pass through here too, and lose their control characters, which could
+otherwise rewrite the screen.
+"""
 
 import ast
 import re
+import sys
+
+from starreach.base.text import one_line
 
 _OPTION = re.compile(r"`([a-z][a-z0-9_]*)=([^`]*)`")
 #: What the command line does not spell as Python does.
@@ -12,13 +20,24 @@ _PHRASES = {
 }
 
 
-def with_flags(message: str) -> str:
-    """The message for someone at the command line.
+def say(*lines: str) -> None:
+    """Print each argument as exactly one line."""
+    print(*(with_flags(one_line(line)) for line in lines), sep="\n", flush=True)
 
-    >>> print(with_flags('give `output_step=-1`, `layout="btf"`, `every_step=True` or `classes=`'))
-    give --output-step -1, --layout btf, --every-step or --classes
-    >>> print(with_flags('give `inputs={"sr": 16000}` or `threshold=(0.35, 0.5)`'))
-    give --input sr=16000 or --threshold 0.35 0.5
+
+def complain(message: str) -> None:
+    """Print one line to standard error, after the program's name."""
+    print(f"starreach: {with_flags(one_line(message))}", file=sys.stderr, flush=True)
+
+
+def with_flags(message: str) -> str:
+    """Respell the options in a message as flags.
+
+    Example:
+        >>> print(with_flags('give `output_step=-1`, `layout="btf"` or `every_step=True`'))
+        give --output-step -1, --layout btf or --every-step
+        >>> print(with_flags('give `inputs={"sr": 16000}`, `threshold=(0.35, 0.5)` or `classes=`'))
+        give --input sr=16000, --threshold 0.35 0.5 or --classes
     """
     for phrase, flag in _PHRASES.items():
         message = message.replace(phrase, flag)
