@@ -91,7 +91,7 @@ def test_a_chain_gives_the_exact_point_for_its_parameters():
     assert member.words(theta) == (
         "mix -12.04 dB, gain -5.19 dB, hum 400 Hz -20.0 dB at a phase of 307 degrees"
     )
-    (other,) = members(sr.Mix(-30, RAIN).then(sr.Gain(1)).then(sr.Hum(-25)), CLIP[:20])
+    (other,) = members(sr.Mix(-30, RAIN, 0).then(sr.Gain(1)).then(sr.Hum(-25)), CLIP[:20])
     assert other.inputs().front is inputs.front
 
 
@@ -186,11 +186,10 @@ class Fade(sr.Perturbation):
 @dataclass(frozen=True)
 class Upwards(sr.Perturbation):
     name = "up"
-    description = "a subclass from before that name had a meaning"
     eps: float
 
-    def _ends(self, x):
-        return x, x + self.eps
+    def box(self, x):
+        return sr.Box(x, np.add(x, self.eps))
 
 
 @dataclass(frozen=True)
@@ -219,7 +218,7 @@ def test_kinds_of_your_own_chain_like_any_other():
         (lambda: sr.Mix(-20, np.ones((9, 2))), "2 channels"),
         (lambda: sr.Mix(-20, "nowhere.wav"), "no noise file"),
         (lambda: sr.Mix(-20, __file__), "not audio"),
-        (lambda: sr.Mix(-20, np.r_[np.zeros(30), 1]).box(CLIP), "silent for the clip's 24"),
+        (lambda: sr.Mix(-20, np.r_[np.zeros(30), 1], 0).box(CLIP), "silent for the clip's 24"),
         (lambda: sr.Hum(-20, 4001).box(CLIP, 8000), "above half the sample rate"),
         (lambda: sr.Hum(-20, []), "numbers above 0"),
         (lambda: next(sr.Hum(-20).signals(sr.Sample(CLIP))), "needs the clips' sample rate"),

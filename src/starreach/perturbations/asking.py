@@ -6,7 +6,7 @@ from inspect import signature
 from typing import Any
 
 from starreach.base.errors import InputError
-from starreach.perturbations.base import Chain, Perturbation, described
+from starreach.perturbations.base import Chain, Perturbation
 from starreach.perturbations.directions import UserStar
 from starreach.sets.star import Star
 
@@ -31,7 +31,7 @@ def _guess(given: Any) -> Any:
         return given
     kind: Any = given
     needed = [p.name for p in signature(kind).parameters.values() if p.default is p.empty]
-    if (guess := described(kind).guess) is None or set(needed) - {"eps"}:
+    if (guess := kind.description.guess) is None or set(needed) - {"eps"}:
         raise InputError(f"give {kind.__name__}({', '.join(needed)}), whose eps is the first guess")
     return kind(eps=guess)
 
@@ -39,6 +39,6 @@ def _guess(given: Any) -> Any:
 def first_guesses(given: Any) -> list[Perturbation]:
     """As `listed`, but a class stands for its own first guess."""
     guesses = listed([_guess(p) for p in _each(given)])
-    if any(p.eps == 0 and not (described(p).level or described(p).whole) for p in guesses):
+    if any(p.eps == 0 and not (p.description.level or p.description.whole) for p in guesses):
         raise InputError("the first guess at a radius must be above 0")
     return guesses

@@ -16,13 +16,16 @@ from numpy.typing import ArrayLike
 from starreach.base.arrays import Floats
 from starreach.base.errors import InputError
 from starreach.base.rounding import LIBM, UNIT, down, gamma, up
-from starreach.perturbations.base import Perturbation, Sample, digest
+from starreach.perturbations.base import Perturbation, Sample
 from starreach.perturbations.description import Description, Flag
+from starreach.perturbations.identity import content_digest, digest
 from starreach.perturbations.parameters import Parameter, Phasor, amplitude, in_decibels
 from starreach.perturbations.signal import Signal
 
 #: A million times the amplitude, which no recording spans.
 _LOUDEST = 120.0
+#: The most stretches of a recording that `mix` tries by default.
+MOST_STRETCHES = 8
 _FACTOR = Description(axis="ε (dB either way)", unit="dB", highest=_LOUDEST, guess=3.0, audio=True)
 _ADDED = replace(_FACTOR, axis="ε (dB from the clip's level)", level=True, snr=True, guess=-30.0)
 
@@ -32,19 +35,23 @@ def _list_flag(name: str, metavar: str, text: str, required: bool = True) -> Fla
     return Flag(name, parsing | {"type": str if metavar == "FILE" else float}, required=required)
 
 
-def _positive(given: Any, what: str) -> tuple[float, ...]:
-    """One number or several, in order."""
+def _numbers(given: Any) -> list[float]:
+    """Sorts one number or several. Anything else gives an empty list."""
     try:
-        values = np.sort(np.asarray(given, np.float64).ravel())
+        return [float(value) + 0.0 for value in np.sort(np.asarray(given, np.float64).ravel())]
     except (TypeError, ValueError):
-        values = np.empty(0)
-    if not (values.size and ((values > 0) & (values < np.inf)).all()):
+        return []
+
+
+def _positive(given: Any, what: str) -> tuple[float, ...]:
+    values = _numbers(given)
+    if not (values and all(0 < value < math.inf for value in values)):
         raise InputError(f"{what} must be one or more numbers above 0, not {given!r}")
-    return tuple(values.tolist())
+    return tuple(values)
 
 
-def _listed(values: Any) -> str:
-    return ",".join(repr(value).removesuffix(".0") for value in values)
+def _listed(values: Any, separator: str = ",") -> str:
+    return separator.join(repr(value).removesuffix(".0") for value in values)
 
 
 def _rms(x: Floats) -> float:
@@ -83,7 +90,7 @@ class Gain(Perturbation):
     """
 
     name = "gain"
-    description = _FACTOR
+    description = replace(_FACTOR, definition="the clip is louder or quieter by up to ε")
     eps: float
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
@@ -127,37 +134,68 @@ class Recording:
             raise InputError(f"the noise {name} is silent, so it has no level to scale")
         return cls(name, samples, rate)
 
-    def beside(self, sample: Sample) -> Signal:
-        """Cut or repeated to the clip's length, and at its RMS."""
-        if None not in (self.rate, sample.rate) and self.rate != sample.rate:
+    @cached_property
+    def sha256(self) -> str:
+        return content_digest([self.samples, self.rate])
+
+    def at_rate(self, rate: int | None) -> Floats:
+        """Returns the samples at the clips' rate."""
+        if None not in (self.rate, rate) and self.rate != rate:
             raise InputError(
                 f"the noise {self.name} has a sample rate of {self.rate} Hz but the clips have "
-                f"{sample.rate} Hz; resample it first"
+                f"{rate} Hz; resample it first"
             )
-        cut = np.resize(self.samples[: len(sample.x)], len(sample.x))
-        if not cut.any():
-            raise InputError(
-                f"the noise {self.name} is silent for the clip's {len(cut)} samples; cut its start"
-            )
-        noise = sample.along_time(cut / _rms(cut) * _rms(sample.x))
-        return Signal.of(noise, 3 * gamma(sample.x.size + 8) * noise)
+        return self.samples
+
+
+def _read_offsets(words: list[str]) -> dict[str, Any]:
+    try:
+        return {"offsets": "all" if [w.lower() for w in words] == ["all"] else [*map(float, words)]}
+    except ValueError:
+        raise InputError(f"--offsets takes seconds or all, not {' '.join(words)}") from None
+
+
+_OFFSETS = Flag(
+    "offsets",
+    {
+        "nargs": "+",
+        "action": "extend",
+        "metavar": "SECONDS",
+        "help": "where the stretches of the recording start, or all to cover any length "
+        f"(default: up to {MOST_STRETCHES}, spread from its start to its end)",
+    },
+    _read_offsets,
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Mix(Perturbation):
     """x + Σ aᵢnᵢ, with 0 ≤ aᵢ ≤ 10^(ε/20): recordings behind the clip, down to an SNR of −ε.
 
-    `noise` is a mono audio file or an array, or a list of them. nᵢ is recording i from its start,
-    cut or repeated to the clip's length, then scaled to the clip's RMS.
+    nᵢ is a stretch of recording i that is as long as the clip, scaled to the clip's RMS. The set
+    has one case for each stretch. Several recordings move together, and silent stretches are left
+    out. A stretch that runs past the end of its recording goes on from the start.
 
-    >>> Mix(-20, [3.0, -3.0]).box([1.0, 1.0, -1.0]).upper.round(9).tolist()
-    [1.1, 1.0, -0.9]
+    Attributes:
+        eps: The level of each recording, in decibels from that of the clip.
+        noise: An audio file or an array, or a list of them.
+        offsets: The starts of the stretches in seconds, or "all" for as many as cover the
+            recording. By default up to 8 are spread evenly from its start to its end.
+
+    Example:
+        >>> Mix(-20, [3.0, -3.0]).box([0.5, 0.5, -0.5]).upper.round(9).tolist()
+        [0.55, 0.5, -0.45]
     """
 
     name = "mix"
-    description = replace(_ADDED, flags=(_list_flag("noise", "FILE", "mono recordings"),))
+    description = replace(
+        _ADDED,
+        definition="a background recording is added at up to ε",
+        flags=(_list_flag("noise", "FILE", "the background recordings"), _OFFSETS),
+    )
     eps: float
     noise: Any
+    offsets: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -168,20 +206,94 @@ class Mix(Perturbation):
             given = [given]
         names = ["recording"] if len(given) == 1 else [f"recording {i}" for i in range(len(given))]
         object.__setattr__(self, "noise", tuple(map(Recording.read, given, names)))
+        if self.offsets is None or (isinstance(self.offsets, str) and self.offsets == "all"):
+            return
+        seconds = _numbers(self.offsets)
+        if not (seconds and all(0 <= start < math.inf for start in seconds)):
+            raise InputError(
+                f'the offsets of mix must be seconds from 0, or "all", not {self.offsets!r}'
+            )
+        object.__setattr__(self, "offsets", tuple(dict.fromkeys(seconds)))
 
     @cached_property
     def _worded(self) -> dict[str, str]:
         content = digest(*(recording.samples for recording in self.noise))
         files = ",".join(recording.name for recording in self.noise[:3] if recording.rate)
-        return {"noise": f"noise={files}{'@' if files else ''}{content}"}
+        starts = _listed(self.offsets) if isinstance(self.offsets, tuple) else self.offsets
+        return {
+            "noise": f"noise={files}{'@' if files else ''}{content}",
+            "offsets": f"offsets={starts}" if starts else "",
+        }
 
-    def disturb(self, signal: Signal, sample: Sample) -> Signal:
-        def part(recording: Recording) -> Signal:
+    def _details(self) -> str:
+        where = f"up to {MOST_STRETCHES} stretches spread evenly over"
+        if isinstance(self.offsets, tuple):
+            where = f"{_listed(self.offsets, ' or ')} s into"
+        elif self.offsets:
+            where = "as many stretches as cover"
+        names = " and ".join(r.name if r.rate else f"the {r.name}" for r in self.noise)
+        return f"from {where} {names}"
+
+    def _starts(self, lengths: list[int], steps: int, rate: int | None) -> Floats:
+        """Returns the first sample of each stretch, as [stretch, recording]."""
+        if not isinstance(self.offsets, tuple):
+            count = -(-max(lengths) // steps)
+            count = count if self.offsets else min(count, MOST_STRETCHES)
+            return np.linspace(0, np.maximum(np.array(lengths) - steps, 0), count).round()
+        if rate is None and any(self.offsets):
+            raise InputError("the offsets of mix need the sample rate; give `sample_rate=`")
+        starts = np.round(np.array(self.offsets) * (rate or 1))
+        if starts[-1] >= max(lengths):
+            raise InputError(
+                f"the offset {self.offsets[-1]:g} s is past the end of the noise, which lasts "
+                f"{max(lengths) / (rate or 1):g} s"
+            )
+        return np.repeat(starts[:, None], len(lengths), axis=1)
+
+    def _stretches(self, sample: Sample) -> list[tuple[str, list[Floats]]]:
+        """Lists each case that is not silent: where it starts, and its part of each recording."""
+        rate = sample.rate or next((r.rate for r in self.noise if r.rate), None)
+        tracks, steps = [recording.at_rate(rate) for recording in self.noise], len(sample.x)
+
+        def cut(track: Floats, start: int) -> Floats:
+            if start + steps <= len(track):
+                return track[start : start + steps]
+            return track[(start + np.arange(steps)) % len(track)]
+
+        cases = []
+        for starts in self._starts([*map(len, tracks)], steps, rate).astype(int).tolist():
+            if any(map(np.any, parts := [*map(cut, tracks, starts)])):
+                places = (f"{s / rate:.6g} s" if rate else f"sample {s}" for s in starts)
+                cases.append((" and ".join(dict.fromkeys(places)), parts))
+        for i, recording in enumerate(self.noise):
+            if not any(parts[i].any() for _, parts in cases):
+                raise InputError(
+                    f"the noise {recording.name} is silent for the clip's {steps} samples in every "
+                    'stretch that is tried; choose others with `offsets=`, such as "all"'
+                )
+        return cases
+
+    def combinations(self, sample: Sample) -> int:
+        return len(self._stretches(sample))
+
+    def coverage(self, sample: Sample) -> str:
+        count = self.combinations(sample)
+        return f"the background is tried at {count} stretch{'es' * (count > 1)}"
+
+    def disturb(self, signal: Signal, sample: Sample) -> Iterator[Signal]:
+        most, rms, cases = amplitude(self.eps)[1], _rms(sample.x), self._stretches(sample)
+
+        def added(recording: Recording, part: Floats) -> Signal:
             name = "mix" if len(self.noise) == 1 else f"mix of {recording.name}"
-            level = Parameter(name, 0.0, amplitude(self.eps)[1], unit="dB", shown=in_decibels)
-            return recording.beside(sample).times(level)
+            noise = sample.along_time(part / _rms(part) * rms)
+            level = Parameter(name, 0.0, most, unit="dB", shown=in_decibels)
+            return Signal.of(noise, 3 * gamma(sample.x.size + 8) * noise).times(level)
 
-        return signal.plus(map(part, self.noise))
+        for place, parts in cases:
+            pairs = zip(self.noise, parts, strict=True)
+            mixed = signal.plus(added(recording, part) for recording, part in pairs if part.any())
+            at_start = len(cases) == 1 and place in ("0 s", "sample 0")
+            yield mixed if at_start else mixed.labelled(f"noise from {place}")
 
 
 @dataclass(frozen=True)
@@ -196,7 +308,9 @@ class Hum(Perturbation):
 
     name = "hum"
     description = replace(
-        _ADDED, flags=(_list_flag("hz", "F", "the frequencies (default: 50)", required=False),)
+        _ADDED,
+        definition="a hum of any phase is added at up to ε",
+        flags=(_list_flag("hz", "F", "the frequencies (default: 50)", required=False),),
     )
     eps: float
     hz: Any = 50
@@ -208,6 +322,9 @@ class Hum(Perturbation):
     @cached_property
     def _worded(self) -> dict[str, str]:
         return {"hz": "" if self.hz == (50,) else f"hz={_listed(self.hz)}"}
+
+    def _details(self) -> str:
+        return f"at {_listed(self.hz, ' and ')} Hz"
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         most, peak = amplitude(self.eps)[1], math.sqrt(2) * _rms(sample.x)
@@ -242,7 +359,9 @@ class Equaliser(Perturbation):
 
     name = "eq"
     description = replace(
-        _FACTOR, flags=(_list_flag("edges", "HZ", "the edges between the bands"),)
+        _FACTOR,
+        definition="each frequency band is louder or quieter by up to ε",
+        flags=(_list_flag("edges", "HZ", "the edges between the bands"),),
     )
     eps: float
     edges: ArrayLike
@@ -255,6 +374,9 @@ class Equaliser(Perturbation):
     @cached_property
     def _worded(self) -> dict[str, str]:
         return {"edges": f"edges={_listed(self.edges)}"}
+
+    def _details(self) -> str:
+        return f"with the bands divided at {_listed(self.edges, ' and ')} Hz"
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         # As x + Σ (gᵢ − 1)·xᵢ, so that only the change is filtered and noise is enclosed closely.
@@ -289,7 +411,10 @@ class Echo(Perturbation):
 
     name = "echo"
     description = replace(
-        _ADDED, snr=False, flags=(_list_flag("delays", "MS", "the delays, in milliseconds"),)
+        _ADDED,
+        definition="an echo of either sign is added at up to ε",
+        snr=False,
+        flags=(_list_flag("delays", "MS", "the delays, in milliseconds"),),
     )
     eps: float
     delays: ArrayLike
@@ -301,6 +426,9 @@ class Echo(Perturbation):
     @cached_property
     def _worded(self) -> dict[str, str]:
         return {"delays": f"delays={_listed(self.delays)}"}
+
+    def _details(self) -> str:
+        return f"after {_listed(self.delays, ' and ')} ms"
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         most, delays = amplitude(self.eps)[1], np.asarray(self.delays).tolist()

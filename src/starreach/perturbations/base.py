@@ -1,26 +1,31 @@
-"""What every kind of perturbation is, and how kinds are chained."""
+"""The base class of every kind of perturbation, and chains of kinds.
+
+A `Perturbation` turns a `Sample` into one or more `Signal`s, whose union is the set of inputs. It
+also says which set it is: in `options` for the key of a row, in `identity` for a claim, and in
+`sentence` for a reader. `bound` fixes what depends on the data set as a whole, such as full scale.
+"""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
-import hashlib
 import math
 from abc import ABC
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Number, Real
 from os import PathLike
-from types import FunctionType
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from starreach.base.arrays import Floats
+from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.base.rounding import down, gamma, up
 from starreach.perturbations.description import Description
+from starreach.perturbations.identity import content_digest, digest
 from starreach.perturbations.signal import Signal
 from starreach.sets.box import Box
 
@@ -29,23 +34,27 @@ MOST_COMBINATIONS = 100_000
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """The clean sample in float64, [time, feature] or [samples], and any sample rate in Hz.
+    """The clean sample that a perturbation disturbs.
 
-    A perturbation's `disturb` gets one, and takes its levels from `x`, whatever came before it in a
-    chain.
+    A kind takes its levels from `x`, whatever came before it in a chain.
 
-    >>> sample = Sample([[1.0, 2.0], [3.0, 4.0]])
-    >>> (sample.x * sample.along_time([0, 1])).tolist()
-    [[0.0, 0.0], [3.0, 4.0]]
+    Attributes:
+        x: The values in float64, [time, feature] or [samples].
+        rate: The sample rate in Hz, if there is one.
+        any_rate: Only a box around the set is wanted, so with no rate it holds at every rate.
+        as_row: The model takes the clip as one step of many features, as do kinds that are boxes.
+        tabular: Each value of this row is a feature of its own for `bias` and `scale`.
+
+    Example:
+        >>> sample = Sample([[1.0, 2.0], [3.0, 4.0]])
+        >>> (sample.x * sample.along_time([0, 1])).tolist()
+        [[0.0, 0.0], [3.0, 4.0]]
     """
 
     x: Floats
     rate: int | None = None
-    #: Only a box around the set is wanted, so with no rate one that holds at every rate will do.
     any_rate: bool = False
-    #: The model takes the clip as one step of many features, and so do the kinds that are boxes.
     as_row: bool = False
-    #: Nothing says that this row is audio, so `bias` and `scale` take each value for a feature.
     tabular: bool = False
 
     def __post_init__(self) -> None:
@@ -53,28 +62,36 @@ class Sample:
 
     @property
     def is_audio(self) -> bool:
+        """Whether the sample may be a waveform, so that the audio kinds apply to it."""
         return self.x.ndim == 1 or (self.rate is not None and len(self.x) > self.x.shape[1])
 
     @cached_property
     def clean(self) -> Signal:
+        """The sample as a signal to which nothing has been done."""
         return Signal.of(self.x)
 
     def along_time(self, values: ArrayLike) -> Floats:
-        """One value for each step, shaped to broadcast against the sample."""
+        """Shapes one value for each step so that it broadcasts against the sample."""
         return np.asarray(values, np.float64).reshape(-1, *[1] * (self.x.ndim - 1))
 
 
-def digest(*arrays: Floats) -> str:
-    """A short name for the content of arrays, for `options`."""
-    content = b"".join(str(array.shape).encode() + array.tobytes() for array in arrays)
-    return hashlib.sha256(content).hexdigest()[:12]
-
-
 def _is_plain(value: object) -> bool:
-    """Whether its text tells it from other values. That of an array leaves most of it out."""
+    """Whether a value's text tells it from other values. That of an array leaves most of it out."""
     if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
-    return value is None or isinstance(value, Number | np.generic | str | PathLike | FunctionType)
+    return value is None or isinstance(value, Number | np.generic | str | PathLike)
+
+
+def _default_full_scale(clips: Iterable[Array]) -> float:
+    inside = all(clip.min(initial=0) >= -1 and clip.max(initial=0) <= 1 for clip in clips)
+    return 1.0 if inside else math.inf
+
+
+class _Binding(NamedTuple):
+    """What `bound` has fixed. It holds at every ε, and is the same in every worker."""
+
+    full_scale: float
+    options: str
 
 
 class Perturbation(ABC):
@@ -83,25 +100,29 @@ class Perturbation(ABC):
     A kind of your own is a frozen dataclass with a `name`, the field `eps`, and either `disturb`
     or `box`. Its `description` says how ε reads.
 
-    >>> import starreach as sr
-    >>> sr.Linf(0.5).scaled(2).eps, sr.Linf(0.5).at(0.1).eps
-    (1.0, 0.1)
-    >>> sr.Scale(0.5).then(sr.Bias(1)).box([[2.0]]).upper.round(9).tolist()
-    [[4.0]]
+    Example:
+        >>> import starreach as sr
+        >>> sr.Linf(0.5).scaled(2).eps, sr.Linf(0.5).at(0.1).eps
+        (1.0, 0.1)
+        >>> sr.Scale(0.5).then(sr.Bias(1)).box([[2.0]]).upper.round(9).tolist()
+        [[4.0]]
     """
 
     name: ClassVar[str]
     description: ClassVar[Description] = Description()
     eps: float
+    _binding: _Binding | None = None
 
     def __post_init__(self) -> None:
+        if not isinstance(self.description, Description):
+            raise InputError(f"the description of {self.name} must be a starreach.Description")
         if not isinstance(self.eps, Real) or not math.isfinite(self.eps):
             raise InputError(f"eps of {self.name} must be a finite number, not {self.eps!r}")
         object.__setattr__(self, "eps", float(self.eps) + 0.0)  # −0 and 0 are one ε
         self._check_eps()
 
     def _check_eps(self) -> None:
-        about = described(self)
+        about = self.description
         if self.eps < 0 and not about.level:
             raise InputError(f"eps of {self.name} is negative ({self.eps:g}); give 0 or more")
         if self.eps > about.highest:
@@ -112,9 +133,14 @@ class Perturbation(ABC):
             raise InputError(f"eps of {self.name} must be a whole number, not {self.eps:g}")
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal | Iterable[Signal]:
-        """What becomes of `signal`: one signal, or each of several. Levels come from `sample`.
+        """Applies the perturbation. By default it adds the noise that `box` allows.
 
-        By default it gets the noise that `box` allows around the clean sample.
+        Args:
+            signal: The result of the chain so far, in the sample's shape.
+            sample: The clean sample, from which levels such as an RMS are taken.
+
+        Returns:
+            One signal, or one for each case of a finite kind.
         """
         x = sample.x
         box = self.box(x[None] if sample.as_row else x)
@@ -129,68 +155,117 @@ class Perturbation(ABC):
         return signal.noisy(low - slack, high + slack, name=f"{self.name} noise")
 
     def combinations(self, sample: Sample) -> int:
-        """How many signals `disturb` gives, so that too many are refused at once."""
+        """Counts the signals that `disturb` gives, so that too many are refused at once."""
         return 1
 
+    def coverage(self, sample: Sample) -> str:
+        """Says, for a row's note, what the set covers where that depends on the sample."""
+        return ""
+
     def signals(self, sample: Sample) -> Iterator[Signal]:
-        """The sets whose union is the set around the sample."""
+        """Yields the sets whose union is the set around the sample.
+
+        Raises:
+            UnsupportedError: There are more than `MOST_COMBINATIONS` of them.
+        """
         if self.combinations(sample) > MOST_COMBINATIONS:
             raise UnsupportedError(
                 f"{self.name} at eps {self.eps:g} has more combinations on {len(sample.x)} steps "
                 f"than the limit of {MOST_COMBINATIONS:,}; lower eps"
             )
-        return _disturbed(self, sample.clean, sample)
-
-    def _ends(self, x: Floats) -> tuple[Floats, Floats]:
-        raise InputError(f"{type(self).__name__} must define disturb or box")
+        level = self._binding.full_scale if self._binding else _default_full_scale([sample.x])
+        return _applied(_kinds(self), sample.clean, sample, level)
 
     def box(self, x: ArrayLike, sample_rate: int | None = None) -> Box:
-        """A box around the inputs that are allowed in place of the sample x.
+        """Returns a box around the inputs that are allowed in place of a sample.
 
-        Without `sample_rate`, a kind that depends on it gives a box that holds at every rate.
+        Args:
+            x: The sample, [time, feature] or [samples].
+            sample_rate: In Hz. Without it, the box holds at every rate.
         """
-        with np.errstate(over="ignore", invalid="ignore"):
-            if (
-                type(self)._ends is not Perturbation._ends
-                or type(self).disturb is Perturbation.disturb
-            ):
-                lower, upper = self._ends(np.asarray(x, np.float64))
-            else:
-                sample = Sample(np.asarray(x), sample_rate, any_rate=True)
-                lower, upper = np.full(sample.x.shape, np.inf), np.full(sample.x.shape, -np.inf)
-                for box in map(Signal.box, self.signals(sample)):
-                    lower, upper = np.minimum(lower, box.lower), np.maximum(upper, box.upper)
+        if type(self).disturb is Perturbation.disturb:
+            raise InputError(f"{type(self).__name__} must define disturb or box")
+        sample = Sample(np.asarray(x), sample_rate, any_rate=True)
+        lower, upper = np.full(sample.x.shape, np.inf), np.full(sample.x.shape, -np.inf)
+        for box in map(Signal.box, self.signals(sample)):
+            lower, upper = np.minimum(lower, box.lower), np.maximum(upper, box.upper)
+        return self._finite_box(lower, upper)
+
+    def _finite_box(self, lower: Floats, upper: Floats) -> Box:
         if not (np.isfinite(lower).all() and np.isfinite(upper).all()):
             raise InputError(f"{self.name} at eps {self.eps:g} gives an infinite set; lower eps")
         return Box(lower, upper)
 
     def then(self, other: Perturbation) -> Chain:
-        """`other`, applied to the result of this one. The chain's ε is that of `other`."""
+        """Returns the chain that applies `other` to this one's result. Its ε is that of `other`."""
         if not isinstance(other, Perturbation):
             raise InputError(
                 f"then takes a perturbation such as Gain(6) or UserStar(star), not {other!r}"
             )
-        parts = (part for p in (self, other) for part in (p.parts if isinstance(p, Chain) else [p]))
-        return Chain(tuple(parts))
+        return Chain((*_kinds(self), *_kinds(other)))
 
     def at(self, eps: float) -> Self:
-        """The same perturbation at another ε."""
-        return dataclasses.replace(self, eps=eps)  # type: ignore[type-var]
+        """Returns the same perturbation at another ε."""
+        return self._changed(eps=eps)
+
+    def _changed(self, **fields: Any) -> Self:
+        other: Self = dataclasses.replace(self, **fields)  # type: ignore[type-var]
+        object.__setattr__(other, "_binding", self._binding)
+        return other
 
     def scaled(self, factor: float) -> Self:
-        """The same perturbation with its radius multiplied by `factor`."""
-        about = described(self)
+        """Returns the same perturbation with its radius multiplied by `factor`."""
+        about = self.description
         eps = self.eps + 20 * math.log10(factor) if about.level else self.eps * factor
         return self.at(min(round(eps) if about.whole else eps, about.highest))
+
+    def bound(
+        self, clips: Sequence[Array], rate: int | None = None, full_scale: float | None = None
+    ) -> Self:
+        """Returns a copy that is tied to a data set, as `verify`, `radius` and `harden` use it.
+
+        Args:
+            clips: All the clean samples, and not only those that are chosen.
+            rate: Their sample rate in Hz, if they have one.
+            full_scale: The level at which audio saturates, or `inf` for none. By default it is 1
+                if all the clips lie in [−1, 1], and otherwise there is none.
+
+        Example:
+            >>> import starreach as sr
+            >>> gain = sr.Gain(20).bound([np.array([0.5])], full_scale=2)
+            >>> gain.options
+            'full_scale=2'
+        """
+        if full_scale is not None and not (isinstance(full_scale, Real) and full_scale > 0):
+            raise InputError(f"full_scale must be a number above 0, or inf, not {full_scale!r}")
+        level, words = math.inf, [self._own_options()]
+        if self.description.audio:
+            level = _default_full_scale(clips) if full_scale is None else float(full_scale)
+            words += [f"full_scale={level!r}".removesuffix(".0")] * (level != 1)
+        words += dict.fromkeys(part._prepare(clips, rate) for part in _kinds(self))
+        result = copy.copy(self)
+        object.__setattr__(result, "_binding", _Binding(level, " ".join(filter(None, words))))
+        return result
+
+    def _prepare(self, clips: Sequence[Array], rate: int | None) -> str:
+        """Does the work that all samples share, and returns any option that the data settles."""
+        return ""
 
     @property
     def options(self) -> str:
         """What sets it apart from others of its kind and ε, as in "feature=2 step=0"."""
+        return self._binding.options if self._binding else self._own_options()
+
+    def _fields(self) -> list[dataclasses.Field[Any]]:
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
+        return [field for field in fields if field.init and field.name != "eps"]
+
+    def _own_options(self) -> str:
         # A subclass that keeps its parent's name need not have its parent's set.
         words = [] if "name" in vars(type(self)) else [f"class={type(self).__name__}"]
-        for field in dataclasses.fields(self):  # type: ignore[arg-type]
-            if field.init and field.name != "eps":
-                words.append(self._option(field))
+        words += map(self._option, self._fields())
+        if code := self._code():
+            words.append(f"code={code[:12]}")
         return " ".join(filter(None, words))
 
     def _option(self, field: dataclasses.Field[Any]) -> str:
@@ -200,24 +275,107 @@ class Perturbation(ABC):
             return f"{field.name}={digest(value)}"
         if _is_plain(value):
             return f"{field.name}={value}" if value != field.default else ""
-        import joblib
-
-        # Once, since an object's caches would change its hash.
-        return self._worded.setdefault(field.name, f"{field.name}={joblib.hash(value)[:12]}")
+        return f"{field.name}={content_digest(value)[:12]}"
 
     @cached_property
     def _worded(self) -> dict[str, str]:
         """By field: the words in `options`, where they are not just its name and value."""
         return {}
 
+    def _code(self) -> str:
+        """Returns the digest of a user's kind with all that it reads, or "" for a built-in one."""
+        if (package := type(self).__module__.partition(".")[0]) == "starreach":
+            return ""
+        values = [getattr(self, field.name) for field in self._fields()]
+        return content_digest([type(self), values], package)
+
+    def identity(self) -> dict[str, Any]:
+        """Returns all that the set depends on besides the sample and ε, in types that JSON has.
+
+        Equal `name` and `options` imply an equal identity. Arrays and recordings enter by their
+        SHA-256, and so does the code of a user's kind.
+
+        Example:
+            >>> import starreach as sr
+            >>> sr.Hum(-20).identity()["parts"]
+            [{'kind': 'hum', 'hz': [50.0]}]
+        """
+        parts = [part._record() for part in _kinds(self)]
+        for record, part in zip(parts[:-1], _kinds(self), strict=False):
+            record["eps"] = part.eps
+        level = repr(self._binding.full_scale if self._binding else 1.0)
+        audio = {"full_scale": level} if self.description.audio else {}
+        return {"kind": self.name, "options": self.options, "parts": parts, **audio}
+
+    def _record(self) -> dict[str, Any]:
+        record = {field.name: _recorded(getattr(self, field.name)) for field in self._fields()}
+        return record | {"kind": self.name} | ({"code": code} if (code := self._code()) else {})
+
+    def sentence(self, sizes: Sequence[float] | None = None) -> str:
+        """Says in plain words what the set is.
+
+        Args:
+            sizes: The values of ε to name, by default its own. With none, as for a radius, the
+                sentence speaks of "ε".
+
+        Example:
+            >>> import starreach as sr
+            >>> print(sr.Gain(6).then(sr.Hum(-20)).sentence())  # doctest: +NORMALIZE_WHITESPACE
+            The clip is louder or quieter by up to 6 dB; then a hum of any phase is added at up to
+            -20 dB (20 dB SNR), at 50 Hz. Samples saturate at ±1.
+        """
+        *before, last = _kinds(self)
+        clauses = [part._clause([part.eps]) for part in before]
+        text = "; then ".join([*clauses, last._clause([self.eps] if sizes is None else sizes)])
+        text = f"{text[0].upper()}{text[1:]}."
+        if not self.description.audio:
+            return text
+        if math.isinf(level := self._binding.full_scale if self._binding else 1.0):
+            return f"{text} Samples do not saturate."
+        audio = [part.name for part in _kinds(self) if part.description.audio]
+        when = "" if last.description.audio else f" after {audio[-1]}"
+        return f"{text} Samples saturate at ±{level:g}{when}."
+
+    def _clause(self, sizes: Sequence[float]) -> str:
+        about = self.description
+        size = " or ".join(map(about.reading, sizes)) or "ε"
+        definition = about.definition or f"the sample is disturbed by {self.name} of up to ε"
+        return ", ".join(filter(None, [definition.replace("ε", size), self._details()]))
+
+    def _details(self) -> str:
+        """Puts the kind's fields into words that can follow its definition."""
+        values = {field.name: getattr(self, field.name) for field in self._fields()}
+        shown = [f"{k} {v}" for k, v in values.items() if v is not None and _is_plain(v)]
+        return f"with {' and '.join(shown)}" if shown else ""
+
 
 def described(kind: Perturbation | type[Perturbation]) -> Description:
-    """Its `description`, unless a subclass uses that name for something else."""
-    return kind.description if isinstance(kind.description, Description) else Description()
+    return kind.description
 
 
-def _disturbed(kind: Perturbation, signal: Signal, sample: Sample) -> Iterator[Signal]:
-    if described(kind).audio and not sample.is_audio:
+def _recorded(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_recorded, value))
+    if value is None or isinstance(value, int | str):
+        return value
+    if isinstance(value, float):
+        return float(value) if math.isfinite(value) else repr(float(value))
+    if hasattr(value, "sha256"):
+        return {"name": value.name, "sha256": value.sha256}
+    return {"sha256": content_digest(value)}
+
+
+def _kinds(perturbation: Perturbation) -> tuple[Perturbation, ...]:
+    """Lists the kinds that are applied in turn: those of a chain, or else the one alone."""
+    return perturbation.parts if isinstance(perturbation, Chain) else (perturbation,)
+
+
+def _applied(
+    kinds: Sequence[Perturbation], signal: Signal, sample: Sample, full_scale: float
+) -> Iterator[Signal]:
+    """Applies the kinds in turn, and saturates the signal after the last audio kind."""
+    kind, *rest = kinds
+    if kind.description.audio and not sample.is_audio:
         raise InputError(
             f"{kind.name} disturbs audio, but the sample is a sequence of features, of shape "
             f"{list(sample.x.shape)}; give waveforms, with any front end in the model"
@@ -227,53 +385,52 @@ def _disturbed(kind: Perturbation, signal: Signal, sample: Sample) -> Iterator[S
     for each in result if isinstance(result, Iterable) else [result]:
         if not isinstance(each, Signal) or each.shape != sample.x.shape:
             raise InputError(f"disturb of {kind.name} must give signals of the sample's shape")
-        yield each
+        yield from _applied(rest, each, sample, full_scale) if rest else [each]
 
 
 @dataclass(frozen=True)
 class Chain(Perturbation):
     """Perturbations one after another, as `then` makes them.
 
-    >>> from starreach import Gain, Hum
-    >>> chain = Gain(6).then(Hum(-20))
-    >>> chain.name, chain.options, chain.eps
-    ('gain+hum', 'gain 6 dB, then hum', -20.0)
+    Example:
+        >>> from starreach import Gain, Hum
+        >>> chain = Gain(6).then(Hum(-20))
+        >>> chain.name, chain.options, chain.eps
+        ('gain+hum', 'gain 6 dB, then hum', -20.0)
     """
 
     parts: tuple[Perturbation, ...]
 
     def __post_init__(self) -> None:
         about = replace(
-            described(self.parts[-1]),
-            title="",  # the options say it all
+            self.parts[-1].description,
+            title="",  # The options name every part.
             flags=(),
-            audio=any(described(part).audio for part in self.parts),
-            by_feature=any(described(part).by_feature for part in self.parts),
+            audio=any(part.description.audio for part in self.parts),
+            by_feature=any(part.description.by_feature for part in self.parts),
         )
         object.__setattr__(self, "name", "+".join(part.name for part in self.parts))
         object.__setattr__(self, "description", about)
         object.__setattr__(self, "eps", self.parts[-1].eps)
 
     def disturb(self, signal: Signal, sample: Sample) -> Iterator[Signal]:
-        def onward(signal: Signal, parts: tuple[Perturbation, ...]) -> Iterator[Signal]:
-            for each in _disturbed(parts[0], signal, sample):
-                yield from onward(each, parts[1:]) if parts[1:] else [each]
-
-        return onward(signal, self.parts)
+        return _applied(self.parts, signal, sample, math.inf)
 
     def combinations(self, sample: Sample) -> int:
         return math.prod(part.combinations(sample) for part in self.parts)
 
+    def coverage(self, sample: Sample) -> str:
+        return "; ".join(filter(None, (part.coverage(sample) for part in self.parts)))
+
     def at(self, eps: float) -> Self:
-        return replace(self, parts=(*self.parts[:-1], self.parts[-1].at(eps)))
+        return self._changed(parts=(*self.parts[:-1], self.parts[-1].at(eps)))
 
     def scaled(self, factor: float) -> Self:
-        return replace(self, parts=(*self.parts[:-1], self.parts[-1].scaled(factor)))
+        return self._changed(parts=(*self.parts[:-1], self.parts[-1].scaled(factor)))
 
-    @property
-    def options(self) -> str:
-        sizes = [described(part).text(part.eps, 17) for part in self.parts[:-1]]
-        words = zip(self.parts, [*sizes, ""], strict=True)
+    def _own_options(self) -> str:
+        sizes = [part.description.text(part.eps, 17) for part in self.parts[:-1]]
         return ", then ".join(
-            " ".join(filter(None, [part.name, size, part.options])) for part, size in words
+            " ".join(filter(None, [part.name, size, part._own_options()]))
+            for part, size in zip(self.parts, [*sizes, ""], strict=True)
         )

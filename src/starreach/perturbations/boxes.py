@@ -5,6 +5,7 @@ real set.
 """
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
@@ -16,9 +17,11 @@ from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError
+from starreach.base.reading import read_arrays
 from starreach.base.rounding import gamma
-from starreach.perturbations.base import Perturbation, Sample, digest
+from starreach.perturbations.base import Perturbation, Sample
 from starreach.perturbations.description import Description, Flag
+from starreach.perturbations.identity import digest
 from starreach.perturbations.signal import Signal
 from starreach.sets.box import Box
 
@@ -30,14 +33,7 @@ def _one_feature(positions: list[int]) -> dict[str, int]:
 
 
 def _read_box(path: str) -> dict[str, Any]:
-    import zipfile
-    import zlib
-
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as arrays:
-            return {end: arrays[end] for end in ("lower", "upper")}
-    except (KeyError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} is not an .npz with lower and upper: {error}") from error
+    return dict(zip(("lower", "upper"), read_arrays(path, "lower", "upper"), strict=True))
 
 
 def positions(text: str) -> list[int]:
@@ -79,8 +75,20 @@ def _about_mean(
     return x - radius.reshape(x.shape), x + radius.reshape(x.shape)
 
 
+class _BoxKind(Perturbation):
+    """A kind whose set is a box, and so is given by its two sides."""
+
+    @abstractmethod
+    def _sides(self, x: Floats) -> tuple[Floats, Floats]:
+        """Returns the lower and the upper side of the box around the sample x."""
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def box(self, x: ArrayLike, sample_rate: int | None = None) -> Box:
+        return self._finite_box(*self._sides(np.asarray(x, np.float64)))
+
+
 @dataclass(frozen=True)
-class SFSI(Perturbation):
+class SFSI(_BoxKind):
     """Single feature, single instance: one value moves by ε·|its feature's mean over time|.
 
     `feature` and `step` count from 0, or if negative from the end. ε is a fraction: 0.5 is 50%.
@@ -90,18 +98,23 @@ class SFSI(Perturbation):
     """
 
     name = "sfsi"
-    description = replace(_OF_MEAN, title="SFSI", flags=(FEATURE, _STEP))
+    description = replace(
+        _OF_MEAN,
+        title="SFSI",
+        definition="one feature, at one step, moves by up to ε of its mean",
+        flags=(FEATURE, _STEP),
+    )
     eps: float
     _: KW_ONLY
     feature: int = 0
     step: int = -1
 
-    def _ends(self, x: Floats) -> tuple[Floats, Floats]:
+    def _sides(self, x: Floats) -> tuple[Floats, Floats]:
         return _about_mean(x, self.eps, self.feature, self.step)
 
 
 @dataclass(frozen=True)
-class SFAI(Perturbation):
+class SFAI(_BoxKind):
     """Single feature, all instances: one feature moves by ε·|its mean over time| at every step.
 
     `feature` counts from 0, or if negative from the end. ε is a fraction: 0.5 is 50%.
@@ -111,17 +124,22 @@ class SFAI(Perturbation):
     """
 
     name = "sfai"
-    description = replace(_OF_MEAN, title="SFAI", flags=(FEATURE,))
+    description = replace(
+        _OF_MEAN,
+        title="SFAI",
+        definition="one feature, at each step, moves by up to ε of its mean",
+        flags=(FEATURE,),
+    )
     eps: float
     _: KW_ONLY
     feature: int = 0
 
-    def _ends(self, x: Floats) -> tuple[Floats, Floats]:
+    def _sides(self, x: Floats) -> tuple[Floats, Floats]:
         return _about_mean(x, self.eps, self.feature, None)
 
 
 @dataclass(frozen=True)
-class MFSI(Perturbation):
+class MFSI(_BoxKind):
     """Multi-feature, single instance: at one step, each feature moves by ε·|its mean over time|.
 
     `step` counts from 0, or if negative from the end. ε is a fraction: 0.5 is 50%.
@@ -131,17 +149,22 @@ class MFSI(Perturbation):
     """
 
     name = "mfsi"
-    description = replace(_OF_MEAN, title="MFSI", flags=(_STEP,))
+    description = replace(
+        _OF_MEAN,
+        title="MFSI",
+        definition="each feature, at one step, moves by up to ε of its mean",
+        flags=(_STEP,),
+    )
     eps: float
     _: KW_ONLY
     step: int = -1
 
-    def _ends(self, x: Floats) -> tuple[Floats, Floats]:
+    def _sides(self, x: Floats) -> tuple[Floats, Floats]:
         return _about_mean(x, self.eps, None, self.step)
 
 
 @dataclass(frozen=True)
-class MFAI(Perturbation):
+class MFAI(_BoxKind):
     """Multi-feature, all instances: every value moves by ε·|its feature's mean over time|.
 
     ε is a fraction: 0.5 is 50%.
@@ -151,15 +174,19 @@ class MFAI(Perturbation):
     """
 
     name = "mfai"
-    description = replace(_OF_MEAN, title="MFAI")
+    description = replace(
+        _OF_MEAN,
+        title="MFAI",
+        definition="each feature, at each step, moves by up to ε of its mean",
+    )
     eps: float
 
-    def _ends(self, x: Floats) -> tuple[Floats, Floats]:
+    def _sides(self, x: Floats) -> tuple[Floats, Floats]:
         return _about_mean(x, self.eps, None, None)
 
 
 @dataclass(frozen=True)
-class _Ball(Perturbation):
+class _Ball(_BoxKind):
     eps: float
     _: KW_ONLY
     clip: tuple[float, float] | None = None
@@ -175,7 +202,7 @@ class _Ball(Perturbation):
         """How far each value of the sample x may move."""
         return self.eps
 
-    def _ends(self, x: Floats) -> tuple[Floats, Floats]:
+    def _sides(self, x: Floats) -> tuple[Floats, Floats]:
         radius = self.radius(x)
         low, high = self.clip or (-math.inf, math.inf)
         # A value on the limit may have been rounded past it, as float32(0.1) is past 0.1.
@@ -188,7 +215,7 @@ class _Ball(Perturbation):
         return np.clip(low, x - radius, x), np.clip(high, x, x + radius)
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal | Iterable[Signal]:
-        redefined = type(self)._ends is not _Ball._ends or type(self).box is not Perturbation.box
+        redefined = type(self).box is not _BoxKind.box
         if signal is sample.clean or self.clip is None or redefined:
             return super().disturb(signal, sample)
         self.box(sample.x)  # refuses a sample outside the limits
@@ -205,7 +232,7 @@ class Linf(_Ball):
     """
 
     name = "linf"
-    description = Description(guess=0.01, flags=(_CLIP,))
+    description = Description(definition="each value moves by up to ε", guess=0.01, flags=(_CLIP,))
 
 
 @dataclass(frozen=True)
@@ -220,7 +247,13 @@ class Decibel(_Ball):
 
     name = "db"
     description = Description(
-        axis="ε (dB from the peak)", unit="dB", level=True, highest=0.0, guess=-80.0, flags=(_CLIP,)
+        definition="each value gets noise of up to ε from the clip's peak",
+        axis="ε (dB from the peak)",
+        unit="dB",
+        level=True,
+        highest=0.0,
+        guess=-80.0,
+        flags=(_CLIP,),
     )
 
     def _check_eps(self) -> None:
@@ -235,7 +268,7 @@ class Decibel(_Ball):
 
 
 @dataclass(frozen=True, eq=False)
-class UserBox(Perturbation):
+class UserBox(_BoxKind):
     """Your own bounds, which broadcast against the sample and must contain it.
 
     With `relative`, they are offsets from the sample. An ε other than 1 scales the box about the
@@ -247,7 +280,11 @@ class UserBox(Perturbation):
 
     name = "box"
     description = Description(
-        axis="ε (scale of the box)", guess=1.0, default=1.0, flags=(_BOX, RELATIVE)
+        definition="the sample lies anywhere in the given box, scaled by ε",
+        axis="ε (scale of the box)",
+        guess=1.0,
+        default=1.0,
+        flags=(_BOX, RELATIVE),
     )
     lower: ArrayLike
     upper: ArrayLike
@@ -271,7 +308,7 @@ class UserBox(Perturbation):
         both = f"{'offsets' if self.relative else 'bounds'}={digest(ends)}"
         return {"lower": both, "upper": "", "relative": ""}
 
-    def _ends(self, x: Floats) -> tuple[Floats, Floats]:
+    def _sides(self, x: Floats) -> tuple[Floats, Floats]:
         try:
             lower, upper = (np.broadcast_to(end, x.shape) for end in (self.lower, self.upper))
         except ValueError:

@@ -38,6 +38,8 @@ class Description:
 
     #: The kind's name in tables and legends, if it is not its `name`.
     title: str | None = None
+    #: One line that defines the set, for `--help` and claims. A claim puts the size for "ε".
+    definition: str = ""
     #: The label of ε's axis. Kinds with one label share a panel.
     axis: str = "ε"
     #: What follows the number. With "%", the ε 0.5 reads as 50%.
@@ -53,7 +55,7 @@ class Description:
     default: float | None = None
     #: It is refused on feature sequences.
     audio: bool = False
-    #: It treats the sample's two axes differently, so they must not be swapped.
+    #: The set depends on which of the sample's axes is time.
     by_feature: bool = False
     flags: tuple[Flag, ...] = ()
 
@@ -80,6 +82,10 @@ class Description:
             return "none"
         unit = "step" if self.unit == "steps" and eps == 1 else self.unit
         return self.number(eps, digits, rounding) + (unit if unit in ("", "%") else f" {unit}")
+
+    def reading(self, eps: float) -> str:
+        """Writes ε with its unit and any signal-to-noise ratio, as in "-20 dB (20 dB SNR)"."""
+        return f"{self.text(eps)} ({self.text(-eps)} SNR)" if self.snr else self.text(eps)
 
     def parse(self, text: str) -> float:
         """ε from a number with or without its unit. Raises ValueError or ArithmeticError."""

@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.reading import read_arrays
 from starreach.base.rounding import gamma
-from starreach.perturbations.base import Perturbation, Sample, digest
+from starreach.perturbations.base import Perturbation, Sample
 from starreach.perturbations.boxes import RELATIVE
 from starreach.perturbations.description import Description, Flag
+from starreach.perturbations.identity import digest
 from starreach.perturbations.parameters import Parameter
 from starreach.perturbations.signal import MOST_VALUES, Signal
 
@@ -22,17 +24,7 @@ if TYPE_CHECKING:
 
 
 def _read_basis(path: str) -> dict[str, Any]:
-    import zipfile
-    import zlib
-
-    try:
-        with open(path, "rb") as file:
-            content = np.load(file)
-            if isinstance(content, np.ndarray):
-                return {"basis": content}
-            return {"basis": content[content.files[0] if len(content.files) == 1 else "basis"]}
-    except (KeyError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error):
-        raise InputError(f"{path} is not an .npy of numbers, or an .npz with basis") from None
+    return {"basis": read_arrays(path, "basis")[0]}
 
 
 def _read_star(path: str) -> dict[str, Any]:
@@ -59,7 +51,11 @@ class Directions(Perturbation):
     """
 
     name = "directions"
-    description = Description(guess=0.01, flags=(_BASIS,))
+    description = Description(
+        definition="the sample moves by up to ε times each given direction",
+        guess=0.01,
+        flags=(_BASIS,),
+    )
     eps: float
     basis: ArrayLike
 
@@ -108,7 +104,11 @@ class UserStar(Perturbation):
 
     name = "star"
     description = Description(
-        axis="ε (scale of the star)", guess=1.0, default=1.0, flags=(_STAR, RELATIVE)
+        definition="the sample lies anywhere in the given star, scaled by ε",
+        axis="ε (scale of the star)",
+        guess=1.0,
+        default=1.0,
+        flags=(_STAR, RELATIVE),
     )
     star: Star
     _: KW_ONLY
@@ -140,6 +140,9 @@ class UserStar(Perturbation):
         where = (columns.indices.astype(float), columns.indptr.astype(float))
         content = digest(centre, columns.data, *where, *rest)
         return {"star": f"{'offsets' if self.relative else 'set'}={content}", "relative": ""}
+
+    def _record(self) -> dict[str, Any]:
+        return {"kind": self.name, "star": self._own_options(), "relative": self.relative}
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         star, shape = self.star, sample.x.shape

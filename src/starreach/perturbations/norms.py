@@ -35,7 +35,12 @@ class L2(_Normed):
     """
 
     name = "l2"
-    description = Description(title="L2", axis="ε (2-norm)", guess=0.1)
+    description = Description(
+        title="L2",
+        definition="any noise with a 2-norm of up to ε is added",
+        axis="ε (2-norm)",
+        guess=0.1,
+    )
 
 
 @dataclass(frozen=True)
@@ -47,7 +52,12 @@ class L1(_Normed):
     """
 
     name = "l1"
-    description = Description(title="L1", axis="ε (1-norm)", guess=0.3)
+    description = Description(
+        title="L1",
+        definition="any noise with a 1-norm of up to ε is added",
+        axis="ε (1-norm)",
+        guess=0.3,
+    )
     order = 1
 
 
@@ -62,6 +72,7 @@ class SNR(_Normed):
     name = "snr"
     description = Description(
         title="SNR",
+        definition="noise of any shape is added at up to ε",
         axis="ε (dB from the clip's level)",
         unit="dB",
         level=True,

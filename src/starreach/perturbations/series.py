@@ -1,7 +1,7 @@
 """Faults that sensors have: a wrong offset or scale, and steps that come late or not at all."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations, product
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from starreach.base.arrays import Floats
+from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError
 from starreach.base.rounding import UNIT
 from starreach.perturbations.base import MOST_COMBINATIONS, Perturbation, Sample
@@ -79,6 +79,9 @@ class Bias(_PerFeature):
     """
 
     name = "bias"
+    description = replace(
+        _PerFeature.description, definition="each feature is off by a constant of up to ε"
+    )
 
     def _direction(self, signal: Signal, sample: Sample, mask: Floats) -> Signal:
         return Signal.of(mask)
@@ -94,7 +97,12 @@ class Scale(_PerFeature):
     """
 
     name = "scale"
-    description = replace(_PerFeature.description, axis="ε (share of the value)", unit="%")
+    description = replace(
+        _PerFeature.description,
+        definition="each feature is scaled up or down by up to ε",
+        axis="ε (share of the value)",
+        unit="%",
+    )
 
     def _direction(self, signal: Signal, sample: Sample, mask: Floats) -> Signal:
         return signal * mask
@@ -110,6 +118,9 @@ class Drift(_PerFeature):
     """
 
     name = "drift"
+    description = replace(
+        _PerFeature.description, definition="each feature drifts steadily, to end up to ε off"
+    )
 
     def _step(self, sample: Sample) -> Floats:
         return np.asarray(sample.x[0])  # a drift needs time, so a row's one axis is that
@@ -124,15 +135,15 @@ class Drift(_PerFeature):
 class Shift(Perturbation):
     """Every whole shift of up to ε steps, either way.
 
-    A series repeats its end value, and audio gets zeros. A [time, channel] sample with a sample
-    rate may be either, so both are in its set.
+    A series repeats its end value. A sample with one axis and a sample rate is audio, and gets
+    zeros. A [time, channel] sample with a rate may be either, so both are in its set.
 
     >>> Shift(1).box([[1], [2], [4]]).lower.tolist()
     [[1.0], [1.0], [2.0]]
     """
 
     name = "shift"
-    description = _STEPS
+    description = replace(_STEPS, definition="the sample comes early or late by up to ε")
     eps: float
 
     def combinations(self, sample: Sample) -> int:
@@ -147,7 +158,11 @@ class Shift(Perturbation):
         """Whether the gap gets zeros, and the words that tell two ways apart."""
         if sample.x.ndim > 1 and sample.is_audio:
             return {True: ", with zeros", False: ", repeating the end"}
-        return {sample.is_audio: ""}
+        return {sample.is_audio and sample.rate is not None: ""}
+
+    def _prepare(self, clips: Sequence[Array], rate: int | None) -> str:
+        # On samples with one axis, a row without this option is about the shift with zeros.
+        return "fill=edge" if rate is None and any(clip.ndim == 1 for clip in clips) else ""
 
     def disturb(self, signal: Signal, sample: Sample) -> Iterator[Signal]:
         steps = np.arange(len(sample.x))
@@ -167,7 +182,9 @@ class Drop(Perturbation):
     """
 
     name = "drop"
-    description = _STEPS
+    description = replace(
+        _STEPS, definition="up to ε may be lost, each repeating the last one kept"
+    )
     eps: float
 
     def combinations(self, sample: Sample) -> int:

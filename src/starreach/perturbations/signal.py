@@ -421,7 +421,9 @@ class Signal:
         """Up to `most` parts of this set that hold all of it outside `inner`, or else the whole."""
         same_noise = np.array_equal([self.low, self.high], [inner.low, inner.high])
         same_noise &= self.ball == inner.ball
-        if not (same_noise and self._extends(inner)) or (self.units != 1).any():
+        # A phasor's range is a disc, so the corners of the inner box were never proved.
+        has_disc = any(isinstance(cause, Phasor) for cause in self.causes)
+        if has_disc or not (same_noise and self._extends(inner)):
             return [self]
         # Peel a slab off each side of each range in turn, until the inner box is left.
         low, high, goal, windows = self._ranges.lower, self._ranges.upper, inner._ranges, []
