@@ -10,6 +10,7 @@ import soundfile
 from scipy.optimize import linprog
 
 import starreach as sr
+from starreach.sets.box import Box
 from tests.perturbations import definitions as d
 
 RNG = np.random.default_rng(0)
@@ -189,7 +190,7 @@ class Upwards(sr.Perturbation):
     eps: float
 
     def box(self, x):
-        return sr.Box(x, np.add(x, self.eps))
+        return Box(x, np.add(x, self.eps))
 
 
 @dataclass(frozen=True)

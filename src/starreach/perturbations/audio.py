@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from starreach.base.arrays import Floats
+from starreach.base.arrays import Array, Floats
+from starreach.base.audio import Audio, read_audio
 from starreach.base.errors import InputError
 from starreach.base.rounding import LIBM, UNIT, down, gamma, up
 from starreach.perturbations.base import Perturbation, Sample
@@ -100,25 +101,30 @@ class Gain(Perturbation):
 
 @dataclass(frozen=True, eq=False)
 class Recording:
+    """A background for `Mix`, which is read, hashed and resampled once for all clips and every ε.
+
+    Attributes:
+        name: The file's name, or what messages call an array.
+        samples: The mono waveform in float64.
+        rate: The file's sample rate in Hz. An array has none, and is taken to have the clips'.
+    """
+
     name: str
     samples: Floats = field(repr=False)
     rate: int | None
+    _resampled: dict[int, Floats] = field(default_factory=dict, repr=False)
 
     @classmethod
     def read(cls, source: Any, name: str) -> "Recording":
-        """From an audio file, or from an array, which is then called `name`."""
+        """Reads an audio file, whose channels are mixed down, or takes an array called `name`."""
         if isinstance(source, Recording):
             return source
         rate = None
         if isinstance(source, str | os.PathLike):
-            import soundfile
-
             if not (path := Path(source)).is_file():
                 raise InputError(f"there is no noise file {path}")
-            try:
-                (source, rate), name = soundfile.read(path), path.name
-            except (soundfile.LibsndfileError, TypeError) as error:
-                raise InputError(f"the noise file {path} is damaged or not audio") from error
+            audio = read_audio(path).mono()
+            source, rate, name = audio.samples, audio.rate, path.name
         try:
             samples = np.atleast_1d(np.asarray(source).astype(float, casting="same_kind").squeeze())
         except (TypeError, ValueError):
@@ -139,13 +145,12 @@ class Recording:
         return content_digest([self.samples, self.rate])
 
     def at_rate(self, rate: int | None) -> Floats:
-        """Returns the samples at the clips' rate."""
-        if None not in (self.rate, rate) and self.rate != rate:
-            raise InputError(
-                f"the noise {self.name} has a sample rate of {self.rate} Hz but the clips have "
-                f"{rate} Hz; resample it first"
-            )
-        return self.samples
+        """Returns the samples at the clips' rate, if that is known."""
+        if rate is None or self.rate is None or rate == self.rate:
+            return self.samples
+        if rate not in self._resampled:
+            self._resampled[rate] = Audio(self.samples, self.rate).resampled(rate).samples
+        return self._resampled[rate]
 
 
 def _read_offsets(words: list[str]) -> dict[str, Any]:
@@ -231,8 +236,14 @@ class Mix(Perturbation):
             where = f"{_listed(self.offsets, ' or ')} s into"
         elif self.offsets:
             where = "as many stretches as cover"
+        files = any(recording.rate for recording in self.noise)
         names = " and ".join(r.name if r.rate else f"the {r.name}" for r in self.noise)
-        return f"from {where} {names}"
+        return f"from {where} {names}" + " (in mono, at the clips' rate)" * files
+
+    def _prepare(self, clips: Sequence[Array], rate: int | None) -> str:
+        for recording in self.noise:
+            recording.at_rate(rate)  # Workers then get the resampled recording.
+        return ""
 
     def _starts(self, lengths: list[int], steps: int, rate: int | None) -> Floats:
         """Returns the first sample of each stretch, as [stretch, recording]."""

@@ -292,8 +292,8 @@ class Perturbation(ABC):
     def identity(self) -> dict[str, Any]:
         """Returns all that the set depends on besides the sample and ε, in types that JSON has.
 
-        Equal `name` and `options` imply an equal identity. Arrays and recordings enter by their
-        SHA-256, and so does the code of a user's kind.
+        Every field is there, also at its default. Arrays and recordings enter by their SHA-256,
+        and so does the code of a user's kind.
 
         Example:
             >>> import starreach as sr
