@@ -1,4 +1,8 @@
-"""One question to an engine, and its answer."""
+"""The interface of the engines: `decide` takes a `Query` and returns an `Outcome`.
+
+Studies pass the same `Outcome` on, through the runtime cross-check and over the members of a union,
+until it becomes a row.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,16 +12,24 @@ import numpy as np
 from starreach.base.arrays import Array, Bools, Floats
 from starreach.ir.nodes import Graph
 from starreach.perturbations.inputs import InputSet
+from starreach.perturbations.signal import Signal
 from starreach.properties.linear import Property
 from starreach.sets.box import Box
 
 
 @dataclass(frozen=True, eq=False)
 class Query:
-    """Does `prop` hold for all the `inputs`?
+    """The question whether a property holds for every input in a set.
 
-    The property is about the graph's logits, or about its output if `logits` is false. `violates`
-    runs the deployed model on an input of type `dtype` and says whether the property fails there.
+    Attributes:
+        graph: The model, traced so that it is valid on the whole set.
+        inputs: The set of inputs.
+        prop: The property of the graph's logits, or of its output if `logits` is false.
+        violates: Runs the deployed model on one input and says whether the property fails there.
+        dtype: The type of the inputs that `violates` and `broken` take.
+        logits: Whether the property is about the values before a trailing softmax or sigmoid.
+        broken: Says which clauses the deployed model breaks on one input. With it, every clause
+            gets an answer of its own, and a counterexample to one does not end the query.
     """
 
     graph: Graph
@@ -26,39 +38,50 @@ class Query:
     violates: Callable[[Array], bool]
     dtype: type[np.floating] = np.float32
     logits: bool = True
-    #: Which clauses the deployed model breaks on an input. With it, every clause gets an answer of
-    #: its own, and a counterexample to one does not end the query.
     broken: Callable[[Array], Bools] | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Outcome:
-    """A proved lower bound on the margin (−inf if none, never NaN), and any counterexample.
+    """What is known about a query: a proved bound on its margin, and any counterexample.
 
-    `stage` names what decided the query, or what gave the bound if nothing did.
+    Attributes:
+        margin_lower: A lower bound on the margin over the whole set. It is −inf if there is none.
+        stage: What decided the query, or what gave the bound if nothing did.
+        counterexample: An input on which the deployed model was seen to fail.
+        timed_out: Whether the time ended before the query was settled.
+        parameters: The parameters θ of the counterexample, for a set that has any.
+        weakest: With a proof, an input of the set, in float64, where the bound is weakest.
+        clause_lower: A lower bound on each clause, [clauses].
+        clause_refuted: For a query with `broken`, whether each clause was refuted, [clauses].
+        counterexamples: Each input that refuted a further clause.
+        branches: How many branches were bounded by branch and bound.
+        note: Why the query was refused or its proof not accepted, or else a remark on the method.
+        member: The member of a perturbation's union that holds the counterexample.
+        seconds: The time that the query took.
+        fixed_verdict: A verdict that does not follow from the bound, such as `error`.
     """
 
-    margin_lower: float
-    stage: str
+    margin_lower: float = -np.inf
+    stage: str = ""
     counterexample: Array | None = None
     timed_out: bool = False
-    #: The parameters θ of the counterexample, for a set that has any.
     parameters: Floats | None = None
-    #: With a proof: an input of the set, in float64, where the bound is weakest.
     weakest: Floats | None = None
-    #: A lower bound on each clause, and for a query with `broken`, whether each was refuted.
     clause_lower: Floats | None = None
     clause_refuted: Bools | None = None
-    #: Each input that refuted a further clause.
     counterexamples: tuple[Array, ...] = ()
-    #: How many branches the search bounded.
     branches: int = 0
-    #: Says so if the method bounded a larger set than the one asked about.
     note: str = ""
+    member: Signal | None = None
+    seconds: float = 0.0
+    fixed_verdict: str = ""
 
     @property
     def verdict(self) -> str:
-        # A replayed counterexample outranks a proof over the reals: the deployed model is wrong.
+        """The verdict. A counterexample outranks a proof, since it was seen in the real model."""
+        if self.fixed_verdict:
+            return self.fixed_verdict
         if self.counterexample is not None:
             return "falsified"
         return "verified" if self.margin_lower > 0 else "unknown"

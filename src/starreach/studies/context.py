@@ -1,24 +1,29 @@
-"""Asking an engine one question about one sample."""
+"""Turns one sample and one perturbation into queries, and their outcomes into one.
 
-import math
-from collections.abc import Callable
+`Context.ask` is the way from a study to the engines. It splits the set into the members of its
+union, traces the model for each, and decides each through the runtime cross-check.
+"""
+
+import traceback
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
 from starreach.base import clock
-from starreach.base.arrays import Array, Floats
-from starreach.base.errors import InputError
+from starreach.base.arrays import Array, Bools, Floats
+from starreach.base.errors import InputError, UnsupportedError
 from starreach.claims.cases import Case
 from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
 from starreach.ir.nodes import Graph
 from starreach.model.base import Model
 from starreach.model.layout import Layout
-from starreach.model.trace_cache import graph_digest, unchanging
+from starreach.model.trace_cache import graph_digest, is_ours, unchanging
 from starreach.model.tracer import UndecidedError
 from starreach.perturbations import Perturbation
 from starreach.perturbations.inputs import InputSet
@@ -27,17 +32,19 @@ from starreach.properties.decisions import NONE, Decision
 from starreach.properties.goals import Goal
 from starreach.results.rows import one_line
 from starreach.sets.box import Box
-from starreach.studies.answers import Answer, guarded
-from starreach.studies.cross_check import (
-    BROKEN,
-    SECOND_OPINION,
-    Disagreement,
-    Probe,
-    probes,
-    real_outputs,
-)
+from starreach.studies.cross_check import CrossCheck, Execution
 from starreach.studies.undecided import find_counterexample
 from starreach.studies.unions import decide_union
+
+if TYPE_CHECKING:
+    from starreach.engines.methods import Stage
+
+
+def describe(error: Exception) -> str:
+    """An exception in one line, with the place that a bug report needs."""
+    what = f"{type(error).__name__}: {error}"[:500].removesuffix(": ")
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return one_line(f"{what} ({Path(frame.filename).name}, line {frame.lineno})")
 
 
 class TraceDigest(NamedTuple):
@@ -49,7 +56,7 @@ class TraceDigest(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Context:
-    """What every query of a study shares. It goes to each worker once."""
+    """What every query of a study shares. It is sent to each worker once."""
 
     model: Model
     layout: Layout
@@ -57,13 +64,13 @@ class Context:
     settings: Settings
     #: What the goal's decisions are called.
     class_names: tuple[str, ...] = ()
-    #: Of a model with a user's own code, which a worker may not get whole.
+    #: For a model with a user's own code, the digest by which a worker checks its copy.
     trace: TraceDigest | None = None
     #: The model is taken not to change while this object is in use.
     run: object = field(default_factory=object)
 
     def model_for(self, case: Case) -> Model:
-        """With the sample's further inputs. The last one is kept, as it holds the graphs."""
+        """The model with this sample's further inputs. The last is kept, for its graphs."""
         if vars(self).get("_last", (None,))[0] != case.sample:
             vars(self)["_last"] = case.sample, self.model.given(case.extras)
         model: Model = vars(self)["_last"][1]
@@ -100,12 +107,12 @@ class Context:
         name = "no class" if decided == NONE else one_line(self.class_names[decided])
         return name if len(case.expected.classes) == 1 else f"{name} at step {step}"
 
-    def finding(self, case: Case, answer: Answer) -> dict[str, Any]:
-        """The columns that put an answer's counterexample into words."""
-        if answer.counterexample is None or answer.member is None or answer.theta is None:
+    def finding(self, case: Case, outcome: Outcome) -> dict[str, Any]:
+        """The columns that put an outcome's counterexample into words."""
+        if outcome.counterexample is None or outcome.member is None or outcome.parameters is None:
             return {}
-        words = one_line(answer.member.words(answer.theta))
-        return {"parameters": words, "becomes": self.becomes(case, answer.counterexample)}
+        words = one_line(outcome.member.words(outcome.parameters))
+        return {"parameters": words, "becomes": self.becomes(case, outcome.counterexample)}
 
     def query(self, case: Case, member: Signal) -> Query:
         """The question about one member of a set. Its graph holds on all of that member."""
@@ -125,119 +132,159 @@ class Context:
         prop, dtype = self.goal.prop(case.expected, case.watched, case.outputs), case.x.dtype.type
         return Query(graph, inputs, prop, self.violates(case), dtype, self.goal.logits)
 
-    def refutation(
-        self, case: Case, member: Signal, settings: Settings, why: UndecidedError
-    ) -> Outcome:
-        """A counterexample in a member that has no graph. If none is found, raises `why`."""
-        with clock.paused():
-            from starreach.engines.decide import decide
-
-        inputs, violates = member.inputs(self.layout.to_model), self.violates(case)
-
-        def replay(x: Array, theta: Floats) -> Outcome | None:
-            return Outcome(-math.inf, "replay", x, parameters=theta) if violates(x) else None
-
-        def attack(graph: Graph, seconds: float) -> Outcome | None:
-            outcome = decide(self._query(case, inputs, graph), replace(settings, timeout=seconds))
-            if (x := outcome.counterexample) is None:
-                return None
-            return Outcome(-math.inf, outcome.stage, x, parameters=outcome.parameters)
-
-        found = find_counterexample(
-            inputs,
-            case.x.dtype.type,
-            settings.timeout,
-            replay=replay,
-            graph_at=self.model_for(case).graph_at,
-            attack=attack,
-        )
-        if found is None:
-            raise why
-        return found
-
     def _hull(self, member: Signal) -> Box:
         hull = member.box()
         return Box(self.layout.to_model(hull.lower), self.layout.to_model(hull.upper))
-
-    def second_look(
-        self, case: Case, member: Signal, query: Query, weakest: Floats | None
-    ) -> list[tuple[Probe, Floats]]:
-        """A few inputs, each with the watched values of its real output. Raises `Disagreement`."""
-        inputs, sample = member.inputs(self.layout.to_model), self.layout.to_model(case.x)
-        inside = self._hull(member).contains(sample)
-        points = probes(inputs, weakest, query.dtype, sample if inside else None)
-        with unchanging(self.run):
-            outputs = real_outputs(self.model_for(case), query, [p.x for p in points])
-        return [(p, y.ravel()[case.watched]) for p, y in zip(points, outputs, strict=True)]
-
-    def _confirmed(self, case: Case, member: Signal, query: Query, proof: Outcome) -> Outcome:
-        """The proof, if the second opinion lets it stand, or else a counterexample that it met."""
-        seen = self.second_look(case, member, query, proof.weakest)
-        wrong = [probe for probe, y in seen if self.goal.broken(case.expected, y)]
-        for x, theta in wrong:
-            if theta is not None and query.violates(x):
-                return Outcome(-math.inf, SECOND_OPINION, x, parameters=theta)
-        if wrong:
-            raise Disagreement(BROKEN)
-        return proof
 
     def ask(
         self,
         case: Case,
         perturbation: Perturbation,
         settings: Settings,
-        engine: Callable[[Query, Settings], Outcome] | None = None,
-    ) -> Answer:
-        return guarded(
-            lambda: self.answer(case, *self._decide(case, perturbation, settings, engine))
-        )
+        *,
+        stages: Sequence["Stage"] = (),
+        each_step: bool = False,
+    ) -> Outcome:
+        """Decide one sample under one perturbation.
 
-    def answer(self, case: Case, outcome: Outcome, member: Signal | None) -> Answer:
-        if math.isnan(margin := float(outcome.margin_lower)):
-            raise ArithmeticError(f"stage {outcome.stage} gave a bound of NaN")
-        answer = Answer(outcome.verdict, margin, stage=outcome.stage, timed_out=outcome.timed_out)
-        if outcome.counterexample is None:
-            return answer._replace(reason=outcome.note)
-        return answer._replace(
-            counterexample=outcome.counterexample.reshape(self.layout.shape(case.x.shape)),
-            reason=BROKEN if outcome.stage == SECOND_OPINION else "",
-            member=member,
-            theta=np.empty(0) if outcome.parameters is None else outcome.parameters,
-        )
+        Args:
+            case: The sample.
+            perturbation: The set around it.
+            settings: The method, and the time-out for the whole set.
+            stages: The stages to run in place of the method's own.
+            each_step: Whether each step of the output gets an answer of its own. The outcome's
+                `clause_lower` and `clause_refuted` then have one entry for each step.
+
+        Returns:
+            The outcome, with its time. A refusal becomes `unknown` and any other exception `error`,
+            with the reason in the note.
+        """
+        start, members = clock.now(), partial(case.members, perturbation)
+        decide = partial(self._decide, case, settings, stages, each_step)
+        try:
+            with clock.paused():
+                first = list(islice(members(), 2))
+            if not first:
+                raise InputError(f"{perturbation.name} gives no set for this sample")
+            if len(first) == 1:
+                outcome = decide(first[0], settings.timeout)
+            else:
+                count = max(perturbation.combinations(case.seen_by(perturbation)), 2)
+                replay = None if each_step else partial(self._replay_centre, case)
+                outcome = decide_union(
+                    members, count, decide, settings.timeout, replay=replay, each_clause=each_step
+                )
+        except UnsupportedError as error:
+            outcome = Outcome(note=one_line(str(error)))
+        except Exception as error:
+            outcome = Outcome(note=describe(error), fixed_verdict="error")
+        return replace(outcome, seconds=clock.now() - start)
 
     def _decide(
         self,
         case: Case,
-        perturbation: Perturbation,
         settings: Settings,
-        engine: Callable[[Query, Settings], Outcome] | None,
-    ) -> tuple[Outcome, Signal | None]:
+        stages: Sequence["Stage"],
+        each_step: bool,
+        member: Signal,
+        seconds: float,
+    ) -> Outcome:
+        """Decide one member of a set, within these seconds. See `ask` for the other arguments."""
+        settings, goal = replace(settings, timeout=seconds), cast(Decision, self.goal)
+        try:
+            query = self.query(case, member)
+        except UndecidedError as error:
+            outcome = self._refutation(case, member, settings, error)
+        else:
+            if each_step:
+                steps = goal.clause_steps(case.expected)
+                query = replace(query, broken=lambda x: self._wrong_steps(case, x)[steps])
+            sample = self.layout.to_model(case.x)
+            outcome = CrossCheck(
+                query,
+                partial(self._execute, case, query.graph),
+                partial(self._contradicts, case, each_step),
+                sample=sample if self._hull(member).contains(sample) else None,
+                has_runtime=self.model.has_runtime,
+            ).decide(settings, stages)
+        outcome = self._located(case, member, outcome)
+        return self._by_step(case, outcome) if each_step else outcome
+
+    def _execute(self, case: Case, graph: Graph, points: Array) -> list[Execution]:
+        """Run the deployed model at each point. For our own layers, the graph is that model."""
+        model = self.model_for(case)
+        with unchanging(self.run):
+            if model.has_runtime:
+                return [Execution(x, *model.run_both(x)) for x in points]
+            own = is_ours(model)
+            outputs = graph.evaluate(points) if own else [model.replay(x, False) for x in points]
+        return [Execution(x, y, y) for x, y in zip(points, outputs, strict=True)]
+
+    def _contradicts(self, case: Case, each_step: bool, _: Array, y: Array, lower: Floats) -> bool:
+        """Whether the deployed output y breaks the goal where the clause bounds claim it holds."""
+        watched, goal = np.asarray(y, np.float64).ravel()[case.watched], cast(Decision, self.goal)
+        if not each_step:
+            return self.goal.broken(case.expected, watched)
+        proved = goal.step_margins(case.expected, lower) > 0
+        return bool((goal.wrong_steps(case.expected, watched) & proved).any())
+
+    def _wrong_steps(self, case: Case, x: Array) -> Bools:
+        y = self.output(case, x)
+        return cast(Decision, self.goal).wrong_steps(case.expected, y) & ~np.isnan(y).any()
+
+    def _by_step(self, case: Case, outcome: Outcome) -> Outcome:
+        """Turn the outcome's entries for each clause into entries for each step."""
+        goal, lower = cast(Decision, self.goal), outcome.clause_lower
+        refuted = np.zeros(len(case.expected.counted), bool)
+        if outcome.clause_refuted is not None:
+            refuted[goal.clause_steps(case.expected)[outcome.clause_refuted]] = True
+        if outcome.counterexample is not None:
+            refuted |= self._wrong_steps(case, outcome.counterexample)
+        margins = None if lower is None else goal.step_margins(case.expected, lower)
+        return replace(outcome, clause_lower=margins, clause_refuted=refuted)
+
+    def _located(self, case: Case, member: Signal, outcome: Outcome) -> Outcome:
+        """Give any counterexample the model's input shape, its member and its parameters."""
+        if (x := outcome.counterexample) is None:
+            return outcome
+        theta = np.empty(0) if outcome.parameters is None else outcome.parameters
+        x = x.reshape(self.layout.shape(case.x.shape))
+        return replace(outcome, counterexample=x, parameters=theta, member=member)
+
+    def _replay(self, case: Case, x: Array, theta: Floats) -> Outcome | None:
+        return Outcome(-np.inf, "replay", x, parameters=theta) if self.violates(case)(x) else None
+
+    def _replay_centre(self, case: Case, member: Signal) -> Outcome | None:
+        inputs = member.inputs(self.layout.to_model)
+        if (theta := inputs.allowed(inputs.parameters.centre)) is None:
+            return None
+        x = inputs.point(theta, inputs.offset.centre, case.x.dtype)
+        found = None if x is None else self._replay(case, x, theta)
+        return found and self._located(case, member, found)
+
+    def _refutation(
+        self, case: Case, member: Signal, settings: Settings, why: UndecidedError
+    ) -> Outcome:
+        """Look for a counterexample in a member that has no graph, and raise `why` if none is."""
         with clock.paused():
             from starreach.engines.decide import decide
 
-            first = list(islice(case.members(perturbation), 2))
-        if not first:
-            raise InputError(f"{perturbation.name} gives no set for this sample")
+        inputs = member.inputs(self.layout.to_model)
 
-        def ask(member: Signal, seconds: float) -> Outcome:
-            try:
-                query = self.query(case, member)
-            except UndecidedError as error:
-                return self.refutation(case, member, replace(settings, timeout=seconds), error)
-            outcome = (engine or decide)(query, replace(settings, timeout=seconds))
-            proved = outcome.verdict == "verified"
-            return self._confirmed(case, member, query, outcome) if proved else outcome
-
-        def replay(member: Signal) -> Outcome | None:
-            inputs = member.inputs(self.layout.to_model)
-            if (theta := inputs.allowed(inputs.parameters.centre)) is None:
+        def attack(graph: Graph, seconds: float) -> Outcome | None:
+            outcome = decide(self._query(case, inputs, graph), replace(settings, timeout=seconds))
+            if (x := outcome.counterexample) is None:
                 return None
-            x = inputs.point(theta, inputs.offset.centre, case.x.dtype)
-            wrong = x is not None and self.violates(case)(x)
-            return Outcome(-math.inf, "replay", x, parameters=theta) if wrong else None
+            return Outcome(-np.inf, outcome.stage, x, parameters=outcome.parameters)
 
-        if len(first) == 1:
-            return ask(first[0], settings.timeout), first[0]
-        count = perturbation.combinations(case.seen_by(perturbation))
-        members = partial(case.members, perturbation)
-        return decide_union(members, max(count, 2), replay, ask, settings.timeout)
+        found = find_counterexample(
+            inputs,
+            case.x.dtype.type,
+            settings.timeout,
+            replay=partial(self._replay, case),
+            graph_at=self.model_for(case).graph_at,
+            attack=attack,
+        )
+        if found is None:
+            raise why
+        return found

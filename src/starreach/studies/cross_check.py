@@ -1,117 +1,275 @@
-"""A check of every proof against the deployed model, before it is called `verified`.
+"""The runtime cross-check, which ties a proof to the model as it is deployed.
 
-A proof is about our graph of the model and our inequalities for the goal. So the user's own file is
-run at a few inputs of the set. The graph must agree with it there, and its real output must meet
-the goal. This is a test, which can only take a proof away.
+An engine proves a property of our graph of the model, by default over the real numbers. Before that
+counts, the user's own file is run at a few probe points of the set. Three things must hold there:
+
+1. The graph agrees with the runtime, up to rounding. This catches a model that was misread.
+2. The runtime's output meets the goal. This catches inequalities that misstate the goal.
+3. The proved margin exceeds the measured gap between runtime and graph `CLEARANCE` times over.
+
+A search stops as soon as its bound is above 0, so the third condition is put into the query. The
+cross-check is a test: it can take a proof away, but adds nothing to one. `verify`, `radius` and
+VNN-LIB queries all reach the engines through `CrossCheck.decide`.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from starreach.base import clock
 from starreach.base.arrays import Array, Floats
-from starreach.base.errors import InputError, UnsupportedError
-from starreach.engines.query import Query
+from starreach.base.errors import InputError
+from starreach.base.rounding import down
+from starreach.engines.query import Outcome, Query
+from starreach.engines.settings import Settings
 from starreach.model.agreement import NO_CHECK, disagreements, rounding_allowance
-from starreach.model.base import Model
-from starreach.model.trace_cache import is_ours
 from starreach.perturbations.inputs import InputSet
+from starreach.sets.box import Box
 
-SECOND_OPINION = "second opinion"
+if TYPE_CHECKING:
+    from starreach.engines.methods import Stage
+
+#: A proof over the reals counts only if its margin is this many times the measured rounding error.
+CLEARANCE = 32
+#: A search aims at this multiple of the clearance, since the last probe point, which its own bound
+#: picks, may show a larger error than the others.
+HEADROOM = 3
+#: The bounds of these methods do not depend on the margin that they are asked for.
+_ONE_PASS = ("interval", "star")
+
+CROSS_CHECK = "runtime cross-check"
 BROKEN = (
-    "second opinion: the bound holds for the network over the reals, but the model's own output "
+    f"{CROSS_CHECK}: the bound holds for the network over the reals, but the model's own output "
     "breaks the goal at an input of the set"
+)
+UNDEFINED = f"{CROSS_CHECK}: the model gives NaN or infinity at an input of the set"
+TOO_NARROW = (
+    f"the goal holds over the reals, but the proved margin is under {CLEARANCE} times the model's "
+    "measured rounding error"
 )
 
 
-class Disagreement(UnsupportedError):
-    """The deployed model does not confirm the graph. The query is then `unknown`."""
+class Execution(NamedTuple):
+    """One run of the deployed model.
 
+    Attributes:
+        x: The input at which the query's graph should give the same, in the model's type.
+        output: The output, after any trailing softmax or sigmoid, in the graph's output shape.
+        logits: The values before that function, or the output again.
+    """
 
-class Probe(NamedTuple):
-    #: In the model's shape and type.
     x: Array
-    #: Its parameters, or None if it cannot serve as a counterexample.
+    output: Array
+    logits: Array
+
+
+class _Probe(NamedTuple):
+    x: Array
+    #: Its parameters, or None if it may lie outside the set and so is no counterexample.
     theta: Floats | None
 
 
-def probes(
-    inputs: InputSet, weakest: Floats | None, dtype: type[np.floating], sample: Array | None = None
-) -> list[Probe]:
-    """The sample or else the set's centre, the corner that the bound points to, and a random one.
+class CrossCheck:
+    """Decides one query, and accepts a proof only if the deployed model bears it out.
 
-    If the engine names no corner, the one opposite the random one stands in.
+    Args:
+        query: The query.
+        execute: Runs the deployed model at each of the inputs, which are stacked on a first axis.
+        contradicts: Given a probe point, the deployed output there and the proved bound on each
+            clause, it says whether that output breaks something that was proved. By default the
+            point is replayed with `query.violates`.
+        sample: The clean sample, if it lies in the set. It is then probed in place of the centre.
+        has_runtime: Whether an outside runtime runs the model. If none does, the graph is the
+            model, so there is no gap to measure and only the goal is judged.
     """
-    random = np.random.default_rng(0)
-    boxes = inputs.parameters, inputs.offset
-    sides = [random.random(box.lower.shape) < 0.5 for box in boxes]
 
-    def corner(flipped: bool) -> Probe:
-        pairs = zip(sides, boxes, strict=True)
-        return at(*(np.where(side != flipped, box.lower, box.upper) for side, box in pairs))
+    def __init__(
+        self,
+        query: Query,
+        execute: Callable[[Array], Sequence[Execution]],
+        contradicts: Callable[[Array, Array, Floats], bool] | None = None,
+        *,
+        sample: Array | None = None,
+        has_runtime: bool = True,
+    ) -> None:
+        self._query, self._execute, self._has_runtime = query, execute, has_runtime
+        self._contradicts = contradicts or (lambda x, *_: query.violates(x))
+        self._inputs = InputSet(query.inputs) if isinstance(query.inputs, Box) else query.inputs
+        self._sample = sample
+        #: The probe points so far, each with the deployed model's output.
+        self._seen: list[tuple[_Probe, Array]] = []
+        #: The largest gap so far in each value that the property is about.
+        self._error = np.zeros(query.graph.output.size)
+        #: Why no proof can be accepted, once a probe point has shown that.
+        self._doubt = ""
 
-    def at(theta: Floats, delta: Floats) -> Probe:
-        allowed = inputs.allowed(theta)
-        if allowed is not None and (x := inputs.point(allowed, delta, dtype)) is not None:
-            return Probe(x, allowed)
-        return first if first is not None else rounded(delta)
+    def decide(self, settings: Settings, stages: Sequence["Stage"] = ()) -> Outcome:
+        """Run the engines on the query, and check whatever they prove.
 
-    def rounded(x: Floats) -> Probe:
+        Args:
+            settings: The method and its time-out, which covers the check too.
+            stages: The stages to run in place of the method's own.
+
+        Returns:
+            The outcome. Its bounds are on the property's own margin, but are at most 0 unless they
+            clear the rounding error. Its note says why a proof was not accepted.
+        """
+        deadline = clock.Deadline(settings.timeout)
+        # A float32 proof bounds the rounding error itself.
+        factor = CLEARANCE if self._has_runtime and settings.arithmetic == "real" else 0
+        if factor and not stages and settings.method not in _ONE_PASS:
+            self._observe(self._first_probes)
+        each = self._query.broken is not None
+        for is_last in (each, True):
+            asked = HEADROOM * factor * self._atom_errors()
+            outcome, lower = self._bound(asked, settings, stages)
+            proved = lower + self._least(asked) > 0
+            if proved.any() if each else proved.all() and outcome.counterexample is None:
+                checked = self.confirm(replace(outcome, clause_lower=lower + self._least(asked)))
+                if checked.clause_lower is None:
+                    return checked
+            spare = self._least(asked - factor * self._atom_errors())
+            cleared = lower + spare > 0
+            # A second attempt is of use only if the first one aimed too low.
+            if is_last or deadline.passed or not proved.all() or (cleared | (spare >= 0)).all():
+                break
+            settings = replace(settings, timeout=max(deadline.left, 1e-3))
+        lower = np.where(asked.any(), down(lower + self._least(asked)), lower)
+        lower = np.where(cleared, lower, np.minimum(lower, 0.0))
+        note = TOO_NARROW if proved.all() and not cleared.all() else outcome.note
+        return replace(outcome, margin_lower=float(lower.min()), clause_lower=lower, note=note)
+
+    def confirm(self, proof: Outcome) -> Outcome:
+        """Run the deployed model at the probe points, and compare it with a proof.
+
+        Returns:
+            `proof` itself if it stands. Otherwise it loses its bounds, and gains a note and any
+            counterexample that the check met.
+        """
+        self._observe([*([] if self._seen else self._first_probes), self._weakest(proof.weakest)])
+        rejected = replace(proof, margin_lower=-np.inf, clause_lower=None)
+        lower = np.array([proof.margin_lower]) if proof.clause_lower is None else proof.clause_lower
+        wrong = [
+            probe
+            for probe, y in self._seen
+            if not np.isnan(y).any() and self._contradicts(probe.x, y, lower)
+        ]
+        for x, theta in wrong:
+            if theta is not None and self._query.violates(x):
+                found = replace(rejected, counterexample=x, parameters=theta)
+                return replace(found, stage=CROSS_CHECK, note=BROKEN)
+        return replace(rejected, note=self._doubt or BROKEN) if self._doubt or wrong else proof
+
+    def _bound(
+        self, asked: Floats, settings: Settings, stages: Sequence["Stage"]
+    ) -> tuple[Outcome, Floats]:
+        """Ask the engines whether each atom exceeds `asked`, and give each clause's bound too."""
+        with clock.paused():
+            from starreach.engines.decide import decide
+
+        query, prop = self._query, self._query.prop
+        if asked.any():
+            bias = np.where(asked > 0, down(prop.bias - asked), prop.bias)
+            query = replace(query, prop=replace(prop, bias=bias))
+        outcome = decide(query, settings, stages) if stages else decide(query, settings)
+        lower = outcome.clause_lower
+        lower = np.full(prop.clause_count, outcome.margin_lower) if lower is None else lower
+        if np.isnan(lower).any():
+            raise ArithmeticError(f"stage {outcome.stage} gave a bound of NaN")
+        return outcome, lower
+
+    def _atom_errors(self) -> Floats:
+        """How far the measured gaps can move each atom of the property."""
+        atoms, outputs, weights = self._query.prop.entries
+        moves = np.abs(weights) * self._error[outputs]
+        return np.bincount(atoms, moves, len(self._query.prop.bias)).astype(np.float64)
+
+    def _least(self, atoms: Floats) -> Floats:
+        """The least of each clause's values, since any of its atoms may be the one that holds."""
+        return -self._query.prop.clause_margins(-atoms)
+
+    def _observe(self, probes: Sequence[_Probe]) -> None:
+        """Run the deployed model at these points, and record its outputs and its gaps."""
+        try:
+            executions = self._execute(np.array([probe.x for probe in probes]))
+        except InputError as error:
+            self._doubt = f"{CROSS_CHECK}: at an input of the set, {error}"
+            return
+        self._seen += [(probe, run.output) for probe, run in zip(probes, executions, strict=True)]
+        doubt = "" if all(np.isfinite(run.output).all() for run in executions) else UNDEFINED
+        if self._has_runtime:
+            doubt = self._compare(executions) or doubt
+        self._doubt = self._doubt or doubt
+
+    def _compare(self, executions: Sequence[Execution]) -> str:
+        """Measure the gaps between runtime and graph, and say why they disagree if they do."""
+        query, (inputs, outputs, logits) = self._query, zip(*executions, strict=True)
+        points, theirs = np.array(inputs), np.array(logits if query.logits else outputs)
+        ours = _real_values(query, points)
+        gaps = np.abs(ours - theirs) if ours.shape == theirs.shape else np.full(len(ours), np.inf)
+        pairs = zip(gaps, theirs, strict=True)
+        allowed = all(gap.max() <= rounding_allowance(y, points.dtype) for gap, y in pairs)
+        if not (allowed and np.isfinite(gaps).all()):
+            # Poor conditioning may explain a large gap. The margin must clear it all the same.
+            reasons = disagreements(query.graph, points, outputs, logits)
+            if reason := next((r for r in reasons if r not in ("", NO_CHECK)), ""):
+                return f"{CROSS_CHECK}: {reason}"
+        if not np.isfinite(gaps).all():
+            return UNDEFINED
+        # A few points may happen to round exactly, so no error is taken to be under one rounding.
+        # A trailing softmax or sigmoid rounds too, and ties logits that are closer than that.
+        sizes = np.maximum(np.abs(ours), 1.0 if query.logits and query.graph.head else 0.0)
+        errors = np.maximum(gaps, sizes * float(np.finfo(theirs.dtype).eps) / 2)
+        self._error = np.maximum(self._error, errors.max(axis=0).ravel())
+        return ""
+
+    @cached_property
+    def _first_probes(self) -> list[_Probe]:
+        """The sample or else the set's centre, and a random corner."""
+        centre = self._inputs.parameters.centre, self._inputs.offset.centre
+        first = _Probe(self._sample, None) if self._sample is not None else self._at(*centre)
+        first = first or self._rounded(centre[1])
+        return [first, self._corner(opposite=False) or first]
+
+    def _weakest(self, x: Floats | None) -> _Probe:
+        """The point where the bound is weakest, or else the corner opposite the random one."""
+        if x is None:
+            return self._corner(opposite=True) or self._first_probes[0]
+        return (self._at(np.empty(0), x) if self._inputs.is_plain else None) or self._rounded(x)
+
+    def _corner(self, *, opposite: bool) -> _Probe | None:
+        random = np.random.default_rng(0)
+        theta, delta = (
+            np.where((random.random(box.lower.shape) < 0.5) != opposite, box.lower, box.upper)
+            for box in (self._inputs.parameters, self._inputs.offset)
+        )
+        return self._at(theta, delta)
+
+    def _at(self, theta: Floats, delta: Floats) -> _Probe | None:
+        if (allowed := self._inputs.allowed(theta)) is None:
+            return None
+        x = self._inputs.point(allowed, delta, self._query.dtype)
+        return None if x is None else _Probe(x, allowed)
+
+    def _rounded(self, x: Floats) -> _Probe:
         with np.errstate(over="ignore"):
-            return Probe(x.reshape(inputs.shape).astype(dtype), None)
-
-    first = None if sample is None else Probe(sample, None)
-    if inputs.is_box and np.array_equal(inputs.offset.lower, inputs.offset.upper):
-        return [at(np.empty(0), inputs.offset.lower)]
-    first = first or at(*(box.centre for box in boxes))
-    if weakest is None:
-        return [first, corner(True), corner(False)]
-    return [first, at(np.empty(0), weakest) if inputs.is_plain else rounded(weakest), corner(False)]
+            return _Probe(x.reshape(self._inputs.shape).astype(self._query.dtype), None)
 
 
-def real_outputs(model: Model, query: Query, points: Sequence[Array]) -> list[Floats]:
-    """The deployed model's output at each point, with any softmax. Raises `Disagreement`.
-
-    An output that holds a NaN confirms nothing, so it is a disagreement too.
-    """
-    graph, stacked = query.graph, np.array(points)
-    try:
-        if model.has_runtime:
-            outputs, logits = zip(*map(model.run_both, points), strict=True)
-            quick = _program_agrees(query, stacked, logits if query.logits else outputs)
-            agreed = quick and all(np.isfinite(y).all() for y in outputs)
-            reasons = [] if agreed else disagreements(graph, stacked, outputs, logits)
-        else:  # The graph is the model, unless a subclass says otherwise.
-            own = is_ours(model)
-            outputs = tuple(
-                graph.evaluate(stacked) if own else [model.replay(x, False) for x in points]
-            )
-            reasons = [NO_CHECK for y in outputs if not np.isfinite(y).all()]
-    except InputError as error:
-        raise Disagreement(f"second opinion: at an input of the set, {error}") from error
-    # A difference says more than a NaN does.
-    if reasons := sorted(filter(None, reasons), key=NO_CHECK.__eq__):
-        undefined = "the model gives NaN or infinity at an input of the set"
-        raise Disagreement(f"second opinion: {undefined if reasons[0] == NO_CHECK else reasons[0]}")
-    return [np.asarray(y, np.float64) for y in outputs]
-
-
-def _program_agrees(query: Query, points: Array, values: Sequence[Array]) -> bool:
-    """Whether the compiled program of the proof gives these values, which is ten times quicker to
-    see than whether the graph does. If not, the graph is asked, with its conditioning in mind."""
+def _real_values(query: Query, points: Array) -> Floats:
+    """The values that the property is about, in float64, at points stacked on a first axis."""
     with clock.paused():
         from starreach.ir.concrete import Evaluator
         from starreach.ir.lowering import lower
         from starreach.ir.packing import pack
 
-    program = lower(query.graph, logits=query.logits)
-    if pack(program).gradient_size or any(y.shape != program.outputs.shape for y in values):
-        return False  # Band energies have bounds but no values.
+        program = lower(query.graph, logits=query.logits)
+    # The compiled program is ten times quicker, but its band energies have bounds and no values.
+    if pack(program).gradient_size:
+        return query.graph.evaluate(points, logits=query.logits)
     columns = points.reshape(len(points), -1).T.astype(np.float64)
-    ours = Evaluator(program, len(points)).outputs(columns).T.reshape(np.shape(values))
-    return all(
-        np.isfinite(y).all() and np.abs(own - y).max() <= rounding_allowance(y, points.dtype)
-        for own, y in zip(ours, values, strict=True)
-    )
+    values = Evaluator(program, len(points)).outputs(columns).T
+    return np.asarray(values.reshape(len(points), *program.outputs.shape))

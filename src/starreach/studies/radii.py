@@ -12,27 +12,17 @@ import numpy as np
 
 from starreach.base import clock
 from starreach.claims.cases import Case
-from starreach.engines.query import Outcome, Query
-from starreach.engines.settings import Settings
+from starreach.engines.query import Outcome
 from starreach.perturbations import Perturbation, Sample, described
 from starreach.perturbations.signal import Signal
 from starreach.results.rows import RadiusRow, Result
-from starreach.studies.answers import Answer, describe
-from starreach.studies.context import Context
+from starreach.studies.context import Context, describe
 
 LOWEST, HIGHEST = -24.0, 12.0
 #: More slabs than this around a proved set cost about as much as the whole.
 MOST_SLABS = 4
 #: The methods that can take long and can refute, with the cheap means to try before each.
 _CHEAP = {"auto": ("star", "attack"), "exact-star": ("star",)}
-
-
-def _attack(query: Query, settings: Settings) -> Outcome:
-    with clock.paused():
-        from starreach.engines.decide import decide
-        from starreach.engines.methods import ATTACK_ALONE
-
-    return decide(query, settings, ATTACK_ALONE)
 
 
 class Doublings:
@@ -113,8 +103,8 @@ class Bracket:
         #: The levels that a means has left open, given that many seconds.
         self._undecided: dict[tuple[str, float], list[float]] = {}
         self.proved, self.refuted = -math.inf, math.inf
-        #: The answer at the lowest level refuted.
-        self.refutation = Answer("unknown")
+        #: The outcome at the lowest level refuted.
+        self.refutation = Outcome()
         self.error, self.reason = False, ""
 
     @property
@@ -160,39 +150,42 @@ class Bracket:
             if not gaps:
                 return hurried
             level = self._levels.between(*max(gaps, key=lambda gap: gap[1] - gap[0]))
-            answer = self._probe(level, means, min(seconds, left))
-            if answer.verdict == "unknown":
+            outcome = self._probe(level, means, min(seconds, left))
+            if outcome.verdict == "unknown":
                 undecided.append(level)
-                hurried |= answer.timed_out
+                hurried |= outcome.timed_out
         return False
 
-    def _probe(self, level: float, means: str, seconds: float) -> Answer:
-        method, engine = ("auto", _attack) if means == "attack" else (means, None)
+    def _probe(self, level: float, means: str, seconds: float) -> Outcome:
+        with clock.paused():
+            from starreach.engines.methods import ATTACK_ALONE
+
+        method, stages = ("auto", ATTACK_ALONE) if means == "attack" else (means, ())
         settings = replace(self._context.settings, method=method, timeout=seconds)
         asked = self._levels.at(level)
         if self._context.settings.method in _CHEAP and math.isfinite(self.proved):
             asked = Beyond(asked, self._levels.at(self.proved))
-        answer = self._context.ask(self._case, asked, settings, engine)
-        self.error, self.reason = answer.verdict == "error", answer.reason or self.reason
+        outcome = self._context.ask(self._case, asked, settings, stages=stages)
+        self.error, self.reason = outcome.verdict == "error", outcome.note or self.reason
         if means == "star":
-            self._slowest = max(self._slowest, answer.seconds)
-        if answer.verdict == "verified":
+            self._slowest = max(self._slowest, outcome.seconds)
+        if outcome.verdict == "verified":
             self.proved = level
-        elif answer.counterexample is not None:
-            self.refuted, self.refutation = level, answer
+        elif outcome.counterexample is not None:
+            self.refuted, self.refutation = level, outcome
             if not self._whole:
-                self._shrink(answer)
-        return answer
+                self._shrink(outcome)
+        return outcome
 
-    def _shrink(self, answer: Answer) -> None:
+    def _shrink(self, outcome: Outcome) -> None:
         """Pull a counterexample into smaller sets for as long as it works: replays are cheap."""
-        found, wide, arrange = answer.counterexample, answer.member, self._context.layout.to_model
-        if found is None or wide is None or answer.theta is None:
+        found, wide, arrange = outcome.counterexample, outcome.member, self._context.layout.to_model
+        if found is None or wide is None or outcome.parameters is None:
             return
         violates, inputs = self._context.violates(self._case), wide.inputs(arrange)
         delta = found.astype(float)
-        if answer.theta.size:
-            delta -= np.tensordot(inputs.coefficients(answer.theta), inputs.basis, 1)
+        if outcome.parameters.size:
+            delta -= np.tensordot(inputs.coefficients(outcome.parameters), inputs.basis, 1)
         low = max(self.proved, self.refuted - 8)
         while self.refuted - low > self._precision / 4:
             level = (low + self.refuted) / 2
@@ -200,11 +193,11 @@ class Bracket:
             theta = point = None
             if member is not None:
                 inputs = member.inputs(arrange)
-                theta = inputs.allowed(answer.theta * wide.units / member.units)
+                theta = inputs.allowed(outcome.parameters * wide.units / member.units)
                 point = None if theta is None else inputs.point(theta, delta, found.dtype)
             if point is not None and violates(point):
                 self.refuted = level
-                self.refutation = answer._replace(counterexample=point, member=member, theta=theta)
+                self.refutation = replace(outcome, counterexample=point, member=member, parameters=theta)
             else:
                 low = level
 

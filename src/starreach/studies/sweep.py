@@ -1,15 +1,20 @@
-"""One sample under every perturbation and ε that is asked for."""
+"""The tasks of `verify`: one sample under every perturbation and ε that is asked for.
 
-import math
+A sweep asks `Context` one query at a time, and turns each outcome into rows. Since sets grow with
+ε, one outcome may settle several rows.
+"""
+
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
 
+import numpy as np
+
 from starreach.claims.cases import Case
+from starreach.engines.query import Outcome
 from starreach.perturbations import Perturbation
 from starreach.perturbations.signal import Signal
-from starreach.results.rows import COUNTEREXAMPLE_AT, PROOF_AT, Result, Row
-from starreach.studies.answers import Answer
+from starreach.results.rows import COUNTEREXAMPLE_AT, PROOF_AT, STEP_LETTERS, Result, Row
 from starreach.studies.context import Context
 
 
@@ -19,11 +24,14 @@ def _inside(inner: Iterator[Signal], outer: Iterator[Signal]) -> bool:
 
 
 class Sweep:
-    """Under `auto`, a proof settles every smaller ε and a counterexample every larger one.
+    """The queries of one sample, taken one family at a time. A family differs only in ε.
 
-    So the largest ε goes first and the smallest next: they are far from the threshold and cheap,
-    and often settle all the rest. The others are bisected.
+    Under `auto`, a proof settles every smaller ε and a counterexample every larger one. So the
+    largest ε goes first and the smallest next: they are far from the threshold and cheap, and often
+    settle all the rest. The others are bisected.
     """
+
+    _each_step = False
 
     def __init__(self, case: Case, perturbations: list[Perturbation]) -> None:
         self._case = case
@@ -38,56 +46,59 @@ class Sweep:
         return not self._families
 
     def step(self, context: Context) -> list[Result[Row]]:
-        return self._next(
-            context, None if self._case.verdict is None else Answer(self._case.verdict)
-        )
+        """Answer the next query, and give its row with any others that the answer settles."""
+        asked, case = self._next(), self._case
+        if case.verdict is None:
+            outcome = context.ask(case, asked, context.settings, each_step=self._each_step)
+        else:
+            outcome = Outcome(fixed_verdict=case.verdict)
+        return self._record(context, asked, outcome)
 
     def fail(self, context: Context, message: str) -> list[Result[Row]]:
-        return self._next(context, Answer("error", reason=message))
+        """Give the next query up, with an error row."""
+        return self._record(context, self._next(), Outcome(note=message, fixed_verdict="error"))
 
-    def _next(self, context: Context, given: Answer | None) -> list[Result[Row]]:
-        family = self._families[0]
-        asked = family.pop(self._choose(len(family)))
-        answer = given or self._ask(context, asked)
-        results = [self._result(context, asked, answer)]
-        if answer.verdict == "unknown":
+    def _next(self) -> Perturbation:
+        return self._families[0].pop(self._choose(len(self._families[0])))
+
+    def _record(self, context: Context, asked: Perturbation, outcome: Outcome) -> list[Result[Row]]:
+        results = [self._result(context, asked, outcome)]
+        if results[0].row.verdict == "unknown":
             self._open.append((asked, results[0].row))
-        results += self._implied(context, asked, answer)
+        results += self._implied(context, asked, outcome)
         self._turn += 1
-        if not family:
+        if not self._families[0]:
             self._families, self._turn, self._open = self._families[1:], 0, []
         return results
-
-    def _ask(self, context: Context, perturbation: Perturbation) -> Answer:
-        return context.ask(self._case, perturbation, context.settings)
 
     def _choose(self, count: int) -> int:
         return (-1, 0, count // 2)[min(self._turn, 2)]
 
-    def _implied(self, context: Context, asked: Perturbation, answer: Answer) -> list[Result[Row]]:
-        return self._settle(context, asked, answer) if context.settings.method == "auto" else []
+    def _implied(self, context: Context, asked: Perturbation, outcome: Outcome) -> list[Result[Row]]:
+        return self._settle(context, asked, outcome) if context.settings.method == "auto" else []
 
-    def _settle(self, context: Context, asked: Perturbation, answer: Answer) -> list[Result[Row]]:
-        case, found = self._case, answer.counterexample
+    def _settle(self, context: Context, asked: Perturbation, outcome: Outcome) -> list[Result[Row]]:
+        """Give the rows at other ε that follow from this outcome."""
+        case, found = self._case, outcome.counterexample
 
         def covered(other: Perturbation) -> bool:
-            # On the sets themselves, so that no verdict rests on how they grow or round with ε.
+            # The sets themselves are compared, so that no verdict rests on how they grow with ε.
             if (other.eps > asked.eps) != (found is not None):
                 return False
-            if found is None or answer.member is None:
+            if found is None or outcome.member is None:
                 return _inside(case.members(other), case.members(asked))
             return any(map(holds_counterexample, case.members(other)))
 
         def holds_counterexample(member: Signal) -> bool:
             if member.is_box and found is not None:
                 return member.inputs(context.layout.to_model).offset.contains(found)
-            return answer.member is not None and member.holds(answer.member)
+            return outcome.member is not None and member.holds(outcome.member)
 
-        if answer.verdict == "verified":
-            implied = Answer("verified", answer.margin_lower, stage=f"{PROOF_AT} {asked.eps!r}")
-        elif answer.verdict == "falsified":
+        if outcome.verdict == "verified":
+            implied = Outcome(outcome.margin_lower, f"{PROOF_AT} {asked.eps!r}")
+        elif outcome.verdict == "falsified":
             stage = f"{COUNTEREXAMPLE_AT} {asked.eps!r}"
-            implied = answer._replace(margin_lower=-math.inf, seconds=0.0, stage=stage, reason="")
+            implied = replace(outcome, margin_lower=-np.inf, seconds=0.0, stage=stage, note="")
         else:
             return []
         results = []
@@ -100,36 +111,67 @@ class Sweep:
             results.append(result._replace(row=replace(result.row, seconds=row.seconds)))
         return results
 
-    def _result(self, context: Context, perturbation: Perturbation, answer: Answer) -> Result[Row]:
+    def _result(self, context: Context, perturbation: Perturbation, outcome: Outcome) -> Result[Row]:
         case = self._case
         row = Row(
             **case.identity(perturbation, context.settings),
             eps=perturbation.eps,
-            verdict=answer.verdict,
-            margin_lower=answer.margin_lower,
-            seconds=round(answer.seconds, 6),
-            stage=answer.stage,
-            note=answer.reason or case.note(perturbation),
-            **context.finding(case, answer),
+            verdict=outcome.verdict,
+            margin_lower=float(outcome.margin_lower),
+            seconds=round(outcome.seconds, 6),
+            stage=outcome.stage,
+            note=outcome.note or case.note(perturbation),
+            **context.finding(case, outcome),
         )
-        if answer.counterexample is None:
+        if outcome.counterexample is None:
             return Result(row)
-        return Result(row, answer.counterexample, context.layout.to_model(case.x))
+        return Result(row, outcome.counterexample, context.layout.to_model(case.x))
 
 
 class Bisection(Sweep):
-    """For any method: a proof settles every smaller ε, and none is tried above an open one."""
+    """A sweep for any method, in which no ε is tried above one that has stayed open."""
 
     def _choose(self, count: int) -> int:
         return count // 2
 
-    def _implied(self, context: Context, asked: Perturbation, answer: Answer) -> list[Result[Row]]:
-        if answer.verdict != "unknown":
-            return self._settle(context, asked, answer)
-        family, skipped = (
-            self._families[0],
-            Answer("unknown", reason="not tried: see a smaller eps"),
-        )
+    def _implied(self, context: Context, asked: Perturbation, outcome: Outcome) -> list[Result[Row]]:
+        if outcome.verdict != "unknown":
+            return self._settle(context, asked, outcome)
+        family, skipped = self._families[0], Outcome(note="not tried: see a smaller eps")
         larger = [other for other in family if other.eps > asked.eps]
         del family[len(family) - len(larger) :]
         return [self._result(context, other, skipped) for other in larger]
+
+
+class StepSweep(Sweep):
+    """A sweep that also gives each step of the output a verdict, for `every_step`."""
+
+    _each_step = True
+
+    @staticmethod
+    def opened(case: Case) -> Case:
+        """The case without its verdict, if only some of its steps are wrong without noise."""
+        partly_right = case.verdict == "misclassified" and case.expected.counted.any()
+        return replace(case, verdict=None) if partly_right else case
+
+    def _implied(self, context: Context, asked: Perturbation, outcome: Outcome) -> list[Result[Row]]:
+        # A counterexample at one ε leaves the steps at a larger one uncounted, so it settles none.
+        proved = set(self._letters(outcome)) == {STEP_LETTERS["verified"]}
+        return super()._implied(context, asked, outcome) if proved else []
+
+    def _letters(self, outcome: Outcome) -> str:
+        lower, counted = outcome.clause_lower, self._case.expected.counted
+        marks = {
+            "misclassified": ~counted,
+            "falsified": False if outcome.clause_refuted is None else outcome.clause_refuted,
+            "verified": outcome.verdict == "verified" if lower is None else lower > 0,
+        }
+        conditions = [np.broadcast_to(mark, counted.shape) for mark in marks.values()]
+        letters = [STEP_LETTERS[verdict] for verdict in marks]
+        return "".join(np.select(conditions, letters, STEP_LETTERS["unknown"]))
+
+    def _result(self, context: Context, perturbation: Perturbation, outcome: Outcome) -> Result[Row]:
+        result = super()._result(context, perturbation, outcome)
+        right = self._case.expected.counted.all() or outcome.verdict == "error"
+        verdict = outcome.verdict if right else "misclassified"
+        return result._replace(row=replace(result.row, verdict=verdict, steps=self._letters(outcome)))

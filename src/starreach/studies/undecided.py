@@ -1,4 +1,8 @@
-"""The attack on a set for which no one graph computes the model, so that no proof is possible."""
+"""The search for a counterexample in a set on which no single graph computes the model.
+
+A model whose control flow depends on its input has another graph in each part of such a set, so no
+proof is possible. It can still be refuted, by replaying points and by attacking their own graphs.
+"""
 
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -12,9 +16,9 @@ from starreach.perturbations.inputs import InputSet
 
 Found = TypeVar("Found")
 
-#: Points that are replayed, for at most this share of the time.
+#: This many points are replayed, for at most this share of the time.
 REPLAYS, REPLAY_SHARE = 256, 0.25
-#: The first points whose own graphs are attacked.
+#: The graphs of this many of the first points are attacked.
 TRACED = 4
 
 
@@ -27,9 +31,19 @@ def find_counterexample(
     graph_at: Callable[[Array], Graph],
     attack: Callable[[Graph, float], Found | None],
 ) -> Found | None:
-    """Replay points of the set, given with their parameters, and then attack some of their graphs.
+    """Replay points of the set, and then attack the graphs of a few of them.
 
-    Such a graph is wrong elsewhere in the set, so `attack` must report only what it has replayed.
+    Args:
+        inputs: The set.
+        dtype: The type of the points.
+        seconds: The time for all of it.
+        replay: Runs the deployed model at a point, which comes with its parameters.
+        graph_at: Traces the model at a point.
+        attack: Attacks a graph for the given seconds. The graph is wrong elsewhere in the set, so
+            this must report only what it has replayed.
+
+    Returns:
+        The first thing that `replay` or `attack` found, if any.
     """
     deadline = Deadline(seconds)
     starts: list[Array] = []

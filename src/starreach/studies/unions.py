@@ -1,59 +1,101 @@
-"""One answer for a set that is a union of members, such as every shift of a sample."""
+"""Shares one time-out among the members of a union, and joins their outcomes into one.
 
-import math
-from collections.abc import Callable, Iterator
+A perturbation's set may be a union, such as every shift of a sample, and so may the unsafe region
+of a VNN-LIB file. The union is proved if every member is, and refuted if any is.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import reduce
+from typing import TypeVar
+
+import numpy as np
 
 from starreach.base.clock import Deadline
 from starreach.engines.query import Outcome
-from starreach.perturbations.signal import Signal
 
-#: The share of the time for replaying each member's centre, which is far cheaper than a proof.
+Member = TypeVar("Member")
+
+#: The share of the time for replaying each member once, which is far cheaper than a proof.
 REPLAY_SHARE = 0.5
-#: A member's first turn gets at least this share of the time, as many need next to none.
+#: A member's first turn gets at least this share of the time, since many need next to none.
 LEAST_SHARE = 1 / 16
 
 
 def decide_union(
-    members: Callable[[], Iterator[Signal]],
+    members: Callable[[], Iterable[Member]],
     count: int,
-    replay: Callable[[Signal], Outcome | None],
-    decide: Callable[[Signal, float], Outcome],
+    decide: Callable[[Member, float], Outcome],
     timeout: float,
-) -> tuple[Outcome, Signal | None]:
-    """The outcome, with the member that holds any counterexample.
+    *,
+    replay: Callable[[Member], Outcome | None] | None = None,
+    each_clause: bool = False,
+) -> Outcome:
+    """Decide the members in turn, and give those that ran out of time a longer turn afterwards.
 
-    `decide` takes the seconds that it may use. Members are made anew for each round, as together
-    they may not fit in memory. `count` only shares out the time.
+    Args:
+        members: Makes the members, of which there is at least one. It is called for each round,
+            since together they may not fit in memory.
+        count: About how many members there are. It only serves to share out the time.
+        decide: Decides one member within the given number of seconds.
+        timeout: The seconds for all members together.
+        replay: Tries one point of a member, and gives an outcome if that is a counterexample. All
+            members are replayed before any is decided.
+        each_clause: Whether every clause is to get an answer of its own, so that a counterexample
+            does not end the work.
+
+    Returns:
+        The outcome of the first member with a counterexample, or else of the weakest one, with
+        bounds that hold for the whole union.
     """
     deadline = Deadline(timeout)
     replays = deadline.share(REPLAY_SHARE)
-    for member in members():
-        if (outcome := replay(member)) is not None:
-            return outcome, member
-        if replays.passed:
-            break
-    outcomes: dict[int, Outcome] = {}
+    if replay is not None:
+        for member in members():
+            if (outcome := replay(member)) is not None:
+                return outcome
+            if replays.passed:
+                break
+    outcomes: list[Outcome] = []
+    #: The members that ran out of time, with the seconds that each had.
+    waiting: dict[int, float] = {}
+    least, count = timeout * LEAST_SHARE, max(count, 1)
     while count:
         for i, member in enumerate(members()):
-            if (before := outcomes.get(i)) is not None and not _hurried(before):
+            is_new, left = i == len(outcomes), deadline.left
+            if is_new and i and not left:
+                return _joined([Outcome(timed_out=True), *outcomes], each_clause)
+            if not (is_new or i in waiting):
                 continue
-            if not (left := deadline.left):
-                bound = -math.inf if before is None else _weakest(outcomes).margin_lower
-                return Outcome(bound, "", timed_out=True), None
-            outcome = decide(member, min(left, max(left / max(count, 1), timeout * LEAST_SHARE)))
-            if outcome.counterexample is not None:
-                return replace(outcome, margin_lower=-math.inf), member
-            outcomes[i], count = outcome, count - 1
-        count = sum(map(_hurried, outcomes.values()))
-        timeout *= 2  # A member that ran out of time gets more in the next round.
-    return _weakest(outcomes), None
+            seconds, count = min(left, max(left / max(count, 1), least)), count - 1
+            if not is_new and seconds <= waiting.pop(i):
+                continue
+            outcome = replace(decide(member, max(seconds, 1e-3)), weakest=None)
+            if outcome.counterexample is not None and not each_clause:
+                return replace(outcome, margin_lower=-np.inf, clause_lower=None)
+            outcomes[i : i + 1] = [outcome]
+            if outcome.timed_out and outcome.verdict == "unknown":
+                waiting[i] = seconds
+        least, count = 2 * least, len(waiting)
+    return _joined(outcomes, each_clause)
 
 
-def _hurried(outcome: Outcome) -> bool:
-    return outcome.timed_out and outcome.verdict == "unknown"
-
-
-def _weakest(outcomes: dict[int, Outcome]) -> Outcome:
-    # A NaN comes first, so that it cannot hide behind a proof.
-    return min(outcomes.values(), key=lambda o: (not math.isnan(o.margin_lower), o.margin_lower))
+def _joined(outcomes: Sequence[Outcome], each_clause: bool) -> Outcome:
+    weakest = min(outcomes, key=lambda outcome: (outcome.margin_lower, not outcome.note))
+    found = next((o for o in outcomes if o.counterexample is not None), weakest)
+    joined = replace(
+        found,
+        margin_lower=weakest.margin_lower,
+        timed_out=any(outcome.timed_out for outcome in outcomes),
+        clause_lower=None,
+        clause_refuted=None,
+    )
+    if not each_clause:
+        return joined
+    lower = [o.clause_lower for o in outcomes if o.clause_lower is not None]
+    refuted = [o.clause_refuted for o in outcomes if o.clause_refuted is not None]
+    return replace(
+        joined,
+        clause_lower=reduce(np.minimum, lower) if len(lower) == len(outcomes) else None,
+        clause_refuted=reduce(np.logical_or, refuted) if refuted else None,
+    )
