@@ -1,35 +1,24 @@
 """`verify` and `radius`: plan what a folder still lacks, have it done, and keep every result."""
 
 import math
-import sys
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
 from typing import Any
-
-import joblib
 
 from starreach.base.errors import InputError
 from starreach.base.options import lists_options
-from starreach.claims.cases import Case
 from starreach.claims.options import Options, split_options
 from starreach.engines.settings import Settings
 from starreach.importers import load_model
 from starreach.perturbations import Perturbation
 from starreach.perturbations.asking import first_guesses, listed
 from starreach.reports.report import Radii, Report
-from starreach.results.folder import open_folder
-from starreach.results.rows import AnyRow, RadiusRow, Result, Row
+from starreach.results.rows import RadiusRow, Row
 from starreach.sets.star import Star, StarUnion
 from starreach.studies.radii import RadiusSearch
-from starreach.studies.resuming import Key, needs_query, standing_rows
-from starreach.studies.steps import StepSweep, with_right_steps_open
+from starreach.studies.run import Key, run_study
 from starreach.studies.study import Study
-from starreach.studies.sweep import Sweep
-from starreach.studies.workers.ahead import compiling_ahead
-from starreach.studies.workers.pool import Processes, Task, run_here, run_on
+from starreach.studies.sweep import StepSweep, Sweep
 
 _with_options = lists_options(Settings, Options)
 
@@ -56,8 +45,10 @@ def verify(
     asked = _by_key(perturbations)
     study = Study(model, data, asked.values(), *split_options(options))
     if steps := study.options.every_step:
-        study.cases = list(map(with_right_steps_open, study.cases))
-    return Report(*_run(study, "verify", Row, asked, StepSweep if steps else Sweep))
+        study.cases = list(map(StepSweep.opened, study.cases))
+    return Report(
+        *run_study(study, study.claim("verify"), Row, asked, StepSweep if steps else Sweep)
+    )
 
 
 def swept(
@@ -66,7 +57,7 @@ def swept(
     """`verify`, with another way through each sample's ε."""
     asked = _by_key(perturbations)
     study = Study(model, data, asked.values(), *split_options(options))
-    return Report(*_run(study, "verify", Row, asked, sweep))
+    return Report(*run_study(study, study.claim("verify"), Row, asked, sweep))
 
 
 @_with_options
@@ -94,9 +85,8 @@ def radius(
     guesses = first_guesses(perturbations)
     asked = {(p.name, p.options): p for p in guesses}
     study = Study(model, data, guesses, *split_options(options))
-    return Radii(
-        *_run(study, "radius", RadiusRow, asked, partial(RadiusSearch, precision=precision))
-    )
+    search = partial(RadiusSearch, precision=precision)
+    return Radii(*run_study(study, study.claim("radius", precision), RadiusRow, asked, search))
 
 
 @lists_options(Settings)
@@ -116,101 +106,3 @@ def reach(model: Any, star: Star, method: str = "star", **options: Any) -> Star 
 
 def _by_key(perturbations: Any) -> dict[Key, Perturbation]:
     return {(p.name, p.options, p.eps): p for p in listed(perturbations)}
-
-
-def _run(
-    study: Study,
-    command: str,
-    kind: type[AnyRow],
-    asked: Mapping[Any, Perturbation],
-    work: Callable[[Case, list[Perturbation]], Task],
-) -> tuple[list[AnyRow], dict[str, Any], Path | None, dict[Key, Result[AnyRow]]]:
-    options, manifest = study.options, study.manifest(command)
-    path = None if options.out is None else Path(options.out)
-    found: dict[Key, Result[AnyRow]] = {}
-    with ExitStack() as stack:
-        folder = path and stack.enter_context(open_folder(path, kind, manifest))
-        rows: dict[Key, AnyRow] = folder.rows if folder else {}
-        study.announce()
-        keys = _keys(study.cases, asked)
-        stored = standing_rows(folder, study.context, study.cases, asked) if folder else {}
-        left = {key for key in keys if needs_query(stored.get(key), study.context.settings.timeout)}
-        if options.progress and len(left) < len(keys):
-            print(f"resuming: {len(keys) - len(left)} of {len(keys)} rows are done", flush=True)
-        tick = stack.enter_context(_progress(len(keys), options.progress))
-        tick(len(keys) - len(left))
-        # Equal lengths together share a graph, and the longest first leaves no worker a late one.
-        plans = [
-            (case, todo)
-            for case in sorted(study.cases, key=lambda case: -case.x.size)
-            if (todo := [asked[key[1:]] for key in _keys([case], asked) if key in left])
-        ]
-        for result in stack.enter_context(closing(_results(study, plans, work))):
-            key: Key = result.row.key
-            if key in stored:
-                result = result._replace(row=result.row.after(stored[key]))
-            stored[key] = result.row
-            if folder:
-                folder.add(result)
-            else:
-                rows[key] = result.row
-                if result.counterexample is not None:
-                    found[key] = result
-            left.discard(key)
-            tick(len(keys) - len(left))
-    return [rows[key] for key in keys], manifest, path, found
-
-
-def _keys(cases: list[Case], asked: Iterable[Key]) -> list[Key]:
-    return [(case.sample, *rest) for case in cases for rest in asked]
-
-
-def _results(
-    study: Study,
-    plans: list[tuple[Case, list[Perturbation]]],
-    work: Callable[[Case, list[Perturbation]], Task],
-) -> Generator[Result[Any]]:
-    options, context = study.options, study.context
-    for case, todo in plans:
-        if case.verdict is not None:
-            settled = work(case, todo)
-            while not settled.done:
-                yield from settled.step(context)
-    if not (count := sum(case.verdict is None for case, _ in plans)):
-        return
-    works = (work(case, todo) for case, todo in plans if case.verdict is None)
-    if options.scheduler is not None:
-        from starreach.studies.workers.cluster import Cluster
-
-        yield from run_on(Cluster(context, options.scheduler), context, works)
-        return
-    jobs = joblib.cpu_count() if options.jobs == -1 else options.jobs
-    # Jobs beyond one a sample go to the methods that can share out a single query.
-    lanes = min(jobs, count)
-    context = replace(context, settings=replace(context.settings, jobs=jobs // lanes))
-    if lanes == 1 and not options.isolate:
-        with compiling_ahead(context.settings):
-            yield from run_here(context, works)
-    else:
-        yield from run_on(Processes(context, lanes), context, works)
-
-
-@contextmanager
-def _progress(total: int, wanted: bool) -> Iterator[Callable[[int], None]]:
-    if not (wanted and sys.stderr.isatty()):
-        yield lambda _: None
-        return
-    from rich import console, progress
-
-    columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn()
-    with progress.Progress(
-        "queries",
-        *columns,
-        progress.TimeRemainingColumn(),
-        console=console.Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=4,
-    ) as bar:
-        task = bar.add_task("", total=total)
-        yield lambda done: bar.update(task, completed=done)

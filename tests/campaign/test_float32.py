@@ -6,7 +6,7 @@ from scipy.special import erf, expit
 
 import starreach as sr
 from starreach.engines.settings import METHODS
-from starreach.studies.context import Context
+from starreach.studies import cross_check
 from tests.importers.oracles import model, node, run, save, spellings
 
 
@@ -59,8 +59,9 @@ def test_a_network_that_flips_only_in_float32(tmp_path, monkeypatch, name, metho
         options = {"method": method, "arithmetic": arithmetic, "timeout": 0.3, "layout": "btf"}
         return sr.verify(network, data, sr.Linf(radius), **options).rows[0]
 
-    # The second opinion may meet the flip. The bounds alone must cover it in float32.
-    monkeypatch.setattr(Context, "_confirmed", lambda *arguments: arguments[-1])
+    # The cross-check may meet the flip. The bounds alone must cover it in float32.
+    monkeypatch.setattr(cross_check.CrossCheck, "confirm", lambda _, proof: proof)
+    monkeypatch.setattr(cross_check, "CLEARANCE", 0)
     assert row("real").verdict == "verified"
     covered = row("float32")
     assert covered.verdict in ("unknown", "falsified")

@@ -84,11 +84,11 @@ def test_a_cluster_with_no_workers_left_says_so(monkeypatch):
     monkeypatch.setattr(module, "GIVE_UP_AFTER", 0)
     here = {"protocol": "tcp://", "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(n_workers=1, processes=False, **here) as local:
-        lanes = module.Cluster(None, local.scheduler_address)
+        pool = module.ClusterPool(None, local.scheduler_address)
         local.scale(0)
         time.sleep(1.1)
         with pytest.warns(UserWarning, match="no workers left; waiting"):
-            lanes.check()
+            pool.check()
         with pytest.raises(sr.InputError, match="no workers left; start some"):
-            lanes.check()
-        lanes.close()
+            pool.check()
+        pool.close()

@@ -67,7 +67,7 @@ class Folder(Generic[AnyRow]):
             self._replace(MANIFEST, [json.dumps(self.manifest, indent=2).encode(), b"\n"])
         self.tidy()
 
-    def add(self, result: Result[AnyRow]) -> None:
+    def add(self, result: Result[AnyRow]) -> AnyRow:
         row, counterexample, original = result
         if counterexample is not None and original is not None and not row.counterexample:
             row = replace(row, counterexample=f"counterexamples/{_stem(row.key)}.npy")
@@ -79,6 +79,7 @@ class Folder(Generic[AnyRow]):
         with (self.path / self._kind.file).open("ab") as file:
             file.write(to_line(row).encode())
         self.rows[row.key] = row
+        return row
 
     def tidy(self) -> None:
         """Rewrite the table in order, with one line for each key."""

@@ -197,7 +197,9 @@ class Bracket:
                 point = None if theta is None else inputs.point(theta, delta, found.dtype)
             if point is not None and violates(point):
                 self.refuted = level
-                self.refutation = replace(outcome, counterexample=point, member=member, parameters=theta)
+                self.refutation = replace(
+                    outcome, counterexample=point, member=member, parameters=theta
+                )
             else:
                 low = level
 

@@ -7,12 +7,10 @@ import hashlib
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from starreach import __version__
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.claims import input_preparation as feeding
@@ -30,7 +28,6 @@ from starreach.model.base import Model
 from starreach.model.layout import runs_along_features
 from starreach.model.trace_cache import graph_digest, snapshot, unchanging
 from starreach.perturbations import Perturbation, described
-from starreach.results.manifest import FORMAT
 from starreach.studies.context import Context, TraceDigest
 
 #: The lengths at which a model with a user's own code is traced for its folder's digest.
@@ -111,7 +108,6 @@ class Study:
             run=self._run,
         )
 
-        self._kinds = {p.name: described(p).stored() for p in perturbations}
         largest = {(p.name, p.options): p for p in sorted(perturbations, key=lambda p: p.eps)}
         by_feature = any(described(p).by_feature for p in perturbations)
         if by_feature and options.layout and runs_along_features(layout, graph):
@@ -206,7 +202,7 @@ class Study:
         for warning in self.warnings:
             warnings.warn(warning, stacklevel=4)
 
-    def _step_seconds(self) -> list[float] | None:
+    def step_seconds(self) -> list[float] | None:
         """Of a stream on audio: when its first window ends, and the time from one to the next."""
         model, rate = self.model, self.sample_rate
         if self._frame_axis or not (rate and isinstance(model, Stream)):
@@ -231,28 +227,3 @@ class Study:
             settings=recorded_settings(self.context.settings),
             precision=precision,
         )
-
-    def manifest(self, command: str) -> dict[str, Any]:
-        step = self.options.output_step
-        settings = asdict(self.context.settings)
-        traced = "".join(trace.digest for trace in self._traces)
-        return {
-            "format": FORMAT,
-            "starreach": __version__,
-            "kind": command,
-            "title": self.options.title,
-            "model_sha256": self.model.digest(),
-            "trace_sha256": hashlib.sha256(traced.encode()).hexdigest() if traced else None,
-            "data_sha256": self.data.digest(self.model.sample_inputs),
-            "samples": len(self.data),
-            "sample_rate": self.sample_rate,
-            "layout": self.layout.axes,
-            "classes": list(self.labels.names) if self.labels else None,
-            "goal": self._aim.words + ("" if step is None else f" at step {step}"),
-            "threshold": self._aim.threshold,
-            "step_seconds": self._step_seconds(),
-            "perturbations": self._kinds,
-            # More time or more workers change no finished row; each row has its own timeout.
-            "settings": {k: v for k, v in settings.items() if k not in ("timeout", "jobs")},
-            "remarks": self.remarks + [f"warning: {warning}" for warning in self.warnings],
-        }

@@ -74,7 +74,9 @@ class Sweep:
     def _choose(self, count: int) -> int:
         return (-1, 0, count // 2)[min(self._turn, 2)]
 
-    def _implied(self, context: Context, asked: Perturbation, outcome: Outcome) -> list[Result[Row]]:
+    def _implied(
+        self, context: Context, asked: Perturbation, outcome: Outcome
+    ) -> list[Result[Row]]:
         return self._settle(context, asked, outcome) if context.settings.method == "auto" else []
 
     def _settle(self, context: Context, asked: Perturbation, outcome: Outcome) -> list[Result[Row]]:
@@ -111,7 +113,9 @@ class Sweep:
             results.append(result._replace(row=replace(result.row, seconds=row.seconds)))
         return results
 
-    def _result(self, context: Context, perturbation: Perturbation, outcome: Outcome) -> Result[Row]:
+    def _result(
+        self, context: Context, perturbation: Perturbation, outcome: Outcome
+    ) -> Result[Row]:
         case = self._case
         row = Row(
             **case.identity(perturbation, context.settings),
@@ -134,7 +138,9 @@ class Bisection(Sweep):
     def _choose(self, count: int) -> int:
         return count // 2
 
-    def _implied(self, context: Context, asked: Perturbation, outcome: Outcome) -> list[Result[Row]]:
+    def _implied(
+        self, context: Context, asked: Perturbation, outcome: Outcome
+    ) -> list[Result[Row]]:
         if outcome.verdict != "unknown":
             return self._settle(context, asked, outcome)
         family, skipped = self._families[0], Outcome(note="not tried: see a smaller eps")
@@ -154,7 +160,9 @@ class StepSweep(Sweep):
         partly_right = case.verdict == "misclassified" and case.expected.counted.any()
         return replace(case, verdict=None) if partly_right else case
 
-    def _implied(self, context: Context, asked: Perturbation, outcome: Outcome) -> list[Result[Row]]:
+    def _implied(
+        self, context: Context, asked: Perturbation, outcome: Outcome
+    ) -> list[Result[Row]]:
         # A counterexample at one ε leaves the steps at a larger one uncounted, so it settles none.
         proved = set(self._letters(outcome)) == {STEP_LETTERS["verified"]}
         return super()._implied(context, asked, outcome) if proved else []
@@ -170,8 +178,12 @@ class StepSweep(Sweep):
         letters = [STEP_LETTERS[verdict] for verdict in marks]
         return "".join(np.select(conditions, letters, STEP_LETTERS["unknown"]))
 
-    def _result(self, context: Context, perturbation: Perturbation, outcome: Outcome) -> Result[Row]:
+    def _result(
+        self, context: Context, perturbation: Perturbation, outcome: Outcome
+    ) -> Result[Row]:
         result = super()._result(context, perturbation, outcome)
         right = self._case.expected.counted.all() or outcome.verdict == "error"
         verdict = outcome.verdict if right else "misclassified"
-        return result._replace(row=replace(result.row, verdict=verdict, steps=self._letters(outcome)))
+        return result._replace(
+            row=replace(result.row, verdict=verdict, steps=self._letters(outcome))
+        )

@@ -27,7 +27,7 @@ ROUNDING = 0.04
 #: How far the bias on the scores may go.
 REACH = 4.0
 #: What starreach says when its own check against the file has stopped a proof.
-DISAGREES, SECOND_OPINION = "differs from onnxruntime", "second opinion"
+DISAGREES, CROSS_CHECK = "differs from onnxruntime", "runtime cross-check"
 
 
 class FalseVerdictError(Exception):
@@ -35,7 +35,7 @@ class FalseVerdictError(Exception):
 
 
 class StoppedError(Exception):
-    """A proof was false, or the graph was, and the second opinion saw it."""
+    """A proof was false, or the graph was, and the runtime cross-check saw it."""
 
 
 class Trial:
@@ -181,7 +181,7 @@ class Trial:
                 raise FalseVerdictError(f"falsified, but the margin there is {margin:.3g}")
             if not self.set.may_hold(x):
                 raise FalseVerdictError("falsified by a point outside the set")
-        if DISAGREES in row.note or SECOND_OPINION in row.note:
+        if DISAGREES in row.note or CROSS_CHECK in row.note:
             raise StoppedError(row.note)
         return row.verdict, min(worst, clean) < -noise
 

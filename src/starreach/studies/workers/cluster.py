@@ -1,4 +1,4 @@
-"""Lanes on a Dask cluster, through joblib's back end. They need no shared disk."""
+"""A worker pool on a Dask cluster, through joblib's back end. It needs no shared disk."""
 
 import threading
 import time
@@ -28,7 +28,7 @@ except ImportError as error:
 WARN_AFTER, GIVE_UP_AFTER = 5.0, 30.0
 
 
-class _Carrier(distributed.WorkerPlugin):  # type: ignore[misc]
+class _ContextPlugin(distributed.WorkerPlugin):  # type: ignore[misc]
     """Takes the context once to each worker, also to those that join or restart later."""
 
     def __init__(self, context: Context) -> None:
@@ -46,12 +46,15 @@ class _Carrier(distributed.WorkerPlugin):  # type: ignore[misc]
 
 
 def _advance_on_cluster(call: tuple[str, Task, float]) -> Turn:
-    name, work, seconds = call
-    return advance(distributed.get_worker().plugins[name].context(), work, seconds)
+    name, task, seconds = call
+    return advance(distributed.get_worker().plugins[name].context(), task, seconds)
 
 
-class Cluster:
-    """Dask moves a dead worker's call elsewhere. One that keeps killing workers is given up."""
+class ClusterPool:
+    """The workers of the Dask scheduler at `address`.
+
+    Dask moves a dead worker's calls elsewhere, and gives up on one that keeps killing workers.
+    """
 
     shared = True
 
@@ -71,22 +74,22 @@ class Cluster:
             except (OSError, ValueError) as error:
                 cause = str(error).splitlines()[0]
                 raise InputError(f"cannot use the Dask scheduler at {address}: {cause}") from error
-            carrier = _Carrier(context)
-            self._name = carrier.name
-            self._client.register_plugin(carrier)
+            plugin = _ContextPlugin(context)
+            self._name = plugin.name
+            self._client.register_plugin(plugin)
             stack.callback(self._unregister)
             self._backend.start_call()
             stack.callback(self._backend.stop_call)
             self._stack = stack.pop_all()
         self._staffed_at, self._warned = time.monotonic(), False
 
-    def submit(self, lane: int, work: Task, seconds: float) -> Future[Any]:
+    def submit(self, slot: int, task: Task, seconds: float) -> Future[Any]:
         # joblib.Parallel never hears of a call that killed its workers, so use the back end itself.
-        batch = SimpleNamespace(items=[(_advance_on_cluster, [(self._name, work, seconds)], {})])
+        batch = SimpleNamespace(items=[(_advance_on_cluster, [(self._name, task, seconds)], {})])
         future: Future[Any] = self._backend.submit(batch, callback=lambda _: None)
         return future
 
-    def collect(self, lane: int, future: Future[Any]) -> Turn:
+    def collect(self, slot: int, future: Future[Any]) -> Turn:
         try:
             answer = future.result()
         except distributed.KilledWorker as error:

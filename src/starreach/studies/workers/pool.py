@@ -1,7 +1,8 @@
-"""Doing each sample's work: in this process, or on lanes whose workers may die.
+"""Runs each sample's task, in this process or in a pool of workers that may die.
 
-A lane runs one call at a time, so a death has one suspect. Calls are short, so that rows come back
-as they finish. After a death the suspect goes on one query a call, which finds the query at fault.
+A pool has numbered slots, each of which runs one call at a time, so a death has one suspect. Calls
+are short, so that rows come back as they finish. After a death the suspect task goes on with one
+query in each call, which finds the query at fault.
 """
 
 import gc
@@ -16,7 +17,6 @@ from contextlib import closing
 from functools import cache
 from typing import Any, Protocol
 
-from joblib.externals import loky
 from threadpoolctl import threadpool_limits
 
 from starreach.base import clock
@@ -41,22 +41,26 @@ class Task(Protocol):
         """Give the next query up, with an error row."""
 
 
+#: What one call to a worker returns: the results so far, and the rest of the task.
 Turn = tuple[list[Result[Any]], Task]
 
 
 class WorkerDied(Exception):
-    pass
+    """A worker crashed or was killed while it had a call."""
 
 
-class Lanes(Protocol):
+class WorkerPool(Protocol):
+    """Workers on this machine or on a cluster, behind `count` slots."""
+
     count: int
-    #: Whether one death can take several lanes' calls with it.
+    #: Whether one death can take several slots' calls with it.
     shared: bool
 
-    def submit(self, lane: int, work: Task, seconds: float) -> Future[Any]: ...
+    def submit(self, slot: int, task: Task, seconds: float) -> Future[Any]:
+        """Have a worker `advance` the task for about this many seconds."""
 
-    def collect(self, lane: int, future: Future[Any]) -> Turn:
-        """The result of a finished call. Raises WorkerDied, after which the lane works again."""
+    def collect(self, slot: int, future: Future[Any]) -> Turn:
+        """The result of a finished call. Raises WorkerDied, after which the slot works again."""
 
     def check(self) -> None:
         """Raise if calls can no longer finish."""
@@ -64,16 +68,20 @@ class Lanes(Protocol):
     def close(self) -> None: ...
 
 
-def advance(context: Context, work: Task, seconds: float) -> Turn:
+def advance(context: Context, task: Task, seconds: float) -> Turn:
+    """Answer one query of the task, and then more until the seconds have passed."""
     end = time.perf_counter() + seconds
-    results = work.step(context)
-    while not work.done and time.perf_counter() < end:
-        results += work.step(context)
-    return results, work
+    results = task.step(context)
+    while not task.done and time.perf_counter() < end:
+        results += task.step(context)
+    return results, task
 
 
 def one_blas_thread() -> Any:
-    """A context manager. Small products run faster so, and times do not depend on --jobs."""
+    """Limit BLAS to one thread, for good or as a context manager.
+
+    Small products run faster that way, and a query's time does not depend on `jobs`.
+    """
     with clock.paused():
         # The limit reaches only libraries that are loaded, and the engines load scipy's.
         import starreach.engines.decide  # noqa: F401
@@ -81,105 +89,114 @@ def one_blas_thread() -> Any:
         return threadpool_limits(1)
 
 
-def run_here(context: Context, works: Iterable[Task]) -> Generator[Result[Any]]:
+def run_here(context: Context, tasks: Iterable[Task]) -> Generator[Result[Any]]:
+    """Run the tasks one after another in this process, and yield their results."""
     with one_blas_thread():
-        for work in works:
-            while not work.done:
-                yield from work.step(context)
+        for task in tasks:
+            while not task.done:
+                yield from task.step(context)
 
 
-def run_on(lanes: Lanes, context: Context, works: Iterable[Task]) -> Generator[Result[Any]]:
-    waiting = iter(works)
+def run_on(pool: WorkerPool, context: Context, tasks: Iterable[Task]) -> Generator[Result[Any]]:
+    """Run the tasks in a pool, yield their results as they finish, and close the pool.
+
+    A query during which a worker dies twice becomes an error row, and the rest go on.
+    """
+    waiting = iter(tasks)
     running: dict[Future[Any], tuple[int, Task, bool]] = {}
     deferred: list[Task] = []
 
-    def start(lane: int, work: Task | None, suspect: bool) -> None:
-        if work is None or work.done:
-            work, suspect = next(waiting, None), False
-        if work is not None:
-            running[lanes.submit(lane, work, 0.0 if suspect else SLICE)] = lane, work, suspect
+    def start(slot: int, task: Task | None, suspect: bool) -> None:
+        if task is None or task.done:
+            task, suspect = next(waiting, None), False
+        if task is not None:
+            running[pool.submit(slot, task, 0.0 if suspect else SLICE)] = slot, task, suspect
 
-    with closing(lanes):
-        for lane in range(lanes.count):
-            start(lane, None, False)
+    with closing(pool):
+        for slot in range(pool.count):
+            start(slot, None, False)
         while running or deferred:
             if not running:
                 start(0, deferred.pop(), True)
             finished, _ = wait(running, timeout=1.0, return_when=FIRST_COMPLETED)
-            lanes.check()
+            pool.check()
             for future in finished:
-                lane, work, suspect = running.pop(future)
+                slot, task, suspect = running.pop(future)
                 rest: Task | None
                 try:
-                    results, rest = lanes.collect(lane, future)
+                    results, rest = pool.collect(slot, future)
                 except WorkerDied:
                     message = "the worker process died: it crashed or ran out of memory"
-                    results = work.fail(context, message) if suspect else []
-                    rest, suspect = work, not suspect
-                    if lanes.shared and not work.done:
+                    results = task.fail(context, message) if suspect else []
+                    rest, suspect = task, not suspect
+                    if pool.shared and not task.done:
                         # Any call on that worker may be at fault, so each is tried alone, last.
-                        deferred.append(work)
+                        deferred.append(task)
                         rest = None
-                start(lane, rest, suspect)
+                start(slot, rest, suspect)
                 yield from results
 
 
-class Processes:
-    """One of joblib's process executors for each lane, so that a death stops no other lane."""
+class ProcessPool:
+    """One of joblib's process executors for each slot, so that a death stops no other slot."""
 
     shared = False
 
     def __init__(self, context: Context, count: int) -> None:
         self.count, self._context = count, context
-        self._lanes: dict[int, tuple[Any, Future[Any]]] = {}
-        #: The lanes whose workers have the context. It goes in a call, as starting a process with
-        #: a large argument would hold up the other lanes.
+        self._executors: dict[int, tuple[Any, Future[Any]]] = {}
+        #: The slots whose workers have the context. It goes in a call, as starting a process with
+        #: a large argument would hold up the other slots.
         self._informed: set[int] = set()
         # joblib replaces a worker that has grown by 300 MB, which loses nothing.
         warnings.filterwarnings("ignore", "A worker stopped while some jobs", module="joblib")
 
-    def submit(self, lane: int, work: Task, seconds: float) -> Future[Any]:
-        if lane in self._lanes:
+    def submit(self, slot: int, task: Task, seconds: float) -> Future[Any]:
+        from joblib.externals import loky
+
+        if slot in self._executors:
             try:
-                return self._call(lane, self._lanes[lane][0], work, seconds)
+                return self._call(slot, self._executors[slot][0], task, seconds)
             except loky.BrokenProcessPool:  # It died between two calls.
-                self._retire(lane)
+                self._retire(slot)
         executor = loky.ProcessPoolExecutor(
             1, initializer=_serve, initargs=(os.getpid(),), env=ONE_THREAD
         )
-        return self._call(lane, executor, work, seconds)
+        return self._call(slot, executor, task, seconds)
 
-    def _call(self, lane: int, executor: Any, work: Task, seconds: float) -> Future[Any]:
-        context = None if lane in self._informed else self._context
-        future: Future[Any] = executor.submit(_advance_in_worker, context, work, seconds)
-        self._informed.add(lane)
-        self._lanes[lane] = executor, future
+    def _call(self, slot: int, executor: Any, task: Task, seconds: float) -> Future[Any]:
+        context = None if slot in self._informed else self._context
+        future: Future[Any] = executor.submit(_advance_in_worker, context, task, seconds)
+        self._informed.add(slot)
+        self._executors[slot] = executor, future
         return future
 
-    def collect(self, lane: int, future: Future[Any]) -> Turn:
+    def collect(self, slot: int, future: Future[Any]) -> Turn:
+        from joblib.externals import loky
+
         try:
             progress: Turn = future.result()
         except loky.BrokenProcessPool as error:
-            self._retire(lane)
+            self._retire(slot)
             raise WorkerDied from error
-        if not progress[0]:  # A replaced worker.
-            self._informed.discard(lane)
+        if not progress[0]:  # joblib has replaced the worker, so it needs the context again.
+            self._informed.discard(slot)
         return progress
 
     def check(self) -> None:
-        pass
+        """A local worker that dies is replaced, so calls can always finish."""
 
-    def _retire(self, lane: int) -> None:
-        executor, last = self._lanes.pop(lane)
-        self._informed.discard(lane)
+    def _retire(self, slot: int) -> None:
+        executor, last = self._executors.pop(slot)
+        self._informed.discard(slot)
         # The executor's own thread fails if it is shut down with a call not yet handed over.
         while not (last.running() or last.done()):
             time.sleep(0.001)
         executor.shutdown(kill_workers=True)
 
     def close(self) -> None:
-        for lane in list(self._lanes):
-            self._retire(lane)
+        for slot in list(self._executors):
+            self._retire(slot)
 
 
 _context: Context | None = None
@@ -187,11 +204,11 @@ _context: Context | None = None
 _freeze_once = cache(gc.freeze)
 
 
-def _advance_in_worker(context: Context | None, work: Task, seconds: float) -> Turn:
+def _advance_in_worker(context: Context | None, task: Task, seconds: float) -> Turn:
     global _context
     if (_context := context or _context) is None:
-        return [], work
-    progress = advance(_context, work, seconds)
+        return [], task
+    progress = advance(_context, task, seconds)
     _freeze_once()
     return progress
 

@@ -1,4 +1,4 @@
-"""What the second opinion adds to the `star` queries that end in a proof."""
+"""What the runtime cross-check adds to the `star` queries that end in a proof."""
 
 import time
 from unittest import mock
@@ -7,7 +7,7 @@ import common
 from common import Task
 
 from starreach.engines import decide
-from starreach.studies.context import Context
+from starreach.studies.cross_check import CrossCheck
 
 TASKS = [
     *(Task(name, "mfai", 0.05) for name in ("noise_lstm", "vowels_lstm", "vowels_cnn_lstm")),
@@ -31,18 +31,18 @@ def timed(function, seconds):
 
 def cost(limit):
     """CPU time for each proof."""
-    common.print_header("network", "set", "proofs", "star", "second opinion", "share")
+    common.print_header("network", "set", "proofs", "star", "cross-check", "share")
     for task in TASKS:
         # The first run loads kernels and lowers each length, which is no part of a query.
         for _ in range(2):
-            star, opinion = [], []
+            star, check = [], []
             with (
                 mock.patch.object(decide, "decide", timed(decide.decide, star)),
-                mock.patch.object(Context, "_confirmed", timed(Context._confirmed, opinion)),
+                mock.patch.object(CrossCheck, "confirm", timed(CrossCheck.confirm, check)),
             ):
                 common.verify(task, limit or 20, method="star")
-        means = (f"{1e3 * sum(seconds) / len(star):.1f} ms" for seconds in (star, opinion))
-        common.print_row(*task.cells, len(star), *means, f"{sum(opinion) / sum(star):.0%}")
+        means = (f"{1e3 * sum(seconds) / len(star):.1f} ms" for seconds in (star, check))
+        common.print_row(*task.cells, len(star), *means, f"{sum(check) / sum(star):.0%}")
 
 
 if __name__ == "__main__":

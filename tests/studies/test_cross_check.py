@@ -10,6 +10,7 @@ from starreach.engines import decide
 from starreach.engines.query import Outcome
 from starreach.ir.tensor import Tensor
 from starreach.properties import decisions
+from starreach.studies.cross_check import CROSS_CHECK
 from tests.studies.models import first_wins, pairs, save_onnx
 
 
@@ -24,7 +25,7 @@ def test_the_corner_that_the_bound_points_to_is_tried(monkeypatch):
     claim(monkeypatch, np.full(20, -0.01))
     report = sr.verify(model, data, sr.Linf(1))
     (row,) = report.rows
-    assert (row.verdict, row.stage, row.margin_lower) == ("falsified", "second opinion", -math.inf)
+    assert (row.verdict, row.stage, row.margin_lower) == ("falsified", CROSS_CHECK, -math.inf)
     assert "own output breaks the goal" in row.note
     assert model(report.counterexample(row)).argmax() == 1
 
