@@ -1,14 +1,42 @@
 """Small random networks and queries for the graph and engine tests."""
 
+from functools import reduce
+from unittest.mock import patch
+
 import numpy as np
 
+from starreach.base.clock import Deadline
 from starreach.engines.findings import Findings
+from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.query import Query
 from starreach.engines.settings import Settings
 from starreach.ir.tensor import Builder
 from starreach.properties.linear import Property
 from starreach.relaxations.functions import Fn
 from starreach.sets.box import Box
+
+
+def heuristics(**values):
+    """A context, or a decorator, in which these heuristics have other values."""
+    assert set(values) <= set(vars(HEURISTICS))
+    return patch.dict(vars(HEURISTICS), values)
+
+
+def eager_workers():
+    """A context in which workers start at once."""
+    names = "thread_turns", "process_turns"
+    return heuristics(**{name: getattr(HEURISTICS, name)._replace(after=0) for name in names})
+
+
+def explored(strategy, clauses, turns):
+    """The strategy's bounds on the clauses after at most this many turns."""
+    progress = strategy.roots(np.full(clauses, -np.inf), Deadline())
+    closed = progress.closed
+    for _ in range(turns):
+        if progress.open:
+            progress = strategy.explore(progress.open, 0.0, Deadline())
+            closed = np.minimum(closed, progress.closed)
+    return reduce(np.minimum, [branch.lower for branch in progress.open], closed)
 
 
 def traced(shape, function):

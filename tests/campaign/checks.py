@@ -10,12 +10,13 @@ import numpy as np
 
 from starreach.base.clock import Deadline
 from starreach.engines.branching.hyperplanes.passes import CutPass
-from starreach.engines.branching.hyperplanes.slabs import Empty, StateCut
-from starreach.engines.branching.relu_splitting import relu_trees
+from starreach.engines.branching.hyperplanes.slabs import EmptyBranch, StateCut
+from starreach.engines.branching.relu_splitting import compiled_strategies
+from starreach.engines.branching.relu_splitting_deeppoly import DeepPolyReluSplitting
 from starreach.engines.decide import decide
 from starreach.engines.domains import deeppoly as backward
 from starreach.engines.domains import star_lp as lp
-from starreach.engines.domains.deeppoly import rivals, triage
+from starreach.engines.domains.deeppoly import triage
 from starreach.engines.domains.deeppoly.analysis import DeepPoly
 from starreach.engines.domains.zonotope.clauses import Clauses
 from starreach.engines.domains.zonotope.passes import Pass, generator_types
@@ -30,6 +31,7 @@ from starreach.sets.box import Box
 from starreach.sets.star import Star, StarUnion
 from starreach.solvers.matrices import dense
 from tests.campaign.oracle import Escape, larger
+from tests.networks import explored, heuristics
 
 #: For the methods that would go on splitting.
 SEARCH_SECONDS = 0.1
@@ -173,7 +175,7 @@ def cut_pass(case):
         if not walk.advance(len(ops), persist=True):
             return False
         bounds = walk.finish(case.prop, np.full(case.prop.clause_count, -np.inf))
-    except Empty:
+    except EmptyBranch:
         case.oracle.refute("cuts: an empty branch", lambda v, _: inside(v), program)
         return True
     if run.failed:
@@ -243,10 +245,13 @@ def optimised_slopes(case):
     y = case.oracle.screened(program)[:, program.outputs.ravel()].astype(float)
     gaps = (y @ dense(prop.weight).T + prop.bias).min(axis=0) - atoms
     steps = range(case.draw.count(2, 6))
-    with patch.multiple(rivals, FIRST_STEPS=steps, LATER_STEPS=steps, SPLITS=3, YIELD=1e9):
+    with heuristics(
+        first_slope_steps=steps, later_slope_steps=steps, deeppoly_splits=3, chord_yield=1e9
+    ):
         for k in np.flatnonzero(np.isfinite(gaps)):
             enough = atoms[k] + case.draw.pick([0.1, 0.5, 1.0]) * gaps[k]
-            atoms[k] = rivals.atom_bound(analysis, k, Deadline(), enough)
+            strategy = DeepPolyReluSplitting(analysis, k, enough)
+            atoms[k] = explored(strategy, prop.clause_count, 16)[prop.clause[k]]
     return _clauses_hold(case, "optimised slopes", prop.clause_margins(atoms))
 
 
@@ -265,15 +270,9 @@ def relu_search(case):
     problem = Problem(program, Box(box.lower.ravel(), box.upper.ravel()), case.prop, case.settings)
     if not program.is_piecewise_linear() or (walk := lp.walk_for(problem, Deadline())).overflowed:
         return None
-    bounded, unknown = None, np.full(case.prop.clause_count, -np.inf)
-    for tree in relu_trees(walk, problem):
-        progress = tree.roots(unknown, Deadline())
-        closed = progress.closed
-        for _ in range(case.draw.count(1, 4)):
-            if progress.open:
-                progress = tree.explore(progress.open, 0.0, Deadline())
-                closed = np.minimum(closed, progress.closed)
-        bounds = reduce(np.minimum, [branch.lower for branch in progress.open], closed)
+    bounded = None
+    for strategy in compiled_strategies(walk, problem):
+        bounds = explored(strategy, case.prop.clause_count, case.draw.count(1, 4))
         bounded = _clauses_hold(case, "a ReLU search", bounds)
     return bounded
 

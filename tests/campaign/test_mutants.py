@@ -13,9 +13,10 @@ import pytest
 
 import starreach as sr
 from starreach.engines.branching import relu_splitting as relu
+from starreach.engines.branching import relu_splitting_deeppoly
 from starreach.engines.branching import relu_splitting_kernel as relu_kernel
 from starreach.engines.branching.hyperplanes import passes as cut_passes
-from starreach.engines.domains.deeppoly import rivals, slopes
+from starreach.engines.domains.deeppoly import slopes
 from starreach.engines.domains.deeppoly.analysis import TRANSFORMERS
 from starreach.engines.domains.relu import substitution
 from starreach.engines.domains.zonotope import passes
@@ -28,10 +29,11 @@ from starreach.relaxations import planes
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.vectors import energy
 from starreach.solvers import lp
-from tests.campaign import disturbances
+from tests.campaign import checks, disturbances
 from tests.campaign.cases import SETS_PER_NETWORK, is_disturbed, numbered_network
 from tests.campaign.oracle import VECTOR
 from tests.campaign.runner import run
+from tests.networks import heuristics
 
 SEED, NETWORKS = 0, 600
 RELAXATIONS = {f.name.lower(): f for f in (*Fn, *Fn2)} | {"energy": None}
@@ -252,8 +254,8 @@ def test_a_spoilt_relu_bound_is_caught(monkeypatch, cases_with, fault):
     kernels = {name: bounds[name] for name in ("bound_clause", "tighten", "dot_row")}
     monkeypatch.setattr(relu, "explore", edited(relu_kernel, **kernels)["explore"])
     monkeypatch.setattr(relu, "tighten", bounds["tighten"])
-    monkeypatch.setattr(relu, "WORK", 8000)  # four branches a call
-    assert_caught(monkeypatch, cases_with["piecewise"], "relu search")
+    with heuristics(relu_call_work=8000):  # four branches a call
+        assert_caught(monkeypatch, cases_with["piecewise"], "relu search")
 
 
 def test_a_turned_plane_that_keeps_its_offsets_is_caught(monkeypatch):
@@ -269,15 +271,16 @@ def test_a_turned_plane_that_keeps_its_offsets_is_caught(monkeypatch):
 
 
 SPLIT_FAULTS = {
-    "one side alone": ("for side in (0, 1):", "for side in (0,):"),
-    "the last side": ("min(lowest, self.bound(depth + 1))", "self.bound(depth + 1)"),
+    "one side alone": ("for side in (1, 0):", "for side in (0,):"),
+    "the planes of the last branch": ("slopes.planes[self._inexact] = path.planes", "pass"),
+    "the ranges of the last branch": ("slopes.regions[self._kinks] = self._preactivations", "pass"),
 }
 
 
 @pytest.mark.parametrize("fault", SPLIT_FAULTS)
 def test_a_spoilt_split_of_a_kink_is_caught(monkeypatch, cases_with, fault):
-    faulty = edited(rivals, *SPLIT_FAULTS[fault], SPLITS=3, YIELD=1e9)["_Tree"]
-    monkeypatch.setattr(rivals, "_Tree", faulty)
+    faulty = edited(relu_splitting_deeppoly, *SPLIT_FAULTS[fault])["DeepPolyReluSplitting"]
+    monkeypatch.setattr(checks, "DeepPolyReluSplitting", faulty)
     assert_caught(monkeypatch, cases_with["piecewise"], "optimised slopes")
 
 

@@ -8,9 +8,9 @@ from scipy.optimize import linprog
 
 from starreach.base.clock import Deadline
 from starreach.engines import methods
+from starreach.engines.branching.relu_splitting_deeppoly import DeepPolyReluSplitting
 from starreach.engines.decide import decide
 from starreach.engines.domains import deeppoly as backward
-from starreach.engines.domains.deeppoly import rivals
 from starreach.engines.domains.relu import network
 from starreach.engines.domains.zonotope import order_reduction as folding
 from starreach.engines.reach import reach
@@ -21,7 +21,7 @@ from starreach.properties.linear import Property
 from starreach.relaxations.functions import Fn
 from starreach.sets.box import Box
 from starreach.sets.star import Star
-from tests.networks import around, lstm, points, problem, query, traced
+from tests.networks import around, explored, heuristics, lstm, points, problem, query, traced
 
 LAYERS, CHANNELS = 14, 12
 BOUNDS = "star", "deeppoly", "slopes"
@@ -84,7 +84,7 @@ def test_slopes_gain_on_an_lstm_and_auto_names_the_stage():
     analysis = backward.analyse(problem(above(graph, box, 0)), Deadline())
     plain, sampled = analysis.bound(Deadline(), 0)[0], graph.evaluate(points(box))[:, 0].min()
     level = plain + 0.01 * (sampled - plain)
-    assert level < rivals.atom_bound(analysis, 0, Deadline(), level) < sampled
+    assert level < explored(DeepPolyReluSplitting(analysis, 0, level), 1, 1)[0] < sampled
     outcome = decide(above(graph, box, level), Settings(timeout=1000))
     assert (outcome.verdict, outcome.stage) == ("verified", "slopes")
 
@@ -105,5 +105,5 @@ def test_splits_come_near_the_least_value_of_a_relu_layer(monkeypatch):
     assert (outcome.verdict, outcome.stage) == ("verified", "slopes")
     stages = [stage for stage in methods.METHODS["auto"].stages if stage.name in BOUNDS]
     assert decide(over, Settings(), stages).margin_lower < 0
-    monkeypatch.setattr(rivals, "SPLITS", 0)
-    assert decide(close, Settings(), stages).verdict == "unknown"
+    with heuristics(deeppoly_splits=0):
+        assert decide(close, Settings(), stages).verdict == "unknown"

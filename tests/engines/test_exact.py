@@ -7,10 +7,9 @@ import pytest
 
 import starreach as sr
 from starreach.base.clock import Deadline
-from starreach.engines.branching import driver, frontier
+from starreach.engines.branching import driver, selection
 from starreach.engines.branching import relu_splitting as relu
 from starreach.engines.branching import relu_splitting_kernel as relu_kernel
-from starreach.engines.branching import strategies as trees
 from starreach.engines.branching.relu_splitting_lp import LpReluSplitting
 from starreach.engines.decide import decide
 from starreach.engines.domains import star_lp
@@ -23,7 +22,7 @@ from starreach.ir.lowering import lower
 from starreach.properties.linear import Property
 from starreach.relaxations.functions import Fn
 from starreach.sets.box import Box
-from tests.networks import around, lstm, points, problem, query, traced
+from tests.networks import around, eager_workers, heuristics, lstm, points, problem, query, traced
 
 BOX = Box(np.array([-1.0, -0.5, 0.25, 0.0]), np.array([1.0, 1.5, 0.25, 1.0]))
 CUBE = sr.Star.from_bounds(BOX.lower, BOX.upper)
@@ -81,7 +80,9 @@ def milp(kind, objective, seed=0, width=6):
 @pytest.fixture(params=["boxes", "neurons", "lp"])
 def one_search(request, monkeypatch):
     """Only one kind of search gets a turn, and random probes cannot do its work."""
-    monkeypatch.setattr(relu, "probe", lambda net, x, low: relu_kernel.probe(net, x[:1], low))
+    monkeypatch.setattr(
+        relu, "try_points", lambda net, x, low: relu_kernel.try_points(net, x[:1], low)
+    )
 
     def only(problem, deadline):
         walk = star_lp.walk_for(problem, deadline)
@@ -90,10 +91,9 @@ def one_search(request, monkeypatch):
         built, boxes = network_of(walk, problem.prop), request.param == "boxes"
         return [relu.ReluSplitting(*built, problem.box, boxes, 1.0), LpReluSplitting(walk, problem)]
 
-    monkeypatch.setattr(trees, "_neuron_trees", only)
-    monkeypatch.setattr(driver, "LEAST_SHARE", 1e-6)
-    monkeypatch.setattr(driver, "KEENNESS", 0)
-    monkeypatch.setattr(LpReluSplitting, "prior", 1e-12)
+    monkeypatch.setattr(selection, "_relu_strategies", only)
+    with heuristics(least_strategy_share=1e-6, forecast_power=0, lp_prior=1e-12):
+        yield
 
 
 def searched(q, timeout=100, **options):
@@ -172,9 +172,9 @@ def test_no_method_verifies_a_planted_violation(method):
 
 
 @pytest.mark.parametrize("boxes", [True, False])
-def test_no_violating_input_is_ever_dropped(monkeypatch, boxes):
+@heuristics(relu_call_work=1)
+def test_no_violating_input_is_ever_dropped(boxes):
     """One kept violation stops a proof, so verdicts alone would not show that others were lost."""
-    monkeypatch.setattr(relu, "WORK", 1)
     graph, rng = network("relu", width=8), np.random.default_rng(0)
     x = BOX.lower + (BOX.upper - BOX.lower) * rng.random((2000, 4))
     prop = Property(np.array([[1.0, -1, 0], [0, 1, 1], [-1, 0, 1]]), 0, np.array([0, 1, 1]))
@@ -235,15 +235,12 @@ def test_the_kernel_covers_its_own_rounding(scale):
 
 @pytest.mark.parametrize("options", [{"jobs": 2}, {}], ids=["workers", "depth first"])
 def test_workers_and_a_full_queue_give_the_same_answers(one_search, monkeypatch, options):
-    for name in ("THREADS", "PROCESSES"):
-        monkeypatch.setattr(driver, name, getattr(driver, name)._replace(after=0))
-    monkeypatch.setattr(driver.Pools, "has_processes", lambda _: True)
-    monkeypatch.setattr(frontier, "MAX_BYTES", 2**26 if options else 1)
-    monkeypatch.setattr(relu, "WORK", 1)
+    monkeypatch.setattr(driver.WorkerPools, "has_processes", lambda _: True)
     least = true_margins("clip", 0)[0]
     for shift, verdict in ((1e-5, "verified"), (-1e-5, "falsified")):
         prop = Property(np.array([[1.0, -1, 0]]), np.array([shift - least]), np.array([0]))
-        assert searched(query(network("clip"), BOX, prop), **options).verdict == verdict
+        with eager_workers(), heuristics(frontier_bytes=2**26 if options else 1, relu_call_work=1):
+            assert searched(query(network("clip"), BOX, prop), **options).verdict == verdict
 
 
 def test_recurrent_networks_give_a_tighter_union_that_is_not_called_exact():

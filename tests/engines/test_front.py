@@ -5,8 +5,8 @@ import pytest
 
 import starreach as sr
 from starreach.base.clock import Deadline
-from starreach.engines.branching.frontier import doublings_left
 from starreach.engines.branching.input_splitting import InputSplitting
+from starreach.engines.branching.strategy import doublings_left
 from starreach.engines.decide import decide
 from starreach.engines.domains.zonotope.passes import Pass
 from starreach.engines.parameterisation import composed

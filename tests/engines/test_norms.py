@@ -8,7 +8,7 @@ import pytest
 
 import starreach as sr
 from starreach.base.clock import Deadline
-from starreach.engines.branching.hyperplanes.tree import HyperplaneSplitting
+from starreach.engines.branching.hyperplanes.splitting import HyperplaneSplitting
 from starreach.engines.decide import decide
 from starreach.engines.problem import Problem
 from starreach.engines.query import Query
@@ -148,7 +148,7 @@ def test_a_quiet_band_is_split(bias):
     box = Box(-np.ones(12), np.ones(12))
     tree = HyperplaneSplitting(Problem(with_levels(lower(graph)), box, prop, Settings()))
     progress = tree.roots(np.full(1, -np.inf), Deadline())
-    assert progress.open[0].content.plan.bands
+    assert progress.open[0].content.split.bands
     for _ in range(8):
         if progress.open:
             progress = tree.explore(progress.open, 0.0, Deadline())

@@ -1,4 +1,8 @@
-"""What the stages of a method have found out about one query."""
+"""What the stages of a method have found out about one query.
+
+`Findings` lowers the query to a `Problem`, keeps the best bound on each clause, replays candidate
+counterexamples in the deployed model, and ends as the query's `Outcome`.
+"""
 
 from dataclasses import replace
 
@@ -17,9 +21,16 @@ from starreach.sets.box import Box
 
 
 class Findings:
-    """Each clause's best bound, and any counterexample. Only a replay can add one of those.
+    """The best bound on each clause, and any counterexample. Only `replay` can add one of those.
 
-    `problem` is the query, lowered. `unguarded` is the same without its set's constraints.
+    Attributes:
+        problem: The query, lowered.
+        unguarded: The same without its input constraints.
+        lower: The best bound on each clause of `problem`, of shape [clauses].
+        refuted: Whether a counterexample breaks each clause. It is kept only if `per_clause`.
+        per_clause: Whether each clause gets a verdict of its own, as the steps of a stream may.
+        stage: The name of the stage that ran last.
+        branches: How many branches have been bounded.
     """
 
     def __init__(self, query: Query, settings: Settings) -> None:
@@ -28,24 +39,23 @@ class Findings:
         program = program_for(
             query.graph, query.logits, settings, levels=not inputs.parameters.lower.size
         )
-        self._front = front = composed(program, inputs, settings.arithmetic)
-        prop, width = query.prop, front.program.outputs.size
-        if front.guards is not None:
+        self._composed = whole = composed(program, inputs, settings.arithmetic)
+        prop, width = query.prop, whole.program.outputs.size
+        if whole.guards is not None:
             prop = prop.at_outputs(np.arange(program.outputs.size), width)
         self.problem = self.unguarded = Problem(
-            front.program, front.box, prop, settings, front.ball
+            whole.program, whole.box, prop, settings, whole.ball
         )
-        if front.guards is not None:
-            self.problem = self.unguarded.guarded(front.guards)
+        if whole.guards is not None:
+            self.problem = self.unguarded.guarded(whole.guards)
         self.lower = np.full(prop.clause_count, -np.inf)
         self.refuted = np.zeros(prop.clause_count, np.bool_)
-        #: Whether every clause is to get an answer of its own.
-        self.each = query.broken is not None
+        self.per_clause = query.broken is not None
         self.stage, self.branches = "", 0
-        self._certain = self.lower.copy()
+        self._own_lower = self.lower.copy()
         self._corner: Array | None = None
         self._found: Outcome | None = None
-        self._witnesses: list[Array] = []
+        self._counterexamples: list[Array] = []
 
     @property
     def open(self) -> Bools:
@@ -53,10 +63,10 @@ class Findings:
 
     @property
     def settled(self) -> bool:
-        return (self._found is not None and not self.each) or not self.open.any()
+        return (self._found is not None and not self.per_clause) or not self.open.any()
 
     def concrete_program(self) -> Program:
-        """The problem's program with no fused vector operations, which are for bounds alone."""
+        """Return the program without fused vector operations, which serve only for bounds."""
         if not self.problem.program.is_fused:
             return self.problem.program
         program = lower(self._query.graph, logits=self._query.logits, bands=False)
@@ -67,20 +77,21 @@ class Findings:
         if np.isnan(bounds.lower).any():
             raise ArithmeticError(f"stage {self.stage} gave a bound of NaN")
         self.lower = np.maximum(self.lower, bounds.lower)
-        # No guard is above 0 in the set, so a bound above 0 is the clause's own, and no other is.
+        # A constraint's atom is never above 0 in the set. So a bound above 0 also holds for the
+        # clause without those atoms, and a lower one may not.
         own = not guarded or self.problem is self.unguarded
         valid = np.where(own | (bounds.lower > 0), bounds.lower, -np.inf)
-        self._certain = np.maximum(self._certain, valid)
+        self._own_lower = np.maximum(self._own_lower, valid)
         self._corner = self._corner if bounds.corner is None else bounds.corner
 
     def _input(self, point: Floats, dtype: type[np.floating]) -> tuple[Array | None, Floats | None]:
-        theta, delta = self._front.split(point)
+        theta, delta = self._composed.split(point)
         if (allowed := self._inputs.allowed(theta)) is None:
             return None, None
         return self._inputs.point(allowed, delta, dtype), allowed
 
     def replay(self, point: Floats) -> bool:
-        """Run the deployed model at these parameters. Says whether that refuted an open clause."""
+        """Run the deployed model at these parameters. Say whether that refuted a new clause."""
         query = self._query
         x, theta = self._input(point, query.dtype)
         if x is None:
@@ -91,25 +102,25 @@ class Findings:
             broken = query.broken(x)
             new, self.refuted = bool((broken & ~self.refuted).any()), self.refuted | broken
         if new:
-            self._witnesses.append(x)
+            self._counterexamples.append(x)
         if new and self._found is None:
             theta = None if self._inputs.is_box else theta
             self._found = Outcome(-np.inf, self.stage, x, parameters=theta)
         return new
 
     def outcome(self, timed_out: bool) -> Outcome:
-        margin, weakest = float(self._certain.min()), None
+        margin, weakest = float(self._own_lower.min()), None
         if margin == np.inf:
             raise ArithmeticError(f"stage {self.stage} found no input in the set")
-        if (self._certain > 0).any() and self._corner is not None:
+        if (self._own_lower > 0).any() and self._corner is not None:
             weakest, _ = self._input(self.problem.at_corner(self._corner), np.float64)
         return replace(
             self._found or Outcome(margin, self.stage),
             margin_lower=margin,
             timed_out=timed_out and not self.settled,
             weakest=weakest,
-            clause_lower=self._certain,
+            clause_lower=self._own_lower,
             clause_refuted=self.refuted,
-            counterexamples=tuple(self._witnesses),
+            counterexamples=tuple(self._counterexamples),
             branches=self.branches,
         )

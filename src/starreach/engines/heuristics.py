@@ -11,6 +11,18 @@ argument, since numba would compile a global into it.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class WorkerTurns(NamedTuple):
+    """How branch and bound hands work to one kind of worker."""
+
+    #: A strategy runs alone for this many seconds before such workers pay.
+    after: float
+    #: A turn then lasts this many seconds.
+    seconds: float
+    #: A turn starts from at most this many branches.
+    branches: int
 
 
 @dataclass(frozen=True)
@@ -25,6 +37,10 @@ class Heuristics:
     few_parameters: int = 8
     #: Input splitting bisects at most this many parameters.
     max_split_parameters: int = 64
+    early_branching: int = 16
+    no_hyperplanes: int = 4
+    relu_few: int = 9
+    relu_max: int = 48
 
     # The input parameterisation
 
@@ -44,8 +60,106 @@ class Heuristics:
     attack_step_sizes: tuple[float, float] = (0.5, 0.01)
     #: Each step keeps this share of the direction of the one before.
     attack_momentum: float = 0.6
+    #: The first attack of `auto` takes this many steps.
+    first_attack_steps: int = 10
+    #: An attack that runs alone, or inside a branch, takes this many steps.
+    branch_attack_steps: int = 15
+    #: The long attack has this many batches, and this many steps for each.
+    long_attack: tuple[int, int] = (6, 40)
 
     # Branch and bound
+
+    #: A strategy's share of the time falls with this power of its forecast.
+    forecast_power: float = 5
+    #: Each strategy keeps this share of the best one's time, since a forecast can be wrong.
+    least_strategy_share: float = 0.04
+    #: The work left is never forecast above this power of the work done, since the first splits
+    #: often gain nothing.
+    forecast_patience: float = 4
+    #: Forecasts and bounds are renewed whenever the time spent has grown by this factor.
+    review_factor: float = 1.15
+    #: Each strategy starts as if it had run for this many seconds, so that the likeliest go first.
+    head_start: float = 0.01
+    #: A branch with no finite bound has this deficit.
+    unbounded_deficit: float = 10.0
+    #: A branch's deficit grows by this times the share of its pass that was skipped.
+    skipped_deficit: float = 6.0
+    #: This share of the time goes to attacks inside open branches.
+    branch_attack_share: float = 0.1
+    #: A strategy's open branches wait in order until they fill this memory. Then the search goes
+    #: on depth first.
+    frontier_bytes: int = 2**26
+    #: These are the turns of threads, which cost little to start.
+    thread_turns: WorkerTurns = WorkerTurns(0.02, 0.02, 2)  # noqa: RUF009
+    #: These are the turns of processes.
+    process_turns: WorkerTurns = WorkerTurns(1.0, 0.5, 8)  # noqa: RUF009
+    #: A turn lasts at least this share of its strategy's time so far, as hand-overs cost time.
+    turn_share: float = 0.03
+
+    # Input splitting
+
+    #: The parameters that can be split must account for this share of the margin's gradient.
+    least_gradient_share: float = 0.3
+    #: In the branching score, a parameter's own generator has this weight beside the errors that
+    #: it causes. A split does not shrink that term in the worse half, but may close the other.
+    generator_weight: float = 0.1
+    #: Domain contraction drops the part of a box whose bound is above this share of the margin.
+    contraction_floor: float = 1e-3
+    #: The bounds have blown up at a time step if new error is this share of a gate's output. After
+    #: two such steps in a row the gates saturate, and the rest of the pass is skipped.
+    blow_up_share: float = 0.7
+    #: One in this many such passes is run to its end all the same, in case its bound is of use.
+    blow_up_probes: int = 16
+    #: That bound is of use if it makes up this share of what its parent's lacks.
+    useful_gain: float = 0.005
+
+    # Hyperplane splitting
+
+    #: The state is split ahead of the first step at which new error is this share of an output.
+    first_error_share: float = 0.2
+    #: Behind a front end, whose errors no split of the state can shrink, it is this share.
+    front_end_error_share: float = 0.12
+    #: Errors compound, so a step counts by only this power of the error that it makes.
+    step_error_power: float = 0.05
+    #: A split before the branch's latest one, and one at the same step, count for these shares.
+    earlier_split_worth: tuple[float, float] = (0.3, 0.85)
+    #: An input is bisected instead if it makes up this share of what the inputs contribute.
+    dominant_input_share: float = 0.3
+    #: A band of a front end is split instead if its error is this share of the front end's.
+    dominant_band_share: float = 0.1
+    #: A pass keeps only this many of the latest constraints.
+    max_slabs: int = 12
+    #: This many of the weakest clauses are bounded under the constraints.
+    max_constrained_clauses: int = 64
+    #: With under this many multiplications for each operation, a pass spends most of its time in
+    #: Python, so its workers must be processes.
+    light_operation: int = 1500
+
+    # ReLU splitting
+
+    #: The compiled search takes this many steps of gradient ascent on α and β for each clause, when
+    #: it splits inputs and when it splits ReLUs.
+    ascent_steps: tuple[int, int] = (6, 12)
+    #: It evaluates this many random points for each branch.
+    random_points: int = 3
+    #: In the order of its boxes, log volume has this weight beside log margin, so that a plateau
+    #: does not starve the rest.
+    volume_weight: float = 0.3
+    #: One call of its kernel does about this many weights times branches.
+    relu_call_work: int = 1_000_000
+    #: It tightens all pre-activation bounds only up to this many multiplications, as that cannot
+    #: be interrupted.
+    max_tightening: float = 1e9
+    #: These are the steps of DeepPoly's slope optimisation at the root. Later steps are shorter.
+    first_slope_steps: range = range(30)
+    #: These are its steps after a split, which start from good slopes.
+    later_slope_steps: range = range(3, 9)
+    #: DeepPoly splits at most this many ReLUs on one path.
+    deeppoly_splits: int = 16
+    #: It gives up unless this share of the heights of that many chords would close the gap.
+    chord_yield: float = 0.4
+    #: Splitting by LP starts with this share of the time, as its branches cost far more.
+    lp_prior: float = 0.02
 
 
 HEURISTICS = Heuristics()

@@ -1,4 +1,8 @@
-"""The table of methods: each is a list of stages, cheapest first."""
+"""The table of methods. Each method is a list of stages, cheapest first, which `decide` runs.
+
+A stage bounds the problem with an abstract domain, attacks it, or runs branch and bound. It adds
+what it learns to the query's `Findings`.
+"""
 
 from collections.abc import Callable
 from functools import cached_property, partial
@@ -8,75 +12,82 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from starreach.base import clock
-from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.engines.attack import Attack
-from starreach.engines.domains import AbstractDomain, Bounds, zonotope
+from starreach.engines.domains import AbstractDomain, zonotope
 from starreach.engines.findings import Findings
+from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.depths import is_deep_and_wide
 from starreach.ir.packing import pack
 
 if TYPE_CHECKING:
-    from starreach.engines.branching.driver import Search
-
-#: Up to this many free parameters, a search is often over before DeepPoly and a long attack would
-#: be, and gets a turn first. With half as many, a few more halvings gain more than those do.
-FEW_PARAMETERS = 16
+    from starreach.engines.branching.driver import BranchAndBound
+    from starreach.engines.domains.deeppoly.analysis import DeepPoly
 
 
 def load(name: str) -> Any:
-    """A part of the engines, imported when first used: solvers and kernels are slow to load."""
+    """Import a module of the engines on first use, since solvers and kernels are slow to load."""
     with clock.paused():
         return import_module(f"starreach.engines.{name}")
 
 
-class Work:
-    """What the stages of one query share."""
+class SharedWork:
+    """What one query's stages hand on to each other, besides their findings."""
 
     def __init__(self, findings: Findings) -> None:
         self.findings = findings
-        self.search: Search | None = None
-        self.improve: Callable[[Ints, Deadline], Floats] | None = None
+        #: A later stage resumes this search.
+        self.search: BranchAndBound | None = None
+        #: The slopes are optimised from this analysis.
+        self.deeppoly: DeepPoly | None = None
 
     @cached_property
     def attack(self) -> Attack:
         return Attack(self.findings)
 
     @cached_property
-    def is_smooth(self) -> bool:
-        """Whether the program or the set has a curve, so that no exact search can end."""
-        problem = self.findings.problem
-        return problem.has_large_ball or not problem.program.is_piecewise_linear()
-
-    @cached_property
-    def goes_backward(self) -> bool:
-        """Whether the star's generators would not fit, so that DeepPoly must take its place."""
+    def skips_zonotope(self) -> bool:
+        """Whether the zonotope's generators would not fit, so that DeepPoly must take its place."""
         problem = self.findings.problem
         return problem.settings.uses_star and is_deep_and_wide(problem.program)
 
 
 class Stage(NamedTuple):
-    #: What a row calls it. The empty name stands for the method's.
+    """One step of a method.
+
+    Attributes:
+        name: What a row calls the stage. The empty name stands for the method's.
+        run: The step itself, which must end by its deadline.
+        share: The most that it may take of the time that is left.
+        suits: Whether it is to run on this query.
+        refines: Whether it runs even after a proof, for the sake of a better margin.
+    """
+
     name: str
-    run: Callable[[Work, Deadline], None]
-    #: The most that it may take of the time left.
+    run: Callable[[SharedWork, Deadline], None]
     share: float = 1.0
-    suits: Callable[[Work], bool] = lambda _: True
-    #: Whether it runs even after a proof, for the sake of a better margin.
+    suits: Callable[[SharedWork], bool] = lambda _: True
     refines: bool = False
 
 
 class Method(NamedTuple):
+    """What `method=` chooses.
+
+    Attributes:
+        stages: The steps that answer a query.
+        refiner: The module whose `refine` improves on the zonotope's reachable set, if any.
+        enclosure: A note for the row, if the method cannot represent noise in a norm ball.
+    """
+
     stages: tuple[Stage, ...]
-    #: The module whose `refine` improves on the star's reachable set, if any.
     refiner: str | None = None
-    #: What it does with noise in a ball, if it cannot hold that.
     enclosure: str = ""
 
 
-def _star(work: Work, deadline: Deadline) -> None:
+def _zonotope(work: SharedWork, deadline: Deadline) -> None:
+    """Bound without the input constraints first, as only that bound counts when it is below 0."""
     findings = work.findings
-    if work.goes_backward:
+    if work.skips_zonotope:
         _deeppoly(work, deadline)
         return
     findings.add(zonotope.bound(findings.unguarded, deadline), guarded=False)
@@ -84,97 +95,119 @@ def _star(work: Work, deadline: Deadline) -> None:
         findings.add(zonotope.bound(findings.problem, deadline))
 
 
-def _bound(name: str, work: Work, deadline: Deadline) -> None:
-    bounder: AbstractDomain = load(f"domains.{name}")
-    bounds = bounder.bound(work.findings.problem, deadline)
+def _bound(name: str, work: SharedWork, deadline: Deadline) -> Any:
+    """Bound by the abstract domain of this name, and return its analysis."""
+    domain: AbstractDomain = load(f"domains.{name}")
+    bounds = domain.bound(work.findings.problem, deadline)
     work.findings.add(bounds)
-    work.improve = bounds.improve
+    return bounds.analysis
 
 
-_deeppoly = partial(_bound, "deeppoly")
+def _deeppoly(work: SharedWork, deadline: Deadline) -> None:
+    work.deeppoly = _bound("deeppoly", work, deadline)
 
 
-def _improve(work: Work, deadline: Deadline) -> None:
-    """The weakest clause goes first, as the rest are of no use without it, unless each counts."""
-    findings, improve, work.improve = work.findings, work.improve, None
-    if improve is not None:
-        clauses = np.flatnonzero(findings.open)
-        clauses = clauses[np.argsort(findings.lower[clauses])[:: -1 if findings.each else 1]]
-        findings.add(Bounds(improve(clauses, deadline)))
+def _optimised_slopes(work: SharedWork, deadline: Deadline) -> None:
+    """Optimise DeepPoly's slopes and split ReLUs for one clause after another, until one fails.
+
+    The weakest clause goes first, since the rest are of no use without it. If each clause gets its
+    own verdict, the strongest does.
+    """
+    findings, analysis, work.deeppoly = work.findings, work.deeppoly, None
+    assert analysis is not None
+    search = load("branching.driver").BranchAndBound
+    strategy = load("branching.relu_splitting_deeppoly").DeepPolyReluSplitting
+    clauses = np.flatnonzero(findings.open)
+    for clause in clauses[np.argsort(findings.lower[clauses])[:: -1 if findings.per_clause else 1]]:
+        atoms = np.flatnonzero(analysis.prop.clause == clause)
+        best = int(atoms[analysis.atom_bounds[atoms].argmax()])
+        search(findings, [strategy(analysis, best)], work.attack).run(deadline)
+        if findings.open[clause] or deadline.passed:
+            break
 
 
-def _attack(rounds: int, steps: int, work: Work, deadline: Deadline) -> None:
-    for _ in range(rounds):
+def _attack(work: SharedWork, deadline: Deadline, steps: int, batches: int = 1) -> None:
+    for _ in range(batches):
         work.attack.round(steps, deadline)
         if work.findings.settled or deadline.passed:
             break
 
 
-def _search(work: Work, deadline: Deadline) -> None:
-    work.search = work.search or load("branching.strategies").search_for(
-        work.findings, work.attack, deadline
-    )
+def _first_attack(work: SharedWork, deadline: Deadline) -> None:
+    _attack(work, deadline, HEURISTICS.first_attack_steps)
+
+
+def _long_attack(work: SharedWork, deadline: Deadline) -> None:
+    batches, steps = HEURISTICS.long_attack
+    _attack(work, deadline, steps, batches)
+
+
+def _branch(work: SharedWork, deadline: Deadline) -> None:
+    if work.search is None:
+        work.search = load("branching.selection").search_for(work.findings, work.attack, deadline)
     work.search.run(deadline)
 
 
-def _is_smooth(work: Work) -> bool:
-    return work.is_smooth
+def _is_smooth(work: SharedWork) -> bool:
+    return not work.findings.problem.is_piecewise_linear
 
 
-def _has_few_parameters(work: Work) -> bool:
-    return work.is_smooth and len(work.findings.problem.free) <= FEW_PARAMETERS
+def _branches_early(work: SharedWork) -> bool:
+    """Whether branching may well end before DeepPoly and the long attack would."""
+    return _is_smooth(work) and len(work.findings.problem.free) <= HEURISTICS.early_branching
 
 
-def _has_many_parameters(work: Work) -> bool:
-    return work.is_smooth and len(work.findings.problem.free) > FEW_PARAMETERS // 2
+def _has_many_parameters(work: SharedWork) -> bool:
+    return _is_smooth(work) and not work.findings.problem.has_few_parameters
 
 
-def _suits_deeppoly(work: Work) -> bool:
-    return _has_many_parameters(work) and not work.goes_backward
+def _suits_deeppoly(work: SharedWork) -> bool:
+    return _has_many_parameters(work) and not work.skips_zonotope
 
 
-def _is_large_relu(work: Work) -> bool:
-    """A smaller one has a compiled search that does what DeepPoly and the slopes would, faster."""
+def _is_large_relu_network(work: SharedWork) -> bool:
+    """On a smaller one, compiled ReLU splitting does what DeepPoly and its slopes would, faster."""
     problem = work.findings.problem
-    if work.is_smooth or work.goes_backward or len(problem.free) <= FEW_PARAMETERS:
+    if _is_smooth(work) or work.skips_zonotope or problem.has_few_parameters:
         return False
     rows = len(problem.free) + pack(problem.program).elementwise_count
     return bool(rows > load("domains.relu.network").MAX_ROWS)
 
 
-def _wants_backward(work: Work) -> bool:
+def _needs_deeppoly(work: SharedWork) -> bool:
+    """Whether DeepPoly has not run yet, and the zonotope has not made it needless."""
     findings = work.findings
-    return not (work.goes_backward or (findings.settled and findings.problem.settings.uses_star))
+    return not (work.skips_zonotope or (findings.settled and findings.problem.settings.uses_star))
 
 
-_FIRST = Stage("", _star)
+_FIRST = Stage("", _zonotope)
 _LP = Stage("", partial(_bound, "star_lp"), refines=True)
 _BOXED = "the linear programs bound the box around the ball of noise, and only the star holds it"
-#: The attack alone, for the upper end of a radius.
-ATTACK_ALONE = (Stage("attack", partial(_attack, 1, 15)),)
+#: The attack alone gives the upper end of a radius.
+ATTACK_ALONE = (Stage("attack", partial(_attack, steps=HEURISTICS.branch_attack_steps)),)
 
 METHODS = {
     "interval": Method((_FIRST,), enclosure="intervals bound the box around the ball of noise"),
     "star": Method((_FIRST,)),
     "deeppoly": Method(
-        (_FIRST, Stage("", _deeppoly, suits=_wants_backward, refines=True)),
+        (_FIRST, Stage("", _deeppoly, suits=_needs_deeppoly, refines=True)),
         "domains.deeppoly",
     ),
     "star-lp": Method((_FIRST, _LP), "domains.star_lp", _BOXED),
-    "exact-star": Method((_FIRST, _LP, Stage("", _search)), "branching.unions", _BOXED),
-    # The star goes first where it costs no more than the attack, as it gives every query a bound.
+    "exact-star": Method((_FIRST, _LP, Stage("", _branch)), "branching.unions", _BOXED),
+    # The zonotope goes first wherever it costs no more than the attack, as it always gives a bound.
     "auto": Method(
         (
-            Stage("star", _star, suits=lambda work: not work.goes_backward),
-            Stage("attack", partial(_attack, 1, 10)),
-            Stage("deeppoly", _deeppoly, suits=lambda work: work.goes_backward),
-            Stage("branch-and-bound", _search, 0.1, _has_few_parameters),
+            Stage("star", _zonotope, suits=lambda work: not work.skips_zonotope),
+            Stage("attack", _first_attack),
+            Stage("deeppoly", _deeppoly, suits=lambda work: work.skips_zonotope),
+            Stage("branch-and-bound", _branch, 0.1, _branches_early),
             Stage("deeppoly", _deeppoly, 0.25, _suits_deeppoly),
-            Stage("deeppoly", _deeppoly, 0.5, _is_large_relu),
-            Stage("slopes", _improve, 0.25, lambda work: work.improve is not None),
-            Stage("attack", partial(_attack, 6, 40), 0.1, _has_many_parameters),
-            Stage("branch-and-bound", _search, suits=_is_smooth),
-            Stage("exact-star", _search, suits=lambda work: not work.is_smooth),
+            Stage("deeppoly", _deeppoly, 0.5, _is_large_relu_network),
+            Stage("slopes", _optimised_slopes, 0.25, lambda work: work.deeppoly is not None),
+            Stage("attack", _long_attack, 0.1, _has_many_parameters),
+            Stage("branch-and-bound", _branch, suits=_is_smooth),
+            Stage("exact-star", _branch, suits=lambda work: not _is_smooth(work)),
         ),
         "domains.deeppoly",
     ),

@@ -1,4 +1,8 @@
-"""A query as the engines see it: a program, a box of its inputs, and a property."""
+"""A query as the abstract domains see it: a program, a box of its parameters, and a property.
+
+`Findings` makes a `Problem` of each query. Whatever the set was, it has become a box here: an input
+parameterisation is part of the program, and an input constraint is part of the property.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -7,6 +11,7 @@ import numpy as np
 
 from starreach.base.arrays import Floats, Ints
 from starreach.base.errors import UnsupportedError
+from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.settings import Settings
 from starreach.ir.levels import with_levels
 from starreach.ir.lowering import lower
@@ -23,7 +28,17 @@ MAX_GUARDED = 8
 
 
 def program_for(graph: Graph, logits: bool, settings: Settings, *, levels: bool = False) -> Program:
-    """`levels` suits a set that is noise alone."""
+    """Lower a graph in the way that the method needs.
+
+    Args:
+        graph: The model at one input shape.
+        logits: Whether the program ends at the logits, before any final softmax or sigmoid.
+        settings: The method and the arithmetic.
+        levels: Whether to fuse each frame's log band energies, which suits a set of noise alone.
+
+    Raises:
+        UnsupportedError: A float32 proof is asked of a model that does not run in float32.
+    """
     if graph.not_float32 and settings.arithmetic == "float32":
         raise UnsupportedError(graph.not_float32)
     baseline = settings.method == "deeppoly" and settings.transformers == "dac"
@@ -44,32 +59,46 @@ class Problem:
     settings: Settings
     #: The last parameters also lie in this ball around a point. To ignore it is to enclose it.
     ball: Ball | None = None
+    #: If `prop` includes input constraints, this is the property without them.
+    own_prop: Property | None = None
 
     @property
     def in_ball(self) -> slice:
+        """The positions of the parameters that lie in the ball."""
         count = self.box.lower.size
         return slice(count - (self.ball.core.lower.size if self.ball else 0), count)
 
     @cached_property
     def free(self) -> Ints:
-        """The parameters that have a range to speak of."""
+        """The positions of the parameters whose range is more than rounding."""
         widths = self.box.upper / 2 - self.box.lower / 2
         return np.flatnonzero(widths > SLIVER * widths.max(initial=0.0))
 
     @property
+    def has_few_parameters(self) -> bool:
+        return len(self.free) <= HEURISTICS.few_parameters
+
+    @cached_property
+    def is_piecewise_linear(self) -> bool:
+        """Whether both the program and the set are, so that an exact search can end."""
+        return not self.has_large_ball and self.program.is_piecewise_linear()
+
+    @property
     def has_large_ball(self) -> bool:
         """Whether the box is so much larger than the ball that a search over it is of no use."""
-        return self.ball is not None and self.ball.core.lower.size > MAX_GUARDED
+        return self.ball is not None and self.ball.core.lower.size > HEURISTICS.few_parameters
 
     def at_corner(self, corner: Floats) -> Floats:
-        """The parameters at the lower end for −1, in the middle for 0 and at the upper for 1."""
+        """Return each parameter's lower end for −1, its middle for 0 and its upper end for 1."""
         box = self.box
         return np.where(corner < 0, box.lower, np.where(corner > 0, box.upper, box.centre))
 
     def guarded(self, guards: Property) -> "Problem":
-        """The problem in which a clause also holds wherever one of these atoms does.
+        """Return the problem under input constraints.
 
-        That is how constraints on the parameters are kept: a guard says that they are broken.
+        Args:
+            guards: One atom for each constraint, which is above 0 only where that is broken. Each
+                joins every clause, so that the clause holds trivially outside the set.
         """
         prop, count, n = self.prop, self.prop.clause_count, len(guards.bias)
         clause = np.concatenate([prop.clause, np.repeat(np.arange(count), n)])
@@ -84,4 +113,4 @@ class Problem:
             np.concatenate([prop.bias, np.tile(guards.bias, count)])[order],
             clause[order],
         )
-        return replace(self, prop=joined)
+        return replace(self, prop=joined, own_prop=prop)

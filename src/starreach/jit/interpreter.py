@@ -24,7 +24,7 @@ INTERPRETED = bool(config.DISABLE_JIT)
 
 def compiled_as(compiled: Any) -> Callable[[Function], Function]:
     """Decorate the plain Python form of something that compiled kernels do with `compiled`."""
-    return lambda plain: plain if INTERPRETED else cast(Function, compiled)
+    return lambda plain: plain if INTERPRETED else compiled
 
 
 class _Record:

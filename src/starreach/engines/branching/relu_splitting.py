@@ -1,125 +1,135 @@
-"""The compiled searches. They solve no LP, so a branch costs microseconds, not milliseconds."""
+"""Compiled branch and bound for small piecewise-linear networks, by ReLU or by input splitting.
 
-from __future__ import annotations
+It solves no LP, so a branch costs microseconds. The bound is a back-substitution with optimised
+slopes α and multipliers β for the splits (`domains.relu`), after Wang, Zhang, Xu, Lin, Jana, Hsieh
+and Kolter, "Beta-CROWN", NeurIPS 2021. This module moves branches in and out of the loop in
+`relu_splitting_kernel`. A branch is a table with a column for each input, neuron and atom.
+"""
 
 import numpy as np
 
 from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.rounding import TINY
-from starreach.engines.branching.relu_splitting_kernel import explore, probe
-from starreach.engines.branching.strategy import Branch, Progress, Tree
+from starreach.engines.branching.relu_splitting_kernel import explore, try_points
+from starreach.engines.branching.strategy import Branch, BranchingStrategy, Progress
 from starreach.engines.domains.relu.network import Network, network_of
 from starreach.engines.domains.relu.substitution import BOUND, LOWER, UPPER, WORK_ROWS, tighten
 from starreach.engines.domains.star_lp.walk import Walk
+from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.problem import Problem
 from starreach.sets.box import Box
 
-#: Parts of a box are dropped once their margin is above this share of the lowest one seen.
-FLOOR = 1e-3
-#: How much a box's volume counts against its margin, on a log scale.
-BREADTH = 0.3
-#: Random points tried for each branch. A third of their coordinates lie on the faces of the box,
-#: where a piecewise-linear margin is often least and where halving arrives last.
-PROBES = 3
-#: A call of the kernel takes about this many weights times branches: some milliseconds.
-WORK = 1_000_000
-#: Tightening every range cannot be interrupted, so is done only up to this many multiplications.
-MAX_TIGHTENING = 1e9
-#: Halving and cutting neurons start with equal shares at this many inputs. Past the second number
-#: halving is not tried.
-FEW_INPUTS, MAX_BOX_INPUTS = 9, 48
 
-
-def weight_count(network: Network) -> int:
+def _weight_count(network: Network) -> int:
     return int((network.stop - network.start).sum())
 
 
-def can_tighten(network: Network) -> bool:
-    return weight_count(network) * (len(network.bias) - network.inputs) <= MAX_TIGHTENING
+def _can_tighten(network: Network) -> bool:
+    return (
+        _weight_count(network) * (len(network.bias) - network.inputs) <= HEURISTICS.max_tightening
+    )
 
 
 class ReluSplitting:
-    """With `boxes` it halves inputs, which suits few of them. Otherwise it cuts neurons."""
+    """A `BranchingStrategy` for a network in the form that the kernel takes.
+
+    Args:
+        network: The network, with the property's atoms as its last layer.
+        free: The positions of its inputs among the problem's parameters.
+        ranges: The lower and upper bound on each input, pre-activation and atom, [2, units].
+        box: The problem's box.
+        splits_inputs: Whether to bisect inputs, which suits few of them, or to split ReLUs.
+        prior: The strategy's first share of the time.
+    """
 
     needs_processes = False
 
     def __init__(
-        self, network: Network, free: Ints, ranges: Floats, box: Box, boxes: bool, prior: float
+        self,
+        network: Network,
+        free: Ints,
+        ranges: Floats,
+        box: Box,
+        splits_inputs: bool,
+        prior: float,
     ) -> None:
         self._network, self._free, self._ranges = network, free, ranges
-        self._boxes, self.prior = boxes, prior
+        self._splits_inputs, self.prior = splits_inputs, prior
         self._centre = box.centre.ravel()
         self._low, self._high = box.lower.ravel()[free], box.upper.ravel()[free]
         self._rng = np.random.default_rng(0)
-        self._budget = max(WORK // max(weight_count(network), 2000), 1)
+        self._budget = max(HEURISTICS.relu_call_work // max(_weight_count(network), 2000), 1)
         self._lowest = np.inf
         self.branch_bytes = 40 * len(network.bias) + 500
 
     def roots(self, lower: Floats, deadline: Deadline) -> Progress:
-        """Clauses share their boxes, but each needs its own neurons cut."""
+        """The clauses share their boxes, but each needs its own ReLUs split."""
         n, ranges = len(self._network.bias), self._ranges
         table = np.vstack([ranges, ranges[UPPER] > -ranges[LOWER], np.zeros((2, n))])
         table[BOUND, : len(lower)] = lower
-        if self._boxes:
+        if self._splits_inputs:
             return Progress([self._branch(table)], np.inf, 0, [])
-        if can_tighten(self._network):
+        if _can_tighten(self._network):
             tighten(self._network, table, np.zeros((WORK_ROWS, n)), np.zeros((n, 0)))
         roots = [self._branch(table.copy()) for _ in lower]
         for clause, root in enumerate(roots):
             root.lower[np.arange(len(lower)) != clause] = np.inf
         return Progress(roots, np.inf, 0, [])
 
-    def weak_spot(self, branch: Branch) -> None:
+    def attack_start(self, branch: Branch) -> None:
         """The kernel tries points of its own in place of an attack."""
 
     def _branch(self, table: Floats) -> Branch:
         bounds = table[BOUND, : len(self._network.clauses) - 1]
-        if not self._boxes:
+        if not self._splits_inputs:
             return Branch(bounds, table)
         # Low margins go first, but so do large boxes: a plateau must not starve the rest.
         log_volume = np.log((table[UPPER] - table[LOWER])[: len(self._free)] + TINY).sum()
-        return Branch(
-            bounds, table, rank=np.log(abs(table[BOUND, -1]) + TINY) - BREADTH * log_volume
-        )
+        rank = np.log(abs(table[BOUND, -1]) + TINY) - HEURISTICS.volume_weight * log_volume
+        return Branch(bounds, table, rank=rank)
 
     def explore(self, stack: list[Branch], seconds: float, deadline: Deadline) -> Progress:
-        pause, count, suspects = Deadline(min(seconds, deadline.left)), 0, []
+        pause, count, candidates = Deadline(min(seconds, deadline.left)), 0, []
         closed = np.full(len(self._network.clauses) - 1, np.inf)
         net, height = self._network, len(stack)
         tables = np.empty((height + 64, BOUND + 1, len(net.bias)))
         for k, branch in enumerate(stack):
             tables[k] = branch.content
+        steps = HEURISTICS.ascent_steps[0 if self._splits_inputs else 1]
+        points = HEURISTICS.random_points * self._budget
         while True:
-            suspect = np.full(net.inputs + 1, np.inf)
-            share = self._rng.uniform(-0.25, 1.25, (PROBES * self._budget, net.inputs)).clip(0, 1)
-            probe(net, self._low * (1 - share) + self._high * share, suspect)
-            floor = max(FLOOR * min(self._lowest, suspect[-1]), TINY)
+            candidate = np.full(net.inputs + 1, np.inf)
+            # A third of the coordinates lie on the faces of the box, where a piecewise-linear
+            # margin is often least and where bisection arrives last.
+            share = self._rng.uniform(-0.25, 1.25, (points, net.inputs)).clip(0, 1)
+            try_points(net, self._low * (1 - share) + self._high * share, candidate)
+            floor = max(HEURISTICS.contraction_floor * min(self._lowest, candidate[-1]), TINY)
             height, least, done = explore(
-                net, tables, height, self._budget, floor, self._boxes, suspect
+                net, tables, height, self._budget, floor, self._splits_inputs, steps, candidate
             )
             closed, count = np.minimum(closed, least), count + done
-            self._lowest = min(self._lowest, suspect[-1])
-            if suspect[-1] <= 0:
-                suspects.append(self._centre.copy())
-                suspects[-1][self._free] = suspect[:-1]
-            if suspects or height in (0, len(tables)) or pause.passed:
+            self._lowest = min(self._lowest, candidate[-1])
+            if candidate[-1] <= 0:
+                candidates.append(self._centre.copy())
+                candidates[-1][self._free] = candidate[:-1]
+            if candidates or height in (0, len(tables)) or pause.passed:
                 break
-        return Progress([self._branch(t.copy()) for t in tables[:height]], closed, count, suspects)
+        return Progress(
+            [self._branch(t.copy()) for t in tables[:height]], closed, count, candidates
+        )
 
 
-def relu_trees(walk: Walk, problem: Problem) -> list[Tree]:
-    """The compiled trees, if the program is a ReLU network that fits their kernel."""
+def compiled_strategies(walk: Walk, problem: Problem) -> list[BranchingStrategy]:
+    """Return the compiled strategies, if the program is a ReLU network that fits their kernel."""
     program = walk.program
     plain = walk.moving and program.is_piecewise_linear(walk.moving)
     if not plain or problem.settings.max_stars or (built := network_of(walk, problem.prop)) is None:
         return []
-    few = len(problem.free)
-    trees: list[Tree] = [
-        ReluSplitting(*built, problem.box, False, min((few / FEW_INPUTS) ** 8, 1.0))
+    ratio = max(len(problem.free), 1) / HEURISTICS.relu_few
+    strategies: list[BranchingStrategy] = [
+        ReluSplitting(*built, problem.box, False, min(ratio**8, 1.0))
     ]
-    if few <= MAX_BOX_INPUTS and can_tighten(built[0]):
-        trees.append(
-            ReluSplitting(*built, problem.box, True, min((FEW_INPUTS / max(few, 1)) ** 2, 1.0))
-        )
-    return trees
+    if len(problem.free) <= HEURISTICS.relu_max and _can_tighten(built[0]):
+        strategies.append(ReluSplitting(*built, problem.box, True, min(ratio**-2, 1.0)))
+    return strategies

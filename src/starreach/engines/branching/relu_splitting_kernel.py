@@ -1,4 +1,8 @@
-"""The compiled search of a ReLU network, which halves the box or cuts a neuron at each branch."""
+"""The compiled loop of `relu_splitting`, which bisects an input or splits a ReLU at each branch.
+
+A *candidate* is an array of the inputs with the lowest margin that has been seen, and then that
+margin. The rows of a branch's table and of the work space are named in `domains.relu.substitution`.
+"""
 
 import numpy as np
 
@@ -19,13 +23,10 @@ from starreach.engines.domains.relu.substitution import (
 )
 from starreach.jit.compiler import allocating_kernel, kernel
 
-#: Steps of ascent for each clause of a branch.
-BOX_STEPS, NEURON_STEPS = 6, 12
-
 
 @allocating_kernel
-def _margin(net: Network, v: Floats, suspect: Floats) -> float:
-    """The margin at the inputs v[:d], in plain float64. `suspect` keeps the lowest: (v[:d], it)."""
+def _margin(net: Network, v: Floats, candidate: Floats) -> float:
+    """Run the network on the inputs at the start of v, and return the margin, unrounded."""
     weight, start, stop, clauses = net.weight, net.start, net.stop, net.clauses
     for j in range(net.inputs, len(v)):
         z = dot_row(v, weight, j, start[j], stop[j]) + net.bias[j]
@@ -33,45 +34,51 @@ def _margin(net: Network, v: Floats, suspect: Floats) -> float:
     margin = np.inf
     for k in range(len(clauses) - 1):
         margin = min(margin, v[clauses[k] : clauses[k + 1]].max())
-    if margin < suspect[-1]:
+    if margin < candidate[-1]:
         for i in range(net.inputs):
-            suspect[i] = v[i]
-        suspect[-1] = margin
+            candidate[i] = v[i]
+        candidate[-1] = margin
     return margin
 
 
 @allocating_kernel
-def probe(net: Network, points: Floats, suspect: Floats) -> None:
+def try_points(net: Network, points: Floats, candidate: Floats) -> None:
+    """Update the candidate with these points, of shape [count, inputs]."""
     v = np.empty(len(net.bias))
     for k in range(len(points)):
         for i in range(net.inputs):
             v[i] = points[k, i]
-        _margin(net, v, suspect)
+        _margin(net, v, candidate)
 
 
 @kernel
 def _gap(branch: Floats, j: int) -> float:
-    """The height of neuron j's triangle."""
+    """Return the height of the triangle relaxation of neuron j."""
     l, u = branch[LOWER, j], branch[UPPER, j]
     return u * l / (l - u) if l < 0 < u else 0.0
 
 
 @allocating_kernel
-def _score_inputs(net: Network, branch: Floats, c: Floats, pull: Floats, score: Floats) -> None:
+def _score_inputs(
+    net: Network, branch: Floats, c: Floats, influence: Floats, score: Floats
+) -> None:
     """Share out what each neuron's relaxation costs the bound, among the inputs that widen it."""
     for i in range(net.inputs):
         score[i] += 0.01 * abs(c[i]) * (branch[UPPER, i] - branch[LOWER, i])
     for j in range(net.inputs, net.clauses[0]):
         cost = abs(c[j]) * _gap(branch, j)
         if cost > 0:
-            total = pull[j].sum() + TINY
-            for i in range(pull.shape[1]):
-                score[i] += cost * (pull[j, i] / total)
+            total = influence[j].sum() + TINY
+            for i in range(influence.shape[1]):
+                score[i] += cost * (influence[j, i] / total)
 
 
 @kernel
 def _costliest_neuron(net: Network, branch: Floats, c: Floats) -> int:
-    """A neuron of unknown sign, or −1. One that is bounded by its chord costs the most."""
+    """Return the unstable neuron whose relaxation costs the bound most, or −1 if there is none.
+
+    `c` has the bound's coefficient on each neuron. A negative one means that its chord is used.
+    """
     best, choice = 0.0, -1
     for j in range(net.inputs, net.clauses[0]):
         cost = (max(-c[j], 0.1 * c[j]) + 1e-30) * _gap(branch, j)
@@ -85,16 +92,25 @@ def _bound_branch(
     net: Network,
     branch: Floats,
     work: Floats,
-    pull: Floats,
+    influence: Floats,
     box: Floats,
     floor: float,
     steps: int,
-    suspect: Floats,
+    candidate: Floats,
     closed: Floats,
 ) -> None:
-    """Bound the open clauses and shrink the box around them. `closed` bounds what is dropped.
+    """Bound a branch's open clauses, and contract its box to where they are open.
 
-    box[4] ends as the inputs' scores.
+    Args:
+        net: The network.
+        branch: The branch's table, which is updated.
+        work: Work space.
+        influence: How far each input moves each neuron, of shape [units, inputs].
+        box: Work space of shape [5, inputs]. Its last row ends as the inputs' branching scores.
+        floor: The part of the box whose bound is above this is dropped.
+        steps: The number of steps of ascent on α and β.
+        candidate: The candidate counterexample, which is updated.
+        closed: A bound on each clause over all that has been dropped, which is updated.
     """
     low, high, hull_low, hull_high, score = box[0], box[1], box[2], box[3], box[4]
     lower, upper, bounds, v = branch[LOWER], branch[UPPER], branch[BOUND], work[VALUE]
@@ -108,7 +124,7 @@ def _bound_branch(
         if bounds[k] > 0:
             closed[k] = min(closed[k], bounds[k])
         else:
-            _score_inputs(net, branch, work[KEPT], pull, score)
+            _score_inputs(net, branch, work[KEPT], influence, score)
             for corner in (0.0, 1.0):
                 for i in range(net.inputs):
                     share = 0.5 - 0.5 * corner * np.sign(work[KEPT, i])
@@ -117,7 +133,7 @@ def _bound_branch(
                         min(hull_low[i], lower[i]),
                         max(hull_high[i], upper[i]),
                     )
-                bounds[-1] = min(bounds[-1], _margin(net, v, suspect))
+                bounds[-1] = min(bounds[-1], _margin(net, v, candidate))
         for i in range(net.inputs):
             lower[i], upper[i] = low[i], high[i]
     for i in range(net.inputs):
@@ -132,28 +148,35 @@ def explore(
     height: int,
     budget: int,
     floor: float,
-    boxes: bool,
-    suspect: Floats,
+    splits_inputs: bool,
+    steps: int,
+    candidate: Floats,
 ) -> tuple[int, Floats, int]:
     """Work on up to `budget` branches from the top of the stack, while it has room.
 
-    Returns the new height, a bound on each clause over all that was dropped, and how many branches
-    it took. It stops soon after `suspect` gains a margin that is not positive. Without `boxes` it
-    cuts neurons while it can.
+    It stops soon after the candidate's margin falls to 0. Unless `splits_inputs`, it splits ReLUs
+    for as long as any is unstable. `_bound_branch` explains the other arguments.
+
+    Returns:
+        The stack's new height, a bound on each clause over all that was dropped, and the number of
+        branches that were bounded.
     """
     d, n, closed, count = net.inputs, len(net.bias), np.full(len(net.clauses) - 1, np.inf), 0
-    work, pull, box = np.zeros((WORK_ROWS, n)), np.zeros((n, d if boxes else 0)), np.empty((5, d))
+    work, influence, box = (
+        np.zeros((WORK_ROWS, n)),
+        np.zeros((n, d if splits_inputs else 0)),
+        np.empty((5, d)),
+    )
     for turn in range(budget):
-        if height == 0 or height == len(stack) or (turn and suspect[d] <= 0):
+        if height == 0 or height == len(stack) or (turn and candidate[d] <= 0):
             break
         branch, other = stack[height - 1], stack[height]
-        if boxes:
-            tighten(net, branch, work, pull)
-        steps = BOX_STEPS if boxes else NEURON_STEPS
-        _bound_branch(net, branch, work, pull, box, floor, steps, suspect, closed)
+        if splits_inputs:
+            tighten(net, branch, work, influence)
+        _bound_branch(net, branch, work, influence, box, floor, steps, candidate, closed)
         count += 1
         least = branch[BOUND, : len(net.clauses) - 1].min()
-        j, at = -1 if boxes else _costliest_neuron(net, branch, work[KEPT]), 0.0
+        j, at = -1 if splits_inputs else _costliest_neuron(net, branch, work[KEPT]), 0.0
         if j < 0:
             j = box[4].argmax()
             at = branch[LOWER, j] / 2 + branch[UPPER, j] / 2

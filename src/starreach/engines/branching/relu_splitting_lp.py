@@ -12,6 +12,7 @@ from starreach.base.clock import Deadline
 from starreach.engines.branching.strategy import Branch, Progress
 from starreach.engines.domains.star_lp.margin import Point, margins
 from starreach.engines.domains.star_lp.walk import Cut, Site, Trace, Walk, is_piecewise, parameters
+from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.problem import Problem
 from starreach.engines.settings import Settings
 from starreach.ir.nodes import Binary, Unary
@@ -108,11 +109,9 @@ class LpReluSplitting:
     """Complete on piecewise-linear programs: where no unit is left to split, the LP is exact."""
 
     needs_processes = True
-    #: A branch costs milliseconds here, and microseconds in the compiled trees.
-    prior = 0.02
 
     def __init__(self, walk: Walk, problem: Problem) -> None:
-        settings = problem.settings
+        settings, self.prior = problem.settings, HEURISTICS.lp_prior
         self._splitter, self._prop = Splitter(walk, settings), problem.prop
         self.branch_bytes = 2 * walk.ranges.lower.nbytes + 1000
         # A tree with n leaves has a depth of log₂ n, which workers can check without talking.
@@ -122,12 +121,12 @@ class LpReluSplitting:
         whole = _Region((), self._splitter.walk.ranges[:2])
         return Progress([Branch(lower.copy(), whole)], np.inf, 0, [])
 
-    def weak_spot(self, branch: Branch) -> None:
+    def attack_start(self, branch: Branch) -> None:
         """The LP's own points are tried in place of an attack."""
 
     def explore(self, stack: list[Branch], seconds: float, deadline: Deadline) -> Progress:
         walk, pause = self._splitter.walk, Deadline(seconds)
-        closed, count, suspects = np.full(self._prop.clause_count, np.inf), 0, []
+        closed, count, candidates = np.full(self._prop.clause_count, np.inf), 0, []
         while stack:
             cuts, ranges = stack[-1].content
             if (trace := self._splitter.run(cuts, ranges, deadline)) is None:
@@ -138,7 +137,7 @@ class LpReluSplitting:
             )
             cuts, sides = branch.content.cuts, []
             if bounds.min() <= 0:
-                suspects += [] if point is None else [point.of(walk.source.forms)]
+                candidates += [] if point is None else [point.of(walk.source.forms)]
                 if len(cuts) < self._depth:
                     sides = self._splitter.choose(trace, atoms, point)
             if not sides:
@@ -147,4 +146,4 @@ class LpReluSplitting:
             stack += [Branch(bounds.copy(), _Region((*cuts, side), ranges)) for side in sides]
             if pause.passed:
                 break
-        return Progress(stack, closed, count, suspects)
+        return Progress(stack, closed, count, candidates)

@@ -1,7 +1,8 @@
-"""Which parameters a pass's errors are owed to. It is a heuristic: any split is sound.
+"""The branching score of input splitting: which parameters a pass's errors are due to.
 
-A relaxation's error grows with its operands' widths, so it is shared out as those widths are: to
-each parameter by its generator, and the rest as the operands' own errors were.
+A relaxation's error grows with its operands' widths, so it is shared out as those widths are. Each
+parameter gets the part of its own generator, and the rest is shared as the operands' errors were.
+This is only a heuristic, since any split is sound.
 """
 
 from starreach.base.arrays import Floats, Ints
@@ -19,7 +20,7 @@ ROUNDING = 1e-7
 def _share_width(
     program: Packed, state: State, slot: int, error: float, columns: Ints, out: Floats
 ) -> float:
-    """Add each parameter's part of the error. Returns the part that none of them has."""
+    """Add each parameter's part of the error to `out`, and return the part that none has."""
     owner, v, rest = program.slots[slot].owner, state.values[slot], error
     block, op = state.blocks[owner], program.ops[owner]
     row, tiles = state.arena[row_at(block, slot - op.first)], state.arena[tiles_at(block, op.size)]
@@ -35,12 +36,17 @@ def _share_width(
 
 
 @kernel
-def blame_op(program: Packed, state: State, i: int, columns: Ints, blame: Floats) -> None:
-    """Fill in blame[i], which sums to 1 or 0, just after operation i has run.
+def attribute_op(program: Packed, state: State, i: int, columns: Ints, shares: Floats) -> None:
+    """Share out the error of operation i, just after it has run.
 
-    `columns` has each parameter's column, or −1.
+    Args:
+        program: The program of the pass.
+        state: The zonotope's state.
+        i: The operation.
+        columns: Each parameter's noise symbol, or −1.
+        shares: Of shape [operations, parameters]. Row i is filled in, and sums to 1 or 0.
     """
-    op, values, slots, out = program.ops[i], state.values, program.slots, blame[i]
+    op, values, slots, out = program.ops[i], state.values, program.slots, shares[i]
     clear(out)
     if op.kind == Kind.LOAD:
         return
@@ -49,38 +55,38 @@ def blame_op(program: Packed, state: State, i: int, columns: Ints, blame: Floats
         for r in range(op.size if op.kind == Kind.ELEMENTWISE else op.read_count):
             slot = program.reads[op.reads + side * op.size + r]
             if slots[slot].owner != last:
-                add_scaled(out, carried, blame[max(last, 0)])
+                add_scaled(out, carried, shares[max(last, 0)])
                 last, carried = slots[slot].owner, 0.0
             v = values[op.first + r if op.kind == Kind.ELEMENTWISE else slot]
             error = v.error + abs(v.own)
-            if op.kind == Kind.VECTOR and (op.balls or op.columns):  # it bends in every operand
+            if op.kind == Kind.VECTOR and (op.balls or op.columns):  # It bends in every operand.
                 carried += _share_width(program, state, slot, v.radius + v.error, columns, out)
             elif op.kind != Kind.ELEMENTWISE:
                 carried += error
             elif error > ROUNDING * (v.upper - v.lower):
                 carried += _share_width(program, state, slot, error, columns, out)
-        add_scaled(out, carried, blame[max(last, 0)])
+        add_scaled(out, carried, shares[max(last, 0)])
     total = norm(out)
     for p in range(len(out)):
         out[p] = out[p] / total if 0 < total < 1e300 else 0.0
 
 
 @kernel
-def blame_row(origins: Ints, row: Floats, blame: Floats, out: Floats) -> float:
+def attribute_row(origins: Ints, row: Floats, shares: Floats, out: Floats) -> float:
     """Add each parameter's part of a row's errors to `out`, and return those errors' sum."""
     maker, part, total = 0, 0.0, 0.0
     for k in range(len(row)):
         if origins[k] <= FRESH:
             if FRESH - origins[k] != maker:
-                add_scaled(out, part, blame[maker])
+                add_scaled(out, part, shares[maker])
                 maker, part, total = FRESH - origins[k], 0.0, total + part
             part += abs(row[k])
-    add_scaled(out, part, blame[maker])
+    add_scaled(out, part, shares[maker])
     return total + part
 
 
 @kernel
-def blame_products(row: Floats, k: int, columns: Ints, out: Floats) -> None:
+def attribute_products(row: Floats, k: int, columns: Ints, out: Floats) -> None:
     """Add half of each product's generator, as in `monomials`, to each of its two parameters."""
     column = k
     for i in range(k):

@@ -1,12 +1,12 @@
-"""The ways to bound a program over one set of inputs, without splitting it.
+"""The abstract domains: ways to bound a program over one set of inputs, without splitting it.
 
-Each `AbstractDomain` keeps its state to itself. `relu` is compiled into the search that uses it.
+`zonotope`, `deeppoly` and `star_lp` are each an `AbstractDomain`. `relu` is the bound that is
+compiled into ReLU splitting.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
 from starreach.engines.problem import Problem
 
@@ -17,10 +17,10 @@ class Bounds(NamedTuple):
     lower: Floats
     #: For each parameter, −1, 0 or 1: the corner where the lowest bound is met, if that is known.
     corner: Array | None = None
-    #: A way to go on from the bounder's state: better bounds for these clauses, in this order.
-    improve: Callable[[Ints, Deadline], Floats] | None = None
+    #: The domain's own state, if a later stage can go on from it.
+    analysis: Any = None
 
 
 class AbstractDomain(Protocol):
     def bound(self, problem: Problem, deadline: Deadline) -> Bounds:
-        """Bounds that hold for all the problem's parameters, rounding included."""
+        """Return bounds that hold for all the problem's parameters, rounding included."""

@@ -1,7 +1,8 @@
-"""Ranges over a star with a few slabs lo ≤ d·α ≤ hi, by weak duality. See docs/relaxations.md.
+"""Bounds over a zonotope with a few slabs lo ≤ d·α ≤ hi, by weak duality in place of an LP.
 
 For any multipliers λ,  v·α ≤ ‖v − Σ λᵢdᵢ‖₁ + Σ max(λᵢ·loᵢ, λᵢ·hiᵢ).  Good ones come from the same
 problem on an ellipsoid, where it is k-dimensional, so each bound costs one sweep along the row.
+docs/relaxations.md has the derivation.
 """
 
 import math
@@ -17,6 +18,7 @@ from starreach.jit.compiler import allocating_kernel, kernel, summing_kernel
 from starreach.relaxations.balls import ball_norm
 from starreach.relaxations.polygon import DL, KX, KY, SL, XL, YL
 
+#: Coordinate descent visits each multiplier this many times.
 SWEEPS = 3
 #: A slab's limits are taken to lie inside the ellipsoid by this much.
 EDGE = 0.97
@@ -27,10 +29,10 @@ class Slabs(NamedTuple):
 
     normals: Array
     limits: Floats
-    metric: Array  # the ellipsoid's weight for each column
+    metric: Array  # the ellipsoid's weight for each noise symbol
     weighted: Array  # metric · normalsᵀ
     gram: Floats  # normals @ weighted
-    radii: Floats  # how far each normal reaches, which balls make less than 1
+    radii: Floats  # each normal's support function, which balls make less than 1
 
 
 @summing_kernel
@@ -87,10 +89,20 @@ def tighten(
     unit: float,
     tiny: float,
 ) -> bool:
-    """Narrow every side of each region. False if one becomes empty.
+    """Tighten every side of each unit's pre-activation bounds.
 
-    `slots` lists each region's x and then, for functions of two variables, each y. `rows` holds
-    their generators.
+    Args:
+        slabs: The constraints.
+        rows: The generators of `slots`, of shape [len(slots), symbols].
+        balls: The runs of noise symbols that lie in norm balls.
+        values: The pass's VALUE for each slot.
+        slots: Each unit's operand x and then, for a function of two variables, each y.
+        regions: The pre-activation bounds of each unit, which are updated.
+        unit: The unit roundoff of the generators.
+        tiny: Their underflow.
+
+    Returns:
+        False if some unit's bounds become empty, so that no input lies in the slabs.
     """
     normals, limits, metric, weighted, gram, radii = slabs
     (k, n), (count, width), size = normals.shape, rows.shape, len(regions)

@@ -1,6 +1,10 @@
-"""A star pass under cuts: limits on linear functions of the values alive at some point."""
+"""Cuts, and the slabs that they become in one pass of the zonotope.
 
-from dataclasses import dataclass
+A *cut* limits a linear function of the model's values, so it means the same in every pass. A *slab*
+is a cut written in one pass's noise symbols, lo ≤ d·α ≤ hi, with its rounding paid for.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -9,20 +13,16 @@ from starreach.base.rounding import TINY, gamma
 from starreach.engines.branching.hyperplanes.duals import Slabs, tighten
 from starreach.engines.domains.zonotope.passes import Pass
 from starreach.engines.domains.zonotope.state import VALUE
+from starreach.engines.heuristics import HEURISTICS
+from starreach.ir.nodes import Vector
 from starreach.relaxations.balls import ORDER, SHARED, START, STOP, ball_norms
 from starreach.relaxations.planes import box_bounds
 from starreach.relaxations.polygon import XL, XU
 
-#: Only the latest slabs are used. Forgetting one is sound.
-MAX_SLABS = 12
-
 
 @dataclass(frozen=True, eq=False)
 class StateCut:
-    """lower ≤ weight @ slot[slots] ≤ upper, among values that are alive just before `op`.
-
-    It speaks of the model's values, not of variables, so it means the same in every pass.
-    """
+    """The constraint lower ≤ weight @ value[slots] ≤ upper, on values that live before `op`."""
 
     op: int
     slots: Ints
@@ -31,12 +31,26 @@ class StateCut:
     upper: float
 
 
-class Empty(Exception):
+class BandCut(StateCut):
+    """A cut on one log band energy, a result of the operation before `op`."""
+
+    def impose(self, forward: Pass) -> None:
+        """Make the pass relax that operation within the cut's limits."""
+        i = self.op - 1
+        op = forward.replaced.get(i, forward.program.ops[i])
+        assert isinstance(op, Vector)
+        band = int(self.slots[0] - forward.program.first[i])
+        forward.replaced[i] = replace(
+            op, function=op.function.limited(band, self.lower, self.upper)
+        )
+
+
+class EmptyBranch(Exception):
     """No input meets the branch's cuts."""
 
 
-def reaches(rows: Array, balls: Ints) -> Floats:
-    """An upper bound on each row·α. The rows may end before some of the balls do."""
+def supports(rows: Array, balls: Ints) -> Floats:
+    """Return each row's support function, an upper bound on row·α. A row may end inside a ball."""
     runs, out = balls.copy(), np.empty(len(rows))
     runs[:, :ORDER] = runs[:, :ORDER].clip(0, rows.shape[1])
     ball_norms(np.ascontiguousarray(rows), runs, out)
@@ -44,9 +58,9 @@ def reaches(rows: Array, balls: Ints) -> Floats:
 
 
 def column_metric(rows: Array, balls: Ints) -> Array:
-    """Weights w for which √(Σ wⱼvⱼ²) is about proportional to the reach of rows like these."""
+    """Return weights w such that √(Σ wⱼvⱼ²) mimics the support function of rows v like these."""
     size = np.einsum("ij,ij->j", rows, rows)
-    if len(balls):  # The columns of one ball count as one.
+    if len(balls):  # The noise symbols of one ball count as one.
         group = np.arange(1, len(size) + 1)
         for start, stop, shared in balls[:, [START, STOP, SHARED]].tolist():
             group[start:stop] = 0 if shared else start + 1
@@ -57,7 +71,17 @@ def column_metric(rows: Array, balls: Ints) -> Array:
 
 @np.errstate(all="ignore")
 def project(forward: Pass, slots: Ints, weight: Floats, rows: Array) -> tuple[Array, Array]:
-    """The generators of weight @ slot[slots], and a VALUE for each of its rows."""
+    """Write linear functions of the pass's values in its noise symbols.
+
+    Args:
+        forward: The pass.
+        slots: The values, of shape [n].
+        weight: The functions, of shape [k, n].
+        rows: The values' generators, of shape [n, symbols].
+
+    Returns:
+        The generators of weight @ value[slots], and a VALUE for each, whose error covers rounding.
+    """
     v, size = forward.state.values[slots], np.abs(weight)
     unit, tiny = forward.limits
     generators = weight.astype(rows.dtype) @ rows
@@ -71,7 +95,7 @@ def project(forward: Pass, slots: Ints, weight: Floats, rows: Array) -> tuple[Ar
 
 
 def with_cut(slabs: Slabs | None, forward: Pass, cut: StateCut) -> Slabs | None:
-    """The slabs, and this cut written in the pass's variables."""
+    """Add a cut to the slabs. Only the latest are kept, since forgetting one is sound."""
     rows = forward.rows(cut.slots)
     (normal,), (v,) = project(forward, cut.slots, cut.weight[None], rows)
     centre, error, radius = v["centre"], v["error"], v["radius"]
@@ -86,30 +110,34 @@ def with_cut(slabs: Slabs | None, forward: Pass, cut: StateCut) -> Slabs | None:
     normals, limits = (normal / radius).astype(normal.dtype)[None], np.clip(limits, -2, 2)
     if slabs is not None:
         padding = (0, 0), (0, len(normal) - slabs.normals.shape[1])
-        normals = np.vstack([np.pad(slabs.normals, padding), normals])[-MAX_SLABS:]
-        limits = np.vstack([slabs.limits, limits])[-MAX_SLABS:]
+        normals = np.vstack([np.pad(slabs.normals, padding), normals])[-HEURISTICS.max_slabs :]
+        limits = np.vstack([slabs.limits, limits])[-HEURISTICS.max_slabs :]
     typical = np.vstack([rows / np.abs(rows).sum(axis=1).max(), normals / 100])
     metric = column_metric(typical, forward.balls)
     weighted = np.ascontiguousarray((normals * metric).T)
     gram = (normals @ weighted).astype(np.float64)
-    return Slabs(normals, limits, metric, weighted, gram, reaches(normals, forward.balls))
+    return Slabs(normals, limits, metric, weighted, gram, supports(normals, forward.balls))
 
 
 def narrow(
     slabs: Slabs, forward: Pass, rows: Array, values: Array, slots: Ints, regions: Floats
 ) -> None:
-    """Tighten the regions of the operands in these slots: all the x, then any y."""
+    """Tighten pre-activation bounds under the slabs, as `duals.tighten` does.
+
+    Raises:
+        EmptyBranch: No input lies in all the slabs.
+    """
     # After an overflow the rows mean nothing, and must not make a branch look empty.
     if not forward.failed and not tighten(
         slabs, rows, forward.balls, values, slots, regions, *forward.limits
     ):
-        raise Empty
+        raise EmptyBranch
 
 
 def ranges(slabs: Slabs | None, forward: Pass, slots: Ints, weight: Floats, rows: Array) -> Floats:
-    """The lower and upper bounds of each row of weight @ slot[slots], as two columns."""
+    """Bound weight @ value[slots] under the slabs. The result has the shape [k, 2]."""
     generators, v = project(forward, slots, weight, rows)
-    reach = (v["error"] + reaches(generators, forward.balls)) * (1 + gamma(2)) + gamma(2) * np.abs(
+    reach = (v["error"] + supports(generators, forward.balls)) * (1 + gamma(2)) + gamma(2) * np.abs(
         v["centre"]
     )
     regions = box_bounds(v["centre"] - reach, v["centre"] + reach)

@@ -1,12 +1,9 @@
 """DeepPoly: separate lower and upper planes, substituted back towards the input."""
 
-from functools import partial
-
 import numpy as np
 
 from starreach.base.clock import Deadline
 from starreach.engines.domains import Bounds
-from starreach.engines.domains.deeppoly import rivals
 from starreach.engines.domains.deeppoly.analysis import DeepPoly
 from starreach.engines.domains.deeppoly.triage import Triage
 from starreach.engines.domains.zonotope.passes import generator_types
@@ -38,8 +35,7 @@ def bound(problem: Problem, deadline: Deadline) -> Bounds:
     analysis = analyse(problem, deadline)
     # In a deep, wide program no star has run, to point to a corner.
     corner = analysis.forward.corner if is_deep_and_wide(problem.program) else None
-    improve = partial(rivals.bound, analysis) if analysis.finished else None
-    return Bounds(analysis.bound(deadline, 0.0), corner, improve)
+    return Bounds(analysis.bound(deadline, 0.0), corner, analysis if analysis.finished else None)
 
 
 def refine(

@@ -1,4 +1,7 @@
-"""The tree that cuts the state, or halves a band or an input where one has much of the effect."""
+"""The strategy of hyperplane splitting. A branch is a box of parameters and a list of cuts.
+
+Where one input or one band of a front end causes much of the error, it bisects that instead.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -7,20 +10,16 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
-from starreach.engines.branching.hyperplanes.choice import Plan, in_live_values, plan
+from starreach.engines.branching.hyperplanes.choice import SplitChoice, choose_split, in_live_values
 from starreach.engines.branching.hyperplanes.passes import CutPass
-from starreach.engines.branching.hyperplanes.slabs import Empty, StateCut, ranges
+from starreach.engines.branching.hyperplanes.slabs import EmptyBranch, StateCut, ranges
 from starreach.engines.branching.strategy import Branch, Progress
 from starreach.engines.domains.zonotope.clauses import Clauses
 from starreach.engines.domains.zonotope.passes import Pass, generator_types, problem_sources
 from starreach.engines.domains.zonotope.state import FRESH
+from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.problem import Problem
 from starreach.sets.box import Box
-
-#: From this many parameters on, cuts start with as much time as halving.
-MANY_PARAMETERS = 8
-#: Under this many multiplications an operation, a pass spends most of its time in Python.
-LIGHT = 1500
 
 
 class _CutBox(NamedTuple):
@@ -28,7 +27,7 @@ class _CutBox(NamedTuple):
 
     box: Box
     cuts: tuple[StateCut, ...] = ()
-    plan: Plan = Plan()
+    split: SplitChoice = SplitChoice()
     #: For each parameter, −1, 0 or 1: the corner that the bounds point to.
     corner: Array | None = None
 
@@ -38,12 +37,14 @@ class _CutBox(NamedTuple):
 
 
 class HyperplaneSplitting:
+    """A `BranchingStrategy` for recurrent networks under many parameters."""
+
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._clauses = Clauses(problem.program, problem.prop, early=False)
         packed = self._clauses.packed
-        self.needs_processes = bool(packed.work[-1] < LIGHT * len(packed.ops))
-        self.prior = min((len(problem.free) / MANY_PARAMETERS) ** 4, 1.0)
+        self.needs_processes = bool(packed.work[-1] < HEURISTICS.light_operation * len(packed.ops))
+        self.prior = min((len(problem.free) / HEURISTICS.few_parameters) ** 4, 1.0)
         self.branch_bytes = 17 * problem.box.lower.size + 8 * problem.prop.clause_count + 30_000
 
     def _pass(self, part: _CutBox, deadline: Deadline) -> CutPass:
@@ -59,20 +60,21 @@ class HyperplaneSplitting:
         return CutPass(forward, part.cuts, deadline)
 
     def _bounded(self, part: _CutBox, known: Floats, walk: CutPass) -> Branch:
-        """The part with what its own pass proves, besides what it inherits."""
+        """Finish a part's pass, and choose its split if it stays open. It inherits `known`."""
         try:
             lower = walk.finish(self._problem.prop, known).copy()
-        except Empty:
+        except EmptyBranch:
             return Branch(np.full(len(known), np.inf), part)
         if lower.min() > 0:
             return Branch(lower, part)
-        split = plan(walk, part.box.upper - part.box.lower, part.last_cut)
+        split = choose_split(walk, part.box.upper - part.box.lower, part.last_cut)
         done, total = walk.forward.op, len(walk.forward.packed.ops)
-        return Branch(lower, part._replace(plan=split, corner=_corner(walk)), 1 - done / total)
+        return Branch(lower, part._replace(split=split, corner=_corner(walk)), 1 - done / total)
 
     def _halves(self, branch: Branch, deadline: Deadline) -> Iterator[Branch]:
+        """Split a branch as was chosen, and bound each half. An empty branch has none."""
         part: _CutBox = branch.content
-        position, op, direction, at, bands = part.plan
+        position, op, direction, at, bands = part.split
         if bands:
             for band in bands:
                 half = part._replace(cuts=(*part.cuts, band))
@@ -93,7 +95,7 @@ class HyperplaneSplitting:
                             half = part._replace(cuts=(*part.cuts, cut))
                             yield self._bounded(half, branch.lower, walk.fork(cut))
                         return
-            except Empty:
+            except EmptyBranch:
                 return
         for side in range(2):
             sides = np.array([part.box.lower, part.box.upper])
@@ -102,14 +104,12 @@ class HyperplaneSplitting:
             yield self._bounded(half, branch.lower, self._pass(half, deadline))
 
     def _sorted_out(self, branches: list[Branch], count: int) -> Progress:
-        """A branch is closed by its bounds, or because it is a single point."""
+        """Close each branch that is proved, or that is a single point."""
         still, closed = [], np.full(self._problem.prop.clause_count, np.inf)
         for branch in branches:
             box = branch.content.box
-            if (
-                branch.lower.min() <= 0
-                and ((box.lower < box.centre) & (box.centre < box.upper)).any()
-            ):
+            has_width = ((box.lower < box.centre) & (box.centre < box.upper)).any()
+            if branch.lower.min() <= 0 and has_width:
                 still.append(branch)
             else:
                 closed = np.minimum(closed, branch.lower)
@@ -125,11 +125,11 @@ class HyperplaneSplitting:
         while stack and not (count and pause.passed):
             split = self._sorted_out(list(self._halves(stack[-1], deadline)), 2)
             closed, count = np.minimum(closed, split.closed), count + split.bounded
-            # Always the weakest branch next: a pass here is too dear to spend on any other.
-            stack = sorted([*stack[:-1], *split.open], key=lambda b: (b.lost, -b.lower.min()))
+            # The weakest branch is always next, as a pass costs too much to spend on any other.
+            stack = sorted([*stack[:-1], *split.open], key=lambda b: (b.skipped, -b.lower.min()))
         return Progress(stack, closed, count, [])
 
-    def weak_spot(self, branch: Branch) -> tuple[Floats, Box]:
+    def attack_start(self, branch: Branch) -> tuple[Floats, Box]:
         box, _, _, corner = branch.content
         side = 0.0 if corner is None else corner
         return box.centre + side * (box.upper / 2 - box.lower / 2), box
@@ -137,18 +137,18 @@ class HyperplaneSplitting:
 
 @np.errstate(all="ignore")
 def _corner(walk: CutPass) -> Array | None:
-    """Down the worst atom's generators, if the pass got that far, and into the branch's slabs."""
-    if walk.trouble is None:
+    """Return the corner that lowers the weakest atom, if the pass ended, and enters the slabs."""
+    if walk.target is None:
         return None
-    rows, slabs = walk.trouble
-    pull = np.zeros(rows.shape[1])
+    rows, slabs = walk.target
+    direction = np.zeros(rows.shape[1])
     if walk.forward.op == len(walk.forward.packed.ops):
-        pull -= rows[0] / np.abs(rows[0]).sum()
+        direction -= rows[0] / np.abs(rows[0]).sum()
     if slabs is not None:
-        pull[: slabs.normals.shape[1]] += np.clip(slabs.limits, -1, 1).sum(axis=1) @ slabs.normals
-    origins, corner = (
-        walk.forward.state.origins[: len(pull)],
-        np.zeros(len(walk.forward.state.sources), np.int8),
-    )
-    corner[origins[origins > FRESH]] = np.sign(np.nan_to_num(pull[origins > FRESH]))
+        direction[: slabs.normals.shape[1]] += (
+            np.clip(slabs.limits, -1, 1).sum(axis=1) @ slabs.normals
+        )
+    origins = walk.forward.state.origins[: len(direction)]
+    corner = np.zeros(len(walk.forward.state.sources), np.int8)
+    corner[origins[origins > FRESH]] = np.sign(np.nan_to_num(direction[origins > FRESH]))
     return corner

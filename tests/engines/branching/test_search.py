@@ -1,20 +1,13 @@
-import os
-import time
-from concurrent.futures import BrokenExecutor
-
-import joblib
 import numpy as np
 import pytest
 from scipy.optimize import linprog
 
 from starreach.base.clock import Deadline
 from starreach.engines.attack import Attack
-from starreach.engines.branching import driver
-from starreach.engines.branching.frontier import Frontier
-from starreach.engines.branching.hyperplanes.slabs import Empty, StateCut, ranges, with_cut
-from starreach.engines.branching.hyperplanes.tree import HyperplaneSplitting
+from starreach.engines.branching.hyperplanes.slabs import EmptyBranch, StateCut, ranges, with_cut
+from starreach.engines.branching.hyperplanes.splitting import HyperplaneSplitting
 from starreach.engines.branching.input_splitting import InputSplitting
-from starreach.engines.branching.pools import Pools
+from starreach.engines.branching.strategy import Frontier
 from starreach.engines.decide import decide
 from starreach.engines.domains.zonotope.passes import Pass
 from starreach.engines.findings import Findings
@@ -38,14 +31,14 @@ def least(graph, box):
     return attack.best[0] - 1e3
 
 
-def margins_by_turn(tree):
+def margins_by_turn(strategy):
     """The bound after each split of the weakest branch, until it is above 0."""
-    frontier, known = Frontier(tree, 1, 1.0), np.full(1, -np.inf)
-    frontier.take_back(frontier.lend(0, known), tree.roots(known, Deadline()), 0.0)
+    frontier, known = Frontier(strategy, 1, 1.0), np.full(1, -np.inf)
+    frontier.take_back(frontier.lend(0, known), strategy.roots(known, Deadline()), 0.0)
     margins = [frontier.lower()[0]]
     while frontier.waiting and frontier.count < 3000:
         lent = frontier.lend(1, known)
-        frontier.take_back(lent, tree.explore(list(lent), 0.0, Deadline()), 0.0)
+        frontier.take_back(lent, strategy.explore(list(lent), 0.0, Deadline()), 0.0)
         margins.append(frontier.lower()[0])
     return margins
 
@@ -70,7 +63,7 @@ def test_a_witness_on_the_edge_stays_inside_in_float32():
     assert Box(box.lower, box.lower).snap(box.lower, np.float32) is None
 
 
-@pytest.mark.parametrize(("varying", "size"), [(2, 0.5), (24, 0.03)], ids=["halves", "cuts"])
+@pytest.mark.parametrize(("varying", "size"), [(2, 0.5), (24, 0.03)], ids=["inputs", "hyperplanes"])
 def test_branching_closes_a_gap_and_its_bound_only_rises(varying, size):
     graph = lstm(steps=8, units=8, gain=2.5)
     radius = np.where(np.arange(24) < varying, size, 0).reshape(8, 3)
@@ -85,39 +78,6 @@ def test_branching_closes_a_gap_and_its_bound_only_rises(varying, size):
     assert margins == sorted(margins)
     assert one_pass < level
     assert 0 < margins[-1] <= truth - level
-
-
-@pytest.mark.parametrize(
-    ("light", "up"),
-    [(0, True), (np.inf, True), (np.inf, False)],
-    ids=["threads", "processes", "processes that never start"],
-)
-def test_workers_share_the_cuts(monkeypatch, light, up):
-    monkeypatch.setattr(Pools, "has_processes", lambda _: up)
-    monkeypatch.setattr("starreach.engines.branching.hyperplanes.tree.LIGHT", light)
-    for name in ("THREADS", "PROCESSES"):
-        monkeypatch.setattr(driver, name, getattr(driver, name)._replace(after=0))
-    graph = lstm(steps=8, units=8, gain=2.5)
-    box = around(graph, 0.03)
-    truth, one_pass = least(graph, box), decide(above(graph, box, 0), Settings("star")).margin_lower
-    level = (truth + 2 * one_pass) / 3
-    findings = Findings(above(graph, box, level), Settings(jobs=2))
-    search = driver.Search(findings, [HyperplaneSplitting(findings.problem)], Attack(findings), 1.0)
-    search.run(Deadline(300))
-    assert 0 < findings.lower[0] <= truth - level
-    assert bool(search._in_processes) == bool(light and up)
-    assert joblib.Parallel(2)(joblib.delayed(abs)(k) for k in (-1, -2)) == [1, 2]
-
-
-def test_a_worker_that_died_between_queries_is_replaced():
-    with Pools(2) as pools:
-        assert isinstance(pools.processes.submit(os._exit, 1).exception(), BrokenExecutor)
-    with Pools(2) as pools:
-        deadline = Deadline(300)
-        while not (pools.has_processes() or deadline.passed):
-            time.sleep(0.05)
-        assert pools.has_processes()
-        assert pools.processes.submit(abs, -3).result() == 3
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -155,5 +115,5 @@ def test_ranges_under_cuts_hold_and_are_near_the_lp(dtype):
     assert (high - low).sum() < 1.1 * np.ptp(exact, axis=0).sum() < 1.7 * np.abs(weight).sum()
     for limits in ((20.0, np.inf), (-np.inf, -20.0)):
         slabs = with_cut(slabs, forward, StateCut(forward.op, slots, np.eye(20)[0], *limits))
-    with pytest.raises(Empty):
+    with pytest.raises(EmptyBranch):
         ranges(slabs, forward, slots, np.eye(20), forward.rows(slots))

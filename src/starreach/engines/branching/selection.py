@@ -1,0 +1,58 @@
+"""Chooses the branching strategies for a problem, and sets up the search that runs them.
+
+Each strategy is imported only when it is chosen, since its kernels or its solver are slow to load.
+"""
+
+import numpy as np
+
+from starreach.base import clock
+from starreach.base.clock import Deadline
+from starreach.engines.attack import Attack
+from starreach.engines.branching.driver import BranchAndBound
+from starreach.engines.branching.strategy import BranchingStrategy
+from starreach.engines.findings import Findings
+from starreach.engines.heuristics import HEURISTICS
+from starreach.engines.problem import Problem
+
+
+def _relu_strategies(problem: Problem, deadline: Deadline) -> list[BranchingStrategy]:
+    """Return ReLU splitting by LP, which is complete, and the compiled strategies that apply."""
+    with clock.paused():
+        from starreach.engines.branching.relu_splitting import compiled_strategies
+        from starreach.engines.branching.relu_splitting_lp import LpReluSplitting
+        from starreach.engines.domains import star_lp
+    if (walk := star_lp.walk_for(problem, deadline)).overflowed:
+        return []
+    return [*compiled_strategies(walk, problem), LpReluSplitting(walk, problem)]
+
+
+def _input_splitting(problem: Problem, attack: Attack, scale: float) -> list[BranchingStrategy]:
+    with clock.paused():
+        from starreach.engines.branching.input_splitting import input_splitting_for
+    return input_splitting_for(problem, attack, scale)
+
+
+def _hyperplane_splitting(problem: Problem) -> list[BranchingStrategy]:
+    if len(problem.free) <= HEURISTICS.no_hyperplanes:
+        return []
+    with clock.paused():
+        from starreach.engines.branching.hyperplanes.splitting import HyperplaneSplitting
+    return [HyperplaneSplitting(problem)]
+
+
+def search_for(findings: Findings, attack: Attack, deadline: Deadline) -> BranchAndBound:
+    """Set up branch and bound for the open clauses of a query."""
+    problem = findings.problem
+    # The attack's margin is the best estimate of the true one, unless it is all but 0.
+    lack = -float(findings.lower[findings.open].min())
+    least = 1e-4 * lack if 0 < lack < np.inf else 1e-9
+    scale = float(np.clip(np.abs(attack.best[findings.open]).min(), least, 1e100))
+    if problem.settings.method == "exact-star":
+        strategies = _relu_strategies(problem, deadline)
+    elif problem.is_piecewise_linear:
+        strategies = _relu_strategies(problem, deadline)
+        if not any(each.prior >= 1 and not each.needs_processes for each in strategies):
+            strategies += _input_splitting(problem, attack, scale)
+    else:
+        strategies = _input_splitting(problem, attack, scale) + _hyperplane_splitting(problem)
+    return BranchAndBound(findings, strategies, attack, scale, problem.settings.jobs)
