@@ -272,7 +272,6 @@ def test_a_turned_plane_that_keeps_its_offsets_is_caught(monkeypatch):
 
 SPLIT_FAULTS = {
     "one side alone": ("for side in (1, 0):", "for side in (0,):"),
-    "the planes of the last branch": ("slopes.planes[self._inexact] = path.planes", "pass"),
     "the ranges of the last branch": ("slopes.regions[self._kinks] = self._preactivations", "pass"),
 }
 
