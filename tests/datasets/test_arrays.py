@@ -1,5 +1,4 @@
 import numpy as np
-import pandas as pd
 import pytest
 from scipy.io import savemat
 
@@ -50,7 +49,7 @@ def test_npz_splits(tmp_path):
     np.savez(tmp_path / "d.npz", x_train=X, y_train=Y, x_test=X[:1], y_test=[0])
     check(load_dataset(tmp_path / "d.npz", split="train"), X)
     assert len(load_dataset(tmp_path / "d.npz")) == 1
-    with pytest.raises(InputError, match="x_validation"):
+    with pytest.raises(InputError, match="no validation split"):
         load_dataset(tmp_path / "d.npz", split="validation")
 
 
@@ -159,8 +158,6 @@ def test_a_list_of_pairs_is_samples_with_their_labels():
     assert load_dataset([((1, 2), (3, 4))]).sequences[0].tolist() == [[1, 2], [3, 4]]
 
 
-def test_a_data_frame_and_columns_of_an_array_are_refused_by_name():
-    with pytest.raises(InputError, match="data frame"):
-        load_dataset(pd.DataFrame({"id": [0, 0], "a": [1.0, 2.0]}))
+def test_columns_of_an_array_are_refused_by_name():
     with pytest.raises(InputError, match="`features=`"):
         load_dataset(X, Y, features="b,a")

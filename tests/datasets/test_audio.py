@@ -1,5 +1,6 @@
 import hashlib
 import os
+import struct
 import sys
 import tarfile
 import threading
@@ -14,7 +15,7 @@ import soundfile
 
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.datasets import load_dataset, map_labels, speech
-from starreach.datasets.audio import check_format, write_wav
+from starreach.datasets.audio import fit_audio, write_wav
 
 CLIP = np.sin(np.arange(800) / 7) * 0.9
 
@@ -91,19 +92,106 @@ def test_a_folder_for_each_class(tmp_path):
         load_dataset(tmp_path / "test", max_bytes=4000)
 
 
-def test_rates_and_channels_are_named_and_never_converted(tmp_path):
+def test_clips_are_resampled_once_and_mixed_down(tmp_path):
+    def tone(rate):
+        return np.sin(2 * np.pi * 440 * np.arange(rate // 10) / rate) / 2
+
+    write(tmp_path, "a.wav", x=tone(8000))
+    write(tmp_path, "b.wav", x=np.c_[1.5 * tone(44100), 0.5 * tone(44100)], rate=44100)
+    data = load_dataset(tmp_path)
+    with pytest.raises(InputError, match="8000 and 44100 Hz; give the model's"):
+        fit_audio(data)
+    a, b = (fitted := fit_audio(data, 8000, mono=True)).sequences
+    assert a.tolist() == soundfile.read(tmp_path / "a.wav")[0].tolist()
+    np.testing.assert_allclose(b[100:-100], tone(8000)[100:-100], atol=1e-3)
+    assert fitted.conversions == (
+        "1 of the 2 clips was resampled from 44100 Hz to 8000 Hz.",
+        "1 of the 2 clips was mixed down to one channel.",
+    )
+    assert fitted.subset([0]).conversions == ()
+
+
+def test_a_model_that_takes_stereo_gets_it_and_resampling_keeps_to_full_scale(tmp_path):
+    square = np.sign(CLIP) * 0.999
+    data = load_dataset(write(tmp_path, "a.wav", x=np.c_[square, square]))
+    assert fit_audio(data, 8000) is data
+    (x,) = fit_audio(data, 16000).sequences
+    assert (x.shape, abs(x).max()) == ((1600, 2), 1)
+
+
+def test_only_a_clip_that_is_a_little_short_is_padded(tmp_path):
+    data = load_dataset(write(tmp_path, "a.wav"))
+    padded = fit_audio(data, length=1000)
+    assert padded.sequences[0].tolist() == [*data.sequences[0], *[0] * 200]
+    assert padded.conversions == ("The clip was padded with silence to 1000 samples.",)
+    assert [fit_audio(data, length=n) is data for n in (700, 800, 1601)] == [True] * 3
+    with pytest.raises(InputError, match="convert both first"):
+        fit_audio(data.replace(targets=[np.zeros(800)]), length=1000)
+
+
+def test_a_cut_is_seen_behind_a_long_comment(tmp_path):
+    whole, info = write(tmp_path, "a.wav").read_bytes(), b"INFOICMT" + struct.pack("<I", 1900)
+    body = whole[8:36] + b"LIST" + struct.pack("<I", 1912) + info + b"c" * 1899 + b"\0" + whole[36:]
+    content = b"RIFF" + struct.pack("<I", len(body)) + body
+    (tmp_path / "a.wav").write_bytes(content)
+    assert len(load_dataset(tmp_path).sequences[0]) == len(CLIP)
+    (tmp_path / "a.wav").write_bytes(content[:-2])
+    with pytest.raises(InputError, match="only a part"):
+        load_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("out", ["run", "runs/first", "yes/run"])
+@pytest.mark.parametrize("clips", [("no/a.wav", "yes/b.wav"), ("a.wav",)])
+def test_a_results_folder_among_the_clips_is_not_data(tmp_path, clips, out):
+    write(tmp_path, *clips)
+    before = load_dataset(tmp_path).digest()
+    write(tmp_path, f"{out}/counterexamples/0.wav")
+    (tmp_path / out / "manifest.json").write_text('{"format": 2, "starreach": "0.2.0"}')
+    assert load_dataset(tmp_path).digest() == before
+
+
+@pytest.mark.parametrize(
+    "content", ["b.wav\na.wav\n", "Path\nb.wav\na.wav\n", "id,file\n1,b.wav\n2,a.wav"]
+)
+def test_a_list_of_clips_without_labels(tmp_path, content):
+    write(tmp_path, "a.wav", "b.wav")
+    (tmp_path / "list.txt").write_text(content)
+    data = load_dataset(tmp_path / "list.txt")
+    assert (data.names, data.labels) == (("b.wav", "a.wav"), None)
+
+
+def test_a_column_that_may_be_the_labels_is_not_dropped(tmp_path):
     write(tmp_path, "a.wav")
-    write(tmp_path, "b.wav", rate=16000)
-    with pytest.raises(InputError, match=r"b\.wav.*16000 Hz.*a\.wav.*8000 Hz"):
-        load_dataset(tmp_path)
-    stereo = load_dataset(write(tmp_path, "b.wav", x=np.c_[CLIP, CLIP]))
-    with pytest.raises(InputError, match=r"2 channels.*1 channel"):
-        load_dataset(tmp_path)
-    check_format(stereo, 8000, 2)
-    with pytest.raises(InputError, match=r"8000 Hz.*expects 16000 Hz"):
-        check_format(stereo, 16000)
-    with pytest.raises(InputError, match=r"2 channels.*expects 1"):
-        check_format(stereo, None, 1)
+    (path := tmp_path / "list.csv").write_text("file,word\na.wav,yes\n")
+    with pytest.raises(InputError, match="name it with `label=`"):
+        load_dataset(path)
+    assert load_dataset(path, label="word").class_names == ("yes",)
+    assert load_dataset(path, label="none").labels is None
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "file,label\nb.wav,no\nc.wav,no\na.wav,yes\n",
+        "clips/b.wav;no\nclips/a.wav;yes\n",
+        "id,class\nb,0\na,1",
+    ],
+)
+def test_labels_are_matched_with_clips_by_name(tmp_path, content):
+    write(tmp_path, "clips/a.wav", "clips/b.wav")
+    (tmp_path / "y.csv").write_text(content)
+    assert load_dataset(tmp_path / "clips", tmp_path / "y.csv").labels.tolist() == [1, 0]
+    write(tmp_path, "clips/d.wav")
+    with pytest.raises(InputError, match=r"label of d\.wav"):
+        load_dataset(tmp_path / "clips", tmp_path / "y.csv")
+
+
+def test_the_splits_of_a_file_of_labels_choose_the_clips(tmp_path):
+    write(tmp_path, "clips/a.wav", "clips/b.wav")
+    (tmp_path / "y.csv").write_text("file,label,split\na.wav,no,train\nb.wav,yes,test\n")
+    for split, name, label in (None, "b.wav", 1), ("train", "a.wav", 0):
+        data = load_dataset(tmp_path / "clips", tmp_path / "y.csv", split=split)
+        assert (data.names, data.labels.tolist()) == ((name,), [label])
 
 
 @pytest.mark.parametrize("name", ["a.wav", "a.flac", "a.aiff"])
@@ -287,12 +375,19 @@ def test_file_names_in_other_encodings_and_unicode_forms(tmp_path):
     assert len(load_dataset(tmp_path / "list.csv")) == 1
 
 
-def test_what_a_list_says_and_is_not_followed_is_named(tmp_path):
+def test_a_list_cuts_clips_at_its_start_and_end(tmp_path):
+    whole = soundfile.read(write(tmp_path, "a.wav"))[0].tolist()
+    (path := tmp_path / "list.csv").write_text(
+        "path,start,end,label\na.wav,0,0.05,1\na.wav,.06,.1,0"
+    )
+    assert [x.tolist() for x in load_dataset(path).sequences] == [whole[:400], whole[480:]]
+    path.write_text("path,start,end,label\na.wav,0,400,1\n")
+    with pytest.raises(InputError, match="give these times in seconds"):
+        load_dataset(path)
+
+
+def test_missing_clips_of_speech_commands_are_counted(tmp_path):
     write(tmp_path, "yes/a.wav")
-    (tmp_path / "list.csv").write_text("path,start,label,split\nyes/a.wav,0,1,a\nyes/a.wav,2,0,b\n")
-    with pytest.warns(UserWarning, match="column") as caught:
-        assert len(load_dataset(tmp_path / "list.csv")) == 2
-    assert [str(w.message).split()[-2] for w in caught] == ["split", "start"]
     (tmp_path / "testing_list.txt").write_text("yes/a.wav\nyes/b.wav\nno/a.wav\n")
     with pytest.warns(UserWarning, match=r"1 clips .* missing, such as yes/b\.wav"):
         assert len(load_dataset(tmp_path)) == 1

@@ -134,3 +134,15 @@ def test_an_open_npz_file_and_masked_values(npz):
         assert len(load_dataset(arrays)) == 3
     with pytest.raises(InputError, match="sample 1 has masked values"):
         load_dataset(np.ma.masked_equal(X, 9))
+
+
+def test_an_array_called_split_chooses_the_samples():
+    named = {"x": np.zeros((3, 2, 1)), "y": [0, 1, 2], "split": ["train", "test", "train"]}
+    assert load_dataset(named).labels.tolist() == [1]
+    assert load_dataset(named, split="train").labels.tolist() == [0, 2]
+
+
+def test_names_for_each_step_lose_their_padding():
+    named = {"x": np.zeros((2, 2, 1)), "y": np.array([["b", "a"], ["b", ""]]), "lengths": [2, 1]}
+    data = load_dataset(named, every_step=True)
+    assert (data.class_names, [y.tolist() for y in data.targets]) == (("a", "b"), [[1, 0], [1]])

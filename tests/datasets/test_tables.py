@@ -1,8 +1,10 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.datasets import load_dataset, map_labels
+from starreach.datasets.options import NoSuchSplitError
 
 LONG = "id,time,a,b,label\ns2,10,1.5,-2,yes\ns1,0,5,6e-1,no\ns2,9,0.25,4,yes\n"
 TS = "# note\n@problemName p\n@dimensions 2\n@classLabel true no yes\n@data\n"
@@ -113,7 +115,7 @@ def test_y_beside_x_is_a_feature(load):
         ("d.csv", "id;a\n1;1.234\n", "'1.234', which may be a decimal or thousands"),
         ("d.csv", LONG.replace("10", "9"), "lines 2 and 4"),
         ("d.csv", LONG.replace("10", "01/02/2024"), "line 2 has the time"),
-        ("d.csv", LONG.replace("4,yes", "4,no"), "'s2' has different labels"),
+        ("d.csv", LONG.replace("4,yes", "4,no") + "s2,3,1,1,\n", "'s2' has different labels"),
         ("d.csv", LONG.replace(",no", ",N/A"), "line 3 has no label"),
         ("d.csv", LONG.replace("yes", "1"), "line 3 has the only label that is not a number"),
         ("d.csv", LONG.replace("s1", ""), "line 3 has no id"),
@@ -130,7 +132,7 @@ def test_y_beside_x_is_a_feature(load):
         ("d.tsv", UCR.replace("0.25", "NaN"), "line 1 has a missing value"),
         ("d.tsv", UCR.replace("0.25", "oops"), "line 1 has 'oops'"),
         ("d.tsv", UCR.replace("\tNaN", ""), "line 2 has 2 cells"),
-        ("d.tsv", "a\tb\tlabel\n" + UCR, "label is not its first"),
+        ("d.tsv", "a\tb\tlabel\n" + UCR, "says which sample or step a row is"),
     ],
 )
 def test_the_cause_is_named(load, name, content, message):
@@ -178,3 +180,120 @@ def test_ts_as_aeon_writes_it(load):
     assert data.labels.tolist() == [3, 1, 2]
     with pytest.raises(InputError, match="cannot be told apart"):
         load("d.ts", spaced)
+
+
+SPLIT = "id,time,a,label,Split\n0,0,1,cat,train\n1,0,2,dog,Val\n2,0,3,eel,test\n2,1,4,eel,test\n"
+
+
+def test_a_split_column_chooses_the_rows(load):
+    test = load("d.csv", SPLIT)
+    assert (test.names, test.feature_names) == (("2",), ("a",))
+    assert (test.class_names, test.labels.tolist()) == (("cat", "dog", "eel"), [2])
+    assert load("d.csv", SPLIT, split="validation").names == ("1",)
+    assert len(load("d.csv", SPLIT, split="all")) == 3
+    with pytest.raises(InputError, match="'holdout' is none of"):
+        load("d.csv", SPLIT.replace("Val", "holdout"))
+    for content, splits in (SPLIT.replace("train", "val"), ("validation", "test")), (LONG, ()):
+        with pytest.raises(NoSuchSplitError) as caught:
+            load("d.csv", content, split="train")
+        assert caught.value.splits == splits
+
+
+def test_a_column_called_set_may_be_a_feature(load):
+    assert load("d.csv", "id,set,label\na,3,0\n").feature_names == ("set",)
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("id,label,t0,t1,t2\na,0,1,2,3\nb,1,4,5,6\n", {}),
+        ("Export\nstep_1;step_2;step_3;Class\n1;2;3;0\n4;5;6;1\n", {}),
+        ("id,0,1,2,label\na,1,2,3,0\nb,4,5,6,1\n", {}),
+        ("id,0.25,0.5,1.0,label\na,1,2,3,0\nb,4,5,6,1\n", {}),
+        ("id,t-3,t-2,t-1,label\na,1,2,3,0\nb,4,5,6,1\n", {}),
+        ("0,1.0,2,3\n1,4,5,6\n", {"label": "first"}),
+        ("0,1,2,3\n1.0,2,3,0\n4,5,6,1\n", {"label": "last"}),
+    ],
+)
+def test_a_wide_table_has_a_column_for_each_step(load, content, options):
+    data = load("d.csv", content, **options)
+    assert np.array(data.sequences).tolist() == [[[1], [2], [3]], [[4], [5], [6]]]
+    assert data.labels.tolist() == [0, 1]
+
+
+def test_a_wide_table_of_several_features_or_of_unclear_columns(load):
+    data = load("d.csv", "id,ax_t0,ay_t0,ax_t1,ay_t1\na,1,2,3,4\n")
+    assert (data.sequences[0].tolist(), data.feature_names) == ([[1, 2], [3, 4]], ("ax", "ay"))
+    assert load("d.csv", "id,v1,v2\na,1,2\n").sequences[0].shape == (2,)
+    assert load("d.csv", "id,f1,f2\na,1,2\n").sequences[0].shape == (1, 2)
+    with pytest.raises(InputError, match="'age' is no step"):
+        load("d.csv", "id,age,t0,t1\na,1,2,3\n")
+    with pytest.raises(InputError, match="same steps"):
+        load("d.csv", "id,ax_t0,ax_t1,ay_t0\na,1,2,3\n")
+
+
+def test_a_table_with_times_and_no_id_is_one_sequence(load):
+    data = load("d.csv", "time,a\n2,5\n1,4\n")
+    assert [x.tolist() for x in data.sequences] == [[[4], [5]]]
+
+
+def test_a_frame_and_its_file_with_named_columns(load):
+    frame = pd.DataFrame(
+        {"unit": [7, 7, 3], "cycle": [2, 1, 1], "s1": [0.1, 1 / 3, 1e-9], "rul": [0, 1, 5]}
+    )
+    named = {"id": "unit", "time": "cycle", "target": "rul"}
+    data = load_dataset(frame, **named)
+    assert (data.names, data.feature_names, data.labels) == (("7", "3"), ("s1",), None)
+    assert [x.tolist() for x in data.sequences] == [[[1 / 3], [0.1]], [[1e-9]]]
+    assert [y.tolist() for y in data.targets] == [[1, 0], [5]]
+    assert load("d.csv", frame.to_csv(), **named).digest() == data.digest()
+    assert load_dataset(frame.set_index(["unit", "cycle"]), **named).digest() == data.digest()
+    dated = frame.assign(cycle=pd.to_datetime(frame.cycle, unit="D"), rul=["x", "x", "y"])
+    assert load_dataset(dated, id="unit", time="cycle", label="rul").labels.tolist() == [0, 1]
+    with pytest.raises(InputError, match="no one column is called 'engine'"):
+        load_dataset(frame, id="engine")
+    with pytest.raises(InputError, match="row 1 has a missing value"):
+        load_dataset(frame.assign(s1=[1, np.nan, 2]), **named)
+
+
+def test_labels_for_each_step_of_a_long_table(load):
+    data = load("d.csv", LONG.replace("4,yes", "4,no"))
+    assert (data.class_names, [y.tolist() for y in data.targets]) == (("no", "yes"), [[0, 1], [0]])
+    for data in (
+        load("d.csv", LONG, every_step=True),
+        load_dataset(load("d.csv", LONG), every_step=True),
+    ):
+        assert (data.labels, [y.tolist() for y in data.targets]) == (None, [[1, 1], [0]])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "1,1,0\n0,0,1\n",
+        "1 1 0\n0 0 1\n",
+        "on;on;off;\noff;off;on;\n",
+        "label\n1\n1\n0\n0\n0\n1\n",
+        "t0,t1,t2\n1,1,0\n0,0,1\n",
+        "id,t0,t1,t2\np,on,on,off\nq,off,off,on\n",
+        "id,time,label\np,2,0\np,0,1\np,1,1\nq,0,0\nq,1,0\nq,2,1\n",
+    ],
+)
+def test_a_file_of_labels_for_each_step(tmp_path, content):
+    (tmp_path / "y.csv").write_text(content)
+    data = load_dataset(np.zeros((2, 3, 1)), tmp_path / "y.csv", every_step=True)
+    assert np.array(data.targets).tolist() == [[1, 1, 0], [0, 0, 1]]
+    assert data.class_names == (("off", "on") if "on" in content else None)
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["b\na\n", "Labels\n1\n0\n", ",label\n0,1\n1,0\n", "id,label\n8,1\n5,0\n", "0,1\n1,0\n"],
+)
+def test_a_file_with_a_label_for_each_array(tmp_path, content):
+    (tmp_path / "y.csv").write_text(content)
+    assert load_dataset(np.zeros((2, 3, 1)), tmp_path / "y.csv").labels.tolist() == [1, 0]
+
+
+def test_a_comma_in_a_file_of_targets_is_a_decimal_mark(tmp_path):
+    (tmp_path / "y.csv").write_text("0,5\n2\n")
+    assert load_dataset(np.zeros((2, 3, 1)), tmp_path / "y.csv").targets == [0.5, 2]

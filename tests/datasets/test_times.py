@@ -23,6 +23,9 @@ RISING = [
     "01/02/2024 9:00|01/02/2024 9:01|01/02/2024 10:00",
     "31 Jan 2024|01-Feb-2024|March 1, 2024",
     "5 ms|10 ms|100ms",
+    "5 ms|1 s|1 min",
+    "11/02/24|12/02/24|13/02/24",
+    "01/02/2024|12/02/2024|13/02/2024",
     "t_2|t_10|t_11",
 ]
 
@@ -52,13 +55,14 @@ def test_steps_are_sorted(tmp_path, times):
     ("times", "message"),
     [
         ("01/02/2024|02/01/2024", "line 2 .* two ways"),
-        ("13/01/2024|01/13/2024", "line 3 has the time"),
+        ("13/01/2024|01/13/2024", "lines 2 and 3"),
         ("23:59:59|00:00:00", "clock may have started again"),
         ("59:59.9|00:00.0", "clock may have started again"),
         ("59:58|00:03", "clock may have started again"),
         ("10:00:00|2024-01-01 10:00:00", "line 3 has the time"),
         ("10:00:00|", "line 3 has the time"),
-        ("1 s|5 ms", "line 2 has the time"),
+        ("1 s|soon", "line . has the time"),
+        ("24-01-31|24-02-01", "two ways"),
         ("10:00|10:00:00", "lines 2 and 3"),
     ],
 )

@@ -43,9 +43,10 @@ def reading(path: str | os.PathLike[str]) -> Iterator[Path]:
             raise InputError("no such file or folder")
         yield path
     except InputError as error:
-        if str(error).startswith(str(path)):  # an inner reader has named it, or a file inside it
-            raise
-        raise type(error)(f"{path}: {error}") from error
+        # An inner reader may have named this file, or one inside this folder.
+        if not str(error).startswith((f"{path}: ", f"{path} is ", f"{path}{os.sep}")):
+            error.args = (f"{path}: {error}",)
+        raise
     except OSError as error:
         raise InputError(f"{error.filename or path}: {error.strerror or error}") from error
 

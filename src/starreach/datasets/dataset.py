@@ -1,30 +1,40 @@
-"""The one form that every reader gives, and the checks that all data passes."""
+"""`Dataset`, the one form that every reader gives, and the checks that all data passes."""
 
 import hashlib
-import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.audio import Audio
 from starreach.base.errors import InputError
+from starreach.base.tables import composed
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
 class Dataset:
     """Sequences of any lengths, each [time, feature] or, for audio, [samples].
 
-    `labels` may be whole numbers, names or one-hot rows. They are kept as integers from 0, which
-    index `class_names` where there are any; `map_labels` says which output of a model each means.
-    `targets` are a regression's true outputs. `pcm_steps` is the resolution of each clip's file,
-    0 for one that holds floats. `feature_names` are the columns of a table. `extras` are
-    further arrays by name, each with an entry for every sample, for a model's other inputs.
+    Attributes:
+        sequences: The samples.
+        labels: Each sample's class, as an integer from 0. They may be given as whole numbers, names
+            or one-hot rows. `map_labels` says which output of a model each means.
+        targets: A regression's true outputs, or the label of each step.
+        class_names: The names that the labels index, if there are any.
+        names: What reports call each sample.
+        feature_names: The columns of a table that are the features.
+        sample_rate: The rate of audio in Hz.
+        pcm_steps: The resolution of each clip's file, or 0 for one that holds floats.
+        extras: Further arrays by name, with an entry for every sample, for a model's other inputs.
+        recordings: The clips as they were read, before any of the `conversions`.
+        labels_every_step: Whether the source gave each sample's label at every one of its steps.
 
-    >>> data = Dataset([np.zeros((5, 2)), np.ones((3, 2))], ["yes", "no"])
-    >>> data.labels.tolist(), data.class_names
-    ([1, 0], ('no', 'yes'))
+    Example:
+        >>> data = Dataset([np.zeros((5, 2)), np.ones((3, 2))], ["yes", "no"])
+        >>> data.labels.tolist(), data.class_names
+        ([1, 0], ('no', 'yes'))
     """
 
     sequences: list[Array]
@@ -36,6 +46,8 @@ class Dataset:
     sample_rate: int | None
     pcm_steps: Floats | None
     extras: dict[str, list[Array]]
+    recordings: list[Audio] | None
+    labels_every_step: bool
 
     def __init__(
         self,
@@ -49,6 +61,8 @@ class Dataset:
         sample_rate: int | None = None,
         pcm_steps: Any = None,
         extras: Mapping[str, Iterable[Any]] | None = None,
+        recordings: Iterable[Audio] | None = None,
+        labels_every_step: bool = False,
     ) -> None:
         given = list(sequences)
         if not given:
@@ -67,14 +81,16 @@ class Dataset:
         for what, values in counted.items():
             if values is not None and len(values) != len(given):
                 raise InputError(f"there are {len(given)} samples but {len(values)} {what}")
-        fields = {
+        checked = {
             "sequences": _checked(given, own_names),
             "class_names": classes,
             "feature_names": None if feature_names is None else tuple(feature_names),
             "sample_rate": sample_rate,
             "extras": others,
+            "recordings": None if recordings is None else list(recordings),
+            "labels_every_step": labels_every_step,
         }
-        for field, value in (each | fields).items():
+        for field, value in (each | checked).items():
             object.__setattr__(self, field, value)
 
     def __len__(self) -> int:
@@ -89,27 +105,52 @@ class Dataset:
         return f"<Dataset of {len(self)} samples [{shape}]{rate}{classes}>"
 
     def subset(self, indices: Sequence[int] | Array | slice) -> "Dataset":
-        """The samples at these positions, or under this mask. Labels keep their meaning."""
+        """Return the samples at these positions, or under this mask. Labels keep their meaning."""
         try:
             at = np.arange(len(self))[indices if isinstance(indices, slice) else list(indices)]
         except IndexError as error:
             raise InputError(f"cannot choose from {len(self)} samples: {error}") from error
-        return Dataset(
-            [self.sequences[i] for i in at],
-            None if self.labels is None else self.labels[at],
-            targets=None if self.targets is None else [self.targets[i] for i in at],
-            class_names=self.class_names,
-            names=[self.names[i] for i in at],
-            feature_names=self.feature_names,
-            sample_rate=self.sample_rate,
-            pcm_steps=None if self.pcm_steps is None else self.pcm_steps[at],
-            extras={name: [values[i] for i in at] for name, values in self.extras.items()},
+        changes: dict[str, Any] = {
+            name: [values[i] for i in at]
+            for name in ("sequences", "labels", "targets", "names", "pcm_steps", "recordings")
+            if (values := getattr(self, name)) is not None
+        }
+        extras = {name: [values[i] for i in at] for name, values in self.extras.items()}
+        return self.replace(**changes, extras=extras)
+
+    def replace(self, **changes: Any) -> "Dataset":
+        """Return a data set that differs from this one in the given attributes."""
+        return Dataset(**{each.name: getattr(self, each.name) for each in fields(self)} | changes)
+
+    @property
+    def conversions(self) -> tuple[str, ...]:
+        """Sentences that say how the clips differ from their recordings, for the claim."""
+        if self.recordings is None or self.sample_rate is None:
+            return ()
+        rate, pairs = self.sample_rate, list(zip(self.recordings, self.sequences, strict=True))
+        rates = [own.rate for own in self.recordings if own.rate != rate]
+        others = " or ".join(map(str, sorted(set(rates))))
+        padded = [len(x) for own, x in pairs if (len(x) - 1) * own.rate >= len(own.samples) * rate]
+        done = {
+            f"resampled from {others} Hz to {rate} Hz": len(rates),
+            "mixed down to one channel": sum(own.samples.ndim > x.ndim for own, x in pairs),
+            f"padded with silence to {max(padded, default=0)} samples": len(padded),
+        }
+        return tuple(
+            f"{count} of the {len(self)} clips {'was' if count == 1 else 'were'} {what}."
+            if len(self) > 1
+            else f"The clip was {what}."
+            for what, count in done.items()
+            if count
         )
 
     def digest(self, extras: Iterable[str] = ()) -> str:
-        """The SHA-256 of all that a verdict depends on, whatever file it came from.
+        """Return the SHA-256 of all that a verdict depends on, whatever file it came from.
 
-        Of `extras`, it covers those that are named: the ones that the model takes.
+        Results folders are matched by it, so it must not change between releases.
+
+        Args:
+            extras: The names of the further arrays to cover, which are those that the model takes.
         """
         labels = None if self.labels is None else self.labels.tolist()
         content = hashlib.sha256(
@@ -124,18 +165,18 @@ class Dataset:
 
 
 def as_text(value: object) -> str:
-    """Text that any UTF-8 file can hold. Other bytes, as in an old file name, become \\xe9."""
+    """Return text that a UTF-8 file can hold. Other bytes, as in a file name, become \\xe9."""
     raw = value if isinstance(value, bytes) else str(value).encode(errors="surrogateescape")
     return raw.decode(errors="backslashreplace")
 
 
 def class_name(value: object) -> str:
-    """The one spelling of a name whose accents may be composed or not."""
-    return unicodedata.normalize("NFC", as_text(value))
+    """Return the one spelling of a name whose accents may be composed or not."""
+    return composed(as_text(value))
 
 
 def numbers(values: Any, what: str) -> Array:
-    """`values` as a finite array: float32 if they were, float64 otherwise."""
+    """Return a finite array, float32 if `values` were and else float64. Errors name `what`."""
     if np.ma.is_masked(values):
         raise InputError(f"{what} has masked values; fill or remove them")
     try:
@@ -149,6 +190,10 @@ def numbers(values: Any, what: str) -> Array:
         kind = "NaN" if np.isnan(np.atleast_1d(array)[tuple(at)]) else "an infinite value"
         raise InputError(f"{what} has {kind} at {at}; fill or remove missing values")
     return array if array.dtype == np.float32 else array.astype(np.float64, copy=False)
+
+
+def is_one_hot(y: Array) -> bool:
+    return y.ndim == 2 and bool(np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all())
 
 
 def _checked(given: list[Any], names: tuple[str, ...]) -> list[Array]:
@@ -172,7 +217,7 @@ def _checked(given: list[Any], names: tuple[str, ...]) -> list[Array]:
 def _encode(
     labels: Any, classes: tuple[str, ...] | None, count: int
 ) -> tuple[Ints, tuple[str, ...] | None]:
-    """Labels as integers from 0, and the names that those index."""
+    """Return the labels of `count` samples as integers from 0, and the names that those index."""
     if classes is not None and len(set(classes)) < len(classes):
         raise InputError(f"a class is listed twice in {list(classes)}")
     try:
@@ -185,12 +230,13 @@ def _encode(
         raise InputError(f"there are {count} samples, but the list of labels is empty")
     if y.size == count:
         y = y.ravel()
-    elif y.ndim == 2 and np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all():
+    elif is_one_hot(y):
         y = y.argmax(axis=1)
     elif y.ndim > 1:
         raise InputError(
-            f"the labels have the shape {list(y.shape)}; give one for each sample, or give a "
-            "regression's values as `targets`"
+            f"the labels have the shape {list(y.shape)}; give one for each sample, "
+            "`every_step=True` if they are the classes of steps, or a regression's values as "
+            "`targets`"
         )
     if y.dtype.kind in "SU":
         words = [class_name(word).strip() for word in y.tolist()]

@@ -1,21 +1,26 @@
-"""Folders of audio: FSDD's layout, that of Speech Commands, or a folder for each class."""
+"""Folders of audio: a folder for each class, or the layout of FSDD or of Speech Commands.
+
+This module decides which files belong to a split and what their labels are. `audio` reads them.
+"""
 
 import re
 import warnings
 from pathlib import Path
 
+from starreach.base.audio import SUFFIXES
 from starreach.base.errors import InputError
-from starreach.datasets.audio import SUFFIXES, is_hidden, list_clips, read_clips
+from starreach.base.tables import read_text
+from starreach.datasets.audio import is_hidden, is_results_folder, list_clips, read_clips
 from starreach.datasets.dataset import Dataset, class_name
-from starreach.datasets.options import SPLIT_NAMES, Options
-from starreach.datasets.text import read_text
+from starreach.datasets.options import SPLIT_OF, NoSuchSplitError, ReadOptions
 
 _FSDD_NAME = re.compile(r"(\d)_[^_]+_(\d+)\.\w+")
 _SPLIT_ENDING = re.compile(r"[\W_]?(set|data|split|audio|clips|files|wavs?)$", re.IGNORECASE)
 _LISTS = {"test": "testing_list.txt", "validation": "validation_list.txt"}
 
 
-def read_folder(folder: Path, options: Options) -> Dataset:
+def read_folder(folder: Path, options: ReadOptions) -> Dataset:
+    """Read the chosen split of a folder of audio, in whichever of the layouts it has."""
     if (folder / _LISTS["test"]).is_file():
         return read_speech_commands(folder, options)
     takes = list_clips(_recordings(folder))
@@ -27,9 +32,7 @@ def read_folder(folder: Path, options: Options) -> Dataset:
     split = options.split or "test"
     chosen = [name for name, own in splits.items() if split in (own, "all")]
     if not chosen:
-        others = " or ".join(f'`split="{own}"`' for own in dict.fromkeys(splits.values()))
-        fix = f"give {others}" if others else "leave `split=` out"
-        raise InputError(f"there is no {split} split here; {fix}")
+        raise NoSuchSplitError.among(split, splits.values())
     if len(chosen) == 1:
         return _read_classes(folder / chosen[0], [""], options)
     if split != "all":
@@ -37,12 +40,12 @@ def read_folder(folder: Path, options: Options) -> Dataset:
     return _read_classes(folder, [f"{name}/" for name in chosen], options)
 
 
-def _splits(folder: Path, options: Options) -> dict[str, str]:
-    """The split of each folder that is one. A lone `train` among other folders is a class."""
+def _splits(folder: Path, options: ReadOptions) -> dict[str, str]:
+    """Return the split of each folder that is one. A lone `train` among others is a class."""
     names = _subfolders(folder)
     # As in train_set or test-data. Without folders of classes in it, that is a class's name.
     words = {n: _SPLIT_ENDING.sub("", n) if _subfolders(folder / n) else n for n in names}
-    splits = {n: s for n in names for s, own in SPLIT_NAMES.items() if words[n].casefold() in own}
+    splits = {n: split for n in names if (split := SPLIT_OF.get(words[n].casefold()))}
     kinds = set(splits.values())
     if options.split in kinds or {"train", "test"} <= kinds:
         return splits
@@ -52,11 +55,11 @@ def _splits(folder: Path, options: Options) -> dict[str, str]:
     return splits if (nested and alone) or (len(kinds) > 1 and (nested or alone)) else {}
 
 
-def read_fsdd(folder: Path, options: Options) -> Dataset:
-    """{digit}_{speaker}_{take}.wav, where takes 0 to 4 are the official test split."""
+def read_fsdd(folder: Path, options: ReadOptions) -> Dataset:
+    """Read files named {digit}_{speaker}_{take}.wav. Takes 0 to 4 are the official test split."""
     split, folder = options.split or "test", _recordings(folder)
     if split == "validation":
-        raise InputError("FSDD has no validation split; choose from train, test, all")
+        raise NoSuchSplitError.among(split, ("train", "test"))
     names = []
     for name in list_clips(folder):
         if not (match := _FSDD_NAME.fullmatch(name)):
@@ -68,15 +71,15 @@ def read_fsdd(folder: Path, options: Options) -> Dataset:
     return read_clips(folder, names, options, labels=labels, class_names="0123456789")
 
 
-def read_speech_commands(folder: Path, options: Options) -> Dataset:
-    """A folder for each word, and lists of the test and validation clips. The rest train."""
+def read_speech_commands(folder: Path, options: ReadOptions) -> Dataset:
+    """Read a folder for each word. Clips that neither list names are the training split."""
     split = options.split or "test"
     listed: set[str] = set()
     for part, name in _LISTS.items():
         if split in (part, "train"):
             if not (folder / name).is_file():
                 raise InputError(f"the {split} split needs {name}, which is not in {folder}")
-            lines = read_text(folder / name, options).replace("\\", "/").splitlines()
+            lines = read_text(folder / name, options.max_bytes).replace("\\", "/").splitlines()
             listed.update(class_name(line.strip()).removeprefix("./") for line in lines)
     words = _subfolders(folder)
     names = [
@@ -94,10 +97,10 @@ def read_speech_commands(folder: Path, options: Options) -> Dataset:
     return read_clips(folder, names, options, labels=labels, class_names=words)
 
 
-def _read_classes(folder: Path, prefixes: list[str], options: Options) -> Dataset:
-    """The classes are the sorted folders under any prefix, empty ones too.
+def _read_classes(folder: Path, prefixes: list[str], options: ReadOptions) -> Dataset:
+    """Read a folder for each class, under each of the `prefixes`, which are those of the splits.
 
-    Numbers stand for themselves.
+    The classes are the sorted folders, empty ones too. Numbers stand for themselves.
     """
     loose = [p + name for p in prefixes for name in list_clips(folder / p)]
     homes = [(p, c) for p in prefixes for c in _subfolders(folder / p)]
@@ -120,9 +123,21 @@ def _recordings(folder: Path) -> Path:
 
 
 def _subfolders(folder: Path) -> list[str]:
-    names = (path.name for path in folder.iterdir() if path.is_dir())
-    kept = (name for name in names if not is_hidden(name) and name != "_background_noise_")
+    """List the folders that may be classes or splits. Those that only hold results are neither."""
+    kept = (
+        path.name
+        for path in folder.iterdir()
+        if path.is_dir() and not is_hidden(path.name) and path.name != "_background_noise_"
+        if not _holds_only_results(path)
+    )
     return sorted(kept, key=class_name)
+
+
+def _holds_only_results(folder: Path) -> bool:
+    if is_results_folder(folder):
+        return True
+    inside = (manifest.parent for manifest in folder.glob("**/manifest.json"))
+    return any(map(is_results_folder, inside)) and not list_clips(folder, "**/*")
 
 
 def _require(names: list[str], folder: Path, split: str) -> None:

@@ -1,4 +1,7 @@
-"""MATLAB files: cell arrays of features × time, as NNV's users keep them."""
+"""MATLAB files: cell arrays of features × time, as NNV's users keep them.
+
+scipy parses the file. This module turns its variables into the named arrays that `arrays` reads.
+"""
 
 import struct
 import zlib
@@ -8,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.datasets.arrays import from_parts
+from starreach.base.reading import damaged
+from starreach.datasets.arrays import find_parts, from_parts
 from starreach.datasets.dataset import Dataset
-from starreach.datasets.options import Options, damaged
-from starreach.datasets.parts import find_parts
+from starreach.datasets.options import ReadOptions
 
 # The types of data elements in a level 5 MAT-file.
 _MATRIX, _COMPRESSED = 14, 15
@@ -19,7 +22,8 @@ _PLAIN = {1, 2, 3, 4, 5, 6, 7, 9, 12, 13, 16, 17, 18}
 _MAX_NESTING = 16
 
 
-def read_mat(path: Path, options: Options) -> Dataset:
+def read_mat(path: Path, options: ReadOptions) -> Dataset:
+    """Read a file of MATLAB's version 7 or older. Numbered labels count from 1 there."""
     from scipy.io import matlab
 
     options.check_size(path.stat().st_size)
@@ -55,7 +59,7 @@ def read_mat(path: Path, options: Options) -> Dataset:
         and y.size == len(parts["x"])
         and np.isin(y, np.arange(1, 10_000)).all()
     )
-    if counted_from_1 and "y" in parts and not options.regression:
+    if counted_from_1 and "y" in parts and not options.numbers_are_targets:
         labels = parts["y"].astype(np.int64)
         parts.setdefault("class_names", np.arange(1, labels.max() + 1))
         parts["y"] = labels - 1
@@ -65,14 +69,14 @@ def read_mat(path: Path, options: Options) -> Dataset:
 
 
 def _count(value: Any) -> int | None:
-    """The samples in a cell array or a vector. Those of any other array may be on either side."""
+    """Count the samples of a cell array or a vector. A matrix may have them on either axis."""
     if not isinstance(value, np.ndarray):
         return None
     return value.size if value.dtype == object or value.size == max(value.shape) else None
 
 
 def _sequences(x: Any, y: Any) -> Any:
-    """[sample, time, feature] from cells, or from a numeric array with one label a sample."""
+    """Arrange cells, or an array with a label in `y` for each sample, with time first."""
     if not isinstance(x, np.ndarray) or x.dtype.names:
         raise InputError("the sequences must be a cell array of features × time matrices")
     if x.dtype == object:
@@ -93,7 +97,7 @@ def _sequences(x: Any, y: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """Cells of text or of single numbers as one array; cells of sequences as a list."""
+    """Turn cells of text or of single numbers into one array, and other cells into a list."""
     if not isinstance(value, np.ndarray):  # a sparse matrix, such as one-hot labels
         value = value.toarray()
     if value.dtype != object:
@@ -104,7 +108,7 @@ def _plain(value: Any) -> Any:
     return [cell.T for cell in cells]
 
 
-def _check_elements(content: memoryview, options: Options) -> None:
+def _check_elements(content: memoryview, options: ReadOptions) -> None:
     """Walk the file's tags first: scipy trusts them, with no limit on what it inflates."""
     order = "<" if bytes(content[126:128]) == b"IM" else ">"
     inflated = 0

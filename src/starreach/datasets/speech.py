@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from starreach.base.errors import InputError
+from starreach.base.reading import damaged
 from starreach.datasets.audio import list_clips
 from starreach.datasets.dataset import Dataset
 from starreach.datasets.folders import read_fsdd, read_speech_commands
-from starreach.datasets.options import Options, damaged
+from starreach.datasets.options import ReadOptions
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def fsdd(folder: str | Path | None = None, *, split: str = "test") -> Dataset:
     ...     fsdd(folder).labels.tolist()
     [7]
     """
-    options = Options(split)
+    options = ReadOptions(split)
     return read_fsdd(_located(folder, FSDD), options)
 
 
@@ -65,7 +66,7 @@ def speech_commands(folder: str | Path | None = None, *, split: str = "test") ->
     >>> speech_commands("path/to/speech_commands").sample_rate  # doctest: +SKIP
     16000
     """
-    options = Options(split, max_bytes=SPEECH_COMMANDS.max_bytes)
+    options = ReadOptions(split, max_bytes=SPEECH_COMMANDS.max_bytes)
     return read_speech_commands(_located(folder, SPEECH_COMMANDS), options)
 
 

@@ -1,256 +1,422 @@
-"""Tables: a list of audio files, long-form sequences, or the UCR archive's one row a sample."""
+"""What the columns of a table mean, and the data set that they make.
+
+A table from `base.tables` is one of these:
+
+- a list of audio files, with one row a clip;
+- a long table, with one row a time step;
+- a wide table, with one row a sample and one column a step;
+- a file of the UCR archive, which is a wide table with the label first and no header.
+"""
 
 import re
-import warnings
-from collections.abc import Iterable
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.audio import SUFFIXES
 from starreach.base.errors import InputError
-from starreach.datasets import text, times
+from starreach.base.tables import (
+    MISSING,
+    Cells,
+    TextTable,
+    column_key,
+    composed,
+    is_number,
+    read_text,
+    split_rows,
+)
 from starreach.datasets.audio import read_clips
-from starreach.datasets.dataset import Dataset, class_name
-from starreach.datasets.options import Options
-from starreach.datasets.text import LABEL_HEADERS, MISSING, Row, key
+from starreach.datasets.dataset import Dataset
+from starreach.datasets.options import SPLIT_OF, ReadOptions, step_answers
+from starreach.datasets.times import in_order
 
-_PATH = ("path", "filepath", "file", "filename", "audio", "wav")
+#: What people call each column, as `column_key` spells it, and in order of preference.
+LABEL = ("label", "labels", "class", "classlabel", "target")
+_PATH = ("path", "filepath", "file", "filename", "fname", "audio", "audiopath", "audiofile", "wav")
 _ID = ("id", "sampleid", "sequenceid", "seriesid", "caseid", "sample", "sequence", "series", "case")
 _TIME = ("time", "timestep", "timestamp", "step", "frame", "t")
-#: Columns that would choose rows, or parts of clips, if they were read.
 _SPLIT = ("split", "subset", "set", "partition")
-_SEGMENT = ("start", "starttime", "onset", "offset", "end", "endtime", "stop")
-_SEPARATORS = ",;\t|"
-_MAX_TITLE_ROWS = 100
+#: The number of a step in a column's name, as in t3, ax_t3 or step_3_ax, or a bare number or date.
+_STEP = re.compile(r"(?i)(?<![^\W_])(?:t|time|timestep|step|frame)[ _]?([-+]?\d{1,9})(?![^\W_])")
+_BARE_STEP = re.compile(r"[-+]?\d+([.,]\d+)?( ?m?s)?|\d{4}-\d\d(-\d\d)?([ T][\d:]+)?")
+_NUMBERED = re.compile(r"(\D*)(\d{1,9})")
+#: What comes before the number in the names of columns that are features, and not steps.
+_FEATURE = ("f", "feat", "feature", "c", "ch", "channel", "dim", "sensor", "mfcc", "mel")
+_CHOOSE_FEATURES = "name the feature columns in order with `features=`"
 
 
 @dataclass(frozen=True)
-class _Table:
-    header: list[str]
-    body: list[Row]
-    separator: str
+class ColumnRoles:
+    """The position of each column of a table that is not a feature, or None if there is none."""
 
-    def column(self, names: Iterable[str]) -> int | None:
-        """The column with the first of these names that any has."""
-        keys = [key(name) for name in self.header]
-        for name in names:
-            if keys.count(name) > 1:
-                raise InputError(f"two columns are called {name}; rename or remove one")
-            if name in keys:
-                return keys.index(name)
-        return None
+    id: int | None
+    path: int | None
+    time: int | None
+    label: int | None
+    split: int | None
 
-    def cells(self, *columns: int) -> list[Row]:
-        return [Row(line, [cells[c] for c in columns]) for line, cells in self.body]
+    @classmethod
+    def of(cls, table: TextTable, options: ReadOptions) -> "ColumnRoles":
+        """Find the columns that the options name, and the others by their usual names."""
+        label = None if options.label == "none" else options.label or options.target
+        given = {"id": options.id, "time": options.time, "label": label}
+        found: dict[str, int | None] = {k: table.named(v) for k, v in given.items() if v}
+        taken = {*found.values(), *map(table.named, options.features or ())}
+        # Beside x, y is a coordinate.
+        labels = (*LABEL, "y") if table.position(["x"]) is None else LABEL
+        usual = {"id": _ID, "path": _PATH, "time": _TIME, "label": labels, "split": _SPLIT}
+        for role, keys in usual.items():
+            if role not in found:
+                column = table.position(keys)
+                found[role] = None if column in taken else column
+        if (split := found["split"]) is not None and column_key(table.header[split]) != "split":
+            names = {cell.casefold() for cell in set(table.columns[split].texts)}
+            found["split"] = split if names & SPLIT_OF.keys() else None  # a set may be of exercises
+        return cls(**found | ({"label": None} if options.label == "none" else {}))
+
+    def others(self, table: TextTable) -> list[int]:
+        """Return the remaining columns, but for empty ones and the row numbers of pandas and R."""
+        taken = {self.id, self.path, self.time, self.label, self.split, table.position(LABEL)}
+        return [
+            c
+            for c, name in enumerate(table.header)
+            if c not in taken
+            and name != "Unnamed: 0"
+            and (name or (c > 0 and any(table.columns[c].texts)))
+        ]
 
 
-def read_table(path: Path, options: Options) -> Dataset:
-    content = text.read_text(path, options)
-    table = _find_header(content)
-    if table is None:
-        if path.suffix.lower() != ".csv":
-            return _read_ucr(content, options)
+def find_table(content: str, options: ReadOptions) -> TextTable | None:
+    """Find the table under a header in a text. A list of audio files needs no header."""
+    given = {column_key(n) for n in (options.id, options.time, options.label, options.target) if n}
+
+    def score(cells: list[str]) -> int:
+        keys = {column_key(cell) for cell in cells if cell}
+        # A title may have such a word too, but the header has more of them.
+        known = len(keys & {*_PATH, *_ID, *_TIME, *LABEL, *given})
+        if len(keys) == 1:
+            return int(bool(keys & {*_PATH}) and len(cells[0]) < 12)
+        if any(map(_is_clip, cells)):
+            return 0
+        if keys & {*_PATH, *_ID, *LABEL, *given}:
+            return known
+        stepwise = known or all(_STEP.search(cell) for cell in cells if cell)
+        return int(bool(keys and stepwise) and not any(map(is_number, cells)))
+
+    if table := TextTable.find(content, score):
+        return table
+    for separator in "\t;,":
+        rows = list(split_rows(content[: 2**16], separator))
+        if start := next((row for row in rows if _is_clip(row[1][0])), None):
+            width = max(i + 1 for i, cell in enumerate(start[1]) if cell)
+            if width == 2 or (width == 1 and separator == ","):
+                rows = [row for row in split_rows(content, separator) if row[0] >= start[0]]
+                return TextTable.of(["path", "label"][:width], rows, separator)
+    return None
+
+
+def _is_clip(cell: str) -> bool:
+    return cell.lower().endswith(tuple(SUFFIXES))
+
+
+def read_table_file(path: Path, options: ReadOptions) -> Dataset:
+    """Read a .csv, .tsv or .txt file."""
+    content, is_csv = read_text(path, options.max_bytes), path.suffix.lower() == ".csv"
+    if options.label not in ("first", "last") and (table := find_table(content, options)):
+        keys = list(map(column_key, table.header))
+        plain = not {*keys} & {*_ID, *_PATH, *_TIME, *_SPLIT} and not options.features
+        if is_csv or not (plain and keys[0] in LABEL and options.id is None):
+            return read_table(table, path.parent, options)
+    elif is_csv and options.label not in ("first", "last"):
         raise InputError(
             "no row is a header with the columns path,label (audio files) or "
-            "id,time,<features>,label (one row a time step)"
+            "id,time,<features>,label (one row a time step); name other columns with `id=`, "
+            '`time=` and `label=` or `target=`, or give `label="first"` or `label="last"` if each '
+            "row is a sample and there is no header"
         )
-    if not table.body:
-        raise InputError("there are no rows under the header")
-    label = table.column(LABEL_HEADERS)
-    if label is None and table.column(["x"]) is None:  # beside x, y is a coordinate
-        label = table.column(["y"])
-    _warn_of_columns(table, _SPLIT, "every row is read")
-    files = table.column(_PATH)
-    if files is None or (table.column(_ID) is not None and table.column(_TIME) is not None):
-        return _read_long(table, label, options)
-    if label is None:
-        raise InputError(f"no column is called label (found: {', '.join(table.header)})")
-    for line, (name,) in table.cells(files):
-        if not name:
-            raise InputError(f"line {line} has no path")
-    _warn_of_columns(table, _SEGMENT, "every clip is read whole")
-    names = [name.replace("\\", "/") for _, (name,) in table.cells(files)]
-    labels = text.parse_labels(table.cells(label), table.separator)
-    return read_clips(path.parent, names, options, **options.answers(labels))
+    options.check_no_split()
+    return _read_ucr(content, options)
 
 
-def _warn_of_columns(table: _Table, keys: tuple[str, ...], instead: str) -> None:
-    for c, name in enumerate(table.header):
-        if key(name) in keys and len({cells[c] for _, cells in table.body}) > 1:
-            warnings.warn(f"{instead}, whatever the column {name} says", stacklevel=2)
-            return
+def read_table(table: TextTable, folder: Path, options: ReadOptions) -> Dataset:
+    """Make a data set of the chosen split of a table.
 
+    Samples come in the order of their first rows, and steps in the order of their times.
 
-def _find_header(content: str) -> _Table | None:
-    """The table under the first row that names its columns, whatever separates them."""
-    found = []
-    for separator in _SEPARATORS:
-        try:
-            top = list(islice(text.rows(content, separator), _MAX_TITLE_ROWS))
-        except InputError:  # under the wrong separator, a whole line is one overlong cell
-            continue
-        for line, cells in top:
-            keys = {key(cell) for cell in cells if cell}
-            if len(keys) > 1 and keys & {*_PATH, *_ID}:
-                # A title may have such a word too, but the header has more of them.
-                known = len(keys & {*_PATH, *_ID, *_TIME, *LABEL_HEADERS})
-                found.append((-known, line, separator, cells))
-    if not found:
-        return None
-    _, start, separator, header = min(found)
-    while not header[-1]:
-        header.pop()
-    body = []
-    for line, cells in text.rows(content, separator):
-        if line <= start or cells[: len(header)] == header:
-            continue
-        if len(cells) < len(header) or any(cells[len(header) :]):
+    Args:
+        table: The table.
+        folder: The folder that any paths in it are relative to.
+        options: The split, and the columns that the user has named.
+    """
+    roles = ColumnRoles.of(table, options)
+    table, classes = chosen_split(table, roles, options)
+    if roles.path is not None:
+        files = table.columns[roles.path].texts
+        if roles.time is None or (roles.id is None and _is_clip(files[0])):
+            return _read_clip_list(table, roles, folder, classes, options)
+        if roles.id is None:  # the file that each step came from
+            roles = replace(roles, id=roles.path)
+    if roles.time is None:
+        roles = replace(roles, time=_date_column(table, roles.id))
+    columns = _feature_columns(table, roles, options)
+    header = [table.header[c] for c in columns]
+    values = table.block(columns).numbers().reshape(len(columns), -1).T
+    samples = group_rows(table, roles.id, None if roles.id is None else roles.time)
+    names: list[str] | None = header
+    if len(samples) == len(table) and (wide := _wide_order(header, roles, options)) is not None:
+        sequences, names = list(values[:, wide[0]]), wide[1]
+    else:
+        if roles.id is None and roles.time is None:
             raise InputError(
-                f"line {line} has {len(cells)} cells and the header has {len(header)}; remove "
-                f"notes and totals, and quote any cell that contains {separator!r}"
+                f"no column among {table.names()} says which sample or step a row is; name one "
+                "with `id=` or `time=`, or call the columns t0, t1, ... if each row is a sample"
             )
-        body.append(Row(line, cells))
-    return _Table(header, body, separator)
+        if roles.id is None:  # one recording
+            samples = {"0": in_order(table.columns[roles.time or 0], [np.arange(len(table))])[0]}
+        sequences = [values[at] for at in samples.values()]
+    answers = table_answers(table, roles.label, samples, classes, options)
+    return Dataset(sequences, **answers, names=samples, feature_names=names)
 
 
-def _read_long(table: _Table, label: int | None, options: Options) -> Dataset:
-    """Samples come in the order of their first rows, and steps in the order of their times."""
-    identity, time = table.column(_ID), table.column(_TIME)
-    assert identity is not None  # the header was found by it
-    time = _dates(table, identity) if time is None else time
-    columns = _feature_columns(table, {identity, time, label}, label is not None, options)
+def chosen_split(
+    table: TextTable, roles: ColumnRoles, options: ReadOptions
+) -> tuple[TextTable, set[str]]:
+    """Return the rows of the chosen split, and the labels of all splits that are names.
+
+    A class that one split lacks then keeps its place among the sorted names.
+    """
+    if roles.split is None:
+        options.check_no_split()
+        return table, set()
+    labels = () if roles.label is None else set(table.columns[roles.label].texts)
+    classes = {composed(c) for c in labels if c.casefold() not in MISSING and not is_number(c)}
+    return table.take(options.in_split(table.columns[roles.split].texts)), classes
+
+
+def group_rows(table: TextTable, identity: int | None, time: int | None) -> dict[str, Ints]:
+    """Return each sample's rows in the order of their times. With no id, each row is a sample."""
+    if identity is None:
+        return {str(i): np.array([i]) for i in range(len(table))}
     groups: dict[str, list[int]] = {}
-    for i, (line, (name,)) in enumerate(table.cells(identity)):
+    for i, name in enumerate((column := table.columns[identity]).texts):
         if not name:
-            raise InputError(f"line {line} has no {table.header[identity]}; fill it on every row")
-        groups.setdefault(class_name(name), []).append(i)
-    values = np.array(text.parse_numbers(table.cells(*columns), table.separator))
-    if time is not None:
-        ordered = times.in_order(table.cells(time), list(groups.values()), table.separator)
-        groups = dict(zip(groups, ordered, strict=True))
-    answers = {} if label is None else _answers(table, label, groups, options)
-    sequences, names = [values[at] for at in groups.values()], [table.header[c] for c in columns]
-    return Dataset(sequences, **answers, names=groups, feature_names=names)
+            what = table.header[identity]
+            raise InputError(f"{column.place(i)} has no {what}; fill it on every row")
+        groups.setdefault(composed(name), []).append(i)
+    rows = list(map(np.array, groups.values()))
+    rows = rows if time is None else in_order(table.columns[time], rows)
+    return dict(zip(groups, rows, strict=True))
 
 
-def _dates(table: _Table, identity: int) -> int | None:
-    """A column called date, if it has one for each step. Plain numbers there may be a feature."""
-    column = table.column(("datetime", "date"))
-    if column is None or not re.match(r"\d+([-/:]|\.\d+\.)", table.body[0].cells[column]):
-        return None
-    steps = {tuple(cells) for _, cells in table.cells(identity, column)}
-    return column if len(steps) == len(table.body) else None
+def table_answers(
+    table: TextTable,
+    label: int | None,
+    samples: dict[str, Ints],
+    classes: set[str],
+    options: ReadOptions,
+) -> dict[str, Any]:
+    """Read a column of labels or targets, as keywords of `Dataset`.
 
+    A sample's label may be on any or all of its rows. If every row has one and they differ, each
+    step has its own.
 
-def _feature_columns(
-    table: _Table, taken: set[int | None], labelled: bool, options: Options
-) -> list[int]:
-    if options.features is not None:
-        folded = [_folded(name) for name in table.header]
-        for name in options.features:
-            if folded.count(_folded(name)) != 1:
-                raise InputError(f"no one column is called {name!r} in {', '.join(table.header)}")
-        return [folded.index(_folded(name)) for name in options.features]
-    # A column without a name is empty, or the row numbers that pandas and R write.
-    columns = [
-        c
-        for c, name in enumerate(table.header)
-        if c not in taken
-        and name != "Unnamed: 0"
-        and (name or (c > 0 and any(cell for _, (cell,) in table.cells(c))))
+    Args:
+        table: The table.
+        label: The column, or None if there is none.
+        samples: The rows of each sample, in the order of its steps.
+        classes: The names of classes in other splits.
+        options: Whether numbers are targets.
+    """
+    if label is None:
+        return {}
+    cells = table.columns[label]
+    filled = [[i for i in at if cells.texts[i]] or at[:1] for at in samples.values()]
+    values = cells.take(np.concatenate(filled)).labels()
+    each = np.split(values, np.cumsum(list(map(len, filled)))[:-1])
+    on_every_row = len(values) == sum(map(len, samples.values())) > len(samples)
+    varying = [
+        (name, own) for name, own in zip(samples, each, strict=True) if (own != own[0]).any()
     ]
-    fix = "name the feature columns in order with `features=`"
-    if labelled:  # otherwise a column of words may be the labels, under another name
-        columns = [c for c in columns if not _is_remarks(table.cells(c))]
+    if on_every_row and (varying or options.every_step):
+        return step_answers(each, classes)
+    if varying:
+        name, own = varying[0]
+        raise InputError(
+            f"sample {name!r} has different labels on its rows, {np.unique(own)[:3].tolist()}; "
+            "give it one, or give every row its own"
+        )
+    answers = options.answers([own[0] for own in each])
+    if classes and values.dtype.kind == "U":
+        answers["class_names"] = sorted(classes.union(values.tolist()))
+    return answers | {"labels_every_step": on_every_row}
+
+
+def _read_clip_list(
+    table: TextTable, roles: ColumnRoles, folder: Path, classes: set[str], options: ReadOptions
+) -> Dataset:
+    files = table.columns[roles.path or 0]
+    if "" in files.texts:
+        raise InputError(f"{files.place(files.texts.index(''))} has no path")
+    start = table.position(("start", "starttime", "onset"))
+    length = table.position(("duration",))
+    # An offset is the end of an event that has an onset, and otherwise the start of a clip.
+    offset = table.position(("offset",))
+    end = table.position(("end", "endtime", "stop", *(() if start is None else ("offset",))))
+    start = offset if start is None else start
+    others = [c for c in roles.others(table) if c not in (start, end, length, offset)]
+    if roles.label is None and others and options.label != "none":
+        raise InputError(
+            f"no column is called label (found: {table.names()}); name it with `label=`, or give "
+            '`label="none"` if the clips have no labels'
+        )
+    segments: Floats | None = None
+    if start is not None or end is not None:
+        segments = np.tile([0, np.inf], (len(table), 1))
+        if start is not None:
+            segments[:, 0] = table.columns[start].numbers()
+        if end is not None:
+            segments[:, 1] = table.columns[end].numbers()
+        elif length is not None:
+            segments[:, 1] = segments[:, 0] + table.columns[length].numbers()
+    answers = table_answers(table, roles.label, group_rows(table, None, None), classes, options)
+    names = [name.replace("\\", "/") for name in files.texts]
+    return read_clips(folder, names, options, segments, **answers)
+
+
+def _date_column(table: TextTable, identity: int | None) -> int | None:
+    """Find a column called date that has one for each step. Plain numbers may be a feature."""
+    column = table.position(("datetime", "date"))
+    if column is None or is_number((dates := table.columns[column].texts)[0]):
+        return None
+    samples = [""] * len(table) if identity is None else table.columns[identity].texts
+    return column if len(set(zip(samples, dates, strict=True))) == len(table) else None
+
+
+def _feature_columns(table: TextTable, roles: ColumnRoles, options: ReadOptions) -> list[int]:
+    """Return the columns that the user named, or else all other columns of numbers."""
+    if options.features is not None:
+        return list(map(table.named, options.features))
+    columns = roles.others(table)
+    # Without labels, a column of words may be the labels under another name.
+    if roles.label is not None or options.label == "none":
+        columns = [c for c in columns if not _is_remarks(table.columns[c])]
     if not columns:
-        raise InputError(f"there are no feature columns beside {', '.join(table.header)}")
+        raise InputError(f"there are no feature columns beside {table.names()}")
     for c in columns:
-        if not any(text.is_number(cells[c]) for _, cells in table.body):
+        if not any(map(is_number, (cells := table.columns[c]).texts)):
             raise InputError(
-                f"the column {table.header[c]!r} has no plain numbers (line {table.body[0].line} "
-                f"has {table.body[0].cells[c][:40]!r}); correct it, or {fix}"
+                f"the column {table.header[c]!r} has no plain numbers ({cells.place(0)} has "
+                f"{cells.texts[0][:40]!r}); correct it, give it as `id=`, `time=` or `label=`, or "
+                f"{_CHOOSE_FEATURES}"
             )
-    numbered = [re.fullmatch(r"(\D*)(\d{1,9})", key(table.header[c])) for c in columns]
-    if all(numbered) and len({match[1] for match in numbered if match}) == 1:
-        order = [int(match[2]) for match in numbered if match]
-        if order != sorted(set(order)):
-            names = ", ".join(table.header[c] for c in columns)
-            raise InputError(f"the columns {names} are not in the order of their numbers; {fix}")
+    names = [table.header[c] for c in columns]
+    numbered = [match for name in names if (match := _NUMBERED.fullmatch(column_key(name)))]
+    if len(numbered) == len(names) and len({match[1] for match in numbered}) == 1:
+        order = [int(match[2]) for match in numbered]
+        # The keys have lost the signs and fractions of names such as t-2 and 0.25.
+        if order != sorted(set(order)) and not re.search(r"(^|\bt)-\d|\d[-.,]\d", " ".join(names)):
+            raise InputError(
+                f"the columns {table.names(columns)} are not in the order of their numbers; "
+                f"{_CHOOSE_FEATURES}"
+            )
     return columns
 
 
-def _is_remarks(column: list[Row]) -> bool:
-    filled = [cell for _, (cell,) in column if cell.casefold() not in MISSING]
+def _is_remarks(column: Cells) -> bool:
+    filled = [cell for cell in set(column.texts) if cell.casefold() not in MISSING]
     return bool(filled) and all(cell[0].isalpha() for cell in filled)
 
 
-def _folded(name: str) -> str:
-    return class_name(name).strip().casefold()
+def _wide_order(
+    header: list[str], roles: ColumnRoles, options: ReadOptions
+) -> tuple[Array, list[str] | None] | None:
+    """Decide from their names what the columns are, where each sample has one row.
+
+    Returns:
+        The position in `header` of each value of a sample, and the features' names. The positions
+        are [time, feature] if the names number the steps. They have one axis if the numbers may
+        count steps or features, so that a run asks for the layout where that matters. The result
+        is None if the columns are the features of a single step.
+    """
+    if len(header) < 2:
+        return None
+    if all(map(_BARE_STEP.fullmatch, header)) and (roles.id is not None or roles.time is None):
+        return np.arange(len(header))[:, None], None
+    marks = [match for name in header if (match := _STEP.search(name))]
+    if roles.id is None and roles.time is not None:
+        return None  # the rows are the steps of one recording
+    if len(marks) == len(header):
+        features: dict[str, list[int]] = {}
+        for c, match in enumerate(marks):
+            features.setdefault(_STEP.sub("", match.string, 1).strip(" _-."), []).append(c)
+        steps = [[int(marks[c][1]) for c in columns] for columns in features.values()]
+        ordered = options.features is not None or steps[0] == sorted(set(steps[0]))
+        if not ordered or any(own != steps[0] for own in steps):
+            raise InputError(
+                f"the columns from {header[0]} to {header[-1]} do not give every feature the same "
+                f"steps in rising order; {_CHOOSE_FEATURES}"
+            )
+        return np.array(list(features.values())).T, list(features) if all(features) else None
+    if marks and len(marks) > len(header) / 2:
+        odd = next(name for name in header if not _STEP.search(name))
+        raise InputError(
+            f"the column {odd!r} is no step, as {marks[0].string} is; give it as `id=`, `label=` or "
+            f"`target=`, or {_CHOOSE_FEATURES}"
+        )
+    stems = [match[1] for name in header if (match := _NUMBERED.fullmatch(column_key(name)))]
+    if len(stems) == len(header) and not {*stems} <= {*_FEATURE}:
+        return np.arange(len(header)), None
+    return None
 
 
-def _answers(
-    table: _Table, label: int, groups: dict[str, list[int]], options: Options
-) -> dict[str, Any]:
-    """A sample's label is on any of its rows. A regression may have a target on each."""
-    cells = table.cells(label)
-    filled = [[i for i in at if cells[i].cells[0]] or at[:1] for at in groups.values()]
-    flat = [i for at in filled for i in at]
-    values = text.parse_labels([cells[i] for i in flat], table.separator)
-    each = np.split(values, np.cumsum([len(at) for at in filled])[:-1])
-    varying = [(name, own) for name, own in zip(groups, each, strict=True) if (own != own[0]).any()]
-    if not varying:
-        return options.answers([own[0] for own in each])
-    if "targets" in options.answers(values) and len(flat) == len(cells):
-        return {"targets": each}
-    name, own = varying[0]
-    raise InputError(
-        f"sample {name!r} has different labels on its rows, {np.unique(own)[:3].tolist()}; "
-        "give it one"
-    )
-
-
-def _read_ucr(content: str, options: Options) -> Dataset:
-    """A label and then one feature's values on each row; NaN pads the shorter ones."""
+def _read_ucr(content: str, options: ReadOptions) -> Dataset:
+    """Read rows of a label and one feature's values, in which NaN pads the shorter sequences."""
     lines = [line.strip(" ") for line in content.split("\n")]
     numeric = [line for line in lines if re.match(r'"?[-+\d]', line)] or [content]
     separator = next((s for s in "\t;," if s in numeric[-1]), " ")
-    content = "\n".join(lines)
-    table = list(text.rows(content, separator))
-    start = next((i for i, row in enumerate(table) if _is_ucr_row(row.cells)), len(table))
-    titles, table = table[:start], table[start:]
-    if not table:
+    rows = list(split_rows("\n".join(lines), separator))
+    if options.label == "last":
+        rows = [(line, [cells[-1], *cells[:-1]]) for line, cells in rows if not _counts(cells)]
+    start = next((i for i, (_, cells) in enumerate(rows) if _is_ucr_row(cells)), len(rows))
+    titles, rows = rows[:start], rows[start:]
+    if not rows:
         raise InputError("no row is a label and then numbers, nor a header with path or id")
-    width = len(table[0].cells)
+    width = len(rows[0][1])
     for line, cells in titles:
-        if sum(map(bool, cells)) >= width and key(cells[0]) not in LABEL_HEADERS:
+        named = options.label in ("first", "last") or column_key(cells[0]) in LABEL
+        if sum(map(bool, cells)) >= width and not named:
             raise InputError(
-                f"line {line} is a header with no id or path column, and label is not its first"
+                f"line {line} is a header with no id or path column, and label is not its first; "
+                "name its columns with `id=`, `time=` and `label=` or `target=`"
             )
     values = []
-    for line, cells in table:
+    for line, cells in rows:
         if len(cells) != width:
             raise InputError(
-                f"line {line} has {len(cells)} cells and line {table[0].line} has {width}; remove "
+                f"line {line} has {len(cells)} cells and line {rows[0][0]} has {width}; remove "
                 "notes, and pad shorter sequences with NaN"
             )
-        end = max((i for i, cell in enumerate(cells) if cell.casefold() not in MISSING), default=1)
-        values.append(Row(line, cells[1 : end + 1]))
-    firsts = [Row(line, cells[:1]) for line, cells in table]
-    if any(text.is_number(cell) for _, (cell,) in firsts):
-        answers = options.answers(np.ravel(text.parse_numbers(firsts, separator)))
-        if "labels" in answers:  # the archive's classes are any whole numbers, such as 3 to 8
-            classes, labels = np.unique(answers["labels"], return_inverse=True)
-            answers = {"labels": labels, "class_names": [f"{c + 0:.0f}" for c in classes]}
-    else:
-        answers = options.answers(text.parse_labels(firsts, separator))
-    return Dataset([x[:, None] for x in text.parse_numbers(values, separator)], **answers)
+        end = next((i for i in range(width - 1, 0, -1) if cells[i].casefold() not in MISSING), 1)
+        values.append((line, cells[1 : end + 1]))
+    firsts = Cells.of([(line, cells[:1]) for line, cells in rows], separator)
+    numbered = any(map(is_number, firsts.texts))
+    answers = options.answers(firsts.numbers() if numbered else firsts.labels())
+    if numbered and "labels" in answers:  # the archive's classes are any whole numbers, as 3 to 8
+        classes, labels = np.unique(answers["labels"], return_inverse=True)
+        answers = {"labels": labels, "class_names": [f"{c + 0:.0f}" for c in classes]}
+    ends = np.cumsum([len(cells) for _, cells in values])[:-1]
+    return Dataset(np.split(Cells.of(values, separator).numbers()[:, None], ends), **answers)
+
+
+def _counts(cells: list[str]) -> bool:
+    """Tell whether a row is 0, 1, 2 and so on, which is the header that pandas writes."""
+    return len(cells) > 3 and cells == list(map(str, range(len(cells))))
 
 
 def _is_ucr_row(cells: list[str]) -> bool:
-    counting = len(cells) > 3 and cells == list(map(str, range(len(cells))))  # pandas' header
-    if counting or key(cells[0]) in LABEL_HEADERS:
+    if _counts(cells) or column_key(cells[0]) in LABEL:
         return False
-    return len(cells) > 1 and text.is_number(cells[0 if text.is_number(cells[0]) else 1])
+    return len(cells) > 1 and is_number(cells[0 if is_number(cells[0]) else 1])

@@ -1,147 +1,157 @@
-"""Time stamps, which only put the steps of a sample in order."""
+"""The order of a sample's steps, from their time stamps. pandas reads dates and durations.
+
+Times only order the steps. So a date such as 01/02/2024 is read in every way that fits the whole
+column, and is refused only if the readings give different orders.
+"""
 
 import re
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from dataclasses import replace
 from decimal import Decimal
-from functools import lru_cache
-from itertools import pairwise
 
+import numpy as np
+
+from starreach.base.arrays import Array, Ints
 from starreach.base.errors import InputError
-from starreach.datasets import text
-from starreach.datasets.text import Row
+from starreach.base.tables import Cells, is_number
 
-_DAY = 86_400
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_DATE_AND_CLOCK = re.compile(
-    r"(?P<date>.{0,40}?)[ T_,]*(?P<hours>\d{1,9}):(?P<minutes>[0-5]?\d)(:(?P<seconds>[0-6]?\d))?"
-    r"([.,](?P<fraction>\d{1,18}))? ?((?P<half>[ap])\.?m\.?)? ?(Z|UTC|GMT)?"
-    r"((?P<sign>[-+])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?)?",
-    re.IGNORECASE,
-)
+_MINUTE = 60 * 10**9
+_DAY = 24 * 60 * _MINUTE
 _WITH_UNIT = re.compile(r"([^\W\d]*?)[ _]?([-+]?\d*[.,]?\d+) ?([^\W\d]*)")
-#: Dates with one meaning, their separators made spaces.
-_DATES = ("%Y %m %d", "%Y%m%d", "%Y %m", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%Y %b %d")
-#: The readings of 01/02/2024 and 01/02/24. One must serve for a whole file.
-_CUSTOMS = ("%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%y %m %d", "%d %b %y", "%y %b %d")
+_SHORT_YEAR = re.compile(r"(\d\d?)[-/.](\d\d?)[-/.](\d\d?)(?!\d)")
+_CLOCK = re.compile(r"\d+:\d")
+_TWO_FIELDS = re.compile(r"\d+:\d\d(\.\d+)?")
 
 
 class UnreadableTimeError(InputError):
     """The cells are not all times of one kind."""
 
 
-def in_order(
-    cells: Sequence[Row], samples: Sequence[Sequence[int]], separator: str, *, ties: bool = False
-) -> list[list[int]]:
-    """Each sample's positions in `cells`, which hold one time each, from first to last.
+def in_order(cells: Cells, samples: Sequence[Ints], *, ties: bool = False) -> list[Ints]:
+    """Sort each sample's steps by time.
 
-    With `ties`, a sample that is already in order may repeat a time.
+    Args:
+        cells: The time of every step.
+        samples: For each sample, the positions of its steps in `cells`.
+        ties: Whether a sample that is already in order may repeat a time.
 
-    >>> cells = [Row(1, ["10:00:00"]), Row(2, ["9:59:59.5"])]
-    >>> in_order(cells, [[0, 1]], ",")
-    [[1, 0]]
+    Returns:
+        Each sample's positions, from its first step to its last.
+
+    Raises:
+        InputError: A time cannot be read or is repeated, or the order is in doubt.
+
+    Example:
+        >>> in_order(Cells(["10:00:00", "9:59:59.5"], [1, 2]), [np.arange(2)])
+        [array([1, 0])]
     """
-    first, *others = readings = _readings(cells, separator)
-    orders = [[sorted(at, key=times.__getitem__) for at in samples] for times in readings]
-    if others and any(order != orders[0] for order in orders):
-        line, (cell,) = next(c for i, c in enumerate(cells) if len({t[i] for t in readings}) > 1)
-        raise InputError(
-            f"line {line} has the time {cell!r}, whose day and month can be read in two ways that "
-            "order the steps differently; write dates like 2024-01-31"
-        )
+    readings, periods = _readings(cells)
+    times = readings[0]
+    orders = [[at[np.argsort(each[at], kind="stable")] for at in samples] for each in readings]
+    for other, order in zip(readings[1:], orders[1:], strict=True):
+        if not all(map(np.array_equal, order, orders[0])):
+            i = int(np.argmax(other != times))
+            raise InputError(
+                f"{cells.place(i)} has the time {cells.texts[i]!r}, whose day and month can be "
+                "read in two ways that order the steps differently; write dates like 2024-01-31"
+            )
     for given, at in zip(samples, orders[0], strict=True):
-        if ties and at == list(given):
-            continue
-        for i, j in pairwise(at):
-            if first[i] == first[j]:
-                one, other = cells[i].line, cells[j].line
-                where = f"line {one} gives" if one == other else f"lines {one} and {other} give"
-                raise InputError(
-                    f"{where} one sample two steps at the time {cells[i].cells[0]}; remove one"
-                )
-        if at != list(given):
-            _check_no_wrap([first[i] for i in at], cells[at[0]], cells[at[-1]])
+        gaps, moved = np.diff(times[at]), not np.array_equal(at, given)
+        if (gaps == 0).any() and (moved or not ties):
+            i, j = at[np.argmax(gaps == 0) :][:2]
+            one, two = cells.lines[i], cells.lines[j]
+            where = f" {one} gives" if one == two else f"s {one} and {two} give"
+            raise InputError(
+                f"{cells.unit}{where} one sample two steps at the time {cells.texts[i]}; remove one"
+            )
+        # Clock times that lie closer together across midnight than within a day have no order.
+        if moved and any(0 < period - gaps.sum() < gaps.max() for period in periods):
+            first, last = (f"{cells.place(i)} has the time {cells.texts[i]}" for i in at[[0, -1]])
+            raise InputError(
+                f"{first} and {last}, so the clock may have started again; write the dates too"
+            )
     return orders[0]
 
 
-def _readings(cells: Sequence[Row], separator: str) -> list[list[Decimal]]:
-    """Every way to read all the times. Decimals keep the nanoseconds that a float would lose."""
-    if not text.is_number(cells[0].cells[0]):
-        marked = [_WITH_UNIT.fullmatch(cell) for _, (cell,) in cells]
-        if all(marked) and len({(m[1], m[3]) for m in marked if m}) == 1:  # 20 ms, or step_3
-            cells = [Row(row.line, [m[2]]) for row, m in zip(cells, marked, strict=True) if m]
-    numeric = [text.is_number(cell) for _, (cell,) in cells]
+def _readings(cells: Cells) -> tuple[list[Array], list[int]]:
+    """Return every way to read all the times, and the periods after which they may start again."""
+    if not is_number(cells.texts[0]):
+        marked = [match for cell in cells.texts if (match := _WITH_UNIT.fullmatch(cell))]
+        if len(marked) == len(cells.texts) and len({(m[1], m[3]) for m in marked}) == 1:
+            cells = replace(cells, texts=[match[2] for match in marked])  # 20 ms, or step_3
+    numeric = list(map(is_number, cells.texts))
     if all(numeric):
-        text.check_numbers(cells, separator)
-        return [[Decimal(text.plain_number(cell)) for _, (cell,) in cells]]
-    if any(numeric):
-        raise _unreadable(cells[numeric.index(False)])
-    readings: dict[str, list[Decimal]] = {custom: [] for custom in _CUSTOMS}
-    dated = set()
-    for line, (cell,) in cells:
-        date, clock = _split(cell)
-        dated.add(bool(date))
-        for custom in list(readings):
-            if (start := _midnight(date, custom)) is None or len(dated) > 1:
-                del readings[custom]
-            else:
-                readings[custom].append(start + clock)
-        if not readings:
-            raise _unreadable(Row(line, [cell]))
-    return [list(times) for times in dict.fromkeys(map(tuple, readings.values()))]
+        plain = cells.plain_numbers()
+        # Decimals keep the nanoseconds that a float would lose.
+        number = float if max(map(len, plain)) <= 15 else Decimal
+        return [np.array(list(map(number, plain)))], []
+    clocks = [_CLOCK.match(cell) is not None for cell in cells.texts]
+    if any(numeric) or len(set(clocks)) > 1:
+        raise _unreadable(
+            cells, numeric.index(False) if any(numeric) else clocks.index(not clocks[0])
+        )
+    texts, periods = [re.sub(r"(:\d\d),(\d)", r"\1.\2", cell) for cell in cells.texts], [_DAY]
+    if all(map(_TWO_FIELDS.fullmatch, texts)):
+        # Hours and minutes sort as minutes and seconds do, but start again at 24 and not at 60.
+        periods = [60 * _MINUTE] + [24 * _MINUTE] * all("." not in cell for cell in texts)
+        texts = [f"0:{cell}" for cell in texts]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # pandas warns of the very doubts that are checked here
+        spellings = [texts]
+        if all(map(_SHORT_YEAR.match, texts)):  # pandas infers no format for 01/02/24
+            spellings = [[_with_century(cell, field) for cell in texts] for field in (3, 1)]
+        readings = [reading for spelling in spellings for reading in _parsed(spelling)]
+    if all(unread.any() for _, unread in readings):
+        raise _unreadable(cells, max(int(unread.argmax()) for _, unread in readings))
+    return [times for times, unread in readings if not unread.any()], periods * clocks[0]
 
 
-def _unreadable(row: Row) -> UnreadableTimeError:
+def _with_century(cell: str, field: int) -> str:
+    """Write field 1 or 3 of a date as a year from 1969 to 2068, as POSIX reads two digits."""
+    match = _SHORT_YEAR.match(cell)
+    assert match is not None
+    year = 1969 + (int(match[field]) - 69) % 100
+    return f"{cell[: match.start(field)]}{year}{cell[match.end(field) :]}"
+
+
+def _parsed(texts: list[str]) -> list[tuple[Array, Array]]:
+    """Let pandas read the times, strictly at first and then with a format for each cell.
+
+    Returns:
+        For each reading, the times in nanoseconds and a mask of the cells that it cannot read.
+    """
+    import pandas as pd
+
+    def dates(**how: object) -> "pd.Index[pd.Timestamp]":
+        return pd.to_datetime(texts, utc=True, errors="coerce", **how)  # type: ignore[call-overload,no-any-return]
+
+    def durations() -> "pd.Index[pd.Timedelta]":
+        # Given letters after a clock time, such as PM, pandas would drop them.
+        kept = [None if re.search(r":.*[^\d:.]", cell) else cell for cell in texts]
+        return pd.to_timedelta(kept, errors="coerce")  # type: ignore[arg-type]
+
+    guess = pd.tseries.api.guess_datetime_format
+    formats = {guess(texts[0], dayfirst=dayfirst) or "ISO8601" for dayfirst in (False, True)}
+    formats = {each for each in formats if not re.match(r"%Y.?%d", each)}  # nobody writes that
+    attempts = (
+        lambda: [dates(format="ISO8601")],
+        lambda: [durations()],
+        lambda: [dates(format=each) for each in sorted(formats)],
+        lambda: [dates(format="mixed", dayfirst=dayfirst) for dayfirst in (False, True)],
+    )
+    readings = [(np.zeros(len(texts)), np.ones(len(texts), bool))]
+    for attempt in attempts:
+        with suppress(ValueError, OverflowError):
+            readings = [(each.as_unit("ns").asi8, each.isna()) for each in attempt()]  # type: ignore[no-untyped-call]
+        if not all(unread.any() for _, unread in readings):
+            break
+    return readings
+
+
+def _unreadable(cells: Cells, i: int) -> UnreadableTimeError:
     return UnreadableTimeError(
-        f"line {row.line} has the time {row.cells[0][:40]!r}; write every time as a number, or "
+        f"{cells.place(i)} has the time {cells.texts[i][:40]!r}; write every time as a number, or "
         "every time like 13:00:00 or 2024-01-31 13:00:00"
     )
-
-
-def _split(cell: str) -> tuple[str, Decimal]:
-    """The date as it is written, and the seconds from its midnight in UTC."""
-    if not (clock := _DATE_AND_CLOCK.fullmatch(cell)):
-        return cell or "?", Decimal(0)
-    hours = int(clock["hours"])
-    if clock["half"]:
-        hours = hours % 12 + (12 if clock["half"] in "pP" else 0)
-    zone = 3600 * int(clock["zone_hours"] or 0) + 60 * int(clock["zone_minutes"] or 0)
-    # Without seconds, a fraction shows that the fields are minutes and seconds: 59:59.9.
-    scale = 1 if clock["fraction"] and not clock["seconds"] else 60
-    whole = scale * (60 * hours + int(clock["minutes"])) + int(clock["seconds"] or 0)
-    whole += zone if clock["sign"] == "-" else -zone
-    return clock["date"], whole + Decimal(f"0.{clock['fraction'] or 0}")
-
-
-@lru_cache(maxsize=2**12)
-def _midnight(date: str, custom: str) -> Decimal | None:
-    """The seconds from 1970 to a date, or in the days of a duration. None if it is neither."""
-    if days := re.fullmatch(r"|([-+]?\d{1,9}) days?,?( \+)?", date):
-        return Decimal(_DAY * int(days[1] or 0))
-    moment = None
-    with suppress(ValueError):
-        moment = datetime.fromisoformat(date)
-    for form in (*_DATES, custom):
-        with suppress(ValueError):
-            moment = moment or datetime.strptime(re.sub(r"[-/., ]+", " ", date).strip(), form)
-    if moment is None:
-        return None
-    elapsed = moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH
-    return Decimal(elapsed // timedelta(microseconds=1)).scaleb(-6)
-
-
-def _check_no_wrap(times: list[Decimal], first: Row, last: Row) -> None:
-    """Refuse to sort clock times that lie closer together across midnight than within one day."""
-    clock = _DATE_AND_CLOCK.fullmatch(last.cells[0])
-    if clock is None or clock["date"]:
-        return
-    widest = max(later - earlier for earlier, later in pairwise(times))
-    span = times[-1] - times[0]
-    # Two fields may be minutes and seconds, which start again at 60.
-    periods = [_DAY] if clock["seconds"] else [3600] if clock["fraction"] else [_DAY, 60 * 3600]
-    if any(0 < period - span < widest for period in periods):
-        raise InputError(
-            f"line {first.line} has the time {first.cells[0]} and line {last.line} has "
-            f"{last.cells[0]}, so the clock may have started again; write the dates too"
-        )

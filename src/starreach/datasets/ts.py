@@ -9,18 +9,19 @@ import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.errors import InputError
+from starreach.base.tables import Cells, is_number, read_text
 from starreach.datasets.dataset import Dataset, class_name
-from starreach.datasets.options import Options
-from starreach.datasets.text import Row, is_number, parse_numbers, read_text
+from starreach.datasets.options import ReadOptions
 from starreach.datasets.times import UnreadableTimeError, in_order
 
 #: (time,value). A time may have colons of its own.
 _PAIR = re.compile(r"\(([^(),]*),([^(),]*)\)")
 
 
-def read_ts(path: Path, options: Options) -> Dataset:
-    """Classes are in the order of the header, whether or not the file has a sample of each."""
-    stripped = (line.strip().rstrip(",;\t ") for line in read_text(path, options).split("\n"))
+def read_ts(path: Path, options: ReadOptions) -> Dataset:
+    """Read a .ts file. Its classes are in the header's order, also those that have no sample."""
+    content = read_text(path, options.max_bytes)
+    stripped = (line.strip().rstrip(",;\t ") for line in content.split("\n"))
     lines = ((n, line) for n, line in enumerate(stripped, 1) if line and line[0] not in "#%")
     header: dict[str, list[str]] = {}
     for _, line in lines:
@@ -44,7 +45,7 @@ def read_ts(path: Path, options: Options) -> Dataset:
             line, _, answer = line.rpartition(":")
             if not line:
                 raise InputError(f"line {n} does not end with ':' and a label")
-            answers.append(Row(n, [" ".join(answer.split())]))
+            answers.append((n, [" ".join(answer.split())]))
         # aeon ends every feature with a colon, whether or not a label follows.
         x = _sequence(n, line.rstrip(": "), stated("@timestamps") == "true")
         for what, found, wanted in ("features", x.shape[1], features), ("steps", len(x), length):
@@ -53,8 +54,9 @@ def read_ts(path: Path, options: Options) -> Dataset:
         sequences.append(x)
 
     y: dict[str, Any] = {}
-    if regression or (classified and options.regression):
-        y = {"targets": np.ravel(parse_numbers(answers, ","))}
+    numbered = options.every_step and all(is_number(a) for _, (a,) in answers)
+    if regression or (classified and (options.regression or numbered)):
+        y = {"targets": Cells.of(answers, ",").numbers()}
     elif classified:
         classes = _whole_names(classes, {a for _, (a,) in answers})
         spelling = {_folded(name): name for name in classes} | {name: name for name in classes}
@@ -67,7 +69,7 @@ def read_ts(path: Path, options: Options) -> Dataset:
 
 
 def _whole_names(words: list[str], labels: set[str]) -> list[str]:
-    """The header's words, with those of a label that has spaces in it joined again."""
+    """Return the header's words, with those of a label that has spaces in it joined again."""
     phrases = sorted({_folded(label) for label in labels if " " in label}, key=len, reverse=True)
     names: list[str] = []
     rest = words
@@ -93,23 +95,24 @@ def _starts(words: list[str], phrase: list[str]) -> bool:
 
 
 def _sequence(n: int, line: str, timestamps: bool) -> Floats:
-    stamps = [Row(n, [time.strip()]) for time, _ in _PAIR.findall(line)] if timestamps else []
+    """Read the values of line `n` as [time, feature], in the order of any time stamps."""
+    stamps = [time.strip() for time, _ in _PAIR.findall(line)] if timestamps else []
     if stamps:
         line = _PAIR.sub(r"\2", line)
-    table = [Row(n, [cell.strip() for cell in part.split(",")]) for part in line.split(":")]
-    if len(lengths := sorted({len(row.cells) for row in table})) > 1:
+    features = [(n, [cell.strip() for cell in part.split(",")]) for part in line.split(":")]
+    if len(lengths := sorted({len(cells) for _, cells in features})) > 1:
         raise InputError(
             f"line {n} has features of {lengths[0]} and of {lengths[-1]} steps; within a sample, "
             "all must have one length"
         )
-    values = np.array(parse_numbers(table, ","))
+    values = Cells.of(features, ",").numbers().reshape(len(features), -1)
     if stamps:
         if len(stamps) != values.size:
             raise InputError(f"line {n} has values with and without time stamps")
-        steps = values.shape[1]
-        positions = [range(start, start + steps) for start in range(0, values.size, steps)]
+        positions = list(np.arange(values.size).reshape(values.shape))
         try:
-            values = values.ravel()[in_order(stamps, positions, ",", ties=True)]
+            order = in_order(Cells(stamps, [n] * len(stamps)), positions, ties=True)
+            values = values.ravel()[np.array(order)]
         except UnreadableTimeError:
             message = "some time stamps cannot be read, so their steps keep the file's order"
             warnings.warn(message, stacklevel=1)
@@ -117,7 +120,7 @@ def _sequence(n: int, line: str, timestamps: bool) -> Floats:
 
 
 def _folded(label: str) -> str:
-    """Writers of the format lower the case of labels, and turn 1 into 1.0."""
+    """Return a label as it is compared, since writers lower its case and turn 1 into 1.0."""
     if is_number(label):
         return re.sub(r"\.0*$", "", label)
     return class_name(label).casefold()
