@@ -363,8 +363,8 @@ def _wide_order(
     if marks and len(marks) > len(header) / 2:
         odd = next(name for name in header if not _STEP.search(name))
         raise InputError(
-            f"the column {odd!r} is no step, as {marks[0].string} is; give it as `id=`, `label=` or "
-            f"`target=`, or {_CHOOSE_FEATURES}"
+            f"the column {odd!r} is no step, as {marks[0].string} is; give it as `id=`, `label=` "
+            f"or `target=`, or {_CHOOSE_FEATURES}"
         )
     stems = [match[1] for name in header if (match := _NUMBERED.fullmatch(column_key(name)))]
     if len(stems) == len(header) and not {*stems} <= {*_FEATURE}:
