@@ -1,4 +1,8 @@
-"""How the perturbations in rows read, for any kind that a folder may hold."""
+"""Puts the perturbations and counterexamples of rows into words.
+
+A folder may hold a user's own kinds, whose code is not at hand when it is opened. So titles and
+units come from the descriptions in its manifest.
+"""
 
 import re
 from collections import Counter
@@ -17,22 +21,26 @@ def _without_digests(options: str) -> str:
 
 
 class Names:
-    """From the descriptions that a manifest keeps, or else from the built-in kinds.
+    """The titles and units of the perturbations that one table or plot shows.
 
-    `shown` are the kinds and options that appear together. A digest is left out of their titles
-    unless it tells two of them apart.
+    Args:
+        manifests: They keep a description of each kind. A kind that they lack is built in.
+        shown: The kinds and options that appear together. A digest is left out of a title unless
+            it tells two of them apart.
     """
 
     def __init__(
-        self, manifest: Mapping[str, Any] | None = None, shown: Iterable[tuple[str, str]] = ()
+        self, manifests: Iterable[Mapping[str, Any]] = (), shown: Iterable[tuple[str, str]] = ()
     ) -> None:
-        self._stored = (manifest or {}).get("perturbations") or {}
+        self._stored: dict[str, Any] = {}
+        for manifest in manifests:
+            self._stored |= manifest.get("perturbations") or {}
         self._alike = Counter((kind, _without_digests(options)) for kind, options in set(shown))
 
     @classmethod
     def of(cls, perturbations: Sequence[Perturbation]) -> "Names":
         stored = {p.name: described(p).stored() for p in perturbations}
-        return cls({"perturbations": stored}, [(p.name, p.options) for p in perturbations])
+        return cls([{"perturbations": stored}], [(p.name, p.options) for p in perturbations])
 
     def __getitem__(self, kind: str) -> Description:
         if kind in self._stored:
@@ -53,12 +61,18 @@ class Names:
         paragraph = " ".join((KINDS[kind].__doc__ or "").split("\n\n")[0].replace("`", "").split())
         return re.split(r"(?<=\.) ", paragraph)[0]
 
+    def size(self, kind: str, eps: float, digits: int = 10) -> str:
+        """Write ε with its unit and any signal-to-noise ratio, as in "-20 dB (20 dB SNR)"."""
+        about = self[kind]
+        snr = f" ({about.text(-eps, digits)} SNR)" if about.snr else ""
+        return about.text(eps, digits) + snr
+
     def radii(self, kind: str, proved: float, refuted: float) -> list[str]:
-        """Each is rounded so that it claims no more than is known."""
+        """Write a proved and a refuted radius, each rounded so that it claims no more than is known."""
         return [self[kind].text(proved, 4, "down"), self[kind].text(refuted, 4, "up")]
 
     def heading(self, kind: str, options: str, eps: float) -> str:
-        return f"{self.title(kind, options)} at {self[kind].text(eps, 4)}"
+        return f"{self.title(kind, options)} at {self.size(kind, eps, 4)}"
 
 
 def refuted_at(row: Row | RadiusRow) -> float:
@@ -66,7 +80,7 @@ def refuted_at(row: Row | RadiusRow) -> float:
 
 
 def finding(row: Row | RadiusRow) -> str:
-    """A row's counterexample in words, as in "gain -5.2 dB turns 3 into 8"."""
+    """Put a row's counterexample into words, as in "gain -5.2 dB turns 3 into 8"."""
     if not row.becomes:
         return row.parameters
     if not row.class_name:
@@ -75,4 +89,5 @@ def finding(row: Row | RadiusRow) -> str:
 
 
 def kind_order(kind: str) -> int:
+    """Return a sort key that puts the built-in kinds first, in the order of the manual."""
     return [*KINDS, kind].index(kind)

@@ -28,7 +28,7 @@ from starreach.ir.nodes import Graph
 from starreach.perturbations import Perturbation, UserBox
 from starreach.perturbations.inputs import InputSet
 from starreach.properties.goals import Within
-from starreach.reports.figures import BLUE, GREEN, GREY, ORANGE, RED, panels, plain
+from starreach.reports.figures import BLUE, GREEN, GREY, ORANGE, RED, legend, panels, plain
 from starreach.reports.names import Names
 from starreach.sets.box import Box
 from starreach.sets.star import Star, StarUnion
@@ -183,10 +183,11 @@ def plot_output_ranges(
     `sample` is a position in `data`, `ax` takes the drawing in place of a new figure, and the other
     arguments are those of `verify`.
 
-    >>> import starreach as sr
-    >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
-    >>> sr.plot_output_ranges(model, data, sr.Linf(0.5)).axes[0].get_title()
-    'Sample 0 (class 0): linf at 0.5'
+    Example:
+        >>> import starreach as sr
+        >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
+        >>> sr.plot_output_ranges(model, data, sr.Linf(0.5)).axes[0].get_title()
+        'Sample 0 (class 0): linf at 0.5'
     """
     study, case = one_sample(model, data, [perturbation], sample, options)
     ends = _reach(study, _queries(study, case, perturbation)).bounds()
@@ -205,7 +206,7 @@ def plot_output_ranges(
     words = ("class", "logit") if study.goal.logits else ("output", "value")
     ax.set(xlabel=words[0], ylabel=words[1], xlim=(-0.6, len(at) - 0.4))
     ax.set_title(heading(perturbation, sample_name(case)), fontsize="medium", wrap=True)
-    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    legend(ax)
     return figure
 
 
@@ -224,10 +225,11 @@ def plot_reach_set(
     `outputs` are two positions in the flattened output. The other arguments are those of
     `plot_output_ranges`. The gap to the extreme inputs' outputs bounds the slack of the set.
 
-    >>> import starreach as sr
-    >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
-    >>> sr.plot_reach_set(model, data, sr.Linf(0.5), outputs=(1, 0)).axes[0].get_xlabel()
-    'logit of class 1'
+    Example:
+        >>> import starreach as sr
+        >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
+        >>> sr.plot_reach_set(model, data, sr.Linf(0.5), outputs=(1, 0)).axes[0].get_xlabel()
+        'logit of class 1'
     """
     study, case = one_sample(model, data, [perturbation], sample, options)
     clean = _clean(study, case).ravel()[case.watched]
@@ -261,7 +263,7 @@ def plot_reach_set(
     ax.set(xlabel=f"{word} {names[pair[0]]}", ylabel=f"{word} {names[pair[1]]}")
     ax.set_title(heading(perturbation, sample_name(case)), fontsize="medium", wrap=True)
     entries = dict(zip(*ax.get_legend_handles_labels()[::-1], strict=True))
-    ax.legend(entries.values(), entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    legend(ax, entries.values(), entries)
     return figure
 
 
@@ -283,10 +285,11 @@ def plot_reach_tube(
     `output` is a position among one step's outputs. The other arguments are those of
     `plot_output_ranges`.
 
-    >>> import starreach as sr
-    >>> total, data = sr.Dense([[1.0, 1.0]]), sr.Dataset([[1.0, 2.0], [2.0, 3.0]])
-    >>> sr.plot_reach_tube(total, data, sr.Linf(0.1), tolerance=0.5).axes[0].get_title()
-    'Each sample: linf at 0.1'
+    Example:
+        >>> import starreach as sr
+        >>> total, data = sr.Dense([[1.0, 1.0]]), sr.Dataset([[1.0, 2.0], [2.0, 3.0]])
+        >>> sr.plot_reach_tube(total, data, sr.Linf(0.1), tolerance=0.5).axes[0].get_title()
+        'Each sample: linf at 0.1'
     """
     shown = options.get("tolerance") is not None
     # Any tolerance makes it a regression.
@@ -323,7 +326,7 @@ def plot_reach_tube(
     ax.set(xlabel="step" if stepped else "sample", ylabel=f"output {output}")
     what = f"Sample {sample}" if stepped else "Each sample"
     ax.set_title(heading(perturbation, what), fontsize="medium", wrap=True)
-    ax.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    legend(ax)
     return figure
 
 
@@ -334,10 +337,11 @@ def radius_map(model: Any, data: Any, *, sample: int = 0, **options: Any) -> Flo
 
     `sample` is a position in `data`, and the other arguments are those of `verify`.
 
-    >>> import starreach as sr
-    >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 2.0]]), sr.Dataset([[4.0, 1.0]], [0])
-    >>> sr.radius_map(model, data).round().ravel().tolist()
-    [2.0, 1.0]
+    Example:
+        >>> import starreach as sr
+        >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 2.0]]), sr.Dataset([[4.0, 1.0]], [0])
+        >>> sr.radius_map(model, data).round().ravel().tolist()
+        [2.0, 1.0]
     """
     study, case = one_sample(model, data, [], sample, options)
     if case.verdict is not None:
@@ -364,10 +368,11 @@ def plot_radius_map(
 
     `ax` takes the drawing in place of a new figure.
 
-    >>> import starreach as sr
-    >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
-    >>> sr.plot_radius_map(model, data).axes[0].get_title()
-    'Sample 0: one value moves at a time'
+    Example:
+        >>> import starreach as sr
+        >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
+        >>> sr.plot_radius_map(model, data).axes[0].get_title()
+        'Sample 0: one value moves at a time'
     """
     radii = radius_map(model, data, sample=sample, **options)
     figure, (ax,) = panels(ax=ax)

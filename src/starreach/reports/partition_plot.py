@@ -17,7 +17,7 @@ from starreach.engines.query import Query
 from starreach.perturbations import Perturbation
 from starreach.perturbations.parameters import Parameter
 from starreach.perturbations.signal import Signal
-from starreach.reports.figures import BLUE, RED, panels, plain
+from starreach.reports.figures import BLUE, RED, legend, panels, plain
 from starreach.reports.output_plots import heading, inputs_of, one_sample, sample_name
 from starreach.reports.partition import Scale, partition
 
@@ -85,12 +85,13 @@ def plot_parts(
     `sample` is a position in `data`, `ax` takes the drawing in place of a new figure, and the other
     arguments are those of `verify`.
 
-    >>> import starreach as sr
-    >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
-    >>> closing_the_gap = sr.Directions(2, [[-1.0, 1.0]])
-    >>> legend = sr.plot_parts(model, data, closing_the_gap).axes[0].get_legend()
-    >>> [text.get_text() for text in legend.texts]
-    ['proved right', 'proved wrong', 'open']
+    Example:
+        >>> import starreach as sr
+        >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
+        >>> closing_the_gap = sr.Directions(2, [[-1.0, 1.0]])
+        >>> legend = sr.plot_parts(model, data, closing_the_gap).axes[0].get_legend()
+        >>> [text.get_text() for text in legend.texts]
+        ['proved right', 'proved wrong', 'open']
     """
     study, case = one_sample(model, data, [perturbation], sample, options)
     members = _members(case.members(perturbation), perturbation.name)
@@ -142,5 +143,5 @@ def plot_parts(
     if not scales:
         ax.set_xticks([])
     ax.set_title(heading(perturbation, sample_name(case)), fontsize="medium", wrap=True)
-    ax.legend(handles=handles, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    legend(ax, handles=handles)
     return figure

@@ -1,4 +1,8 @@
-"""What `verify` and `radius` return, and what a results folder opens as."""
+"""What `verify` and `radius` return, and what a results folder opens as.
+
+A report holds rows and the manifest of their run. It prints as its claim and its table, and hands
+plots and the HTML page to the modules beside this one, which are imported only when asked for.
+"""
 
 import html
 import math
@@ -15,20 +19,23 @@ import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
-from starreach.reports.cells import Cell, count_cells, percent_text
+from starreach.base.files import check_replaceable, head, write_atomically
+from starreach.base.text import one_line
+from starreach.claims.claim import Claim
+from starreach.reports.cells import PRCell, as_counted, count_cells, percent_text
 from starreach.reports.names import Names, finding, kind_order, refuted_at
 from starreach.reports.tables import Table
 from starreach.results.folder import load_array, original_path, time_first
-from starreach.results.manifest import read_manifest
+from starreach.results.manifest import MANIFEST, read_manifest
 from starreach.results.reading import read_rows
 from starreach.results.rows import (
+    UNCHECKED,
     AnyRow,
     RadiusRow,
     Result,
     Row,
     columns,
     csv_line,
-    one_line,
     to_line,
 )
 
@@ -46,10 +53,17 @@ _STEP_COLUMNS = {
 }
 
 
-class Rows(ABC, Generic[AnyRow]):
-    """Rows in order of sample, with the manifest of their run and any folder that holds them.
+class BaseReport(ABC, Generic[AnyRow]):
+    """What `Report` and `Radii` share.
 
-    Each `to_…` method that gives text also writes it, if given a path.
+    Each `to_…` method that gives text also writes it, if it is given a path. It raises `InputError`
+    rather than replace any file but an earlier export of the same kind.
+
+    Args:
+        rows: The rows, in any order.
+        manifest: What was run, as a results folder stores it.
+        folder: The results folder that holds the counterexamples, if there is one.
+        found: The counterexamples by the key of their row, if there is no folder.
     """
 
     kind: type[AnyRow]
@@ -67,19 +81,34 @@ class Rows(ABC, Generic[AnyRow]):
 
     @property
     def names(self) -> Names:
-        return Names(self.manifest, ((row.perturbation, row.options) for row in self.rows))
+        return Names([self.manifest], ((row.perturbation, row.options) for row in self.rows))
+
+    @property
+    def claim(self) -> Claim:
+        """Everything that the verdicts depend on."""
+        return Claim.from_json(self.manifest)
+
+    @property
+    @abstractmethod
+    def legend(self) -> list[str]:
+        """Sentences that define the table's columns."""
 
     @abstractmethod
     def table(self) -> Table: ...
 
     @property
     def notes(self) -> list[str]:
-        """The rows' notes, most frequent first, and a note if some samples have no rows."""
+        """What the table leaves out, and then the rows' notes, the most frequent first."""
         notes = []
         counts = Counter(row.key[1:] for row in self.rows)
         if (fewest := min(counts.values(), default=0)) < self.manifest.get("samples", 0):
             which = "the table counts" if len(set(counts.values())) <= 1 else "some lines count"
             notes.append(f"{which} only {fewest} of {self.manifest['samples']} samples")
+        if unchecked := sum(as_counted(row) != row for row in self.rows if row.version == UNCHECKED):
+            notes.append(
+                f"{_count(unchecked)}: proved by starreach {UNCHECKED}, which predates fixes of "
+                "false verdicts, and so counted as open; run the command again to check them"
+            )
         # Errors first: they must not be crowded out.
         texts = Counter((row.verdict != "error", row.note) for row in self.rows if row.note)
         for (fine, text), count in sorted(texts.items(), key=lambda item: (item[0][0], -item[1])):
@@ -92,24 +121,24 @@ class Rows(ABC, Generic[AnyRow]):
         return bool(row.counterexample) or row.key in self._found
 
     def mildest(self) -> list[AnyRow]:
-        """For each perturbation that has counterexamples, the row of one at the smallest ε."""
+        """Return the row of a counterexample at the smallest ε, for each perturbation with any."""
         rows: dict[tuple[str, str], AnyRow] = {}
         for row in sorted(filter(self.has_counterexample, self.rows), key=refuted_at):
             rows.setdefault((row.perturbation, row.options), row)
         return sorted(rows.values(), key=lambda row: kind_order(row.perturbation))
 
     def in_words(self, row: AnyRow) -> str:
-        """A line that says what a row's counterexample is."""
+        """Say in one line what a row's counterexample is."""
         name = "" if row.name == str(row.sample) else f" ({row.name})"
         what = finding(row) or self.names.heading(row.perturbation, row.options, refuted_at(row))
-        return f"sample {row.sample}{name}: {what}"
+        return one_line(f"sample {row.sample}{name}: {what}")
 
     def counterexample(self, row: AnyRow) -> Array:
-        """A row's counterexample, in the model's input shape."""
+        """Return a row's counterexample, in the model's input shape."""
         return self._pair(row)[0]
 
     def _pair(self, row: AnyRow | None) -> tuple[Array, Array, AnyRow]:
-        """The counterexample and the original, of this row or the first with one."""
+        """Return the counterexample, the original and the row: this one, or the first with any."""
         row = row or next(filter(self.has_counterexample, self.rows), None)
         if row is None or not self.has_counterexample(row):
             raise InputError("there is no counterexample to show")
@@ -122,96 +151,134 @@ class Rows(ABC, Generic[AnyRow]):
         return load_array(Path(self.folder or ""), name)
 
     def plot_counterexample(self, row: AnyRow | None = None) -> "Figure":
-        """A counterexample over its original: that of `row`, or the first."""
+        """Draw a counterexample over its original: that of `row`, or the first."""
         from starreach.reports import plots
 
         found, original, heading = self.along_time(row)
         return plots.counterexample(found, original, self.manifest.get("sample_rate"), heading)
 
     def plot_spectrograms(self, row: AnyRow | None = None) -> "Figure":
-        """The spectrograms of a clean clip, of its counterexample and of their difference."""
-        from starreach.reports import sound
+        """Draw the spectrograms of a clean clip, of its counterexample and of their difference."""
+        from starreach.reports import plots
 
         if not (rate := self.manifest.get("sample_rate")):
             raise InputError("spectrograms need audio with a sample rate")
         found, original, heading = self.along_time(row)
-        return sound.spectrograms(found, original, rate, heading)
+        return plots.spectrograms(found, original, rate, heading)
 
     def along_time(self, row: AnyRow | None) -> tuple[Array, Array, str]:
-        """A counterexample and its original as [time, feature], and a heading of two lines."""
+        """Return a counterexample and its original as [time, feature], and a heading for them."""
         *pair, row = self._pair(row)
         found, original = (time_first(x, self.manifest["layout"]) for x in pair)
         what = self.names.heading(row.perturbation, row.options, refuted_at(row))
         return found, original, f"{what}\n{textwrap.shorten(self.in_words(row), 200)}"
 
     def to_frame(self) -> "pd.DataFrame":
-        """Every row, with the columns of the CSV file."""
+        """Return every row, with the columns of the CSV file."""
         import pandas as pd
 
         return pd.DataFrame(map(astuple, self.rows), columns=columns(self.kind))
 
     def to_csv(self, path: str | Path | None = None) -> str:
-        """Every row, as in a results folder."""
-        return _written(csv_line(columns(self.kind)) + "".join(map(to_line, self.rows)), path)
+        """Return every row, as in a results folder."""
+        text = csv_line(columns(self.kind)) + "".join(map(to_line, self.rows))
+        if path is not None:
+            check_replaceable(path, "a CSV export by starreach", _is_export)
+            write_atomically(path, text)
+        return text
 
     def to_markdown(self, path: str | Path | None = None) -> str:
-        """The table, in Markdown."""
-        return _written(self.table().to_markdown(), path)
+        """Return the table in Markdown."""
+        return self.table().to_markdown(path)
 
-    def to_latex(self, path: str | Path | None = None) -> str:
-        """The table, as a LaTeX tabular that needs no package."""
-        return _written(self.table().to_latex(), path)
+    def to_latex(self, path: str | Path | None = None, *, booktabs: bool = False) -> str:
+        """Return the table as a LaTeX tabular, which needs no package unless `booktabs` is set."""
+        return self.table().to_latex(path, booktabs=booktabs)
 
     def to_html(self, path: str | Path | None = None) -> str:
-        """One self-contained page, with the tables and plots."""
-        from starreach.reports.page import page
+        """Return one self-contained page, with the claim, the tables and the plots."""
+        from starreach.reports.page import is_page, page
 
-        return _written(page(self), path)
+        if path is None:
+            return page(self)
+        check_replaceable(path, "a report by starreach", is_page)
+        write_atomically(path, text := page(self))
+        return text
 
-    def __repr__(self) -> str:
-        return "\n".join([self.table().to_text(), *self._small_print()])
+    def _large_print(self) -> list[str]:
+        claim = self.claim
+        return claim_lines(claim.sentences(), claim.not_covered())
 
     def _small_print(self) -> list[str]:
-        notes: list[str] = [f"note: {note}" for note in self.notes]
-        return [one_line(str(line)) for line in self.manifest.get("remarks", []) + notes]
+        lines = [*self.legend, *self.manifest.get("remarks", [])]
+        return [one_line(str(line)) for line in lines + [f"note: {note}" for note in self.notes]]
+
+    def __repr__(self) -> str:
+        return "\n".join([*self._large_print(), "", self.table().to_text(), "", *self._small_print()])
 
     def _repr_html_(self) -> str:
-        lines = "<br>".join(map(html.escape, self._small_print()))
-        return f"{self.table().to_html()}<small>{lines}</small>"
+        above, below = (
+            "<br>".join(map(html.escape, lines))
+            for lines in (self._large_print(), self._small_print())
+        )
+        return f"<p>{above}</p>{self.table().to_html()}<small>{below}</small>"
+
+
+def claim_lines(claimed: Iterable[str], not_covered: Iterable[str]) -> list[str]:
+    """Lay out the sentences of a claim for a terminal."""
+    lines = ["claim:", *(f"  {line}" for line in claimed)]
+    return list(map(one_line, [*lines, "not covered:", *(f"  {line}" for line in not_covered)]))
 
 
 def _count(rows: int) -> str:
     return "1 row" if rows == 1 else f"{rows} rows"
 
 
-def _written(text: str, path: str | Path | None) -> str:
-    if path is not None:
-        Path(path).write_text(text, encoding="utf-8", newline="")
-    return text
+def _is_export(path: Path) -> bool:
+    """Tell whether a file holds rows with none but our columns, and is no folder's own record."""
+    real = path.resolve()
+    if real.name in (Row.file, RadiusRow.file) and real.with_name(MANIFEST).exists():
+        return False
+    header = head(path).partition(b"\n")[0].decode().strip().split(",")
+    known = {*columns(Row), *columns(RadiusRow)}
+    return {"sample", "perturbation", "verdict", "timeout"} <= set(header) <= known
 
 
-class Report(Rows[Row]):
-    """The verdicts of `verify`. It prints as the table of PR and runtime.
+class Report(BaseReport[Row]):
+    """The verdicts of `verify`. It prints as its claim and the table of PR and runtime.
 
     `rows` has a row for each sample, perturbation and ε, with the columns of `results.csv` as
     attributes. `manifest` says what was run, and `folder` is the results folder, if there is one.
-    Each `to_…` method that gives text also writes it, if given a path.
+    Each `to_…` method that gives text also writes it, if it is given a path. It raises `InputError`
+    rather than replace any file but an earlier export of the same kind.
 
-    >>> import starreach as sr
-    >>> model, data = sr.Dense([[1.0, -1.0]]), sr.Dataset([[3.0, 1.0], [1.0, 2.0]], [1, 0])
-    >>> report = sr.verify(model, data, sr.Linf(0.75))
-    >>> report.cells[0].pr, report.rows[1].verdict
-    (50.0, 'falsified')
-    >>> bool(model(report.counterexample(report.rows[1])).item() >= 0)
-    True
+    Example:
+        >>> import starreach as sr
+        >>> model, data = sr.Dense([[1.0, -1.0]]), sr.Dataset([[3.0, 1.0], [1.0, 2.0]], [1, 0])
+        >>> report = sr.verify(model, data, sr.Linf(0.75))
+        >>> report.cells[0].pr, report.rows[1].verdict
+        (50.0, 'falsified')
+        >>> bool(model(report.counterexample(report.rows[1])).item() >= 0)
+        True
     """
 
     kind = Row
 
     @property
-    def cells(self) -> list[Cell]:
+    def cells(self) -> list[PRCell]:
         """The counts, PR and total runtime of each perturbation and ε."""
-        return count_cells(self.rows)
+        return count_cells(self.rows, self.claim.has_accuracy)
+
+    @property
+    def legend(self) -> list[str]:
+        """Sentences that define the table's columns."""
+        lines = [
+            "PR is percentage robustness: the share of samples that meet the goal under every "
+            "disturbance, of those that meet it with none.",
+            'The true PR lies between "PR proved" and "not refuted".',
+        ]
+        accuracy = "Certified accuracy is the proved share of all samples, misclassified or not."
+        return lines + [accuracy] * self.claim.has_accuracy
 
     @property
     def notes(self) -> list[str]:
@@ -219,83 +286,86 @@ class Report(Rows[Row]):
         notes = super().notes
         if implied := sum(cell.implied for cell in self.cells):
             notes.append(
-                f"{_count(implied)}: implied, at no cost, by a proof at a larger eps or a "
+                f"{_count(implied)}: not run, but implied by a proof at a larger eps or a "
                 "counterexample at a smaller one"
             )
         return notes
 
     def summary(self) -> "pd.DataFrame":
-        """The cells as a data frame."""
+        """Return the cells as a data frame. A line on which no query ran has NaN seconds."""
         import pandas as pd
 
         shares = "pr", "pr_upper", "certified_accuracy"
-        return pd.DataFrame(asdict(c) | {s: getattr(c, s) for s in shares} for c in self.cells)
+        return pd.DataFrame(
+            asdict(cell) | {"seconds": cell.runtime} | {s: getattr(cell, s) for s in shares}
+            for cell in self.cells
+        )
 
     def table(self, *, by_class: bool = False) -> Table:
-        """The cells as text, over all samples or for each class. It has the same exports."""
+        """Return the cells as a table of text, over all samples or for each class."""
         groups: defaultdict[tuple[int | None, str], list[Row]] = defaultdict(list)
         for row in self.rows:
             groups[(row.label, row.class_name) if by_class else (None, "")].append(row)
-        verdicts = ["verified", "falsified", "unknown", "misclassified"]
+        accuracy = self.claim.has_accuracy
+        verdicts = ["verified", "falsified", "unknown"]
+        verdicts += ["misclassified"] * (accuracy or any(c.misclassified for c in self.cells))
         verdicts += ["error"] * any(row.verdict == "error" for row in self.rows)
         steps = _STEP_COLUMNS if any(row.steps for row in self.rows) else {}
         names = self.names
         lines = [
             [name] * by_class
-            + [
-                names.title(cell.perturbation, cell.options),
-                names[cell.perturbation].text(cell.eps),
-            ]
+            + [names.title(cell.perturbation, cell.options), names.size(cell.perturbation, cell.eps)]
             + [percent_text(cell.pr), percent_text(cell.pr_upper)]
             + [str(getattr(cell, verdict)) for verdict in verdicts]
-            + [percent_text(cell.certified_accuracy)]
+            + [percent_text(cell.certified_accuracy)] * accuracy
             + [str(getattr(cell, count)) for count in steps]
             + [cell.seconds_text]
             for (_, name), rows in sorted(groups.items(), key=lambda group: group[0][0] or 0)
-            for cell in count_cells(rows)
+            for cell in count_cells(rows, accuracy)
         ]
         header = ["perturbation", "eps", "PR proved", "not refuted", *verdicts]
-        header += ["certified accuracy", *steps.values(), "seconds"]
+        header += [*["certified accuracy"] * accuracy, *steps.values(), "seconds"]
         return Table(["class"] * by_class + header, lines, labels=1 + by_class)
 
     def plot_pr(self, ax: "Axes | None" = None) -> "Figure":
-        """Proved PR against ε, under a band that reaches up to the PR not refuted."""
+        """Draw the proved PR at each ε, with a bar that reaches up to the PR not refuted."""
         from starreach.reports import plots
 
         return plots.pr(self.cells, self.names, ax)
 
     def plot_runtime(self, ax: "Axes | None" = None) -> "Figure":
-        """Total runtime against ε."""
+        """Draw the total runtime against ε. An ε that others settled has no mark."""
         from starreach.reports import plots
 
         return plots.runtime(self.cells, self.names, ax)
 
     def plot_steps(self, ax: "Axes | None" = None) -> "Figure":
-        """Each step's verdict over time, after a run with `every_step`."""
-        from starreach.reports.step_plots import plot_steps
+        """Draw each step's verdict over time, after a run with `every_step`."""
+        from starreach.reports import plots
 
-        return plot_steps(self.rows, self.names, self.manifest.get("step_seconds"), ax)
+        return plots.steps(self.rows, self.names, self.manifest.get("step_seconds"), ax)
 
 
-class Radii(Rows[RadiusRow]):
+class Radii(BaseReport[RadiusRow]):
     """The brackets that `radius` found. It prints as their medians.
 
     `rows` has a row for each sample and perturbation, with the columns of `radii.csv` as
     attributes. The true radius lies between a row's `proved` and `refuted`. The exports are those
     of a `Report`.
 
-    >>> import starreach as sr
-    >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
-    >>> (row,) = sr.radius(model, data, sr.Linf).rows
-    >>> row.verdict, round(row.proved, 1), round(row.refuted, 1)
-    ('tight', 1.0, 1.0)
+    Example:
+        >>> import starreach as sr
+        >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
+        >>> (row,) = sr.radius(model, data, sr.Linf).rows
+        >>> row.verdict, round(row.proved, 1), round(row.refuted, 1)
+        ('tight', 1.0, 1.0)
     """
 
     kind = RadiusRow
 
     def _groups(self) -> dict[tuple[str, str], list[RadiusRow]]:
         groups: dict[tuple[str, str], list[RadiusRow]] = {}
-        for row in sorted(self.rows, key=lambda row: kind_order(row.perturbation)):
+        for row in sorted(map(as_counted, self.rows), key=lambda row: kind_order(row.perturbation)):
             group = groups.setdefault((row.perturbation, row.options), [])
             if row.verdict != "misclassified":
                 group.append(row)
@@ -307,8 +377,16 @@ class Radii(Rows[RadiusRow]):
         return self.names[row.perturbation].bracket(row.proved, row.refuted)
 
     @property
+    def legend(self) -> list[str]:
+        """Sentences that define the table's columns."""
+        return [
+            "A sample is proved robust up to one eps, and has a counterexample at a larger one.",
+            "Its true radius lies between the two, and is tight if they agree within the precision.",
+        ]
+
+    @property
     def notes(self) -> list[str]:
-        """First what holds for all samples together, for each perturbation."""
+        """What holds for all samples together, for each perturbation, and then the rows' notes."""
         notes = []
         for (kind, options), rows in self._groups().items():
             if rows:
@@ -319,7 +397,7 @@ class Radii(Rows[RadiusRow]):
         return notes[:_MOST_NOTES] + super().notes
 
     def table(self, *, by_sample: bool = False) -> Table:
-        """The medians over the samples that are right without noise, or each sample's radii."""
+        """Return the medians over the samples that meet the goal without noise, or all radii."""
         names = self.names
         if by_sample:
             lines = [
@@ -328,7 +406,7 @@ class Radii(Rows[RadiusRow]):
                     *names.radii(row.perturbation, row.proved, row.refuted),
                     "; ".join(filter(None, [self._bracket(row), finding(row)])),
                 ]
-                for row in self.rows
+                for row in map(as_counted, self.rows)
             ]
             header = ["sample", "perturbation", "verdict", "proved", "refuted", "in words"]
             return Table(header, lines, labels=3, remarks=1)
@@ -341,11 +419,11 @@ class Radii(Rows[RadiusRow]):
             counts = len(rows), sum(row.verdict == "tight" for row in rows)
             seconds = f"{sum(row.seconds for row in rows):.2f}"
             lines.append([names.title(kind, options), least, *medians, *map(str, counts), seconds])
-        header = ["least proved", "median proved", "median refuted", "correct", "tight", "seconds"]
+        header = ["least proved", "median proved", "median refuted", "samples", "tight", "seconds"]
         return Table(["perturbation", *header], lines)
 
     def plot_pr(self, ax: "Axes | None" = None) -> "Figure":
-        """Proved PR at every ε, under a band that reaches up to the PR not refuted."""
+        """Draw the proved PR at every ε, under a band that reaches up to the PR not refuted."""
         from starreach.reports import plots
 
         return plots.radii(self._groups(), self.names, ax)
@@ -354,12 +432,13 @@ class Radii(Rows[RadiusRow]):
 def load_report(folder: str | Path) -> Report | Radii:
     """Open a results folder, finished or not: a `Report` from `verify`, or `Radii` from `radius`.
 
-    >>> import tempfile, starreach as sr
-    >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     _ = sr.verify(model, data, sr.Linf(0.5), out=folder)
-    ...     sr.load_report(folder).rows[0].verdict
-    'verified'
+    Example:
+        >>> import tempfile, starreach as sr
+        >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     _ = sr.verify(model, data, sr.Linf(0.5), out=folder)
+        ...     sr.load_report(folder).rows[0].verdict
+        'verified'
     """
     folder = Path(folder)
     manifest = read_manifest(folder)
