@@ -29,6 +29,7 @@ COMMANDS = {
     "verify": "prove or refute each sample's robustness, and print the percentage robustness",
     "radius": "find each sample's largest proved and smallest refuted eps",
     "report": "write a results folder as one HTML page, or as a table",
+    "table": "lay out results folders for a paper, with eps by perturbation",
     "compare": "set two results folders side by side, and list the proofs lost and gained",
     "plot": "draw output ranges, a reach set, a reach tube or a map of radii",
     "inspect": "show a model's input axes and layers, and anything unsupported",

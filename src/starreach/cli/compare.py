@@ -1,8 +1,9 @@
-"""starreach compare"""
+"""`starreach compare`: the proofs that a second run lost and gained, as a gate for CI."""
 
 import argparse
-import sys
 from pathlib import Path
+
+from starreach.cli.terminal import complain, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,21 +17,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from starreach.base.text import one_line
     from starreach.reports.comparison import Comparison
 
     comparison = Comparison(arguments.before, arguments.after)
-    print(f"before: {arguments.before}\nafter:  {arguments.after}\n")
+    say(f"before: {arguments.before}", f"after:  {arguments.after}", *comparison.claims(), "")
     print(f"{comparison.table().to_text()}\n")
     for heading, pairs in ("lost", comparison.lost), ("gained", comparison.gained):
         if pairs:
             print(f"{heading}:\n{comparison.listing(pairs).to_text()}\n")
-    for note in comparison.notes():
-        print(f"note: {one_line(note)}")
+    say(comparison.after.legend[0], *(f"note: {note}" for note in comparison.notes()))
     lost, missing = len(comparison.lost), len(comparison.not_repeated)
     absent = f", {missing} proved before but not run after" if missing else ""
     print(f"in all: {lost} lost, {len(comparison.gained)} gained{absent}")
     if arguments.fail_on_loss and (lost or missing):
-        print(f"starreach: {lost} lost{absent}", file=sys.stderr)
+        complain(f"{lost} lost{absent}")
         return 3
     return 0

@@ -1,10 +1,10 @@
-"""`starreach inspect MODEL`."""
+"""`starreach inspect`: how a model's file is read, and what in it is unsupported."""
 
 import argparse
 
 from starreach.base.errors import UnsupportedError
 from starreach.cli.arguments import add_model_choices, add_stream, model_choices, streamed
-from starreach.cli.terminal import with_flags
+from starreach.cli.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     lines += (
         ["unsupported:", *(f"  {p}" for p in problems)] if problems else ["unsupported: nothing"]
     )
-    print(*map(with_flags, lines), sep="\n")
+    say(*lines)
     if problems:
         raise UnsupportedError(problems[0])
     return 0

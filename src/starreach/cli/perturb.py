@@ -13,14 +13,13 @@ from starreach.base.errors import InputError
 from starreach.cli.arguments import group, section
 from starreach.perturbations import KINDS, Perturbation
 from starreach.perturbations.description import Flag
-from starreach.reports.names import Names
 
 _PERTURB_HELP = (
     "one or more of the kinds below; KIND:E has an eps of its own, and + chains kinds, as in "
     "gain:6+hum:-20"
 )
 _EPS_HELP = "the sizes to try, in each kind's own unit, as in 5%%, 0.01, -20dB or 2"
-_KINDS_TITLE = "kinds of perturbation (eps is the size, and x the sample)"
+_KINDS_TITLE = "kinds of perturbation (eps is the size)"
 
 
 class _Link(NamedTuple):
@@ -64,8 +63,7 @@ def add_perturbations(
     many = {"nargs": "+", "action": "extend"}
     add("--perturb", type=_chain, metavar="KIND", required=required, help=_PERTURB_HELP, **many)
     add("--eps", metavar="E", help=eps_help, **many)
-    names = Names()
-    lines = (f"{name:<11} {names.definition(name)}" for name in KINDS)
+    lines = (f"{name:<11} {kind.description.definition}" for name, kind in KINDS.items())
     section(parser, _KINDS_TITLE).description = "\n".join(lines).replace("ε", "eps")
     for name, takers in _flags().items():
         parsing = dict(next(iter(takers.values())).parsing)

@@ -1,12 +1,14 @@
-"""starreach plot"""
+"""`starreach plot`: what a model can output around one sample, as a picture."""
 
 import argparse
 from pathlib import Path
 
 import starreach
 from starreach.base.errors import InputError
+from starreach.base.files import write_atomically
 from starreach.cli import arguments as shared
 from starreach.cli.perturb import add_perturbations, read_perturbations
+from starreach.cli.terminal import say
 
 _PLOTS = {
     "parts": "plot_parts",
@@ -15,13 +17,12 @@ _PLOTS = {
     "tube": "plot_reach_tube",
     "map": "plot_radius_map",
 }
-_FORMATS = (".png", ".pdf", ".svg")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("plot", choices=_PLOTS)
     parser.add_argument(
-        "--out", dest="file", type=Path, required=True, help=f"a {', '.join(_FORMATS)} file"
+        "--out", dest="file", type=Path, required=True, help="a .png, .pdf or .svg file"
     )
     parser.add_argument("--sample", type=int, default=0, metavar="N", help="(default: 0)")
     parser.add_argument(
@@ -33,11 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from starreach.reports.figures import check_plot_file, rendered
+
     plot, outputs = arguments.plot, arguments.outputs
-    if arguments.file.suffix.lower() not in _FORMATS:
-        raise InputError(
-            f"cannot write {arguments.file}: its name must end in {', '.join(_FORMATS)}"
-        )
+    check_plot_file(arguments.file, [arguments.model, arguments.data])
     asked = read_perturbations(arguments) if "perturb" in arguments else []
     if len(asked) != (plot != "map"):
         wanted = "no --perturb" if plot == "map" else "one --perturb and one --eps"
@@ -46,10 +46,11 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("--outputs takes two outputs for a set, and one for a tube")
     model, data = shared.inputs(arguments)
     options = shared.options(arguments) | {"sample": arguments.sample}
-    if plot == "map":  # a search for each value takes a while
+    if plot == "map":  # A search for each value takes a while.
         options["progress"] = True
     if outputs:
         options |= {"outputs": tuple(outputs)} if plot == "set" else {"output": outputs[0]}
-    getattr(starreach, _PLOTS[plot])(model, data, *asked, **options).savefig(arguments.file)
-    print(f"wrote {arguments.file}")
+    figure = getattr(starreach, _PLOTS[plot])(model, data, *asked, **options)
+    write_atomically(arguments.file, rendered(figure, arguments.file.suffix))
+    say(f"wrote {arguments.file}")
     return 0

@@ -1,4 +1,4 @@
-"""starreach radius"""
+"""`starreach radius`: each sample's largest proved and smallest refuted ε."""
 
 import argparse
 
@@ -9,10 +9,10 @@ from starreach.cli.verify import show
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_perturbations(parser, "the first guess (each kind has a default)")
-    shared.add_running(parser, out_required=False)
-    shared.add_settings(parser)
     shared.add_inputs(parser)
-    parser.add_argument(
+    shared.add_settings(parser)
+    shared.add_running(parser, out_required=False)
+    shared.group(parser, "the method")(
         "--precision",
         type=float,
         default=0.01,

@@ -1,9 +1,10 @@
-"""starreach report"""
+"""`starreach report`: a results folder as one HTML page, or as its table."""
 
 import argparse
 from pathlib import Path
 
 from starreach.base.errors import InputError
+from starreach.cli.terminal import say
 
 _EXPORTS = {".html": "to_html", ".md": "to_markdown", ".tex": "to_latex"}
 
@@ -26,5 +27,5 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError(f"cannot write {out}: its name must end in {', '.join(_EXPORTS)}")
     report = load_report(arguments.folder)
     getattr(report, export)(out)
-    print(f"{report}\n\nwrote {out}")
+    say(*str(report).split("\n"), "", f"wrote {out}")
     return 0

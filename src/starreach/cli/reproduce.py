@@ -1,10 +1,11 @@
-"""starreach reproduce"""
+"""`starreach reproduce`: the experiments of the FMAS or the DAC paper, as a Markdown page."""
 
 import argparse
 from dataclasses import replace
 from pathlib import Path
 
 from starreach.base.errors import InputError
+from starreach.cli.terminal import say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
                 f"{error} (--data takes FSDD's folder; --synthetic needs none)"
             ) from error
         dac.reproduce(page, test)
-    print(f"\ntables and figures: {page.finish()}")
+    say("", f"tables and figures: {page.finish()}")
     if page.errors:
         print(f"{page.errors} queries ended in an error; the results folders say why")
     return int(page.errors > 0)

@@ -1,4 +1,4 @@
-"""Train a bundled model again, or a provably robust audio classifier, and write it as ONNX."""
+"""`starreach train`: a bundled model again, or a provably robust audio classifier, as ONNX."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from starreach.base.errors import InputError
+from starreach.base.files import check_replaceable
+from starreach.cli.terminal import say
 
 if TYPE_CHECKING:
     from starreach.datasets import Dataset
@@ -44,8 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     recipe, out = _recipe(arguments), arguments.out
-    if out.is_dir() or not out.parent.is_dir():
-        raise InputError(f"{out}: --out must name a file in a folder that exists")
+    inputs = arguments.data, arguments.test_data
+    check_replaceable(out, "a model that starreach trained", _is_trained, inputs)
     if find_spec("torch") is None:
         raise InputError("training needs PyTorch: install starreach with its `train` extra")
     from starreach.training.train import Score, train
@@ -62,11 +64,25 @@ def run(arguments: argparse.Namespace) -> int:
             f"the noise rose only to {reached[-1]:.1f} of {result.db:g} dB: "
             "give more --epochs, fewer --stages or a lower --defend"
         )
-    print(f"wrote {out}; on the test data: {result}")
+    say(f"wrote {out}; on the test data: {result}")
     return 0
 
 
+def _is_trained(path: Path) -> bool:
+    """Tell whether a file is one that this command wrote, and that nothing has added to since."""
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        model = onnx.load(path, "protobuf", load_external_data=False)
+    except DecodeError:
+        return False
+    keys = {entry.key for entry in model.metadata_props}
+    return model.producer_name == "starreach" and keys - {"sample_rate"} == {"class_names"}
+
+
 def _recipe(arguments: argparse.Namespace) -> Recipe:
+    """Return the named recipe, with what the flags change in it."""
     from starreach.training.recipes import RECIPES
     from starreach.training.schedule import Schedule
 
@@ -83,6 +99,7 @@ def _recipe(arguments: argparse.Namespace) -> Recipe:
 
 
 def _data(recipe: Recipe, arguments: argparse.Namespace) -> tuple[Dataset, Dataset]:
+    """Return the training and the test data: the user's own, or else the recipe's."""
     from starreach.datasets import case_studies, load_dataset, speech
 
     if arguments.data and arguments.test_data:

@@ -1,4 +1,8 @@
-"""The DAC paper's experiments on spoken digits: its Figures 5 and 7 to 9, and its Table 2."""
+"""The DAC paper's experiments on spoken digits: its Figures 5 and 9, and its Table 2.
+
+The paper is "Certifying Neural Network Audio Classifiers", an anonymous submission. `volumes` has
+its Figures 7 and 8.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -42,6 +46,13 @@ _NO_LIMIT = 600.0
 
 
 def reproduce(page: WriteUp, test: Dataset, flags: str = "") -> None:
+    """Run every method on the plain and the defended model, and add the results to the page.
+
+    Args:
+        page: Takes the tables and figures, and says how much to run.
+        test: Clips of spoken digits at 8 kHz.
+        flags: The command's flags that chose these clips, for the page to quote.
+    """
     page.start("The DAC experiments", flags)
     data, asked = page.setting.choose(test), list[Perturbation](map(Decibel, LEVELS))
     # The paper takes 100 of FSDD's 300 test clips; fewer clips keep a like share.
@@ -88,7 +99,7 @@ def reproduce(page: WriteUp, test: Dataset, flags: str = "") -> None:
     first = data.subset(np.sort(chosen["plain"][0]))
     page.text("## Table 2: the depth of back-substitution")
     page.text(
-        f"DeepPoly alone, without the star, on the plain model at {DEPTH_LEVEL} dB and the "
+        f"DeepPoly alone, without the zonotope, on the plain model at {DEPTH_LEVEL} dB and the "
         f"{len(first)} clips of the first shuffle. Depth counts time steps, and seconds are for "
         "one clip. The paper's figures are for its own model and machine, at a level that it does "
         "not state."
@@ -98,7 +109,7 @@ def reproduce(page: WriteUp, test: Dataset, flags: str = "") -> None:
 
 
 def selections(rows: Sequence[Row], count: int) -> Ints:
-    """[shuffle, count]: the first correctly classified samples of each seeded shuffle."""
+    """Return the first correctly classified samples of each shuffle, as [shuffle, count]."""
     right = {row.sample: row.verdict != "misclassified" for row in rows}
     if not any(right.values()):
         raise InputError("the bundled model classifies none of the clips; give FSDD's folder")
@@ -107,7 +118,7 @@ def selections(rows: Sequence[Row], count: int) -> Ints:
 
 
 def provability(rows: Sequence[Row], chosen: Ints, verdict: str = "verified") -> Floats:
-    """[level, shuffle]: the percentage of the chosen samples with this verdict."""
+    """Return the percentage of the chosen samples with this verdict, as [level, shuffle]."""
     good = np.array([(row.eps, row.sample) for row in rows if row.verdict == verdict]).reshape(
         -1, 2
     )
@@ -158,7 +169,7 @@ def _depths(page: WriteUp, data: Dataset) -> Table:
                 transformers=transformers,
                 depth=depth,
                 timeout=_NO_LIMIT,
-                jobs=page.jobs if len(data) > 30 else 1,  # workers take seconds to start
+                jobs=page.jobs if len(data) > 30 else 1,  # Workers take seconds to start.
             )
             line += [f"{report.cells[0].pr:.0f}", _mean_seconds(report)]
         lines.append(line + list(map(str, PUBLISHED_DEPTHS.get(depth, ("", "")))))

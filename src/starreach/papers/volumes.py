@@ -33,6 +33,7 @@ _BOXES, _CLIPS = 2000, 10
 
 
 def reproduce(page: WriteUp, model: str, data: Dataset, noise: Decibel) -> None:
+    """Measure the volumes on random boxes and on those met in a bundled model under noise."""
     rng = np.random.default_rng(0)
     ends = np.sort(rng.uniform(-2, 2, (2, _BOXES, 2)))
     random = box_bounds(*ends[0].T, *ends[1].T)
@@ -65,9 +66,17 @@ def reproduce(page: WriteUp, model: str, data: Dataset, noise: Decibel) -> None:
 
 
 def relative_volume(transformer: Transformer, function: Fn | Fn2, region: Floats) -> Floats:
-    """One ratio for each box on which the function varies by more than rounding.
+    """Return the volume between a transformer's planes, where that of an interval is 1.
 
     The mean distance between two planes over a box is their distance at its centre.
+
+    Args:
+        transformer: Gives the lower and the upper plane.
+        function: The function that they enclose.
+        region: The boxes, one a row, as `box_bounds` makes them.
+
+    Returns:
+        A ratio for each box on which the function varies by more than rounding.
     """
     below, above = transformer(function, region)
     x, y = region[:, :2].mean(axis=1), region[:, 2:4].mean(axis=1)
@@ -78,6 +87,7 @@ def relative_volume(transformer: Transformer, function: Fn | Fn2, region: Floats
 
 
 def _boxes_met(name: str, data: Dataset, noise: Decibel) -> dict[str, Floats]:
+    """Collect the pre-activation bounds of each function, from a zonotope pass on each clip."""
     model, found = load_model(case_studies.model_path(name)), defaultdict(list)
     for x in data.sequences:
         box = noise.box(x[None])

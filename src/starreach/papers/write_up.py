@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,9 +12,10 @@ from matplotlib.figure import Figure
 
 from starreach import __version__
 from starreach.api import swept
+from starreach.base.files import check_replaceable, head, write_atomically
 from starreach.datasets import Dataset, case_studies
 from starreach.perturbations import Perturbation
-from starreach.reports.figures import png
+from starreach.reports.figures import is_plot, rendered
 from starreach.reports.report import Report
 from starreach.reports.tables import Table
 from starreach.studies.sweep import Sweep
@@ -58,6 +60,7 @@ class WriteUp:
         sweep: type[Sweep] = Sweep,
         **options: Any,
     ) -> Report:
+        """Verify a bundled model, in the results folder `name`. `options` are those of `verify`."""
         print(f"\n{name}", flush=True)
         out = self.folder / f"{self.paper}-{self.setting.name}" / name
         options = {"jobs": self.jobs, "out": out, "title": name, "progress": True} | options
@@ -66,6 +69,9 @@ class WriteUp:
         return report
 
     def start(self, title: str, flags: str = "") -> None:
+        """Begin the page, unless another file has its name. `flags` are the command's own."""
+        if self.folder.exists():
+            check_replaceable(self._page, "a page by starreach reproduce", _is_page)
         self.text(f"# {title}")
         quick = " --quick" * (self.setting.name == "quick")
         self.text(
@@ -81,18 +87,36 @@ class WriteUp:
     def table(self, name: str, table: Table) -> None:
         print(f"\n{name}\n{table.to_text()}", flush=True)
         self._blocks.append(table.to_markdown())
-        self._write(f"{self.paper}-{name}.tex", table.to_latex().encode())
+        table.to_latex(self._path(f"{self.paper}-{name}.tex"))
 
     def figure(self, name: str, figure: Figure, description: str) -> None:
-        self._blocks.append(f"![{description}]({self.paper}-{name}.png)\n")
-        self._write(f"{self.paper}-{name}.png", png(figure))
+        path = self._path(f"{self.paper}-{name}.png")
+        self._blocks.append(f"![{description}]({path.name})\n")
+        check_replaceable(path, "a plot by starreach", self._is_figure)
+        write_atomically(path, rendered(figure))
 
     def finish(self) -> Path:
+        """Write the page, and return its path."""
         if self.errors:
             self.text(f"{self.errors} queries ended in an error, and count as undecided.")
-        return self._write(f"{self.paper}.md", "\n".join(self._blocks).encode())
+        write_atomically(self._path(self._page.name), "\n".join(self._blocks))
+        return self._page
 
-    def _write(self, name: str, content: bytes) -> Path:
+    @property
+    def _page(self) -> Path:
+        return self.folder / f"{self.paper}.md"
+
+    def _path(self, name: str) -> Path:
         self.folder.mkdir(parents=True, exist_ok=True)
-        (self.folder / name).write_bytes(content)
         return self.folder / name
+
+    def _is_figure(self, path: Path) -> bool:
+        """Tell whether a file is a plot of ours. One with no mark counts if our page shows it."""
+        if is_plot(path):
+            return True
+        shown = self._page.exists() and f"]({path.name})" in self._page.read_text("utf-8")
+        return shown and b"Software\0Matplotlib" in head(path)
+
+
+def _is_page(path: Path) -> bool:
+    return bool(re.match(rb"# .*\s+`starreach reproduce .*` wrote this page", head(path)))

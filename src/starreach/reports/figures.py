@@ -37,7 +37,9 @@ def rendered(figure: Figure, suffix: str = ".png") -> bytes:
 def is_plot(path: Path) -> bool:
     """Tell whether a file holds what `rendered` made."""
     content = head(path, _MOST_BYTES)
-    return any(content.startswith(start) and mark in content for _, mark, start in _FORMATS.values())
+    return any(
+        content.startswith(start) and mark in content for _, mark, start in _FORMATS.values()
+    )
 
 
 def check_plot_file(path: Path, inputs: list[object]) -> None:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from starreach.perturbations import KINDS, Description, Perturbation, described
+from starreach.perturbations import KINDS, Description, Perturbation
 from starreach.results.rows import RadiusRow, Row
 
 #: How an array enters a perturbation's options: after its files' names, or as the whole value.
@@ -39,7 +39,7 @@ class Names:
 
     @classmethod
     def of(cls, perturbations: Sequence[Perturbation]) -> "Names":
-        stored = {p.name: described(p).stored() for p in perturbations}
+        stored = {p.name: p.description.stored() for p in perturbations}
         return cls([{"perturbations": stored}], [(p.name, p.options) for p in perturbations])
 
     def __getitem__(self, kind: str) -> Description:
@@ -52,14 +52,6 @@ class Names:
         if self._alike[kind, short := _without_digests(options)] == 1:
             options = short
         return f"{kind if title is None else title} {options}".strip()
-
-    def definition(self, kind: str) -> str:
-        """Return the first sentence of a built-in kind's docstring, or "" for any other kind."""
-        # A user's kind may have taken the name of a built-in one.
-        if kind not in KINDS or self[kind].stored() != KINDS[kind].description.stored():
-            return ""
-        paragraph = " ".join((KINDS[kind].__doc__ or "").split("\n\n")[0].replace("`", "").split())
-        return re.split(r"(?<=\.) ", paragraph)[0]
 
     def size(self, kind: str, eps: float, digits: int = 10) -> str:
         """Write ε with its unit and any signal-to-noise ratio, as in "-20 dB (20 dB SNR)"."""

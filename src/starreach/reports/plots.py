@@ -276,7 +276,9 @@ def _short(name: str) -> str:
 
 
 def _step_bars(ax: Axes, rows: list[Row], first: float, interval: float) -> None:
-    colours = {STEP_LETTERS[verdict]: to_rgb(colour) for verdict, (_, colour) in _STEP_LOOKS.items()}
+    colours = {
+        STEP_LETTERS[verdict]: to_rgb(colour) for verdict, (_, colour) in _STEP_LOOKS.items()
+    }
     count = max(len(row.steps) for row in rows)
     picture = np.ones((len(rows), count, 3))
     for line, row in zip(picture, rows, strict=True):

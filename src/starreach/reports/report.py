@@ -29,7 +29,6 @@ from starreach.results.folder import load_array, original_path, time_first
 from starreach.results.manifest import MANIFEST, read_manifest
 from starreach.results.reading import read_rows
 from starreach.results.rows import (
-    UNCHECKED,
     AnyRow,
     RadiusRow,
     Result,
@@ -104,11 +103,6 @@ class BaseReport(ABC, Generic[AnyRow]):
         if (fewest := min(counts.values(), default=0)) < self.manifest.get("samples", 0):
             which = "the table counts" if len(set(counts.values())) <= 1 else "some lines count"
             notes.append(f"{which} only {fewest} of {self.manifest['samples']} samples")
-        if unchecked := sum(as_counted(row) != row for row in self.rows if row.version == UNCHECKED):
-            notes.append(
-                f"{_count(unchecked)}: proved by starreach {UNCHECKED}, which predates fixes of "
-                "false verdicts, and so counted as open; run the command again to check them"
-            )
         # Errors first: they must not be crowded out.
         texts = Counter((row.verdict != "error", row.note) for row in self.rows if row.note)
         for (fine, text), count in sorted(texts.items(), key=lambda item: (item[0][0], -item[1])):
@@ -214,7 +208,9 @@ class BaseReport(ABC, Generic[AnyRow]):
         return [one_line(str(line)) for line in lines + [f"note: {note}" for note in self.notes]]
 
     def __repr__(self) -> str:
-        return "\n".join([*self._large_print(), "", self.table().to_text(), "", *self._small_print()])
+        return "\n".join(
+            [*self._large_print(), "", self.table().to_text(), "", *self._small_print()]
+        )
 
     def _repr_html_(self) -> str:
         above, below = (
@@ -314,7 +310,10 @@ class Report(BaseReport[Row]):
         names = self.names
         lines = [
             [name] * by_class
-            + [names.title(cell.perturbation, cell.options), names.size(cell.perturbation, cell.eps)]
+            + [
+                names.title(cell.perturbation, cell.options),
+                names.size(cell.perturbation, cell.eps),
+            ]
             + [percent_text(cell.pr), percent_text(cell.pr_upper)]
             + [str(getattr(cell, verdict)) for verdict in verdicts]
             + [percent_text(cell.certified_accuracy)] * accuracy
