@@ -23,8 +23,9 @@ plugins:
         python:
           paths: [src]
           options:
-            docstring_style: null
-            extensions: [docs/site/docstrings.py]
+            docstring_style: google
+            docstring_options: {warnings: false}
+            docstring_section_style: list
             inherited_members: true
             merge_init_into_class: true
             separate_signature: true
@@ -41,18 +42,11 @@ validation:
 
 nav:
   - Home: index.md
-  - Tutorial: tutorial.md
-  - How to:
-      - Verify your own model: models.md
-      - Sign off a model: signing-off.md
-      - Verify against sensor faults: sensors.md
-      - Decide an unknown query: unknown.md
-      - Harden or train a model: training.md
-      - Decide a VNN-LIB property: vnnlib.md
-      - Reproduce the papers:
-          - reproduction.md
-          - FMAS: reproduction/fmas.md
-          - DAC: reproduction/dac.md
+  - User's guide:
+      - tutorial.md
+      - signing-off.md
+      - sensors.md
+      - unknown.md
   - Reference:
       - Command line: cli.md
       - Python:
@@ -63,15 +57,22 @@ nav:
           - reference/data.md
           - reference/results.md
           - reference/stars.md
+      - models.md
       - data.md
       - perturbations.md
       - audio.md
       - goals.md
       - results.md
       - plots.md
-      - benchmarks.md
-  - Explanation:
       - Guarantees: guarantees.md
+      - training.md
+      - vnnlib.md
+      - Reproducing the papers:
+          - reproduction.md
+          - FMAS: reproduction/fmas.md
+          - DAC: reproduction/dac.md
+      - benchmarks.md
+  - Theory:
       - architecture.md
       - lowering.md
       - Stars and LP certificates: stars.md

@@ -10,13 +10,13 @@ ROOT = Path(__file__).parents[2]
 #: Each page's title, and the modules whose public names it takes. The first match counts.
 PAGES = {
     "data": ("Data", ("datasets",)),
-    "models": ("Models and layers", ("importers", "layers", "training")),
+    "models": ("Models and layers", ("importers", "layers", "model", "training", "ir")),
     "stars": ("Stars", ("sets",)),
-    "results": ("Reports and plots", ("studies.reports", "studies.drawings")),
-    "verifying": ("Verifying", ("studies", "specs.property", "base")),
-    "perturbations": ("Perturbations", ("specs",)),
+    "results": ("Reports and plots", ("reports",)),
+    "perturbations": ("Perturbations", ("perturbations",)),
+    "verifying": ("Verifying", ("",)),
 }
-_EXPORTS = "counterexample in_words notes table to_frame to_csv to_markdown to_latex to_html"
+_EXPORTS = "claim counterexample in_words notes table to_frame to_csv to_markdown to_latex to_html"
 _PLOTS = "plot_pr plot_counterexample plot_spectrograms"
 _SET = "affine_map intersect within reshape split_relu bounds is_empty contains sample plot"
 #: The members that are public. A class's others serve the package itself.

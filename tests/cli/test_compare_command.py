@@ -59,7 +59,7 @@ def test_a_lost_step_is_a_loss(run, compare):
     for folder, steps in zip(folders, ["vvf", "vuf"], strict=True):
         report = sr.load_report(folder)
         report.rows[1] = replace(report.rows[1], steps=steps)
-        report.to_csv(folder / "results.csv")
+        (folder / "results.csv").write_text(report.to_csv(), "utf-8")
     status, text = compare(*folders, "--fail-on-loss")
     assert status == 3
     assert "2 of 3 steps proved falsified, 1 of 3 steps proved" in text

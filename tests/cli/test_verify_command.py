@@ -1,7 +1,9 @@
 """The command line's contract, end to end, judged by onnxruntime."""
 
 import csv
+import hashlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -18,11 +20,14 @@ from starreach import api as run
 from starreach import cli
 from starreach.cli.perturb import parse_eps
 from starreach.engines import decide
+from starreach.perturbations import KINDS
 from tests.studies.models import first_wins, mean_classifier, pairs, save_onnx
 
 X = np.array([[[3, 1]] * 3, [[1, 3]] * 3, [[1.1, 1]] * 3, [[1, 2]] * 3], np.float32)
 Y = np.array([0, 1, 0, 0])
 COMMAND = [sys.executable, "-m", "starreach"]
+PATHS = [str(Path(__file__).parents[2]), str(Path(sr.__file__).parents[1])]
+WITH_TESTS = os.environ | {"PYTHONPATH": os.pathsep.join(PATHS)}
 VERIFY = "verify m.onnx d.npz --out out --perturb mfai --eps 10%"
 
 
@@ -124,9 +129,9 @@ def test_a_loose_bound_is_no_violation(method):
     nodes += [("Add", "a b", "s", {}), ("Add", "s c", "y", {})]
     save_onnx("m.onnx", nodes, (1, 2), c=[0.125, 0])
     np.savez("d.npz", x=np.zeros((1, 1, 2)), y=[0])
-    line = f"verify m.onnx d.npz --out out --perturb linf --eps 3 --timeout 0.1 --method {method}"
+    line = f"verify m.onnx d.npz --out out --perturb linf --eps 3 --timeout 60 --method {method}"
     assert main(line) == 0
-    assert rows()[0]["verdict"] in ("unknown", "verified" if method == "auto" else "unknown")
+    assert rows()[0]["verdict"] == ("verified" if method == "auto" else "unknown")
     assert float(rows()[0]["margin_lower"]) <= 0.125
 
 
@@ -240,25 +245,35 @@ def test_radius_report_and_plot(tmp_path, capsys):
     assert "not a results folder" in capsys.readouterr().err
 
 
+def program(fault):
+    """The real program, on a model that hangs or dies at its third query."""
+    script = f"""
+import signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
+from starreach import cli
+
+def parse(words, real=cli._parse, **options):  # It runs after the fork, as the imports must.
+    from starreach.cli import arguments
+    from tests.studies.models import Faulty, pairs
+    arguments.inputs = lambda _: (Faulty({fault!r}, trigger=9), pairs(2, 3, 4, 5))
+    return real(words, **options)
+
+cli._parse = parse
+sys.exit(cli.main())
+"""
+    line = "verify m d --out out --perturb linf --eps 1"
+    return [sys.executable, "-c", script, *line.split()]
+
+
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 @pytest.mark.parametrize(("ending", "status"), [("SIGKILL", -9), ("SIGINT", 130)])
 def test_an_interrupted_run_goes_on_where_it_stopped(tmp_path, ending, status):
-    line = "verify m d --out out --perturb linf --eps 1"
-    script = f"""
-import signal, sys
-sys.path.insert(0, {str(Path(__file__).parents[2])!r})
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
-from starreach.cli import arguments, main
-from tests.studies.models import Faulty, pairs
-arguments.inputs = lambda _: (Faulty("hang", trigger=9), pairs(2, 3, 4, 5))
-sys.exit(main({line.split()}))
-"""
     table = tmp_path / "out/results.csv"
-    process = subprocess.Popen([sys.executable, "-c", script], stderr=subprocess.PIPE, text=True)
+    process = subprocess.Popen(program("hang"), stderr=subprocess.PIPE, text=True, env=WITH_TESTS)
     while process.poll() is None and not (table.exists() and table.read_text().count("\n") == 3):
         time.sleep(0.02)
     process.send_signal(getattr(signal, ending))
-    # The hanging worker shares this pipe, which closes only when that has ended too.
+    # The hanging child shares this pipe, which closes only when that has ended too.
     _, errors = process.communicate(timeout=60)
     assert process.returncode == status, errors
     assert "Traceback" not in errors
@@ -272,3 +287,66 @@ def test_a_flag_of_another_method_is_refused(capsys):
     assert main(f"{VERIFY} --transformers dac") == 2
     assert "only to --method deeppoly" in capsys.readouterr().err
     assert main(f"{VERIFY} --transformers dac --method deeppoly") == 0
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs signals")
+def test_a_crash_in_native_code_costs_one_row():
+    done = subprocess.run(program("kill"), capture_output=True, text=True, env=WITH_TESTS)
+    assert done.returncode == 1, done.stderr
+    assert "going on in a worker process" in done.stderr
+    assert [row["verdict"] for row in rows()] == ["verified", "verified", "error", "verified"]
+
+
+def test_one_query_starts_no_worker_and_loads_no_library_for_tables_or_plots():
+    command = [sys.executable, "-X", "importtime", "-m", "starreach", *VERIFY.split()]
+    done = subprocess.run([*command, "--samples", "0"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    imported = [line.split("|")[-1].strip() for line in done.stderr.splitlines()]
+    assert imported.count("numba") == 1
+    assert not {"pandas", "matplotlib", "cvxpy", "torch"} & set(imported)
+
+
+def test_nothing_is_called_accuracy_without_labels(capsys, tmp_path):
+    np.savez("d.npz", x=X)
+    assert main(f"{VERIFY} --require-accuracy 50") == 2
+    assert "give --labels FILE" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
+    assert main(f"{VERIFY} --require-pr 50") == 0
+    report = sr.load_report("out")
+    assert np.isnan(report.cells[0].certified_accuracy)
+    for text in capsys.readouterr().out, str(report), report.to_html():
+        assert "certified accuracy" not in text.lower()
+
+
+def test_a_regression_has_accuracy_only_around_its_targets():
+    data = sr.Dataset(np.full((4, 2), 500.0), targets=[10.0, 40, 90, 130])
+    always_95 = sr.Sequential(sr.Activation("tanh"), sr.Dense([[47.5, 47.5]]))
+    own, true = (
+        sr.verify(always_95, data, sr.Linf(1), tolerance=10, around=around)
+        for around in ("output", "target")
+    )
+    assert (own.cells[0].pr, true.cells[0].certified_accuracy) == (100, 25)
+    assert np.isnan(own.cells[0].certified_accuracy)
+    assert "error against the targets" in str(own)
+
+
+def test_the_claim_heads_every_report(capsys):
+    write_clips()
+    mean_classifier("m.onnx", shape=(1, 2, "time"))
+    digest = hashlib.sha256(Path("m.onnx").read_bytes()).hexdigest()
+    line = "verify m.onnx clips.csv --front-end mfcc.toml --out out --perturb db:-90"
+    texts = []
+    for each in (line, "report out", "compare out out"):
+        assert main(each) == 0
+        texts.append(capsys.readouterr().out)
+    for text in *texts, Path("out/report.html").read_text("utf-8"):
+        top = text[: text.index("  eps  " if text in texts else "<table")]
+        assert all(fact in top for fact in (digest, "MFCC", "8000 Hz", "ot covered"))
+
+
+def test_help_defines_each_kind_after_the_most_needed_flags(capsys):
+    with pytest.raises(SystemExit):
+        main("verify --help")
+    text = capsys.readouterr().out
+    assert all(re.search(rf"^  {kind} +\w.{{10}}", text, re.M) for kind in KINDS)
+    assert text.index("--require-pr") < text.index("  sfsi ") < text.index("--transformers")

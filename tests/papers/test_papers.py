@@ -32,14 +32,13 @@ def test_fmas_agrees_with_its_rows(tmp_path, monkeypatch):
     check_figures(page, tmp_path, 3)
     for _, _, ours, paper in rows_of(page, ".*lstm"):
         assert float(ours) >= float(paper) - 2
-    lines = rows_of(page, "[SM]F[SA]I")
-    cells = [
-        c for name in fmas.NETWORKS for c in sr.load_report(tmp_path / "fmas-quick" / name).cells
-    ]
-    assert [(float(line[2]), float(line[3])) for line in lines] == [
-        (c.pr, c.pr_upper) for c in cells
-    ]
-    assert lines[11][:2] + lines[11][-2:] == ["SFAI", "90%", "39.02", "1.01"]
+    lines = rows_of(page, "1%|90%")  # Each network has a table of PR, and one of estimates.
+    for k, name in enumerate(fmas.NETWORKS):
+        for cell in sr.load_report(tmp_path / "fmas-quick" / name).cells:
+            text = lines[4 * k + (cell.eps == 0.9)][1 + fmas.FRACTIONS.index(cell.perturbation)]
+            assert {float(end) for end in text.split("–")} == {cell.pr, cell.pr_upper}
+    assert lines[7][6::4] == ["39.02", "1.01"]
+    assert cli.main(["reproduce", "fmas", "--quick", "--jobs", "1", "--out", str(tmp_path)]) == 0
 
 
 def test_two_corners_gives_the_recorded_estimate(evidence):

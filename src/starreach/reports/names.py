@@ -60,7 +60,7 @@ class Names:
         return about.text(eps, digits) + snr
 
     def radii(self, kind: str, proved: float, refuted: float) -> list[str]:
-        """Write a proved and a refuted radius, each rounded so that it claims no more than is known."""
+        """Write a proved and a refuted radius, each rounded to claim no more than is known."""
         return [self[kind].text(proved, 4, "down"), self[kind].text(refuted, 4, "up")]
 
     def heading(self, kind: str, options: str, eps: float) -> str:

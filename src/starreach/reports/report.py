@@ -380,7 +380,7 @@ class Radii(BaseReport[RadiusRow]):
         """Sentences that define the table's columns."""
         return [
             "A sample is proved robust up to one eps, and has a counterexample at a larger one.",
-            "Its true radius lies between the two, and is tight if they agree within the precision.",
+            "Its true radius lies between the two, and is tight if they agree to the precision.",
         ]
 
     @property

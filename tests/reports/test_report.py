@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.reports.figures import png
+from starreach.reports.figures import rendered
 from tests.studies.models import Faulty, mean_classifier, pairs
 
 CLASSES = ["<script>a_b & 5%$^", "=SUM(A1)|x"]
@@ -72,18 +72,10 @@ def test_the_pr_plot_draws_the_bracket(report):
     assert (list(summary.pr), list(summary.pr_upper)) == ([100, 75, 25], [100, 75, 50])
     (ax,) = report.plot_pr().axes
     assert ax.lines[0].get_xydata().tolist() == [[0.1, 100], [1, 75], [2, 25]]
-    # Between the levels 1 and 2, only 25% is proved, and only 25% is refuted.
-    assert ax.lines[0].get_drawstyle() == "steps-pre"
-    band = ax.collections[0].get_paths()[0]
-    assert band.contains_points([(1.1, 26), (1.9, 74), (1.5, 24), (1.5, 76)]).tolist() == [
-        1,
-        1,
-        0,
-        0,
-    ]
-    assert ax.collections[1].get_segments()[2].tolist() == [[2, 25], [2, 50]]
+    assert ax.lines[0].get_drawstyle() == "default"  # Steps would drop where nothing was run.
+    assert ax.collections[0].get_segments()[2].tolist() == [[2, 25], [2, 50]]
     (ax,) = report.plot_runtime().axes
-    assert list(ax.lines[0].get_ydata()) == list(summary.seconds)
+    assert list(ax.lines[0].get_ydata()) == pytest.approx(list(summary.seconds), nan_ok=True)
 
 
 def test_a_counterexample_is_drawn_along_time_in_any_layout(tmp_path):
@@ -100,7 +92,7 @@ def test_output_ranges_are_those_of_the_logits(tmp_path):
     figure = sr.plot_output_ranges(model, data, sr.Linf(0.5))
     rival, own = (lines.get_segments()[0][:, 1] for lines in figure.axes[0].collections)
     np.testing.assert_allclose([own, rival], [[4.5, 5.5], [0.5, 1.5]])
-    assert png(figure).startswith(b"\x89PNG")
+    assert rendered(figure).startswith(b"\x89PNG")
 
 
 def test_the_reach_set_holds_its_samples():
@@ -140,4 +132,4 @@ def test_a_digest_is_shown_only_where_it_tells_lines_apart():
 def test_the_page_says_what_was_asked(report):
     page = report.to_html()
     assert "The goal is that the class stays the same" in page
-    assert "<li>linf: Every value moves by at most ε" in page
+    assert page.index("linf") < page.index("Not covered") < page.index("<table")
