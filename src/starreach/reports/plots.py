@@ -7,6 +7,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, groupby
 from typing import Any
 
@@ -29,7 +30,7 @@ from starreach.reports.names import Names, kind_order
 from starreach.results.rows import STEP_LETTERS, RadiusRow, Row
 
 _MOST_FEATURES, _MOST_PANELS, _LEGEND_WIDTH = 12, 8, 28
-_DODGE_POINTS = 4
+_DODGE_POINTS, _MOST_TICKS = 4, 12
 #: An axis whose values span more than this ratio is logarithmic.
 _LOG_RATIO = 30
 #: A spectrogram's window, its most frames, and the range of its colours.
@@ -85,13 +86,30 @@ def _series(
         style = {"color": colour, "marker": marker, "markersize": 5, "linewidth": 1}
         style |= {"label": _label(names, *line[0].key[:2]), "transform": panel.transData + moved}
         yield panel, line, style
-    for kind, panel in panel_of.items():
+    for panel, kind in {panel: kind for kind, panel in panel_of.items()}.items():
         sizes = sorted({cell.eps for cell in cells if panel_of[cell.perturbation] is panel})
+        if len(sizes) <= _MOST_TICKS:
+            _space_evenly(panel, names[kind], np.array(sizes))
+            continue
         _log_if_wide(panel, names[kind], sizes[0], sizes[-1])
         # A line with a transform of its own does not widen the axes by itself.
         panel.update_datalim([(sizes[0], 1), (sizes[-1], 1)], updatey=False)
-        panel.margins(x=0.08)
         panel.autoscale_view()
+
+
+def _space_evenly(panel: Axes, about: Description, sizes: Floats) -> None:
+    """Give each ε that was run a tick, at equal distances, as the rows of a table are."""
+    gaps = np.diff(sizes) if len(sizes) > 1 else np.abs(sizes) + 1
+    knots = np.r_[sizes[0] - gaps[0], sizes, sizes[-1] + gaps[-1]]
+    places = np.arange(len(knots))
+    scale = partial(np.interp, xp=knots, fp=places), partial(np.interp, xp=places, fp=knots)
+    panel.set_xscale("function", functions=scale)
+    write = about.text if about.unit == "%" else about.number
+    labels = [write(size, 4) for size in sizes]
+    panel.set_xticks(sizes, labels, rotation=45 * (len(labels) * max(map(len, labels)) > 40))
+    panel.set_xlim(knots[:2].mean(), knots[-2:].mean())
+    if not np.allclose(gaps, gaps[0], atol=0):
+        panel.set_xlabel(f"{plain(about.axis)}, not to scale")
 
 
 def _log_if_wide(panel: Axes, about: Description, low: float, high: float) -> None:
