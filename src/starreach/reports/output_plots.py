@@ -1,6 +1,6 @@
-"""Plots of what a model can output around one sample. They take `verify`'s arguments and options.
+"""Plots of what a model can output around one sample: ranges, reach sets, tubes and radii.
 
-The method is `star` unless one is given.
+Each prepares its model and data as `verify` does, and then computes a reach set of its own.
 """
 
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ def one_sample(
 
 
 def _graph(query: Query) -> Graph:
-    """It ends in the logits, for a classifier, or else in the output."""
+    """Return the graph to plot, which ends in the logits for a classifier."""
     graph = query.graph
     if query.logits and graph.head:
         graph = replace(graph, output=graph.logits, head=None, rows=None, programs={})
@@ -70,7 +70,7 @@ def inputs_of(query: Query) -> InputSet:
 
 
 def _star(inputs: InputSet, settings: Settings) -> Star:
-    """A star around the set. A disc of parameters becomes its square."""
+    """Return a star around the input set. A disc of parameters becomes its square."""
     star = Star.from_bounds(inputs.offset.lower, inputs.offset.upper)
     if not len(inputs.basis):
         return star
@@ -95,7 +95,7 @@ def _reach(study: Study, queries: list[Query]) -> Star | StarUnion:
 
 
 def _point(query: Query, theta: Floats, delta: Floats) -> list[Array]:
-    """The input near these, if there is one."""
+    """Return the input nearest these parameters and this box noise, if the set has one."""
     allowed = inputs_of(query).allowed(theta)
     x = None if allowed is None else inputs_of(query).point(allowed, delta, np.float64)
     return [] if x is None else [x]
@@ -116,7 +116,7 @@ def _random(queries: list[Query]) -> Iterator[Array]:
 
 
 def _extreme(queries: list[Query], dims: Ints) -> Iterator[Array]:
-    """Inputs that push two outputs far in each direction. Random ones stay near the middle."""
+    """Yield inputs that push two outputs far in each direction, by signed gradient ascent."""
     evaluators: dict[Graph, Evaluator] = {}
     for query, angle in zip(cycle(queries), np.linspace(0, 2 * np.pi, 36, endpoint=False)):
         if query.graph not in evaluators:
@@ -176,12 +176,17 @@ def plot_output_ranges(
     ax: Axes | None = None,
     **options: Any,
 ) -> Figure:
-    """The proved range of each class's logit, with its value without noise.
+    """Draw the proved range of each class's logit, with its value without noise.
 
     Ranges may overlap for a verified sample, as verdicts bound the differences of logits.
 
-    `sample` is a position in `data`, `ax` takes the drawing in place of a new figure, and the other
-    arguments are those of `verify`.
+    Args:
+        model: As for `verify`.
+        data: As for `verify`.
+        perturbation: The set around the sample, with its ε.
+        sample: A position in `data`.
+        ax: Axes to draw on, in place of a new figure.
+        **options: Those of `verify`. The method is "star" unless one is given.
 
     Example:
         >>> import starreach as sr
@@ -201,7 +206,7 @@ def plot_output_ranges(
     ax.plot(at, _clean(study, case).ravel()[case.watched], "k_", ms=14, label="without noise")
     names = _names(study, case)
     ax.set_xticks(at, names, rotation=90 if len(names) * max(map(len, names)) > 40 else 0)
-    for k in at[own]:  # a narrow range is too thin to show its colour
+    for k in at[own]:  # A narrow range is too thin to show its colour.
         ax.get_xticklabels()[k].set(color=GREEN, fontweight="bold")
     words = ("class", "logit") if study.goal.logits else ("output", "value")
     ax.set(xlabel=words[0], ylabel=words[1], xlim=(-0.6, len(at) - 0.4))
@@ -220,10 +225,18 @@ def plot_reach_set(
     ax: Axes | None = None,
     **options: Any,
 ) -> Figure:
-    """The reach set on two outputs, by default the two largest, over those of sampled inputs.
+    """Draw the reach set on two outputs, over the outputs of random and of extreme inputs.
 
-    `outputs` are two positions in the flattened output. The other arguments are those of
-    `plot_output_ranges`. The gap to the extreme inputs' outputs bounds the slack of the set.
+    The gap to the extreme inputs' outputs bounds the slack of the set.
+
+    Args:
+        model: As for `verify`.
+        data: As for `verify`.
+        perturbation: The set around the sample, with its ε.
+        sample: A position in `data`.
+        outputs: Two positions in the flattened output. The default is the two largest.
+        ax: Axes to draw on, in place of a new figure.
+        **options: Those of `verify`. The method is "star" unless one is given.
 
     Example:
         >>> import starreach as sr
@@ -277,13 +290,19 @@ def plot_reach_tube(
     ax: Axes | None = None,
     **options: Any,
 ) -> Figure:
-    """The proved range of a regression's output over time, with any tolerance and target.
+    """Draw the proved range of a regression's output over time, with any tolerance and target.
 
     Time is the steps of `sample`, for a model with an output at every step. For any other it is
     the samples in order, as the windows of one recording are.
 
-    `output` is a position among one step's outputs. The other arguments are those of
-    `plot_output_ranges`.
+    Args:
+        model: As for `verify`.
+        data: As for `verify`.
+        perturbation: The set around the sample, with its ε.
+        sample: A position in `data`.
+        output: A position among the outputs of one step.
+        ax: Axes to draw on, in place of a new figure.
+        **options: Those of `verify`. The method is "star" unless one is given.
 
     Example:
         >>> import starreach as sr
@@ -331,11 +350,13 @@ def plot_reach_tube(
 
 
 def radius_map(model: Any, data: Any, *, sample: int = 0, **options: Any) -> Floats:
-    """[time, feature]: how far each value is proved free to move while the others stay fixed.
-
-    Radii are absolute and found to 5%. None exceeds 4096 times the sample's largest value.
+    """Return how far each value is proved free to move while the others stay fixed.
 
     `sample` is a position in `data`, and the other arguments are those of `verify`.
+
+    Returns:
+        The radii as [time, feature]. They are absolute and found to 5%, and none exceeds 4096 times
+        the sample's largest value.
 
     Example:
         >>> import starreach as sr
@@ -364,7 +385,7 @@ def radius_map(model: Any, data: Any, *, sample: int = 0, **options: Any) -> Flo
 def plot_radius_map(
     model: Any, data: Any, *, sample: int = 0, ax: Axes | None = None, **options: Any
 ) -> Figure:
-    """`radius_map` as a picture. The answer is most fragile where it is darkest.
+    """Draw `radius_map` as a picture. The answer is most fragile where it is darkest.
 
     `ax` takes the drawing in place of a new figure.
 

@@ -24,7 +24,7 @@ Scale = Callable[[float], float]
 
 
 class _Judge:
-    """One pass bounds each clause from below, and each atom from above."""
+    """Judges a box by one zonotope pass, which bounds clauses from below and atoms from above."""
 
     def __init__(self, query: Query, settings: Settings) -> None:
         problem = Findings(query, settings).unguarded
@@ -74,7 +74,7 @@ def _meets(box: Box, inputs: InputSet) -> bool:
 def partition(
     queries: Sequence[Query], sets: Sequence[InputSet], scales: Sequence[Scale], settings: Settings
 ) -> Iterator[tuple[int, str, Box]]:
-    """Boxes that cover each query's parameters, each with that query's position and a verdict.
+    """Yield boxes that cover each query's parameters, with that query's position and a verdict.
 
     Open ones are halved, the largest first, until `timeout`.
     """

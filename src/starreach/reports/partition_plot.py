@@ -1,4 +1,4 @@
-"""Which parts of a range of one or two parameters are proved, refuted and open."""
+"""Draws which parts of a range of one or two parameters are proved, refuted and open."""
 
 from collections.abc import Iterator
 from itertools import islice, product
@@ -31,7 +31,7 @@ LEGEND = {"proved": "proved right", "refuted": "proved wrong", "open": "open"}
 
 
 def _counterexamples(query: Query, scales: list[Scale], count: int) -> Iterator[Floats]:
-    """The θ on an even grid of the picture, of about `count` points, that fail when replayed."""
+    """Yield the θ that fail when replayed, on an even grid of about `count` points."""
     inputs, axes = inputs_of(query), []
     for scale, low, high in zip(
         scales, inputs.parameters.lower, inputs.parameters.upper, strict=True
@@ -47,7 +47,7 @@ def _counterexamples(query: Query, scales: list[Scale], count: int) -> Iterator[
 
 
 def _scale(parameter: Parameter, unit: float) -> tuple[Scale, str]:
-    """From θ to its place on the axis, and the axis's label."""
+    """Return the map from θ to its place on the axis, and the axis's label."""
     shown, name = parameter.shown, parameter.name
     if not np.isfinite(shown(parameter.low / 2 + parameter.high / 2)):
         return lambda theta: theta * unit, f"{name} (amplitude)"
@@ -78,12 +78,17 @@ def plot_parts(
     ax: Axes | None = None,
     **options: Any,
 ) -> Figure:
-    """Where in the range of one or two parameters the answer is proved right, and proved wrong.
+    """Draw where in the range of one or two parameters the answer is proved right or wrong.
 
     Open parts are halved until `timeout`. Each case of a shift or a drop gets a row.
 
-    `sample` is a position in `data`, `ax` takes the drawing in place of a new figure, and the other
-    arguments are those of `verify`.
+    Args:
+        model: As for `verify`.
+        data: As for `verify`.
+        perturbation: The set around the sample, with its ε.
+        sample: A position in `data`.
+        ax: Axes to draw on, in place of a new figure.
+        **options: Those of `verify`. The method is "star" unless one is given.
 
     Example:
         >>> import starreach as sr

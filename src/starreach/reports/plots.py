@@ -87,9 +87,10 @@ def _series(
         style |= {"label": _label(names, *line[0].key[:2]), "transform": panel.transData + moved}
         yield panel, line, style
     for panel, kind in {panel: kind for kind, panel in panel_of.items()}.items():
-        sizes = sorted({cell.eps for cell in cells if panel_of[cell.perturbation] is panel})
+        # The caller's own axes may hold another report's lines too.
+        sizes = np.unique(np.concatenate([np.ravel(each.get_xdata()) for each in panel.lines]))
         if len(sizes) <= _MOST_TICKS:
-            _space_evenly(panel, names[kind], np.array(sizes))
+            _space_evenly(panel, names[kind], sizes)
             continue
         _log_if_wide(panel, names[kind], sizes[0], sizes[-1])
         # A line with a transform of its own does not widen the axes by itself.
@@ -100,14 +101,15 @@ def _series(
 def _space_evenly(panel: Axes, about: Description, sizes: Floats) -> None:
     """Give each ε that was run a tick, at equal distances, as the rows of a table are."""
     gaps = np.diff(sizes) if len(sizes) > 1 else np.abs(sizes) + 1
-    knots = np.r_[sizes[0] - gaps[0], sizes, sizes[-1] + gaps[-1]]
-    places = np.arange(len(knots))
+    far = 1e6  # The scale goes on at the same rate beyond the outer ticks.
+    knots = np.r_[sizes[0] - far * gaps[0], sizes, sizes[-1] + far * gaps[-1]]
+    places = np.r_[-far, np.arange(len(sizes)), len(sizes) - 1 + far]
     scale = partial(np.interp, xp=knots, fp=places), partial(np.interp, xp=places, fp=knots)
     panel.set_xscale("function", functions=scale)
     write = about.text if about.unit == "%" else about.number
     labels = [write(size, 4) for size in sizes]
     panel.set_xticks(sizes, labels, rotation=45 * (len(labels) * max(map(len, labels)) > 40))
-    panel.set_xlim(knots[:2].mean(), knots[-2:].mean())
+    panel.set_xlim(sizes[0] - gaps[0] / 2, sizes[-1] + gaps[-1] / 2)
     if not np.allclose(gaps, gaps[0], atol=0):
         panel.set_xlabel(f"{plain(about.axis)}, not to scale")
 
