@@ -5,19 +5,22 @@ long sequences lose a proof, or a second run compiles. Time and memory are only 
 """
 
 import io
+import os
 import subprocess
 import sys
+import tempfile
 import timeit
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
-from statistics import fmean
+from pathlib import Path
+from statistics import fmean, median
 
 import common
 import numpy as np
 from common import Task, check, print_header, print_row, verify, verify_alone
 
-from starreach import cli
+from starreach import case_studies, cli
 
 REPEATS = 3
 TIMES = "First run, ms", f"Best of {REPEATS}, ms"
@@ -100,12 +103,41 @@ def demo():
         return cli.main(["demo"])
 
 
+def cpu_seconds(*arguments):
+    """The CPU time of a run of Python, with that of the processes that it starts."""
+    before = os.times()
+    subprocess.check_output([sys.executable, *map(str, arguments)])
+    after = os.times()
+    return after.children_user + after.children_system - sum(before[2:4])
+
+
+def one_query():
+    """One easy query from the command line, in turns with the imports that it cannot avoid."""
+    libraries = "import numpy, scipy.sparse, onnx, onnxruntime, numba"
+    first = case_studies.vowels().subset([0])
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(data := Path(folder, "one.npz"), x=first.sequences, y=first.labels)
+        query = "verify", case_studies.model_path("vowels_lstm"), data, "--perturb", "linf:0.001"
+        turns = [
+            (
+                cpu_seconds("-c", libraries),
+                cpu_seconds("-m", "starreach", *query, "--out", Path(folder, str(turn))),
+            )
+            for turn in range(8)
+        ]
+    floor, ours = map(median, zip(*turns[1:], strict=True))  # The first turn may compile.
+    print_header("Command", "CPU seconds, median of 7", "Ratio")
+    print_row(f"`{libraries}`", f"{floor:.2f}", "1")
+    print_row("`starreach verify`, one query", f"{ours:.2f}", f"{ours / floor:.2f}")
+
+
 def start_up(_):
     """Start-up, with the interpreter's own."""
     print_header("Command", "Seconds")
     for arguments in (["-c", "pass"], ["-c", "import starreach"], ["-m", "starreach", "--help"]):
         command = partial(subprocess.check_output, [sys.executable, *arguments])
         print_row(f"`python {subprocess.list2cmdline(arguments)}`", f"{best_seconds(command):.3f}")
+    one_query()
     print_header("`starreach demo`", "Seconds", "Kernels compiled")
     for name in ("with the cache as it was", "again"):
         start = timeit.default_timer()
