@@ -17,7 +17,7 @@ from starreach.reports.cells import (
     percent_text,
 )
 from starreach.reports.names import Names, finding, kind_order
-from starreach.reports.report import Report, claim_lines, load_report
+from starreach.reports.report import Report, claim_lines, has_accuracy, load_report
 from starreach.reports.tables import Table
 from starreach.results.rows import STEP_LETTERS, UNCHECKED, Row
 
@@ -56,7 +56,7 @@ def pr_table(
         >>> import starreach as sr
         >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
         >>> report = sr.verify(model, data, [sr.Linf(0.5), sr.Linf(2), sr.L2(0.5), sr.L2(2)])
-        >>> print(sr.pr_table(report, ["pr"]).to_markdown(), end="")
+        >>> print(pr_table(report, ["pr"]).to_markdown(), end="")
         | ε   | PR (%) linf | PR (%) l2 |
         | --- | ----------: | --------: |
         | 0.5 |      100.00 |    100.00 |
@@ -176,7 +176,7 @@ class Comparison:
 
     def table(self) -> Table:
         """Return both sides' shares, and the proofs lost and gained, at each perturbation and ε."""
-        accuracy = self.before.claim.has_accuracy and self.after.claim.has_accuracy
+        accuracy = has_accuracy(self.before.claim) and has_accuracy(self.after.claim)
         groups: defaultdict[LineKey, list[Pair]] = defaultdict(list)
         for pair in self.pairs:
             groups[line_key(pair.before)].append(pair)

@@ -220,6 +220,10 @@ class BaseReport(ABC, Generic[AnyRow]):
         return f"<p>{above}</p>{self.table().to_html()}<small>{below}</small>"
 
 
+def has_accuracy(claim: Claim) -> bool:
+    return claim.classes is not None or "of its target" in (claim.goal or "")
+
+
 def claim_lines(claimed: Iterable[str], not_covered: Iterable[str]) -> list[str]:
     """Lay out the sentences of a claim for a terminal."""
     lines = ["claim:", *(f"  {line}" for line in claimed)]
@@ -263,7 +267,7 @@ class Report(BaseReport[Row]):
     @property
     def cells(self) -> list[PRCell]:
         """The counts, PR and total runtime of each perturbation and ε."""
-        return count_cells(self.rows, self.claim.has_accuracy)
+        return count_cells(self.rows, has_accuracy(self.claim))
 
     @property
     def legend(self) -> list[str]:
@@ -274,7 +278,7 @@ class Report(BaseReport[Row]):
             'The true PR lies between "PR proved" and "not refuted".',
         ]
         accuracy = "Certified accuracy is the proved share of all samples, misclassified or not."
-        return lines + [accuracy] * self.claim.has_accuracy
+        return lines + [accuracy] * has_accuracy(self.claim)
 
     @property
     def notes(self) -> list[str]:
@@ -302,7 +306,7 @@ class Report(BaseReport[Row]):
         groups: defaultdict[tuple[int | None, str], list[Row]] = defaultdict(list)
         for row in self.rows:
             groups[(row.label, row.class_name) if by_class else (None, "")].append(row)
-        accuracy = self.claim.has_accuracy
+        accuracy = has_accuracy(self.claim)
         verdicts = ["verified", "falsified", "unknown"]
         verdicts += ["misclassified"] * (accuracy or any(c.misclassified for c in self.cells))
         verdicts += ["error"] * any(row.verdict == "error" for row in self.rows)
