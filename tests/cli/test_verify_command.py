@@ -16,11 +16,11 @@ import pytest
 import soundfile
 
 import starreach as sr
-from starreach import api as run
 from starreach import cli
 from starreach.cli.perturb import parse_eps
 from starreach.engines import decide
 from starreach.perturbations import KINDS
+from starreach.studies import run
 from tests.studies.models import first_wins, mean_classifier, pairs, save_onnx
 
 X = np.array([[[3, 1]] * 3, [[1, 3]] * 3, [[1.1, 1]] * 3, [[1, 2]] * 3], np.float32)
