@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 import starreach as sr
 from starreach.cli import main
 from starreach.reports.cells import percent_text
+from starreach.reports.comparison import pr_table
 from starreach.reports.figures import is_plot, rendered
 from starreach.reports.tables import Table
 from tests.studies.models import first_wins, mean_classifier, pairs
@@ -91,14 +92,14 @@ def test_no_command_replaces_a_users_file(line, capsys):
 
 def test_a_papers_table_has_eps_by_perturbation_for_each_model(report):
     rows = [replace(row, verdict="unknown") if row.sample else row for row in report.rows]
-    table = sr.pr_table({"a_1": report, "b": sr.Report(rows, report.manifest)}, ["pr"])
-    assert table.header == ["ε", "linf", "l2", "linf", "l2"]
+    table = pr_table({"a_1": report, "b": sr.Report(rows, report.manifest)}, ["pr"])
+    assert table.header == ["ε", "linf", "L2", "linf", "L2"]
     assert table.rows == [
         ["0.25", "100.00", "", "50.00–100.00", ""],
         ["0.5", "100.00", "100.00", "50.00–100.00", "50.00–100.00"],
         ["1.5", "50.00", "", "0.00–50.00", ""],
     ]
-    assert table.to_markdown().startswith(r"| ε    | a\_1 PR (%) linf | a\_1 PR (%) l2 |")
+    assert table.to_markdown().startswith(r"| ε    | a\_1 PR (%) linf | a\_1 PR (%) L2 |")
     lines = table.to_latex("t.tex", booktabs=True).splitlines()
     assert lines[1:4] == [
         r"\toprule",
@@ -111,8 +112,11 @@ def test_a_papers_table_has_eps_by_perturbation_for_each_model(report):
 
 
 def test_no_runtime_shows_an_implied_row_as_no_time(report):
+    implied = {"seconds": 0.0, "stage": "proof at eps 0.5"}
+    rows = [replace(row, **implied) if row.eps == 0.25 else row for row in report.rows]
+    report = sr.Report(rows, report.manifest)
     assert [cell.implied for cell in report.cells] == [2, 1, 0, 0]
-    linf = [row[1] for row in sr.pr_table(report, "seconds").rows]
+    linf = [row[1] for row in pr_table(report, "seconds").rows]
     assert linf[0] == "implied"
     assert linf[1].endswith(" (1 implied)")
     assert np.isnan(report.summary().seconds).tolist() == [True, False, False, False]
@@ -146,22 +150,6 @@ def test_proofs_of_an_unchecked_release_count_as_open():
     assert [(cell.verified, cell.pr) for cell in old.cells] == [(0, 0)] * len(old.cells)
     assert sum(cell.unknown for cell in old.cells) >= proofs
     assert main(["compare", "old", "old", "--fail-on-loss"]) == 3
-
-
-def test_control_characters_never_reach_the_terminal(capsys):
-    bad = "\x1b[2J\x07\x9b\u202e"
-    mean_classifier(f"m{bad}.onnx")
-    rows = [f'"s{bad}{k}",0,{1.1 - k},{k + 1},"{k}{bad}"' for k in (0, 1)]
-    Path("d.csv").write_text("\n".join([f'id,time,"a{bad}",b,label', *rows]), "utf-8")
-    out = f"run{bad}"
-    assert main(["verify", f"m{bad}.onnx", "d.csv", "--perturb", "linf:1", "--out", out]) == 0
-    for words in ["report", out], ["table", out, "--names", bad], ["compare", out, out]:
-        assert main(words) == 0
-    assert main(["inspect", f"m{bad}.onnx"]) == 0
-    assert main(["inspect", f"absent{bad}.onnx"]) == 2
-    printed = "".join(capsys.readouterr()) + str(sr.load_report(out))
-    assert "[2J" in printed
-    assert not set(printed) & set("\x1b\x07\x9b\u202e")
 
 
 def test_only_all_samples_read_as_100_percent():

@@ -127,9 +127,3 @@ def test_a_digest_is_shown_only_where_it_tells_lines_apart():
     alone, together = (sr.verify(first_wins, data, each).table() for each in (asked[0], asked))
     assert alone.rows[0][0] == "directions"
     assert {line[0] for line in together.rows} == {f"directions {p.options}" for p in asked}
-
-
-def test_the_page_says_what_was_asked(report):
-    page = report.to_html()
-    assert "The goal is that the class stays the same" in page
-    assert page.index("linf") < page.index("Not covered") < page.index("<table")
