@@ -123,7 +123,7 @@ def test_no_runtime_shows_an_implied_row_as_no_time(report):
     drawn = report.plot_runtime().axes[0].lines[0].get_ydata()
     assert np.isnan(drawn[0])
     assert (drawn[1:] > 0).all()
-    assert report.to_html().count(">implied<") == 1 + 3
+    assert report.to_html().count(">implied<") == 2 + 3  # Two tables have the line, of three rows.
 
 
 def test_the_table_command_names_models_by_their_folders(capsys):
