@@ -16,7 +16,6 @@ from starreach.engines.branching.relu_splitting_deeppoly import DeepPolyReluSpli
 from starreach.engines.decide import decide
 from starreach.engines.domains import deeppoly as backward
 from starreach.engines.domains import star_lp as lp
-from starreach.engines.domains.deeppoly import triage
 from starreach.engines.domains.deeppoly.analysis import DeepPoly
 from starreach.engines.domains.zonotope.clauses import Clauses
 from starreach.engines.domains.zonotope.passes import Pass, generator_types
@@ -26,7 +25,7 @@ from starreach.engines.reach import reach
 from starreach.ir import depths
 from starreach.ir.lowering import lower
 from starreach.ir.nodes import Binary, Unary
-from starreach.ir.packed import Kind
+from starreach.ir.packed import OpKind
 from starreach.sets.box import Box
 from starreach.sets.star import Star, StarUnion
 from starreach.solvers.matrices import dense
@@ -74,10 +73,10 @@ def star_pass(case):
     run, first = Pass(program, case.inputs.box, **options), program.first
     count = first[-1]
     generators, forms = np.zeros((count, 2 * count)), run.state.values.copy()
-    folds = case.draw.chance(0.3)
+    reductions = case.draw.chance(0.3)
     for i in range(len(program.ops)):
-        if folds:
-            run.state.control["fold_at"] = 0
+        if reductions:
+            run.state.control["reduce_at"] = 0
         slots = np.arange(first[i], first[i + 1])
         rows = run.rows(slots) if run.run(i + 1) else None
         if run.failed:
@@ -120,17 +119,17 @@ def deeppoly_pass(case):
     if not analysis.run(Deadline()):
         return False
     _ranges(case, "deeppoly", program, analysis.forward.state.values)
-    curves = [
+    elements = [
         (*np.atleast_2d(op.x)[[0, -1]], at + np.arange(op.size))
         for op, at in zip(program.ops, program.first, strict=False)
         if isinstance(op, Unary | Binary)
     ]
-    if not curves:
+    if not elements:
         return True
-    xs, ys, zs = np.hstack(curves)
+    xs, ys, zs = np.hstack(elements)
     (below, above), (kx, ky, sl, su, dl, du) = (
         analysis.planes.transpose(1, 2, 0),
-        analysis.forward.state.regions.T[4:],
+        analysis.forward.state.preactivations.T[4:],
     )
     slack = analysis.forward.state.values["slack"][zs]
 
@@ -161,7 +160,7 @@ def cut_pass(case):
     )
     ops, owners, cuts = run.packed.ops, run.packed.slots["owner"], []
     for _ in range(draw.count(1, 4)):
-        op = draw.pick([*np.flatnonzero(ops["kind"] == Kind.ELEMENTWISE).tolist(), len(ops)])
+        op = draw.pick([*np.flatnonzero(ops["kind"] == OpKind.ELEMENTWISE).tolist(), len(ops)])
         slots = np.flatnonzero((owners < op) & (ops["last_use"][owners] >= op))
         weight = case.rng.normal(size=len(slots))
         at = np.nan_to_num(float(draw.pick(case.oracle.screened(program)[:, slots] @ weight)))
@@ -259,7 +258,7 @@ def as_if_deep(check, case):
     """A small network takes the way of a deep, wide one, and its layers are judged early."""
     with (
         patch.multiple(depths, DEEP=0, VAST=-1, LAYER_STEPS=1e-9),
-        patch.multiple(triage, TRIALS=case.draw.count(1, 8)),
+        heuristics(triage_trials=case.draw.count(1, 8)),
     ):
         return check(case)
 

@@ -2,18 +2,14 @@
 
 import time
 from collections import Counter
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from unittest.mock import patch
 
 import numpy as np
 
-from starreach.engines.domains.zonotope import ellipsoidal_reduction as gathering
-from starreach.engines.domains.zonotope import order_reduction as folding
-from starreach.engines.domains.zonotope import passes
 from tests.campaign.cases import Case, Shaken
 from tests.campaign.checks import BOX_CHECKS, SET_CHECKS, STAR_CHECKS
 from tests.campaign.oracle import Escape
+from tests.networks import heuristics
 
 CHECKS = BOX_CHECKS | STAR_CHECKS | SET_CHECKS
 
@@ -38,21 +34,15 @@ class Tally:
         return Tally(*(mine + vars(other)[name] for name, mine in vars(self).items()))
 
 
-@contextmanager
 def as_if_large(draw):
-    """Small networks get what only large ones would: float32 generators, and folding."""
-    large = 0 if draw.chance(0.4) else passes.LARGE
-    period, decayed = folding.PERIOD, folding.DECAYED
+    """Small networks get what only large ones would: float32 generators, and order reduction."""
+    values = {"float32_min_work": 0} if draw.chance(0.4) else {}
+    values["ellipsoid_min_work"] = np.inf
     if draw.chance(0.3):
-        period, decayed = draw.count(1, 12), draw.pick([1e-3, 0.1, 0.6])
-    with (
-        patch.multiple(passes, LARGE=large),
-        patch.multiple(
-            gathering, WORTHWHILE=0 if period < folding.PERIOD else np.inf, FIRST=period
-        ),
-        patch.multiple(folding, PERIOD=period, DECAYED=decayed),
-    ):
-        yield
+        period, share = draw.count(1, 12), draw.pick([1e-3, 0.1, 0.6])
+        values |= {"reduction_period": period, "reduction_share": share}
+        values |= {"ellipsoid_min_work": 0, "ellipsoid_first": period}
+    return heuristics(**values)
 
 
 def _chosen(case, effort):

@@ -24,7 +24,7 @@ from starreach.engines.domains.zonotope.state import DONE
 from starreach.ir.lowering import lower
 from starreach.ir.nodes import Binary, Unary, Vector
 from starreach.ir.ops import Energy
-from starreach.ir.packed import Kind
+from starreach.ir.packed import OpKind
 from starreach.relaxations import planes
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.vectors import energy
@@ -68,8 +68,8 @@ def spoil_star(patch, function, sides):
     kernel = passes.run
 
     def spoil(state, op):
-        regions = state.regions[op["curves"] :][: op["size"]]
-        proved = planes.strip(function, regions, op["p"], op["q"])
+        preactivations = state.preactivations[op["elements"] :][: op["size"]]
+        proved = planes.strip(function, preactivations, op["p"], op["q"])
         faulty, values = cut(proved, sides), state.values[op["first"] :][: op["size"]]
         raised, lowered = faulty.low - proved.low, proved.high - faulty.high
         # A narrow gate is bounded by Taylor's theorem, not by this strip.
@@ -82,7 +82,10 @@ def spoil_star(patch, function, sides):
         while (i := state.control["op"][0]) < stop:
             if (status := kernel(packed, state, i + 1, False)) != DONE:
                 return status
-            if packed.ops[i]["kind"] == Kind.ELEMENTWISE and packed.ops[i]["function"] == function:
+            if (
+                packed.ops[i]["kind"] == OpKind.ELEMENTWISE
+                and packed.ops[i]["function"] == function
+            ):
                 spoil(state, packed.ops[i])
         return kernel(packed, state, stop, measure)
 
@@ -216,7 +219,7 @@ def test_an_affine_map_without_its_rounding_term_is_caught(monkeypatch, check):
             if (status := kernel(packed, state, i + 1, False)) != DONE:
                 return status
             v = state.values[packed.ops[i]["first"] :][: packed.ops[i]["size"]]
-            if packed.ops[i]["kind"] == Kind.AFFINE:
+            if packed.ops[i]["kind"] == OpKind.AFFINE:
                 v["error"] *= v["error"] > 1e-12 * np.abs(v["centre"])
                 exact = v["upper"] - v["lower"] < 1e-12 * np.abs(v["centre"])
                 for end in ("lower", "upper"):
@@ -261,9 +264,9 @@ def test_a_spoilt_relu_bound_is_caught(monkeypatch, cases_with, fault):
 def test_a_turned_plane_that_keeps_its_offsets_is_caught(monkeypatch):
     turn = slopes._turn
 
-    def faulty(packed, regions, strips, *rest):
+    def faulty(packed, preactivations, strips, *rest):
         before = strips.copy()
-        turn(packed, regions, strips, *rest)
+        turn(packed, preactivations, strips, *rest)
         strips[..., 2:] = before[..., 2:]
 
     monkeypatch.setattr(slopes, "_turn", faulty)
@@ -272,7 +275,10 @@ def test_a_turned_plane_that_keeps_its_offsets_is_caught(monkeypatch):
 
 SPLIT_FAULTS = {
     "one side alone": ("for side in (1, 0):", "for side in (0,):"),
-    "the ranges of the last branch": ("slopes.regions[self._kinks] = self._preactivations", "pass"),
+    "the ranges of the last branch": (
+        "slopes.preactivations[self._kinks] = self._preactivations",
+        "pass",
+    ),
 }
 
 

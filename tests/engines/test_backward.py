@@ -12,7 +12,7 @@ from starreach.engines.branching.relu_splitting_deeppoly import DeepPolyReluSpli
 from starreach.engines.decide import decide
 from starreach.engines.domains import deeppoly as backward
 from starreach.engines.domains.relu import network
-from starreach.engines.domains.zonotope import order_reduction as folding
+from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.reach import reach
 from starreach.engines.settings import Settings
 from starreach.ir import depths
@@ -43,8 +43,8 @@ def convolutions(x):
 @pytest.fixture
 def crowded(monkeypatch):
     """A small network, a pass with far too few columns for it, and the gradient's widths."""
-    monkeypatch.setattr(folding, "PERIOD", 16)
-    monkeypatch.setattr(folding, "MAX_COLUMNS", 16)
+    monkeypatch.setitem(vars(HEURISTICS), "reduction_period", 16)
+    monkeypatch.setitem(vars(HEURISTICS), "max_symbols", 16)
     monkeypatch.setattr(depths, "LAYER_STEPS", 1)
     graph = traced((LAYERS + 8, CHANNELS), convolutions)
     box = around(graph, 1e-4)

@@ -3,9 +3,13 @@
 import numpy as np
 import pytest
 
-from starreach.engines.domains.zonotope import ellipsoidal_reduction as gathering
+from starreach.engines.domains.zonotope.ellipsoidal_reduction import (
+    EllipsoidalPass,
+    reduce_to_ellipsoid,
+)
 from starreach.engines.domains.zonotope.order_reduction import live_ops, slots_of
 from starreach.engines.domains.zonotope.passes import Pass
+from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.lowering import lower
 from starreach.sets.box import Box
 from tests.networks import around, lstm, points
@@ -40,7 +44,7 @@ def test_the_new_rows_reach_as_far_in_every_direction(dtype):
         )
         directions = np.vstack([np.eye(len(slots)), rng.normal(size=(300, len(slots)))])
         slopes, before = support(forward, slots, directions)
-        gathering.gather(forward.packed, forward.state)
+        reduce_to_ellipsoid(forward.packed, forward.state)
         if forward.columns < columns:
             same, after = support(forward, slots, directions)
             np.testing.assert_allclose(same, slopes, atol=1e-12)
@@ -51,10 +55,10 @@ def test_the_new_rows_reach_as_far_in_every_direction(dtype):
 
 
 def test_a_gathering_pass_holds_every_output(monkeypatch):
-    monkeypatch.setattr(gathering, "FIRST", 16)
+    monkeypatch.setitem(vars(HEURISTICS), "ellipsoid_first", 16)
     graph = lstm(steps=40)
     box, program = two_inputs(graph), lower(graph)
-    forward, plain = gathering.EllipsoidalPass(program, box), Pass(program, box)
+    forward, plain = EllipsoidalPass(program, box), Pass(program, box)
     assert forward.run()
     assert plain.run()
     assert len(forward.balls) == 1

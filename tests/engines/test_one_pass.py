@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from starreach.engines.decide import decide
-from starreach.engines.domains.zonotope import order_reduction as folding
 from starreach.engines.domains.zonotope.clauses import Clauses
 from starreach.engines.domains.zonotope.passes import Pass
+from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.reach import reach
 from starreach.engines.settings import METHODS, Settings
 from starreach.ir.lowering import lower
@@ -97,10 +97,10 @@ def test_folding_keeps_long_sequences_small_and_sound(dtype, monkeypatch):
     box, prop = around(graph, 0.02), Property.between(np.zeros(3), np.zeros(3))
     clauses = Clauses(lower(graph), prop)
     passes = [Pass(lower(graph), box, dtype=dtype, clauses=clauses) for _ in range(3)]
-    passes[0].state.control["fold_at"] = 10**6
+    passes[0].state.control["reduce_at"] = 10**6
     assert passes[0].run()
     assert passes[1].run()
-    monkeypatch.setattr(folding, "MAX_COLUMNS", 40)
+    monkeypatch.setitem(vars(HEURISTICS), "max_symbols", 40)
     assert passes[2].run()
     whole, folded, forced = (result.lower for result in passes)
     assert passes[2].columns < 200 < passes[1].columns < passes[0].columns / 2
@@ -116,7 +116,7 @@ def test_the_band_energy_bound_holds_and_beats_squaring_bin_by_bin(loudness):
     x = s + 0.01 * (2 * (np.arange(2**17)[:, None] >> np.arange(17) & 1) - 1.0)
     x = np.vstack([x, s])
     energy = (x @ bands.matrix.T) ** 2 @ bands.gain.T
-    rest = energy - x @ strip.gradient.T
+    rest = energy - x @ strip.gradient[0].T
     assert ((strip.lower <= energy) & (energy <= strip.upper)).all()
     assert ((strip.low <= rest) & (rest <= strip.high)).all()
     assert (strip.high - strip.low < 1.5 * np.ptp(rest, axis=0)).all()

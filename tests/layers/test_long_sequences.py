@@ -5,6 +5,7 @@ import pytest
 
 import starreach as sr
 from starreach.engines.domains import zonotope
+from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.nodes import Linear
 from starreach.model import tracer
 from starreach.sets.box import Box
@@ -61,8 +62,8 @@ def test_a_sketch_saves_the_full_pass_only_where_it_proves(monkeypatch):
     turn = np.linalg.qr(RNG.normal(size=(8, 8)))[0]
     rnn = sr.RNN(1e-4 * RNG.normal(size=(8, 40)), turn)
     data, caps, make = sr.Dataset([RNG.normal(size=(120, 40))]), [], zonotope.Pass
-    monkeypatch.setattr(zonotope, "SKETCH_COLUMNS", 300)
-    monkeypatch.setattr(zonotope, "MAX_COLUMNS", 300)
+    monkeypatch.setitem(vars(HEURISTICS), "low_order_symbols", 300)
+    monkeypatch.setitem(vars(HEURISTICS), "max_symbols", 300)
     monkeypatch.setattr(
         zonotope, "Pass", lambda *a, **k: caps.append(k.get("max_columns")) or make(*a, **k)
     )

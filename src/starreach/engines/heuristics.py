@@ -46,7 +46,68 @@ class Heuristics:
 
     # The zonotope
 
+    #: Programs with this many multiplications use float32 generators, which are twice as fast.
+    float32_min_work: int = 20_000
+    #: A pass looks at the clock after about this many multiplications for one noise symbol.
+    deadline_stride: int = 1_000_000
+    #: Order reduction removes the smallest noise symbols, up to this share of the total radius.
+    reduction_share: float = 1e-3
+    #: Blocks gain at least this many noise symbols between two reductions.
+    reduction_period: int = 2048
+    #: Past this many noise symbols in one block, large ones are removed too.
+    max_symbols: int = 24_000
+    #: The same holds once all live generators take this many bytes.
+    max_generator_bytes: int = 300 * 2**20
+    #: Order reduction scores a whole 1-ball as this many times its largest noise symbol.
+    budget_weight: float = 2.0
+    #: A sequence of more steps than this may first be tried with a low-order pass.
+    low_order_min_steps: int = 64
+    #: A low-order pass keeps at most this many noise symbols.
+    low_order_symbols: int = 3000
+    #: Order reduction waits until wide blocks have cost this many multiplications for each entry
+    #: that it must read.
+    reduction_payback: int = 16
+    #: It does not wait once the live blocks have this many entries.
+    reduction_max_entries: int = 2**24
+    #: However narrow the blocks are, it runs at this many times its period in noise symbols.
+    reduction_sweep: int = 16
+    #: Ellipsoidal order reduction costs the cube of the live values, so it takes at most this many.
+    ellipsoid_max_values: int = 512
+    #: It runs after this many new noise symbols for each live value.
+    ellipsoid_period: int = 4
+    #: It first runs after this many new noise symbols.
+    ellipsoid_first: int = 800
+    #: It pays once a program's multiplications, times its noise symbols, come to this.
+    ellipsoid_min_work: float = 4e9
+
     # DeepPoly
+
+    #: This many forms are substituted together: enough for BLAS, and few enough to stay in cache.
+    substitution_batch: int = 192
+    #: Pre-activation bounds that are this narrow are not tightened by back-substitution.
+    substitution_min_width: float = 1e-5
+    #: In a deep, wide network, a smooth function counts as unstable from this width on.
+    triage_smooth_width: float = 0.01
+    #: Once this share of a layer is unstable all of it is tightened, which helps later intervals.
+    triage_whole_layer: float = 0.5
+    #: A layer is judged once this many of its bounds have been tightened.
+    triage_trials: int = 8
+    #: The rest of it is skipped if those kept over this share of their width on average.
+    triage_kept_width: float = 0.8
+    #: The rest is also skipped if over this share of the layer stays unstable.
+    triage_unstable_share: float = 0.25
+    #: Step k of slope optimisation turns the planes by the share slope_step / (k + slope_delay).
+    slope_step: float = 1.0
+    #: A longer delay makes the first steps shorter.
+    slope_delay: float = 3.0
+    #: Earlier witnesses have this share in the point that the planes are turned towards.
+    slope_momentum: float = 0.5
+    #: A plane that can cost under this share of the bound is left alone.
+    slope_negligible: float = 1e-6
+    #: Slope optimisation gives up if this many times its recent gain would not close the gap.
+    slope_hope: float = 4.0
+    #: The recent gain is that of this many steps.
+    slope_recent_steps: int = 4
 
     # Stars with constraints, and reachable sets
 

@@ -1,4 +1,9 @@
-"""Finds band energies: non-negative sums of squares of linear functions of the input."""
+"""Fusion of band energies: non-negative sums of squares of linear functions of the input.
+
+From a matrix with no negative weight, this pass unwinds the sums before it down to squares, and
+then the affine maps before those down to the input. Each chain is composed into one matrix of a
+`Bands`. Frames that are wired alike are matched together, and share that object.
+"""
 
 import hashlib
 from collections.abc import Callable
@@ -13,7 +18,7 @@ from starreach.ir.draft import INPUT, Draft
 from starreach.ir.nodes import Linear, Sum, Unary
 from starreach.ir.ops import Energy
 from starreach.relaxations.functions import Fn
-from starreach.relaxations.quadratic import diagonal_majorant
+from starreach.relaxations.norms import diagonal_majorant
 from starreach.relaxations.vectors.energy import Bands
 
 MAX_FRAME = 8192
@@ -42,17 +47,26 @@ _Level = tuple[list[_Block], int, int]  # one affine map, with its numbers of ro
 
 
 def _as_first(frames: Array) -> Bools:
+    """Tell for each frame whether it equals the first."""
     return np.asarray((frames == frames[0]).reshape(len(frames), -1).all(axis=1))
 
 
 def _leading(frames: Ints, alike: Bools) -> Ints:
+    """Return the frames before the first that is not `alike`."""
     return frames if alike.all() else frames[: alike.argmin()]
 
 
 def _block(draft: Draft, owner: int, rows: Ints, slots: Ints) -> tuple[_Block, Ints, Bools]:
-    """How the first frame's slots follow from earlier ones, or else stand for themselves.
+    """Describe how the first frame's slots follow from earlier ones, or stand for themselves.
 
-    Also gives those earlier slots for each frame, and whether the same block holds for it.
+    Args:
+        draft: The nodes so far.
+        owner: The index of the node that writes the slots, or INPUT.
+        rows: The rows of the map that they are.
+        slots: The slots, [frame, row].
+
+    Returns:
+        The block, the earlier slots for each frame, and whether the block holds for each frame.
     """
     node, each = None if owner == INPUT else draft.nodes[owner], np.arange(len(rows))
     places, bias = slots - draft.starts[owner], np.zeros(len(rows))
@@ -72,11 +86,11 @@ def _block(draft: Draft, owner: int, rows: Ints, slots: Ints) -> tuple[_Block, I
 
 
 def _unwind(draft: Draft, slots: Ints, signed: bool) -> tuple[list[_Level] | None, Ints]:
-    """The affine maps that give the first frame's slots, last first, if they are few and small.
+    """Find the affine maps that give the first frame's slots, last first, if few and small.
 
     `slots` has a row for each frame. So has the second result, the slots where the maps start, but
-    it stops before the first frame whose maps are other ones. Unless `signed`, the maps must
-    have no bias and no negative weight.
+    it stops before the first frame whose maps are other ones. Unless `signed`, the maps must have
+    no bias and no negative weight.
     """
     levels: list[_Level] = []
     while len(levels) < MAX_DEPTH and 0 < slots.shape[1] <= MAX_FRAME:
@@ -108,7 +122,10 @@ def _unwind(draft: Draft, slots: Ints, signed: bool) -> tuple[list[_Level] | Non
 def _compose(
     levels: list[_Level], first: Floats | None, entry: Callable[[Floats], Floats]
 ) -> tuple[Floats, Floats]:
-    """The matrix and offset of `first` times all the levels, with `entry` applied to each."""
+    """Multiply `first` by all the levels, and return the matrix and the offset.
+
+    `entry` is applied to every coefficient first, so that `np.abs` gives a bound for rounding.
+    """
     from scipy.sparse import coo_array
 
     product, offset = first, np.zeros(1)
@@ -130,6 +147,7 @@ def _compose(
 
 
 def _growth(levels: list[_Level]) -> float:
+    """Bound how much any run of these maps can magnify a value."""
     sizes = [
         max(np.abs(b.weight).sum(axis=1).max() + np.abs(b.bias).max() for b in blocks)
         for blocks, _, _ in levels
@@ -138,6 +156,7 @@ def _growth(levels: list[_Level]) -> float:
 
 
 def _bands(weight: Floats, sums: list[_Level], maps: list[_Level]) -> Bands:
+    """Compose the filter bank and `sums` after the squares, and the `maps` before them."""
     gain, _ = _compose(sums, weight, np.asarray)
     matrix, offset = _compose(maps, None, np.asarray)
     matrix_size, offset_size = _compose(maps, None, np.abs)
@@ -161,6 +180,7 @@ def _bands(weight: Floats, sums: list[_Level], maps: list[_Level]) -> Bands:
 
 
 def _fingerprint(weight: Floats, levels: list[_Level], digests: dict[int, Any]) -> bytes:
+    """Hash a filter bank and its maps. `digests` caches the hash of each array."""
     arrays = [weight, np.array([size for _, *sizes in levels for size in sizes])]
     arrays += [a for blocks, _, _ in levels for block in blocks for a in vars(block).values()]
     total = hashlib.sha256()
@@ -175,7 +195,7 @@ def _fingerprint(weight: Floats, levels: list[_Level], digests: dict[int, Any]) 
 def _find(
     draft: Draft, weight: Floats, frames: Ints, digests: dict[int, Any]
 ) -> tuple[Bands | None, Ints]:
-    """The first frame's bands, if any, and the inputs of each leading frame that is like it."""
+    """Return the first frame's bands or None, and the inputs of each leading frame like it."""
     sums, squares = _unwind(draft, frames, signed=False)
     if sums is None:
         return None, squares
@@ -200,7 +220,10 @@ def _find(
 
 
 def fuse_bands(draft: Draft, node: Linear, digests: dict[int, Any]) -> list[Energy | Linear]:
-    """A node for each row of a filter bank, or the node alone if it is no filter bank."""
+    """Return a node for each frame that a filter bank reads, or just the node if it is none.
+
+    `digests` is a cache that lasts for one lowering.
+    """
     if node.weight.flat[0] < 0 or node.weight.min() < 0:
         return [node]
     parts: list[Energy | Linear] = []

@@ -1,22 +1,90 @@
-"""Values and gradients of a program at a batch of points, in float64. Nothing here is a proof."""
+"""The values and gradients of a program at a batch of points, in float64.
+
+The attack and the plots use this. Nothing here is rounded outward, so nothing here is a proof.
+"""
 
 from itertools import zip_longest
 
 import numpy as np
 
 from starreach.base.arrays import Floats, Ints
-from starreach.ir.matrices import add_rows
+from starreach.ir.matrices import add_rows, apply_terms
 from starreach.ir.nodes import Vector
 from starreach.ir.ops import Program
+from starreach.ir.packed import OpKind, Packed
 from starreach.ir.packing import pack
-from starreach.ir.sweeps import backward, forward
+from starreach.jit.compiler import kernel
+from starreach.relaxations.functions import TWO
+from starreach.relaxations.lookup import slope, tangent, value
 from starreach.relaxations.vectors import Primitive
 
 
-class Evaluator:
-    """Runs a program on `batch` flat inputs, which are the columns of a matrix.
+@kernel
+def _forward(
+    program: Packed, ops: Ints, x: Floats, values: Floats, slopes: Floats, rows: Ints
+) -> None:
+    """Run these operations, none of them a vector operation, on a batch of points.
 
-    Compiled sweeps run the stretches between its vector operations.
+    Args:
+        program: The packed program.
+        ops: The indices of the operations, in order.
+        x: The inputs, [position, point].
+        values: The results, [slot, point].
+        slopes: Gets each elementwise result's derivatives, [element, operand, point].
+        rows: The row of each slot in `values`.
+    """
+    reads, q = program.reads, values.shape[1]
+    for i in ops:
+        op = program.ops[i]
+        f = op.function
+        for r in range(op.size):
+            slot, at = op.first + r, op.reads + r
+            if op.kind != OpKind.ELEMENTWISE:
+                for k in range(q):
+                    start = x[reads[at], k] if op.kind == OpKind.LOAD else program.slots[slot].bias
+                    values[slot, k] = start
+                continue
+            for k in range(q):
+                u, v = values[reads[at], k], values[reads[at + op.size * (f >= TWO)], k]
+                if f < TWO:
+                    y, a, b = value(f, u, op.p, op.q), slope(f, u, op.p, op.q), 0.0
+                else:
+                    y, a, b = tangent(f, u, v)
+                values[slot, k], slopes[op.elements + r, 0, k], slopes[op.elements + r, 1, k] = (
+                    y,
+                    a,
+                    b,
+                )
+        if op.kind == OpKind.AFFINE:
+            apply_terms(program, i, program.weights, values, rows, False)
+
+
+@kernel
+def _backward(
+    program: Packed, ops: Ints, slopes: Floats, adjoints: Floats, rows: Ints, out: Floats
+) -> None:
+    """Propagate `adjoints` [slot, point] back through these operations, to `out` [input, point]."""
+    reads, q = program.reads, adjoints.shape[1]
+    for i in ops[::-1]:
+        op = program.ops[i]
+        if op.kind == OpKind.AFFINE:
+            apply_terms(program, i, program.weights, adjoints, rows, True)
+        for r in range(op.size if op.kind != OpKind.AFFINE else 0):
+            for side in range(op.read_count // op.size):
+                x = reads[op.reads + side * op.size + r]
+                for k in range(q):
+                    if op.kind == OpKind.LOAD:
+                        out[x, k] = adjoints[op.first + r, k]
+                    else:
+                        adjoints[x, k] += (
+                            slopes[op.elements + r, side, k] * adjoints[op.first + r, k]
+                        )
+
+
+class Evaluator:
+    """Runs a program on `batch` flat inputs, and differentiates it in reverse mode.
+
+    Compiled sweeps run the stretches between its vector operations, which numpy runs.
     """
 
     def __init__(self, program: Program, batch: int) -> None:
@@ -36,20 +104,24 @@ class Evaluator:
         self._stretches.append(np.arange(start, len(program.ops)))
 
     def outputs(self, x: Floats) -> Floats:
+        """Return the flat outputs [output, point] for the inputs x [position, point]."""
         x = np.ascontiguousarray(x)
         for ops, step in zip_longest(self._stretches, self._vectors):
-            forward(self._packed, ops, x, self._values, self._slopes, self._rows)
+            _forward(self._packed, ops, x, self._values, self._slopes, self._rows)
             if step:
                 step.forward(self._values)
         return self._values[self._packed.outputs]
 
     def gradients(self, weights: Floats) -> Floats:
-        """The gradient of weights[:, k] @ outputs[:, k] for each k, at the last points run."""
+        """Return the gradient of weights[:, k] @ outputs[:, k] at each of the last points run.
+
+        It overwrites the stored values, so each call needs a call of `outputs` before it.
+        """
         adjoints, out = self._values, np.zeros((self._inputs, weights.shape[1]))
         adjoints[:] = 0.0
         np.add.at(adjoints, self._packed.outputs, weights)
         for ops, step in zip_longest(self._stretches[::-1], self._vectors[::-1]):
-            backward(self._packed, ops, self._slopes, adjoints, self._rows, out)
+            _backward(self._packed, ops, self._slopes, adjoints, self._rows, out)
             if step:
                 step.backward(adjoints)
         return out

@@ -6,7 +6,7 @@ import numpy as np
 
 from starreach.base.arrays import Ints
 from starreach.ir.ops import Program
-from starreach.ir.packed import Kind, Packed
+from starreach.ir.packed import OpKind, Packed
 from starreach.ir.packing import pack
 from starreach.jit.compiler import allocating_kernel
 
@@ -21,9 +21,9 @@ _depths: WeakKeyDictionary[Program, Ints] = WeakKeyDictionary()
 def _fill_depths(packed: Packed, depths: Ints) -> None:
     for i in range(len(depths)):
         op = packed.ops[i]
-        for slot in packed.reads[op.reads : op.reads + op.read_count * (op.kind != Kind.LOAD)]:
+        for slot in packed.reads[op.reads : op.reads + op.read_count * (op.kind != OpKind.LOAD)]:
             depths[i] = max(depths[i], depths[packed.slots[slot].owner])
-        depths[i] += op.kind == Kind.ELEMENTWISE or op.kind == Kind.VECTOR
+        depths[i] += op.kind == OpKind.ELEMENTWISE or op.kind == OpKind.VECTOR
 
 
 def depths(program: Program) -> Ints:

@@ -1,11 +1,16 @@
-"""A graph while it is being rewritten: nodes can be replaced, and keep their slots."""
+"""A graph while lowering rewrites it, and the analysis of which of its values are needed.
+
+In a `Draft`, a node can be replaced by a fused one that writes the same slots. The nodes that it
+replaced are then dead, and `demand` finds that no output needs them.
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from starreach.base.arrays import Ints
-from starreach.ir.nodes import Graph, Node, live
+from starreach.base import clock
+from starreach.base.arrays import Bools, Ints
+from starreach.ir.nodes import Graph, Linear, Node, Vector, live
 from starreach.ir.ops import Program
 
 INPUT = -1
@@ -58,12 +63,85 @@ class Draft:
         return [(self.starts[i], nodes[i]) for i in live(steps, outputs)]
 
     def owners(self, slots: Ints) -> Ints:
+        """Return the index of the node that writes each slot, or INPUT."""
         return self._owner[slots]
 
     def producer(self, slots: Ints) -> tuple[Entry | None, Ints]:
-        """The node that writes all these slots, if one does, and their places in its output."""
+        """Find the one node that writes all these slots. Fusion matches its patterns with this.
+
+        Returns:
+            The node and the slots' places among its results, or None and the slots if there is no
+            such node.
+        """
         owners = self._owner[slots]
         owner = owners.flat[0]
         if owner == INPUT or (owners != owner).any():
             return None, slots
         return self.nodes[owner], slots - self.starts[owner]
+
+
+UNREAD = -1
+
+
+@dataclass(frozen=True)
+class StepDemand:
+    """What every copy of a step must give, and the inputs that this takes, in the step's slots."""
+
+    outputs: Ints
+    inputs: Ints
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What reads each slot of a draft."""
+
+    #: For each slot, a label of the first matrix product that needs it, or UNREAD.
+    reader: Ints
+    #: For each slot, how often it is read.
+    uses: Ints
+    #: The needed part of each `Copies`, by its place in the draft.
+    parts: dict[int, StepDemand]
+
+
+def demand(draft: Draft, outputs: Ints) -> Demand:
+    """Find the slots that these outputs need, by a liveness analysis from the last node back."""
+    reader = np.full(draft.size, UNREAD)
+    reader[outputs] = draft.size
+    used, parts = [outputs], {}
+    for rank in reversed(range(len(draft.nodes))):
+        clock.check()
+        node, start = draft.nodes[rank], draft.starts[rank]
+        labels = reader[start : start + node.size]
+        needed = labels != UNREAD
+        if not (count := np.count_nonzero(needed)):
+            continue
+        # The earliest reader is written last.
+        if isinstance(node, Copies):
+            wanted = needed.reshape(len(node.x), -1).any(axis=0)
+            part = parts[rank] = _part(node, start, wanted)
+            x, labels = node.x[::-1, part.inputs], start + np.arange(len(node.x))[::-1, None]
+        elif isinstance(node, Linear):
+            rows = np.flatnonzero(needed.reshape(len(node.x), -1).any(axis=1))[::-1]
+            x, labels = node.x[rows], start + rows[:, None]
+        elif isinstance(node, Vector):
+            rows = np.flatnonzero(needed.reshape(node.shape).any(axis=1))
+            x, labels = node.rows(rows).x, np.array(start)
+        else:
+            x, labels = node.x if count == node.size else node.x[..., needed], labels[needed]
+        reader[x] = labels
+        used.append(x)
+    uses = np.bincount(np.concatenate(used, axis=None), minlength=draft.size)
+    return Demand(reader, uses, parts)
+
+
+def _part(copies: Copies, start: int, wanted: Bools) -> StepDemand:
+    """Find the wanted values of a step, with the states that they need from earlier copies."""
+    width = copies.step.input_size
+    while True:
+        outputs = width + np.flatnonzero(wanted)
+        inputs = np.flatnonzero(demand(copies.step, outputs).reader[:width] != UNREAD)
+        x = copies.x[:, inputs]
+        carried = (x[x >= start] - start) % len(wanted)
+        if wanted[carried].all():
+            return StepDemand(outputs, inputs)
+        wanted[carried] = True

@@ -1,4 +1,9 @@
-"""Identities that turn several operations into one function, which has a tighter relaxation."""
+"""Fusion of elementwise operations, by identities that give a tighter linear relaxation.
+
+For example, σ(x)·tanh(y) relaxed as one function is much tighter than three relaxations in a row.
+Each private function here matches one pattern that ends at a given node of a draft.
+docs/relaxations.md lists the identities.
+"""
 
 import numpy as np
 
@@ -9,17 +14,19 @@ from starreach.relaxations.functions import Fn, Fn2
 
 
 def argument(draft: Draft, slots: Ints, function: Fn) -> Ints | None:
-    """x, if the slots hold function(x)."""
+    """Return the slots of x if these slots hold function(x), and otherwise None."""
     node, places = draft.producer(slots)
     return node.x[places] if isinstance(node, Unary) and node.function == function else None
 
 
 def signed_sum(signs: list[float], *terms: Ints) -> Sum:
+    """Make the node Σₖ signs[k]·slot[terms[k]]."""
     x = np.array(terms)
     return Sum(np.repeat(np.array(signs)[:, None], x.shape[1], axis=1), x, np.zeros(x.shape[1]))
 
 
 def _gate(draft: Draft, x: Ints, y: Ints) -> Binary:
+    """Make the node σ(x)·y, or σ(x)·tanh(z) if y is tanh(z)."""
     inner = argument(draft, y, Fn.TANH)
     if inner is None:
         return Binary(Fn2.GATE, np.array([x, y]))
@@ -27,6 +34,7 @@ def _gate(draft: Draft, x: Ints, y: Ints) -> Binary:
 
 
 def _is_sum_of_squares(draft: Draft, slots: Ints, depth: int = 4) -> bool:
+    """Tell whether the slots are non-negative sums of squares, through at most `depth` nodes."""
     if not depth:
         return False
     node, _ = draft.producer(slots)
@@ -38,7 +46,7 @@ def _is_sum_of_squares(draft: Draft, slots: Ints, depth: int = 4) -> bool:
 
 
 def _square(draft: Draft, x: Ints) -> Node:
-    """(√e)² = e where e cannot be negative: a magnitude spectrum, squared."""
+    """Make the node x². If x is the root of a sum of squares, the root and the square cancel."""
     e = argument(draft, x, Fn.SQRT)
     if e is not None and _is_sum_of_squares(draft, e):
         return signed_sum([1.0], e)
@@ -50,7 +58,7 @@ def _square(draft: Draft, x: Ints) -> Node:
 
 
 def _magnitude(draft: Draft, e: Ints, floored: bool = True) -> Binary | None:
-    """√e, if e is x² + y², or if `floored` that plus a positive constant."""
+    """Make √e a magnitude, if e is x² + y² or, with `floored`, that plus a positive constant."""
     node, places = draft.producer(e)
     if not isinstance(node, Sum) or (node.scale != 1).any():
         return None
@@ -67,7 +75,7 @@ def _magnitude(draft: Draft, e: Ints, floored: bool = True) -> Binary | None:
 
 
 def _scaled(draft: Draft, slots: Ints) -> tuple[Ints, float, float]:
-    """(x, scale, bias) with slots = scale·x + bias, through one sum if it has that form."""
+    """Return (x, scale, bias) with slots = scale·x + bias, through one sum if there is one."""
     node, places = draft.producer(slots)
     if not isinstance(node, Sum) or len(node.x) != 1 or np.ptp(node.scale) or np.ptp(node.bias):
         return slots, 1.0, 0.0
@@ -75,7 +83,7 @@ def _scaled(draft: Draft, slots: Ints) -> tuple[Ints, float, float]:
 
 
 def _gelu(draft: Draft, first: Ints, second: Ints) -> Node | None:
-    """x·(1 + erf(p·x)) in the spellings of PyTorch and Keras, with ½ on either factor or none."""
+    """Match x·(1 + erf(p·x)) as PyTorch and Keras write it, with ½ on either factor or on none."""
     erf, scale, bias = _scaled(draft, second)
     if (scale, bias) == (0.5, 0.0):
         erf, scale, bias = _scaled(draft, erf)
@@ -95,6 +103,7 @@ def _gelu(draft: Draft, first: Ints, second: Ints) -> Node | None:
 
 
 def _product(draft: Draft, node: Binary) -> Node:
+    """Match a product that is a square, a gate or GELU."""
     if (node.x[0] == node.x[1]).all():
         return _square(draft, node.x[0])
     for gate, y in (node.x, node.x[::-1]):
@@ -106,7 +115,7 @@ def _product(draft: Draft, node: Binary) -> Node:
 
 
 def _complement(draft: Draft, node: Sum) -> Node:
-    """1 − σ(z) = σ(−z)."""
+    """Rewrite 1 − σ(z) as σ(−z)."""
     if (node.bias == 1).all() and (node.scale == -1).all():
         z = argument(draft, node.x[0], Fn.SIGMOID)
         if z is not None:
@@ -115,7 +124,7 @@ def _complement(draft: Draft, node: Sum) -> Node:
 
 
 def _interpolation(draft: Draft, node: Sum) -> Node:
-    """n + σ(z)·(h − n) = σ(z)·h + σ(−z)·n: a GRU's update, as PyTorch unrolls it."""
+    """Rewrite n + σ(z)·(h − n), PyTorch's update of a GRU, as σ(z)·h + σ(−z)·n."""
     if node.bias.any() or (node.scale != 1).any():
         return node
     for n, step in (node.x, node.x[::-1]):
@@ -134,7 +143,7 @@ def _interpolation(draft: Draft, node: Sum) -> Node:
 
 
 def fuse_gates(draft: Draft, node: Node) -> Node:
-    """A node with the same values. Any nodes that it needs are added to the draft."""
+    """Return a node with the same values, fused if it can be. New operands join the draft."""
     match node:
         case Binary(function=Fn2.PRODUCT):
             return _product(draft, node)

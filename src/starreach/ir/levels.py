@@ -1,6 +1,7 @@
-"""Fuses a frame's spectrum with the logarithms or roots that follow it.
+"""Fusion of a frame's spectrum with the logarithms or roots that follow it.
 
-That suits noise on each value. With a few parameters, `engines.front` does better on the parts.
+This optional pass runs on a lowered program, and suits noise on each value. With a few parameters,
+`engines.parameterisation` does better on the separate operations.
 """
 
 import hashlib
@@ -15,7 +16,7 @@ from starreach.ir.bands import MAX_FRAME, MAX_GROWTH, MAX_KNOWN
 from starreach.ir.nodes import Binary, Unary, Vector
 from starreach.ir.ops import Affine, Energy, Op, Program, reads
 from starreach.relaxations.functions import Fn, Fn2
-from starreach.relaxations.quadratic import diagonal_majorant
+from starreach.relaxations.norms import diagonal_majorant
 from starreach.relaxations.vectors.energy import Bands
 from starreach.relaxations.vectors.levels import Levels
 
@@ -29,6 +30,8 @@ _spectra: LRUCache[bytes, Bands] = LRUCache(MAX_KNOWN)
 
 
 class _Finder:
+    """Matches the patterns that end at one operation of a program."""
+
     def __init__(self, program: Program) -> None:
         self._ops, self._first = program.ops, program.first
         sizes = np.diff(program.first)
@@ -38,13 +41,13 @@ class _Finder:
         self._digests: dict[int, bytes] = {}
 
     def _whole(self, x: Ints) -> Op | None:
-        """The operation whose results are just these slots, in order."""
+        """Return the operation whose results are just these slots, in order, if there is one."""
         i = self.owner[x[0]]
         own = np.arange(self._first[i], self._first[i + 1])
         return self._ops[i] if np.array_equal(x, own) else None
 
     def _energies(self, op: Unary) -> Vector | None:
-        """log or √ of band energies, which may have a floor added and then be clamped."""
+        """Match the log or root of band energies, which may get a floor and then a clamp."""
         inner, added, clamp = self._whole(op.x), np.zeros(1), 0.0
         if isinstance(inner, Unary) and inner.function is Fn.CLIP and inner.q == np.inf:
             clamp = max(float(inner.p), 0.0)
@@ -59,7 +62,7 @@ class _Finder:
         return Vector(Levels(inner.bands, op.function is Fn.LOG, added, clamp), inner.x)
 
     def _magnitudes(self, op: Binary) -> Vector | None:
-        """√(x² + y²), where all the x and y come from one matrix product with the inputs."""
+        """Match √(x² + y²), where all x and y come from one matrix product with the inputs."""
         source = self._ops[i := self.owner[op.x[0, 0]]]
         if not isinstance(source, Affine) or len(source.terms) != 1 or op.size < FEWEST_BINS:
             return None
@@ -87,7 +90,7 @@ class _Finder:
 
 @np.errstate(all="ignore")
 def _bins(source: Affine, rows: Ints) -> Bands:
-    """A band for each pair of rows, one from each half."""
+    """Make a band of each bin. The first half of `rows` are the real parts, the rest imaginary."""
     matrix, count = source.terms[0][0][rows], len(rows) // 2
     sizes, offset_size = np.abs(matrix), source.bias_size[rows]
     return Bands(
@@ -115,7 +118,7 @@ def _rewritten(program: Program) -> Program | None:
 
 
 def with_levels(program: Program) -> Program:
-    """A program from `lower`, with each frame's levels as one operation."""
+    """Return a program from `lower` with each frame's levels as one operation. It is cached."""
     if program not in _programs:
         with clock.paused():
             _programs[program] = _rewritten(program)

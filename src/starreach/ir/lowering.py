@@ -1,4 +1,9 @@
-"""From a graph as it was written to the fused program that engines run."""
+"""Lowering: from a graph as its author wrote it to the program that the abstract domains run.
+
+It fuses patterns of nodes, cuts the result into pieces about one time step wide, and orders those
+so that each value dies soon after it is made. A repeated step is lowered once and then copied.
+docs/lowering.md describes the stages.
+"""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -19,6 +24,7 @@ from starreach.relaxations.functions import Fn
 
 
 def _fused(graph: Graph, bands: bool, real: bool) -> Draft:
+    """Run the fusion passes over the graph's nodes. The arguments are those of `lower`."""
     draft, start = Draft(graph), graph.input_size
     repeats = {repeat.first: repeat for repeat in graph.repeats}
     digests: dict[int, Any] = {}
@@ -31,7 +37,7 @@ def _fused(graph: Graph, bands: bool, real: bool) -> Draft:
             if (key := ("draft", bands, real)) not in step.programs:
                 step.programs[key] = _fused(step, bands, real)
             draft.cancels |= step.programs[key].cancels
-            size = copies * sum(each.size for each in step.nodes)
+            size = copies * (step.starts[-1] - step.input_size)
             draft.add(Copies(step.programs[key], repeat.x, size), start)
             start, i = start + size, i + copies * len(step.nodes)
             continue
@@ -48,10 +54,11 @@ def _fused(graph: Graph, bands: bool, real: bool) -> Draft:
 
 
 def _in_time_order(pieces: list[Piece], outputs: Ints, size: int) -> list[Piece]:
-    """Depth first from the outputs, the latest node first, and its earliest piece.
+    """Sort the pieces that the outputs need, depth first, and drop the others.
 
-    A step's state then comes before its input, so each input is loaded just before its first use
-    and values are forgotten soon after they are made.
+    The search visits the latest node first, and its earliest piece. A step's state then comes
+    before its input, so each input is loaded just before its first use and values are forgotten
+    soon after they are made.
     """
     pieces = [pieces[i] for i in np.argsort([-piece.rank for piece in pieces], stable=True)[::-1]]
     count, owner = len(pieces), np.zeros(size, np.int64)
@@ -97,6 +104,7 @@ class _Body:
 
 
 def _program(draft: Draft, outputs: Ints) -> Program:
+    """Cut and order a draft, and number its slots afresh."""
     writer, slot = ProgramWriter(), np.zeros(draft.size, np.int64)
     bodies: dict[int, _Body] = {}
     for op, out, rank, _ in _in_time_order(cut(draft, outputs), outputs, draft.size):
@@ -115,10 +123,14 @@ def _program(draft: Draft, outputs: Ints) -> Program:
 
 
 def lower(graph: Graph, *, logits: bool = True, bands: bool = True, real: bool = False) -> Program:
-    """The program for a graph's logits, or for its output.
+    """Return the program for a graph. It is made once, and kept on the graph.
 
-    `bands=False` leaves out the fused vector operations, which are for bounds alone. With `real`,
-    the program need not cover the rounding of the model's own steps.
+    Args:
+        graph: The model at one input shape.
+        logits: Whether to stop before a trailing softmax or sigmoid.
+        bands: Whether to fuse vector operations. They serve only bounds, so a program that is to be
+            evaluated needs False.
+        real: Whether the model runs over the reals, so that its own rounding need not be covered.
     """
     key = (logits or graph.head is None, bands)
     if (key, real) not in graph.programs:

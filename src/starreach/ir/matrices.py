@@ -1,4 +1,7 @@
-"""An affine operation applied to many columns at once, forwards and transposed."""
+"""Kernels that apply a packed affine operation to many columns at once, or its transpose.
+
+A column is a point for `concrete`, and a linear form for DeepPoly's back-substitution.
+"""
 
 from typing import Any
 
@@ -12,7 +15,7 @@ from starreach.jit.compiler import allocating_kernel, kernel, summing_kernel
 
 @summing_kernel
 def add_row(table: Floats, target: int, a: float, source: Floats, row: int) -> None:
-    """table[target] += a · source[row]."""
+    """Add a·source[row] to table[target]."""
     out, x = table[target], source[row]
     for k in range(len(out)):
         out[k] += a * x[k]
@@ -20,7 +23,7 @@ def add_row(table: Floats, target: int, a: float, source: Floats, row: int) -> N
 
 @kernel
 def add_rows(table: Floats, targets: Ints, source: Floats) -> None:
-    """table[targets] += source, where a target may come more than once."""
+    """Add each row of `source` to its row of the table. A target may come more than once."""
     for row in range(len(targets)):
         add_row(table, targets[row], 1.0, source, row)
 
@@ -29,9 +32,15 @@ def add_rows(table: Floats, targets: Ints, source: Floats) -> None:
 def apply_terms(
     program: Packed, i: int, matrices: Floats, table: Floats, rows: Ints, transposed: bool
 ) -> None:
-    """Add operation i's terms to its own rows of the table or, transposed, to its operands' rows.
+    """Add the terms of operation i to its own rows of the table, without its bias.
 
-    Slot s is row rows[s] of the table. `matrices` holds the operation's weights.
+    Args:
+        program: The packed program.
+        i: The index of an affine operation.
+        matrices: The program's weights.
+        table: The values, [row, column].
+        rows: The row of each slot in the table.
+        transposed: Whether to go backward, adding the operation's rows to those of its operands.
     """
     first: Any = np.int64(0)  # A literal would get a build of its own.
     apply_part(program, i, first, program.ops[i].size, matrices, table, rows, transposed)
@@ -48,7 +57,7 @@ def apply_part(
     rows: Ints,
     transposed: bool,
 ) -> None:
-    """`apply_terms` for the operation's results from `start` to `stop` alone."""
+    """Do as `apply_terms`, for the operation's results from `start` to `stop` alone."""
     op, q, flat = program.ops[i], table.shape[1], table.reshape(-1)
     size, own = stop - start, rows[op.first + start]
     for term in program.terms[op.terms : op.terms + op.term_count]:

@@ -1,4 +1,8 @@
-"""A program as flat tables, which compiled kernels can read. `packing.pack` makes them."""
+"""A program as flat tables, which compiled kernels can read.
+
+`packing.pack` makes them. The two modules are apart so that a kernel's cache key, which covers all
+that its module imports, does not cover lowering.
+"""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -9,37 +13,67 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.jit.structs import by_address
 
 
-class Kind(IntEnum):
+class OpKind(IntEnum):
+    """The kinds of operation in a packed program."""
+
     LOAD = 0
     AFFINE = 1
     VECTOR = 2
     ELEMENTWISE = 3  # a function of one or two variables, element by element
 
 
-def _record(integers: str, floats: str = "") -> np.dtype[np.void]:
-    return np.dtype([(n, np.int64) for n in integers.split()] + [(n, "f8") for n in floats.split()])
-
-
-#: `reads`, `terms` and `curves` are where the operation's rows start in those tables. A VECTOR has
-#: `rows` rows, reads as a `Vector` with `columns` does, and has `balls` if its remainder has
-#: ellipsoids, or `budget` if it may have a 1-ball. Its linearisation starts at `linear` in a table
-#: of `gradient_size` numbers.
-#: `last_read` is the last operation that reads its values, and `last_use` is the same but that
-#: outputs live to the end. `whole` is that of an `Affine`.
-OP = _record(
-    "kind first size reads read_count terms term_count dense last_read last_use function curves "
-    "step whole rows columns balls budget linear",
-    "p q",
+#: The record of one operation.
+OP = np.dtype(
+    [
+        ("kind", np.int64),
+        ("first", np.int64),  # its first slot
+        ("size", np.int64),  # the number of its results
+        ("reads", np.int64),  # where its operands start in `Packed.reads`
+        ("read_count", np.int64),
+        ("terms", np.int64),  # where an AFFINE's terms start in `Packed.terms`
+        ("term_count", np.int64),
+        ("dense", np.int64),  # whether a result may read many operands
+        ("last_read", np.int64),  # the last operation that reads its values
+        ("last_use", np.int64),  # the same, except that outputs live to the end
+        ("function", np.int64),  # an ELEMENTWISE's code, whose parameters are p and q
+        ("elements", np.int64),  # the number of elementwise results before its own
+        ("step", np.int64),  # its time step
+        ("whole", np.int64),  # as in an `Affine`
+        ("rows", np.int64),  # this and `columns` are as in a `Vector`
+        ("columns", np.int64),
+        ("balls", np.int64),  # whether a VECTOR's remainder has ellipsoids
+        ("budget", np.int64),  # whether it may have a 1-ball
+        ("linear", np.int64),  # where its relaxation starts, among `gradient_size` numbers
+        ("p", "f8"),
+        ("q", "f8"),
+    ]
 )
-#: `width` is 0 for a diagonal. `signed` is 0 if no weight is negative.
-TERM = _record("reads width weights signed")
-#: A `shared` value reaches several others, so its error is worth a variable. Up to its `floor`
-#: a value makes no difference: its one reader, a ReLU or a clip, is constant there.
-SLOT = _record("owner shared", "bias bias_size slack floor")
+#: The record of one term of an AFFINE.
+TERM = np.dtype(
+    [
+        ("reads", np.int64),  # where its operands start in `Packed.reads`
+        ("width", np.int64),  # the number of its matrix's columns, or 0 for a diagonal
+        ("weights", np.int64),  # where its matrix starts in `Packed.weights`
+        ("signed", np.int64),  # whether some weight is negative
+    ]
+)
+#: The record of one slot.
+SLOT = np.dtype(
+    [
+        ("owner", np.int64),  # the operation that writes it
+        ("shared", np.int64),  # whether several values read it, so that its error could cancel
+        ("bias", "f8"),  # this and `bias_size` are as in an `Affine`
+        ("bias_size", "f8"),
+        ("slack", "f8"),  # as in a `Program`
+        ("floor", "f8"),  # up to this value its one reader, a ReLU or a clip, is constant
+    ]
+)
 
 
 @by_address
 class Packed(NamedTuple):
+    """The tables of a program. `ops`, `terms` and `slots` hold OP, TERM and SLOT records."""
+
     ops: Array
     terms: Array
     slots: Array

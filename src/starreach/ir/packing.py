@@ -1,4 +1,8 @@
-"""From a program to the flat tables of `packed`."""
+"""Lays a program out as the flat tables of `packed`.
+
+Packing also works out what the abstract domains need to know ahead: how long each value lives,
+which values are read more than once, and where each time step starts.
+"""
 
 from bisect import bisect_left, insort
 from weakref import WeakKeyDictionary
@@ -9,11 +13,11 @@ from starreach.base import clock
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.ir.nodes import Unary, Vector
 from starreach.ir.ops import Affine, Load, Program
-from starreach.ir.packed import OP, SLOT, TERM, Kind, Packed
+from starreach.ir.packed import OP, SLOT, TERM, OpKind, Packed
 from starreach.relaxations.functions import Fn
 
 
-class _Weights:
+class _WeightPool:
     """Arrays laid end to end, each once, after one zero."""
 
     def __init__(self) -> None:
@@ -22,7 +26,7 @@ class _Weights:
         self._size = 1
 
     def place(self, weight: Floats) -> int:
-        """Where the array starts."""
+        """Add the array if it is new, and return where it starts."""
         start = self._starts.setdefault(id(weight), self._size)
         if start == self._size:
             self._parts.append(weight)
@@ -30,7 +34,7 @@ class _Weights:
         return start
 
     def joined(self) -> tuple[Floats, Floats]:
-        """All the arrays, and the same with each one transposed in its place."""
+        """Return all the arrays, and the same with each one transposed in its place."""
         plain = np.concatenate(self._parts, axis=None)
         transposed = plain.copy()
         for start, part in zip(self._starts.values(), self._parts[1:], strict=True):
@@ -40,7 +44,7 @@ class _Weights:
         return plain, transposed
 
     def signed(self, plain: Floats, starts: Ints) -> Array:
-        """Whether the arrays that start here have a negative entry."""
+        """Tell for the arrays that start here whether they have a negative entry."""
         every = np.array([0, *self._starts.values()])
         return np.asarray(np.minimum.reduceat(plain, every)[np.searchsorted(every, starts)] < 0)
 
@@ -73,7 +77,10 @@ class _FreeRows:
 
 
 def _homes(ops: Array) -> Ints:
-    """Rows for each operation's values, together, which are used again after its last reader."""
+    """Allocate a row to each slot, as registers are: it is used again after its last reader.
+
+    An operation's rows are adjacent. DeepPoly keeps its coefficients in these rows.
+    """
     sizes, last_uses = ops["size"].tolist(), ops["last_use"].tolist()
     # Twice the rows, so that the untouched ones are always the longest run.
     free, homes = _FreeRows(2 * sum(sizes)), []
@@ -86,18 +93,21 @@ def _homes(ops: Array) -> Ints:
 
 
 def _set_floors(ops: Array, slots: Array, used: Ints, readers: Ints) -> None:
+    """Give each affine result whose one reader is a ReLU or a clip that reader's lower limit."""
     relu = (ops["function"] == Fn.LEAKY_RELU) & (ops["p"] == 0)
     floors = np.where(
-        (ops["kind"] == Kind.ELEMENTWISE) & (relu | (ops["function"] == Fn.CLIP)), ops["p"], -np.inf
+        (ops["kind"] == OpKind.ELEMENTWISE) & (relu | (ops["function"] == Fn.CLIP)),
+        ops["p"],
+        -np.inf,
     )
     slots["floor"] = -np.inf
     slots["floor"][used] = floors[readers]
-    summed = np.repeat(ops["kind"] == Kind.AFFINE, ops["size"])
+    summed = np.repeat(ops["kind"] == OpKind.AFFINE, ops["size"])
     slots["floor"][(slots["shared"] != 0) | ~summed] = -np.inf
 
 
 def _pack(program: Program) -> Packed:
-    weights = _Weights()
+    weights = _WeightPool()
     rows: list[tuple[int, int, int, bool, int, float, float]] = []
     terms: list[tuple[int, int, int, bool]] = []
     operands: list[Ints] = []
@@ -110,7 +120,7 @@ def _pack(program: Program) -> Packed:
         first_read, first_term = at, len(terms)
         dense, function, p, q = False, 0, 0.0, 0.0
         if isinstance(op, Affine):
-            kind = Kind.AFFINE
+            kind = OpKind.AFFINE
             affine.append(op)
             for weight, x in op.terms:
                 matrix = weight.ndim == 2
@@ -123,16 +133,16 @@ def _pack(program: Program) -> Packed:
         else:
             x = op.positions if isinstance(op, Load) else op.x.ravel()
             if isinstance(op, Load):
-                kind = Kind.LOAD
+                kind = OpKind.LOAD
             elif isinstance(op, Vector):
-                kind, dense, balls = Kind.VECTOR, True, op.function.has_shapes
+                kind, dense, balls = OpKind.VECTOR, True, op.function.has_shapes
                 (height, width), k = op.shape, op.x.shape[-1]
                 vectors.append((height, op.columns, balls, op.function.has_budget, gradients))
                 gradients += height * (width * k + k * bool(op.columns) + width**2 * balls)
                 # A ball takes in the errors of its own row's operands.
                 spread.append(op.right.ravel() if balls else x)
             else:
-                kind, function = Kind.ELEMENTWISE, int(op.function)
+                kind, function = OpKind.ELEMENTWISE, int(op.function)
                 if isinstance(op, Unary):
                     p, q = op.p, op.q
             operands.append(x)
@@ -144,22 +154,22 @@ def _pack(program: Program) -> Packed:
     for name, column in zip(names, zip(*rows, strict=True), strict=True):
         ops[name] = column
     ops["first"], ops["size"] = program.first[:-1], np.diff(program.first)
-    curves = np.where(ops["kind"] == Kind.ELEMENTWISE, ops["size"], 0)
+    elements = np.where(ops["kind"] == OpKind.ELEMENTWISE, ops["size"], 0)
     for name, counts in (
         ("reads", ops["read_count"]),
         ("terms", ops["term_count"]),
-        ("curves", curves),
+        ("elements", elements),
     ):
         ops[name] = np.cumsum(counts) - counts
-    loads = ops["kind"] == Kind.LOAD
+    loads = ops["kind"] == OpKind.LOAD
     for k, name in enumerate(("rows", "columns", "balls", "budget", "linear")):
-        ops[name][ops["kind"] == Kind.VECTOR] = [vector[k] for vector in vectors]
+        ops[name][ops["kind"] == OpKind.VECTOR] = [vector[k] for vector in vectors]
 
     slots = np.zeros(program.first[-1], SLOT)
     owner = slots["owner"] = np.repeat(np.arange(len(ops)), ops["size"])
     if affine:
-        ops["whole"][ops["kind"] == Kind.AFFINE] = [op.whole for op in affine]
-        biased = np.repeat(ops["kind"] == Kind.AFFINE, ops["size"])
+        ops["whole"][ops["kind"] == OpKind.AFFINE] = [op.whole for op in affine]
+        biased = np.repeat(ops["kind"] == OpKind.AFFINE, ops["size"])
         slots["bias"][biased] = np.concatenate([op.bias for op in affine])
         slots["bias_size"][biased] = np.concatenate([op.bias_size for op in affine])
     flat = np.concatenate([np.empty(0, np.int64), *operands])
@@ -195,7 +205,7 @@ def _pack(program: Program) -> Packed:
         outputs=outputs,
         work=np.r_[0, np.cumsum(work)],
         homes=_homes(ops),
-        elementwise_count=int(curves.sum()),
+        elementwise_count=int(elements.sum()),
         gradient_size=gradients,
         widest=int(max(ops["size"].max(), ops["read_count"].max())),
     )
@@ -205,6 +215,7 @@ _packed: WeakKeyDictionary[Program, Packed] = WeakKeyDictionary()
 
 
 def pack(program: Program) -> Packed:
+    """Return a program's tables. They are made once, and live as long as the program."""
     if program not in _packed:
         with clock.paused():
             _packed[program] = _pack(program)

@@ -1,4 +1,9 @@
-"""Cuts a draft into operations about one time step wide, and merges their affine parts."""
+"""Cuts a draft into operations about one time step wide, and merges their affine parts.
+
+A graph's node may span a whole sequence. Small pieces let a pass run step by step and forget each
+step's values, and let a pixel of a convolution carry only its own noise symbols. A bias or a sum is
+merged into the product before it where nothing else reads that product.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,8 +14,7 @@ import numpy as np
 
 from starreach.base import clock
 from starreach.base.arrays import Bools, Floats, Ints
-from starreach.ir.demand import UNREAD, Part, demand
-from starreach.ir.draft import Copies, Draft
+from starreach.ir.draft import UNREAD, Copies, Draft, StepDemand, demand
 from starreach.ir.nodes import Binary, Linear, Sum, Unary, Vector
 from starreach.ir.ops import Affine, Load, Op
 from starreach.ir.sparsity import Block, Diagonals, cheaper_form
@@ -33,7 +37,7 @@ class Copy:
     """One copy of a step, which reads the slots x and gives the slots `part.outputs` of its own."""
 
     step: Draft
-    part: Part
+    part: StepDemand
     x: Ints
 
 
@@ -48,13 +52,15 @@ class Piece(NamedTuple):
 
 
 def _grouped(labels: Ints) -> tuple[Ints, list[int]]:
-    """An order that brings equal labels together, and where its groups start and end."""
+    """Return an order that brings equal labels together, and where its groups start and end."""
     order = np.argsort(labels, kind="stable")
     labels = labels[order]
     return order, [0, *(np.flatnonzero(labels[1:] != labels[:-1]) + 1).tolist(), len(order)]
 
 
 class _Cutter:
+    """Cuts each kind of node. Its methods take the node, its slots `out` and its index `rank`."""
+
     def __init__(self, draft: Draft, outputs: Ints) -> None:
         self.demand = demand(draft, outputs)
         self.pieces: list[Piece] = []
@@ -74,7 +80,7 @@ class _Cutter:
         rank: int,
         sums: list[int] | None = None,
     ) -> None:
-        """Add pieces that write `out`, cut at the bounds."""
+        """Add a piece for each operation. Piece k writes out[bounds[k] : bounds[k + 1]]."""
         first, count = len(self.pieces), len(bounds) - 1
         for op, (start, end), merged in zip(
             ops, pairwise(bounds), sums or [0] * count, strict=True
@@ -92,12 +98,13 @@ class _Cutter:
         self.add(ops, out.ravel(), list(range(0, out.size + 1, out.shape[1])), rank)
 
     def submatrix(self, weight: Floats, kept: Ints, axis: int) -> Floats:
-        """Some rows or columns. Steps that take the same ones still share one matrix."""
+        """Return some rows or columns. Steps that take the same ones still share one matrix."""
         if (key := (id(weight), axis, kept.tobytes())) not in self._submatrices:
             self._submatrices[key] = weight, weight.take(kept, axis)
         return self._submatrices[key][1]
 
     def rows(self, op: Affine, rows: Ints) -> Affine:
+        """Return the operation that computes only these results."""
         terms = [
             (weight[rows], x[rows]) if weight.ndim == 1 else (self.submatrix(weight, rows, 0), x)
             for weight, x in op.terms
@@ -105,17 +112,19 @@ class _Cutter:
         return Affine(tuple(terms), op.bias[rows], op.bias_size[rows], op.whole)
 
     def loads(self, size: int) -> None:
+        """Add the loads, with inputs that the same product reads first kept together."""
         order, groups = _grouped(self.demand.reader[:size])
         bounds = [*(k for a, b in pairwise(groups) for k in range(a, b, WIDEST_LOAD)), size]
         self.add((Load(order[a:b]) for a, b in pairwise(bounds)), order, bounds, -1)
 
     def copies(self, node: Copies, out: Ints, rank: int) -> None:
+        """Add a piece for each copy of a repeated step."""
         part = self.demand.parts[rank]
         out = out.reshape(len(node.x), -1)[:, part.outputs - node.step.input_size]
         self.add_rows((Copy(node.step, part, x) for x in node.x), out, rank)
 
     def products(self, node: Linear, out: Ints, rank: int) -> None:
-        """A piece for each row of x, and for each block of a sparse matrix."""
+        """Add a piece for each row of x, and for each block of a sparse matrix."""
         out = out.reshape(len(node.x), -1)
         rows = np.flatnonzero(self.needed[out].any(axis=1))
         weight, xs, out = node.weight, node.x[rows], out[rows]
@@ -132,7 +141,7 @@ class _Cutter:
             self.add_affine(terms, out[:, block.rows], rank)
 
     def vectors(self, node: Vector, out: Ints, rank: int, widest: int) -> None:
-        """A piece for each run of the rows that are needed."""
+        """Add a piece for each run of the needed rows, of about `widest` values."""
         out = out.reshape(node.shape)
         rows = np.flatnonzero(self.needed[out].any(axis=1))
         together = max(widest // max(node.shape[1], node.x.shape[-1]), FEWEST_ROWS if widest else 1)
@@ -145,7 +154,7 @@ class _Cutter:
         self.add_rows((Affine(each, no_bias, no_bias) for each in terms), out, rank)
 
     def unpadded(self, weight: Floats, xs: Ints) -> list[Terms]:
-        """weight @ x for each x, without the columns that meet zero padding."""
+        """Return the terms of weight @ x for each x, less the columns that meet zero padding."""
         terms: list[Terms] = [((weight, x),) for x in xs]
         if self.zero is not None:
             padding = self.zero[xs]
@@ -155,7 +164,7 @@ class _Cutter:
         return terms
 
     def elementwise(self, node: Sum | Unary | Binary, out: Ints, rank: int) -> None:
-        """A piece for each group of results whose operands come from the same pieces."""
+        """Add a piece for each group of results whose operands come from the same pieces."""
         places = np.flatnonzero(self.needed[out])
         x = node.x if len(places) == len(out) else node.x.take(places, -1)
         owners, bounds = np.atleast_2d(self.owner[x]), [0, len(places)]
@@ -182,7 +191,17 @@ class _Cutter:
         out: Ints,
         rank: int,
     ) -> None:
-        """Sums, with the terms of each affine operand that nothing else uses written into them."""
+        """Add the pieces of a sum, and merge in each affine operand that nothing else reads.
+
+        Args:
+            node: The sum.
+            places: Its needed results, in the order of their groups.
+            x: Their operands, [term, result].
+            owners: The piece that writes each operand.
+            bounds: Where the groups start and end.
+            out: The slots of the results.
+            rank: The index of the node.
+        """
         scale, biases, starts = node.scale.take(places, 1), node.bias[places], bounds[:-1]
         if not len(x) and not biases.all():
             self.zero = np.zeros(len(self.owner), np.bool_) if self.zero is None else self.zero
@@ -231,7 +250,7 @@ class _Cutter:
         self.add(ops, out, bounds, rank, counts)
 
     def trimmed(self, piece: Piece) -> Piece:
-        """The piece without the rows that were merged into others, or that nothing needs."""
+        """Return the piece less the rows that were merged into others, or that nothing needs."""
         op, rows = piece.op, np.flatnonzero(self.needed[piece.out])
         if isinstance(op, Affine):
             return Piece(self.rows(op, rows), piece.out[rows], piece.rank)
@@ -239,7 +258,7 @@ class _Cutter:
 
 
 def cut(draft: Draft, outputs: Ints) -> list[Piece]:
-    """The pieces that the outputs may need, in an order of evaluation."""
+    """Return the pieces that the outputs may need, in an order of evaluation."""
     cutter = _Cutter(draft, outputs)
     cutter.loads(draft.input_size)
     attends = any(isinstance(node, Vector) and node.columns for node in draft.nodes)

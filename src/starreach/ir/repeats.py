@@ -1,4 +1,7 @@
-"""A step that is traced once, and then copied for each step of a sequence."""
+"""Unrolls a recurrence by tracing one step, and then copying its nodes for each step.
+
+The graph records where the copies are, so that lowering also handles the step only once.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -25,7 +28,13 @@ class TracedStep:
     def trace(
         cls, function: StepFunction, shapes: Sequence[tuple[int, ...]], new: Callable[..., Builder]
     ) -> "TracedStep":
-        """`shapes` are the input's and the states'. `new` makes a builder for an input shape."""
+        """Trace one step.
+
+        Args:
+            function: The step.
+            shapes: The shape of one step's input, and then that of each state.
+            new: Makes a builder for an input shape.
+        """
         ends = np.cumsum([np.prod(shape, dtype=int) for shape in shapes])
         builder = new((int(ends[-1]),))
         parts = zip(np.split(builder.input.slots, ends[:-1]), shapes, strict=True)
@@ -34,7 +43,11 @@ class TracedStep:
         return cls(builder.finish(output), output, following)
 
     def repeat(self, xs: Tensor, states: Sequence[Tensor]) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Run on xs[0], xs[1], ...: the outputs on a new first axis, and the last states."""
+        """Run the step on xs[0], xs[1] and so on, from these first states.
+
+        Returns:
+            The outputs, stacked on a new first axis, and the last states.
+        """
         builder, graph, count = xs.builder, self.graph, len(xs.slots)
         own, width = builder.reserve_copies(graph, count), graph.input_size
         # Row t has the builder's slot for each slot of copy t.

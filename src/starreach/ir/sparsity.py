@@ -33,7 +33,7 @@ class Block(NamedTuple):
 
 
 def cheaper_form(weight: Floats) -> Diagonals | list[Block] | None:
-    """None for a matrix that is faster as it is."""
+    """Return a matrix as diagonals or as blocks, or None if it is faster as it is."""
     height, width = weight.shape
     if 2 * np.count_nonzero(weight[height // 2]) > width:
         return None
@@ -41,6 +41,7 @@ def cheaper_form(weight: Floats) -> Diagonals | list[Block] | None:
 
 
 def _diagonals(weight: Floats) -> Diagonals | None:
+    """Write a matrix with few entries in each row as a few gathered diagonals."""
     height, width = weight.shape
     most, nonzero = min(MAX_DIAGONALS, width // DENSE_ADVANTAGE), weight.ravel() != 0
     if not most or np.count_nonzero(nonzero) > most * height:
@@ -60,7 +61,7 @@ def _diagonals(weight: Floats) -> Diagonals | None:
 
 
 def _blocks(weight: Floats) -> list[Block] | None:
-    """Runs of rows, each with the columns from its first entry to its last, if it halves the cost.
+    """Cut a matrix into runs of rows, each with only the columns it spans, if that halves its cost.
 
     A run is cut in two at the best place, for as long as that saves more than a block costs.
     """

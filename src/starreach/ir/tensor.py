@@ -1,9 +1,13 @@
-"""Symbolic tensors: numpy-like arithmetic that records primitive nodes.
+"""Symbolic tensors: numpy-like arithmetic that records the nodes of a graph.
 
->>> builder = Builder((1, 3))
->>> graph = builder.finish((builder.input.linear(np.ones((2, 3))) + 1).relu())
->>> graph.evaluate(np.array([[1.0, 2.0, 3.0]]))
-array([[7., 7.]])
+Layers and ONNX operators are written against `Tensor`. A tensor is an array of slots, so indexing
+and reshaping record nothing.
+
+Example:
+    >>> builder = Builder((1, 3))
+    >>> graph = builder.finish((builder.input.linear(np.ones((2, 3))) + 1).relu())
+    >>> graph.evaluate(np.array([[1.0, 2.0, 3.0]]))
+    array([[7., 7.]])
 """
 
 from __future__ import annotations
@@ -78,17 +82,18 @@ class Builder:
         return slots
 
     def for_step(self, input_shape: Sequence[int]) -> Builder:
-        """A builder for a step that this one will repeat."""
+        """Return a builder for a step that this one will repeat."""
         builder = Builder(input_shape)
         builder.source, builder._matrices = self.source, self._matrices
         return builder
 
     def reserve_copies(self, step: Graph, count: int) -> Ints:
-        """The slots of each copy of a step's nodes, which `add_copies` must add next."""
-        size = sum(node.size for node in step.nodes)
+        """Reserve the slots [copy, slot] of a step's copies. `add_copies` must come next."""
+        size = step.starts[-1] - step.input_size
         return self._reserve(count * size, count * len(step.nodes)).reshape(count, size)
 
     def add_copies(self, step: Graph, x: Ints, nodes: Sequence[Node]) -> None:
+        """Append the nodes of all the copies of a step. Copy t has the inputs x[t]."""
         if nodes:
             self._repeats.append(Repeat(step, len(self._nodes), x))
             self._nodes += nodes
@@ -96,20 +101,21 @@ class Builder:
             self.not_float32 = self.not_float32 or step.not_float32
 
     def finite(self, values: Array | float) -> Floats:
+        """Return constants in float64, or raise InputError if one is NaN or infinite."""
         array = np.asarray(values, np.float64)
         if not np.isfinite(array).all():
             raise InputError(f"{self.source}: a weight or constant is NaN or infinite")
         return array
 
     def matrix(self, weight: Array) -> Floats:
-        """`weight` in float64. Views of the same memory give one object, which steps share."""
+        """Return weights in float64. Views of the same memory give one shared object."""
         key = (weight.ctypes.data, weight.shape, weight.strides, weight.dtype)
         if key not in self._matrices:
             self._matrices[key] = weight, np.ascontiguousarray(self.finite(weight))
         return self._matrices[key][1]
 
     def tensor(self, value: Operand) -> Tensor:
-        """A tensor as it is; anything else as a constant."""
+        """Return a tensor as it is, and make anything else a constant."""
         if isinstance(value, Tensor):
             return value
         bias = self.finite(value)
@@ -117,7 +123,7 @@ class Builder:
         return Tensor(self, self.add(node).reshape(bias.shape))
 
     def partial_sum(self, terms: Sequence[Operand], whole: int) -> Tensor:
-        """The sum of some of the `whole` terms of a longer sum."""
+        """Add up some of the `whole` terms of a longer sum."""
 
         def make(*x: Ints) -> Sum:
             return Sum(np.ones((len(x), len(x[0]))), np.array(x), np.zeros(len(x[0])), whole)
@@ -125,7 +131,7 @@ class Builder:
         return self.elementwise(make, *(self.tensor(term).slots for term in terms))
 
     def either(self, value: Array, other: Array) -> Tensor:
-        """The constant `value`, whose bounds also take in `other`."""
+        """Make the constant `value`, with bounds that also take in `other`."""
         undecided = self.tensor(np.zeros(value.shape)).apply(Fn.STEP, 1.0)
         return self.combine([(self.finite(other) - value, undecided)], value)
 
@@ -163,7 +169,7 @@ class Builder:
     def combine(
         self, terms: Sequence[tuple[Array | float, Tensor]], bias: Array | float = 0.0
     ) -> Tensor:
-        """bias + Σ scale·tensor over the terms, with broadcasting."""
+        """Make bias + Σ scale·tensor over the terms, with broadcasting."""
         k = len(terms)
         return self.elementwise(
             lambda *flat: Sum(np.array(flat[k:-1]), np.array(flat[:k]), flat[-1]),
@@ -173,7 +179,7 @@ class Builder:
         )
 
     def finish(self, output: Operand) -> Graph:
-        """The graph so far, with this output. The builder can go on afterwards."""
+        """Return the graph so far, with this output. The builder can go on afterwards."""
         result = self.tensor(output)
         head = result.head if result.head and result.head.is_whole(result.slots) else None
         return Graph(
@@ -206,7 +212,7 @@ class Head:
         return Head(self.name, np.asarray(function(self.logits)), rows, self.width)
 
     def is_whole(self, slots: Ints) -> bool:
-        """A part of a softmax is not the softmax of that part of the logits."""
+        """Tell whether the slots hold whole rows, since a part of a softmax is no softmax."""
         return self.rows is None or np.unique(slots).size == np.unique(self.rows).size * self.width
 
 
@@ -234,7 +240,7 @@ class Tensor:
         return Tensor(self.builder, np.asarray(function(self.slots)), head)
 
     def copied(self, builder: Builder, slots: Ints) -> Tensor:
-        """This tensor in copies of its graph, where slot s became slots[..., s] of `builder`."""
+        """Return this tensor in copies of its graph, where slot s became slots[..., s]."""
         return replace(self.move(lambda own: slots.take(own, -1)), builder=builder)
 
     def __getitem__(self, index: Any) -> Tensor:
@@ -247,7 +253,7 @@ class Tensor:
         return self.move(lambda slots: slots.transpose(*axes))
 
     def linear(self, weight: Array, bias: Array | None = None) -> Tensor:
-        """x ↦ weight @ x + bias along the last axis; weight is [out, in]."""
+        """Apply weight @ x + bias along the last axis. The weight is [output, input]."""
         if weight.ndim != 2 or self.shape[-1:] != weight.shape[1:]:
             raise InputError(
                 f"{self.builder.source}: weights of shape {list(weight.shape)} (outputs, inputs) "
@@ -258,7 +264,7 @@ class Tensor:
         return result if bias is None else result + bias
 
     def __matmul__(self, other: Tensor) -> Tensor:
-        """The product of two matrices, or stacks of them, that both depend on the input."""
+        """Multiply two matrices, or stacks of them, that both depend on the input."""
         builder, (rows, terms), columns = self.builder, self.shape[-2:], other.shape[-1]
         if terms != other.shape[-2]:
             raise InputError(
@@ -278,7 +284,7 @@ class Tensor:
         return Tensor(builder, np.reshape(slots, (*lead, rows, columns)))
 
     def masked(self, bias: Array) -> Tensor:
-        """self + bias, where the bias may be −∞. Only a softmax may read the result.
+        """Add a bias that may be −∞. Only a softmax may read the result.
 
         A masked score becomes a number so low that its weight is lost in the rounding.
         """
@@ -325,6 +331,7 @@ class Tensor:
         )
 
     def apply(self, function: Fn, p: float = 0.0, q: float = 0.0) -> Tensor:
+        """Apply an elementwise function with the parameters p and q."""
         result = self.builder.elementwise(
             lambda x: Unary(function, x, float(p), float(q)), self.slots
         )
@@ -367,6 +374,7 @@ class Tensor:
         return self._reduce(axis, keepdims, lambda x: _in_pairs(x, Tensor.__mul__))
 
     def softmax(self, axis: int = -1, *, log: bool = False) -> Tensor:
+        """Apply softmax, or its logarithm, along an axis. The result remembers its logits."""
         x = self.move(lambda slots: np.moveaxis(slots, axis, -1))
         n = x.shape[-1]
         if self.builder.attends and not log and n <= MAX_ATTENDED:
@@ -379,7 +387,7 @@ class Tensor:
 
 
 def _softmax_last(x: Tensor, log: bool) -> Tensor:
-    """1 / Σⱼ exp(xⱼ − xᵢ): differences keep what the logits have in common out of the bound.
+    """Write softmax as 1 / Σⱼ exp(xⱼ − xᵢ), so that what the logits share cancels.
 
     It costs n² values, but a class's probability gets a tighter range than from a `Softmax`.
     """
@@ -394,6 +402,7 @@ def _softmax_last(x: Tensor, log: bool) -> Tensor:
 
 
 def _sum_last(x: Tensor) -> Tensor:
+    """Sum the last axis, by a matrix if its slots are adjacent or else by short sums."""
     n = x.shape[-1]
     if n > WIDEST_SUM and (np.diff(x.slots) == 1).all():
         return x.linear(np.ones((1, n)))[..., 0]

@@ -1,4 +1,9 @@
-"""Finds attention and normalisation, whose bounds are tighter as one operation."""
+"""Fusion of attention and of normalisation, which are much tighter as one vector operation.
+
+Exporters write LayerNorm and RMSNorm out in many ways. The functions here follow a product back
+through its operands, and give None at the first thing that does not fit. The node then stays as it
+is, which is sound and only looser.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -24,7 +29,7 @@ OTHER_ROUNDINGS = 96
 
 
 def _mixture(draft: Draft, node: Vector) -> Vector | None:
-    """softmax(x) @ y."""
+    """Fuse softmax(x) @ y, if the product reads whole rows of one softmax."""
     weights, places = draft.producer(node.left)
     if not isinstance(weights, Vector) or not isinstance(weights.function, Softmax):
         return None
@@ -36,7 +41,7 @@ def _mixture(draft: Draft, node: Vector) -> Vector | None:
 
 
 class _Scaled(NamedTuple):
-    """scale·slot[x] + bias."""
+    """The values scale·slot[x] + bias."""
 
     x: Ints
     scale: Floats
@@ -44,7 +49,7 @@ class _Scaled(NamedTuple):
 
 
 def _scaled(draft: Draft, slots: Ints) -> _Scaled:
-    """What these slots hold, through one sum if it has that form."""
+    """Describe these slots as scaled values, through one sum if there is one."""
     node, places = draft.producer(slots)
     if isinstance(node, Sum) and len(node.x) == 1:
         return _Scaled(node.x[0, places], node.scale[0, places], node.bias[places])
@@ -52,7 +57,7 @@ def _scaled(draft: Draft, slots: Ints) -> _Scaled:
 
 
 class _Total(NamedTuple):
-    """weight·Σₖ slot[x[r, k]] + constant for each r, through at most `depth` sums."""
+    """The values weight·Σₖ slot[x[r, k]] + constant for each r, made by at most `depth` sums."""
 
     x: Ints
     weight: float
@@ -61,7 +66,7 @@ class _Total(NamedTuple):
 
 
 def _total(draft: Draft, slots: Ints, is_term: Callable[[Ints], bool]) -> _Total | None:
-    """What these slots hold, if each is the same positive sum of such terms."""
+    """Match slots that each hold the same positive sum of terms that pass `is_term`."""
     waiting, found, weights = [(slots[:, None], 1.0, 0)], [], set()
     constant, deepest, count = 0.0, 0, 0
     while waiting:
@@ -92,14 +97,14 @@ def _total(draft: Draft, slots: Ints, is_term: Callable[[Ints], bool]) -> _Total
 
 
 def _squares(draft: Draft, slots: Ints) -> _Total | None:
-    """As `_total`, for a sum of the squares of the x."""
+    """Match a `_total` of squares. Its x are the values that are squared."""
     total = _total(draft, slots, lambda part: argument(draft, part, Fn.SQUARE) is not None)
     x = None if total is None else argument(draft, total.x, Fn.SQUARE)
     return None if total is None or x is None else total._replace(x=x)
 
 
 def _difference(draft: Draft, slots: Ints) -> Ints | None:
-    """a and b, if the slots hold a − b."""
+    """Return the slots of a and b, stacked, if these slots hold a − b."""
     node, places = draft.producer(slots)
     plain = isinstance(node, Sum) and len(node.x) == 2 and not node.bias.any()
     if isinstance(node, Sum) and plain and (node.scale.T == [1, -1]).all():
@@ -108,7 +113,7 @@ def _difference(draft: Draft, slots: Ints) -> Ints | None:
 
 
 def _variance(draft: Draft, slots: Ints) -> _Total | None:
-    """Keras's max(mean x² − (mean x)², 0) + epsilon, for x whose mean has been taken out."""
+    """Match Keras's max(mean x² − (mean x)², 0) + epsilon, for an x whose mean is taken out."""
     clipped, scale, epsilon = _scaled(draft, slots)
     clip, places = draft.producer(clipped)
     if not isinstance(clip, Unary) or (clip.function, clip.p, clip.q) != (Fn.CLIP, 0, np.inf):
@@ -136,6 +141,7 @@ class _Divisor(NamedTuple):
 
 
 def _divisor(draft: Draft, slots: Ints) -> _Divisor | None:
+    """Match 1/√(a sum of squares or a variance, plus epsilon)."""
     inverse, places = draft.producer(slots)
     if not isinstance(inverse, Unary) or inverse.function != Fn.RECIPROCAL or inverse.p:
         return None
@@ -152,7 +158,7 @@ def _divisor(draft: Draft, slots: Ints) -> _Divisor | None:
 
 
 def _scaled_divisor(draft: Draft, slots: Ints) -> tuple[_Divisor, Floats] | None:
-    """The slots as a divisor's values times constants."""
+    """Match a `_divisor` times constant gains, and return both."""
     inner, scale, bias = _scaled(draft, slots)
     divisor = _divisor(draft, inner) if _is_gain(scale, bias) else None
     return divisor and (divisor, scale)
@@ -164,7 +170,7 @@ def _is_gain(scale: Floats, bias: Floats) -> bool:
 
 
 def _divided(draft: Draft, x: Ints, divisor: _Divisor, gain: Floats, bias: Floats) -> Node | None:
-    """gain·x/length + bias, if the x are the values that the lengths are taken of."""
+    """Make gain·x/length + bias, if the x are the values that the lengths are taken of."""
     if (np.bincount(divisor.rows) != divisor.x.shape[1]).any():
         return None
     order = np.argsort(divisor.rows, kind="stable")
@@ -178,7 +184,7 @@ def _divided(draft: Draft, x: Ints, divisor: _Divisor, gain: Floats, bias: Float
 
 
 def _normalised(draft: Draft, x: Ints, factor: Ints) -> Node | None:
-    """x · factor, if that divides x by its length. One of the two may have a constant gain."""
+    """Match x·factor where that divides x by its length. One of them may have a gain."""
     if (found := _scaled_divisor(draft, factor)) is None:
         return None
     (divisor, gain), no_bias = found, np.zeros(len(x))
@@ -190,12 +196,13 @@ def _normalised(draft: Draft, x: Ints, factor: Ints) -> Node | None:
 
 
 def _factors(draft: Draft, slots: Ints) -> Ints | None:
+    """Return the slots of a and b, stacked, if these slots hold a·b."""
     node, places = draft.producer(slots)
     return node.x[:, places] if isinstance(node, Binary) and node.function == Fn2.PRODUCT else None
 
 
 def _standardised(draft: Draft, product: Ints, rest: Ints) -> Node | None:
-    """x·s + (bias − mean·s), as Keras and TensorFlow write (x − mean)·s + bias."""
+    """Match x·s + (bias − mean·s), which is how Keras writes (x − mean)·s + bias."""
     inner, sign, bias = _scaled(draft, rest)
     first, second = _factors(draft, product), _factors(draft, inner)
     if first is None or second is None or (first[1] != second[1]).any():
@@ -215,7 +222,10 @@ def _standardised(draft: Draft, product: Ints, rest: Ints) -> Node | None:
 
 
 def sums_of_norms(graph: Graph) -> set[int]:
-    """The nodes that seem to add up a norm's squares. As band energies they would hide the norm."""
+    """Find the nodes that seem to add up a norm's squares.
+
+    They look like filter banks too, and fusing them as band energies would hide the norm.
+    """
 
     def is_unary(i: int, function: Fn) -> bool:
         return isinstance(node := graph.nodes[i], Unary) and node.function == function
@@ -238,7 +248,14 @@ def sums_of_norms(graph: Graph) -> set[int]:
 
 
 def fuse_vectors(draft: Draft, node: Node, real: bool) -> Node | None:
-    """A fused node with the same values, if there is one. Unless `real`, it rounds no less."""
+    """Return a node with the same values that uses a fused vector operation, or None.
+
+    Args:
+        draft: The nodes so far. New operands are added to it.
+        node: The node that may end a pattern.
+        real: Whether the model runs over the reals. Otherwise a pattern is fused only if the fused
+            operation's allowance for rounding covers the steps that it replaces.
+    """
     match node:
         case Vector(function=MatrixProduct()):
             return _mixture(draft, node)

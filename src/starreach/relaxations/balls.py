@@ -1,8 +1,12 @@
-"""The reach of a row of generators when some runs of its variables lie in unit balls.
+"""Support functions of a zonotope whose noise symbols partly lie in unit norm balls.
+
+The support function of a row of generators is the greatest value of row·α. Where α is free in [−1,
+1]ᵐ, that is Σ|row|. A run of symbols that lies in a ball adds its dual norm instead, by Hölder's
+inequality. docs/norms.md has the derivation.
 
 A table has a row for each run, in rising order: where it starts and stops, its norm's order, and
-whether it is one of the *shared* runs, which together make up the one ball of a set's noise.
-Every run lies in the unit 2-ball, so code that reads only the first two columns is sound.
+whether it is one of the *shared* runs, which together make up the one ball of a set's noise. Every
+run lies in the unit 2-ball, so code that reads only the first two columns is sound.
 """
 
 import math
@@ -19,6 +23,7 @@ LOST_ROOT = 1e-150
 
 @summing_kernel
 def _sums(row: Array) -> tuple[float, float]:
+    """Return the row's sum of magnitudes and its sum of squares."""
     magnitudes = squares = 0.0
     for k in range(len(row)):
         magnitudes += abs(float(row[k]))
@@ -36,15 +41,15 @@ def _peak(row: Array) -> float:
 
 @kernel
 def _least(magnitudes: float, squares: float, peak: float, order: int) -> float:
-    """The dual norm, unless the box gives less. A NaN in the row comes through `magnitudes`."""
+    """Return the dual norm, unless the box gives less. A NaN comes through `magnitudes`."""
     dual = peak if order == 1 else math.sqrt(squares) + LOST_ROOT
     return dual if dual < magnitudes else magnitudes
 
 
 @kernel
 def _runs(row: Array, balls: Ints) -> tuple[float, float]:
-    """The runs' sum of magnitudes and their reach, before rounding."""
-    boxed = reach = 0.0
+    """Return the runs' sum of magnitudes and their support function, before rounding."""
+    boxed = support = 0.0
     all_magnitudes, all_squares, all_peak, shared_order = 0.0, 0.0, 0.0, 2
     for b in range(len(balls)):
         run, order = row[balls[b, START] : balls[b, STOP]], balls[b, ORDER]
@@ -54,13 +59,13 @@ def _runs(row: Array, balls: Ints) -> tuple[float, float]:
             all_magnitudes, all_squares = all_magnitudes + magnitudes, all_squares + squares
             all_peak, shared_order = max(all_peak, peak), order
         else:
-            reach += _least(magnitudes, squares, peak, order)
-    return boxed, reach + _least(all_magnitudes, all_squares, all_peak, shared_order)
+            support += _least(magnitudes, squares, peak, order)
+    return boxed, support + _least(all_magnitudes, all_squares, all_peak, shared_order)
 
 
 @kernel
 def ball_norm(row: Array, balls: Ints) -> float:
-    """An upper bound on row·α, where α ∈ [−1, 1]ᵐ lies in these balls."""
+    """Bound the support function: row·α, for any α ∈ [−1, 1]ᵐ that lies in these balls."""
     total, at = _runs(row, balls)[1], 0
     for b in range(len(balls)):
         if at < balls[b, START]:
@@ -71,12 +76,13 @@ def ball_norm(row: Array, balls: Ints) -> float:
 
 @kernel
 def ball_saving(row: Array, balls: Ints) -> float:
-    """A lower bound on what the balls take off Σ|row|. It reads only their runs."""
-    boxed, reach = _runs(row, balls)
-    return boxed - reach - 8 * (len(row) + 4) * UNIT * boxed
+    """Bound from below what the balls take off Σ|row|. It reads only their runs."""
+    boxed, support = _runs(row, balls)
+    return boxed - support - 8 * (len(row) + 4) * UNIT * boxed
 
 
 @kernel
 def ball_norms(rows: Array, balls: Ints, out: Floats) -> None:
+    """Write the `ball_norm` of each row to `out`."""
     for r in range(len(rows)):
         out[r] = ball_norm(rows[r], balls)

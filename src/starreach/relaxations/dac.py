@@ -1,7 +1,8 @@
-"""The transformers of the DAC paper (sections 4 and 5), as a baseline.
+"""The relaxations of the DAC audio certifier, as a baseline for `transformers="dac"`.
 
-The slopes are the paper's. The offsets come from our rigorous residual: they equal the paper's
-wherever its plane is valid and touches the function, and correct it elsewhere.
+They are in sections 4 and 5 of the paper that docs/reproduction.md cites. The slopes are the
+paper's. The offsets come from our rigorous residual: they equal the paper's wherever its plane is
+valid and touches the function, and correct it elsewhere.
 """
 
 import numpy as np
@@ -14,18 +15,19 @@ from starreach.relaxations.polygon import XL, XU, YL, YU, LinearRelaxation, box_
 
 
 def _square_slopes(l: Floats, u: Floats) -> tuple[Floats, Floats]:
-    """The lower line is the best tangent that stays non-negative, so that a log can follow."""
+    """Return the lower and upper slopes for x². The lower line stays non-negative, for a log."""
     cases = [(l <= 0) & (u >= 0), (l > 0) & (3 * l < u), (u < 0) & (3 * u > l)]
     return np.select(cases, [0.0, 4 * l, 4 * u], l + u), l + u
 
 
 def _log_slopes(l: Floats, u: Floats) -> tuple[Floats, Floats]:
+    """Return the lower and upper slopes for log x: the chord's, and the tangent's at the middle."""
     return np.where(u - l < 1e-4, 0.0, np.log(u / l) / (u - l)), 2 / (l + u)
 
 
-def _gate_plane(function: Fn2, region: Floats, upper: bool) -> LinearRelaxation:
-    """Table 1: the better of two planes through an anchor, each parallel to one axis."""
-    xl, xu, yl, yu = region.T[[XL, XU, YL, YU]]
+def _gate_plane(function: Fn2, bounds: Floats, upper: bool) -> LinearRelaxation:
+    """Choose the better of two planes through an anchor, each level along one axis (Table 1)."""
+    xl, xu, yl, yu = bounds.T[[XL, XU, YL, YU]]
     positive, negative = yl >= 0, yu < 0
     if upper:
         x, y, other_y = np.where(negative, xl, xu), yu, yl
@@ -40,7 +42,7 @@ def _gate_plane(function: Fn2, region: Floats, upper: bool) -> LinearRelaxation:
     a = np.where(steepest, np.fmax(anchor * (1 - s), secant), np.fmin(anchor * (1 - s), secant))
     rate = s * (1 - np.tanh(y) ** 2) if function == Fn2.GATE_TANH else s
     b = np.fmin(rate, (anchor - apply2(function, reference_x, other_y)) / (y - other_y))
-    along_x, along_y = residual(function, region, a, 0.0), residual(function, region, 0.0, b)
+    along_x, along_y = residual(function, bounds, a, 0.0), residual(function, bounds, 0.0, b)
     x_gain, y_gain = a * (xl + xu) / 2, b * (yl + yu) / 2
     if upper:
         better = along_x.high + x_gain <= along_y.high + y_gain
@@ -51,10 +53,13 @@ def _gate_plane(function: Fn2, region: Floats, upper: bool) -> LinearRelaxation:
 
 @np.errstate(all="ignore")
 def planes(
-    function: Fn | Fn2, region: Floats, p: float = 0.0, q: float = 0.0
+    function: Fn | Fn2, bounds: Floats, p: float = 0.0, q: float = 0.0
 ) -> tuple[LinearRelaxation, LinearRelaxation]:
-    """As `relaxations.planes.planes`, over the regions' boxes. Other functions get our planes."""
-    box = box_bounds(*region.T[[XL, XU, YL, YU]])
+    """Relax as `relaxations.planes.planes` does, but by the paper's slopes and on boxes.
+
+    A function that the paper does not cover gets our own planes.
+    """
+    box = box_bounds(*bounds.T[[XL, XU, YL, YU]])
     if function is Fn2.GATE or function is Fn2.GATE_TANH:
         return _gate_plane(function, box, False), _gate_plane(function, box, True)
     if function is Fn.SQUARE or function is Fn.LOG:

@@ -1,13 +1,17 @@
-"""The elementwise functions. Each is one entry of a table that every engine reads.
+"""The table of elementwise functions, which every abstract domain and the attack read.
 
-This is plain Python, and does not load numba. `relaxations.lookup` compiles the formulas for
-kernels, so they keep to floats, `math`, numpy's ufuncs and the `HELPERS`.
-docs/relaxations.md derives the bounds that are built on them.
+To add a function of one variable, add one member to `Fn`, and its exact formula to `UNARY` in
+tests/campaign/oracle.py. `UnaryFunction` explains what the member must state.
 
->>> apply(Fn.CLIP, np.array([-2.0, 0.5, 7.0]), 0.0, 6.0)
-array([0. , 0.5, 6. ])
->>> kinks(Fn.CLIP, 0.0, np.inf)
-(0.0,)
+This module is plain Python, and does not load numba. `relaxations.lookup` compiles the formulas for
+kernels, so they may use only floats, `math`, numpy's ufuncs and the `HELPERS`. docs/relaxations.md
+derives the bounds that are built on them.
+
+Example:
+    >>> apply(Fn.CLIP, np.array([-2.0, 0.5, 7.0]), 0.0, 6.0)
+    array([0. , 0.5, 6. ])
+    >>> kinks(Fn.CLIP, 0.0, np.inf)
+    (0.0,)
 """
 
 import math
@@ -25,43 +29,8 @@ from starreach.base.arrays import Floats
 TWO = 64
 
 
-class Fn(IntEnum):
-    """Functions of one variable x, with up to two parameters p and q."""
-
-    LEAKY_RELU = 0  # x if x > 0 else p·x: p = 0 is ReLU, p = −1 is |x|
-    CLIP = 1  # min(max(x, p), q) with p ≤ q; either may be infinite
-    SIGMOID = 2
-    TANH = 3
-    SQUARE = 4
-    LOG = 5  # in float32 it also carries the absolute errors of p exponentials, as in a softmax
-    EXP = 6
-    SQRT = 7
-    RECIPROCAL = 8  # with p as for LOG
-    SOFTPLUS = 9
-    ELU = 10  # x if x > 0 else p·(eˣ − 1), with p ≥ 0
-    ERF = 11
-    SOFTSIGN = 12
-    STEP = 13  # 1 if x > 0 else 0. With p > 0, bounds allow either value where |x| ≤ p
-    FLOOR = 14
-    ROUND = 15  # halves go to the even neighbour
-    SIN = 16
-    COS = 17
-    GELU = 18  # x·(1 + erf(p·x))/2, with ½ ≤ p ≤ 1: p is √½, as the model stores it
-    GELU_TANH = 19  # x·(1 + tanh(√(2/π)·(x + 0.044715·x³)))/2
-
-
-class Fn2(IntEnum):
-    """Functions of two variables x and y."""
-
-    PRODUCT = TWO  # x·y
-    GATE = TWO + 1  # σ(x)·y
-    GATE_TANH = TWO + 2  # σ(x)·tanh(y)
-    MAXIMUM = TWO + 3
-    HYPOT = TWO + 4  # √(x² + y²)
-
-
 class Family(IntEnum):
-    """Which argument bounds a function. A code with no entry is of no family, and gets no bound."""
+    """The shape of a function, which decides how its residual is bounded."""
 
     SMOOTH = 1  # continuous, and convex or concave between its breaks
     LINEAR = 2  # continuous, and linear between its breaks
@@ -73,13 +42,15 @@ class Family(IntEnum):
 Pair = tuple[float, float]
 #: A float32 activation is taken to be within this many roundoffs, 2⁻²⁰: docs/guarantees.md.
 ACTIVATION = 16.0
+#: A float32 value past this may overflow, since a partial sum may be larger: docs/rounding.md.
+FLOAT32_MAX = 3e38
 #: Keeps a guess away from a division by zero, or a logarithm of it.
 SMALL = 1e-300
 
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """What every function states."""
+    """What the table states about every elementwise function."""
 
     family: Family
     #: (x, y, out, p) → the error of a float32 run, in roundoffs, where the operands and the result
@@ -91,18 +62,26 @@ class Entry:
 
 @dataclass(frozen=True, kw_only=True)
 class UnaryFunction(Entry):
-    """A function of one variable. Its formulas take x, or a range [l, u], and then p and q."""
+    """The table's entry for a function of one variable.
+
+    Its formulas take x, or a range [l, u], and then the parameters p and q. Only `array`, `value`
+    and `slope` are required. The defaults describe a function that is monotone, defined everywhere,
+    and convex or concave on each side of 0. For any other, soundness needs `breaks`, `turns` and
+    `defined` too.
+    """
 
     family: Family = Family.SMOOTH
     float32_error: Callable[[float, float, float, float], float] = lambda x, y, out, p: (
         ACTIVATION * (1.0 + out)
     )
+    #: f on an array, in numpy. It evaluates graphs, and is no part of any bound.
     array: Callable[[Floats, float, float], Any]
-    #: f(x), within `curves.VALUE_ERROR` of itself, plus `absolute_error`.
+    #: f(x), within `unary.VALUE_ERROR` of itself, plus `absolute_error`.
     value: Callable[[float, float, float], float]
-    #: f′(x), from the left at a kink, within `curves.SLOPE_ERROR` of itself, plus
+    #: f′(x), from the left at a kink, within `unary.SLOPE_ERROR` of itself, plus
     #: `absolute_error`. For stairs it is a trend, which also steers attacks.
     slope: Callable[[float, float, float], float]
+    #: Where f has cancelling terms: an absolute error of both `value` and `slope`.
     absolute_error: float = 0.0
     #: f″(x) / 2, as accurate as the slope, for a function whose f‴ keeps one sign where defined.
     bend: Callable[[float, float, float], float] = lambda x, p, q: nan
@@ -116,6 +95,7 @@ class UnaryFunction(Entry):
     turns: Callable[[float, float, float, float], Pair] = lambda l, u, p, q: (inf, -inf)
     #: Whether all of [l, u] is in the domain.
     defined: Callable[[float, float, float, float], bool] = lambda l, u, p, q: True
+    #: A range that holds every value of f.
     codomain: Pair = (-inf, inf)
     #: Whether `value` is free of rounding on [l, u].
     exact: Callable[[float, float, float, float], bool] = lambda l, u, p, q: False
@@ -125,12 +105,13 @@ class UnaryFunction(Entry):
 
 @dataclass(frozen=True, kw_only=True)
 class BinaryFunction(Entry):
-    """A function of two variables."""
+    """The table's entry for a function of two variables."""
 
+    #: f on two arrays, in numpy.
     array: Callable[[Floats, Floats], Any]
     #: (f, ∂f/∂x, ∂f/∂y). In the convex family the slopes are a subgradient, up to rounding.
     tangent: Callable[[float, float], tuple[float, float, float]]
-    #: It bends along x = y alone, so its region is best cut by x − y, with no scaling.
+    #: It is linear but for a kink along x = y, so x − y is bounded, with no scaling.
     bends_on_diagonal: bool = False
 
 
@@ -139,7 +120,7 @@ def sigmoid(x: float) -> float:
 
 
 def quick_tanh(x: float) -> float:
-    """Three times faster than the library's, but its error is absolute."""
+    """Compute tanh three times faster than the library does, but with an absolute error."""
     return 2.0 / (1.0 + math.exp(-2.0 * x)) - 1.0
 
 
@@ -165,19 +146,20 @@ _FAR = 2.0**20
 
 
 def _wave_breaks(l: float, u: float, zero: float) -> Pair:
-    """For sin(x − zero), which changes its bend where it is 0."""
+    """Return the first two inflection points of sin(x − zero) after l, or NaN if u is past both."""
     first = zero + math.pi * (np.floor((l - zero) / math.pi) + 1.0)
     return (first, first + math.pi) if abs(l) < _FAR and u < first + math.tau else (nan, nan)
 
 
 def _wave_turns(l: float, u: float, peak: float) -> Pair:
+    """Return −1 and 1 for the troughs and peaks of cos(x − peak) that [l, u] may hold."""
     start, end, far = (l - peak) / math.tau, (u - peak) / math.tau, max(-l, u) >= _FAR
     low = -1.0 if far or np.ceil(start - 0.5) <= end - 0.5 else inf
     return low, 1.0 if far or np.ceil(start) <= end else -inf
 
 
 def _gelu_logit(x: float) -> float:
-    """v with GELU_TANH(x) = x·σ(v). The factor is 2·√(2/π)."""
+    """Return v with GELU_TANH(x) = x·σ(v). The factor is 2·√(2/π)."""
     return 1.5957691216057308 * (x + 0.044715 * x * x * x)
 
 
@@ -204,7 +186,7 @@ def _wave_error(x: float, y: float, out: float, p: float) -> float:
 
 
 def _gelu_error(x: float, y: float, out: float, p: float) -> float:
-    """For the formula run step by step, as docs/rounding.md counts it."""
+    """Bound the float32 error of GELU run step by step, as docs/rounding.md counts it."""
     return 8 * ACTIVATION * x + 1e-29 if x < 1e12 else inf
 
 
@@ -221,8 +203,22 @@ def _special() -> Any:
 #: Sines, cosines and GELU have values or slopes that cancel, and breaks that are rounded.
 _CANCELLING = 2.0**-46
 
-UNARY_FUNCTIONS = {
-    Fn.LEAKY_RELU: UnaryFunction(
+
+class Fn(IntEnum):
+    """The functions of one variable x, with up to two parameters p and q.
+
+    A member's integer is its code in kernels, and its `entry` is all that is known about it.
+    """
+
+    entry: UnaryFunction
+
+    def __new__(cls, entry: UnaryFunction) -> "Fn":
+        member = int.__new__(cls, code := len(cls.__members__))
+        member._value_, member.entry = code, entry
+        return member
+
+    #: x if x > 0 else p·x: p = 0 is ReLU, p = −1 is |x|.
+    LEAKY_RELU = UnaryFunction(
         family=Family.LINEAR,
         array=lambda x, p, q: np.where(x > 0, x, p * x),
         value=lambda x, p, q: x if x > 0 else p * x,
@@ -231,8 +227,9 @@ UNARY_FUNCTIONS = {
         exact=lambda l, u, p, q: p == 0 or p == -1 or l >= 0,
         # The slope is a weight, which may be 16 roundings off, and the product is rounded.
         float32_error=lambda x, y, out, p: 18 * out if p else 0.0,
-    ),
-    Fn.CLIP: UnaryFunction(
+    )
+    #: min(max(x, p), q) with p ≤ q; either may be infinite.
+    CLIP = UnaryFunction(
         family=Family.LINEAR,
         array=np.clip,
         value=lambda x, p, q: min(max(x, p), q),
@@ -240,8 +237,8 @@ UNARY_FUNCTIONS = {
         breaks=lambda l, u, p, q: (p, q),
         exact=_always,
         float32_error=_no_error,
-    ),
-    Fn.SIGMOID: UnaryFunction(
+    )
+    SIGMOID = UnaryFunction(
         array=lambda x, p, q: _special().expit(x),
         value=lambda x, p, q: sigmoid(x),
         slope=lambda x, p, q: sigmoid(x) * sigmoid(-x),
@@ -251,8 +248,8 @@ UNARY_FUNCTIONS = {
         codomain=(0.0, 1.0),
         # It may stand for 1 − σ(−x): the error of a value near 1, and then a subtraction's.
         float32_error=lambda x, y, out, p: 2.1 * ACTIVATION,
-    ),
-    Fn.TANH: UnaryFunction(
+    )
+    TANH = UnaryFunction(
         array=lambda x, p, q: np.tanh(x),
         value=lambda x, p, q: math.tanh(x),
         slope=lambda x, p, q: 4.0 * sigmoid(2.0 * x) * sigmoid(-2.0 * x),
@@ -260,8 +257,8 @@ UNARY_FUNCTIONS = {
             math.acosh(max(1.0 / math.sqrt(max(a, SMALL)), 1.0)), x
         ),
         codomain=(-1.0, 1.0),
-    ),
-    Fn.SQUARE: UnaryFunction(
+    )
+    SQUARE = UnaryFunction(
         array=lambda x, p, q: x * x,
         value=lambda x, p, q: x * x,
         slope=lambda x, p, q: 2.0 * x,
@@ -271,8 +268,9 @@ UNARY_FUNCTIONS = {
         codomain=(0.0, inf),
         float32_error=_relative_error,
         never_negative=True,
-    ),
-    Fn.LOG: UnaryFunction(
+    )
+    #: In float32 the logarithm also carries the errors of p exponentials, as in a softmax.
+    LOG = UnaryFunction(
         array=lambda x, p, q: np.log(x),
         value=lambda x, p, q: math.log(x),
         slope=lambda x, p, q: 1.0 / x,
@@ -280,16 +278,16 @@ UNARY_FUNCTIONS = {
         touching_point=lambda a, x, p: 1.0 / max(a, SMALL),
         defined=lambda l, u, p, q: l > 0,
         float32_error=lambda x, y, out, p: ACTIVATION * (1.0 + out + p),
-    ),
-    Fn.EXP: UnaryFunction(
+    )
+    EXP = UnaryFunction(
         array=lambda x, p, q: np.exp(x),
         value=lambda x, p, q: math.exp(x),
         slope=lambda x, p, q: math.exp(x),
         touching_point=lambda a, x, p: math.log(max(a, SMALL)),
         codomain=(0.0, inf),
         never_negative=True,
-    ),
-    Fn.SQRT: UnaryFunction(
+    )
+    SQRT = UnaryFunction(
         array=lambda x, p, q: np.sqrt(x),
         value=lambda x, p, q: math.sqrt(x),
         slope=lambda x, p, q: 0.5 / math.sqrt(x),
@@ -299,16 +297,17 @@ UNARY_FUNCTIONS = {
         codomain=(0.0, inf),
         float32_error=_relative_error,
         never_negative=True,
-    ),
-    Fn.RECIPROCAL: UnaryFunction(
+    )
+    #: 1/x, with p as for LOG.
+    RECIPROCAL = UnaryFunction(
         array=lambda x, p, q: 1 / x,
         value=lambda x, p, q: 1.0 / x,
         slope=lambda x, p, q: -1.0 / x / x,
         touching_point=lambda a, x, p: math.copysign(1.0 / math.sqrt(max(-a, SMALL)), x),
         defined=lambda l, u, p, q: l > 0 or u < 0,
         float32_error=lambda x, y, out, p: ACTIVATION * (out + p),
-    ),
-    Fn.SOFTPLUS: UnaryFunction(
+    )
+    SOFTPLUS = UnaryFunction(
         array=lambda x, p, q: np.logaddexp(x, 0),
         value=lambda x, p, q: max(x, 0.0) + math.log1p(math.exp(-abs(x))),
         slope=lambda x, p, q: sigmoid(x),
@@ -316,15 +315,16 @@ UNARY_FUNCTIONS = {
         codomain=(0.0, inf),
         # Some kernels compute log(1 + eˣ), and eˣ overflows at 88.7.
         float32_error=lambda x, y, out, p: ACTIVATION * (1.0 + out) if out <= 88 else inf,
-    ),
-    Fn.ELU: UnaryFunction(
+    )
+    #: x if x > 0 else p·(eˣ − 1), with p ≥ 0.
+    ELU = UnaryFunction(
         array=lambda x, p, q: np.where(x > 0, x, p * np.expm1(np.minimum(x, 0))),
         value=lambda x, p, q: x if x > 0 else p * math.expm1(x),
         slope=lambda x, p, q: 1.0 if x > 0 else p * math.exp(x),
         touching_point=lambda a, x, p: math.log(max(a, SMALL) / max(p, SMALL)),
         float32_error=lambda x, y, out, p: ACTIVATION * (1.0 + abs(p) + out),
-    ),
-    Fn.ERF: UnaryFunction(
+    )
+    ERF = UnaryFunction(
         array=lambda x, p, q: _special().erf(x),
         value=lambda x, p, q: math.erf(x),
         slope=lambda x, p, q: 2.0 / math.sqrt(math.pi) * math.exp(-x * x),
@@ -332,8 +332,8 @@ UNARY_FUNCTIONS = {
             math.sqrt(max(-math.log(max(a, SMALL) * math.sqrt(math.pi) / 2.0), 0.0)), x
         ),
         codomain=(-1.0, 1.0),
-    ),
-    Fn.SOFTSIGN: UnaryFunction(
+    )
+    SOFTSIGN = UnaryFunction(
         array=lambda x, p, q: x / (1 + np.abs(x)),
         value=lambda x, p, q: x / (1.0 + abs(x)),
         slope=lambda x, p, q: 1.0 / (1.0 + abs(x)) / (1.0 + abs(x)),
@@ -341,8 +341,9 @@ UNARY_FUNCTIONS = {
             max(1.0 / math.sqrt(max(a, SMALL)) - 1.0, 0.0), x
         ),
         codomain=(-1.0, 1.0),
-    ),
-    Fn.STEP: UnaryFunction(
+    )
+    #: 1 if x > 0 else 0. With p > 0, bounds allow either value where |x| ≤ p.
+    STEP = UnaryFunction(
         family=Family.STAIRS,
         array=lambda x, p, q: np.heaviside(x, 0.0),
         value=lambda x, p, q: 1.0 if x > 0 else 0.0,
@@ -351,8 +352,8 @@ UNARY_FUNCTIONS = {
         exact=_always,
         blurred=True,
         float32_error=_no_error,
-    ),
-    Fn.FLOOR: UnaryFunction(
+    )
+    FLOOR = UnaryFunction(
         family=Family.STAIRS,
         array=lambda x, p, q: np.floor(x),
         value=lambda x, p, q: np.floor(x),
@@ -360,8 +361,9 @@ UNARY_FUNCTIONS = {
         breaks=lambda l, u, p, q: (np.floor(l) + 1.0, np.floor(u)),
         exact=_always,
         float32_error=_no_error,
-    ),
-    Fn.ROUND: UnaryFunction(
+    )
+    #: The nearest integer. Halves go to the even neighbour.
+    ROUND = UnaryFunction(
         family=Family.STAIRS,
         array=lambda x, p, q: np.rint(x),
         value=lambda x, p, q: np.rint(x),
@@ -369,8 +371,8 @@ UNARY_FUNCTIONS = {
         breaks=lambda l, u, p, q: (np.rint(l) + 0.5, np.rint(u) - 0.5),
         exact=_always,
         float32_error=_no_error,
-    ),
-    Fn.SIN: UnaryFunction(
+    )
+    SIN = UnaryFunction(
         array=lambda x, p, q: np.sin(x),
         value=lambda x, p, q: math.sin(x),
         slope=lambda x, p, q: math.cos(x),
@@ -379,8 +381,8 @@ UNARY_FUNCTIONS = {
         turns=lambda l, u, p, q: _wave_turns(l, u, math.pi / 2),
         codomain=(-1.0, 1.0),
         float32_error=_wave_error,
-    ),
-    Fn.COS: UnaryFunction(
+    )
+    COS = UnaryFunction(
         array=lambda x, p, q: np.cos(x),
         value=lambda x, p, q: math.cos(x),
         slope=lambda x, p, q: -math.sin(x),
@@ -389,8 +391,9 @@ UNARY_FUNCTIONS = {
         turns=lambda l, u, p, q: _wave_turns(l, u, 0.0),
         codomain=(-1.0, 1.0),
         float32_error=_wave_error,
-    ),
-    Fn.GELU: UnaryFunction(
+    )
+    #: x·(1 + erf(p·x))/2, with ½ ≤ p ≤ 1: p is √½, as the model stores it.
+    GELU = UnaryFunction(
         array=lambda x, p, q: x * (_special().erfc(-p * x) / 2),
         value=lambda x, p, q: x * (math.erfc(-p * x) / 2.0),
         slope=lambda x, p, q: (
@@ -404,8 +407,9 @@ UNARY_FUNCTIONS = {
         ),
         defined=lambda l, u, p, q: 0.5 <= p <= 1.0,
         float32_error=_gelu_error,
-    ),
-    Fn.GELU_TANH: UnaryFunction(
+    )
+    #: x·(1 + tanh(√(2/π)·(x + 0.044715·x³)))/2.
+    GELU_TANH = UnaryFunction(
         array=lambda x, p, q: x * _special().expit(_gelu_logit(x)),  # type: ignore[arg-type]
         value=lambda x, p, q: x * sigmoid(_gelu_logit(x)),
         slope=_gelu_tanh_slope,
@@ -413,52 +417,70 @@ UNARY_FUNCTIONS = {
         breaks=lambda l, u, p, q: (-1.4185040087908283, 1.4185040087908283),
         turns=lambda l, u, p, q: (-0.17004076 if l < -0.7524 and u > -0.7525 else inf, -inf),
         float32_error=_gelu_error,
-    ),
-}
+    )
 
-BINARY_FUNCTIONS = {
-    Fn2.PRODUCT: BinaryFunction(
+
+class Fn2(IntEnum):
+    """The functions of two variables x and y, with codes and entries as in `Fn`."""
+
+    entry: BinaryFunction
+
+    def __new__(cls, entry: BinaryFunction) -> "Fn2":
+        member = int.__new__(cls, code := TWO + len(cls.__members__))
+        member._value_, member.entry = code, entry
+        return member
+
+    #: x·y.
+    PRODUCT = BinaryFunction(
         family=Family.PRODUCT,
         array=np.multiply,
         tangent=lambda x, y: (x * y, y, x),
         float32_error=_relative_error,
-    ),
-    Fn2.GATE: BinaryFunction(
+    )
+    #: σ(x)·y.
+    GATE = BinaryFunction(
         family=Family.PRODUCT,
         array=lambda x, y: _special().expit(x) * y,
         tangent=_gate,
         # A sigmoid's error is twice ACTIVATION. The rest covers the products and sums around it.
         float32_error=lambda x, y, out, p: 3 * ACTIVATION * y,
-    ),
-    Fn2.GATE_TANH: BinaryFunction(
+    )
+    #: σ(x)·tanh(y).
+    GATE_TANH = BinaryFunction(
         family=Family.PRODUCT,
         array=lambda x, y: _special().expit(x) * np.tanh(y),
         tangent=_gate_tanh,
         float32_error=lambda x, y, out, p: 6 * ACTIVATION,
-    ),
-    Fn2.MAXIMUM: BinaryFunction(
+    )
+    MAXIMUM = BinaryFunction(
         family=Family.CONVEX,
         array=np.maximum,
         tangent=lambda x, y: (x, 1.0, 0.0) if x > y else (y, 0.0, 1.0),
         bends_on_diagonal=True,
         float32_error=_no_error,
-    ),
-    Fn2.HYPOT: BinaryFunction(
+    )
+    #: √(x² + y²).
+    HYPOT = BinaryFunction(
         family=Family.CONVEX,
         array=np.hypot,
         tangent=_hypot,
         # The model squares, adds and takes a root. Squares underflow, and overflow past 1.8e19.
         float32_error=lambda x, y, out, p: 3 * ACTIVATION * out + 1e-11 if out < 1e19 else inf,
         never_negative=True,
-    ),
-}
+    )
+
+
+UNARY_FUNCTIONS = {function: function.entry for function in Fn}
+BINARY_FUNCTIONS = {function: function.entry for function in Fn2}
 
 
 def apply(function: Fn, x: Floats, p: float = 0.0, q: float = 0.0) -> Floats:
+    """Evaluate a function of one variable on an array, in float64."""
     return np.asarray(UNARY_FUNCTIONS[function].array(x, p, q))
 
 
 def apply2(function: Fn2, x: Floats, y: Floats) -> Floats:
+    """Evaluate a function of two variables on two arrays, in float64."""
     return np.asarray(BINARY_FUNCTIONS[function].array(x, y))
 
 
@@ -470,7 +492,10 @@ def is_piecewise_linear(function: Fn | Fn2) -> bool:
 
 
 def kinks(function: Fn | Fn2, p: float, q: float) -> tuple[float, ...]:
-    """Where a piecewise-linear function bends (a maximum does along x − y); none for others."""
+    """List where a piecewise-linear function bends, in x or for a maximum in x − y.
+
+    Any other function has no kinks.
+    """
     if isinstance(function, Fn2):
         return (0.0,) if BINARY_FUNCTIONS[function].bends_on_diagonal else ()
     entry = UNARY_FUNCTIONS[function]

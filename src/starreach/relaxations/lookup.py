@@ -1,4 +1,4 @@
-"""The entries in `functions`, for kernels: `value(f, x, p, q)` runs entry f's `value`.
+"""The table of `functions`, compiled for kernels: `value(f, x, p, q)` runs entry f's `value`.
 
 Each lookup compiles to one switch on the code f. A code whose entry has no such field, or that has
 no entry, gets a default which can prove nothing.
@@ -15,7 +15,10 @@ Result = TypeVar("Result")
 
 
 def _lookup(field: str, default: Result) -> Callable[..., Result]:
-    """(f, *floats) → this field of entry f, called on the floats if it is a formula."""
+    """Compile a function of (f, *floats) that gives this field of entry f.
+
+    A field that is a formula is called on the floats.
+    """
     entries = [*UNARY_FUNCTIONS.items(), *BINARY_FUNCTIONS.items()]
     table = {int(f): getattr(entry, field) for f, entry in entries if hasattr(entry, field)}
     return switch(__name__, field, table, default)

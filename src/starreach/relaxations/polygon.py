@@ -1,4 +1,7 @@
-"""The records that relaxations take and give. This module does not load numba."""
+"""The records that relaxations take and give: pre-activation bounds and linear relaxations.
+
+They have a module of their own, which does not load numba, so that a `Star` can be used without it.
+"""
 
 from typing import NamedTuple
 
@@ -9,10 +12,10 @@ from starreach.base.arrays import Floats
 
 
 class PreActivationBounds(NamedTuple):
-    """The joint range of two operands: a box with its corners cut off.
+    """The joint range of an elementwise function's operands: a box with its corners cut off.
 
-    It holds the points of [xl, xu] × [yl, yu] with sl ≤ kx·x + ky·y ≤ su and
-    dl ≤ kx·x − ky·y ≤ du, for positive kx and ky. A function of one variable reads xl and xu only.
+    It holds the points of [xl, xu] × [yl, yu] with sl ≤ kx·x + ky·y ≤ su and dl ≤ kx·x − ky·y ≤ du,
+    for positive kx and ky. A function of one variable reads xl and xu only.
     """
 
     xl: float
@@ -27,12 +30,12 @@ class PreActivationBounds(NamedTuple):
     du: float
 
 
-#: The columns of an array with a region in each row.
+#: The columns of an array with `PreActivationBounds` in each row.
 XL, XU, YL, YU, KX, KY, SL, SU, DL, DU = range(len(PreActivationBounds._fields))
 
 
 class LinearRelaxation(NamedTuple):
-    """low ≤ f(x, y) − a·x − b·y ≤ high."""
+    """Parallel planes around each element: low ≤ f(x, y) − a·x − b·y ≤ high."""
 
     a: Floats
     b: Floats
@@ -40,14 +43,21 @@ class LinearRelaxation(NamedTuple):
     high: Floats
 
 
-#: In a table of planes, [i, UNDER] and [i, OVER] are the strips that are best under and over
+#: In a table of planes, [i, UNDER] and [i, OVER] are the relaxations that are best under and over
 #: element i. Along the last axis, operand k has its slope at SLOPE + k.
 UNDER, OVER = range(2)
 SLOPE, LOW, HIGH = 0, 2, 3
 
 
 def box_bounds(xl: ArrayLike, xu: ArrayLike, yl: ArrayLike = 0.0, yu: ArrayLike = 0.0) -> Floats:
-    """Boxes, with kx and ky that make each a square, and no corner cut."""
+    """Make pre-activation bounds from intervals alone, with no corner cut.
+
+    The arguments are the ends of x and y, and are broadcast to n elements.
+
+    Returns:
+        An array [n, 10] with a `PreActivationBounds` in each row. Its kx and ky scale each box to a
+        square.
+    """
     sides = np.array(np.broadcast_arrays(xl, xu, yl, yu), np.float64).reshape(4, -1)
     with np.errstate(all="ignore"):
         scales = 2 / (sides[[XU, YU]] - sides[[XL, YL]])

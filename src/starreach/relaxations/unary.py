@@ -1,4 +1,9 @@
-"""Lines around a function of one variable. docs/relaxations.md has the derivations."""
+"""Sound bounds on an elementwise function of one variable, and on its residual f(x) − a·x.
+
+The kernels here read only the function's entry in `functions`, so they serve any function that is
+added there. They take its code f, the range [l, u] of x and its parameters p and q. Outside its
+domain, or on overflow, their bounds are infinite. docs/relaxations.md has the derivations.
+"""
 
 import math
 
@@ -22,6 +27,7 @@ SEARCH_TOLERANCE, SEARCH_STEPS = 1e-4, 40
 
 @kernel
 def finite_or_all(low: float, high: float) -> tuple[float, float]:
+    """Return the interval, or the whole line if an end is infinite or NaN."""
     if math.isfinite(low) and math.isfinite(high):
         return low, high
     return -math.inf, math.inf
@@ -29,7 +35,7 @@ def finite_or_all(low: float, high: float) -> tuple[float, float]:
 
 @kernel
 def _arguments(f: int, l: float, u: float, p: float, q: float) -> tuple[float, float, bool]:
-    """The range on which f must be bounded, and whether it can be."""
+    """Return the range on which f must be bounded, and whether f is defined on all of it."""
     if lookup.blurred(f) and p > 0:
         l, u = np.nextafter(l - p, -math.inf), np.nextafter(u + p, math.inf)
     return l, u, math.isfinite(l) and math.isfinite(u) and lookup.defined(f, l, u, p, q)
@@ -37,7 +43,7 @@ def _arguments(f: int, l: float, u: float, p: float, q: float) -> tuple[float, f
 
 @kernel
 def image(f: int, l: float, u: float, p: float, q: float) -> tuple[float, float]:
-    """An interval around f([l, u]). It keeps f's sign, so that a later root or log is defined."""
+    """Bound f on [l, u]. The interval keeps f's sign, so that a later root or log is defined."""
     l, u, defined = _arguments(f, l, u, p, q)
     if not defined:
         return -math.inf, math.inf
@@ -54,7 +60,7 @@ def image(f: int, l: float, u: float, p: float, q: float) -> tuple[float, float]
 
 @kernel
 def _search(f: int, a: float, start: float, end: float, p: float, q: float) -> float:
-    """Where f′, which is monotone on [start, end], is nearest to a."""
+    """Find where f′, which is monotone on [start, end], is nearest to a."""
     before, after = slope(f, start, p, q) - a, slope(f, end, p, q) - a
     x = start if abs(before) < abs(after) else end
     enough = SEARCH_TOLERANCE * abs(after - before) / max(end - start, 1.0)
@@ -73,7 +79,12 @@ def _search(f: int, a: float, start: float, end: float, p: float, q: float) -> f
 
 @kernel
 def residual(f: int, l: float, u: float, a: float, p: float, q: float) -> tuple[float, float]:
-    """Bounds on f(x) − a·x over [l, u]."""
+    """Bound f(x) − a·x on [l, u], for any slope a.
+
+    The function's breaks cut the range into at most three pieces. A linear piece or a stair has its
+    extremes at its ends. A convex or concave piece lies between its chord and a tangent, and the
+    tangent of slope a makes the bound exact.
+    """
     l, u, defined = _arguments(f, l, u, p, q)
     if not defined:
         return -math.inf, math.inf
@@ -120,7 +131,7 @@ def residual(f: int, l: float, u: float, a: float, p: float, q: float) -> tuple[
 
 @kernel
 def chord_slope(f: int, l: float, u: float, p: float, q: float) -> float:
-    """The slope of the narrowest strip if f is convex or concave, and a good one otherwise."""
+    """Choose the slope for parallel planes. For a convex or concave f it is the best one."""
     family = lookup.family(f)
     if family == Family.LINEAR:
         first, last = lookup.breaks(f, l, u, p, q)

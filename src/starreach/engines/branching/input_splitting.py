@@ -22,7 +22,6 @@ from starreach.engines.domains.zonotope import ellipsoidal_reduction
 from starreach.engines.domains.zonotope.clauses import Clauses
 from starreach.engines.domains.zonotope.driver import run
 from starreach.engines.domains.zonotope.passes import (
-    STRIDE,
     Pass,
     generator_types,
     problem_sources,
@@ -126,7 +125,7 @@ class _Workspace:
         cursor["budget"] = max(max(seconds, CALL_SECONDS) // self._seconds_each, 1)
         status = kernel.PAUSED
         while status != DONE and not deadline.passed:
-            cursor["work"] = STRIDE
+            cursor["work"] = HEURISTICS.deadline_stride
             status = kernel.explore(forward.packed, forward.state, self._bisection)
             if status not in (DONE, kernel.PAUSED):
                 forward.serve(status)

@@ -18,7 +18,7 @@ from starreach.engines.domains.zonotope.margins import BEST, ClauseTable, bound_
 from starreach.engines.domains.zonotope.rows import add_scaled, clear, copy, norm
 from starreach.engines.domains.zonotope.state import DONE, FAILED, FRESH, State
 from starreach.engines.domains.zonotope.tiles import extent
-from starreach.ir.packed import Kind, Packed
+from starreach.ir.packed import OpKind, Packed
 from starreach.jit.compiler import kernel
 from starreach.jit.linking import call_at
 from starreach.jit.structs import by_address
@@ -237,11 +237,11 @@ def _bound_clause(program: Packed, state: State, h: Bisection, clause: int) -> N
 def _has_blown_up(program: Packed, state: State, i: int, h: Bisection) -> bool:
     """Take note of operation i, and say whether the bounds have blown up in two steps in a row."""
     op, block, notes = program.ops[i], state.blocks[i], h.now.notes[0]
-    if op.kind != Kind.ELEMENTWISE or not block.width:
+    if op.kind != OpKind.ELEMENTWISE or not block.width:
         return False
     for p in range(len(h.columns)):
-        h.now.tally[p].history += block.rough * h.shares[i, p]
-    if block.local or block.rough <= h.blow_up_share:  # A front end sees only its own frame.
+        h.now.tally[p].history += block.error_share * h.shares[i, p]
+    if block.local or block.error_share <= h.blow_up_share:  # A front end sees only its own frame.
         return False
     width = 0.0
     for slot in program.reads[op.reads : op.reads + op.size]:

@@ -13,7 +13,7 @@ from starreach.base.clock import Deadline
 from starreach.base.rounding import TINY
 from starreach.engines.branching.relu_splitting_kernel import explore, try_points
 from starreach.engines.branching.strategy import Branch, BranchingStrategy, Progress
-from starreach.engines.domains.relu.network import Network, network_of
+from starreach.engines.domains.relu.network import ReluNetwork, network_of
 from starreach.engines.domains.relu.substitution import BOUND, LOWER, UPPER, WORK_ROWS, tighten
 from starreach.engines.domains.star_lp.walk import Walk
 from starreach.engines.heuristics import HEURISTICS
@@ -21,11 +21,11 @@ from starreach.engines.problem import Problem
 from starreach.sets.box import Box
 
 
-def _weight_count(network: Network) -> int:
+def _weight_count(network: ReluNetwork) -> int:
     return int((network.stop - network.start).sum())
 
 
-def _can_tighten(network: Network) -> bool:
+def _can_tighten(network: ReluNetwork) -> bool:
     return (
         _weight_count(network) * (len(network.bias) - network.inputs) <= HEURISTICS.max_tightening
     )
@@ -47,7 +47,7 @@ class ReluSplitting:
 
     def __init__(
         self,
-        network: Network,
+        network: ReluNetwork,
         free: Ints,
         ranges: Floats,
         box: Box,

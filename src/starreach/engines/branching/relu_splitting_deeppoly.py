@@ -16,7 +16,7 @@ from starreach.engines.branching.strategy import Branch, Progress
 from starreach.engines.domains.deeppoly.analysis import DeepPoly
 from starreach.engines.domains.deeppoly.slopes import Slopes
 from starreach.engines.heuristics import HEURISTICS
-from starreach.ir.packed import Kind
+from starreach.ir.packed import OpKind
 from starreach.relaxations import planes
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.polygon import DL, HIGH, LOW, OVER, UNDER, XL
@@ -49,15 +49,15 @@ class DeepPolyReluSplitting:
         self._slopes, self._enough, self._given_up = Slopes(analysis, atom), enough, False
         self._own = np.arange(analysis.prop.clause_count) == analysis.prop.clause[atom]
         ops, relaxations = analysis.forward.packed.ops, analysis.planes
-        ops = ops[ops["kind"] == Kind.ELEMENTWISE]
+        ops = ops[ops["kind"] == OpKind.ELEMENTWISE]
         owners = np.repeat(np.arange(len(ops)), ops["size"])
-        units = runs(ops["curves"], ops["size"])
+        units = runs(ops["elements"], ops["size"])
         # Exact planes are never split, so they hold in every branch and need not be saved.
         inexact = (relaxations[units, :, HIGH] - relaxations[units, :, LOW]).max(1) > planes.FLAT
         kinks = inexact & np.isin(ops["function"], list(_KINKED))[owners]
         self._inexact, self._kinks, self._ops = units[inexact], units[kinks], ops[owners[kinks]]
         self._slots = runs(ops["first"], ops["size"])[kinks]
-        self._preactivations = self._slopes.regions[self._kinks]
+        self._preactivations = self._slopes.preactivations[self._kinks]
 
     def roots(self, lower: Floats, deadline: Deadline) -> Progress:
         whole = _SplitPath((), self._slopes.planes[self._inexact])
@@ -89,14 +89,14 @@ class DeepPolyReluSplitting:
     def _bound(self, path: _SplitPath, deadline: Deadline) -> float:
         """Relax the latest kink on its own side, and optimise the slopes from the parent's."""
         slopes, steps = self._slopes, HEURISTICS.first_slope_steps
-        slopes.regions[self._kinks] = self._preactivations
+        slopes.preactivations[self._kinks] = self._preactivations
         slopes.planes[self._inexact] = path.planes
         for k, column, place in path.splits:
-            slopes.regions[self._kinks[k], column] = place
+            slopes.preactivations[self._kinks[k], column] = place
         if path.splits:
             k, steps = path.splits[-1][0], HEURISTICS.later_slope_steps
             at, op = self._kinks[k], self._ops[k]
-            part = slopes.regions[at : at + 1]
+            part = slopes.preactivations[at : at + 1]
             both = planes.planes(_KINKED[op["function"]], part, op["p"], op["q"])
             slopes.planes[at] = np.array(both)[:, :, 0]
         return slopes.optimise(steps, deadline, self._enough)
@@ -108,10 +108,10 @@ class DeepPolyReluSplitting:
         The score is the most that the chord over the kink can cost the last bound.
         """
         slopes, function = self._slopes, self._ops["function"]
-        weights, is_clip = slopes.pulls[self._slots], function == Fn.CLIP
+        weights, is_clip = slopes.coefficients[self._slots], function == Fn.CLIP
         columns = np.where(function == Fn2.MAXIMUM, DL, XL)
         places = np.where(is_clip, np.where(weights > 0, self._ops["q"], self._ops["p"]), 0.0)
-        low, high = (slopes.regions[self._kinks, columns + side] for side in (0, 1))
+        low, high = (slopes.preactivations[self._kinks, columns + side] for side in (0, 1))
         used = slopes.planes[self._kinks, np.where(weights > 0, UNDER, OVER)]
         costs = np.abs(weights) * (used[:, HIGH] - used[:, LOW])
         useful = (low < places) & (places < high) & ((weights < 0) | is_clip) & (costs > 0)

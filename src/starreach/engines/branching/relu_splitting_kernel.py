@@ -8,12 +8,12 @@ import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.rounding import TINY
-from starreach.engines.domains.relu.network import Network
+from starreach.engines.domains.relu.network import ReluNetwork
 from starreach.engines.domains.relu.substitution import (
+    BETA,
     BOUND,
     KEPT,
     LOWER,
-    PUSH,
     UPPER,
     VALUE,
     WORK_ROWS,
@@ -25,7 +25,7 @@ from starreach.jit.compiler import allocating_kernel, kernel
 
 
 @allocating_kernel
-def _margin(net: Network, v: Floats, candidate: Floats) -> float:
+def _margin(net: ReluNetwork, v: Floats, candidate: Floats) -> float:
     """Run the network on the inputs at the start of v, and return the margin, unrounded."""
     weight, start, stop, clauses = net.weight, net.start, net.stop, net.clauses
     for j in range(net.inputs, len(v)):
@@ -42,7 +42,7 @@ def _margin(net: Network, v: Floats, candidate: Floats) -> float:
 
 
 @allocating_kernel
-def try_points(net: Network, points: Floats, candidate: Floats) -> None:
+def try_points(net: ReluNetwork, points: Floats, candidate: Floats) -> None:
     """Update the candidate with these points, of shape [count, inputs]."""
     v = np.empty(len(net.bias))
     for k in range(len(points)):
@@ -60,7 +60,7 @@ def _gap(branch: Floats, j: int) -> float:
 
 @allocating_kernel
 def _score_inputs(
-    net: Network, branch: Floats, c: Floats, influence: Floats, score: Floats
+    net: ReluNetwork, branch: Floats, c: Floats, influence: Floats, score: Floats
 ) -> None:
     """Share out what each neuron's relaxation costs the bound, among the inputs that widen it."""
     for i in range(net.inputs):
@@ -74,7 +74,7 @@ def _score_inputs(
 
 
 @kernel
-def _costliest_neuron(net: Network, branch: Floats, c: Floats) -> int:
+def _costliest_neuron(net: ReluNetwork, branch: Floats, c: Floats) -> int:
     """Return the unstable neuron whose relaxation costs the bound most, or −1 if there is none.
 
     `c` has the bound's coefficient on each neuron. A negative one means that its chord is used.
@@ -89,7 +89,7 @@ def _costliest_neuron(net: Network, branch: Floats, c: Floats) -> int:
 
 @allocating_kernel
 def _bound_branch(
-    net: Network,
+    net: ReluNetwork,
     branch: Floats,
     work: Floats,
     influence: Floats,
@@ -143,7 +143,7 @@ def _bound_branch(
 
 @allocating_kernel
 def explore(
-    net: Network,
+    net: ReluNetwork,
     stack: Floats,
     height: int,
     budget: int,
@@ -192,6 +192,6 @@ def explore(
         under, over = (other, branch) if work[KEPT, j] > 0 else (branch, other)
         under[UPPER, j] = over[LOWER, j] = at
         if j >= d:
-            under[PUSH, j], over[PUSH, j] = -TINY, TINY
+            under[BETA, j], over[BETA, j] = -TINY, TINY
         height += 1
     return height, closed, count

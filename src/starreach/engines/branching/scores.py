@@ -9,7 +9,7 @@ from starreach.base.arrays import Floats, Ints
 from starreach.engines.domains.zonotope.rows import add_scaled, clear, norm
 from starreach.engines.domains.zonotope.state import FRESH, State
 from starreach.engines.domains.zonotope.tiles import entry, row_at, tiles_at
-from starreach.ir.packed import Kind, Packed
+from starreach.ir.packed import OpKind, Packed
 from starreach.jit.compiler import kernel
 
 #: An error under this share of its value's range is rounding.
@@ -48,20 +48,20 @@ def attribute_op(program: Packed, state: State, i: int, columns: Ints, shares: F
     """
     op, values, slots, out = program.ops[i], state.values, program.slots, shares[i]
     clear(out)
-    if op.kind == Kind.LOAD:
+    if op.kind == OpKind.LOAD:
         return
-    for side in range(op.read_count // op.size if op.kind == Kind.ELEMENTWISE else 1):
+    for side in range(op.read_count // op.size if op.kind == OpKind.ELEMENTWISE else 1):
         last, carried = -1, 0.0
-        for r in range(op.size if op.kind == Kind.ELEMENTWISE else op.read_count):
+        for r in range(op.size if op.kind == OpKind.ELEMENTWISE else op.read_count):
             slot = program.reads[op.reads + side * op.size + r]
             if slots[slot].owner != last:
                 add_scaled(out, carried, shares[max(last, 0)])
                 last, carried = slots[slot].owner, 0.0
-            v = values[op.first + r if op.kind == Kind.ELEMENTWISE else slot]
+            v = values[op.first + r if op.kind == OpKind.ELEMENTWISE else slot]
             error = v.error + abs(v.own)
-            if op.kind == Kind.VECTOR and (op.balls or op.columns):  # It bends in every operand.
+            if op.kind == OpKind.VECTOR and (op.balls or op.columns):  # It bends in every operand.
                 carried += _share_width(program, state, slot, v.radius + v.error, columns, out)
-            elif op.kind != Kind.ELEMENTWISE:
+            elif op.kind != OpKind.ELEMENTWISE:
                 carried += error
             elif error > ROUNDING * (v.upper - v.lower):
                 carried += _share_width(program, state, slot, error, columns, out)

@@ -1,7 +1,11 @@
-"""Functions of whole vectors, and their linearisations. docs/attention.md has the derivations.
+"""Functions of whole vectors, such as softmax, and their linear relaxations.
 
 An operation reads a matrix x, and perhaps a matrix y. Row r of its result depends on x[r] and on
-all of y. A new function is a subclass of `VectorFunction`, which every engine then takes.
+all of y. Everything that the rest of the program needs to know about such a function is an
+attribute or a method of its `VectorFunction`, so no abstract domain tests for a class. To add one,
+subclass that and have a rule in `ir.vectors` or a method of `Tensor` produce it.
+
+docs/attention.md has the derivations.
 """
 
 from abc import ABC, abstractmethod
@@ -15,17 +19,27 @@ from starreach.base.rounding import TINY, down, gamma, up
 from starreach.relaxations.vectors import ellipsoids
 from starreach.relaxations.vectors.spread import Spread
 
-#: A float32 value past this may overflow.
-FLOAT32_MAX = 3e38
-
 
 class Linearisation(NamedTuple):
-    """For the model's own result `out`, some β with ‖β‖₂ ≤ 1, and each row r:
+    """A linear relaxation of a vector function: a linear part plus a bounded remainder.
 
-        low[r] ≤ out[r] − gradient[r] @ x[r] − (mixing @ y)[r] − √shapes[r] @ β ≤ high[r]
+    For the model's own result `out`, each row r and some β with ‖β‖₂ ≤ 1,
 
-    and lower ≤ out ≤ upper. The result is within `slack` of the function's formula. Where nothing
-    is known, the bounds are not finite.
+        low[r] ≤ out[r] − gradient[r] @ x[r] − (mixing @ y)[r] − √shapes[r] @ β ≤ high[r].
+
+    Where nothing is known, the bounds are not finite.
+
+    Attributes:
+        gradient: The linear part in x, [row, result, term].
+        low: The lower end of the remainder's box, [row, result].
+        high: Its upper end.
+        lower: A lower bound on `out` itself, [row, result].
+        upper: An upper bound on it.
+        slack: How far `out` may be from the function's formula, through the model's rounding.
+        mixing: The linear part in y, [row, term], if there is a y.
+        shapes: The remainder's ellipsoids, [row, result, result], as in `ellipsoids`.
+        budget: For a function of one row, in place of an ellipsoid: the remainder has the further
+            term budget·β, element by element, with ‖β‖₁ ≤ 1.
     """
 
     gradient: Floats
@@ -40,12 +54,12 @@ class Linearisation(NamedTuple):
     budget: Floats | None = None
 
     def linear(self, x: Floats, y: Floats | None) -> Floats:
-        """The linear part at these operands."""
+        """Evaluate the linear part at these operands."""
         total = (self.gradient @ x[..., None])[..., 0]
         return np.asarray(total if self.mixing is None or y is None else total + self.mixing @ y)
 
     def of(self, fact: Callable[[Spread], Floats], x: Spread, y: Spread | None) -> Floats:
-        """The linear part at the same fact of each operand."""
+        """Evaluate the linear part at the same fact of each operand, such as its centre."""
         return self.linear(fact(x), None if y is None else fact(y))
 
     def ball_radii(self) -> Floats:
@@ -62,12 +76,14 @@ class Linearisation(NamedTuple):
         return down(self.low - radii), up(self.high + radii)
 
     def magnitudes(self) -> "Linearisation":
-        """The same with the magnitude of each coefficient of the linear part."""
+        """Return a copy whose linear part has the magnitude of each coefficient."""
         mixing = None if self.mixing is None else np.abs(self.mixing)
         return self._replace(gradient=np.abs(self.gradient), mixing=mixing)
 
 
 class VectorFunction(ABC):
+    """What the graph's analyses and the abstract domains ask of a vector function."""
+
     #: Whether a part of its remainder is an ellipsoid, `Linearisation.shapes`.
     has_shapes: ClassVar[bool] = False
     #: Whether it may have a `Linearisation.budget`.
@@ -78,7 +94,7 @@ class VectorFunction(ABC):
     is_distribution: ClassVar[bool] = False
 
     def width(self, terms: int, columns: int) -> int:
-        """The length of a row of the result, where x has `terms` columns and y has `columns`."""
+        """Return the length of a row of results, if x has `terms` columns and y has `columns`."""
         return columns or terms
 
     def limited(self, result: int, lower: float, upper: float) -> "VectorFunction":
@@ -90,27 +106,36 @@ class VectorFunction(ABC):
 
     @abstractmethod
     def linearise(self, x: Spread, y: Spread | None, unit: float, tiny: float) -> Linearisation:
-        """Over these operands, for a model that runs with this unit roundoff and underflow."""
+        """Relax the function on a set of operands.
+
+        Args:
+            x: The left operand, [row, term].
+            y: The right operand, [term, column], if the function has one.
+            unit: The unit roundoff of the arithmetic that the model runs in, or 0 for the reals.
+            tiny: What one underflow can lose in that arithmetic.
+        """
 
 
 class Primitive(VectorFunction):
-    """A function that graphs hold, and the attack runs. The others are fused, for bounds alone.
+    """A vector function that can be evaluated, so that a graph may hold it.
 
-    Leading axes of x and y count points.
+    The others are made by fusion, and serve only bounds. Leading axes of x and y count points.
     """
 
     @abstractmethod
-    def value(self, x: Floats, y: Floats) -> Floats: ...
+    def value(self, x: Floats, y: Floats) -> Floats:
+        """Evaluate the function in float64."""
 
     @abstractmethod
     def pullback(self, x: Floats, y: Floats, adjoint: Floats) -> tuple[Floats, Floats]:
-        """The gradients of Σ adjoint·value with respect to x and y."""
+        """Return the gradients of Σ adjoint·value with respect to x and y."""
 
 
 def rounding(terms: int) -> float:
-    """Covers a chain of eight sums of so many terms, and thousands of roundings besides.
+    """Bound the relative rounding error of any formula here whose sums have so many terms.
 
-    It is relative to the same expression with each term replaced by its magnitude.
+    It covers a chain of eight such sums and thousands of roundings besides, relative to the same
+    formula with each term replaced by its magnitude.
     """
     return 16 * gamma(terms + 1024)
 
@@ -128,10 +153,12 @@ def about_centre(
     mixing: Floats | None = None,
     shapes: Floats | None = None,
 ) -> Linearisation:
-    """From: the formula is centre + the linear part of the deviations + the ellipsoid ± error.
+    """Build a `Linearisation` from an expansion of the formula about the operands' centres.
 
-    `lower` and `upper` bound the formula. They alone describe a row for which they say more, or
-    whose other parts are not finite.
+    The formula's value must be `centre`, plus the linear part of the operands' deviations, plus a
+    point of the ellipsoid, ± `error`. It must lie from `lower` to `upper`. Those bounds alone
+    describe a row for which they say more, or whose other parts are not finite. The other arguments
+    are as in `Linearisation`.
     """
     plain = Linearisation(gradient, centre, centre, lower, upper, slack, mixing)
     offset = centre - plain.of(lambda v: v.centre, x, y)

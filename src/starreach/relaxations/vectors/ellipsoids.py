@@ -1,7 +1,13 @@
-"""Ellipsoids around the origin, many at a time. docs/attention.md has the derivations.
+"""Ellipsoidal calculus: outer ellipsoids around the origin, many at a time.
 
-A *shape* is a symmetric matrix E. It holds the vectors d with (u·d)² ≤ uᵀEu for every u. Each
-function here gives shapes that hold the exact set, rounding included, or that are not finite.
+Vector functions keep their remainders in ellipsoids, and ellipsoidal order reduction uses them too.
+A *shape* is a symmetric matrix E. It holds the vectors d with (u·d)² ≤ uᵀEu for every u. Arrays of
+shapes are [count, n, n]. Each function here gives shapes that hold the exact set, rounding
+included, or that are not finite.
+
+The sums are those of least trace (Durieu, Walter and Polyak, "Multi-Input Multi-Output Ellipsoidal
+State Bounding", Journal of Optimization Theory and Applications, 2001). docs/attention.md has the
+derivations.
 """
 
 import math
@@ -21,7 +27,7 @@ SQUARINGS = 5
 
 
 def limits(rows: Array) -> tuple[float, float]:
-    """The unit roundoff of an array's type, and twice its smallest normal number."""
+    """Return the unit roundoff of an array's type, and twice its smallest normal number."""
     return _limits(rows.dtype)
 
 
@@ -31,7 +37,7 @@ def _limits(dtype: np.dtype[np.floating]) -> tuple[float, float]:
 
 
 def _diagonal(shapes: Floats) -> Floats:
-    """A view that can be written to."""
+    """Return the diagonals, as a view that can be written to."""
     return np.asarray(np.einsum("...ii->...i", shapes))
 
 
@@ -46,7 +52,7 @@ def _pad(shapes: Floats, share: float, floor: float) -> None:
 
 
 def _padded(shapes: Array, relative: float, absolute: float = 0.0) -> Floats:
-    """Shapes whose entry i, j was off by up to relative·√(EᵢᵢEⱼⱼ) + absolute.
+    """Enlarge shapes whose entry i, j may be off by relative·√(EᵢᵢEⱼⱼ) + absolute.
 
     By Cauchy–Schwarz such an error is under n times its own diagonal.
     """
@@ -61,7 +67,7 @@ def _lengths(shapes: Floats) -> Floats:
 
 
 def half_widths(shapes: Floats) -> Floats:
-    """The least box around each ellipsoid."""
+    """Return the half-widths [count, n] of the least box around each ellipsoid."""
     return np.asarray(np.sqrt(_diagonal(shapes)) * (1 + gamma(1)))
 
 
@@ -116,10 +122,14 @@ def _scale(rows: Array, factors: Array, out: Array) -> None:
 
 
 def around(rows: Array, balls: Ints | None = None) -> Floats:
-    """Around rows[r] @ α for each r, with α as in a `Spread`.
+    """Enclose each zonotope rows[r] @ α in an ellipsoid.
 
     For any weights w > 0, (Σₖ ‖Gₖᵀu‖)² ≤ Σₖ wₖ · Σₖ ‖Gₖᵀu‖²/wₖ, where Gₖ is one column or a ball's
     columns. The weights that are best on average are the lengths of the Gₖ.
+
+    Args:
+        rows: The generators, [count, n, noise symbol].
+        balls: The runs of noise symbols that lie in balls, as in `relaxations.balls`.
     """
     (unit, tiny), (count, _, columns) = limits(rows), rows.shape
     balls = np.empty((0, FIELDS), np.int64) if balls is None else balls
@@ -134,6 +144,7 @@ def around(rows: Array, balls: Ints | None = None) -> Floats:
 
 
 def around_box(radii: Floats) -> Floats:
+    """Enclose the box with each row of half-widths in an ellipsoid."""
     shapes = np.zeros((*radii.shape, radii.shape[-1]))
     total = radii.sum(axis=-1, keepdims=True) * (1 + gamma(radii.shape[-1]))
     _diagonal(shapes)[:] = radii * total + FLOOR
@@ -141,21 +152,21 @@ def around_box(radii: Floats) -> Floats:
 
 
 def added(*parts: Floats) -> Floats:
-    """Around the sums of one vector from each of these."""
+    """Enclose the Minkowski sum of these arrays of ellipsoids, entry by entry."""
     lengths = [_lengths(part)[..., None, None] for part in parts]
     total = sum(part / length for part, length in zip(parts, lengths, strict=True))
     return _padded(np.asarray(total * sum(lengths)), gamma(2 * len(parts)))
 
 
 def combined(weights: Floats, shapes: Floats) -> Floats:
-    """For each r, around Σⱼ cⱼ·dⱼ, where |cⱼ| ≤ weights[r, j] and dⱼ is in shapes[j]."""
+    """Enclose, for each r, the sums Σⱼ cⱼ·dⱼ with |cⱼ| ≤ weights[r, j] and dⱼ in shapes[j]."""
     lengths = _lengths(shapes)
     total = (weights / lengths) @ shapes.reshape(len(shapes), -1) * (weights @ lengths)[:, None]
     return _padded(total.reshape(-1, *shapes.shape[1:]), gamma(2 * len(shapes)))
 
 
 def mapped(matrices: Floats, shapes: Floats) -> Floats:
-    """Around matrices[r] @ d, for d in shapes[r]."""
+    """Enclose, for each r, the image of shapes[r] under matrices[r]."""
     sizes = (np.abs(matrices) @ half_widths(shapes)[..., None])[..., 0]
     result = matrices @ shapes @ matrices.mT  # Entry i, j errs in proportion to sizesᵢ·sizesⱼ.
     _diagonal(result)[:] += 2 * result.shape[-1] * gamma(2 * shapes.shape[-1]) * sizes**2
@@ -163,7 +174,11 @@ def mapped(matrices: Floats, shapes: Floats) -> Floats:
 
 
 def _powers(shapes: Floats, squarings: int) -> list[tuple[Floats, Floats]]:
-    """Pairs (A, s) for p = 1, 2, 4, ..., in which A has trace 1 and (s·A^(1/p)) stands for E."""
+    """Square each shape E repeatedly, scaled to keep it in range.
+
+    Returns:
+        A pair (A, s) for each p = 1, 2, 4, ..., in which A has trace 1 and s·A^(1/p) stands for E.
+    """
     n, powers, scale = shapes.shape[-1], [], np.ones(len(shapes))
     for k in range(squarings + 1):
         trace = np.einsum("...ii", shapes) + FLOOR
@@ -175,13 +190,13 @@ def _powers(shapes: Floats, squarings: int) -> list[tuple[Floats, Floats]]:
 
 
 def largest_norms(shapes: Floats) -> Floats:
-    """An upper bound on ‖d‖₂ in each ellipsoid, from λ(E)ᵖ ≤ trace(Eᵖ)."""
+    """Bound ‖d‖₂ in each ellipsoid, by λ(E)ᵖ ≤ trace(Eᵖ)."""
     _, scale = _powers(shapes, SQUARINGS)[-1]
     return np.asarray(np.sqrt(scale) * (1 + gamma(shapes.shape[-1] ** 2 + 1024)))
 
 
 def largest_products(first: Floats, second: Floats) -> Floats:
-    """[r, c]: an upper bound on |a·b| for a in first[r] and b in second[c].
+    """Bound |a·b| for a in first[r] and b in second[c], as a matrix [r, c].
 
     Its square is the largest eigenvalue of the shapes' product AB, and λ(AB)ᵖ ≤ trace(AᵖBᵖ).
     """
@@ -193,7 +208,7 @@ def largest_products(first: Floats, second: Floats) -> Floats:
 
 
 def factors(shapes: Floats) -> Floats:
-    """Matrices L such that each ellipsoid lies in {L·β : ‖β‖₂ ≤ 1}, or NaN.
+    """Find matrices L such that each ellipsoid lies in {L·β : ‖β‖₂ ≤ 1}, or give NaN.
 
     Cholesky's factor is not trusted: what L·Lᵀ misses must be outweighed by the padding.
     """

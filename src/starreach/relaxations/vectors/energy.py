@@ -1,7 +1,8 @@
-"""The band-energy bound. docs/relaxations.md has the derivation.
+"""The band energies of a frame of audio, relaxed as quadratic forms of its samples.
 
-With z the spectrum at the centre s, E(s + δ) = E(s) + ∇E·δ + ‖Mδ‖², and the last term lies in
-[0, ρ²]. Norms here are weighted by the band's gains.
+`ir.bands` fuses the window, the DFT, the squares and the filter bank into one such operation. With
+z the spectrum at the centre s, E(s + δ) = E(s) + ∇E·δ + ‖Mδ‖², and the last term lies in [0, ρ²].
+Norms here are weighted by the band's gains. docs/relaxations.md has the derivation.
 """
 
 from dataclasses import dataclass, replace
@@ -14,8 +15,8 @@ from starreach.base import clock
 from starreach.base.arrays import Floats
 from starreach.base.rounding import TINY, gamma
 from starreach.jit.compiler import summing_kernel
-from starreach.relaxations.norms import Norm, length
-from starreach.relaxations.quadratic import diagonal_majorant, spectral_norm
+from starreach.relaxations.functions import FLOAT32_MAX
+from starreach.relaxations.norms import Norm, diagonal_majorant, length, spectral_norm
 from starreach.relaxations.vectors import Linearisation, VectorFunction
 from starreach.relaxations.vectors.spread import Spread
 
@@ -58,7 +59,7 @@ class Bands(VectorFunction):
         return np.asarray(np.transpose(norms) * (1 + gamma(self.matrix.size)))
 
     def stretch(self, order: int) -> Floats:
-        """For each band, an upper bound on ‖Mδ‖ over the unit ball of this norm."""
+        """Bound ‖Mδ‖ for each band, over the unit ball of the norm of this order."""
         return np.asarray(self._stretches[order - 1])
 
     @cached_property
@@ -72,7 +73,7 @@ class Bands(VectorFunction):
         return sizes, replace(self, gain=gain[None], majorant=majorant[None])
 
     def wholes(self, frame: "Frame") -> Floats:
-        """Numbers W with Σⱼ ‖Mⱼδ‖² / Wⱼ ≤ 1: the bands share the energy of the noise."""
+        """Return numbers W with Σⱼ ‖Mⱼδ‖² / Wⱼ ≤ 1, since the bands share the noise's energy."""
         sizes, pooled = self._pooled
         return sizes * _longest(pooled, frame) * (1 + gamma(self.gain.size + self.matrix.size + 64))
 
@@ -80,8 +81,7 @@ class Bands(VectorFunction):
         return len(self.gain)
 
     def linearise(self, x: Spread, y: Spread | None, unit: float, tiny: float) -> Linearisation:
-        strip = energy_relaxation(self, Frame(*x.parted()), unit, tiny)
-        return Linearisation(*(part[None] for part in strip))
+        return energy_relaxation(self, Frame(*x.parted()), unit, tiny)
 
 
 class Frame(NamedTuple):
@@ -96,13 +96,16 @@ class Frame(NamedTuple):
         """An upper bound on each |δ|, but for one rounding."""
         return self.radius + self.ball.radius if self.ball else self.radius
 
-    def reach(self, weights: Floats) -> Floats:
-        """An upper bound on weights @ δ, but for the rounding of a sum."""
+    def support(self, weights: Floats) -> Floats:
+        """Bound weights @ δ from above, but for the rounding of a sum."""
         return np.abs(weights) @ self.radius + (self.ball.reach(weights) if self.ball else 0.0)
 
 
 class EnergyTerms(NamedTuple):
-    """The model's energy is within `slack` of at_centre + gradient @ δ + ‖Mδ‖²."""
+    """The parts of the bound, with an entry or a row for each band.
+
+    The model's energy is within `slack` of at_centre + gradient @ δ + ‖Mδ‖².
+    """
 
     at_centre: Floats
     gradient: Floats
@@ -120,20 +123,6 @@ class EnergyTerms(NamedTuple):
     exact: float
 
 
-class EnergyRelaxation(NamedTuple):
-    """low ≤ E(x) − gradient @ x ≤ high and lower ≤ E(x) ≤ upper, for the model's own E.
-
-    That is within `slack` of the formula with the stored matrices.
-    """
-
-    gradient: Floats
-    low: Floats
-    high: Floats
-    lower: Floats
-    upper: Floats
-    slack: Floats
-
-
 class ExecutionError(NamedTuple):
     """How far the model's own steps, and ours in float64, may be from the stored matrices."""
 
@@ -146,12 +135,12 @@ class ExecutionError(NamedTuple):
 
 
 def execution_error(bands: Bands, sizes: Floats, unit: float, tiny: float) -> ExecutionError:
-    """For frames, along the last axis, whose samples are at most this large."""
+    """Bound the rounding for frames whose samples, on the last axis, are at most `sizes`."""
     bins, samples = bands.matrix.shape
     exact = gamma(bands.roundings + bins + samples + 64)
     relative = exact + 2 * bands.roundings * unit if bands.roundings * unit < 0.05 else np.inf
     size, growth = 1 + sizes.max(), bands.map_growth**2 * bands.gain_growth
-    if unit and growth * size**2 > 3e38:
+    if unit and growth * size**2 > FLOAT32_MAX:
         relative = np.inf  # a step inside might overflow float32
     # Underflow in the model's own steps, and in composing them.
     lost = bands.roundings * bins * (tiny + TINY * samples * size**2 * growth)
@@ -161,7 +150,10 @@ def execution_error(bands: Bands, sizes: Floats, unit: float, tiny: float) -> Ex
 
 
 def _least_norm(bands: Bands, band: int, z: Floats, frame: Frame, rounding: float) -> float:
-    """A lower bound on ‖z + Mδ‖: its least component along y, the nearest point that is found."""
+    """Bound ‖z + Mδ‖ from below, by its least component along a short vector y of that form.
+
+    Projected gradient descent finds y. Any y gives a sound bound, so the descent needs no trust.
+    """
     bins = np.flatnonzero(bands.gain[band])
     root = np.sqrt(bands.gain[band, bins])
     z, matrix, (_, r, ball) = root * z[bins], root[:, None] * bands.matrix[bins], frame
@@ -175,12 +167,12 @@ def _least_norm(bands: Bands, band: int, z: Floats, frame: Frame, rounding: floa
     y = z + matrix @ point
     y /= np.abs(y).max()
     error = rounding * (np.abs(y) @ (np.abs(z) + np.abs(matrix) @ frame.hull)) + TINY
-    least = (y @ z - frame.reach(y @ matrix) - error) / np.linalg.norm(y) * (1 - rounding)
+    least = (y @ z - frame.support(y @ matrix) - error) / np.linalg.norm(y) * (1 - rounding)
     return float(least) if np.isfinite(least) else 0.0
 
 
 def _longest(bands: Bands, frame: Frame, swing: Floats | float = np.inf) -> Floats:
-    """ρ² before rounding. `swing` is any other bound for the box noise."""
+    """Return ρ² before rounding. `swing` is any other bound on it for the box noise."""
     r, ball = frame.radius, frame.ball
     boxed = np.minimum(swing, bands.majorant @ (r * r + TINY))
     return (np.sqrt(boxed) + ball.radius * bands.stretch(ball.order)) ** 2 if ball else boxed
@@ -188,9 +180,9 @@ def _longest(bands: Bands, frame: Frame, swing: Floats | float = np.inf) -> Floa
 
 @summing_kernel
 def _gradient(
-    gain: Floats, z: Floats, matrix: Floats, r: Floats, out: Floats, reach: Floats
+    gain: Floats, z: Floats, matrix: Floats, r: Floats, out: Floats, support: Floats
 ) -> None:
-    """out = (2·gain·z) @ matrix, and reach = |out| @ r. A band has few of the bins."""
+    """Write out = (2·gain·z) @ matrix and support = |out| @ r. A band has few of the bins."""
     for j in range(len(gain)):
         total, boxed = out[j], 0.0
         total[:] = 0.0
@@ -201,14 +193,23 @@ def _gradient(
                     total[i] += weight * row[i]
         for i in range(len(r)):
             boxed += abs(total[i]) * r[i]
-        reach[j] = boxed
+        support[j] = boxed
 
 
 @np.errstate(all="ignore")
 def energy_terms(
     bands: Bands, frame: Frame, unit: float, tiny: float, *, search: bool = True
 ) -> EnergyTerms:
-    """For a model run with this unit roundoff and underflow. `search` serves logarithms."""
+    """Work out the parts of the bound on a set of frames.
+
+    Args:
+        bands: The quadratic forms.
+        frame: The set of frames.
+        unit: The model's unit roundoff, or 0 for the reals.
+        tiny: What one underflow can lose in the model.
+        search: Whether to search for the least amplitude of each quiet band, which a logarithm
+            needs.
+    """
     gain, (s, r, ball) = bands.gain, frame
     sizes = np.abs(s) + frame.hull
     executed = execution_error(bands, sizes, unit, tiny)
@@ -251,10 +252,11 @@ def energy_terms(
 @np.errstate(all="ignore")
 def energy_relaxation(
     bands: Bands, frame: Frame, unit: float = 0.0, tiny: float = 0.0
-) -> EnergyRelaxation:
-    """Bounds over a set of frames, for a model run with this unit roundoff and underflow."""
+) -> Linearisation:
+    """Relax the energies on a set of frames, as a `Linearisation` with one row."""
     terms = energy_terms(bands, frame, unit, tiny)
     error = terms.slack + terms.exact * (np.abs(terms.gradient) @ np.abs(frame.middle))
     offset = terms.at_centre - terms.gradient @ frame.middle
     low, high = offset - error, offset + terms.rho2 + error
-    return EnergyRelaxation(terms.gradient, low, high, terms.least**2, terms.most**2, terms.slack)
+    parts = terms.gradient, low, high, terms.least**2, terms.most**2, terms.slack
+    return Linearisation(*(part[None] for part in parts))

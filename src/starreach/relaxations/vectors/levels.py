@@ -1,8 +1,17 @@
-"""A frame's log energies or magnitudes, as one function of its samples. See docs/norms.md."""
+"""The logarithms or roots of a frame's band energies, as one function of its samples.
+
+Noise can put its energy into any one band, but not into all at once. So the bands' errors lie in
+one 1-ball, the *budget*, which is much smaller than their box.
+
+A band's amplitude is a = ‖z + w‖, where z is its spectrum at the centre, w that of the noise, and A
+= ‖z‖. With u the part of w along z and s = ‖w‖², a² = A² + 2Au + s and a ≥ A + u. Each function is
+then linear in u, up to a fixed error and κ·s. docs/norms.md has the derivation.
+"""
 
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,9 +20,145 @@ from starreach.base.rounding import LIBM, TINY, UNIT, gamma
 from starreach.jit.compiler import kernel, summing_kernel
 from starreach.relaxations.functions import ACTIVATION
 from starreach.relaxations.vectors import Linearisation, VectorFunction
-from starreach.relaxations.vectors.budget import BAND, share_errors, worst_error
 from starreach.relaxations.vectors.energy import Bands, EnergyTerms, Frame, energy_terms
 from starreach.relaxations.vectors.spread import Spread
+
+BAND = np.dtype(
+    [
+        ("energy", "f8"),  # A²
+        ("excess", "f8"),  # a² ≤ A² + 2Au + s + excess
+        ("base", "f8"),  # a ≥ base + u
+        ("least", "f8"),  # least ≤ a ≤ most
+        ("most", "f8"),
+        ("along", "f8"),  # |u| ≤ along
+        ("squared", "f8"),  # s ≤ squared
+        ("whole", "f8"),  # Σ s / whole ≤ 1, over the bands
+        ("own", "f8"),  # the rounding of the model's floor and function, and of ours
+        ("slack", "f8"),  # as in a Linearisation
+    ]
+)
+#: The shares of a logarithm's own slope that are tried, besides none.
+SLOPES = (1.0, 0.65, 0.35, 0.12)
+#: Linear parts add like the sides of a right angle, so they count for this much against an error.
+LINEAR_COST = 0.2
+#: The largest of n weights is about this times n^¼ times their mean.
+PEAK = 1.15
+#: The budget's generators are tried at so many levels, each this share of the one before.
+TRIED_LEVELS, FALL = 12, 0.6
+#: Errors under this share of the linear parts are not worth a budget's columns.
+NEGLIGIBLE = 0.03
+#: Each bound is a sum of a few terms, and each term is a few operations and at most one call.
+ROUNDING = 8 * LIBM
+
+
+class Fit(NamedTuple):
+    """A relaxation of one band: low − κ·s ≤ f(a²) − 2A·slope·u ≤ high + κ·s."""
+
+    slope: float
+    kappa: float
+    low: float
+    high: float
+
+
+@kernel
+def _root(band: Any, kappa: float) -> Fit:
+    """Relax a band's root, by the tangent at the amplitude that leaves the least fixed error."""
+    amplitude = math.sqrt(band.energy)
+    at = max(amplitude, min(0.5 / kappa, math.sqrt(max(band.squared - band.energy, 0.0))), 1e-150)
+    slope = 0.5 / at
+    kappa, share = min(kappa, slope), min(amplitude / at, 1.0)
+    high = at / 2 + slope * (band.energy + band.excess) + (slope - kappa) * band.squared
+    low = share * band.base + (1 - share) * band.least
+    pad = ROUNDING * (high + slope * band.squared + abs(band.base) + band.least + band.along) + TINY
+    return Fit(slope, kappa, low - pad, high + pad)
+
+
+@kernel
+def _logarithm(band: Any, kappa: float, share: float) -> Fit:
+    """Relax a band's logarithm, with this share of its slope at the centre. Here v = u / base."""
+    slope, base = share / band.energy, band.base
+    tilt, floor = 2 * math.sqrt(band.energy) * slope, 2 * math.log(band.least)
+    low, size = floor - tilt * band.along, 0.0
+    if base > band.least:
+        end = max((base - band.along) * (1 - ROUNDING), band.least)
+        left, right, rise = (end - base) / base, band.along / base, 2 - tilt * base
+        drop = 2 * math.log(end / base) - tilt * base * left
+        # A larger κ would take nothing more off either side.
+        kappa = min(kappa, max(slope, (rise * left - drop) / ((base - end) ** 2 + TINY)))
+        bend = kappa * base * base
+        below = min(drop + bend * left * left, rise * left)
+        above = rise * right + min(bend - 1, 0.0) * right * right
+        above = max(above, 2 * math.log1p(right) - tilt * base * right)
+        low = 2 * math.log(base) + min(below, above, 0.0)
+        size = abs(drop) + bend * left * left + right * (2 + (1 + bend) * right)
+    else:
+        kappa = min(kappa, slope)
+    top = slope * (band.energy + band.excess) + max(slope - kappa, 0.0) * band.squared
+    size += top + slope * band.squared + abs(math.log(slope)) + abs(floor) + tilt * band.along + 4
+    return Fit(slope, kappa, low - ROUNDING * size, top - math.log(slope) - 1 + ROUNDING * size)
+
+
+@kernel
+def _linear(band: Any, fit: Fit) -> float:
+    """Return the half-width of a fit's linear part."""
+    return float(2 * math.sqrt(band.energy) * fit.slope * band.along)
+
+
+@kernel
+def _best(band: Any, level: float, logarithm: bool) -> tuple[Fit, float]:
+    """Choose a fit whose generator in the budget is at most `level`, and return it with its cost.
+
+    An interval stands in if no fit is better, or if they are NaN.
+    """
+    ends = (
+        (2 * math.log(band.least), 2 * math.log(band.most))
+        if logarithm
+        else (band.least, band.most)
+    )
+    pad = ROUNDING * (abs(ends[0]) + abs(ends[1])) + TINY
+    best, kappa = Fit(0.0, 0.0, ends[0] - pad, ends[1] + pad), level / band.whole if level else 0.0
+    lowest = (best.high - best.low) / 2
+    for share in SLOPES:
+        fit = _logarithm(band, kappa, share) if logarithm else _root(band, kappa)
+        cost = (fit.high - fit.low) / 2 + LINEAR_COST * _linear(band, fit)
+        if cost < lowest:
+            best, lowest = fit, cost
+        if not logarithm or band.squared < 0.1 * band.energy:
+            break
+    return best, lowest
+
+
+@kernel
+def worst_error(bands: Array, logarithm: bool, fits: Floats) -> float:
+    """Fit each band with no budget, into a row of `fits`.
+
+    Returns:
+        The largest error of a band, or 0 if a budget would not be worth its noise symbols.
+    """
+    worst = errors = linear = 0.0
+    for j in range(len(bands)):
+        fit, _ = _best(bands[j], 0.0, logarithm)
+        fits[j, 0], fits[j, 1], fits[j, 2], fits[j, 3] = fit
+        error = (fit.high - fit.low) / 2
+        worst, errors, linear = max(worst, error), errors + error, linear + _linear(bands[j], fit)
+    return worst if errors > NEGLIGIBLE * linear else 0.0
+
+
+@kernel
+def share_errors(bands: Array, logarithm: bool, worst: float, fits: Floats) -> None:
+    """Fit each band again, with the budget that is likely to cost the next layer least."""
+    chosen, lowest = 0.0, math.inf
+    for k in range(TRIED_LEVELS + 1):
+        level, total, fourth = 4 * FALL ** (k - 1) if k else 0.0, 0.0, 0.0
+        for band in bands:
+            fit, cost = _best(band, level * worst, logarithm)
+            total, fourth = total + cost, fourth + (fit.kappa * band.whole / worst) ** 4
+        total += PEAK * worst * fourth**0.25
+        if total < lowest:
+            chosen, lowest = level * worst, total
+    for j in range(len(bands)):
+        fits[j, 0], fits[j, 1], fits[j, 2], fits[j, 3] = _best(bands[j], chosen, logarithm)[0]
+
 
 #: Adding the floor is charged as an affine operation is: twice its term and 128 spare roundings.
 FLOOR_ROUNDINGS = 264
@@ -31,7 +176,7 @@ def _describe(
     tiny: float,
     bands: Array,
 ) -> None:
-    """The floor counts as one more bin, which no noise reaches."""
+    """Fill in a BAND record for each band. The added floor counts as a bin that has no noise."""
     for j in range(len(bands)):
         band, eta, energy = bands[j], terms.eta[j], terms.at_centre[j] + added[j]
         lowest, highest = terms.least[j] ** 2 + added[j], terms.most[j] ** 2 + added[j]
@@ -103,7 +248,7 @@ class Levels(VectorFunction):
         return replace(self, limits=(*self.limits, (result, lower, upper)))
 
     def _limit(self, bands: Array) -> None:
-        """Narrow the amplitudes. A range that would be empty keeps a point."""
+        """Narrow the amplitudes to the branch's limits. An empty range keeps a point."""
         for j, lower, upper in self.limits:
             band = bands[j]
             ends = np.array([lower - 2 * band["own"], upper + 2 * band["own"]])

@@ -1,4 +1,7 @@
-"""Division of each row by its own length, which is the heart of LayerNorm and RMSNorm."""
+"""Division of each row by its own length, which is the non-linear part of LayerNorm and RMSNorm.
+
+The mean, the gain and the bias stay affine operations. docs/attention.md has the derivation.
+"""
 
 from dataclasses import dataclass
 
@@ -6,8 +9,8 @@ import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.rounding import TINY
+from starreach.relaxations.functions import FLOAT32_MAX
 from starreach.relaxations.vectors import (
-    FLOAT32_MAX,
     Linearisation,
     VectorFunction,
     about_centre,
@@ -26,24 +29,28 @@ MAX_RADIAL = 0.9
 MAX_SIZE = 1e100
 
 
-def _inverse_length(tau: Floats, rho: Floats, reach: Floats) -> tuple[Floats, Floats, Floats]:
-    """κ, and the range of 1/√((1 + t)² + r²) + κ·t for |t| ≤ tau and 0 ≤ r ≤ rho.
+def _inverse_length(tau: Floats, rho: Floats, radial_size: Floats) -> tuple[Floats, Floats, Floats]:
+    """Choose κ, and bound 1/√((1 + t)² + r²) + κ·t for |t| ≤ tau and 0 ≤ r ≤ rho.
 
-    Where that is convex in t, κ makes it least at t = 0. It is 0 if it would cost more, κ·reach,
+    Where that is convex in t, κ makes it least at t = 0. κ is 0 if its cost, κ·radial_size, is more
     than it takes off the range.
     """
     kappa, most = (1 + rho**2) ** -1.5, 1 / (1 - tau)
     plain, tilted = 1 / np.hypot(1 + tau, rho), 1 / np.hypot(1, rho)
-    pays = (rho < 1.4 * (1 - tau)) & (kappa * (reach - tau) < tilted - plain)  # 1.4 < √2
+    pays = (rho < 1.4 * (1 - tau)) & (kappa * (radial_size - tau) < tilted - plain)  # 1.4 < √2
     return kappa * pays, np.where(pays, tilted, plain), most - pays * kappa * tau
 
 
 @dataclass(frozen=True, eq=False)
 class Normalisation(VectorFunction):
-    """x / √(weight·Σx² + epsilon). The model rounds each square at most `roundings` times.
+    """The function x / √(weight·Σx² + epsilon) along each row.
 
-    With `less_mean`, the model takes (weight·Σx)² from the squares, as far as 0. That counts as
-    slack, which suits rows whose mean has been taken out.
+    Attributes:
+        weight: The factor on the sum of squares, which is 1/n in a mean.
+        epsilon: The positive constant under the root.
+        roundings: The most times that the model rounds a square on its way to a result.
+        less_mean: Whether the model takes (weight·Σx)² from the squares, as far as 0. That counts
+            as slack, which suits rows whose mean has been taken out.
     """
 
     weight: float
@@ -54,7 +61,7 @@ class Normalisation(VectorFunction):
     has_shapes = True
 
     def _greatest(self, lower: Floats, upper: Floats) -> Floats:
-        """Each result rises with its own operand, and nears 0 as the others grow."""
+        """Bound the results from above. Each rises with its operand, and nears 0 as others grow."""
         exact = rounding(lower.shape[1] + self.roundings)
         least, most = np.clip(0, lower, upper) ** 2, np.maximum(-lower, upper) ** 2
         rest = np.where(
@@ -66,7 +73,7 @@ class Normalisation(VectorFunction):
         return np.asarray(value + exact * np.abs(value) + TINY)
 
     def _execution_error(self, x: Spread, size: Floats, unit: float, tiny: float) -> Floats:
-        """All the terms are positive, so the result errs in proportion to itself."""
+        """Bound the model's rounding. All terms are positive, so it is relative to the result."""
         if not unit:
             return np.zeros_like(size)
         steps = x.terms * self.roundings
@@ -77,9 +84,9 @@ class Normalisation(VectorFunction):
         return np.where(safe, relative * size + lost, np.inf)
 
     def _growth(self, x: Spread, unit: float, tiny: float) -> Floats:
-        """The share by which the results may grow if the mean's square is left out of the sum."""
+        """Bound the share by which the results may grow if the mean's square is subtracted."""
         loose, ones = rounding(x.terms + self.roundings) + 2 * self.roundings * unit, x.size**0
-        total = np.abs(x.centre.sum(axis=1, keepdims=True)) + x.reach(ones[:, None])
+        total = np.abs(x.centre.sum(axis=1, keepdims=True)) + x.support(ones[:, None])
         total += loose * (x.size + np.abs(x.centre)).sum(axis=1, keepdims=True)
         square = (self.weight * total + x.terms * self.roundings * tiny * MAX_GROWTH) ** 2 + tiny
         least = self.weight * (np.clip(0, x.lower, x.upper) ** 2).sum(axis=1, keepdims=True)
@@ -88,10 +95,10 @@ class Normalisation(VectorFunction):
         return np.asarray(np.minimum(share / 2, np.sqrt(share)))  # ≥ √(1 + share) − 1
 
     def linearise(self, x: Spread, y: Spread | None, unit: float, tiny: float) -> Linearisation:
-        """Epsilon is one more coordinate, so the result is a part of a unit vector, times `gain`.
+        """Relax the function as a part of a unit vector, with epsilon as one more coordinate.
 
-        With u the centre's direction and σ its length, the row is σ·((1 + t)·u + h), where h is
-        at right angles to u. The unit vector is ((1 + t)·u + h)/N, with N² = (1 + t)² + ‖h‖².
+        With u the centre's direction and σ its length, the row is σ·((1 + t)·u + h), where h is at
+        right angles to u. The unit vector is ((1 + t)·u + h)/N, with N² = (1 + t)² + ‖h‖².
         """
         exact, gain = rounding(x.terms + self.roundings), self.weight**-0.5
         floor = self.epsilon / self.weight
@@ -102,19 +109,21 @@ class Normalisation(VectorFunction):
         whole = x.shapes()
         shapes = ellipsoids.mapped(across, whole)
         doubt = exact * (1 + np.linalg.norm(x.deviation, axis=1, keepdims=True) / sigma)
-        tau = x.reach((u / sigma)[:, None]) + doubt
+        tau = x.support((u / sigma)[:, None]) + doubt
         tau[tau > MAX_RADIAL] = np.nan
         rho = np.hypot(ellipsoids.largest_norms(shapes)[:, None], tau * floor**0.5 / sigma) + doubt
         cosine = (1 - tau) / np.hypot(1 - tau, rho)  # the least (1 + t)/N
         # t·h is in an ellipsoid around half their covariance, half as wide as if they were apart.
         along = (whole @ (u / sigma)[..., None])[..., 0]
         extent = (ellipsoids.half_widths(whole) ** 2).sum(axis=1, keepdims=True) / sigma**2
-        reach = np.sqrt(np.abs((along * u / sigma).sum(axis=1, keepdims=True)) + exact * extent)
-        kappa, least, most = _inverse_length(tau, rho, reach)
+        radial_size = np.sqrt(
+            np.abs((along * u / sigma).sum(axis=1, keepdims=True)) + exact * extent
+        )
+        kappa, least, most = _inverse_length(tau, rho, radial_size)
         shift = kappa / 2 * (across @ along[..., None])[..., 0]
         doubt = doubt / (1 - tau) + kappa * (doubt * (2 + rho) + exact * extent)
         radial = ellipsoids.around((gain * (1 - cosine) / 2 * u)[..., None])
-        swing = (gain * (kappa * reach + most - least) / 2)[..., None]
+        swing = (gain * (kappa * radial_size + most - least) / 2)[..., None]
         lower, upper = -self._greatest(-x.upper, -x.lower), self._greatest(x.lower, x.upper)
         limit = np.where(np.isfinite(x.size).all(axis=1, keepdims=True), gain * (1 + exact), np.nan)
         tame = x.size.max(axis=1, keepdims=True) < MAX_SIZE

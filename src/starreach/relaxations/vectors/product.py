@@ -1,4 +1,4 @@
-"""The product of two matrices that both vary."""
+"""The product of two matrices that both vary, such as the queries and keys of attention."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,8 @@ import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.rounding import TINY
+from starreach.relaxations.functions import FLOAT32_MAX
 from starreach.relaxations.vectors import (
-    FLOAT32_MAX,
     Linearisation,
     Primitive,
     about_centre,
@@ -21,7 +21,10 @@ MAX_SHAPE = 512
 
 
 def execution_error(mass: Floats, terms: int, unit: float, tiny: float) -> Floats:
-    """Of sums of products whose magnitudes add up to `mass`, with a scale perhaps folded in."""
+    """Bound the model's rounding in sums of products whose magnitudes add up to `mass`.
+
+    A runtime may fold a scale into either side, and may add the `terms` in any order.
+    """
     if not unit:
         return np.zeros_like(mass)
     relative = 2 * (terms + 32) * unit if terms * unit < 0.05 else np.inf
@@ -30,7 +33,7 @@ def execution_error(mass: Floats, terms: int, unit: float, tiny: float) -> Float
 
 @dataclass(frozen=True)
 class MatrixProduct(Primitive):
-    """x @ y. With deviations a and b from the centres, all that is not linear is a @ b."""
+    """The product x @ y. If a and b are the deviations from the centres, the remainder is a @ b."""
 
     def value(self, x: Floats, y: Floats) -> Floats:
         return np.asarray(x @ y)

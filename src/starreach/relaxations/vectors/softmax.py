@@ -1,4 +1,8 @@
-"""Softmax along each row, alone or as the weights of a mean of values: attention."""
+"""Softmax along each row, alone or as the weights of a mean of values, which is attention.
+
+Both are relaxed about the weights at the centre, so that what the scores have in common cancels.
+docs/attention.md derives each step.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -30,12 +34,13 @@ MAX_DEVIATION = 100.0
 
 
 def softmax(x: Floats) -> Floats:
+    """Evaluate softmax along the last axis."""
     powers = np.exp(x - x.max(axis=-1, keepdims=True))
     return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
 
 
 def _shares(least: Floats, most: Floats) -> tuple[Floats, Floats]:
-    """The range of eⱼ / Σₖ eₖ, for each eⱼ in its range. Some eⱼ of each row can reach about 1."""
+    """Bound eⱼ / Σₖ eₖ, for each eⱼ in its range. Some eⱼ of each row can reach about 1."""
     exact = rounding(least.shape[1])
     least, most = least * (1 - exact), most * (1 + exact) + TINY
     rivals_least = np.maximum(least.sum(axis=1, keepdims=True) * (1 - exact) - least, 0)
@@ -44,7 +49,7 @@ def _shares(least: Floats, most: Floats) -> tuple[Floats, Floats]:
     return np.fmax(lower, 0), np.fmin(most / (most + rivals_least) * (1 + exact), 1)
 
 
-class _Weights(NamedTuple):
+class _SoftmaxWeights(NamedTuple):
     """The weights π of each row, around the centre's p.
 
     With δ the scores' deviations and any w that has p·w = 0, π·w is within half·|w| of
@@ -60,8 +65,12 @@ class _Weights(NamedTuple):
     upper: Floats
 
 
-def _weights(x: Spread) -> _Weights:
-    """πⱼ = pⱼ·ζ·exp(uⱼ), where uⱼ = δⱼ − p·δ and 1/ζ = Σₖ pₖ·exp(uₖ) ≥ 1."""
+def _weights(x: Spread) -> _SoftmaxWeights:
+    """Relax the weights of each row of scores x.
+
+    With p the weights at the centre and δ the deviations, πⱼ = pⱼ·ζ·exp(uⱼ), where uⱼ = δⱼ − p·δ
+    and 1/ζ = Σₖ pₖ·exp(uₖ) ≥ 1.
+    """
     exact, top = rounding(x.terms), x.upper.max(axis=1, keepdims=True)
     lower, upper = _shares(np.exp(x.lower - top), np.exp(x.upper - top))
     best = x.lower.max(axis=1, keepdims=True)
@@ -71,7 +80,7 @@ def _weights(x: Spread) -> _Weights:
     p[deviation.max(axis=1) > MAX_DEVIATION] = np.nan
     centring = (np.eye(x.terms) - p[:, None, :]) * live[:, :, None]
     shift = deviation + (p * deviation).sum(axis=1, keepdims=True)
-    r = x.reach(centring) + exact * (shift + 1)
+    r = x.support(centring) + exact * (shift + 1)
     rise, fall, chord = np.expm1(r), np.expm1(-r), np.sinh(r) / r
     # Each exponential is under its chord, and a slope that all share adds p·u = 0.
     common = (p * chord).sum(axis=1, keepdims=True)
@@ -93,16 +102,18 @@ def _weights(x: Spread) -> _Weights:
     undefined = hidden & (best[:, 0] < LEAST_SCORE)  # the model may divide 0 by 0
     lower[undefined] = upper[undefined] = np.nan
     slopes = (p * slope)[..., None] * centring
-    return _Weights(p, slopes, p * (low + high) / 2, p * (high - low) / 2, doubt, lower, upper)
+    return _SoftmaxWeights(
+        p, slopes, p * (low + high) / 2, p * (high - low) / 2, doubt, lower, upper
+    )
 
 
 def _execution_error(x: Spread, unit: float) -> Floats:
-    """Of each weight: docs/guarantees.md's, and the rounding of x − max x and of the sum."""
+    """Bound the model's error in each weight: that of exp, of x − max x and of the sum."""
     return np.full(x.centre.shape, (ACTIVATION + 4) * (x.terms + 5) * unit)
 
 
-def _mean_of(weights: _Weights, values: Floats) -> tuple[Floats, Floats, Floats, Floats]:
-    """π @ values for fixed values: a centre, a gradient, an ellipsoid and an error."""
+def _mean_of(weights: _SoftmaxWeights, values: Floats) -> tuple[Floats, Floats, Floats, Floats]:
+    """Relax π @ values for fixed values, as a centre, a gradient, ellipsoids and an error."""
     mean = weights.p @ values
     offsets = values.T - mean[..., None]
     centre = mean + (offsets @ weights.middle[..., None])[..., 0]
@@ -112,8 +123,8 @@ def _mean_of(weights: _Weights, values: Floats) -> tuple[Floats, Floats, Floats,
     return centre, offsets @ weights.slopes, shapes, doubt
 
 
-def _greatest_mean(weights: _Weights, values: Floats) -> Floats:
-    """An upper bound on π @ values. As Σπ = 1, that is m + π @ (values − m) for any level m."""
+def _greatest_mean(weights: _SoftmaxWeights, values: Floats) -> Floats:
+    """Bound π @ values from above. As Σπ = 1, it is m + π @ (values − m) for any level m."""
     middle = (weights.lower + weights.upper) / 2
     level = middle @ values / middle.sum(axis=1, keepdims=True)
     gaps = values - level[:, None]
@@ -124,7 +135,7 @@ def _greatest_mean(weights: _Weights, values: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class Softmax(Primitive):
-    """exp(x) / Σ exp(x) along each row: the mean of the unit vectors under those weights."""
+    """The function exp(x) / Σ exp(x) along each row, relaxed as a mean of the unit vectors."""
 
     has_shapes = True
     codomain = (0.0, 1.0)
@@ -155,7 +166,7 @@ class Softmax(Primitive):
 
 @dataclass(frozen=True)
 class Mixture(VectorFunction):
-    """softmax(x) @ y: each row of the result is a mean of y's rows."""
+    """Attention, softmax(x) @ y. Each row of the result is a weighted mean of y's rows."""
 
     has_shapes = True
 

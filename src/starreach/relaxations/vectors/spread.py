@@ -1,4 +1,6 @@
-"""What is known of an operand of a vector function."""
+"""The set that an operand of a vector function lies in, in a form that any abstract domain can
+give.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,10 +17,11 @@ from starreach.relaxations.vectors import ellipsoids
 
 @dataclass(frozen=True, eq=False)
 class Spread:
-    """A matrix of values, each within `error` of centre + rows·α, and from `lower` to `upper`.
+    """A matrix of values [row, term] in a zonotope and in a box.
 
-    α is in [−1, 1]ᵐ, and each run of it that `balls` names is in a unit ball. `radius` bounds
-    Σ|rows|. The generators are gathered only if they are asked for.
+    Each value is within `error` of centre + rows·α, and lies from `lower` to `upper`. The noise
+    symbols α are in [−1, 1]ᵐ, and each run of them that `balls` names is in a unit ball. `radius`
+    bounds Σ|rows|. `gather` returns the rows and the balls, and is called only if they are needed.
     """
 
     centre: Floats
@@ -32,7 +35,7 @@ class Spread:
 
     @cached_property
     def generators(self) -> tuple[Array, Ints]:
-        """`rows` and `balls`."""
+        """The rows [row, term, noise symbol], and the balls as in `relaxations.balls`."""
         return self.gather()
 
     @property
@@ -57,8 +60,15 @@ class Spread:
             gather=lambda: (self.generators[0].swapaxes(0, 1), self.generators[1]),
         )
 
-    def reach(self, weights: Floats) -> Floats:
-        """For each row r, an upper bound on |weights[r] @ (values[r] − centre[r])|."""
+    def support(self, weights: Floats) -> Floats:
+        """Bound |weights[r] @ (values[r] − centre[r])| for each row r.
+
+        Args:
+            weights: Directions, [row, direction, term].
+
+        Returns:
+            The support function in each direction, [row, direction], rounding included.
+        """
         rows, balls = self.generators
         unit, tiny = ellipsoids.limits(rows)
         mapped, norms = weights.astype(rows.dtype) @ rows, np.empty(weights.shape[:2])
@@ -71,10 +81,10 @@ class Spread:
         return np.asarray(np.fmin(by_rows, by_ranges) * (1 + gamma(self.terms + 8)) + TINY)
 
     def parted(self) -> tuple[Floats, Floats, Norm | None]:
-        """The first row, as a middle, plus up to a radius for each value, plus a point of a ball.
+        """Split the first row into a middle, a radius for each value, and perhaps a norm ball.
 
-        The ball's generators D stretch a 1-norm by at most ‖D‖₁, and a 2-norm by √(‖D‖₁·‖D‖∞).
-        Both are exact for the inputs themselves.
+        The ball's generators D stretch a 1-norm by at most ‖D‖₁, and a 2-norm by √(‖D‖₁·‖D‖∞). Both
+        are exact for the inputs themselves.
         """
         lower, upper = self.lower[0], self.upper[0]
         if self.shared and len(runs := self.generators[1][self.generators[1][:, SHARED] > 0]):
@@ -91,7 +101,7 @@ class Spread:
         return middle, np.maximum(upper - middle, middle - lower) * (1 + gamma(1)), None
 
     def shapes(self) -> Floats:
-        """For each row, an ellipsoid around its deviations from the centre."""
+        """Return an ellipsoid for each row that holds its deviations from the centre."""
         return ellipsoids.added(
             ellipsoids.around(*self.generators), ellipsoids.around_box(self.error)
         )

@@ -62,10 +62,10 @@ def _prefix_ranges(
     rows = direction * (np.arange(len(direction)) < columns[:, None])
     values = np.zeros(len(rows), VALUE)
     radius = values["radius"] = supports(rows, balls)
-    regions = box_bounds(-radius, radius)
+    preactivations = box_bounds(-radius, radius)
     if slabs is not None:
-        tighten(slabs, rows, balls, values, np.arange(len(rows)), regions, 0.0, 0.0)
-    return radius, regions[:, [XL, XU]]
+        tighten(slabs, rows, balls, values, np.arange(len(rows)), preactivations, 0.0, 0.0)
+    return radius, preactivations[:, [XL, XU]]
 
 
 def _error_by_step(walk: CutPass, mass: Array, ops: Ints) -> Floats:
@@ -85,7 +85,7 @@ def _band_cuts(forward: Pass, rows: Array) -> tuple[BandCut, ...]:
     is_levels = (ops["budget"] > 0) & (np.arange(len(ops)) < forward.op)
     slots = np.flatnonzero(is_levels[forward.packed.slots["owner"]])
     slots = slots[(values["own"][slots] != 0) & (values["own_column"][slots] < columns)]
-    if forward.folds or not len(slots):  # Order reduction renumbers the noise symbols.
+    if forward.reductions or not len(slots):  # Order reduction renumbers the noise symbols.
         return ()
     mass, origins = np.abs(rows).sum(axis=0), forward.state.origins[:columns]
     front = (origins > FRESH) | is_levels[(FRESH - origins).clip(0)]

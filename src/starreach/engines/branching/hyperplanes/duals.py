@@ -85,7 +85,7 @@ def tighten(
     balls: Ints,
     values: Array,
     slots: Ints,
-    regions: Floats,
+    preactivations: Floats,
     unit: float,
     tiny: float,
 ) -> bool:
@@ -97,7 +97,7 @@ def tighten(
         balls: The runs of noise symbols that lie in norm balls.
         values: The pass's VALUE for each slot.
         slots: Each unit's operand x and then, for a function of two variables, each y.
-        regions: The pre-activation bounds of each unit, which are updated.
+        preactivations: The pre-activation bounds of each unit, which are updated.
         unit: The unit roundoff of the generators.
         tiny: Their underflow.
 
@@ -105,7 +105,7 @@ def tighten(
         False if some unit's bounds become empty, so that no input lies in the slabs.
     """
     normals, limits, metric, weighted, gram, radii = slabs
-    (k, n), (count, width), size = normals.shape, rows.shape, len(regions)
+    (k, n), (count, width), size = normals.shape, rows.shape, len(preactivations)
     along = np.zeros((count, k), rows.dtype)
     add_product(along.ravel(), k, rows.ravel(), width, weighted.ravel(), k, count, k, n, False)
     row, rest = np.empty(width, rows.dtype), np.empty(width, rows.dtype)
@@ -118,11 +118,18 @@ def tighten(
     grow = inflation(width, unit)
     for r in range(size):
         s = count - size + r
-        x, y, kx, ky = values[slots[r]], values[slots[s]], regions[r, KX], regions[r, KY]
+        x, y, kx, ky = (
+            values[slots[r]],
+            values[slots[s]],
+            preactivations[r, KX],
+            preactivations[r, KY],
+        )
         for direction in range(4 if count > size else 1):
             a, b = ((1.0, 0.0), (0.0, 1.0), (kx, ky), (kx, -ky))[direction]
             column, radius = (XL, YL, SL, DL)[direction], a * x.radius + abs(b) * y.radius
-            if not (radius > 0 and regions[r, column + 1] - regions[r, column] < 1e100):
+            if not (
+                radius > 0 and preactivations[r, column + 1] - preactivations[r, column] < 1e100
+            ):
                 continue
             combine(row, a, rows[r], b, rows[s])
             square, p, q = _square(row, metric), a * x.centre, b * y.centre
@@ -149,8 +156,8 @@ def tighten(
                 reach = ball_norm(rest, balls) if len(balls) else norm(rest)
                 reach = (reach + fixed + rounding) * grow + paid
                 if math.isfinite(reach):
-                    limit = min(sign * regions[r, column + side], sign * (p + q) + reach)
-                    regions[r, column + side] = sign * limit
-            if regions[r, column] > regions[r, column + 1]:
+                    limit = min(sign * preactivations[r, column + side], sign * (p + q) + reach)
+                    preactivations[r, column + side] = sign * limit
+            if preactivations[r, column] > preactivations[r, column + 1]:
                 return False
     return True

@@ -20,10 +20,9 @@ from starreach.engines.branching.hyperplanes.slabs import (
     supports,
     with_cut,
 )
-from starreach.engines.domains.zonotope.order_reduction import MAX_COLUMNS
 from starreach.engines.domains.zonotope.passes import Pass
 from starreach.engines.heuristics import HEURISTICS
-from starreach.ir.packed import Kind
+from starreach.ir.packed import OpKind
 from starreach.properties.linear import Property
 from starreach.solvers.matrices import dense
 
@@ -40,14 +39,14 @@ class CutPass:
 
     def __init__(self, forward: Pass, cuts: tuple[StateCut, ...], deadline: Deadline) -> None:
         self.forward, self._cuts, self._deadline = forward, cuts, deadline
-        forward.state.control["fold_at"] = MAX_COLUMNS
+        forward.state.control["reduce_at"] = HEURISTICS.max_symbols
         self.slabs: Slabs | None = None
         self.target: SplitTarget | None = None
         #: For each non-linear operation that sees the state: its index and the symbols before it.
         self.marks: list[tuple[int, int]] = []
         #: The largest share of new error in an output, in this time step and in the one before.
         self._error_share = self._error_share_before = 0.0
-        self._step = self._folds = 0
+        self._step = self._reductions = 0
         self._tolerated = HEURISTICS.first_error_share
         #: The operands of the last mark.
         self._operands: SplitTarget | None = None
@@ -74,7 +73,7 @@ class CutPass:
         lengths = supports(rows, forward.balls).reshape(-1, op["size"]).sum(axis=0)
         weights = np.resize((results["own"] + results["error"]) / (lengths + 1e-30), len(rows))
         rows = rows * weights[:, None].astype(rows.dtype)
-        if forward.op == len(ops) or ops["kind"][forward.op] != Kind.ELEMENTWISE:
+        if forward.op == len(ops) or ops["kind"][forward.op] != OpKind.ELEMENTWISE:
             return operands._replace(rows=rows)
         coming = forward.rows(forward.operands(forward.op))
         parts = np.pad(rows, ((0, 0), (0, coming.shape[1] - rows.shape[1]))), coming
@@ -83,18 +82,23 @@ class CutPass:
     def _narrow(self, i: int, rows: Array) -> None:
         forward = self.forward
         if self.slabs is not None:
-            x, regions = forward.operands(i), forward.regions(i)
-            narrow(self.slabs, forward, rows, forward.state.values, x, regions)
+            x, preactivations = forward.operands(i), forward.preactivations(i)
+            narrow(self.slabs, forward, rows, forward.state.values, x, preactivations)
 
     def _run_to(self, i: int, measure: bool) -> bool:
         """Run up to operation i, and take up the cuts that belong there."""
         if self._deadline.passed or not self.forward.run(i, measure=measure):
             return False
-        if self.forward.folds != self._folds:  # The noise symbols have new numbers.
-            self._folds, self.slabs, self.target, self.marks = self.forward.folds, None, None, []
+        if self.forward.reductions != self._reductions:  # The noise symbols have new numbers.
+            self._reductions, self.slabs, self.target, self.marks = (
+                self.forward.reductions,
+                None,
+                None,
+                [],
+            )
         if self.marks:
             self._error_share = max(
-                self._error_share, self.forward.state.blocks[self.marks[-1][0]]["rough"]
+                self._error_share, self.forward.state.blocks[self.marks[-1][0]]["error_share"]
             )
             if self._error_share > self._tolerated and self.target is None and self._operands:
                 self.target = self._weighted(self.marks[-1][0], self._operands)
@@ -114,7 +118,9 @@ class CutPass:
             EmptyBranch: No input meets the cuts.
         """
         forward, ops = self.forward, self.forward.packed.ops
-        functions = forward.op + np.flatnonzero(ops["kind"][forward.op : stop] == Kind.ELEMENTWISE)
+        functions = forward.op + np.flatnonzero(
+            ops["kind"][forward.op : stop] == OpKind.ELEMENTWISE
+        )
         for i, step in zip(functions.tolist(), ops["step"][functions].tolist(), strict=True):
             bands = sorted({cut.op for cut in self._bands if forward.op < cut.op < i})
             if not (all(self._run_to(at, False) for at in bands) and self._run_to(i, measure=True)):

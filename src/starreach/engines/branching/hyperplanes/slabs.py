@@ -120,7 +120,7 @@ def with_cut(slabs: Slabs | None, forward: Pass, cut: StateCut) -> Slabs | None:
 
 
 def narrow(
-    slabs: Slabs, forward: Pass, rows: Array, values: Array, slots: Ints, regions: Floats
+    slabs: Slabs, forward: Pass, rows: Array, values: Array, slots: Ints, preactivations: Floats
 ) -> None:
     """Tighten pre-activation bounds under the slabs, as `duals.tighten` does.
 
@@ -129,7 +129,7 @@ def narrow(
     """
     # After an overflow the rows mean nothing, and must not make a branch look empty.
     if not forward.failed and not tighten(
-        slabs, rows, forward.balls, values, slots, regions, *forward.limits
+        slabs, rows, forward.balls, values, slots, preactivations, *forward.limits
     ):
         raise EmptyBranch
 
@@ -140,7 +140,7 @@ def ranges(slabs: Slabs | None, forward: Pass, slots: Ints, weight: Floats, rows
     reach = (v["error"] + supports(generators, forward.balls)) * (1 + gamma(2)) + gamma(2) * np.abs(
         v["centre"]
     )
-    regions = box_bounds(v["centre"] - reach, v["centre"] + reach)
+    preactivations = box_bounds(v["centre"] - reach, v["centre"] + reach)
     if slabs is not None:
-        narrow(slabs, forward, generators, v, np.arange(len(v)), regions)
-    return regions[:, [XL, XU]]
+        narrow(slabs, forward, generators, v, np.arange(len(v)), preactivations)
+    return preactivations[:, [XL, XU]]

@@ -1,1 +1,5 @@
-"""Back-substitution through plain ReLU neurons, with optimised slopes and cut neurons."""
+"""α,β-CROWN for small piecewise-linear networks, compiled into the searches that use it.
+
+`network` writes a program as one matrix over plain ReLU neurons, and `substitution` bounds it on
+one branch.
+"""

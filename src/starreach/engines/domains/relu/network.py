@@ -1,4 +1,4 @@
-"""A piecewise-linear program as plain ReLU neurons, for the compiled searches."""
+"""Writes a piecewise-linear program as plain ReLU neurons, for the compiled branch and bound."""
 
 from typing import NamedTuple
 
@@ -17,10 +17,15 @@ from starreach.sets.variables import positions
 from starreach.solvers.matrices import dense
 
 MAX_ROWS = 2_500
+#: The functions that `_NeuronWriter.apply` can write as ReLU neurons.
+_WRITTEN_AS_RELUS = (Fn.LEAKY_RELU, Fn.CLIP, Fn2.MAXIMUM)
 
 
-class Network(NamedTuple):
-    """Values v are the free inputs, then the neurons, then the atoms. Past the inputs,
+class ReluNetwork(NamedTuple):
+    """A ReLU network as one lower-triangular matrix.
+
+    The values v are the free inputs, then the neurons, and then the property's atoms. Past the
+    inputs,
 
         z[j] = weight[j, start[j] : stop[j]] @ v[start[j] : stop[j]] + bias[j] ± error[j],
 
@@ -39,8 +44,12 @@ class Network(NamedTuple):
     tiny: float
 
 
-class _Rows:
-    """Each value becomes a variable times a power of two, so `Forms` compose the maps between."""
+class _NeuronWriter:
+    """Collects the neurons of a network, each with its definition in earlier values.
+
+    Each value is a new noise symbol times a power of two, so that `Forms` compose the affine maps
+    between neurons and account for their rounding.
+    """
 
     def __init__(self) -> None:
         self.definitions: list[Enclosure] = []
@@ -48,7 +57,7 @@ class _Rows:
         self.count = 0
 
     def declare(self, definition: Enclosure, live: Ints) -> Enclosure:
-        """New values for the live rows of a definition, as forms; the other rows are 0."""
+        """Make new values for the `live` rows of a definition. The other rows become 0."""
         scale = np.zeros(len(definition))
         size = np.maximum(np.abs(definition.lower), np.abs(definition.upper))[live]
         scale[live] = np.ldexp(1.0, np.frexp(np.clip(size, 1e-30, 1e300))[1])
@@ -59,11 +68,13 @@ class _Rows:
         return Enclosure.of(forms, Predicate())
 
     def relu(self, z: Enclosure, at: float = 0.0) -> Enclosure:
+        """Return max(z − at, 0), with a neuron for each row that may be positive."""
         z = z + Enclosure.point(np.full(len(z), -at)) if at else z
         h = self.declare(z, np.flatnonzero(z.upper > 0))
         return h.within(np.maximum(z.lower, 0), np.maximum(z.upper, 0))
 
     def apply(self, op: Unary | Binary, x: Enclosure, y: Enclosure | None = None) -> Enclosure:
+        """Write a leaky ReLU, a clip or a maximum in terms of ReLU neurons."""
         p, q = parameters(op)
         if op.function is Fn2.MAXIMUM and y is not None:
             return y + self.relu(x + -y)
@@ -75,10 +86,13 @@ class _Rows:
 
 
 @np.errstate(all="ignore")
-def network_of(walk: Walk, prop: Property) -> tuple[Network, Ints, Floats] | None:
-    """The network, the positions of its inputs, and the (lower, upper) of each z, or None if it is
-    too large for the kernel."""
-    rows, source = _Rows(), walk.source
+def network_of(walk: Walk, prop: Property) -> tuple[ReluNetwork, Ints, Floats] | None:
+    """Write a program and a property as a ReLU network, or give None if the kernel cannot take it.
+
+    Returns:
+        The network, the positions of its inputs, and the bounds [lower or upper, value] of each z.
+    """
+    rows, source = _NeuronWriter(), walk.source
     free = np.flatnonzero(source.lower < source.upper)
     if len(free) > MAX_ROWS:
         return None
@@ -88,6 +102,8 @@ def network_of(walk: Walk, prop: Property) -> tuple[Network, Ints, Floats] | Non
     for i in walk.moving:
         op, slots = walk.program.ops[i], walk.slots(i)
         if isinstance(op, Unary | Binary):
+            if op.function not in _WRITTEN_AS_RELUS:
+                return None
             result = rows.apply(op, *walk.operands(op, values, Predicate()))
             result = result.widened(walk.ranges.slack[slots])
         else:
@@ -112,5 +128,5 @@ def network_of(walk: Walk, prop: Property) -> tuple[Network, Ints, Floats] | Non
     start, stop = used.argmax(axis=1), np.where(used.any(axis=1), n - used[:, ::-1].argmax(1), 0)
     clauses = n - len(atoms) + np.searchsorted(prop.clause, np.arange(prop.clause[-1] + 2))
     tiny = float(TINY * (1 + scale.sum()))
-    network = Network(len(free), weight, z.forms.centre, error, start, stop, clauses, tiny)
+    network = ReluNetwork(len(free), weight, z.forms.centre, error, start, stop, clauses, tiny)
     return network, free, np.array([z.lower, z.upper])

@@ -1,26 +1,29 @@
-"""Bounds on a ReLU network over one branch, by back-substitution. docs/stars.md has the proof.
+"""Bounds on a ReLU network on one branch, by back-substitution with optimised α and β.
 
-A branch has a column for each value, and these rows:
+This follows β-CROWN (Wang, Zhang, Xu, Lin, Jana, Hsieh and Kolter, NeurIPS 2021), and docs/stars.md
+has the proof. A branch is a matrix with a column for each value, and these rows:
 
-- LOWER and UPPER bound each z. For the inputs they are the box.
-- SLOPE is the slope of each neuron's lower line.
-- PUSH is 0, except for a neuron that has been cut. Its sign is then that of z, and its size is the
-  cut's Lagrange multiplier.
+- LOWER and UPPER are the pre-activation bounds. For the inputs they are the box.
+- ALPHA is the slope of each neuron's lower line.
+- BETA is 0, except for a neuron that has been split. Its sign is then that of z, and its size is
+  the split's Lagrange multiplier.
 - BOUND starts with a bound on each clause, and ends with the lowest margin seen nearby.
+
+The kernels take scratch space `work`, [WORK_ROWS, value].
 """
 
 import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.rounding import TINY, UNIT
-from starreach.engines.domains.relu.network import Network
+from starreach.engines.domains.relu.network import ReluNetwork
 from starreach.jit.compiler import allocating_kernel, kernel, summing_kernel
 
-LOWER, UPPER, SLOPE, PUSH, BOUND = range(5)
+LOWER, UPPER, ALPHA, BETA, BOUND = range(5)
 #: The ascent on slopes and multipliers is Adam's, with a step that decays.
 FIRST_STEP, DECAY, MOMENTUM = 0.25, 0.88, 0.6
 #: Rows of scratch space.
-KEPT, PLANE, VALUE, MIX, SLOPES, PUSHES, MEAN, SQUARES, WORK_ROWS = range(9)
+KEPT, PLANE, VALUE, MIX, ALPHAS, BETAS, MEAN, SQUARES, WORK_ROWS = range(9)
 
 
 @summing_kernel
@@ -31,6 +34,7 @@ def _add_row(c: Floats, factor: float, weight: Floats, j: int, start: int, stop:
 
 @summing_kernel
 def dot_row(v: Floats, weight: Floats, j: int, start: int, stop: int) -> float:
+    """Return weight[j, start:stop] @ v[start:stop]."""
     total = 0.0
     for k in range(np.uint64(start), np.uint64(stop)):
         total += weight[j, k] * v[k]
@@ -38,11 +42,11 @@ def dot_row(v: Floats, weight: Floats, j: int, start: int, stop: int) -> float:
 
 
 @kernel
-def _substitute(net: Network, branch: Floats, work: Floats, first: int, last: int) -> float:
-    """A lower bound on Σ c[j]·z[j] for first ≤ j < last, where c = work[PLANE] is 0 before those.
+def _substitute(net: ReluNetwork, branch: Floats, work: Floats, first: int, last: int) -> float:
+    """Bound Σ c[j]·z[j] for first ≤ j < last from below, where c = work[PLANE] is 0 before those.
 
-    It leaves in c each neuron's coefficient, and those of a plane under the sum, whose least
-    value on the box is at least the bound.
+    It leaves in c each neuron's coefficient, and those of a plane under the sum, whose least value
+    on the box is at least the bound.
     """
     weight, bias, error, start, stop = net.weight, net.bias, net.error, net.start, net.stop
     c, total, size = work[PLANE], 0.0, 0.0
@@ -54,12 +58,12 @@ def _substitute(net: Network, branch: Floats, work: Floats, first: int, last: in
             elif l < 0:
                 size += abs(factor) * (u - l)
                 if factor > 0:
-                    factor *= work[SLOPES, j]
+                    factor *= work[ALPHAS, j]
                 else:
                     factor *= u / (u - l)
                     total -= factor * l
-            if abs(work[PUSHES, j]) > TINY:
-                factor -= work[PUSHES, j]
+            if abs(work[BETAS, j]) > TINY:
+                factor -= work[BETAS, j]
         if factor != 0:
             total += factor * bias[j] - abs(factor) * error[j]
             size += abs(factor) * (abs(bias[j]) + error[j])
@@ -72,13 +76,16 @@ def _substitute(net: Network, branch: Floats, work: Floats, first: int, last: in
 
 
 @kernel
-def tighten(net: Network, branch: Floats, work: Floats, pull: Floats) -> None:
-    """New bounds for the neurons of unknown sign, and in `pull` each input's share of them."""
+def tighten(net: ReluNetwork, branch: Floats, work: Floats, influence: Floats) -> None:
+    """Tighten the pre-activation bounds of the unstable neurons.
+
+    `influence` [neuron, input] gets each input's share in the width of each, for input splitting.
+    """
     lower, upper, c = branch[LOWER], branch[UPPER], work[PLANE]
-    work[PUSHES] = 0.0
+    work[BETAS] = 0.0
     for j in range(net.inputs, net.clauses[0]):
         if lower[j] < 0 < upper[j]:
-            pull[j] = 0.0
+            influence[j] = 0.0
             likely = 1.0 if upper[j] > -lower[j] else -1.0  # the side that may settle its sign
             for sign in (likely, -likely):
                 c[:j], c[j] = 0.0, sign
@@ -87,65 +94,70 @@ def tighten(net: Network, branch: Floats, work: Floats, pull: Floats) -> None:
                     lower[j] = max(lower[j], bound)
                 else:
                     upper[j] = min(upper[j], -bound)
-                for i in range(pull.shape[1]):
-                    pull[j, i] += abs(c[i]) * (upper[i] - lower[i])
+                for i in range(influence.shape[1]):
+                    influence[j, i] += abs(c[i]) * (upper[i] - lower[i])
                 if bound >= 0:
                     break
-            branch[SLOPE, j] = work[SLOPES, j] = 1.0 if upper[j] > -lower[j] else 0.0
+            branch[ALPHA, j] = work[ALPHAS, j] = 1.0 if upper[j] > -lower[j] else 0.0
 
 
 @kernel
-def _ascend(net: Network, branch: Floats, work: Floats, turn: int) -> None:
-    """Run the relaxed network from the plane's lowest corner: each z there is a gradient."""
+def _ascend(net: ReluNetwork, branch: Floats, work: Floats, turn: int) -> None:
+    """Take one step of gradient ascent on α and β.
+
+    It runs the relaxed network from the plane's lowest corner, where each z is the bound's
+    gradient.
+    """
     weight, start, stop, c, v = net.weight, net.start, net.stop, work[PLANE], work[VALUE]
     rate = FIRST_STEP * DECAY**turn * np.sqrt(turn + 1) / (1 - MOMENTUM ** (turn + 1))
     for i in range(net.inputs):
         v[i] = branch[LOWER if c[i] > 0 else UPPER, i]
     for j in range(net.inputs, len(v)):
-        l, u, push, neuron = branch[LOWER, j], branch[UPPER, j], work[PUSHES, j], j < net.clauses[0]
+        l, u, beta, neuron = branch[LOWER, j], branch[UPPER, j], work[BETAS, j], j < net.clauses[0]
         dead = neuron and u <= 0
-        z = 0.0 if dead and not push else dot_row(v, weight, j, start[j], stop[j]) + net.bias[j]
+        z = 0.0 if dead and not beta else dot_row(v, weight, j, start[j], stop[j]) + net.bias[j]
         v[j] = 0.0 if dead else z
-        if neuron and (push or l < 0 < u):
+        if neuron and (beta or l < 0 < u):
             work[MEAN, j] = MOMENTUM * work[MEAN, j] + (1 - MOMENTUM) * z
             work[SQUARES, j] += z * z
             step = rate * work[MEAN, j] / np.sqrt(work[SQUARES, j] + TINY)
             # These comparisons also keep a NaN out, as the proof needs.
-            if push:
-                moved = push - step * (abs(c[j]) + abs(push))
-                work[PUSHES, j] = moved if moved * np.sign(push) > TINY else TINY * np.sign(push)
+            if beta:
+                moved = beta - step * (abs(c[j]) + abs(beta))
+                work[BETAS, j] = moved if moved * np.sign(beta) > TINY else TINY * np.sign(beta)
             elif c[j] > 0:
-                v[j], moved = work[SLOPES, j] * z, work[SLOPES, j] + step
-                work[SLOPES, j] = min(moved, 1.0) if moved > 0 else 0.0
+                v[j], moved = work[ALPHAS, j] * z, work[ALPHAS, j] + step
+                work[ALPHAS, j] = min(moved, 1.0) if moved > 0 else 0.0
             else:
                 v[j] = u * (z - l) / (u - l)
 
 
 @kernel
-def _shrink(d: int, c: Floats, room: float, lower: Floats, upper: Floats) -> None:
+def _contract_box(d: int, c: Floats, room: float, lower: Floats, upper: Floats) -> None:
     """Keep the part of the box where the plane c is within `room` of its least value."""
     for i in range(d):
         if abs(c[i]) * (upper[i] - lower[i]) > room:
-            reach = room / abs(c[i]) * (1 + 8 * UNIT)
+            step = room / abs(c[i]) * (1 + 8 * UNIT)
             if c[i] > 0:
-                upper[i] = min(upper[i], np.nextafter(lower[i] + reach, np.inf))
+                upper[i] = min(upper[i], np.nextafter(lower[i] + step, np.inf))
             else:
-                lower[i] = max(lower[i], np.nextafter(upper[i] - reach, -np.inf))
+                lower[i] = max(lower[i], np.nextafter(upper[i] - step, -np.inf))
 
 
 @allocating_kernel
 def bound_clause(
-    net: Network, branch: Floats, work: Floats, k: int, floor: float, steps: int
+    net: ReluNetwork, branch: Floats, work: Floats, k: int, floor: float, steps: int
 ) -> float:
-    """Shrink the box to where clause k may be under `floor`, and bound the clause there.
+    """Bound clause k, and contract the box to where the clause may be under `floor`.
 
-    Any mean of its atoms is under the best one. work[KEPT] ends as the best plane.
+    It takes up to `steps` steps on α, β and the convex combination of the clause's atoms, and
+    leaves the best plane in work[KEPT].
     """
     c, mix, first, last = work[PLANE], work[MIX], net.clauses[k], net.clauses[k + 1]
     singles = last - first if last - first > 1 else 0
     best, leader = -np.inf, first
     for j in range(len(c)):
-        work[SLOPES, j], work[PUSHES, j] = branch[SLOPE, j], branch[PUSH, j]
+        work[ALPHAS, j], work[BETAS, j] = branch[ALPHA, j], branch[BETA, j]
         work[MEAN, j] = work[SQUARES, j] = 0.0
     for turn in range(-singles, steps):  # first each atom alone, then from the best of them
         if turn <= 0:
@@ -157,10 +169,10 @@ def bound_clause(
         if bound > best or turn == -singles:
             best, leader = bound, last + turn if turn < 0 else leader
             for j in range(first):
-                work[KEPT, j], branch[SLOPE, j], branch[PUSH, j] = (
+                work[KEPT, j], branch[ALPHA, j], branch[BETA, j] = (
                     c[j],
-                    work[SLOPES, j],
-                    work[PUSHES, j],
+                    work[ALPHAS, j],
+                    work[BETAS, j],
                 )
         if bound > 0 or bound == -np.inf:
             break
@@ -172,5 +184,5 @@ def bound_clause(
                 moved = np.floor(mix[j] * 2.0**20 / (turn + 3)) * 2.0**-20
                 mix[j] -= moved
                 mix[top] += moved
-        _shrink(net.inputs, c, floor - bound, branch[LOWER], branch[UPPER])
+        _contract_box(net.inputs, c, floor - bound, branch[LOWER], branch[UPPER])
     return best

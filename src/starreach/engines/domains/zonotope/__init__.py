@@ -1,6 +1,14 @@
-"""`star` and `interval`: one pass forward, in which each value is an affine form and an interval.
+"""The zonotope domain, which runs the methods `star` and `interval`.
 
-The forms have no constraints, so the set is a zonotope.
+One pass goes forward through the program. Each value is an affine form in noise symbols that lie in
+[−1, 1], together with an interval. An affine operation maps the forms exactly, and a non-linear one
+is relaxed between parallel planes and adds a noise symbol. This is DeepZ (Singh, Gehr, Mirman,
+Püschel and Vechev, "Fast and Effective Robustness Certification", NeurIPS 2018). It is also a star
+set with no constraints, which gives the method its name.
+
+Read `state` first, for the invariant. `passes` is the Python interface, and `driver` the compiled
+loop, which calls `affine` and `elementwise`. The loop pauses for `vectors` and for
+`order_reduction`. `margins` turns the outputs into bounds on a property.
 """
 
 from functools import partial
@@ -10,50 +18,57 @@ import numpy as np
 from starreach.base.clock import Deadline
 from starreach.engines.domains import Bounds
 from starreach.engines.domains.zonotope.clauses import Clauses
-from starreach.engines.domains.zonotope.order_reduction import MAX_COLUMNS
 from starreach.engines.domains.zonotope.passes import Pass, attempts, problem_sources
+from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.problem import Problem
 from starreach.ir.packed import Packed
 
-#: A pass over more time steps than this may first be tried with so few columns.
-LONG, SKETCH_COLUMNS = 64, 3000
-
 
 def bound(problem: Problem, deadline: Deadline) -> Bounds:
-    """The best pass that does not overflow: float32 generators, float64 ones, or none at all."""
+    """Bound each clause by the best pass that does not overflow.
+
+    It tries float32 generators, then float64 ones, and then intervals alone. A long sequence may
+    get a low-order pass first, which ends the query if it proves every clause.
+    """
     program, settings = problem.program, problem.settings
     clauses = Clauses(program, problem.prop)
     new_pass = partial(
         Pass, program, problem_sources(problem), arithmetic=settings.arithmetic, clauses=clauses
     )
     tries = attempts(program, settings.uses_star)
-    sketched = lower = np.full(problem.prop.clause_count, -np.inf)
-    if settings.uses_star and _suits_sketch(clauses.packed):
-        sketch = _sketch(new_pass(dtype=tries[0][0], max_columns=SKETCH_COLUMNS), clauses, deadline)
-        sketched = sketch.lower
-        if sketched.min() > 0:
-            return sketch
+    first_lower = lower = np.full(problem.prop.clause_count, -np.inf)
+    if settings.uses_star and _suits_low_order(clauses.packed):
+        first = _low_order_pass(
+            new_pass(dtype=tries[0][0], max_columns=HEURISTICS.low_order_symbols), clauses, deadline
+        )
+        first_lower = first.lower
+        if first_lower.min() > 0:
+            return first
     for dtype, variables in tries:
         forward = new_pass(dtype=dtype, variables=variables)
         forward.finish(deadline, clauses.end)
         lower = np.maximum(lower, forward.lower)
         if lower.min() > -np.inf or deadline.passed:
             break
-    return Bounds(np.maximum(lower, sketched), forward.corner)
+    return Bounds(np.maximum(lower, first_lower), forward.corner)
 
 
-def _suits_sketch(packed: Packed) -> bool:
-    """Whether a pass with few columns may well prove a query, at a fraction of the cost.
+def _suits_low_order(packed: Packed) -> bool:
+    """Tell whether a pass with few noise symbols may prove a query, at a fraction of the cost.
 
-    A model with a long memory keeps nearly every column, so a full pass is quadratic in the steps
-    until it meets the limit of `folding`. The few columns must hold three steps' new ones.
+    A model with a long memory keeps nearly every noise symbol, so a full pass is quadratic in the
+    steps until it meets the limit of order reduction. The few symbols must hold three steps' new
+    ones.
     """
     steps, columns = packed.ops["step"][-1], packed.slots["shared"].sum()
-    return bool(steps > LONG and 3 * MAX_COLUMNS < columns < steps * SKETCH_COLUMNS / 3)
+    return bool(
+        steps > HEURISTICS.low_order_min_steps
+        and 3 * HEURISTICS.max_symbols < columns < steps * HEURISTICS.low_order_symbols / 3
+    )
 
 
-def _sketch(forward: Pass, clauses: Clauses, deadline: Deadline) -> Bounds:
-    """Run until a clause is seen to stay open, which calls for the full pass anyway."""
+def _low_order_pass(forward: Pass, clauses: Clauses, deadline: Deadline) -> Bounds:
+    """Run until a clause is seen to stay unproved, which calls for the full pass anyway."""
     for stop in np.linspace(0, clauses.end, 17, dtype=int)[1:].tolist():
         if not forward.finish(deadline, stop):
             break

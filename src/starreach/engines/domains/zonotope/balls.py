@@ -1,6 +1,8 @@
-"""The runs of columns whose variables lie in a unit ball: noise, and vector operations' remainders.
+"""Keeps track of the noise symbols that lie in unit norm balls.
 
-A ball is inside the box, so code that takes these variables for any others is sound, only looser.
+They come from a set's noise, and from the remainders of vector operations. A ball lies inside the
+box, so code that takes these symbols for free ones is sound, only looser. `relaxations.balls` has
+the table's format and the support functions.
 """
 
 import numpy as np
@@ -8,23 +10,24 @@ import numpy as np
 from starreach.base.arrays import Array, Ints
 from starreach.base.rounding import TINY, UNIT
 from starreach.engines.domains.zonotope.rows import norm, settle
-from starreach.engines.domains.zonotope.state import FRESH, PENDING, TILE, State
+from starreach.engines.domains.zonotope.state import FRESH, PENDING, State
 from starreach.engines.domains.zonotope.tiles import row_at, tiles_at
 from starreach.ir.packed import Packed
 from starreach.jit.compiler import kernel
+from starreach.jit.simd import TILE
 from starreach.relaxations.balls import ORDER, SHARED, START, STOP, ball_norm, ball_saving
 
 
 @kernel
 def has_balls(program: Packed, state: State, i: int) -> bool:
-    """Whether operation i, whose block has its width, may make a ball for each of its rows."""
+    """Tell whether operation i, whose block has its width, may make a ball for each row."""
     op = program.ops[i]
     return bool((op.balls or op.budget) and state.control[0].variables and state.blocks[i].width)
 
 
 @kernel
 def widen(program: Packed, state: State, i: int) -> None:
-    """Add the tiles of the columns to come to those of a block that is being shaped."""
+    """Add the tiles of the noise symbols to come to those of a block that is being shaped."""
     block, tiles, columns = state.blocks[i], state.scratch.tiles, state.control[0].columns
     count = block.width // TILE
     for tile in range(columns // TILE, (columns + program.ops[i].size - 1) // TILE + 1):
@@ -35,7 +38,7 @@ def widen(program: Packed, state: State, i: int) -> None:
 
 
 def add_balls(state: State, count: int, width: int, order: int) -> None:
-    """Count the columns that the operation at hand has written its balls to."""
+    """Register `count` balls of `width` new noise symbols each, in the norm of this order."""
     control = state.control[0]
     first, starts = control["columns"], control["columns"] + width * np.arange(count)
     runs = state.balls[control["balls"] :][:count]
@@ -50,7 +53,7 @@ def add_balls(state: State, count: int, width: int, order: int) -> None:
 
 
 def trim(state: State, size: int, columns: int) -> int:
-    """Undo `widen` but for so many new columns, before the rows are written. Gives the width."""
+    """Undo `widen` but for so many new columns, before any row is written. Return the width."""
     control = state.control[0]
     block = state.blocks[control["op"]]
     tiles = state.arena[block["offset"] + size * block["width"] :][: block["width"] // TILE]
@@ -62,7 +65,7 @@ def trim(state: State, size: int, columns: int) -> int:
 
 @kernel
 def share_column(state: State, column: int, order: int) -> None:
-    """Put the newest column into the ball of the set's noise."""
+    """Put the newest noise symbol into the ball of the set's noise."""
     count = state.control[0].balls
     if count and state.balls[count - 1, SHARED] and state.balls[count - 1, STOP] == column:
         state.balls[count - 1, STOP] += 1
@@ -92,7 +95,7 @@ def held_balls(state: State, tiles: Array) -> int:
 
 @kernel
 def narrow(program: Packed, state: State, slots: Ints) -> None:
-    """Narrow these values' intervals by the balls."""
+    """Narrow these values' intervals by the dual norms of their balls."""
     last, count = -1, 0
     for slot in slots[: len(slots) if state.control[0].balls else 0]:
         owner, v = program.slots[slot].owner, state.values[slot]
@@ -105,13 +108,16 @@ def narrow(program: Packed, state: State, slots: Ints) -> None:
                 v.radius = PENDING  # for its reader to find the overflow
             if v.radius <= 0:
                 continue
-            reach = v.radius - ball_saving(row, state.scratch.balls[:count]) + v.error
-            reach += 8 * UNIT * (abs(v.centre) + v.radius + v.error) + TINY
-            v.lower, v.upper = max(v.lower, v.centre - reach), min(v.upper, v.centre + reach)
+            half_width = v.radius - ball_saving(row, state.scratch.balls[:count]) + v.error
+            half_width += 8 * UNIT * (abs(v.centre) + v.radius + v.error) + TINY
+            v.lower, v.upper = (
+                max(v.lower, v.centre - half_width),
+                min(v.upper, v.centre + half_width),
+            )
 
 
 @kernel
-def reach_of(state: State, row: Array) -> float:
-    """The greatest value of row·α, before rounding, for a row that has every column."""
+def support(state: State, row: Array) -> float:
+    """Return the greatest row·α, before rounding, for a row that has every column."""
     count = state.control[0].balls
     return ball_norm(row, state.balls[:count]) if count else norm(row)

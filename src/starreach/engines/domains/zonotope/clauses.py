@@ -16,7 +16,10 @@ from starreach.properties.linear import Property
 
 
 def released(packed: Packed, slots: Ints, until: Ints) -> Packed:
-    """The program in which outputs live only for their readers, and these slots to these ops."""
+    """Return the program with outputs that live only as long as they are needed.
+
+    Each of `slots` lives to the operation that `until` gives for it, or to its last reader.
+    """
     ops = packed.ops.copy()
     last_use = ops["last_read"].copy()
     np.maximum.at(last_use, packed.slots["owner"][slots], until)
@@ -25,7 +28,13 @@ def released(packed: Packed, slots: Ints, until: Ints) -> Packed:
 
 
 class Clauses:
-    """With `early` false, all the outputs live to the end, and are bounded there."""
+    """A property's clauses in terms of a program's slots, and when each can be bounded.
+
+    Args:
+        program: The program whose outputs the property reads.
+        prop: The property.
+        early: If False, all the outputs live to the end, and are bounded there.
+    """
 
     def __init__(self, program: Program, prop: Property, *, early: bool = True) -> None:
         packed, count = pack(program), prop.clause_count
@@ -53,7 +62,10 @@ class Clauses:
         self.end = self._ready[-1]
 
     def groups(self, start: int, stop: int) -> Iterator[tuple[int, Ints]]:
-        """From group `start` on, the clauses that become ready together, up to operation `stop`."""
+        """Yield the clauses that become ready together, from group `start` to operation `stop`.
+
+        Each group comes after the number of operations that must have run for it.
+        """
         for k in range(start, len(self._ready)):
             if self._ready[k] > stop:
                 break

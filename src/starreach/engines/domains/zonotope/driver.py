@@ -1,18 +1,22 @@
-"""Runs a program's operations in order, until it is done or needs help from Python."""
+"""The compiled loop of a zonotope pass.
+
+For each operation, `run` finds the columns of its block, makes room in the arena, applies the
+operation's transformer, and turns errors into noise symbols. Kernels can neither allocate nor call
+numpy, so it returns to `passes` when it needs that, and is then called again.
+"""
 
 import math
 
 from starreach.base.arrays import Array, Ints
 from starreach.base.rounding import TINY, UNIT
-from starreach.engines.domains.zonotope.affine import affine
+from starreach.engines.domains.zonotope.affine import GATHERED, affine, map_generators
 from starreach.engines.domains.zonotope.balls import (
     has_balls,
     narrow,
     share_column,
     widen,
 )
-from starreach.engines.domains.zonotope.elementwise import curve
-from starreach.engines.domains.zonotope.generators import GATHERED, map_generators
+from starreach.engines.domains.zonotope.elementwise import apply_elementwise
 from starreach.engines.domains.zonotope.monomials import MAX_SQUARED
 from starreach.engines.domains.zonotope.rows import (
     clear,
@@ -25,13 +29,11 @@ from starreach.engines.domains.zonotope.rows import (
 from starreach.engines.domains.zonotope.state import (
     DONE,
     FAILED,
-    FOLD,
     FRESH,
     FULL,
     NO_COLUMN,
     PENDING,
-    SWEEP,
-    TILE,
+    REDUCE,
     VECTOR,
     State,
 )
@@ -43,18 +45,16 @@ from starreach.engines.domains.zonotope.tiles import (
     tiles_at,
     union,
 )
-from starreach.ir.packed import Kind, Packed
+from starreach.ir.packed import OpKind, Packed
 from starreach.jit.compiler import kernel
+from starreach.jit.simd import TILE
+from starreach.relaxations.functions import FLOAT32_MAX
 
-#: An error under this share of the operation's values is rounding, and not yet worth a variable.
+#: An error under this share of the operation's values is rounding, and not yet worth a symbol.
 #: The second figure is for float32 generators.
 NEGLIGIBLE = (1e-9, 1e-6)
-FLOAT32_MAX = 3e38
 #: A mask adds up to the largest float32. Terms under half its spacing, 1e31, cannot overflow it.
 LARGEST, ABSORBED = (2 - 2.0**-23) * 2.0**127, 1e30
-#: Folding waits until wide blocks have cost this many multiplications for each entry that it must
-#: look at, or there are so many entries that memory matters.
-PAYBACK, CROWDED = 16, 2**24
 
 
 @kernel
@@ -62,7 +62,7 @@ def _shape(program: Packed, state: State, i: int) -> None:
     """Give operation i's block its width, and leave its tiles in the scratch space."""
     control, op, block = state.control[0], program.ops[i], state.blocks[i]
     count, earliest = 0, NO_COLUMN
-    if op.kind == Kind.LOAD:
+    if op.kind == OpKind.LOAD:
         count = (state.source_rows.shape[1] + TILE - 1) // TILE
         for tile in range(count):
             state.scratch.tiles[tile] = tile
@@ -79,17 +79,20 @@ def _shape(program: Packed, state: State, i: int) -> None:
 
 
 @kernel
-def _should_fold(program: Packed, state: State, i: int) -> bool:
+def _should_reduce(program: Packed, state: State, i: int) -> bool:
+    """Tell whether to pause for order reduction before operation i, and count its cost."""
     control, op = state.control[0], program.ops[i]
-    # Before a matrix product few values are alive, which makes folding cheap.
-    wide = control.fold_at if op.dense or op.term_count > 2 else 2 * control.fold_at
+    # Before a matrix product few values are alive, which makes order reduction cheap.
+    wide = control.reduce_at if op.dense or op.term_count > 2 else 2 * control.reduce_at
     width, held = state.blocks[i].width, 0
-    if control.folded == i or (width < wide and control.columns < SWEEP * wide):
+    if control.reduced == i or (width < wide and control.columns < control.sweep * wide):
         return False
     control.excess += max(width, TILE) * (program.work[i + 1] - program.work[i])
     for j in state.live[: control.live]:
         held += state.blocks[j].width * program.ops[j].size
-    return bool(control.excess >= PAYBACK * held or held + width * op.size > CROWDED)
+    return bool(
+        control.excess >= control.payback * held or held + width * op.size > control.crowded
+    )
 
 
 @kernel
@@ -99,8 +102,8 @@ def _place(program: Packed, state: State, i: int) -> bool:
     control, op, width = state.control[0], ops[i], blocks[i].width
     if not width:
         return True
-    size = extent(op.size, width) + (2 * width if op.kind == Kind.ELEMENTWISE else 0)
-    if op.dense and op.kind == Kind.AFFINE:
+    size = extent(op.size, width) + (2 * width if op.kind == OpKind.ELEMENTWISE else 0)
+    if op.dense and op.kind == OpKind.AFFINE:
         size += GATHERED * op.size + min(GATHERED, op.read_count) * width
     control.live, place = reserve(ops, blocks, live, control.live, i, size)
     control.needed = blocks[i].offset + size
@@ -116,6 +119,7 @@ def _place(program: Packed, state: State, i: int) -> bool:
 
 @kernel
 def _load(program: Packed, state: State, i: int) -> None:
+    """Start the values of a load from their sources, with a noise symbol for each that varies."""
     op, control, block = program.ops[i], state.control[0], state.blocks[i]
     for r in range(op.size):
         position = program.reads[op.reads + r]
@@ -140,7 +144,7 @@ def _load(program: Packed, state: State, i: int) -> None:
 
 @kernel
 def _finish(program: Packed, state: State, i: int) -> bool:
-    """Turn the errors of shared values into variables. False on overflow."""
+    """Give a noise symbol to each shared result whose error matters. False means overflow."""
     op, control, values = program.ops[i], state.control[0], state.values
     flat = state.blocks[i].width == 0
     scale, largest, share = 0.0, 0.0, NEGLIGIBLE[int(state.arena.itemsize == 4)]
@@ -150,9 +154,12 @@ def _finish(program: Packed, state: State, i: int) -> bool:
             return False
         if control.model_unit and max(v.mass, -v.lower, v.upper) > FLOAT32_MAX:
             bias = abs(program.slots[slot].bias)
-            if not (op.kind == Kind.AFFINE and v.mass - ABSORBED < bias <= LARGEST):
+            if not (op.kind == OpKind.AFFINE and v.mass - ABSORBED < bias <= LARGEST):
                 return False
-        v.own, v.radius = 0.0, 0.0 if flat else v.radius if op.kind == Kind.ELEMENTWISE else PENDING
+        v.own, v.radius = (
+            0.0,
+            0.0 if flat else v.radius if op.kind == OpKind.ELEMENTWISE else PENDING,
+        )
         scale, largest = max(scale, min(abs(v.lower), abs(v.upper))), max(largest, v.error)
     wanted = control.variables and largest > share * scale
     for slot in range(op.first, op.first + op.size):
@@ -174,13 +181,24 @@ def _finish(program: Packed, state: State, i: int) -> bool:
 
 @kernel
 def run(program: Packed, state: State, stop: int, measure: bool) -> int:
-    """Run the operations before `stop`; then, if `measure`, fill in the regions of that one."""
+    """Run the operations before `stop`, from where the pass stands.
+
+    Args:
+        program: The packed program.
+        state: The pass, which is changed in place.
+        stop: The index of the first operation that is not run.
+        measure: Whether also to fill in the pre-activation bounds of operation `stop`, which must
+            be elementwise. The caller may narrow them before it goes on.
+
+    Returns:
+        DONE, FAILED, or the reason for a pause: FULL, REDUCE or VECTOR.
+    """
     ops, slots, control, blocks = program.ops, program.slots, state.control[0], state.blocks
     values, arena = state.values, state.arena
     while control.op < stop + measure:
         i = control.op
         op = ops[i]
-        if op.kind != Kind.ELEMENTWISE and op.kind != Kind.LOAD:
+        if op.kind != OpKind.ELEMENTWISE and op.kind != OpKind.LOAD:
             for slot in program.reads[op.reads : op.reads + op.read_count]:
                 if values[slot].radius != PENDING:
                     continue
@@ -190,32 +208,32 @@ def run(program: Packed, state: State, stop: int, measure: bool) -> int:
                     return FAILED
         if control.measured != i:
             _shape(program, state, i)
-            if _should_fold(program, state, i):
-                control.folded, control.excess = i, 0
-                return FOLD
+            if _should_reduce(program, state, i):
+                control.reduced, control.excess = i, 0
+                return REDUCE
             if has_balls(program, state, i):
                 widen(program, state, i)
             if not _place(program, state, i):
                 return FULL
-            if op.kind == Kind.ELEMENTWISE or op.kind == Kind.VECTOR:
+            if op.kind == OpKind.ELEMENTWISE or op.kind == OpKind.VECTOR:
                 narrow(program, state, program.reads[op.reads : op.reads + op.read_count])
         locate(arena[tiles_at(blocks[i], op.size)], state.scratch.places)
-        if op.kind == Kind.LOAD:
+        if op.kind == OpKind.LOAD:
             _load(program, state, i)
-        elif op.kind == Kind.VECTOR:
+        elif op.kind == OpKind.VECTOR:
             if control.measured != i:
                 control.measured = i
                 return VECTOR
-        elif op.kind != Kind.ELEMENTWISE:
+        elif op.kind != OpKind.ELEMENTWISE:
             affine(program, state, i)
             if blocks[i].width:
                 map_generators(program, state, i)
-        elif not curve(program, state, i, i < stop):
+        elif not apply_elementwise(program, state, i, i < stop):
             return FAILED
         elif i == stop:
             control.measured = i
             return DONE
-        if op.kind != Kind.LOAD and not _finish(program, state, i):
+        if op.kind != OpKind.LOAD and not _finish(program, state, i):
             return FAILED
         control.op += 1
         if control.op == control.front:
@@ -225,7 +243,10 @@ def run(program: Packed, state: State, stop: int, measure: bool) -> int:
 
 @kernel
 def copy_rows(program: Packed, state: State, slots: Ints, out: Array) -> bool:
-    """Write these values' whole rows, own variables included, to `out`. False on overflow."""
+    """Write these values' whole rows to `out` [value, noise symbol]. False means overflow.
+
+    The rows include the values' own noise symbols.
+    """
     narrow(program, state, slots)
     for n, slot in enumerate(slots):
         owner, v = program.slots[slot].owner, state.values[slot]

@@ -1,4 +1,9 @@
-"""The star through a non-linear function, one element at a time while its rows are in cache."""
+"""The zonotope transformer for elementwise functions.
+
+Each element is relaxed between parallel planes. Its row is then a·(the row of x) + b·(the row of
+y), and half the gap between the planes joins its error. Elements are taken one at a time, so that
+their operands' rows stay in cache.
+"""
 
 import math
 
@@ -19,11 +24,11 @@ from starreach.ir.packed import Packed
 from starreach.jit.compiler import kernel
 from starreach.relaxations import lookup
 from starreach.relaxations.balls import START, STOP, ball_saving
+from starreach.relaxations.binary import bounds_at
+from starreach.relaxations.elementwise import parallel_relaxation
 from starreach.relaxations.functions import TWO, Fn2
-from starreach.relaxations.narrow import tangent_strip
-from starreach.relaxations.outline import region_at
+from starreach.relaxations.narrow_gates import taylor_relaxation
 from starreach.relaxations.parabolas import NO_PARABOLA, has_parabola
-from starreach.relaxations.parallel_planes import narrow_relaxation
 from starreach.relaxations.polygon import XL, XU, YL, YU, PreActivationBounds
 
 #: Below this half-width, Taylor's bound on a gate is as good as the polygon's.
@@ -32,6 +37,7 @@ NARROW = 1e-4
 
 @kernel
 def _saving(spare: Array, a: float, xs: Array, b: float, ys: Array, balls: Ints) -> float:
+    """Bound from below what the balls take off Σ|a·xs + b·ys|. `spare` is a scratch row."""
     for n in range(len(balls)):
         run = slice(balls[n, START], balls[n, STOP])
         combine(spare[run], a, xs[run], b, ys[run])
@@ -42,7 +48,11 @@ def _saving(spare: Array, a: float, xs: Array, b: float, ys: Array, balls: Ints)
 def _measure(
     f: int, state: State, i: int, j: int, xs: Array, ys: Array, balls: Ints, spare: Array
 ) -> PreActivationBounds:
-    """The joint range of the values in slots i and j, whose whole rows are xs and ys."""
+    """Return the joint bounds of the values in slots i and j, whose whole rows are xs and ys.
+
+    For a function of two variables, the support functions along the two diagonals cut the box's
+    corners.
+    """
     x, y, inf = state.values[i], state.values[j], math.inf
     unit, tiny = state.control[0].unit, state.control[0].tiny
     if f < TWO:
@@ -72,11 +82,15 @@ def _measure(
 
 
 @kernel
-def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
-    """Measure the operands' regions and, if `relax`, fill in the results. False on overflow."""
+def apply_elementwise(program: Packed, state: State, i: int, relax: bool) -> bool:
+    """Find operation i's pre-activation bounds and, if `relax`, fill in its results.
+
+    It returns False on overflow. Bounds that were measured before are used again, as a caller may
+    have narrowed them.
+    """
     ops, slots, reads = program.ops, program.slots, program.reads
     control, op, values, blocks = state.control[0], ops[i], state.values, state.blocks
-    arena, regions, unit = state.arena, state.regions, control.unit
+    arena, preactivations, unit = state.arena, state.preactivations, control.unit
     f, width, places = op.function, blocks[i].width, state.scratch.places
     gate = f == Fn2.GATE or f == Fn2.GATE_TANH
     spare, work = blocks[i].offset + extent(op.size, width), state.scratch.workspace
@@ -105,36 +119,44 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
                     row[position(values[slot].own_column, places)] += values[slot].own
             xs, ys = xs if side else row, row
         x, y, v = values[x_slot], values[y_slot], values[op.first + r]
-        if control.measured == i:  # someone may have narrowed the region since
-            at = op.curves + r
-            x.lower, x.upper = max(x.lower, regions[at, XL]), min(x.upper, regions[at, XU])
+        if control.measured == i:  # someone may have narrowed the bounds since
+            at = op.elements + r
+            x.lower, x.upper = (
+                max(x.lower, preactivations[at, XL]),
+                min(x.upper, preactivations[at, XU]),
+            )
             if f >= TWO:
-                y.lower, y.upper = max(y.lower, regions[at, YL]), min(y.upper, regions[at, YU])
+                y.lower, y.upper = (
+                    max(y.lower, preactivations[at, YL]),
+                    min(y.upper, preactivations[at, YU]),
+                )
         rx, ry = (
             max(x.upper - x.centre, x.centre - x.lower),
             max(y.upper - y.centre, y.centre - y.lower),
         )
         narrow = gate and max(rx, ry) < NARROW
         if control.measured == i:
-            region = region_at(regions, op.curves + r)
+            bounds = bounds_at(preactivations, op.elements + r)
         elif narrow:
-            region = PreActivationBounds(
+            bounds = PreActivationBounds(
                 x.lower, x.upper, y.lower, y.upper, 1.0, 1.0, -1e300, 1e300, -1e300, 1e300
             )
         else:
-            region = _measure(f, state, x_slot, y_slot, xs, ys, balls, arena[row_at(blocks[i], r)])
+            bounds = _measure(f, state, x_slot, y_slot, xs, ys, balls, arena[row_at(blocks[i], r)])
         if control.keep_preactivations:
             for k in range(10):
-                regions[op.curves + r, k] = region[k]
+                preactivations[op.elements + r, k] = bounds[k]
         if not relax:
             continue
         if narrow:
             rx, ry = rx * (1 + 4 * UNIT), ry * (1 + 4 * UNIT)
-            v.centre, a, b, error = tangent_strip(f, x.centre, rx, y.centre, ry)
-            reach = (abs(a) * rx + abs(b) * ry + error) * (1 + 8 * UNIT) + 2 * UNIT * abs(v.centre)
-            v.lower, v.upper = v.centre - reach, v.centre + reach
+            v.centre, a, b, error = taylor_relaxation(f, x.centre, rx, y.centre, ry)
+            half_width = (abs(a) * rx + abs(b) * ry + error) * (1 + 8 * UNIT) + 2 * UNIT * abs(
+                v.centre
+            )
+            v.lower, v.upper = v.centre - half_width, v.centre + half_width
         else:
-            a, b, low, high, v.lower, v.upper = narrow_relaxation(f, region, op.p, op.q, work)
+            a, b, low, high, v.lower, v.upper = parallel_relaxation(f, bounds, op.p, op.q, work)
             v.centre = a * x.centre + b * y.centre + (low / 2 + high / 2)
             size = abs(a * x.centre) + abs(b * y.centre) + abs(low) + abs(high)
             error = (high - low) / 2 + 8 * UNIT * size
@@ -169,5 +191,5 @@ def curve(program: Packed, state: State, i: int, relax: bool) -> bool:
                 v.radius = (abs(a) + control.tiny) * x.radius * (1 + 4 * unit)
                 v.radius += 2 * width * control.tiny * (1 + abs(a))
         errors, spans = errors + v.error, spans + (v.upper - v.lower) / 2
-    blocks[i].rough = errors / spans
+    blocks[i].error_share = errors / spans
     return True

@@ -1,7 +1,9 @@
-"""Replaces the columns of small errors by one ellipsoid, with a column for each live value.
+"""Ellipsoidal order reduction: it encloses the small noise symbols in one ellipsoid.
 
-A recurrent state has a few hundred values, and soon thousands of such columns. Folded into
-intervals they would grow at every later step. docs/parameters.md has the derivation.
+A recurrent state has a few hundred values, and soon thousands of noise symbols. Boxed, their errors
+would grow at every later step, which is the wrapping effect. An ellipsoid needs only one symbol for
+each live value, and an affine map takes it to another ellipsoid with no loss. docs/parameters.md
+has the derivation.
 """
 
 from typing import Any
@@ -12,40 +14,38 @@ from starreach.base.arrays import Array, Bools, Ints
 from starreach.base.rounding import gamma
 from starreach.engines.domains.zonotope.order_reduction import block_of, live_ops, slots_of
 from starreach.engines.domains.zonotope.passes import Pass
-from starreach.engines.domains.zonotope.state import FOLD, FRESH, NO_COLUMN, PENDING, TILE, State
+from starreach.engines.domains.zonotope.state import FRESH, NO_COLUMN, PENDING, REDUCE, State
 from starreach.engines.domains.zonotope.tiles import extent
+from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.packed import Packed
+from starreach.jit.simd import TILE
 from starreach.relaxations.balls import ORDER, SHARED, START, STOP
 from starreach.relaxations.vectors import ellipsoids
 
-#: An ellipsoid costs the cube of its live values, so it has at most this many.
-MAX_VALUES = 512
-#: New columns between two gatherings, for each live value, and before the first.
-PERIOD, FIRST = 4, 800
-#: It pays once a program's multiplications, times the errors that it makes, come to this.
-WORTHWHILE = 4e9
-
 
 def pays(program: Packed) -> bool:
-    return bool(float(program.work[-1]) * program.slots["shared"].sum() >= WORTHWHILE)
+    """Tell whether a program is large enough for this reduction to save time."""
+    return bool(
+        float(program.work[-1]) * program.slots["shared"].sum() >= HEURISTICS.ellipsoid_min_work
+    )
 
 
 class EllipsoidalPass(Pass):
-    """A pass that is a few percent looser, and whose steps do not grow dearer."""
+    """A pass that reduces its order to ellipsoids: a little looser, at a constant cost a step."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self.state.control["fold_at"] = self.columns + FIRST
+        self.state.control["reduce_at"] = self.columns + HEURISTICS.ellipsoid_first
 
     def serve(self, status: int) -> None:
         with np.errstate(all="ignore"):
-            gathered = status == FOLD and gather(self.packed, self.state)
-        if not gathered:
+            reduced = status == REDUCE and reduce_to_ellipsoid(self.packed, self.state)
+        if not reduced:
             super().serve(status)
 
 
 def _rows(program: Packed, state: State, ops: Ints) -> Array:
-    """These blocks one above the other, over all the columns."""
+    """Stack these operations' blocks into one matrix that has every column."""
     sizes = program.ops["size"][ops]
     rows = np.zeros((sizes.sum(), state.control["columns"][0] + TILE))
     for op, top in zip(ops, np.cumsum(sizes) - sizes, strict=True):
@@ -56,7 +56,11 @@ def _rows(program: Packed, state: State, ops: Ints) -> Array:
 
 
 def _kept(state: State, rows: Array, owning: Ints) -> Bools:
-    """The parameters, the values' own variables, and as many of the largest others as values."""
+    """Choose the noise symbols that stay outside the ellipsoid.
+
+    They are the parameters, the values' own symbols, and as many of the largest others as there are
+    values.
+    """
     control = state.control[0]
     keep: Bools = state.origins[: control["columns"]] > FRESH
     keep[: control["head"]] = keep[state.values["own_column"][owning]] = True
@@ -69,6 +73,7 @@ def _kept(state: State, rows: Array, owning: Ints) -> Bools:
 
 
 def _lay_out(program: Packed, state: State, ops: Ints, rows: Array) -> None:
+    """Write the stacked rows back to the arena, as the blocks of these operations."""
     control, blocks, width = state.control[0], state.blocks, rows.shape[1]
     offset = top = 0
     for op, size in zip(ops, program.ops["size"][ops], strict=True):
@@ -81,18 +86,27 @@ def _lay_out(program: Packed, state: State, ops: Ints, rows: Array) -> None:
     state.live[: len(ops)], control["live"] = ops, len(ops)
 
 
-def gather(program: Packed, state: State) -> bool:
-    """Now, or later if there are too few columns. If False, it cannot, and has changed nothing."""
+def reduce_to_ellipsoid(program: Packed, state: State) -> bool:
+    """Reduce the zonotope's order, or put that off if it has too few noise symbols to pay.
+
+    Returns:
+        False if the method does not apply. Nothing has then changed, and the caller should box
+        instead.
+    """
     control, values, live = state.control[0], state.values, live_ops(program, state)
     ops, balls = live[state.blocks["width"][live] > 0], state.balls[: control["balls"]]
     slots, dense = slots_of(program, live), slots_of(program, ops)
     n, owning = len(dense), slots[values["own"][slots] != 0]
     # Later inputs join the head's columns and the noise's ball, so those must be complete.
-    if n > MAX_VALUES or balls[:, SHARED].any() or control["op"] < control["front"]:
+    if (
+        n > HEURISTICS.ellipsoid_max_values
+        or balls[:, SHARED].any()
+        or control["op"] < control["front"]
+    ):
         return False
-    enough = control["head"] + (1 + PERIOD) * n
+    enough = control["head"] + (1 + HEURISTICS.ellipsoid_period) * n
     if not n or control["columns"] < enough:
-        control["fold_at"] = max(enough, control["fold_at"])
+        control["reduce_at"] = max(enough, control["reduce_at"])
         return True
     rows, flat = _rows(program, state, ops), values["radius"][dense] == 0
     rows[flat] = 0.0
@@ -117,5 +131,9 @@ def gather(program: Packed, state: State) -> bool:
     latest = state.origins[: len(keep)].min()  # the search blames the ball as it does this error
     state.origins[:k], state.origins[k : k + n] = state.origins[kept], latest
     state.balls[0, [START, STOP, ORDER, SHARED]] = k, k + n, 2, 0
-    control["balls"], control["columns"], control["fold_at"] = 1, k + n, k + (1 + PERIOD) * n
+    control["balls"], control["columns"], control["reduce_at"] = (
+        1,
+        k + n,
+        k + (1 + HEURISTICS.ellipsoid_period) * n,
+    )
     return True

@@ -1,8 +1,10 @@
-"""Lower bounds on a property's clauses, from the outputs' rows.
+"""Lower bounds on a property's clauses, from the zonotope of the outputs.
 
-A clause holds when its best atom does, and any mean of its atoms is under the best. So a clause
-with several atoms is bounded by the best mean that is found, which is how constraints on the
-parameters take effect.
+A clause is a disjunction of linear inequalities, its *atoms*, so its margin is that of its best
+atom. Any convex combination of the atoms is under that. So a clause with several atoms is bounded
+by the best combination that is found, which is also how input constraints take effect.
+
+These kernels are apart from `clauses` so that their cache key does not cover the properties.
 """
 
 import math
@@ -12,7 +14,7 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.rounding import TINY, UNIT
-from starreach.engines.domains.zonotope.balls import narrow, reach_of
+from starreach.engines.domains.zonotope.balls import narrow, support
 from starreach.engines.domains.zonotope.rows import clear, combine, copy, settle
 from starreach.engines.domains.zonotope.state import FRESH, PENDING, State
 from starreach.engines.domains.zonotope.tiles import add_columns, row_at, tiles_at
@@ -30,6 +32,8 @@ BEST, TRIED = 0, 1
 
 @by_address
 class ClauseTable(NamedTuple):
+    """A property as flat tables, which kernels can read."""
+
     atoms: Ints  # clause k has the atoms from atoms[k] to atoms[k + 1]
     terms: Ints  # atom a has the slots and weights from terms[a] to terms[a + 1]
     slots: Ints
@@ -43,9 +47,11 @@ class ClauseTable(NamedTuple):
 def _atom(
     program: Packed, state: State, table: ClauseTable, a: int, row: Floats
 ) -> tuple[float, float]:
-    """(base, least): the atom is at least base + row·α, and at least `least`.
+    """Write the generators of atom a to `row`, unless that is empty.
 
-    `base` also pays for summing the row, and for the steps of a mean. An empty row is left alone.
+    Returns:
+        (base, least), such that the atom is at least base + row·α, and at least `least`. `base`
+        also pays for the rounding of summing the row, and of mixing it with others.
     """
     control, values = state.control[0], state.values
     base, least, mass = table.bias[a], table.bias[a], abs(table.bias[a])
@@ -72,7 +78,7 @@ def _atom(
 
 @summing_kernel
 def _rise(best: Floats, tried: Floats, t: float) -> float:
-    """The slope in t of ‖(1 − t)·best + t·tried‖₁."""
+    """Return the slope in t of ‖(1 − t)·best + t·tried‖₁."""
     total = 0.0
     for k in range(len(best)):
         step = tried[k] - best[k]
@@ -85,9 +91,13 @@ def _rise(best: Floats, tried: Floats, t: float) -> float:
 def bound_clause(
     program: Packed, state: State, table: ClauseTable, clause: int, work: Floats
 ) -> tuple[float, float]:
-    """A bound on the clause, and one no higher that is the least value of a plane under it.
+    """Bound a clause, by Frank–Wolfe steps on the convex combination of its atoms.
 
-    The plane's generators are left in work[BEST].
+    `work` is scratch space [2, noise symbol]. The generators of a plane under the clause are left
+    in work[BEST].
+
+    Returns:
+        The bound, and the least value of that plane, which is no higher.
     """
     best, tried = work[BEST, : state.control[0].columns], work[TRIED, : state.control[0].columns]
     first, last = table.atoms[clause], table.atoms[clause + 1]
@@ -95,7 +105,7 @@ def bound_clause(
     clear(best)
     for a in range(first, last):
         offset, least = _atom(program, state, table, a, tried)
-        star = offset - reach_of(state, tried)
+        star = offset - support(state, tried)
         bound = max(bound, least)
         if star > plane:
             plane, base = star, offset
@@ -120,7 +130,7 @@ def bound_clause(
             step /= 2
         combine(best, 1 - t, best, t, tried)
         base = (1 - t) * base + t * offset
-        plane = base - reach_of(state, best)
+        plane = base - support(state, best)
     return max(bound, plane), plane
 
 
@@ -135,7 +145,10 @@ def bound_group(
     corner: Array,
     lowest: float,
 ) -> float:
-    """Fill in these clauses' bounds, and the corner of any that is under the lowest so far."""
+    """Write the bounds of the clauses in `group` to `lower`, and return the lowest so far.
+
+    If one is under `lowest`, `corner` gets the signs of the inputs at which it is met.
+    """
     for clause in group:
         a = table.atoms[clause]
         if table.terms[table.atoms[clause + 1]] - table.terms[a] == 1:

@@ -1,4 +1,4 @@
-"""Variables for the products of a set's few parameters, which all values share.
+"""Noise symbols for the products of a set's few parameters, which all values share.
 
 Columns 0 to k − 1 are the parameters α. The next ones are 2αᵢ² − 1 and αᵢαⱼ, in the order (0, 0),
 (0, 1), ..., (1, 1), ..., which lie in [−1, 1] like any variable. A function's square term is

@@ -1,48 +1,53 @@
-"""Folds generators that have decayed into the values' errors, so cost grows linearly with time."""
+"""Order reduction: it boxes the smallest noise symbols, so that cost grows linearly with time.
+
+A removed symbol's generators are added to the values' interval errors. This is Girard's method
+("Reachability of Uncertain Linear Systems Using Zonotopes", HSCC 2005), with symbols ranked by the
+1-norms of their generators. A box can no longer cancel, so only symbols that have decayed are
+removed, until a limit on memory forces more.
+"""
 
 import numpy as np
 
 from starreach.base.arrays import Array, Bools, Floats, Ints, runs
 from starreach.base.rounding import TINY, gamma
-from starreach.engines.domains.zonotope.state import NO_COLUMN, SWEEP, TILE, State
+from starreach.engines.domains.zonotope.state import NO_COLUMN, State
 from starreach.engines.domains.zonotope.tiles import extent
+from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.packed import Packed
 from starreach.jit.compiler import summing_kernel
+from starreach.jit.simd import TILE
 from starreach.relaxations.balls import ORDER, SHARED, START, STOP, ball_norm, ball_norms
-
-#: The smallest columns go, up to this share of the live values' total radius.
-DECAYED = 1e-3
-#: Blocks grow by at least this many columns between two foldings.
-PERIOD = 2048
-#: Past either limit, on one block and on them all, columns that have not decayed go too.
-MAX_COLUMNS = 24_000
-MAX_BYTES = 300 * 2**20
 
 
 def first_period(program: Packed) -> int:
-    """Attention reads every step to the end, so little decays: folding waits, if memory allows."""
+    """Return how wide a block may grow before the first reduction.
+
+    Attention reads every step to the end, so little decays, and reduction waits if memory allows.
+    """
     if not program.gradient_size or not program.ops["columns"].any():
-        return PERIOD
-    return int(np.clip(MAX_BYTES // (2 * len(program.slots)), PERIOD, 4 * PERIOD))
-
-
-#: A 1-ball reaches each row's largest entry. Over all rows that is about this many times the mass
-#: of its largest column.
-BUDGET_REACH = 2.0
+        return HEURISTICS.reduction_period
+    return int(
+        np.clip(
+            HEURISTICS.max_generator_bytes // (2 * len(program.slots)),
+            HEURISTICS.reduction_period,
+            4 * HEURISTICS.reduction_period,
+        )
+    )
 
 
 def live_ops(program: Packed, state: State) -> Ints:
-    """The finished operations whose values are still to be read."""
+    """Return the finished operations whose values are still to be read."""
     done = state.control["op"][0]
     return np.flatnonzero(program.ops["last_use"][:done] >= done)
 
 
 def slots_of(program: Packed, ops: Ints) -> Ints:
+    """Return all the slots that these operations write."""
     return runs(program.ops["first"][ops], program.ops["size"][ops])
 
 
 def block_of(program: Packed, state: State, op: int) -> tuple[Array, Ints]:
-    """An operation's rows, and the column at each position in them."""
+    """Return a view of an operation's rows, and the column at each position in them."""
     block, size = state.blocks[op], program.ops["size"][op]
     rest, width = state.arena[block["offset"] :], block["width"]
     return rest[: size * width].reshape(size, width), _columns(rest[size * width :], width)
@@ -61,7 +66,7 @@ def _add_magnitudes(total: Array, rows: Array) -> None:
 
 @summing_kernel
 def _sift(out: Array, places: Ints, rows: Array, kept: Ints, dropped: Floats, lost: Floats) -> None:
-    """out[:, places] = rows[:, kept], and lost = |rows| @ dropped."""
+    """Write rows[:, kept] to out[:, places], and |rows| @ dropped to `lost`."""
     for r in range(len(rows)):
         target, row, total = out[r], rows[r], 0.0
         for k in range(len(row)):
@@ -72,7 +77,12 @@ def _sift(out: Array, places: Ints, rows: Array, kept: Ints, dropped: Floats, lo
 
 
 def _without(rows: Array, numbers: Ints) -> tuple[Array, int, Floats]:
-    """A block whose columns get these numbers, or go for −1; its width; what each row has lost."""
+    """Renumber a block's columns, and remove those whose number is −1.
+
+    Returns:
+        The new block as it goes in the arena, its width, and the sum of magnitudes that each row
+        lost.
+    """
     kept = np.flatnonzero(numbers >= 0)
     tiles, within = np.divmod(numbers[kept], TILE)
     starts = np.diff(tiles, prepend=-1) > 0
@@ -86,7 +96,7 @@ def _without(rows: Array, numbers: Ints) -> tuple[Array, int, Floats]:
 
 
 def _scores(program: Packed, state: State, ops: Ints) -> Floats:
-    """Each column's total magnitude in these blocks. The last tile is filled up with zeros."""
+    """Return each column's total magnitude in these blocks, padded with zeros to a whole tile."""
     score = np.zeros(-(-state.control["columns"][0] // TILE) * TILE)
     for op in ops:
         rows, columns = block_of(program, state, op)
@@ -105,7 +115,7 @@ def _drop(program: Packed, state: State, ops: Ints, keep: Bools) -> bool:
     if sum(len(block) for block, _, _ in new) > len(state.arena):
         return False
     runs = state.balls[: state.control["balls"][0]]
-    if (runs[:, SHARED] | (runs[:, ORDER] == 1)).any():  # these reach far less than their boxes
+    if (runs[:, SHARED] | (runs[:, ORDER] == 1)).any():  # far smaller than their boxes
         for (rows, columns), (_, _, lost) in zip(old, new, strict=True):
             gone = np.flatnonzero(~keep[columns])
             held = np.hstack([np.searchsorted(columns[gone], runs[:, :ORDER]), runs[:, ORDER:]])
@@ -123,11 +133,23 @@ def _drop(program: Packed, state: State, ops: Ints, keep: Bools) -> bool:
     return True
 
 
-def fold(program: Packed, state: State, max_columns: int | None = None) -> Bools:
-    """Returns which columns are kept. The next operation's tiles are in the scratch space."""
+def reduce_order(program: Packed, state: State, max_columns: int | None = None) -> Bools:
+    """Box the smallest noise symbols of all live values, and renumber the others.
+
+    The set's parameters and the values' own symbols always stay.
+
+    Args:
+        program: The packed program.
+        state: A pass that has paused with REDUCE, so the next operation's tiles are in its scratch
+            space.
+        max_columns: A limit on a block's width, in place of `Heuristics.max_symbols`.
+
+    Returns:
+        For each old noise symbol, whether it was kept.
+    """
     control, values, widths = state.control[0], state.values, state.blocks["width"]
     columns, i, everything = control["columns"], control["op"], np.ones(control["columns"], bool)
-    control["fold_at"] = columns + PERIOD
+    control["reduce_at"] = columns + HEURISTICS.reduction_period
     if i < control["front"]:  # the head is not complete
         return everything
     ops = live_ops(program, state)
@@ -138,17 +160,17 @@ def fold(program: Packed, state: State, max_columns: int | None = None) -> Bools
     runs = state.balls[: control["balls"]]
     for start, stop, _, _ in runs[(runs[:, ORDER] == 1) & (runs[:, SHARED] == 0)].tolist():
         part = score[start:stop]
-        part *= min(BUDGET_REACH * part.max() / (part.sum() + TINY), 1.0)
+        part *= min(HEURISTICS.budget_weight * part.max() / (part.sum() + TINY), 1.0)
     total = ball_norm(score, runs[runs[:, SHARED] > 0]) + np.abs(values["own"][owning]).sum()
     score[values["own_column"][owning]] = np.inf
     score[: control["head"]] = np.inf  # later steps use these
     order = np.argsort(score)
-    dropped = int(np.searchsorted(np.cumsum(score[order]), DECAYED * total))
+    dropped = int(np.searchsorted(np.cumsum(score[order]), HEURISTICS.reduction_share * total))
     # If every block lost the same share of its columns, the widest could have this many.
     counted = np.append(dense, i)
     widest, held = max(widths[counted].max(), 1), widths[counted] @ program.ops["size"][counted]
-    room = MAX_BYTES * widest // max(held * state.arena.itemsize, 1)
-    limit = min(max_columns or MAX_COLUMNS, room)
+    room = HEURISTICS.max_generator_bytes * widest // max(held * state.arena.itemsize, 1)
+    limit = min(max_columns or HEURISTICS.max_symbols, room)
     affordable = int(3 * limit * np.count_nonzero(score) // (4 * widest))
     dropped = min(max(dropped, len(score) - affordable), int(np.isfinite(score).sum()))
     keep = np.ones(len(score), np.bool_)
@@ -163,6 +185,8 @@ def fold(program: Packed, state: State, max_columns: int | None = None) -> Bools
     state.balls[: len(balls)], control["balls"] = balls, len(balls)
     left = control["columns"] = keep.sum()
     state.origins[:left] = state.origins[:columns][keep]
-    wide = max(widths[dense].max(initial=0), coming, left // SWEEP)
-    control["fold_at"] = wide + max(min(max(PERIOD, wide // 2), limit - wide), 64)
+    wide = max(widths[dense].max(initial=0), coming, left // HEURISTICS.reduction_sweep)
+    control["reduce_at"] = wide + max(
+        min(max(HEURISTICS.reduction_period, wide // 2), limit - wide), 64
+    )
     return keep

@@ -15,6 +15,8 @@ from starreach.sets.box import Box
 
 
 class OutputPass(Pass):
+    """A pass for `reach`, whose memory does not grow with the number of outputs."""
+
     def __init__(self, program: Program, sources: Array | Box, **options: Any) -> None:
         packed = pack(program)
         #: The outputs' slots, each once and in order.
@@ -26,19 +28,22 @@ class OutputPass(Pass):
         super().__init__(program, sources, packed=packed, **options)
 
     def names(self) -> Ints:
-        """For each column, a number that stays with its variable through folding."""
+        """Return a number for each noise symbol that stays with it through order reduction."""
         new = np.arange(self.columns - len(self._names))
         return np.concatenate([self._names, self._named + new])
 
-    def _fold(self) -> Bools:
+    def _reduce(self) -> Bools:
         names = self.names()
         self._named += len(names) - len(self._names)
-        kept = super()._fold()
+        kept = super()._reduce()
         self._names = names[kept]
         return kept
 
     def outputs(self, deadline: Deadline) -> Iterator[tuple[Ints, Array]]:
-        """Slots and their rows, in order. Unless it is then `finished`, nothing is known."""
+        """Yield the slots and the generators of each operation's outputs, in order.
+
+        Unless the pass is `finished` afterwards, what was yielded is incomplete.
+        """
         owners, starts = np.unique(self._owners, return_index=True)
         for owner, slots in zip(owners.tolist(), np.split(self.slots, starts[1:]), strict=True):
             if not self.finish(deadline, owner + 1):

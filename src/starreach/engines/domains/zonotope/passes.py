@@ -1,4 +1,8 @@
-"""One pass of the star, or of intervals, that can be paused, inspected and resumed."""
+"""The Python interface to a zonotope pass, which can be paused, inspected, forked and resumed.
+
+DeepPoly, branch and bound and `reach` all build on it. It owns the arrays of a `State`, and does
+what the compiled loop pauses for.
+"""
 
 import threading
 from collections.abc import Callable
@@ -10,44 +14,40 @@ import numpy as np
 from starreach.base.arrays import Array, Bools, Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.rounding import TINY, UNIT, up
+from starreach.engines.domains.zonotope.affine import GATHERED
 from starreach.engines.domains.zonotope.clauses import Clauses
 from starreach.engines.domains.zonotope.driver import copy_rows, run
-from starreach.engines.domains.zonotope.generators import GATHERED
 from starreach.engines.domains.zonotope.margins import BEST, bound_group
-from starreach.engines.domains.zonotope.order_reduction import first_period, fold
+from starreach.engines.domains.zonotope.order_reduction import first_period, reduce_order
 from starreach.engines.domains.zonotope.state import (
     BLOCK,
     CONTROL,
     DONE,
-    FOLD,
     FRESH,
     FULL,
+    REDUCE,
     SCRATCH_ROWS,
     SOURCE,
-    TILE,
     VALUE,
     VECTOR,
     Scratch,
     State,
 )
 from starreach.engines.domains.zonotope.vectors import apply_vector
+from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.problem import Problem
 from starreach.ir.nodes import Vector
 from starreach.ir.ops import Program
 from starreach.ir.packed import Packed
 from starreach.ir.packing import pack
-from starreach.jit.simd import PANEL
+from starreach.jit.simd import PANEL, TILE
 from starreach.relaxations.balls import FIELDS
-from starreach.relaxations.products import WORKSPACE
+from starreach.relaxations.binary import WORKSPACE
 from starreach.relaxations.vectors import Linearisation
 from starreach.sets.box import Box
 
 #: Unit roundoff, and twice the smallest normal number.
 LIMITS = {np.float32: (2.0**-24, 2.0**-125), np.float64: (UNIT, TINY)}
-#: Programs with this many multiplications use float32 generators, which are twice as fast.
-LARGE = 20_000
-#: A pass looks at the clock after about this many multiplications of one column.
-STRIDE = 1_000_000
 CHANGING = ("control", "values", "blocks", "live", "origins", "balls")
 
 
@@ -63,7 +63,7 @@ _single_weights: WeakKeyDictionary[Program, Array] = WeakKeyDictionary()
 
 
 def _arena(dtype: type[np.floating], size: int) -> Array:
-    """One of at least this size, whose tiles start at cache lines."""
+    """Return an arena of at least this size, whose tiles start at cache lines."""
     if len(spare := _spare.arenas.pop(dtype, np.empty(0))) >= size:
         return spare
     memory = np.empty(size + TILE, dtype)
@@ -71,7 +71,7 @@ def _arena(dtype: type[np.floating], size: int) -> Array:
 
 
 def box_sources(lower: Floats, upper: Floats) -> Array:
-    """One variable for each input of non-zero width."""
+    """Return a SOURCE record for each input of a box. One that varies gets a noise symbol."""
     sources = np.zeros(lower.size, SOURCE)
     lower, upper = sources["lower"], sources["upper"] = lower.ravel(), upper.ravel()
     centre = sources["centre"] = np.where(lower < upper, lower / 2 + upper / 2, lower)
@@ -80,9 +80,9 @@ def box_sources(lower: Floats, upper: Floats) -> Array:
 
 
 def problem_sources(problem: Problem, box: Box | None = None) -> Array:
-    """The problem's parameters, or those in a part of its box.
+    """Return the SOURCE records of a problem's parameters, or of those in a part of its box.
 
-    One whose range has been cut leaves the ball, so that its new ends count.
+    A parameter whose range has been cut leaves the ball, so that its new ends count.
     """
     whole = problem.box
     box = box or whole
@@ -96,15 +96,35 @@ def problem_sources(problem: Problem, box: Box | None = None) -> Array:
 
 
 def generator_types(program: Program) -> list[type[np.floating]]:
-    """The types to try, in order: float32 may overflow where float64 does not."""
-    return [np.float32, np.float64] if pack(program).work[-1] >= LARGE else [np.float64]
+    """List the types of generators to try in turn. float32 is faster, but may overflow."""
+    return (
+        [np.float32, np.float64]
+        if pack(program).work[-1] >= HEURISTICS.float32_min_work
+        else [np.float64]
+    )
 
 
 class Pass:
-    """The state of one pass. `failed` means overflow or an undefined function: nothing is known.
+    """One forward pass of a zonotope through a program.
 
-    Given `clauses`, it bounds each as soon as its outputs are there, and keeps that in `lower`.
-    `corner` is where the lowest bound is met.
+    Args:
+        program: The program to bound.
+        sources: The set of inputs, as a box or as a SOURCE record for each input.
+        dtype: The type of the generators. Centres and errors are always float64.
+        arithmetic: "real", or "float32" to cover the rounding of a model that runs in float32.
+        variables: Whether to use noise symbols. Without them, this is interval arithmetic.
+        keep_preactivations: Whether to keep every elementwise function's pre-activation bounds.
+        source_rows: Further generators of the inputs, [input, noise symbol].
+        clauses: A property. Each clause is bounded as soon as its outputs are there.
+        packed: The program's tables, if they differ from `pack`'s in how long values live.
+        max_columns: A lower limit on the zonotope's order than the usual one.
+
+    Attributes:
+        failed: Whether a value overflowed or left a function's domain, so that nothing more is
+            known.
+        lower: A lower bound on each clause so far.
+        corner: For each input, −1, 0 or 1: the corner of the box where the lowest bound is met.
+        reductions: How often the order was reduced, which renumbers the noise symbols.
     """
 
     def __init__(
@@ -123,7 +143,7 @@ class Pass:
     ) -> None:
         packed = self.packed = packed or (pack(program) if clauses is None else clauses.packed)
         self.clauses, self._groups, self._max_columns = clauses, 0, max_columns
-        self.program, self.failed, self.folds = program, False, 0
+        self.program, self.failed, self.reductions = program, False, 0
         #: Is told each vector operation's index and linearisation.
         self.listener: Callable[[int, Linearisation], None] | None = None
         #: Vector operations that stand in for the program's, as they know more about a branch.
@@ -143,9 +163,12 @@ class Pass:
         control = np.zeros(1, CONTROL)
         record = control[0]
         record["columns"] = record["head"] = columns
-        record["front"], record["fold_at"] = program.front, columns + first_period(packed)
-        record["measured"], record["folded"], record["variables"] = -1, -1, variables
+        record["front"], record["reduce_at"] = program.front, columns + first_period(packed)
+        record["measured"], record["reduced"], record["variables"] = -1, -1, variables
         record["keep_preactivations"] = keep_preactivations
+        record["payback"] = HEURISTICS.reduction_payback
+        record["crowded"] = HEURISTICS.reduction_max_entries
+        record["sweep"] = HEURISTICS.reduction_sweep
         record["unit"], record["tiny"] = self.limits
         record["model_unit"], record["model_tiny"] = model
         self.lower = np.full(0 if clauses is None else len(clauses.table.ready), -np.inf)
@@ -195,24 +218,30 @@ class Pass:
 
     @property
     def op(self) -> int:
+        """The index of the next operation to run."""
         return int(self.state.control["op"][0])
 
     @property
     def columns(self) -> int:
+        """The number of noise symbols."""
         return int(self.state.control["columns"][0])
 
     @property
     def balls(self) -> Ints:
-        """The runs of columns that lie in balls, as in relaxations.balls."""
+        """The runs of noise symbols that lie in balls, as in `relaxations.balls`."""
         return self.state.balls[: self.state.control["balls"][0]]
 
     def reserve(self, size: int) -> None:
+        """Grow the arena to at least this size."""
         if size > len(old := self.state.arena):
             self.state = self.state._replace(arena=_arena(old.dtype.type, size + size // 2))
             self.state.arena[: len(old)] = old
 
     def run(self, stop: int | None = None, *, measure: bool = False) -> bool:
-        """Run the operations before `stop`, and with `measure` fill in that one's regions."""
+        """Run the operations before `stop`, or all. False means that the pass has failed.
+
+        With `measure`, it also finds the pre-activation bounds of operation `stop`.
+        """
         stop = len(self.packed.ops) if stop is None else stop
         for ready, group in self.clauses.groups(self._groups, stop) if self.clauses else ():
             if not self._run(ready, False):
@@ -231,15 +260,15 @@ class Pass:
             self.reserve(int(self.state.control["needed"][0]))
         elif status == VECTOR:
             self._apply_vector()
-        elif status == FOLD:
-            self._fold()
+        elif status == REDUCE:
+            self._reduce()
         else:
             self.failed = True
 
-    def _fold(self) -> Bools:
-        self.folds += 1
+    def _reduce(self) -> Bools:
+        self.reductions += 1
         with np.errstate(all="ignore"):
-            return fold(self.packed, self.state, self._max_columns)
+            return reduce_order(self.packed, self.state, self._max_columns)
 
     def _bound(self, group: Ints) -> None:
         assert self.clauses is not None
@@ -260,14 +289,14 @@ class Pass:
         """Run to `stop`, or to the end. False if the pass failed or ran out of time."""
         work = self.packed.work
         stop = len(work) - 1 if stop is None else stop
-        while work[stop] - work[self.op] > STRIDE:
-            pause = int(np.searchsorted(work, work[self.op] + STRIDE))
+        while work[stop] - work[self.op] > HEURISTICS.deadline_stride:
+            pause = int(np.searchsorted(work, work[self.op] + HEURISTICS.deadline_stride))
             if deadline.passed or not self.run(pause):
                 return False
         return self.run(stop)
 
     def fork(self) -> "Pass":
-        """An independent pass in the same state. It must not be paused at a measured operation."""
+        """Return an independent copy. The pass must not be paused at a measured operation."""
         twin, state, ops = copy(self), self.state, self.packed.ops
         live = state.live[: state.control["live"][0]]
         widths = state.blocks["width"][live]
@@ -276,31 +305,37 @@ class Pass:
         used = ends.max(initial=0)
         arena[:used] = state.arena[:used]
         own = {name: getattr(state, name).copy() for name in CHANGING}
-        twin.state = state._replace(arena=arena, regions=np.empty_like(state.regions), **own)
+        twin.state = state._replace(
+            arena=arena, preactivations=np.empty_like(state.preactivations), **own
+        )
         twin.lower, twin.corner = self.lower.copy(), self.corner.copy()
         return twin
 
-    def regions(self, i: int) -> Floats:
-        """The operands' joint ranges at a measured operation. Narrowing them narrows the pass."""
+    def preactivations(self, i: int) -> Floats:
+        """Return a measured operation's pre-activation bounds, [element, 10].
+
+        They are a view, so narrowing them narrows the pass.
+        """
         op = self.packed.ops[i]
-        return self.state.regions[op["curves"] :][: op["size"]]
+        return self.state.preactivations[op["elements"] :][: op["size"]]
 
     def operands(self, i: int) -> Ints:
+        """Return the slots that operation i reads."""
         op = self.packed.ops[i]
         return self.packed.reads[op["reads"] :][: op["read_count"]]
 
     def makers(self, columns: Ints) -> Ints:
-        """The operations that made these fresh variables."""
+        """Return the operation that made each of these noise symbols."""
         return np.asarray(FRESH - self.state.origins[columns])
 
     def rows(self, slots: Ints) -> Array:
-        """The generators of live values, one column for each variable. Their intervals narrow."""
+        """Return live values' generators, [value, noise symbol], and narrow their intervals."""
         out = np.empty((len(slots), self.columns), self.state.arena.dtype)
         self.failed |= not copy_rows(self.packed, self.state, slots, out)
         return out
 
     def clause_row(self, clause: int) -> Floats:
-        """The generators behind a clause's bound, while its outputs are alive."""
+        """Return the generators behind a clause's bound, while its outputs are alive."""
         assert self.clauses is not None
         work, table = np.empty((2, self.columns)), self.clauses.table
         scratch = self.lower.copy(), self.corner.copy()
@@ -309,6 +344,9 @@ class Pass:
 
 
 def attempts(program: Program, variables: bool) -> list[tuple[type[np.floating], bool]]:
-    """The passes to try until one does not overflow: their generators' type, and `variables`."""
+    """List the passes to try until one does not overflow.
+
+    Each is the type of its generators, and whether it has noise symbols.
+    """
     tries = [(dtype, variables) for dtype in generator_types(program)]
     return [*tries, (np.float64, False)] if variables else tries

@@ -1,4 +1,4 @@
-"""Loops over one row of generators, and the arena that rows live in."""
+"""Vectorised loops over one row of generators, and the allocator of the arena that rows live in."""
 
 import math
 from typing import Any
@@ -14,12 +14,13 @@ CHUNK = 512
 
 @kernel
 def inflation(width: int, unit: float) -> float:
-    """The factor that turns a computed sum of magnitudes along a row into an upper bound."""
+    """Return the factor that turns a computed sum of magnitudes along a row into an upper bound."""
     return 1.0 + 1.01 * (min(width, CHUNK) + 8) * unit + (width // CHUNK + 8) * 2 * UNIT
 
 
 @summing_kernel
 def norm(x: Array) -> float:
+    """Return Σ|x|, before rounding. `inflation` covers that."""
     total = 0.0
     for start in range(0, len(x), CHUNK):
         chunk, part = x[start : start + CHUNK], x.dtype.type(0)
@@ -31,7 +32,7 @@ def norm(x: Array) -> float:
 
 @summing_kernel
 def diagonal_norms(x: Array, y: Array, kx: float, ky: float) -> tuple[float, float]:
-    """Σ|kx·x + ky·y| and Σ|kx·x − ky·y|."""
+    """Return Σ|kx·x + ky·y| and Σ|kx·x − ky·y|, before rounding."""
     plus = minus = 0.0
     a, b = x.dtype.type(kx), x.dtype.type(ky)
     for start in range(0, len(x), CHUNK):
@@ -47,6 +48,7 @@ def diagonal_norms(x: Array, y: Array, kx: float, ky: float) -> tuple[float, flo
 
 @summing_kernel
 def combine(out: Array, a: float, x: Array, b: float, y: Array) -> None:
+    """Write a·x + b·y to `out`, in the type of `out`."""
     p, q = out.dtype.type(a), out.dtype.type(b)
     for k in range(len(out)):
         out[k] = p * x[k] + q * y[k]
@@ -73,26 +75,27 @@ def copy(out: Array, row: Array) -> None:
 
 @kernel
 def is_dead(slot: Any, value: Any) -> bool:
-    """Whether a value's only reader is constant over its interval, so that it needs no row."""
+    """Tell whether a value's one reader is constant on its interval, so that it needs no row."""
     return bool(value.upper <= slot.floor)
 
 
 @kernel
 def settle(values: Array, slot: int, row: Array, unit: float) -> bool:
-    """Sum a value's row, and narrow its interval. False on overflow."""
+    """Sum a value's row for its radius, and narrow its interval by that. False means overflow."""
     radius = (norm(row) + abs(values[slot].own)) * inflation(len(row), unit)
     return set_radius(values, slot, radius)
 
 
 @kernel
 def set_radius(values: Array, slot: int, radius: float) -> bool:
+    """Store a value's radius, and narrow its interval by it. False means overflow."""
     v = values[slot]
     v.radius = radius
-    reach = v.radius + v.error
-    reach += 4 * UNIT * (abs(v.centre) + reach) + TINY
-    if not math.isfinite(reach):
+    half_width = v.radius + v.error
+    half_width += 4 * UNIT * (abs(v.centre) + half_width) + TINY
+    if not math.isfinite(half_width):
         return False
-    v.lower, v.upper = max(v.lower, v.centre - reach), min(v.upper, v.centre + reach)
+    v.lower, v.upper = max(v.lower, v.centre - half_width), min(v.upper, v.centre + half_width)
     return True
 
 

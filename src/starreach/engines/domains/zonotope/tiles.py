@@ -1,8 +1,8 @@
-"""Which columns a block holds. They come in tiles of 16, and a block has any set of tiles.
+"""The sparse storage of generators. Columns come in tiles, and a block holds any set of tiles.
 
 So a pixel of a convolution pays only for its receptive field, and a frame of audio only for its own
-noise and the set's parameters. A block is its rows, and then the numbers of its tiles in rising
-order. Those are kept in the arena too, where they are exact in either type.
+noise and the set's parameters. In the arena, a block is its rows and then the numbers of its tiles
+in rising order, which are exact in either floating-point type.
 """
 
 from typing import Any
@@ -10,27 +10,27 @@ from typing import Any
 import numpy as np
 
 from starreach.base.arrays import Array, Ints
-from starreach.engines.domains.zonotope.state import TILE, State
+from starreach.engines.domains.zonotope.state import State
 from starreach.ir.packed import Packed
 from starreach.jit.compiler import kernel
-from starreach.jit.simd import add_tile
+from starreach.jit.simd import TILE, add_tile
 
 
 @kernel
 def extent(size: int, width: int) -> int:
-    """The length of a block in the arena."""
+    """Return the length in the arena of a block with `size` rows of this width."""
     return size * width + (width // TILE + TILE - 1) // TILE * TILE
 
 
 @kernel
 def row_at(block: Any, r: int) -> slice:
-    """Where a block's row is in the arena."""
+    """Return where a block's row r is in the arena."""
     return slice(block.offset + r * block.width, block.offset + (r + 1) * block.width)
 
 
 @kernel
 def tiles_at(block: Any, size: int) -> slice:
-    """Where the tiles of a block with this many rows are listed."""
+    """Return where the tiles of a block with this many rows are listed in the arena."""
     end = block.offset + size * block.width
     return slice(end, end + block.width // TILE)
 
@@ -44,12 +44,13 @@ def locate(tiles: Array, places: Ints) -> None:
 
 @kernel
 def position(column: int, places: Ints) -> int:
+    """Return where a column is in a row whose tiles start at `places`."""
     return int(places[column // TILE] + column % TILE)
 
 
 @kernel
 def add_row(out: Array, a: float, row: Array, tiles: Array, places: Ints) -> None:
-    """out += a·row, for a row that holds these tiles, and an `out` that has them at `places`."""
+    """Add a·row to `out`. The row holds these tiles, and `out` has them at `places`."""
     if len(row) == len(out):
         for at in range(0, len(row), TILE):
             add_tile(out, at, a, row, at)
@@ -60,7 +61,7 @@ def add_row(out: Array, a: float, row: Array, tiles: Array, places: Ints) -> Non
 
 @kernel
 def add_columns(out: Array, a: float, row: Array, tiles: Array) -> None:
-    """out += a·row, for an `out` that has every column, and so may end within a tile."""
+    """Add a·row to an `out` that has every column, and so may end within a tile."""
     for t in range(len(tiles)):
         at = int(tiles[t]) * TILE
         if at + TILE <= len(out):
@@ -72,7 +73,7 @@ def add_columns(out: Array, a: float, row: Array, tiles: Array) -> None:
 
 @kernel
 def entry(row: Array, tiles: Array, column: int) -> float:
-    """A row's generator in one column."""
+    """Return a row's generator in one column, which is 0 if the row lacks that tile."""
     low, high = 0, len(tiles)
     while low < high:
         middle = (low + high) // 2
@@ -83,7 +84,10 @@ def entry(row: Array, tiles: Array, column: int) -> float:
 
 @kernel
 def union(program: Packed, state: State, slots: Ints, own: bool, out: Array) -> int:
-    """Write the tiles of these values' rows, and if `own` of their own variables. Counts them."""
+    """List in `out` the tiles of these values' rows, and return their number.
+
+    With `own`, the tiles of their own noise symbols count too.
+    """
     marks, last = state.scratch.marks, -1
     low, high = len(marks), 0
     for slot in slots:

@@ -1,4 +1,8 @@
-"""The star through a vector operation, for which the compiled pass pauses."""
+"""The zonotope transformer for vector operations, which numpy runs while the compiled loop pauses.
+
+The function's `Linearisation` maps the operands' generators. The ball in its remainder becomes new
+noise symbols that lie in a ball, and the rest joins the results' errors.
+"""
 
 from dataclasses import replace
 
@@ -6,15 +10,16 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.rounding import gamma
+from starreach.engines.domains.zonotope.affine import add_own
 from starreach.engines.domains.zonotope.balls import add_balls, held_balls, trim
-from starreach.engines.domains.zonotope.generators import add_own
 from starreach.engines.domains.zonotope.rows import clear
-from starreach.engines.domains.zonotope.state import TILE, State
+from starreach.engines.domains.zonotope.state import State
 from starreach.engines.domains.zonotope.tiles import add_row, position, row_at, tiles_at
 from starreach.ir.nodes import Vector
 from starreach.ir.packed import Packed
 from starreach.jit.blas import add_product
 from starreach.jit.compiler import kernel
+from starreach.jit.simd import TILE
 from starreach.relaxations.balls import SHARED
 from starreach.relaxations.vectors import Linearisation, ellipsoids
 from starreach.relaxations.vectors.spread import Spread
@@ -36,6 +41,7 @@ def _gather(program: Packed, state: State, i: int, slots: Ints, out: Array) -> i
 
 
 def _spread(program: Packed, state: State, i: int, slots: Ints) -> Spread:
+    """Describe the values in a matrix of slots as an operand of vector operation i."""
     v, control = state.values.take(slots), state.control[0]
     lower, upper, radius = v["lower"], v["upper"], v["radius"]
     # An input's own generator is rounded to the generators' type when it joins a row.
@@ -56,6 +62,7 @@ def _spread(program: Packed, state: State, i: int, slots: Ints) -> Spread:
 
 
 def _map_rows(block: Array, linear: Linearisation, x: Spread, y: Spread | None) -> None:
+    """Write the linear part of the operands' generators to the block [row, result, column]."""
     np.matmul(
         linear.gradient.astype(block.dtype), x.generators[0][..., : block.shape[2]], out=block
     )
@@ -66,10 +73,10 @@ def _map_rows(block: Array, linear: Linearisation, x: Spread, y: Spread | None) 
 
 
 def _ball(block: Array, at: int, linear: Linearisation, x: Spread, error: Floats) -> Floats:
-    """Write each row's ellipsoid to its columns, from `at` on. Returns the errors that are left.
+    """Write each row's ellipsoid to its columns, from `at` on, and return the errors that are left.
 
     The ellipsoid takes in what its operands' errors become. Of it and the box of the other errors,
-    the larger then takes in the smaller, so that a row needs only one kind of new variable.
+    the larger then takes in the smaller, so that a row needs only one kind of new noise symbol.
     """
     assert linear.shapes is not None
     carried = ellipsoids.around(linear.gradient * x.error[:, None])
@@ -88,7 +95,7 @@ def _ball(block: Array, at: int, linear: Linearisation, x: Spread, error: Floats
 
 @np.errstate(all="ignore")
 def apply_vector(program: Packed, state: State, op: Vector) -> Linearisation:
-    """Fill in the values and the block of the operation at hand."""
+    """Fill in the values and the block of the operation at hand, and return its relaxation."""
     control = state.control[0]
     i, unit, tiny = control["op"], control["unit"], control["tiny"]
     record, width = program.ops[i], state.blocks["width"][i]
@@ -99,12 +106,12 @@ def apply_vector(program: Packed, state: State, op: Vector) -> Linearisation:
     exact, rounded = gamma(terms), 1.1 * terms * unit if terms * unit < 0.05 else np.inf
     underflow = tiny * (width + 1)
 
-    def doubt(v: Spread) -> Floats:
+    def carried_error(v: Spread) -> Floats:
         """A value's error, and its share in the rounding of a result's centre and row."""
         return np.asarray(v.error + exact * np.abs(v.centre) + rounded * v.radius + underflow)
 
     balls = bool(record["balls"] and control["variables"] and width)
-    error = sizes.of(doubt, replace(x, error=0 * x.error) if balls else x, y)
+    error = sizes.of(carried_error, replace(x, error=0 * x.error) if balls else x, y)
     error += (linear.high - linear.low) / 2 + exact * (np.abs(linear.low) + np.abs(linear.high))
     error += 2 * (terms * underflow + tiny * (x.radius.sum() + (y.radius.sum() if y else 0)))
     error *= 1 + exact
@@ -115,7 +122,7 @@ def apply_vector(program: Packed, state: State, op: Vector) -> Linearisation:
     block = state.arena[state.blocks["offset"][i] :][: op.size * width].reshape(*op.shape, width)
     owners = program.slots["owner"][op.x]
     if len(block) == 1 and y is None and not state.blocks["width"][owners].any():
-        block[:] = 0  # a frame of inputs has only its own variables
+        block[:] = 0  # a frame of inputs has only its own noise symbols
         add_own(program, state, i, op.x.ravel(), linear.gradient.astype(block.dtype).ravel())
     elif width:
         _map_rows(block, linear, x, y)

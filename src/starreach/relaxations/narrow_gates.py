@@ -1,7 +1,8 @@
-"""Cheap strips around σ(x)·y and σ(x)·tanh(y), where both operands move little.
+"""Fast relaxations of σ(x)·y and σ(x)·tanh(y) on narrow pre-activation bounds.
 
-Each takes one exponential for each factor. docs/relaxations.md has the derivations, and
-docs/rounding.md the count of roundings.
+Most gates of a recurrent network are narrow, and these bounds take only one exponential for each
+factor. Wide ones are left to `binary`, whose notation this module shares. docs/relaxations.md has
+the derivations, and docs/rounding.md counts each constant.
 """
 
 import math
@@ -9,15 +10,24 @@ import math
 from starreach.base.arrays import Floats
 from starreach.base.rounding import TINY, UNIT
 from starreach.jit.compiler import kernel
+from starreach.relaxations.binary import (
+    CORNERS,
+    SIGMOID_BEND,
+    TANH_BEND,
+    X,
+    Y,
+    inner_extreme,
+    outline,
+    secant,
+    times,
+)
 from starreach.relaxations.functions import Fn2, quick_tanh, sigmoid
-from starreach.relaxations.outline import CORNERS, X, Y, outline
 from starreach.relaxations.polygon import PreActivationBounds
-from starreach.relaxations.products import SIGMOID_BEND, TANH_BEND, inner_extreme, secant, times
 from starreach.relaxations.unary import VALUE_ERROR, finite_or_all
 
 #: The widest step from the centre, in tanh's argument; σ(x) counts as tanh(x/2).
-REACH = 0.6
-#: Edges are cut into parts until the parabolas' error is within this share of the strip's width.
+MAX_STEP = 0.6
+#: Edges are cut into parts until the parabolas' error is within this share of the planes' gap.
 TOLERANCE = 0.0002
 MAX_PARTS = 6
 #: A parabola through −1, 0 and 1 errs by |t³ − t|/6 ≤ 0.06416 times the third derivative.
@@ -37,9 +47,10 @@ Ends = tuple[float, float, float, float]
 def _factors(
     squashed: bool, s: float, t: float, dx: float, dy: float
 ) -> tuple[float, float, float, float]:
-    """S and T at (dx, dy) from where they are s and t, each as a numerator and a denominator.
+    """Compute S and T at (dx, dy) from where they are s and t, each as numerator and denominator.
 
-    These are the addition formulas, with tanh d from five terms of Lambert's continued fraction.
+    These are the addition formulas, with tanh d from five terms of Lambert's continued fraction. T
+    is tanh if `squashed`, and otherwise the identity.
     """
     d, dd = dx / 2, dx * dx / 4
     top, bottom = d * (945.0 + dd * (105.0 + dd)), 945.0 + dd * (420.0 + 15.0 * dd)
@@ -58,9 +69,17 @@ def _factors(
 def _edge_range(
     squashed: bool, s: float, t: float, a: float, b: float, parts: int, third: float, work: Floats
 ) -> tuple[float, float]:
-    """Bounds on S·T − a·dx − b·dy along the edges, from its values at each part's ends and middle.
+    """Bound S·T − a·dx − b·dy along the edges, by a parabola through three points of each part.
 
-    `third` bounds its third derivative, for a parameter that runs from −1 to 1 along a part.
+    Args:
+        squashed: Whether T is tanh.
+        s: S at the centre.
+        t: T at the centre.
+        a: The slope in x.
+        b: The slope in y.
+        parts: How many equal parts each edge is cut into.
+        third: A bound on the third derivative, for a parameter that runs from −1 to 1 along a part.
+        work: The workspace, with the edges in its rows from FROM_X on.
     """
     low, high = math.inf, -math.inf
     for part in range(parts):
@@ -90,10 +109,11 @@ def _edge_range(
 def _inner_gain(
     s: float, t: float, a: float, b: float, ends: Ends, loose: float, twist: float
 ) -> float:
-    """How far the residual of σ·tanh may pass its value at the centre, at an extreme in the box.
+    """Bound how far an extreme of the residual of σ·tanh in the box passes its central value.
 
-    It is NaN if there can be none, and infinite unless the Hessian is definite all over the box.
-    `ends` is within `loose` of the factors' ranges, and `twist` bounds the mixed derivative.
+    The result is NaN if there can be no extreme, and infinite unless the Hessian is definite all
+    over the box. `ends` is within `loose` of the factors' ranges, and `twist` bounds the mixed
+    derivative.
     """
     s0, s1, t0, t1 = ends
     s_most, t_most = s1 + loose, max(-t0, t1) + loose
@@ -113,17 +133,17 @@ def _inner_gain(
 
 
 @kernel
-def gate_strip(
-    f: int, region: PreActivationBounds, work: Floats
+def relax_narrow_gate(
+    f: int, bounds: PreActivationBounds, work: Floats
 ) -> tuple[float, float, float, float, float, float]:
-    """As `strips.narrow_strip`, or all NaN if the region is too wide for it."""
+    """Relax a gate as `elementwise.parallel_relaxation` does, or give NaN if it is too wide."""
     nan, squashed = math.nan, f == Fn2.GATE_TANH
-    x, y = region.xl / 2 + region.xu / 2, region.yl / 2 + region.yu / 2
-    rx, ry = max(region.xu - x, x - region.xl), max(region.yu - y, y - region.yl)
-    if not (rx < 2 * REACH and ry < (REACH if squashed else 1e50) and abs(x) + abs(y) < 1e50):
+    x, y = bounds.xl / 2 + bounds.xu / 2, bounds.yl / 2 + bounds.yu / 2
+    rx, ry = max(bounds.xu - x, x - bounds.xl), max(bounds.yu - y, y - bounds.yl)
+    if not (rx < 2 * MAX_STEP and ry < (MAX_STEP if squashed else 1e50) and abs(x) + abs(y) < 1e50):
         return nan, nan, nan, nan, nan, nan
     s, t = sigmoid(x), quick_tanh(y) if squashed else y
-    off_x, off_y = outline(region, work)
+    off_x, off_y = outline(bounds, work)
     long_x = long_y = 0.0
     for k in range(CORNERS):
         dx, dy = work[(k + 1) % CORNERS, X] - work[k, X], work[(k + 1) % CORNERS, Y] - work[k, Y]
@@ -135,7 +155,7 @@ def gate_strip(
     off_x, off_y = off_x + 16 * UNIT * rx + TINY, off_y + 16 * UNIT * ry + TINY
     rx, ry = rx + off_x, ry + off_y
     d = max(rx / 2, ry if squashed else 0.0)
-    if not (d < REACH and ry < 1e50):
+    if not (d < MAX_STEP and ry < 1e50):
         return nan, nan, nan, nan, nan, nan
 
     s_top, s_bottom, t_top, t_bottom = _factors(squashed, s, t, -rx, -ry)
@@ -180,11 +200,11 @@ def gate_strip(
 
     if squashed:
         gain = _inner_gain(s, t, a, b, (s0, s1, t0, t1), loose, s_rate * t_rate)
-        p, q = region.kx * x, region.ky * y
-        if gain <= allowed and region.sl <= p + q <= region.su and region.dl <= p - q <= region.du:
+        p, q = bounds.kx * x, bounds.ky * y
+        if gain <= allowed and bounds.sl <= p + q <= bounds.su and bounds.dl <= p - q <= bounds.du:
             inner = s * t - shift + math.copysign(gain + error, t)
         else:
-            inner = gain if math.isnan(gain) else inner_extreme(region, a, b)
+            inner = gain if math.isnan(gain) else inner_extreme(bounds, a, b)
         if not math.isnan(inner):
             low, high = min(low, inner), max(high, inner)
     low, high = finite_or_all(low, high)
@@ -192,12 +212,15 @@ def gate_strip(
 
 
 @kernel
-def tangent_strip(
+def taylor_relaxation(
     f: int, x: float, rx: float, y: float, ry: float
 ) -> tuple[float, float, float, float]:
-    """(v, a, b, e) with |f(x + dx, y + dy) − v − a·dx − b·dy| ≤ e for |dx| ≤ rx and |dy| ≤ ry.
+    """Relax a gate by its tangent plane at (x, y), with Taylor's bound on the remainder.
 
-    Taylor's theorem over a box with half-widths under ½. It needs no region.
+    It needs only the half-widths rx and ry of a box, which must be under ½.
+
+    Returns:
+        (v, a, b, e) with |f(x + dx, y + dy) − v − a·dx − b·dy| ≤ e throughout the box.
     """
     squashed = f == Fn2.GATE_TANH
     s, t = sigmoid(x), quick_tanh(y) if squashed else y
