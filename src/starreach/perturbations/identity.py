@@ -26,8 +26,6 @@ from starreach.base.arrays import Floats
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 #: What Python and `dataclass` put in a class. The rest of its namespace is the user's.
 _GENERATED = re.compile(r"_abc_impl|__(?!(init|post_init|call|getitem|getattr|iter)__$)\w+__")
-#: The kinds whose sets had no saturation in results folders 1 and 2.
-_ONCE_UNSATURATED = {"gain", "mix", "hum", "eq", "echo"}
 
 
 def digest(*arrays: Floats) -> str:
@@ -144,22 +142,3 @@ def _contents(item: Any, package: str) -> tuple[bytes | str, list[Any]]:
         return joblib.hash(item), [type(item)]
     except Exception:  # What cannot be hashed, such as a lock or an open file, matches only itself.
         return repr(item), [type(item)]
-
-
-def upgraded_options(kind: str, options: str) -> str:
-    """Returns today's `options` for the set that a row of results folder 1 or 2 was about.
-
-    Audio did not saturate in those folders, and `mix` read only the start of its recordings.
-
-    Args:
-        kind: The row's `perturbation`, such as "gain+mix".
-        options: The row's `options`.
-
-    Example:
-        >>> upgraded_options("mix+db", "mix -20 dB noise=fan.wav@0123456789ab, then db")
-        'mix -20 dB noise=fan.wav@0123456789ab offsets=0, then db full_scale=inf'
-    """
-    parts = set(kind.split("+"))
-    if "mix" in parts:
-        options = re.sub(r"\bnoise=(.*?@)??[0-9a-f]{12}(?![\w.@])", r"\g<0> offsets=0", options)
-    return f"{options} full_scale=inf".lstrip() if parts & _ONCE_UNSATURATED else options

@@ -1,1 +1,1 @@
-"""Result folders on disk, and the rows in them."""
+"""Results: the rows that studies produce, and the folders that keep them from run to run."""

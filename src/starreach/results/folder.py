@@ -1,35 +1,84 @@
-"""A results folder, which survives being interrupted at any moment.
+"""A results folder: a manifest, a table of rows, and the counterexamples that the rows name.
 
-A row is appended as one line, after the files that it names. A last line that stops short was
-torn, and counts for nothing. Every other file is written aside and then renamed.
+The manifest holds the `Claim` that the rows are about, and only a run with the same claim may add
+to them. No run removes a row, and a run may be interrupted at any moment: a row is appended as one
+line, after the files that it names, and every other write is atomic.
 """
 
 import hashlib
 import json
-import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from io import BytesIO
+from itertools import count
 from pathlib import Path
 from typing import Any, Generic
 
 import numpy as np
-from filelock import FileLock, Timeout
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
-from starreach.datasets.audio import write_wav
-from starreach.results.manifest import MANIFEST, read_manifest, resumed
-from starreach.results.reading import read_rows
-from starreach.results.rows import AnyRow, Result, columns, csv_line, to_line
+from starreach.base.files import DRAFT_PREFIX, write_atomically
+from starreach.claims.claim import Claim
+from starreach.results.migrations import FORMAT, Manifest, migrated_manifest
+from starreach.results.rows import AnyRow, Result, RowKey, cells
+from starreach.results.tables import csv_line, read_rows, to_csv
+
+MANIFEST, COUNTEREXAMPLES, ORIGINALS = "manifest.json", "counterexamples", "originals"
+#: Every format has recorded these. Any other field of a claim may be absent.
+_ESSENTIAL = ("kind", "model_digest", "data_sha256", "layout", "classes", "goal", "settings")
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Read a folder's manifest, in today's format.
+
+    Raises:
+        InputError: There is none, it is damaged, or a later release wrote it.
+    """
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{folder} is not a results folder: {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged ({error}); choose another folder") from None
+    if not (isinstance(manifest, dict) and isinstance(manifest.get("format"), int)):
+        raise InputError(f"{path} was not written by starreach; choose another folder")
+    if not 1 <= manifest["format"] <= FORMAT:
+        raise InputError(f"{path} has format {manifest['format']}; upgrade starreach to open it")
+    manifest = migrated_manifest(manifest)
+    if missing := [key for key in _ESSENTIAL if key not in manifest]:
+        raise InputError(f"{path} is damaged (it has no {missing[0]}); choose another folder")
+    return manifest
+
+
+def _resumed(folder: Path, stored: Manifest, wanted: Manifest) -> Manifest:
+    """The manifest of a folder to which a further run adds. That run must make the same claim."""
+    ours, theirs = Claim.from_json(stored), Claim.from_json(wanted)
+    try:
+        difference, claim = ours.difference(theirs), ours.joined(theirs).to_json()
+        kinds = stored.get("perturbations", {}) | wanted["perturbations"]
+    except (TypeError, KeyError, ValueError) as error:
+        raise InputError(f"{folder / MANIFEST} is damaged; choose another folder") from error
+    if difference:
+        raise InputError(f"{folder} holds results for {difference}; choose another folder")
+    if "precision" in ours.unrecorded:  # Rows that this run does not reach may be coarser.
+        del claim["precision"]
+    # The first run's remarks stay, unless another release worded them.
+    same_release = stored.get("starreach") == wanted["starreach"]
+    kept = stored if same_release else {"title": stored.get("title", wanted["title"])}
+    rest = {key: value for key, value in wanted.items() if key != "precision"}
+    return rest | kept | claim | {"perturbations": kinds}
 
 
 def original_path(sample: int) -> str:
-    return f"originals/{sample}.npy"
+    """Where a folder keeps the sample that its counterexamples came from."""
+    return f"{ORIGINALS}/{sample}.npy"
 
 
 def load_array(folder: Path, name: str) -> Array:
+    """Read a counterexample or an original. Raises `InputError` if that cannot be done."""
     try:
         if not (path := (folder / name).resolve()).is_relative_to(folder.resolve()):
             raise ValueError("it is outside the folder")
@@ -45,77 +94,89 @@ def time_first(x: Array, axes: str) -> Array:
 
 
 class Folder(Generic[AnyRow]):
-    """Get one from `open_folder`. `rows` has every row so far, by key."""
+    """A results folder that this run has locked. `open_folder` gives one.
 
-    def __init__(self, path: Path, kind: type[AnyRow], manifest: dict[str, Any]) -> None:
-        self.path = path
-        self._kind: type[AnyRow] = kind
-        stored = read_manifest(path) if (path / MANIFEST).exists() else None
-        if stored is None and (path / kind.file).exists():
+    Attributes:
+        path: The folder.
+        manifest: Its manifest, which covers the earlier runs and this one.
+        rows: Every row so far, by key.
+    """
+
+    def __init__(self, path: Path, kind: type[AnyRow], manifest: Manifest) -> None:
+        self.path, self._kind = path, kind
+        self.manifest: Manifest = json.loads(json.dumps(manifest))
+        if (path / MANIFEST).exists():
+            self.manifest = _resumed(path, read_manifest(path), self.manifest)
+        elif foreign := [n for n in (kind.file, COUNTEREXAMPLES, ORIGINALS) if (path / n).exists()]:
             raise InputError(
-                f"{path} holds a {kind.file} of unknown origin (no {MANIFEST}); move it or choose "
+                f"{path} holds {foreign[0]} of unknown origin (no {MANIFEST}); move it or choose "
                 "another folder"
             )
-        self.manifest = manifest if stored is None else resumed(path, stored, manifest)
-        self.rows: dict[tuple[Any, ...], AnyRow] = {
-            row.key: row
-            for row in read_rows(path, kind)
-            # A counterexample that is gone refutes nothing.
-            if not row.counterexample or (path / row.counterexample).is_file()
-        }
-        if self.manifest != stored:
-            self._replace(MANIFEST, [json.dumps(self.manifest, indent=2).encode(), b"\n"])
+        self.rows: dict[RowKey, AnyRow] = {row.key: row for row in read_rows(path, kind)}
+        #: The row that each stored counterexample belongs to.
+        self._owners = {row.counterexample: key for key, row in self.rows.items()}
+        for draft in path.glob(f"{DRAFT_PREFIX}{'[0-9a-f]' * 16}"):  # A killed run left these.
+            draft.unlink()
+        write_atomically(path / MANIFEST, json.dumps(self.manifest, indent=2) + "\n")
         self.tidy()
 
+    def has_lost(self, row: AnyRow) -> bool:
+        """Whether the file of the row's counterexample is gone."""
+        return bool(row.counterexample) and not (self.path / row.counterexample).is_file()
+
     def add(self, result: Result[AnyRow]) -> AnyRow:
+        """Store a result, and return its row with the path of any counterexample."""
         row, counterexample, original = result
         if counterexample is not None and original is not None and not row.counterexample:
-            row = replace(row, counterexample=f"counterexamples/{_stem(row.key)}.npy")
+            row = replace(row, counterexample=self._free_name(row.key))
             self._save(original_path(row.sample), original)
             self._save(row.counterexample, counterexample)
-            if (rate := self.manifest["sample_rate"]) is not None:
+            if (rate := self.manifest.get("sample_rate")) is not None:
+                from starreach.datasets.audio import write_wav
+
                 clip = time_first(counterexample, self.manifest["layout"])
                 write_wav((self.path / row.counterexample).with_suffix(".wav"), clip, rate)
         with (self.path / self._kind.file).open("ab") as file:
-            file.write(to_line(row).encode())
+            file.write(csv_line(cells(row)).encode())
         self.rows[row.key] = row
         return row
 
     def tidy(self) -> None:
         """Rewrite the table in order, with one line for each key."""
-        lines: list[bytes] = [to_line(self.rows[key]).encode() for key in sorted(self.rows)]
-        self._replace(self._kind.file, [csv_line(columns(self._kind)).encode(), *lines])
+        ordered = (self.rows[key] for key in sorted(self.rows))
+        write_atomically(self.path / self._kind.file, to_csv(self._kind, ordered))
+
+    def _free_name(self, key: RowKey) -> str:
+        """A path for a row's counterexample. A migrated row may hold the one that its key gives."""
+        sample, perturbation, options, *eps = key
+        tag = [hashlib.sha256(options.encode()).hexdigest()[:8]] if options else []
+        stem = f"{COUNTEREXAMPLES}/" + "_".join(map(str, [sample, perturbation, *tag, *eps]))
+        names = (f"{stem}{f'-{k}' if k > 1 else ''}.npy" for k in count(1))
+        return next(name for name in names if self._owners.setdefault(name, key) == key)
 
     def _save(self, name: str, x: Array) -> None:
         content = BytesIO()
         np.save(content, x)
         (self.path / name).parent.mkdir(exist_ok=True)
-        self._replace(name, [content.getvalue()], sync=False)
-
-    def _replace(self, name: str, parts: Iterable[bytes], *, sync: bool = True) -> None:
-        aside = self.path / ".partial"
-        try:
-            with aside.open("wb") as file:
-                file.writelines(parts)
-                file.flush()
-                if sync:
-                    os.fsync(file.fileno())
-            aside.replace(self.path / name)
-        finally:
-            aside.unlink(missing_ok=True)
-
-
-def _stem(key: tuple[Any, ...]) -> str:
-    sample, perturbation, options, *eps = key
-    tag = [hashlib.sha256(options.encode()).hexdigest()[:8]] if options else []
-    return "_".join(map(str, [sample, perturbation, *tag, *eps]))
+        write_atomically(self.path / name, content.getvalue(), sync=False)
 
 
 @contextmanager
 def open_folder(
-    path: Path, kind: type[AnyRow], manifest: dict[str, Any]
+    path: Path, kind: type[AnyRow], manifest: Manifest
 ) -> Iterator[Folder[AnyRow]]:
-    """Start or resume the folder, and keep other runs out of it until the block ends."""
+    """Start or resume a folder, and keep other runs out of it until the block ends.
+
+    Args:
+        path: The folder, which need not exist.
+        kind: The class of its rows.
+        manifest: This run's claim, with what reports need besides.
+
+    Raises:
+        InputError: The folder is about another claim, damaged, in use or not writable.
+    """
+    from filelock import FileLock, Timeout
+
     try:
         path.mkdir(parents=True, exist_ok=True)
         # The system drops this lock when its process dies, however it dies.

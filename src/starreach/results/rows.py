@@ -1,57 +1,106 @@
-"""The rows of results.csv and radii.csv, and their text form: one line a row."""
+"""The rows of a study: a `Row` for each query of `verify`, and a `RadiusRow` for `radius`.
 
-import csv
-import io
+A row's fields are the columns of its table, which docs/results.md explains. To add a column, add a
+field with a default, so that tables from before it still open. To add a kind of row, subclass
+`BaseRow`.
+"""
+
 import math
-import re
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
+from functools import cache
 from itertools import zip_longest
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from starreach import __version__
 from starreach.base.arrays import Array
 
 VERDICTS = ("verified", "falsified", "unknown", "error", "misclassified")
-#: How the stage of a row starts when the answer at another ε settled it.
+#: The stage of a row starts with one of these if the outcome at another ε settled it.
 PROOF_AT, COUNTEREXAMPLE_AT = "proof at eps", "counterexample at eps"
 #: The letter for each verdict in a row's `steps`.
 STEP_LETTERS = {"verified": "v", "falsified": "f", "unknown": "u", "misclassified": "m"}
-#: The release whose proofs had no second opinion, and which could misread a model or its output.
+#: This release had no runtime cross-check, and could misread a model or its output.
 UNCHECKED = "0.1.0"
-_FORMULA = re.compile(r"\s*[=+\-@']")
+
+#: What identifies a row in its table: the sample, the perturbation, its options and any ε.
+RowKey = tuple[Any, ...]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Row:
-    """The answer for one sample, perturbation and ε. docs/results.md explains each column."""
+class BaseRow(ABC):
+    """What every kind of row says about one sample under one perturbation."""
 
-    file: ClassVar[str] = "results.csv"
-    verdicts: ClassVar[tuple[str, ...]] = VERDICTS
+    #: The name of its table in a results folder, and the verdicts that it may have.
+    file: ClassVar[str]
+    verdicts: ClassVar[tuple[str, ...]]
+    #: The columns that start its table, and that every stored table has. Other fields follow.
+    leading: ClassVar[str]
 
     sample: int
     perturbation: str
-    eps: float
+    options: str
     label: int | None
     predicted: int | None
     verdict: str
-    margin_lower: float = -math.inf
     seconds: float = 0.0
     counterexample: str = ""
-    stage: str = ""
-    options: str
     timeout: float
     name: str
     class_name: str
     note: str = ""
     parameters: str = ""
     becomes: str = ""
+    version: str = __version__
+
+    @property
+    def key(self) -> RowKey:
+        return self.sample, self.perturbation, self.options
+
+    @property
+    @abstractmethod
+    def has_proof(self) -> bool: ...
+
+    @property
+    def is_unchecked(self) -> bool:
+        """Whether its proof is from a release with no cross-check, and so counts as open."""
+        return self.has_proof and self.version == UNCHECKED
+
+    @property
+    def is_open(self) -> bool:
+        """Whether more time could decide more."""
+        return self.verdict == "unknown"
+
+    @abstractmethod
+    def unproved(self) -> Self:
+        """This row without what it has proved."""
+
+    @abstractmethod
+    def after(self, old: Self) -> Self:
+        """This row joined with an older one for the same key, whose findings still hold."""
+
+    def _refutation(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("counterexample", "parameters", "becomes")}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Row(BaseRow):
+    """The verdict for one sample, perturbation and ε."""
+
+    file = "results.csv"
+    verdicts = VERDICTS
+    leading = (
+        "sample perturbation eps label predicted verdict margin_lower seconds counterexample stage "
+        "options timeout name class_name note"
+    )
+
+    eps: float
+    margin_lower: float = -math.inf
+    stage: str = ""
     steps_verified: int | None = None
     steps_falsified: int | None = None
     steps_unknown: int | None = None
     steps: str = ""
-    #: Last, so that a line that ends in it is whole.
-    version: str = __version__
 
     def __post_init__(self) -> None:
         for verdict in ("verified", "falsified", "unknown"):
@@ -59,7 +108,7 @@ class Row:
             object.__setattr__(self, f"steps_{verdict}", count)
 
     @property
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> RowKey:
         return self.sample, self.perturbation, self.options, self.eps
 
     @property
@@ -68,74 +117,48 @@ class Row:
 
     @property
     def is_open(self) -> bool:
-        """Whether more time could decide more."""
         return self.verdict == "unknown" or bool(self.steps_unknown)
 
-    def unproved(self) -> "Row":
+    def unproved(self) -> Self:
         return replace(self, margin_lower=-math.inf)
 
-    def after(self, old: "Row") -> "Row":
-        """This row, in place of an older one whose bounds and counterexample still hold."""
+    def after(self, old: Self) -> Self:
         row = replace(self, margin_lower=max(self.margin_lower, old.margin_lower))
         if old.verdict == "falsified" and self.verdict != "falsified":
-            row = replace(row, verdict=old.verdict, stage=old.stage, **_refutation(old))
+            row = replace(row, verdict=old.verdict, stage=old.stage, **old._refutation())
         pairs = zip_longest(self.steps, old.steps, fillvalue="u")
         return replace(row, steps="".join(min(pair, key="mfvu".find) for pair in pairs))
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class RadiusRow:
+class RadiusRow(BaseRow):
     """The largest ε proved and the smallest refuted, for one sample and perturbation."""
 
-    file: ClassVar[str] = "radii.csv"
-    verdicts: ClassVar[tuple[str, ...]] = ("tight", "unknown", "error", "misclassified")
+    file = "radii.csv"
+    verdicts = ("tight", "unknown", "error", "misclassified")
+    leading = (
+        "sample perturbation proved refuted label predicted verdict seconds counterexample "
+        "options timeout name class_name note"
+    )
 
-    sample: int
-    perturbation: str
     proved: float = -math.inf
     refuted: float = math.inf
-    label: int | None
-    predicted: int | None
-    verdict: str
-    seconds: float = 0.0
-    counterexample: str = ""
-    options: str
-    timeout: float
-    name: str
-    class_name: str
-    note: str = ""
-    parameters: str = ""
-    becomes: str = ""
-    version: str = __version__
-
-    @property
-    def key(self) -> tuple[Any, ...]:
-        return self.sample, self.perturbation, self.options
 
     @property
     def has_proof(self) -> bool:
         return self.proved > -math.inf
 
-    @property
-    def is_open(self) -> bool:
-        return self.verdict == "unknown"
-
-    def unproved(self) -> "RadiusRow":
+    def unproved(self) -> Self:
         return replace(self, proved=-math.inf)
 
-    def after(self, old: "RadiusRow") -> "RadiusRow":
-        """This row, in place of an older one whose radii still hold."""
+    def after(self, old: Self) -> Self:
         row = replace(self, proved=max(self.proved, old.proved))
         if old.refuted < self.refuted:
-            return replace(row, refuted=old.refuted, **_refutation(old))
+            return replace(row, refuted=old.refuted, **old._refutation())
         return row
 
 
-def _refutation(row: Row | RadiusRow) -> dict[str, Any]:
-    return {name: getattr(row, name) for name in ("counterexample", "parameters", "becomes")}
-
-
-AnyRow = TypeVar("AnyRow", Row, RadiusRow)
+AnyRow = TypeVar("AnyRow", bound=BaseRow)
 
 
 class Result(NamedTuple, Generic[AnyRow]):
@@ -146,22 +169,17 @@ class Result(NamedTuple, Generic[AnyRow]):
     original: Array | None = None
 
 
-def one_line(text: str) -> str:
-    """Text with no line breaks or control characters, and nothing that UTF-8 cannot hold."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]+", " ", text.encode(errors="backslashreplace").decode())
+@cache
+def _columns(kind: Any) -> tuple[str, ...]:
+    names = dict.fromkeys([*kind.leading.split(), *(field.name for field in fields(kind))])
+    return *(name for name in names if name != "version"), "version"
 
 
-def csv_line(values: Iterable[object]) -> str:
-    """One line of CSV. Text that a spreadsheet would run as a formula gets a leading '."""
-    cells = ["'" + v if isinstance(v, str) and _FORMULA.match(v) else v for v in values]
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerow(cells)
-    return text.getvalue()
+def columns(kind: type[BaseRow]) -> list[str]:
+    """The columns of a kind's table. `version` is last, so that a line that ends in it is whole."""
+    return list(_columns(kind))
 
 
-def columns(kind: type[AnyRow]) -> list[str]:
-    return [field.name for field in fields(kind)]
-
-
-def to_line(row: AnyRow) -> str:
-    return csv_line(getattr(row, field.name) for field in fields(row))
+def cells(row: BaseRow) -> list[Any]:
+    """A row's values, in the order of its columns."""
+    return [getattr(row, name) for name in columns(type(row))]

@@ -209,6 +209,16 @@ def _counterpart(wide: Signal, members: Iterator[Signal]) -> Signal | None:
     return next((member for member in members if member.outline == wide.outline), None)
 
 
+def is_too_coarse(row: RadiusRow, perturbation: Perturbation, precision: float | None) -> bool:
+    """Whether a stored row is called tight although its radii are not within `precision`."""
+    if row.verdict != "tight" or precision is None or perturbation.description.whole:
+        return False
+    ratio = (1 + precision) * (1 + 1e-8)  # A spreadsheet may have rounded the radii.
+    if perturbation.description.level:
+        return row.refuted - row.proved > 20 * math.log10(ratio)
+    return row.refuted > row.proved * ratio
+
+
 class RadiusSearch:
     """One sample's brackets, a perturbation at a time."""
 

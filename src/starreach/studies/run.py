@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import product
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,13 @@ from starreach.claims.cases import Case
 from starreach.claims.claim import Claim
 from starreach.perturbations import Perturbation
 from starreach.results.folder import Folder, load_array, open_folder
-from starreach.results.manifest import FORMAT
-from starreach.results.rows import UNCHECKED, AnyRow, RadiusRow, Result, Row
+from starreach.results.migrations import FORMAT
+from starreach.results.rows import UNCHECKED, AnyRow, RadiusRow, Result, RowKey
 from starreach.studies.context import Context
+from starreach.studies.radii import is_too_coarse
 from starreach.studies.study import Study
 from starreach.studies.workers.pool import ProcessPool, Task, run_here, run_on
 
-Key = tuple[Any, ...]
 
 
 def run_study(
@@ -33,7 +34,7 @@ def run_study(
     kind: type[AnyRow],
     asked: Mapping[Any, Perturbation],
     make_task: Callable[[Case, list[Perturbation]], Task],
-) -> tuple[list[AnyRow], dict[str, Any], Path | None, dict[Key, Result[AnyRow]]]:
+) -> tuple[list[AnyRow], dict[str, Any], Path | None, dict[RowKey, Result[AnyRow]]]:
     """Give every sample a row for each perturbation.
 
     Args:
@@ -47,22 +48,21 @@ def run_study(
         The arguments of a report: the rows that were asked for, the manifest, the folder, and the
         counterexamples if there is no folder to hold them.
     """
-    options, timeout = study.options, study.context.settings.timeout
+    options = study.options
     manifest = {"format": FORMAT, "starreach": __version__, "title": options.title}
     manifest |= claim.to_json() | {
-        "model_sha256": claim.model_digest,
         "step_seconds": study.step_seconds(),
         "perturbations": {p.name: p.description.stored() for p in asked.values()},
         "remarks": study.remarks + [f"warning: {warning}" for warning in study.warnings],
     }
     path = None if options.out is None else Path(options.out)
-    found: dict[Key, Result[AnyRow]] = {}
+    found: dict[RowKey, Result[AnyRow]] = {}
     with ExitStack() as stack:
         folder = path and stack.enter_context(open_folder(path, kind, manifest))
         study.announce()
         keys = [(case.sample, *rest) for case in study.cases for rest in asked]
-        rows = standing_rows(folder, study.context, study.cases, asked) if folder else {}
-        left = {key for key in keys if needs_query(rows.get(key), timeout)}
+        rows, done = _take_stock(folder, study, claim, asked) if folder else ({}, set())
+        left = set(keys) - done
         if options.progress and len(left) < len(keys):
             print(f"resuming: {len(keys) - len(left)} of {len(keys)} rows are done", flush=True)
         tick = stack.enter_context(_progress(len(keys), options.progress))
@@ -74,9 +74,11 @@ def run_study(
             if (todo := [p for rest, p in asked.items() if (case.sample, *rest) in left])
         ]
         for result in stack.enter_context(closing(_results(study, plans, make_task))):
-            key: Key = result.row.key
-            if key in rows:
-                result = result._replace(row=result.row.after(rows[key]))
+            key: RowKey = result.row.key
+            if (old := rows.get(key)) is not None:
+                replaces = folder and result.counterexample is not None and folder.has_lost(old)
+                old = replace(old, refuted=inf) if replaces and isinstance(old, RadiusRow) else old
+                result = result._replace(row=result.row.after(old))
             rows[key] = folder.add(result) if folder else result.row
             if not folder and result.counterexample is not None:
                 found[key] = result
@@ -85,33 +87,32 @@ def run_study(
     return [rows[key] for key in keys], manifest, path, found
 
 
-def needs_query(row: Row | RadiusRow | None, timeout: float) -> bool:
-    if row is None or row.verdict == "error":
-        return True
-    return row.is_open and timeout > row.timeout
+def _take_stock(
+    folder: Folder[AnyRow], study: Study, claim: Claim, asked: Mapping[Any, Perturbation]
+) -> tuple[dict[RowKey, AnyRow], set[RowKey]]:
+    """Go through the stored rows that this run asks for.
 
-
-def standing_rows(
-    folder: Folder[AnyRow], context: Context, cases: list[Case], asked: Collection[Key]
-) -> dict[Key, AnyRow]:
-    """The stored rows that are asked for, less what an unchecked release may have got wrong.
-
-    Its proofs are done again. The rest of a row stands if the model, as read now, bears it out.
+    Returns:
+        What still stands of each, which a new row is joined with, and the keys of those that need
+        no further query.
     """
-    standing: dict[Key, AnyRow] = {}
-    rest: Key
-    for case, rest in product(cases, asked):
+    standing, done = {}, set()
+    for case, (rest, perturbation) in product(study.cases, asked.items()):
         if (row := folder.rows.get((case.sample, *rest))) is None:
             continue
-        if row.version != UNCHECKED:
-            standing[row.key] = row
-        elif _borne_out(folder, context, case, row):
-            # As an error it is asked again, and keeps only a refuted radius.
-            standing[row.key] = replace(row.unproved(), verdict="error") if row.has_proof else row
-    return standing
+        if row.version == UNCHECKED and not _borne_out(folder, study.context, case, row):
+            continue
+        standing[row.key] = row.unproved() if row.is_unchecked else row
+        longer = row.is_open and study.context.settings.timeout > row.timeout
+        # A migrated folder does not say to what precision its radii were sought.
+        coarse = isinstance(row, RadiusRow) and is_too_coarse(row, perturbation, claim.precision)
+        if not (longer or coarse or row.verdict == "error" or row.is_unchecked):
+            done.add(row.key)
+    return standing, {key for key in done if not folder.has_lost(standing[key])}
 
 
 def _borne_out(folder: Folder[AnyRow], context: Context, case: Case, row: AnyRow) -> bool:
+    """Whether the model, as it is read now, gives the row's clean answer and its counterexample."""
     if (row.label, row.predicted) != (case.label, case.predicted):
         return False
     if (row.verdict == "misclassified") != (case.verdict == "misclassified"):

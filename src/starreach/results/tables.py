@@ -1,21 +1,35 @@
-"""Reads results.csv and radii.csv: of either format, cut short, or saved again by a spreadsheet."""
+"""The text form of rows: results.csv and radii.csv, with one line for each row.
+
+A table is read whatever release wrote it, also if it was cut short or saved again by a spreadsheet.
+"""
 
 import csv
+import io
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, get_type_hints
 
 from starreach.base.errors import InputError
-from starreach.results.rows import STEP_LETTERS, UNCHECKED, AnyRow, columns
+from starreach.results.migrations import FORMAT_1_CELLS, migrated_row
+from starreach.results.rows import STEP_LETTERS, AnyRow, BaseRow, RowKey, cells, columns
 
-PREDATES = (
-    f"proved by starreach {UNCHECKED}, which predates fixes of false verdicts; run the same "
-    "command again to check it"
-)
+_FORMULA = re.compile(r"\s*[=+\-@']")
+
+
+def csv_line(values: Iterable[object]) -> str:
+    """One line of CSV. Text that a spreadsheet would run as a formula gets a leading '."""
+    safe = ["'" + v if isinstance(v, str) and _FORMULA.match(v) else v for v in values]
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerow(safe)
+    return text.getvalue()
+
+
+def to_csv(kind: type[AnyRow], rows: Iterable[AnyRow]) -> str:
+    """The whole table, with its header."""
+    return "".join(map(csv_line, [columns(kind), *map(cells, rows)]))
 
 
 def _number(text: str) -> float:
@@ -35,12 +49,17 @@ _PARSERS: dict[object, Callable[[str], object]] = {
     int: _whole,
     float: _number,
     int | None: lambda text: _whole(text) if text else None,
+    float | None: lambda text: _number(text) if text else None,
     str: lambda text: text.removeprefix("'"),
 }
 
 
 def read_rows(folder: Path, kind: type[AnyRow]) -> list[AnyRow]:
-    """Of the rows with one key, the last stands."""
+    """Read a folder's table, in today's format. Of the rows with one key, the last stands.
+
+    Raises:
+        InputError: A line is damaged. A last line that stops short is not, and is passed over.
+    """
     path = folder / kind.file
     text = path.read_text("utf-8-sig", errors="replace") if path.exists() else ""
     lines = list(enumerate(text.split("\n"), 1))
@@ -50,19 +69,19 @@ def read_rows(folder: Path, kind: type[AnyRow]) -> list[AnyRow]:
     spaced = f"{separator} " in lines[start][1]
     types = get_type_hints(kind)
     header: list[str] = []
-    rows: dict[tuple[Any, ...], AnyRow] = {}
+    rows: dict[RowKey, AnyRow] = {}
     for number, line in lines[start:]:
         try:
-            cells = next(
+            texts = next(
                 csv.reader([line], delimiter=separator, skipinitialspace=spaced, strict=True)
             )
-            if not any(cell.strip() for cell in cells):
+            if not any(cell.strip() for cell in texts):
                 continue
             if header:
-                row = _row(kind, types, header, cells)
+                row = _row(kind, types, header, texts)
                 rows[row.key] = row
             else:
-                header = _header(kind, cells)
+                header = _header(kind, texts)
         except (ValueError, csv.Error) as error:
             if number < len(lines):  # Only the text after the last line break can be torn.
                 raise InputError(
@@ -72,25 +91,25 @@ def read_rows(folder: Path, kind: type[AnyRow]) -> list[AnyRow]:
     return list(rows.values())
 
 
-def _header(kind: type[AnyRow], cells: list[str]) -> list[str]:
-    header, known = [cell.strip().lower() for cell in cells], columns(kind)
-    format_1 = known[: known.index("note") + 1]
-    named, wanted = (
-        Counter(filter(None, header)),
-        Counter(known if "version" in header else format_1),
-    )
-    if missing := wanted - named:
+def _header(kind: type[BaseRow], texts: list[str]) -> list[str]:
+    """Check a header. It may lack the columns that an earlier release did not write."""
+    header, needed = [text.strip().lower() for text in texts], Counter(kind.leading.split())
+    named = Counter(filter(None, header))
+    known = Counter(columns(kind))
+    if (named & known) - needed:  # Only format 1 does not say which release made a row.
+        needed.update(FORMAT_1_CELLS.keys())
+    if missing := needed - named:
         raise ValueError(f"it lacks the column {min(missing)}")
-    if extra := named - wanted:  # A run rewrites the table, and would lose it.
+    if extra := named - known:  # A run rewrites the table, and would lose such a column.
         raise ValueError(f"starreach writes no column {min(extra)[:40]!r}; keep your own in a copy")
     return header
 
 
-def _row(kind: type[AnyRow], types: dict[str, Any], header: list[str], cells: list[str]) -> AnyRow:
-    if len(cells) != len(header):
-        raise ValueError(f"it has {len(cells)} cells, not {len(header)}")
-    values: dict[str, Any] = {"version": UNCHECKED}
-    values |= {n: _PARSERS[types[n]](cell) for n, cell in zip(header, cells, strict=True) if n}
+def _row(kind: type[AnyRow], types: dict[str, Any], header: list[str], texts: list[str]) -> AnyRow:
+    if len(texts) != len(header):
+        raise ValueError(f"it has {len(texts)} cells, not {len(header)}")
+    given = {n: _PARSERS[types[n]](text) for n, text in zip(header, texts, strict=True) if n}
+    values: dict[str, Any] = FORMAT_1_CELLS | given
     row = kind(**values)
     if row.verdict not in kind.verdicts:
         raise ValueError(f"{row.verdict!r} is not a verdict")
@@ -98,6 +117,4 @@ def _row(kind: type[AnyRow], types: dict[str, Any], header: list[str], cells: li
         raise ValueError(f"{row.version!r} is not a version")
     if set(values.get("steps", "")) - set(STEP_LETTERS.values()):
         raise ValueError("a letter of its steps is not a verdict's")
-    if row.has_proof and "version" not in header:
-        return replace(row, note="; ".join(filter(None, [row.note, PREDATES])))
-    return row
+    return migrated_row(row)
