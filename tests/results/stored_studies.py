@@ -68,7 +68,7 @@ def stream(out, **options):
 
 def threshold(out, **options):
     data = sr.Dataset(PAIRS.sequences, [1, 1])
-    model, options = sr.Dense([[1.0, -1.0]]), {"threshold": 0.25} | options
+    model, options = sr.Dense([[1.0, -1.0]]), {"threshold": 0.25, "classes": "0,1"} | options
     return sr.verify(model, data, sr.Linf(0.5), out=out, **options)
 
 
@@ -78,7 +78,7 @@ def tolerance(out, **options):
 
 
 def own_layer(out, **options):
-    return sr.verify(Doubled(), PAIRS, sr.Linf(0.5), out=out, **options)
+    return sr.verify(Doubled(), PAIRS, sr.Linf(0.5), out=out, layout="bf", **options)
 
 
 AUDIO = [gain, hum_and_noise, mix, chain, gain_radii]

@@ -1,6 +1,7 @@
 import csv
 import errno
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -24,8 +25,8 @@ def run(out, model=None, data=DATA, eps=1, **options):
     return sr.verify(model or first_wins(), data, sr.Linf(eps), out=out, **options)
 
 
-def stored(out):
-    with (out / "results.csv").open(newline="", encoding="utf-8") as file:
+def stored(out, name="results.csv"):
+    with (out / name).open(newline="", encoding="utf-8") as file:
         return list(csv.DictReader(file))
 
 
@@ -92,6 +93,54 @@ def test_error_rows_and_lost_counterexamples_are_done_again(tmp_path, asked):
     assert asked == [3, 0.5]
 
 
+def test_no_run_removes_a_row_whose_counterexample_is_gone(tmp_path):
+    before = run(tmp_path)
+    shutil.rmtree(tmp_path / "counterexamples")
+    run(tmp_path, eps=0.01)
+    after = sr.load_report(tmp_path)
+    assert [row for row in after.rows if row.eps == 1] == before.rows
+    assert after.cells[1].pr == before.cells[0].pr == 50
+    assert "<table" in after.to_html()
+    again = run(tmp_path)
+    assert first_wins()(again.counterexample(again.rows[2])).argmax() == 1
+
+
+def test_a_radius_gets_a_new_counterexample_for_a_lost_one(tmp_path):
+    sr.radius(first_wins(), pairs(0.3), sr.Linf, out=tmp_path)
+    shutil.rmtree(tmp_path / "counterexamples")
+    table = tmp_path / "radii.csv"
+    table.write_text(table.read_text().replace(stored(tmp_path, table.name)[0]["refuted"], "0.3"))
+    radii = sr.radius(first_wins(), pairs(0.3), sr.Linf, out=tmp_path)
+    x = radii.counterexample(row := radii.rows[0])
+    assert first_wins()(x).argmax() == 1
+    assert np.abs(x - [0.6, 0]).max() <= row.refuted
+
+
+def test_a_table_may_lack_later_columns_but_not_the_version(tmp_path):
+    rows, table = run(tmp_path).rows, tmp_path / "results.csv"
+    whole = stored(tmp_path)
+
+    def write_without(*names):
+        with table.open("w", newline="") as file:
+            writer = csv.DictWriter(file, [n for n in whole[0] if n not in names], "", "ignore")
+            writer.writeheader()
+            writer.writerows(whole)
+
+    write_without("steps", "steps_verified", "steps_falsified", "steps_unknown")
+    assert sr.load_report(tmp_path).rows == rows
+    write_without("version")
+    with pytest.raises(sr.InputError, match="lacks the column version"):
+        sr.load_report(tmp_path)
+
+
+def test_a_folder_with_files_of_the_same_names_is_left_alone(tmp_path):
+    (tmp_path / "originals").mkdir()
+    np.save(tmp_path / "originals/2.npy", np.arange(3))
+    with pytest.raises(sr.InputError, match="originals of unknown origin"):
+        run(tmp_path)
+    assert np.load(tmp_path / "originals/2.npy").tolist() == [0, 1, 2]
+
+
 def test_a_table_cut_at_any_byte_keeps_its_whole_lines(tmp_path):
     data = sr.Dataset(DATA.sequences[:3], [0] * 3, names=['é,"a"\nb', "ü", "c"])
     whole = run(tmp_path, data=data).rows
@@ -114,7 +163,7 @@ def test_a_full_disk_stops_the_run_and_keeps_its_rows(tmp_path, monkeypatch):
             run(tmp_path)
         assert "falsified" not in [row["verdict"] for row in stored(tmp_path)]
         before = contents(tmp_path)
-        patch.setattr(folder.os, "fsync", full)
+        patch.setattr(os, "fsync", full)
         with pytest.raises(sr.InputError, match="No space left"):
             run(tmp_path)
         assert contents(tmp_path) == before
@@ -126,8 +175,8 @@ def test_a_full_disk_stops_the_run_and_keeps_its_rows(tmp_path, monkeypatch):
     [
         ({"model": sr.Dense(2 * np.eye(2))}, "another model"),
         ({"data": pairs(2, 3, 0.5, -1, 4)}, "another data set"),
-        ({"method": "star"}, "other settings.*auto.*star"),
-        ({"arithmetic": "float32"}, "other settings"),
+        ({"method": "star"}, "another choice of settings.*auto.*star"),
+        ({"arithmetic": "float32"}, "another choice of settings"),
         ({"classes": "1,0"}, "another order of classes"),
     ],
 )
@@ -143,7 +192,7 @@ def test_another_study_is_refused_and_changes_nothing(tmp_path, change, cause):
     ("name", "damage", "cause"),
     [
         ("manifest.json", lambda text: text[:20], "damaged"),
-        ("manifest.json", lambda text: json.dumps(json.loads(text) | {"format": 3}), "upgrade"),
+        ("manifest.json", lambda text: json.dumps(json.loads(text) | {"format": 4}), "upgrade"),
         ("manifest.json", lambda text: "[]", "not written by starreach"),
         ("manifest.json", None, "unknown origin"),
         ("results.csv", lambda text: text.replace("verdict", "result"), "lacks the column verdict"),

@@ -1,4 +1,4 @@
-"""Folders that version 0.1.0 wrote, and tables that a spreadsheet has saved again.
+"""Folders that earlier versions wrote, and tables that a spreadsheet has saved again.
 
 Never regenerate the fixtures: users have folders like them. `column.onnx` gives one column of a
 softmax, which 0.1.0 compared with 0.
@@ -6,6 +6,7 @@ softmax, which 0.1.0 compared with 0.
 
 import csv
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,8 @@ import pytest
 
 import starreach as sr
 from starreach.engines import decide
-from starreach.results.reading import PREDATES
+from starreach.results.migrations import PREDATES
+from tests.results import stored_studies as stored
 from tests.studies.models import first_wins, pairs
 
 OLD = Path(__file__).parent / "written_by_0_1_0"
@@ -43,7 +45,7 @@ def test_only_the_rows_asked_for_are_checked_again(tmp_path):
     assert rows[0].margin_lower < 0  # The old bound was false.
     old = ("verified", True)
     assert states(out) == [old, ("falsified", False), ("verified", False), old]
-    assert json.loads((out / "manifest.json").read_text())["format"] == 2
+    assert json.loads((out / "manifest.json").read_text())["format"] == 3
     sr.verify(*COLUMN, sr.Linf(1), out=out)
     assert not any(noted for _, noted in states(out))
 
@@ -92,13 +94,97 @@ def test_a_front_end_keeps_its_digest(tmp_path):
 
 def test_another_threshold_is_another_study(tmp_path):
     out = copy("column", tmp_path)
-    with pytest.raises(sr.InputError, match="another property"):
-        sr.verify(*COLUMN, sr.Linf(1), out=out, threshold=0.9)
     assert sr.verify(*COLUMN, sr.Linf(1), out=out, threshold=0.5).rows[0].verdict == "verified"
+    with pytest.raises(sr.InputError, match="another threshold"):
+        sr.verify(*COLUMN, sr.Linf(1), out=out, threshold=0.9)
     tanh, out = sr.Sequential(sr.Dense([[-1.0, 1.0]]), sr.Activation("tanh")), tmp_path / "new"
     sr.verify(tanh, COLUMN[1], sr.Linf(1), out=out, threshold=0)
     with pytest.raises(sr.InputError, match="another threshold"):
         sr.verify(tanh, COLUMN[1], sr.Linf(1), out=out, threshold=0.1)
+
+
+def test_only_the_proofs_of_0_1_0_are_unchecked(tmp_path):
+    out = copy("column", tmp_path)
+    sr.verify(*COLUMN, sr.Linf(1), out=out, samples=[0])
+    assert [row.is_unchecked for row in sr.load_report(out).rows] == [False, True, False, True]
+    assert not any(row.is_unchecked for row in sr.load_report(stored.OLD / "gain").rows)
+
+
+def format_2(study, tmp_path):
+    """A copy of the study's folder, and the options that name its sets today."""
+    out = shutil.copytree(stored.OLD / study.__name__, tmp_path / "out")
+    options = {"full_scale": math.inf} if study in stored.AUDIO else {}
+    return out, options | ({"offsets": [0]} if study in (stored.mix, stored.chain) else {})
+
+
+def table(out):
+    (path,) = out.glob("*.csv")
+    with path.open(newline="", encoding="utf-8") as file:
+        return [row | {"options": ""} for row in csv.DictReader(file)]
+
+
+def files(out):
+    return {path: path.read_bytes() for path in out.glob("*/*")}
+
+
+@pytest.mark.parametrize("study", stored.AUDIO + stored.OTHERS)
+def test_format_2_opens_whole_and_resumes_with_no_query(study, tmp_path, monkeypatch):
+    out, options = format_2(study, tmp_path)
+    before, report = table(out), sr.load_report(out)
+    assert [row.verdict for row in report.rows] == [row["verdict"] for row in before]
+    assert all(report.counterexample(row).size for row in report.rows if row.counterexample)
+    assert "<table" in report.to_html()
+    monkeypatch.setattr(decide, "decide", lambda *_: pytest.fail("a stored row was asked again"))
+    assert study(out, **options).rows == report.rows == sr.load_report(out).rows
+    assert [{name: row[name] for name in before[0]} for row in table(out)] == before
+    assert json.loads((out / "manifest.json").read_text())["format"] == 3
+
+
+@pytest.mark.parametrize("study", stored.AUDIO)
+def test_the_old_options_give_the_old_verdicts(study, tmp_path):
+    out, options = format_2(study, tmp_path)
+    old, new = sr.load_report(out).rows, study(None, **options).rows
+    assert [(row.key, row.verdict) for row in new] == [(row.key, row.verdict) for row in old]
+
+
+@pytest.mark.parametrize("study", [stored.gain, stored.mix, stored.chain, stored.gain_radii])
+def test_a_default_run_adds_rows_beside_those_of_the_old_sets(study, tmp_path):
+    out, _ = format_2(study, tmp_path)
+    old, before = sr.load_report(out).rows, files(out)
+    new = study(out).rows
+    assert {row.version for row in new} == {sr.__version__}
+    assert sr.load_report(out).rows == sorted(old + new, key=lambda row: row.key)
+    assert before.items() <= files(out).items()
+    assert not {row.counterexample for row in old} & {row.counterexample for row in new} - {""}
+
+
+def test_a_mix_row_says_at_how_many_stretches():
+    rows = stored.mix(None).rows
+    assert [row.verdict for row in rows] == ["verified", "falsified"]  # by the second stretch
+    assert {row.note for row in rows} == {"the background is tried at 2 stretches"}
+
+
+def test_a_run_that_dies_between_the_manifest_and_the_table_loses_nothing(tmp_path):
+    out, options = format_2(stored.chain, tmp_path)
+    rows = stored.chain(out, **options).rows
+    shutil.copy(stored.OLD / "chain/results.csv", out)
+    assert sr.load_report(out).rows == rows
+
+
+def test_stored_radii_are_narrowed_to_the_precision_that_is_asked_for(tmp_path):
+    out, _ = format_2(stored.radii, tmp_path)
+    assert all(row.refuted > 1.05 * row.proved for row in sr.load_report(out).rows)
+    for sample in (0, 1):
+        (row,) = stored.radii(out, precision=0.01, samples=[sample]).rows
+        assert (row.verdict, row.refuted <= 1.01 * row.proved) == ("tight", True)
+
+
+def test_format_2_keeps_its_threshold_and_its_model(tmp_path):
+    out, _ = format_2(stored.threshold, tmp_path)
+    with pytest.raises(sr.InputError, match="another threshold"):
+        stored.threshold(out, threshold=0.3)
+    with pytest.raises(sr.InputError, match="another model"):
+        stored.own_layer(out)
 
 
 def spreadsheet(text, decimal=".", **dialect):

@@ -64,3 +64,19 @@ def test_the_map_has_each_values_own_radius():
     true = weight.sum() / weight
     assert (radii < true).all()
     assert (radii > true / 1.051).all()
+
+
+def test_hum_that_reaches_0_db_is_searched_outside_the_proved_disc(tmp_path):
+    """A hum a·sin + b·cos flips the class in a small triangle at a, b ≈ 0.24, which is −9.4 dB.
+
+    That lies inside the square around the disc of −12 dB, which is proved first.
+    """
+    nodes = [("Gemm", "x m at", "d", {}), ("Relu", "d", "a", {})]
+    nodes += [("ReduceMin", "a", "least", {"axes": [1]}), ("Gemm", "least w b", "y", {})]
+    m = np.array([[0, -1, 0, 1], [-1, 0, 1, 0], [1, 1, -1, -1]]).T / 2
+    weights = {"m": m, "at": [0.245, 0.245, -0.47], "w": [[0, 1]], "b": [0.003, 0]}
+    model = save_onnx(tmp_path / "m.onnx", nodes, (1, 4), **weights)
+    data = sr.Dataset([np.full(4, 0.5**0.5)], [0], sample_rate=4)
+    hum = sr.Hum(0, hz=1)
+    (row,) = sr.radius(model, data, hum, precision=3, timeout=20, full_scale=math.inf).rows
+    assert -25 < row.proved < -9.4

@@ -10,7 +10,7 @@ from starreach.base.arrays import Array, Ints
 from starreach.engines.settings import Settings
 from starreach.perturbations import Perturbation, Sample, described
 from starreach.perturbations.signal import Signal
-from starreach.results.rows import one_line
+from starreach.base.text import one_line
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)

@@ -30,7 +30,7 @@ from starreach.perturbations.inputs import InputSet
 from starreach.perturbations.signal import Signal
 from starreach.properties.decisions import NONE, Decision
 from starreach.properties.goals import Goal
-from starreach.results.rows import one_line
+from starreach.base.text import one_line
 from starreach.sets.box import Box
 from starreach.studies.cross_check import CrossCheck, Execution
 from starreach.studies.undecided import find_counterexample
@@ -106,6 +106,14 @@ class Context:
         decided = self.goal.decide(y.reshape(-1, self.goal.scores))[step]
         name = "no class" if decided == NONE else one_line(self.class_names[decided])
         return name if len(case.expected.classes) == 1 else f"{name} at step {step}"
+
+    def note(self, case: Case, perturbation: Perturbation, reason: str) -> str:
+        """A row's note: the reason for its verdict, if it needs one, and what its set covers."""
+        try:
+            coverage = "" if case.verdict else perturbation.coverage(case.seen_by(perturbation))
+        except InputError:  # The query has met the same fault, and the reason names it.
+            coverage = ""
+        return "; ".join(filter(None, [reason, coverage]))
 
     def finding(self, case: Case, outcome: Outcome) -> dict[str, Any]:
         """The columns that put an outcome's counterexample into words."""

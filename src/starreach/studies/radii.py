@@ -1,7 +1,10 @@
-"""The search for one sample's robust radius, from both sides, under one deadline.
+"""The tasks of `radius`: bisection for one sample's robust radius, under one deadline.
 
-It works on levels: level k is the first guess with its radius multiplied by 2ᵏ. Where ε is a whole
-number, it is its own level.
+Proofs raise the lower end of a bracket and counterexamples lower the upper end. A query that stays
+unknown moves neither, so each edge of the undecided range between them is bisected by itself.
+
+The search works on levels. Level k is the first guess with its radius multiplied by 2ᵏ, and where ε
+is a whole number, it is its own level.
 """
 
 import math
@@ -13,23 +16,24 @@ import numpy as np
 from starreach.base import clock
 from starreach.claims.cases import Case
 from starreach.engines.query import Outcome
-from starreach.perturbations import Perturbation, Sample, described
+from starreach.perturbations import Perturbation, Sample
 from starreach.perturbations.signal import Signal
 from starreach.results.rows import RadiusRow, Result
 from starreach.studies.context import Context, describe
 
+#: The range of levels that is searched.
 LOWEST, HIGHEST = -24.0, 12.0
 #: More slabs than this around a proved set cost about as much as the whole.
 MOST_SLABS = 4
-#: The methods that can take long and can refute, with the cheap means to try before each.
+#: The methods that can take long and can refute, with the cheap ones to try before each.
 _CHEAP = {"auto": ("star", "attack"), "exact-star": ("star",)}
 
 
-class Doublings:
-    """The levels of a perturbation, from `lowest` to `highest`."""
+class GeometricLevels:
+    """The levels of a perturbation whose ε is a real number, from `lowest` to `highest`."""
 
     def __init__(self, guess: Perturbation, precision: float) -> None:
-        self.guess, about = guess, described(guess)
+        self.guess, about = guess, guess.description
         #: Levels this close are as good as one.
         self.precision = math.log2(1 + precision)
         self.lowest, self.highest = LOWEST, HIGHEST
@@ -39,12 +43,13 @@ class Doublings:
             self.highest = math.log2(about.highest / guess.eps)
 
     def at(self, level: float) -> Perturbation:
-        top = described(self.guess).highest
+        top = self.guess.description.highest
         if level >= self.highest and math.isfinite(top):  # scaling would miss it by a rounding
             return self.guess.at(top)
         return self.guess.scaled(2.0**level)
 
     def between(self, low: float, high: float) -> float:
+        """The next level to try: the middle, or a growing step towards an infinite end."""
         if math.isfinite(high - low):
             return (low + high) / 2
         if math.isfinite(low):
@@ -52,12 +57,12 @@ class Doublings:
         return max(high - max(2, -high), self.lowest) if math.isfinite(high) else 0.0
 
 
-class Steps(Doublings):
-    """Whole numbers, up to the sample's length. They grow slowly, as their sets grow fast."""
+class WholeLevels(GeometricLevels):
+    """The levels of a whole-numbered ε. They are raised slowly, since their sets grow fast."""
 
     def __init__(self, guess: Perturbation, steps: int) -> None:
         self.guess, self.precision = guess, 1
-        self.lowest, self.highest = 0, min(max(steps, guess.eps), described(guess).highest)
+        self.lowest, self.highest = 0, min(max(steps, guess.eps), guess.description.highest)
 
     def at(self, level: float) -> Perturbation:
         return self.guess.at(level)
@@ -68,11 +73,11 @@ class Steps(Doublings):
         return min(low + max(low // 2, 1), self.highest) if low >= 0 else self.guess.eps
 
 
-class Beyond(Perturbation):
-    """What a perturbation adds to a smaller one that is proved, which is far less to search."""
+class SetDifference(Perturbation):
+    """A set that holds all of `outer` outside the proved `inner`, and is far less to search."""
 
     def __init__(self, outer: Perturbation, inner: Perturbation) -> None:
-        vars(self).update(name=outer.name, description=described(outer), eps=outer.eps)
+        vars(self).update(name=outer.name, description=outer.description, eps=outer.eps)
         self._outer, self._inner = outer, inner
 
     def combinations(self, sample: Sample) -> int:
@@ -86,21 +91,28 @@ class Beyond(Perturbation):
                 new = True
                 yield from [member] if inner is None else member.beyond(inner, MOST_SLABS)
         if not new:
-            yield member  # since a query needs a set
+            yield member  # Nothing is new, but a query needs a set.
 
 
 class Bracket:
-    """The highest level proved and the lowest refuted."""
+    """The highest level proved and the lowest refuted, for one sample and perturbation.
+
+    Args:
+        context: What decides each query. Its time-out is for the whole search.
+        case: The sample.
+        guess: The perturbation at level 0.
+        precision: The search ends when the two radii are within the ratio 1 + `precision`.
+    """
 
     def __init__(self, context: Context, case: Case, guess: Perturbation, precision: float) -> None:
-        self._context, self._case, self._whole = context, case, described(guess).whole
+        self._context, self._case, self._whole = context, case, guess.description.whole
         self._levels = (
-            Steps(guess, len(case.seen_by(guess).x)) if self._whole else Doublings(guess, precision)
+            WholeLevels(guess, len(case.seen_by(guess).x)) if self._whole else GeometricLevels(guess, precision)
         )
         self._precision = self._levels.precision
         self._deadline = clock.Deadline(context.settings.timeout)
         self._slowest = 0.0
-        #: The levels that a means has left open, given that many seconds.
+        #: The levels that each method has left open, when it was given that many seconds.
         self._undecided: dict[tuple[str, float], list[float]] = {}
         self.proved, self.refuted = -math.inf, math.inf
         #: The outcome at the lowest level refuted.
@@ -115,14 +127,14 @@ class Bracket:
         return self._levels.at(level).eps if math.isfinite(level) else level
 
     def close(self) -> None:
-        """Cheap means first, and each coarsely first, so that any deadline leaves both ends."""
+        """Narrow the bracket. Cheap and coarse rounds go first, so any deadline leaves both ends."""
         method, timeout = self._context.settings.method, self._context.settings.timeout
         cheap = _CHEAP.get(method, (method,))
         for width in (max(0.5, self._precision), self._precision):
-            for means in cheap:
-                self._round(means, math.inf, width)
+            for name in cheap:
+                self._round(name, math.inf, width)
         if method in _CHEAP:
-            # An undecided probe takes all its time, so probes start short and grow.
+            # An undecided query takes all its time, so time-outs start short and grow.
             seconds = max(min(timeout, 60) / 32, 3 * self._slowest)
             while self._round(method, seconds, self._coarse()):
                 seconds *= 4
@@ -133,41 +145,47 @@ class Bracket:
     def _coarse(self) -> float:
         return max(self._precision, min((self.refuted - self.proved) / 8, 0.25))
 
-    def _round(self, means: str, seconds: float, width: float) -> bool:
-        """Bisect each edge of the undecided range that `means` can move.
+    def _round(self, name: str, seconds: float, width: float) -> bool:
+        """Bisect each edge of the undecided range that a method can move.
 
-        Says whether longer probes could do more.
+        Args:
+            name: The method, or "attack" for the attack alone.
+            seconds: The time-out of each query.
+            width: An edge is left alone once it is known to within this many levels.
+
+        Returns:
+            Whether some query timed out, so that a round with more time could do more.
         """
-        undecided = self._undecided.setdefault((means, seconds), [])
-        hurried = False
+        undecided = self._undecided.setdefault((name, seconds), [])
+        timed_out = False
         while (left := self._deadline.left) > 0 and not self.error:
             inside = [level for level in undecided if self.proved < level < self.refuted]
-            gaps = [(self.proved, min(inside, default=self.refuted))] * (means != "attack")
-            if means in ("attack", *_CHEAP):
+            gaps = [(self.proved, min(inside, default=self.refuted))] * (name != "attack")
+            if name in ("attack", *_CHEAP):
                 gaps.append((max(inside, default=self.proved), self.refuted))
             lowest, highest = self._levels.lowest, self._levels.highest
             gaps = [(a, b) for a, b in gaps if b - a > width and a < highest and b > lowest]
             if not gaps:
-                return hurried
+                return timed_out
             level = self._levels.between(*max(gaps, key=lambda gap: gap[1] - gap[0]))
-            outcome = self._probe(level, means, min(seconds, left))
+            outcome = self._ask(level, name, min(seconds, left))
             if outcome.verdict == "unknown":
                 undecided.append(level)
-                hurried |= outcome.timed_out
+                timed_out |= outcome.timed_out
         return False
 
-    def _probe(self, level: float, means: str, seconds: float) -> Outcome:
+    def _ask(self, level: float, name: str, seconds: float) -> Outcome:
         with clock.paused():
             from starreach.engines.methods import ATTACK_ALONE
 
-        method, stages = ("auto", ATTACK_ALONE) if means == "attack" else (means, ())
+        method, stages = ("auto", ATTACK_ALONE) if name == "attack" else (name, ())
         settings = replace(self._context.settings, method=method, timeout=seconds)
         asked = self._levels.at(level)
         if self._context.settings.method in _CHEAP and math.isfinite(self.proved):
-            asked = Beyond(asked, self._levels.at(self.proved))
+            asked = SetDifference(asked, self._levels.at(self.proved))
         outcome = self._context.ask(self._case, asked, settings, stages=stages)
         self.error, self.reason = outcome.verdict == "error", outcome.note or self.reason
-        if means == "star":
+        if name == "star":
             self._slowest = max(self._slowest, outcome.seconds)
         if outcome.verdict == "verified":
             self.proved = level
@@ -178,7 +196,7 @@ class Bracket:
         return outcome
 
     def _shrink(self, outcome: Outcome) -> None:
-        """Pull a counterexample into smaller sets for as long as it works: replays are cheap."""
+        """Pull a counterexample into smaller sets for as long as it works, which takes no proof."""
         found, wide, arrange = outcome.counterexample, outcome.member, self._context.layout.to_model
         if found is None or wide is None or outcome.parameters is None:
             return
@@ -220,7 +238,7 @@ def is_too_coarse(row: RadiusRow, perturbation: Perturbation, precision: float |
 
 
 class RadiusSearch:
-    """One sample's brackets, a perturbation at a time."""
+    """The task of one sample, which closes a bracket for one perturbation in each step."""
 
     def __init__(self, case: Case, guesses: list[Perturbation], precision: float) -> None:
         self._case, self._guesses, self._precision = case, list(guesses), precision
@@ -251,7 +269,7 @@ class RadiusSearch:
             refuted=bracket.eps(bracket.refuted),
             verdict="error" if bracket.error else "tight" if bracket.tight else "unknown",
             seconds=round(clock.now() - start, 6),
-            note=bracket.reason if bracket.error else note or bracket.reason,
+            note=context.note(case, guess, bracket.reason if bracket.error else note or bracket.reason),
             **context.finding(case, bracket.refutation),
         )
         return [Result(row, bracket.refutation.counterexample, context.layout.to_model(case.x))]

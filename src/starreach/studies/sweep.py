@@ -124,7 +124,7 @@ class Sweep:
             margin_lower=float(outcome.margin_lower),
             seconds=round(outcome.seconds, 6),
             stage=outcome.stage,
-            note=outcome.note or case.note(perturbation),
+            note=context.note(case, perturbation, outcome.note or case.note(perturbation)),
             **context.finding(case, outcome),
         )
         if outcome.counterexample is None:
