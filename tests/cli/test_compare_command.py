@@ -82,7 +82,7 @@ def test_folders_that_cannot_be_compared(run, compare, tmp_path):
 
 
 def test_a_folder_of_format_1_is_a_baseline_and_stays_as_it_is(run, compare, tmp_path):
-    old = shutil.copytree(Path(__file__).parents[1] / "studies/format_1", tmp_path / "old")
+    old = shutil.copytree(Path(__file__).parents[1] / "results/format_1", tmp_path / "old")
     stored = (old / "results.csv").read_bytes()
     new = run("new", data=pairs(2, 3, 0.5, -1, 1), eps=1, method="interval")
     status, text = compare(old, new, "--fail-on-loss")

@@ -74,7 +74,9 @@ def threshold(out, **options):
 
 def tolerance(out, **options):
     data = sr.Dataset(PAIRS.sequences, targets=[2.0, 0.5])
-    return sr.verify(sr.Dense([[1.0, -1.0]]), data, sr.MFAI(0.1), out=out, tolerance=0.38, **options)
+    return sr.verify(
+        sr.Dense([[1.0, -1.0]]), data, sr.MFAI(0.1), out=out, tolerance=0.38, **options
+    )
 
 
 def own_layer(out, **options):

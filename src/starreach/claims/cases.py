@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from starreach.base.arrays import Array, Ints
+from starreach.base.text import one_line
 from starreach.engines.settings import Settings
 from starreach.perturbations import Perturbation, Sample, described
 from starreach.perturbations.signal import Signal
-from starreach.base.text import one_line
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)

@@ -15,7 +15,6 @@ from starreach.results.rows import (
     COUNTEREXAMPLE_AT,
     PROOF_AT,
     STEP_LETTERS,
-    UNCHECKED,
     VERDICTS,
     AnyRow,
     Row,
@@ -102,12 +101,9 @@ def is_implied(row: Row) -> bool:
 
 def as_counted(row: AnyRow) -> AnyRow:
     """Return a row as PR and the gates count it: a proof that awaits a new check is open."""
-    if row.version != UNCHECKED:
+    if not row.is_unchecked:
         return row
     opened = row.unproved()
-    if isinstance(opened, Row):
-        letters = STEP_LETTERS["verified"], STEP_LETTERS["unknown"]
-        opened = replace(opened, steps=opened.steps.replace(*letters))
     return replace(opened, verdict="unknown") if row.verdict in ("verified", "tight") else opened
 
 

@@ -213,7 +213,7 @@ class Comparison:
                     f"only {report.folder} has {len(alone)} of its rows ({self._lines(alone)}), "
                     "which are not counted: the other run is unfinished or asked for less"
                 )
-            if any(_has_any_proof(row) and row.version == UNCHECKED for row in report.rows):
+            if any(row.is_unchecked for row in report.rows):
                 yield (
                     f"{report.folder} has proofs by starreach {UNCHECKED}, which predates fixes "
                     "of false verdicts; they count as open until its command is run again"

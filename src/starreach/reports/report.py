@@ -11,7 +11,7 @@ import textwrap
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -25,18 +25,16 @@ from starreach.claims.claim import Claim
 from starreach.reports.cells import PRCell, as_counted, count_cells, percent_text
 from starreach.reports.names import Names, finding, kind_order, refuted_at
 from starreach.reports.tables import Table
-from starreach.results.folder import load_array, original_path, time_first
-from starreach.results.manifest import MANIFEST, read_manifest
-from starreach.results.reading import read_rows
+from starreach.results.folder import MANIFEST, load_array, original_path, read_manifest, time_first
 from starreach.results.rows import (
     AnyRow,
     RadiusRow,
     Result,
     Row,
+    cells,
     columns,
-    csv_line,
-    to_line,
 )
+from starreach.results.tables import read_rows, to_csv
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -112,7 +110,8 @@ class BaseReport(ABC, Generic[AnyRow]):
         return notes
 
     def has_counterexample(self, row: AnyRow) -> bool:
-        return bool(row.counterexample) or row.key in self._found
+        stored = bool(row.counterexample) and Path(self.folder or "", row.counterexample).is_file()
+        return stored or row.key in self._found
 
     def mildest(self) -> list[AnyRow]:
         """Return the row of a counterexample at the smallest ε, for each perturbation with any."""
@@ -171,11 +170,11 @@ class BaseReport(ABC, Generic[AnyRow]):
         """Return every row, with the columns of the CSV file."""
         import pandas as pd
 
-        return pd.DataFrame(map(astuple, self.rows), columns=columns(self.kind))
+        return pd.DataFrame(map(cells, self.rows), columns=columns(self.kind))
 
     def to_csv(self, path: str | Path | None = None) -> str:
         """Return every row, as in a results folder."""
-        text = csv_line(columns(self.kind)) + "".join(map(to_line, self.rows))
+        text = to_csv(self.kind, self.rows)
         if path is not None:
             check_replaceable(path, "a CSV export by starreach", _is_export)
             write_atomically(path, text)

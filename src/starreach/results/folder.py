@@ -13,7 +13,7 @@ from dataclasses import replace
 from io import BytesIO
 from itertools import count
 from pathlib import Path
-from typing import Any, Generic
+from typing import Generic
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from starreach.base.errors import InputError
 from starreach.base.files import DRAFT_PREFIX, write_atomically
 from starreach.claims.claim import Claim
 from starreach.results.migrations import FORMAT, Manifest, migrated_manifest
-from starreach.results.rows import AnyRow, Result, RowKey, cells
+from starreach.results.rows import AnyRow, Key, Result, cells
 from starreach.results.tables import csv_line, read_rows, to_csv
 
 MANIFEST, COUNTEREXAMPLES, ORIGINALS = "manifest.json", "counterexamples", "originals"
@@ -112,7 +112,7 @@ class Folder(Generic[AnyRow]):
                 f"{path} holds {foreign[0]} of unknown origin (no {MANIFEST}); move it or choose "
                 "another folder"
             )
-        self.rows: dict[RowKey, AnyRow] = {row.key: row for row in read_rows(path, kind)}
+        self.rows: dict[Key, AnyRow] = {row.key: row for row in read_rows(path, kind)}
         #: The row that each stored counterexample belongs to.
         self._owners = {row.counterexample: key for key, row in self.rows.items()}
         for draft in path.glob(f"{DRAFT_PREFIX}{'[0-9a-f]' * 16}"):  # A killed run left these.
@@ -146,7 +146,7 @@ class Folder(Generic[AnyRow]):
         ordered = (self.rows[key] for key in sorted(self.rows))
         write_atomically(self.path / self._kind.file, to_csv(self._kind, ordered))
 
-    def _free_name(self, key: RowKey) -> str:
+    def _free_name(self, key: Key) -> str:
         """A path for a row's counterexample. A migrated row may hold the one that its key gives."""
         sample, perturbation, options, *eps = key
         tag = [hashlib.sha256(options.encode()).hexdigest()[:8]] if options else []
@@ -162,9 +162,7 @@ class Folder(Generic[AnyRow]):
 
 
 @contextmanager
-def open_folder(
-    path: Path, kind: type[AnyRow], manifest: Manifest
-) -> Iterator[Folder[AnyRow]]:
+def open_folder(path: Path, kind: type[AnyRow], manifest: Manifest) -> Iterator[Folder[AnyRow]]:
     """Start or resume a folder, and keep other runs out of it until the block ends.
 
     Args:

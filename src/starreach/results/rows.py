@@ -24,7 +24,7 @@ STEP_LETTERS = {"verified": "v", "falsified": "f", "unknown": "u", "misclassifie
 UNCHECKED = "0.1.0"
 
 #: What identifies a row in its table: the sample, the perturbation, its options and any ε.
-RowKey = tuple[Any, ...]
+Key = tuple[Any, ...]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,7 +54,7 @@ class BaseRow(ABC):
     version: str = __version__
 
     @property
-    def key(self) -> RowKey:
+    def key(self) -> Key:
         return self.sample, self.perturbation, self.options
 
     @property
@@ -108,7 +108,7 @@ class Row(BaseRow):
             object.__setattr__(self, f"steps_{verdict}", count)
 
     @property
-    def key(self) -> RowKey:
+    def key(self) -> Key:
         return self.sample, self.perturbation, self.options, self.eps
 
     @property

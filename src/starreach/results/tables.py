@@ -14,7 +14,7 @@ from typing import Any, get_type_hints
 
 from starreach.base.errors import InputError
 from starreach.results.migrations import FORMAT_1_CELLS, migrated_row
-from starreach.results.rows import STEP_LETTERS, AnyRow, BaseRow, RowKey, cells, columns
+from starreach.results.rows import STEP_LETTERS, AnyRow, BaseRow, Key, cells, columns
 
 _FORMULA = re.compile(r"\s*[=+\-@']")
 
@@ -69,7 +69,7 @@ def read_rows(folder: Path, kind: type[AnyRow]) -> list[AnyRow]:
     spaced = f"{separator} " in lines[start][1]
     types = get_type_hints(kind)
     header: list[str] = []
-    rows: dict[RowKey, AnyRow] = {}
+    rows: dict[Key, AnyRow] = {}
     for number, line in lines[start:]:
         try:
             texts = next(

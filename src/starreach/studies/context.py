@@ -17,6 +17,7 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Array, Bools, Floats
 from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.text import one_line
 from starreach.claims.cases import Case
 from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
@@ -30,7 +31,6 @@ from starreach.perturbations.inputs import InputSet
 from starreach.perturbations.signal import Signal
 from starreach.properties.decisions import NONE, Decision
 from starreach.properties.goals import Goal
-from starreach.base.text import one_line
 from starreach.sets.box import Box
 from starreach.studies.cross_check import CrossCheck, Execution
 from starreach.studies.undecided import find_counterexample

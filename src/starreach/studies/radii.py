@@ -107,7 +107,9 @@ class Bracket:
     def __init__(self, context: Context, case: Case, guess: Perturbation, precision: float) -> None:
         self._context, self._case, self._whole = context, case, guess.description.whole
         self._levels = (
-            WholeLevels(guess, len(case.seen_by(guess).x)) if self._whole else GeometricLevels(guess, precision)
+            WholeLevels(guess, len(case.seen_by(guess).x))
+            if self._whole
+            else GeometricLevels(guess, precision)
         )
         self._precision = self._levels.precision
         self._deadline = clock.Deadline(context.settings.timeout)
@@ -269,7 +271,9 @@ class RadiusSearch:
             refuted=bracket.eps(bracket.refuted),
             verdict="error" if bracket.error else "tight" if bracket.tight else "unknown",
             seconds=round(clock.now() - start, 6),
-            note=context.note(case, guess, bracket.reason if bracket.error else note or bracket.reason),
+            note=context.note(
+                case, guess, bracket.reason if bracket.error else note or bracket.reason
+            ),
             **context.finding(case, bracket.refutation),
         )
         return [Result(row, bracket.refutation.counterexample, context.layout.to_model(case.x))]

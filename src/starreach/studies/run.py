@@ -5,7 +5,7 @@ queries are one task (a `Sweep` or a `RadiusSearch`), which runs here or in a wo
 """
 
 import sys
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import product
@@ -20,12 +20,11 @@ from starreach.claims.claim import Claim
 from starreach.perturbations import Perturbation
 from starreach.results.folder import Folder, load_array, open_folder
 from starreach.results.migrations import FORMAT
-from starreach.results.rows import UNCHECKED, AnyRow, RadiusRow, Result, RowKey
+from starreach.results.rows import UNCHECKED, AnyRow, Key, RadiusRow, Result
 from starreach.studies.context import Context
 from starreach.studies.radii import is_too_coarse
 from starreach.studies.study import Study
 from starreach.studies.workers.pool import ProcessPool, Task, run_here, run_on
-
 
 
 def run_study(
@@ -34,7 +33,7 @@ def run_study(
     kind: type[AnyRow],
     asked: Mapping[Any, Perturbation],
     make_task: Callable[[Case, list[Perturbation]], Task],
-) -> tuple[list[AnyRow], dict[str, Any], Path | None, dict[RowKey, Result[AnyRow]]]:
+) -> tuple[list[AnyRow], dict[str, Any], Path | None, dict[Key, Result[AnyRow]]]:
     """Give every sample a row for each perturbation.
 
     Args:
@@ -56,7 +55,7 @@ def run_study(
         "remarks": study.remarks + [f"warning: {warning}" for warning in study.warnings],
     }
     path = None if options.out is None else Path(options.out)
-    found: dict[RowKey, Result[AnyRow]] = {}
+    found: dict[Key, Result[AnyRow]] = {}
     with ExitStack() as stack:
         folder = path and stack.enter_context(open_folder(path, kind, manifest))
         study.announce()
@@ -74,7 +73,7 @@ def run_study(
             if (todo := [p for rest, p in asked.items() if (case.sample, *rest) in left])
         ]
         for result in stack.enter_context(closing(_results(study, plans, make_task))):
-            key: RowKey = result.row.key
+            key: Key = result.row.key
             if (old := rows.get(key)) is not None:
                 replaces = folder and result.counterexample is not None and folder.has_lost(old)
                 old = replace(old, refuted=inf) if replaces and isinstance(old, RadiusRow) else old
@@ -89,7 +88,7 @@ def run_study(
 
 def _take_stock(
     folder: Folder[AnyRow], study: Study, claim: Claim, asked: Mapping[Any, Perturbation]
-) -> tuple[dict[RowKey, AnyRow], set[RowKey]]:
+) -> tuple[dict[Key, AnyRow], set[Key]]:
     """Go through the stored rows that this run asks for.
 
     Returns:
