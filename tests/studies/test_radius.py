@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from tests.studies.models import Faulty, first_wins, pairs
+from tests.studies.models import Faulty, first_wins, pairs, save_onnx
 
 
 @pytest.mark.parametrize("true", [1e-6, 0.013, 7.0])

@@ -129,7 +129,7 @@ class Bracket:
         return self._levels.at(level).eps if math.isfinite(level) else level
 
     def close(self) -> None:
-        """Narrow the bracket. Cheap and coarse rounds go first, so any deadline leaves both ends."""
+        """Narrow the bracket. Cheap, coarse rounds go first, so any deadline leaves both ends."""
         method, timeout = self._context.settings.method, self._context.settings.timeout
         cheap = _CHEAP.get(method, (method,))
         for width in (max(0.5, self._precision), self._precision):
