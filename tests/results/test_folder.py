@@ -228,7 +228,8 @@ def test_format_1_always_opens_and_resumes(tmp_path, asked):
     out = shutil.copytree(Path(__file__).parent / "format_1", tmp_path / "out")
     report = sr.load_report(out)
     assert [row.verdict for row in report.rows] == VERDICTS
-    assert report.cells[0].pr == 50
+    assert report.cells[0].pr == 0  # Its proofs count as open.
     assert first_wins()(report.counterexample(report.rows[2])).argmax() == 1
     assert run(out, timeout=0.02).rows[2:] == report.rows[2:]
     assert asked == [2, 3]  # Only its proofs are checked again.
+    assert sr.load_report(out).cells[0].pr == 50

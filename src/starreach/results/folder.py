@@ -63,13 +63,13 @@ def _resumed(folder: Path, stored: Manifest, wanted: Manifest) -> Manifest:
         raise InputError(f"{folder / MANIFEST} is damaged; choose another folder") from error
     if difference:
         raise InputError(f"{folder} holds results for {difference}; choose another folder")
-    if "precision" in ours.unrecorded:  # Rows that this run does not reach may be coarser.
-        del claim["precision"]
     # The first run's remarks stay, unless another release worded them.
     same_release = stored.get("starreach") == wanted["starreach"]
     kept = stored if same_release else {"title": stored.get("title", wanted["title"])}
-    rest = {key: value for key, value in wanted.items() if key != "precision"}
-    return rest | kept | claim | {"perturbations": kinds}
+    manifest = wanted | kept | claim | {"perturbations": kinds}
+    if "precision" in ours.unrecorded and theirs.precision:
+        del manifest["precision"]  # Radii that this run does not reach may be coarser.
+    return manifest
 
 
 def original_path(sample: int) -> str:
