@@ -105,7 +105,8 @@ def test_no_run_removes_a_row_whose_counterexample_is_gone(tmp_path):
     assert first_wins()(again.counterexample(again.rows[2])).argmax() == 1
 
 
-def test_a_radius_gets_a_new_counterexample_for_a_lost_one(tmp_path):
+def test_a_radius_gets_a_new_counterexample_for_a_lost_one(tmp_path, monkeypatch):
+    monkeypatch.undo()  # The real engines are needed.
     sr.radius(first_wins(), pairs(0.3), sr.Linf, out=tmp_path)
     shutil.rmtree(tmp_path / "counterexamples")
     table = tmp_path / "radii.csv"
