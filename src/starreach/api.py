@@ -14,6 +14,7 @@ from starreach.perturbations import Perturbation
 from starreach.perturbations.asking import first_guesses, listed
 from starreach.reports.report import Radii, Report
 from starreach.results.rows import RadiusRow, Row
+from starreach.sets.algebra import StarSet
 from starreach.sets.star import Star, StarUnion
 from starreach.studies.radii import RadiusSearch
 from starreach.studies.run import Key, run_study
@@ -90,11 +91,13 @@ def radius(
 
 
 @lists_options(Settings)
-def reach(model: Any, star: Star, method: str = "star", **options: Any) -> Star | StarUnion:
-    """A set that contains `model(x)` for every x in `star`, in the output's shape.
+def reach(model: Any, star: StarSet, method: str = "auto", **options: Any) -> Star | StarUnion:
+    """Return a set that contains `model(x)` for every x in `star`, in the output's shape.
 
-    `model` is a `Model` or the path of an ONNX file. `method` is "star", "interval", "star-lp",
-    "deeppoly" or "exact-star", which gives a `StarUnion`.
+    `model` is a `Model` or the path of its file, and `star` is a `Star` or a `StarUnion`. A union
+    gives a union, and so does "exact-star". The `method` "auto" makes a zonotope pass, and goes on
+    to DeepPoly if its bounds blow up. The others are "interval", "star", "deeppoly" and "star-lp",
+    which NNV calls "approx-star".
 
     >>> import starreach as sr
     >>> low, high = sr.reach(sr.Dense([[1.0, -1.0]]), sr.Star.from_bounds([0, 0], [1, 2])).bounds()

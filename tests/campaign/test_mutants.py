@@ -290,8 +290,8 @@ def test_a_spoilt_split_of_a_kink_is_caught(monkeypatch, cases_with, fault):
 
 
 LP_FAULTS = {
-    "rows 1% too tight": ("@ self._limit[rows]", "@ (self._limit - 0.01 * self._size)[rows]"),
-    "no reduced costs": ("value = reduced @ corner -", "value = -"),
+    "rows 1% too tight": ("weights @ limit", "weights @ (limit - 0.01 * self._size[rows])"),
+    "no reduced costs": ("value = least.sum(axis=1) -", "value = -"),
     "rounding the wrong way": ("down(value - error)", "value + error"),
 }
 

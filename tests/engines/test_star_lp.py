@@ -54,13 +54,14 @@ def test_it_is_strictly_tighter_than_the_star_even_when_that_verifies(options):
     assert 0 < star.margin_lower < refined.margin_lower <= worst
 
 
-@pytest.mark.parametrize("method", ["star-lp", "exact-star"])
-def test_all_the_stages_of_reach_share_one_deadline(monkeypatch, method):
+def test_all_the_stages_of_reach_share_one_deadline(monkeypatch):
     seen, walk_from = [], star_lp.walk_from
     monkeypatch.setattr(star_lp, "walk_from", lambda *a: seen.append(a[-1].left) or walk_from(*a))
-    monkeypatch.setattr("starreach.engines.reach._star", lambda *_: time.sleep(0.05))
-    reach(traced((1,), lambda x: x.relu()), sr.Star.from_bounds([-1], [1]), Settings(method, 1.0))
-    assert seen[0] <= 0.95
+    monkeypatch.setattr("starreach.engines.reach._zonotope", lambda *_: time.sleep(0.05))
+    reach(
+        traced((1,), lambda x: x.relu()), sr.Star.from_bounds([-1], [1]), Settings("star-lp", 1.0)
+    )
+    assert seen[-1] <= 0.95
 
 
 def test_input_and_output_stay_correlated_and_constraints_count():

@@ -211,7 +211,7 @@ def test_files_keep_sets_and_identities(tmp_path, triangle):
 
 def test_bad_files(tmp_path, triangle):
     path = tmp_path / "set.npz"
-    with pytest.raises(InputError, match="cannot read"):
+    with pytest.raises(InputError, match="no such file"):
         Star.load(path)
     triangle.save(path)
     content, entries = path.read_bytes(), dict(np.load(path))
@@ -221,7 +221,7 @@ def test_bad_files(tmp_path, triangle):
             Star.load(path)
     for bad in (np.ones((3, 3)), np.full((2, 2), np.nan), np.array([None])):
         np.savez(path, **{**entries, "0/matrix": bad})
-        with pytest.raises(InputError, match="damaged"):
+        with pytest.raises(InputError, match=r"damaged|pickled"):
             Star.load(path)
     np.savez(path, **{**entries, "starreach_stars": 2})
     with pytest.raises(UnsupportedError, match="version 2"):

@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.optimize import linprog
 from scipy.sparse import csr_array
 
 from starreach.base.clock import Deadline
 from starreach.base.errors import InputError
-from starreach.solvers import backends
-from starreach.solvers.backends import Answer
+from starreach.solvers import backends, simplex
+from starreach.solvers.backends import SolverAnswer as Answer
 from starreach.solvers.lp import LinearProgram, bounding_box
 
 SOLVERS = ["highs", "cvxpy"]
@@ -99,9 +100,67 @@ def test_a_huge_row_is_not_lost():
 )
 def test_a_lying_solver_proves_nothing(monkeypatch, answer):
     monkeypatch.setattr(backends.Highs, "solve", lambda *_: answer)
-    lp = cube(np.array([[-1.0, -1.0]]), [-0.5])
+    lp = cube(csr_array([[-1.0, -1.0]]), [-0.5])
     assert -2.001 < lp.minimise(np.ones(2)).bound <= 0.5
     assert not lp.is_empty()
+
+
+@pytest.mark.parametrize("status", range(4))
+@pytest.mark.parametrize("multiplier", [5.0, -5.0, np.nan, np.inf, 1e9])
+def test_a_lying_simplex_method_proves_nothing(monkeypatch, status, multiplier):
+    def solve(*arguments):
+        arguments[-3][:], arguments[-2][:], arguments[-1][:] = multiplier, 1.0, status
+        return 1
+
+    monkeypatch.setattr(simplex, "solve", solve)
+    lp = cube(np.array([[-1.0, -1.0]]), [-0.5])
+    assert lp.minimise(np.ones(2)).bound <= 0.5
+    assert not lp.is_empty()
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 40), (12, 3), (60, 25), (150, 60)])
+@pytest.mark.parametrize("degenerate", [False, True])
+def test_the_simplex_method_alone_agrees_with_scipy(monkeypatch, rows, columns, degenerate):
+    monkeypatch.setitem(backends.BACKENDS, "highs", None)
+    rng = np.random.default_rng(rows)
+    matrix, costs = rng.normal(size=(rows, columns)), rng.normal(size=(8, columns))
+    limit = rng.uniform(-0.1, 1, rows) + matrix @ rng.uniform(-0.5, 0.5, columns)
+    if degenerate:
+        matrix, costs, limit = np.tile(matrix.round(), (2, 1)), costs.round(), np.zeros(2 * rows)
+    truth = [linprog(cost, matrix, limit, bounds=(-1, 1)).fun for cost in costs]
+    bounds, _ = cube(matrix, limit).minimise_all(costs)
+    assert bounds == pytest.approx([np.inf if t is None else t for t in truth], abs=1e-7)
+
+
+@pytest.mark.parametrize("form", [np.asarray, csr_array])
+def test_a_branch_gains_a_row_and_leaves_its_parent_as_it_was(form):
+    parent = cube(form(np.array([[-1.0, -1.0]])), [-0.5])
+    cost = np.array([1.0, 2.0])
+    assert parent.minimise(cost).bound == pytest.approx(0)
+    assert parent.with_row(np.array([1.0, 0.0]), 0.0).minimise(cost).bound == pytest.approx(1)
+    assert parent.with_row(np.array([1.0, 1.0]), 0.4).is_empty()
+    assert parent.minimise(cost).bound == pytest.approx(0)
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_a_users_own_highs_keeps_its_threads(ours_first):
+    import highspy
+
+    def theirs():
+        highs = highspy.Highs()
+        highs.setOptionValue("output_flag", False)
+        highs.setOptionValue("threads", 3)
+        highs.addVar(0, 1)
+        assert highs.run() == highspy.HighsStatus.kOk
+
+    def ours():
+        bound = cube(csr_array([[-1.0, -1.0]]), [-0.5]).minimise(np.ones(2)).bound
+        assert bound == pytest.approx(0.5)
+
+    highspy.Highs.resetGlobalScheduler(True)
+    for run in (ours, theirs, ours, theirs) if ours_first else (theirs, ours, theirs):
+        run()
+    highspy.Highs.resetGlobalScheduler(True)
 
 
 def test_no_time_gives_the_box_bound():

@@ -111,6 +111,20 @@ class Heuristics:
 
     # Stars with constraints, and reachable sets
 
+    #: Of a smooth function's units, the widest that make up this share of its error get LP ranges.
+    lp_range_share: float = 0.5
+    #: With this many multiplications, `reach` keeps a box's generators in float32.
+    reach_float32_work: int = 50_000_000
+    #: `auto` goes on to DeepPoly if the input's variables make up less of the outputs' width.
+    reach_linear_share: float = 0.5
+    #: A deep, wide network does so by any method, unless they make up this much of every output.
+    reach_deep_linear_share: float = 0.9
+    #: A reachable set remembers at most this many calls of `reach`, as each repeats the earlier
+    #: ones.
+    reach_max_layers: int = 64
+    #: Exact splitting gets this share of the time. The rest is for a cover of its open branches.
+    reach_splitting_share: float = 0.85
+
     # The attack
 
     #: This many points descend together.

@@ -75,12 +75,10 @@ class Method(NamedTuple):
 
     Attributes:
         stages: The steps that answer a query.
-        refiner: The module whose `refine` improves on the zonotope's reachable set, if any.
         enclosure: A note for the row, if the method cannot represent noise in a norm ball.
     """
 
     stages: tuple[Stage, ...]
-    refiner: str | None = None
     enclosure: str = ""
 
 
@@ -191,10 +189,9 @@ METHODS = {
     "star": Method((_FIRST,)),
     "deeppoly": Method(
         (_FIRST, Stage("", _deeppoly, suits=_needs_deeppoly, refines=True)),
-        "domains.deeppoly",
     ),
-    "star-lp": Method((_FIRST, _LP), "domains.star_lp", _BOXED),
-    "exact-star": Method((_FIRST, _LP, Stage("", _branch)), "branching.unions", _BOXED),
+    "star-lp": Method((_FIRST, _LP), _BOXED),
+    "exact-star": Method((_FIRST, _LP, Stage("", _branch)), _BOXED),
     # The zonotope goes first wherever it costs no more than the attack, as it always gives a bound.
     "auto": Method(
         (
@@ -209,6 +206,5 @@ METHODS = {
             Stage("branch-and-bound", _branch, suits=_is_smooth),
             Stage("exact-star", _branch, suits=lambda work: not _is_smooth(work)),
         ),
-        "domains.deeppoly",
     ),
 }

@@ -1,6 +1,13 @@
-"""Reachable sets by any method."""
+"""Reachable sets by any method: what `reach` computes for a graph and a star or a union.
+
+A zonotope pass gives one star that shares the input's variables. The other methods narrow that
+star, or replace it. A result remembers its graph and source, so that a later layer can be bounded
+together with the earlier ones.
+"""
 
 from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -11,28 +18,27 @@ from starreach.base.rounding import down, up
 from starreach.engines.domains.zonotope.outputs import OutputPass
 from starreach.engines.domains.zonotope.passes import Pass
 from starreach.engines.domains.zonotope.state import FRESH, SOURCE
-from starreach.engines.methods import METHODS, load
+from starreach.engines.heuristics import HEURISTICS
+from starreach.engines.methods import load
 from starreach.engines.parameterisation import MAX_COEFFICIENTS, composed
 from starreach.engines.problem import program_for
 from starreach.engines.settings import Settings
 from starreach.ir.depths import is_deep_and_wide
 from starreach.ir.levels import with_levels
-from starreach.ir.nodes import Graph
-from starreach.ir.ops import Program
+from starreach.ir.nodes import Graph, Repeat
+from starreach.ir.ops import Affine, Load, Program
 from starreach.ir.packing import pack
 from starreach.perturbations.inputs import InputSet
+from starreach.sets.algebra import StarSet
 from starreach.sets.box import Box
-from starreach.sets.enclosure import Enclosure
-from starreach.sets.forms import Forms
+from starreach.sets.enclosure import Enclosure, Origin
+from starreach.sets.forms import Forms, Variables, fresh
+from starreach.sets.nonlinear import NEGLIGIBLE
 from starreach.sets.predicate import Predicate
 from starreach.sets.star import Star, StarUnion
-from starreach.sets.variables import Variables, fresh
 from starreach.solvers.matrices import assemble, sparse
 
-#: With this many multiplications, a box's generators are float32, for half the memory and time.
-HUGE = 50_000_000
-#: A deep network's set is left as it is if the inputs account for this share of each width.
-GRIP = 0.9
+#: The range of the output of each kind of trailing function.
 CODOMAINS: dict[str | None, tuple[float, float]] = {
     "softmax": (0.0, 1.0),
     "sigmoid": (0.0, 1.0),
@@ -41,7 +47,12 @@ CODOMAINS: dict[str | None, tuple[float, float]] = {
 
 
 def _sources(parts: Enclosure) -> tuple[Array, Floats, Variables]:
-    """A set as a pass's inputs, and the variable behind each origin of a column."""
+    """Write a set as the inputs of a zonotope pass.
+
+    Returns:
+        A `SOURCE` record for each of the n inputs; the generators that move several inputs, [n, m];
+        and the variables, [n + m]: each input's own, and then those of the shared generators.
+    """
     forms, n = parts.forms, len(parts)
     sources, generators = np.zeros(n, SOURCE), sparse().csc_array(forms.generators)
     sources["centre"], sources["error"] = forms.centre, forms.error
@@ -58,7 +69,7 @@ def _sources(parts: Enclosure) -> tuple[Array, Floats, Variables]:
 
 
 def _enclosure(forward: OutputPass, inherited: Variables, predicate: Predicate) -> Enclosure | None:
-    """The outputs of a pass, whose inputs and source columns have the `inherited` variables."""
+    """Run a pass and collect its outputs. `inherited` are the variables that `_sources` gave."""
     blocks, top = [], 0
     # By a column's name: whether an output has it, and where it came from.
     seen = np.zeros(len(forward.state.origins), np.bool_)
@@ -85,24 +96,33 @@ def _enclosure(forward: OutputPass, inherited: Variables, predicate: Predicate) 
     return Enclosure.of(forms, predicate, y["lower"], y["upper"])
 
 
+def _parameterised(
+    program: Program, sources: Array, rows: Floats, arithmetic: str
+) -> tuple[Program, Box, Floats]:
+    """Return the program of a star's variables, their box, and how far its centre has moved."""
+    m, centre, own = rows.shape[1], sources["centre"], np.abs(sources["own"])
+    offset = Box(*np.where(own > 0, [down(centre - own), up(centre + own)], centre))
+    inputs = InputSet(offset, Box(-np.ones(m), np.ones(m)), rows.T, error=sources["error"])
+    whole = composed(program, inputs, arithmetic)
+    return whole.program, whole.box, np.abs(offset.centre - centre)
+
+
 def _by_parameters(
     program: Program, sources: Array, rows: Floats, arithmetic: str
 ) -> tuple[OutputPass, Ints]:
-    """A pass that takes the dense columns for a set's parameters, and its inputs' origins."""
-    (n, m), centre, own = rows.shape, sources["centre"], np.abs(sources["own"])
-    offset = Box(*np.where(own > 0, [down(centre - own), up(centre + own)], centre))
-    inputs = InputSet(offset, Box(-np.ones(m), np.ones(m)), rows.T, error=sources["error"])
-    front = composed(program, inputs, arithmetic)
+    """Return a pass that takes a star's shared variables as parameters, and its inputs' origins."""
+    (n, m), (program, box, moved) = rows.shape, _parameterised(program, sources, rows, arithmetic)
     # The variables must be the star's own, to the last bit.
     given = np.zeros(m + n, SOURCE)
     given["own"] = np.concatenate([np.ones(m), sources["own"]])
-    given["error"][m:] = 2 * np.abs(offset.centre - centre)
-    given = given[: front.box.lower.size]
-    given["lower"], given["upper"] = front.box.lower, front.box.upper
-    return OutputPass(front.program, given, arithmetic=arithmetic), np.r_[n : n + m, :n]
+    given["error"][m:] = 2 * moved
+    given = given[: box.lower.size]
+    given["lower"], given["upper"] = box.lower, box.upper
+    return OutputPass(program, given, arithmetic=arithmetic), np.r_[n : n + m, :n]
 
 
-def _star(program: Program, parts: Enclosure, arithmetic: str) -> Enclosure | None:
+def _zonotope(program: Program, parts: Enclosure, arithmetic: str) -> Enclosure | None:
+    """Return the zonotope pass's set, or None if it overflows."""
     sources, rows, inherited = _sources(parts)
     program = program if rows.size else with_levels(program)
 
@@ -111,7 +131,9 @@ def _star(program: Program, parts: Enclosure, arithmetic: str) -> Enclosure | No
         forward = OutputPass(program, sources, **options)
         return _enclosure(forward, inherited, parts.predicate)
 
-    single = pack(program).work[-1] >= HUGE and not is_deep_and_wide(program)
+    single = pack(program).work[-1] >= HEURISTICS.reach_float32_work and not is_deep_and_wide(
+        program
+    )
     if not rows.size and single and (found := plain(np.float32)):
         return found
     if 0 < rows.shape[1] <= MAX_COEFFICIENTS and pack(program).gradient_size:
@@ -126,6 +148,7 @@ def _star(program: Program, parts: Enclosure, arithmetic: str) -> Enclosure | No
 
 
 def _interval(program: Program, box: Box, arithmetic: str) -> Enclosure:
+    """Return the box that interval arithmetic gives."""
     result = Pass(program, box, arithmetic=arithmetic, variables=False)
     if not result.run():
         unbounded = np.full(program.outputs.size, np.inf)
@@ -134,38 +157,166 @@ def _interval(program: Program, box: Box, arithmetic: str) -> Enclosure:
     return Enclosure.box(y["lower"].copy(), y["upper"].copy())
 
 
-def _has_grip(result: Enclosure, source: Enclosure) -> bool:
-    """Whether every output owes most of its width to the source's variables, and not to errors."""
+def _forward(graph: Graph, source: Enclosure, settings: Settings) -> Enclosure:
+    """Return the set from one forward pass: a zonotope where the method has one, else a box."""
+    program = program_for(graph, False, settings)
+    result = _zonotope(program, source, settings.arithmetic) if settings.uses_star else None
+    if result is None:
+        result = _interval(program, Box(source.lower, source.upper), settings.arithmetic)
+    head = graph.head if settings.arithmetic == "real" else None  # float32 can overshoot 1.
+    least, most = CODOMAINS.get(head, (-np.inf, np.inf))
+    return result.within(np.maximum(result.lower, least), np.minimum(result.upper, most))
+
+
+def _deeppoly(
+    program: Program, source: Enclosure, outer: Enclosure, settings: Settings, deadline: Deadline
+) -> Enclosure:
+    """Narrow `outer` by DeepPoly, which substitutes back to the source's shared variables."""
+    sources, rows, _ = _sources(source)
+    inputs = []
+    if rows.size and settings.uses_star:
+        with suppress(InputError):
+            inputs.append(_parameterised(program, sources, rows, settings.arithmetic)[:2])
+    # Only the box of the inputs sees what constraints and intervals have cut off.
+    if not inputs or not source.implied or source.predicate.groups:
+        inputs.append((program, Box(source.lower, source.upper)))
+    for program, box in inputs:
+        outer = outer.within(
+            *load("domains.deeppoly").output_bounds(program, box, settings, deadline)
+        )
+    return outer
+
+
+def _has_blown_up(result: Enclosure, source: Enclosure, deep: bool) -> bool:
+    """Tell whether relaxation errors make up too much of the width (the wrapping effect)."""
     forms = result.forms
     linear = abs(forms.generators) @ np.isin(forms.variables, source.forms.variables).astype(float)
-    return bool((linear >= GRIP * (result.upper / 2 - result.lower / 2)).all())
+    if deep:
+        widths = result.upper / 2 - result.lower / 2
+        return not (linear >= HEURISTICS.reach_deep_linear_share * widths).all()
+    errors = forms.spread + forms.error - NEGLIGIBLE * forms.size
+    return not linear.sum() >= HEURISTICS.reach_linear_share * errors.sum()
 
 
-def reach(graph: Graph, star: Star, settings: Settings) -> Star | StarUnion:
-    """A set that holds the graph's output for every input in the star.
+def _weights(graph: Graph) -> tuple[tuple[Array, int], ...]:
+    """Return the arrays that hold a graph's coefficients, each with a hash of its content."""
+    arrays = {}
+    for node in graph.nodes:
+        for value in vars(node).values():
+            if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+                whole = value.base if isinstance(value.base, np.ndarray) else value
+                arrays[id(whole)] = whole
+    return tuple((array, hash(array.tobytes())) for array in arrays.values())
 
-    `auto` has no query to decide here, and gives DeepPoly's set.
+
+def _chained(origin: Origin, graph: Graph) -> Graph:
+    """Return the graph that computes `graph` of the outputs that `origin` names."""
+    first: Graph = origin.graph
+    own = np.arange(first.starts[-1], first.starts[-1] + graph.starts[-1] - graph.input_size)
+    slot = np.concatenate([first.output.ravel()[origin.rows], own])
+    repeats = (Repeat(r.step, r.first + len(first.nodes), slot[r.x]) for r in graph.repeats)
+    return replace(
+        graph,
+        input_shape=first.input_shape,
+        nodes=(*first.nodes, *(node.renumbered(slot) for node in graph.nodes)),
+        sources=first.sources + graph.sources,
+        output=slot[graph.output],
+        logits=slot[graph.logits],
+        programs={},
+        repeats=(*first.repeats, *repeats),
+    )
+
+
+def _one_star(graph: Graph, source: Enclosure, settings: Settings, deadline: Deadline) -> Enclosure:
+    """Return one star around the image of another, by any method but `exact-star`."""
+    source = source.settled(settings.solver, deadline.share(0.5))
+    result, layers, own = _forward(graph, source, settings), 1, (graph, source)
+    remembers = settings.arithmetic == "real" and settings.method in ("auto", "star", "deeppoly")
+    origin, weights = source.origin, _weights(graph) if remembers else ()
+    if remembers and origin and origin.layers < HEURISTICS.reach_max_layers and origin.is_current:
+        graph, source = _chained(origin, graph), origin.source
+        layers, weights = origin.layers + 1, origin.weights + weights
+    program = program_for(graph, False, settings)
+    if layers > 1 and pack(program).gradient_size:
+        # A vector operation's remainder is an ellipsoid within a pass, but a box in a star.
+        whole = _forward(graph, source, settings)
+        result = result.within(whole.lower, whole.upper)
+    deep = settings.uses_star and is_deep_and_wide(program)
+    may_go_on = deep or settings.method == "auto"
+    if settings.method == "deeppoly" or (may_go_on and _has_blown_up(result, source, deep)):
+        result = _deeppoly(program, source, result, settings, deadline)
+    if settings.method == "star-lp":
+        star_lp = load("domains.star_lp")
+        walk = star_lp.walk_from(program_for(own[0], False, settings), own[1], settings, deadline)
+        result = star_lp.enclose(walk, deadline).output.within(result.lower, result.upper)
+    if remembers:
+        origin = Origin(source, graph, np.arange(len(result)), layers, weights)
+        result = replace(result, origin=origin)
+    return result
+
+
+def _pieces(
+    graph: Graph, star: StarSet, settings: Settings, deadline: Deadline
+) -> tuple[list[Enclosure], bool]:
+    """Return the stars of `exact-star`, and whether their union is the image."""
+    star_lp, unions = load("domains.star_lp"), load("branching.unions")
+    program, members = program_for(graph, False, settings), [x.explicit() for x in star.members]
+    hull = members[0] if len(members) == 1 else Enclosure.box(*map(np.ravel, star.quick_bounds()))
+    walk = star_lp.walk_from(program, hull, settings, deadline)
+
+    def root(walk: Any, deadline: Deadline) -> Any:
+        outer = _one_star(graph, walk.source, replace(settings, method="star"), deadline)
+        trace = star_lp.enclose(walk, deadline)
+        return replace(trace, output=trace.output.within(outer.lower, outer.upper))
+
+    if walk.overflowed:
+        return [root(walk, deadline).output], False
+    if program.is_piecewise_linear(walk.moving):
+        found: tuple[list[Enclosure], bool] = unions.linear_pieces(
+            walk,
+            [walk.source] if len(members) == 1 else members,
+            lambda: root(walk, deadline).output,
+            settings,
+            deadline.share(HEURISTICS.reach_splitting_share),
+        )
+        return found
+    pieces: list[Enclosure] = []
+    for k, source in enumerate(members):
+        share, waiting = deadline.share(1 / (len(members) - k)), len(members) - k - 1
+        room = settings.max_stars and max(settings.max_stars - len(pieces) - waiting, 1)
+        walk = star_lp.walk_from(program, source, settings, share) if len(members) > 1 else walk
+        pieces += unions.refined_pieces(
+            walk, root(walk, share), replace(settings, max_stars=room), share
+        )
+    return pieces, False
+
+
+def reach(graph: Graph, star: StarSet, settings: Settings) -> Star | StarUnion:
+    """Return a set that holds the graph's output for every input in a star or a union.
+
+    It is a union if the input is one, or if the method is `exact-star`.
     """
     if star.size != graph.input_size:
         raise InputError(
             f"the star has shape {star.shape}, but the model takes {graph.input_shape}"
         )
     program, deadline = program_for(graph, False, settings), Deadline(settings.timeout)
-    parts = star.parts.settled(settings.solver, deadline.share(0.5))
-    box, result = Box(parts.lower, parts.upper), None
-    if settings.uses_star:
-        result = _star(program, parts, settings.arithmetic)
-    if result is None:
-        result = _interval(program, box, settings.arithmetic)
-    head = graph.head if settings.arithmetic == "real" else None  # float32 can overshoot 1
-    least, most = CODOMAINS.get(head, (-np.inf, np.inf))
-    lower, upper = np.maximum(result.lower, least), np.minimum(result.upper, most)
-    outer = Star.from_parts(result.within(lower, upper), program.outputs.shape)
-    refiner, backward = METHODS[settings.method].refiner, "domains.deeppoly"
-    deep = settings.uses_star and refiner != backward and is_deep_and_wide(program)
-    if deep and not _has_grip(outer.parts, parts):
-        outer = load(backward).refine(program, star, outer, settings, deadline)
-    if refiner is None:
-        return outer
-    refined: Star | StarUnion = load(refiner).refine(program, star, outer, settings, deadline)
-    return refined
+    is_union, shape = isinstance(star, StarUnion), program.outputs.shape
+    # An affine map of a union is exact, and needs no pass for each member.
+    affine = all(isinstance(op, Load | Affine) for op in program.ops)
+    if settings.method == "exact-star" or (is_union and affine and settings.method != "interval"):
+        members, exact = _pieces(graph, star, settings, deadline)
+        exact &= star.exact and settings.arithmetic == "real"
+    else:
+        sources = [x for x in star.members if not (is_union and x.is_empty(settings.solver))]
+        members, exact = [], False
+        for k, source in enumerate(sources):
+            members.append(
+                _one_star(graph, source, settings, deadline.share(1 / (len(sources) - k)))
+            )
+    if not members:
+        raise InputError("the input set is empty")
+    stars = [Star.from_parts(x, shape) for x in members]
+    return (
+        StarUnion(stars, exact=exact) if is_union or settings.method == "exact-star" else stars[0]
+    )

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from starreach.base.errors import InputError
 from starreach.base.options import declared, option
 
-METHODS = ("auto", "interval", "star", "star-lp", "exact-star", "deeppoly")
+METHODS = ("auto", "interval", "star", "star-lp", "exact-star", "deeppoly", "approx-star")
 ARITHMETICS = ("real", "float32")
 TRANSFORMERS = ("joint", "dac")
 SOLVERS = ("highs", "cvxpy")
@@ -37,7 +37,7 @@ class Settings:
         "highs",
         "star-lp and exact-star: the solver of linear programs",
         choices=SOLVERS,
-        methods=("star-lp", "exact-star"),
+        methods=("star-lp", "approx-star", "exact-star"),
     )
     max_stars: int | None = _exact_star(
         None, "exact-star: the most stars to split into", parse=int, metavar="N"
@@ -56,6 +56,8 @@ class Settings:
         for name, allowed in _CHOICES.items():
             if (value := getattr(self, name)) not in allowed:
                 raise InputError(f"unknown {name} {value!r}; choose from {', '.join(allowed)}")
+        if self.method == "approx-star":  # This is NNV's name for it.
+            object.__setattr__(self, "method", "star-lp")
         if not (isinstance(self.timeout, Real) and self.timeout > 0):
             raise InputError(f"the timeout must be above 0 seconds, not {self.timeout!r}")
         for name, least in (("depth", 0), ("max_stars", 1), ("jobs", 1)):

@@ -26,6 +26,7 @@ from starreach.model.tracer import Tracer
 from starreach.sets.box import Box
 
 if TYPE_CHECKING:
+    from starreach.sets.algebra import StarSet
     from starreach.sets.star import Star, StarUnion
 
 
@@ -180,19 +181,25 @@ class Model(ABC):
         return self
 
     @lists_options(Settings)
-    def reach(self, star: Star, method: str = "star", **options: Any) -> Star | StarUnion:
-        """A set that contains the output for every input in `star`."""
-        from starreach.engines.reach import reach
-        from starreach.sets.star import Star
+    def reach(self, star: StarSet, method: str = "auto", **options: Any) -> Star | StarUnion:
+        """Return a set that contains the output for every input in a star or a union.
 
-        if not isinstance(star, Star):
+        The arguments are those of `starreach.reach`.
+        """
+        from starreach.engines.reach import reach
+        from starreach.sets.algebra import StarSet
+
+        if not isinstance(star, StarSet):
             raise InputError("the input set must be a Star, as in Star.from_bounds(lower, upper)")
         check_names(options, Settings)
         settings = Settings(method=method, **options)
-        lower, upper = star.bounds()
-        if (lower > upper).any():
+        if star.is_empty():
             raise InputError("the input set is empty")
-        return reach(self.graph(star.shape, Box(lower, upper)), star, settings)
+        try:
+            graph = self.graph(star.shape, Box(*star.quick_bounds()))
+        except UnsupportedError:  # Narrower bounds may decide a comparison that those leave open.
+            graph = self.graph(star.shape, Box(*star.bounds()))
+        return reach(graph, star, settings)
 
     def layouts(self) -> list[str]:
         """The layouts of the input that the graph allows, such as "btf", the likeliest first."""

@@ -1,30 +1,60 @@
-"""A star without a shape or checks on its arguments: what engines compute with."""
+"""A star without a shape or checks on its arguments: what the engines compute with.
+
+`Star` wraps one enclosure, and `StarUnion` several.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from starreach.base.arrays import Floats, Ints
+from starreach.base.arrays import Array, Bools, Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.errors import InputError
+from starreach.base.rounding import TINY, UNIT
 from starreach.sets import intervals
-from starreach.sets.forms import Forms
-from starreach.sets.intervals import add_down, add_up
-from starreach.sets.predicate import Optimiser, Predicate
-from starreach.sets.variables import fresh
-from starreach.solvers.lp import LinearProgram, bounding_box
+from starreach.sets.forms import Forms, fresh
+from starreach.sets.intervals import add_up
+from starreach.sets.predicate import Constraints, Optimiser, Predicate
+from starreach.solvers import matrices
+from starreach.solvers.lp import bounding_box
 from starreach.solvers.matrices import Matrix
 
+#: An interval that is within this fraction of a form's size from its bounds cuts nothing off.
+SLIVER = 1e-12
 
-@dataclass(frozen=True, eq=False)
+
+class Origin(NamedTuple):
+    """What a reachable set encloses: these `rows` of a graph's flat output, on the `source`."""
+
+    source: Enclosure
+    graph: Any
+    rows: Ints
+    #: How many calls of `reach` the graph is made of.
+    layers: int
+    #: The arrays that the graph shares with the user's layers, each with a hash of its content.
+    weights: tuple[tuple[Array, int], ...]
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the graph is still what it was, as no weight has been edited in place since."""
+        return all(hash(array.tobytes()) == checksum for array, checksum in self.weights)
+
+
+@dataclass(eq=False, slots=True)
 class Enclosure:
-    """{forms(α) : predicate(α)} ∩ [lower, upper]. Build one with `of`.
+    """The set {forms(α) : predicate(α)} ∩ [lower, upper]. Build one with `of`, and never change it.
 
-    `lower` and `upper` are never looser than the forms' closed-form bounds. `tight` says that LPs
-    have had their turn on them, so `settled` runs none.
+    Attributes:
+        lower: Never looser than the forms' own bounds, and so is `upper`.
+        tight: Whether LPs have had their turn on the bounds, so that `settled` runs none.
+        implied: Whether the predicate is known to imply the interval, so that `explicit` adds
+            nothing. A wrong True could only loosen a result.
+        origin: What lets `reach` bound a chain of layers as one model. It is not stored.
     """
 
     forms: Forms
@@ -32,27 +62,35 @@ class Enclosure:
     lower: Floats
     upper: Floats
     tight: bool = False
+    implied: bool = False
+    origin: Origin | None = field(default=None, repr=False)
 
     @classmethod
     def of(
         cls,
         forms: Forms,
         predicate: Predicate,
-        lower: Floats | float = -np.inf,
-        upper: Floats | float = np.inf,
+        lower: Floats | None = None,
+        upper: Floats | None = None,
+        *,
         tight: bool = False,
+        implied: bool = False,
     ) -> Enclosure:
-        """Overflow is allowed: a NaN bound, or a row of forms that is not finite, says nothing."""
-        forms = forms.checked()
+        """Make one. A NaN bound, or a row of forms that has overflowed, says nothing."""
         low, high = forms.bounds()
+        if not np.isfinite(low).all():
+            forms = forms.checked()
+            low, high = forms.bounds()
+        if lower is None or upper is None:
+            return cls(forms, predicate, low, high, tight, True)
         lower, upper = np.fmax(low, lower), np.fmin(high, upper)
         if (lower > upper).any():
             return cls(forms, predicate & Predicate.impossible(), low, high)
-        return cls(forms, predicate, lower, upper, tight)
+        return cls(forms, predicate, lower, upper, tight, implied)
 
     @classmethod
     def point(cls, x: Floats) -> Enclosure:
-        return cls(Forms.constant(x), Predicate(), x, x)
+        return cls(Forms.constant(x), Predicate(), x, x, implied=True)
 
     @classmethod
     def box(cls, lower: Floats, upper: Floats) -> Enclosure:
@@ -60,16 +98,15 @@ class Enclosure:
 
     @classmethod
     def polytope(cls, matrix: Floats, limit: Floats) -> Enclosure:
-        """{x : matrix @ x ≤ limit}, rescaled outward so that its variables lie in [−1, 1]."""
+        """Return {x : matrix @ x ≤ limit}, rescaled outward to variables in [−1, 1]."""
         if (box := bounding_box(matrix, limit)) is None:
             raise InputError("Cα ≤ d does not bound α; give each variable bounds of its own")
         whole = cls.box(np.minimum(*box), np.maximum(*box))
-        return whole.given(
-            Predicate.nonpositive(whole.forms.mapped(matrix) - Forms.constant(limit))
-        )
+        return whole.given(Predicate.nonpositive(whole.forms.mapped(matrix, -limit)))
 
     @classmethod
     def stack(cls, parts: Sequence[Enclosure]) -> Enclosure:
+        """Join the coordinates of several sets. Shared variables stay shared."""
         if len(parts) == 1:
             return parts[0]
         return cls(
@@ -77,89 +114,192 @@ class Enclosure:
             Predicate.all(part.predicate for part in parts),
             np.concatenate([part.lower for part in parts]),
             np.concatenate([part.upper for part in parts]),
+            implied=all(part.implied for part in parts),
+        )
+
+    @classmethod
+    @np.errstate(all="ignore")
+    def convex_hull(cls, parts: Sequence[Enclosure]) -> Enclosure:
+        """Return the convex hull, over new variables, of which the first choose among the parts.
+
+        This is the disjunctive formulation of Balas ("Disjunctive programming", 1979). Part k has
+        the weight λ = (1 + t)/2 and the variables β = λα, with |β| ≤ λ and Cβ ≤ λd. The weights sum
+        to 1, and the point is the sum of λc + Vβ. Doubling makes every row exact in floats.
+        """
+        count, base = len(parts), parts[0].forms.centre
+        points: list[tuple[int, Ints, Matrix]] = []
+        rows = [(0, np.arange(count), np.repeat([[1.0], [-1.0]], count, axis=1))]
+        limits, top, width = [np.array([2.0 - count, count - 2.0])], 2, count
+        for k, part in enumerate(parts):
+            variables, matrix, limit = part.explicit().predicate.over(part.forms.variables)
+            m, own = len(variables), width + np.arange(len(variables))
+            cube = matrices.diagonal(np.ones(m), np.arange(m), m)
+            for block, sides in ((matrix, limit), (cube, np.ones(m)), (-cube, np.ones(m))):
+                rows += [(top, own, 2 * block), (top, np.array([k]), -sides[:, None])]
+                limits, top = [*limits, sides], top + len(sides)
+            points.append((0, own[: len(part.forms.variables)], part.forms.generators))
+            width += m
+        # Offsets from one centre keep the rounding small for sets that are far from 0.
+        halves = np.array([part.forms.centre - base for part in parts]).T / 2
+        generators = matrices.assemble((len(base), width), [(0, np.arange(count), halves), *points])
+        rounding = 4 * (count + 4) * UNIT * (np.abs(base) + np.abs(halves).sum(axis=1)) + TINY
+        error = np.max([part.forms.error for part in parts], axis=0)
+        forms = Forms(base + halves.sum(axis=1), fresh(width), generators, error).widened(rounding)
+        matrix = matrices.assemble((top, width), rows)
+        return cls.of(
+            forms.checked(),
+            Predicate.of(Constraints(forms.variables, matrix, np.concatenate(limits))),
+            np.min([part.lower for part in parts], axis=0),
+            np.max([part.upper for part in parts], axis=0),
         )
 
     def __len__(self) -> int:
-        return len(self.forms)
+        return len(self.lower)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        fields = self.forms, self.predicate, self.lower, self.upper, self.tight, self.implied
+        return Enclosure, fields
+
+    @property
+    def entries(self) -> int:
+        """How many numbers the generators and the constraints hold."""
+        return matrices.stored(self.forms.generators) + self.predicate.entries
 
     def take(self, rows: Ints) -> Enclosure:
-        if np.array_equal(rows, np.arange(len(self))):
+        """Return the projection on these coordinates."""
+        if len(rows) == len(self) and (rows == np.arange(len(rows))).all():
             return self
-        forms = self.forms.take(rows)
-        return Enclosure(forms, self.predicate, self.lower[rows], self.upper[rows], self.tight)
-
-    def __neg__(self) -> Enclosure:
-        return Enclosure(-self.forms, self.predicate, -self.upper, -self.lower, self.tight)
-
-    def __add__(self, other: Enclosure) -> Enclosure:
-        lower, upper = add_down(self.lower, other.lower), add_up(self.upper, other.upper)
-        return self.of(self.forms + other.forms, self.predicate & other.predicate, lower, upper)
-
-    def mapped(self, weight: Matrix) -> Enclosure:
-        """weight @ self, where a 1-D weight is a diagonal."""
-        lower, upper = intervals.mapped(weight, self.lower, self.upper)
-        return self.of(self.forms.mapped(weight), self.predicate, lower, upper)
-
-    def widened(self, slack: Floats) -> Enclosure:
-        """Every point within `slack` of this set."""
-        lower, upper = add_down(self.lower, -slack), add_up(self.upper, slack)
-        return self.of(self.forms.widened(slack), self.predicate, lower, upper)
-
-    def within(self, lower: Floats, upper: Floats) -> Enclosure:
-        lower, upper = np.fmax(self.lower, lower), np.fmin(self.upper, upper)
-        return self.of(self.forms, self.predicate, lower, upper, self.tight)
-
-    def given(self, predicate: Predicate) -> Enclosure:
-        return replace(self, predicate=self.predicate & predicate, tight=False)
-
-    def renamed(self) -> Enclosure:
-        """The same set over variables of its own."""
-        rows = self.predicate.over(self.forms.variables)
-        variables = fresh(len(rows.variables))
-        forms = replace(self.forms, variables=variables[: len(self.forms.variables)])
-        return replace(
-            self, forms=forms, predicate=Predicate.of(rows._replace(variables=variables))
+        origin = self.origin and self.origin._replace(rows=self.origin.rows[rows])
+        ends = self.lower[rows], self.upper[rows]
+        return Enclosure(
+            self.forms.take(rows), self.predicate, *ends, self.tight, self.implied, origin
         )
 
+    def __neg__(self) -> Enclosure:
+        ends = -self.upper, -self.lower
+        return Enclosure(-self.forms, self.predicate, *ends, self.tight, self.implied)
+
+    def plus(self, other: Enclosure, *, disjoint: bool = False) -> Enclosure:
+        """Return the sum, in which a shared variable takes one value. See `Forms.plus`."""
+        n, forms = len(self), self.forms.plus(other.forms, disjoint=disjoint)
+        ends = add_up(*(np.concatenate((-x.lower, x.upper)) for x in (self, other)))
+        predicate, implied = self.predicate & other.predicate, self.implied and other.implied
+        return self.of(forms, predicate, 0.0 - ends[:n], ends[n:], implied=implied)
+
+    __add__ = plus
+
+    def mapped(self, weight: Matrix, bias: Floats | None = None) -> Enclosure:
+        """Return weight @ self + bias, where a 1-D weight is a diagonal."""
+        forms = self.forms.mapped(weight, bias)
+        if not self._cut_sides().any():
+            return self.of(forms, self.predicate)
+        ends = intervals.mapped(weight, self.lower, self.upper, bias)
+        return self.of(forms, self.predicate, *ends, implied=self.implied)
+
+    def widened(self, slack: Floats) -> Enclosure:
+        """Return every point within `slack` of this set."""
+        n, ends = len(self), np.concatenate((-self.lower, self.upper))
+        ends = add_up(ends, np.concatenate((slack, slack)))
+        forms = self.forms.widened(slack)
+        return self.of(forms, self.predicate, 0.0 - ends[:n], ends[n:], implied=self.implied)
+
+    def within(self, lower: Floats, upper: Floats, *, implied: bool = False) -> Enclosure:
+        """Return the part in a box. With `implied`, the box is known to hold the whole set."""
+        lower, upper = np.fmax(self.lower, lower), np.fmin(self.upper, upper)
+        if (lower > upper).any():
+            return self.given(Predicate.impossible())
+        return Enclosure(
+            self.forms, self.predicate, lower, upper, self.tight, self.implied and implied
+        )
+
+    def given(self, predicate: Predicate) -> Enclosure:
+        """Return the part where these constraints hold too."""
+        return Enclosure(
+            self.forms, self.predicate & predicate, self.lower, self.upper, False, self.implied
+        )
+
+    def renamed(self) -> Enclosure:
+        """Return the same set over variables of its own."""
+        forms, predicate = self.forms.renamed(key := os.urandom(20)), self.predicate.renamed(key)
+        return Enclosure(forms, predicate, self.lower, self.upper, self.tight, self.implied)
+
+    def intersection(self, other: Enclosure) -> Enclosure:
+        """Return the points that both sets hold, whatever variables they share."""
+        other = other.renamed()
+        gap = self.forms.plus(-other.forms, disjoint=True)
+        equal = other.predicate & Predicate.nonpositive(gap) & Predicate.nonpositive(-gap)
+        return self.given(equal).within(other.lower, other.upper)
+
     @np.errstate(all="ignore")
+    def _cut_sides(self) -> Bools:
+        """Return, as [2, n], where the upper and lower bounds cut into the forms' own range."""
+        forms = self.forms
+        radius = forms.spread + forms.error - SLIVER * forms.size
+        return np.array((self.upper - forms.centre, forms.centre - self.lower)) < radius
+
     def explicit(self) -> Enclosure:
-        """The same set, with the interval's cuts also as constraints, which linear maps keep."""
-        cuts = []
-        for forms, limit in ((self.forms, self.upper), (-self.forms, -self.lower)):
-            rounding = 1e-12 * (np.abs(forms.centre) + forms.spread) + forms.error
-            rows = np.flatnonzero(limit < forms.centre + forms.spread - rounding)
-            if len(rows):
-                cuts.append(Predicate.nonpositive(forms.take(rows) - Forms.constant(limit[rows])))
-        return replace(self, predicate=Predicate.all([self.predicate, *cuts]))
+        """Return the same set with its interval also as constraints, which linear maps keep."""
+        if self.implied:
+            return self
+        sides = zip(
+            (self.forms, -self.forms), (self.upper, -self.lower), self._cut_sides(), strict=True
+        )
+        cuts = [
+            Predicate.nonpositive(forms.take(rows) - Forms.constant(limit[rows]))
+            for forms, limit, cut in sides
+            if len(rows := np.flatnonzero(cut))
+        ]
+        return replace(self, predicate=Predicate.all([self.predicate, *cuts]), implied=True)
 
     def tightened(
-        self, rows: Iterable[int], solver: str = "highs", deadline: Deadline | None = None
+        self,
+        rows: Ints,
+        solver: str = "highs",
+        deadline: Deadline | None = None,
+        enough: tuple[Floats, Floats] | None = None,
     ) -> Enclosure:
-        """With the bounds of these rows from LPs, in this order, until the deadline."""
+        """Return the set with the bounds of these rows from LPs, in order, until the deadline.
+
+        Args:
+            rows: Distinct coordinates.
+            solver: The name of the LP solver.
+            deadline: When to stop.
+            enough: A lower and an upper bound for every coordinate, which need not be improved on.
+        """
         deadline = deadline or Deadline()
         if not self.predicate.groups or self.predicate.is_impossible or deadline.passed:
             return self
+        # Side 0 is a coordinate's least value, and side 1 is minus its greatest.
+        least, units, sides = (
+            np.array((self.lower, -self.upper)),
+            rows.repeat(2),
+            np.arange(2 * len(rows)) % 2,
+        )
+        wanted = (
+            np.full(least.shape, np.inf) if enough is None else np.array((enough[0], -enough[1]))
+        )
+        short = least[sides, units] < wanted[sides, units]
+        units, sides = units[short], sides[short]
         optimiser = Optimiser(self.forms, self.predicate, solver)
-        lower, upper = self.lower.copy(), self.upper.copy()
-        for row in rows:
-            lower[row] = max(lower[row], optimiser.minimise(row, 1.0, deadline).bound)
-            upper[row] = min(upper[row], -optimiser.minimise(row, -1.0, deadline).bound)
-            if lower[row] > upper[row] or deadline.passed:
+        for start in range(0, len(units), optimiser.batch):
+            at = sides[start : start + optimiser.batch], units[start : start + optimiser.batch]
+            least[at], _ = optimiser.minimise_all(at[1], 1.0 - 2 * at[0], deadline, wanted[at])
+            if least.max() == np.inf or deadline.passed:
                 break
-        return self.within(lower, upper)
+        return self.within(least[0], -least[1], implied=True)
 
     def settled(self, solver: str = "highs", deadline: Deadline | None = None) -> Enclosure:
-        """With every bound from an LP, if there are constraints."""
+        """Return the set with every bound from an LP, if it has constraints."""
         if self.tight or not self.predicate.groups:
             return self
-        result = self.explicit().tightened(range(len(self)), solver, deadline)
+        result = self.explicit().tightened(np.arange(len(self)), solver, deadline)
         if result.predicate.is_impossible:
             return result
-        return replace(result, predicate=self.predicate, tight=True)
+        return replace(self, lower=result.lower, upper=result.upper, tight=True)
 
     def is_empty(self, solver: str = "highs") -> bool:
+        """Return True only with a proof that the set has no point."""
         if self.predicate.is_impossible:
             return True
-        variables, matrix, limit = self.explicit().predicate.over(fresh(0))
-        ones = np.ones(len(variables))
-        return LinearProgram(matrix, limit, -ones, ones, solver).is_empty()
+        predicate = self.explicit().predicate
+        return bool(predicate.groups) and Optimiser(self.forms, predicate, solver).lp.is_empty()

@@ -1,19 +1,21 @@
-"""Stars in .npz archives, with no pickle. docs/stars.md describes the format."""
+"""Stars and unions in .npz archives, with no pickle. docs/stars.md describes the format."""
 
+import io
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.files import check_replaceable, write_atomically
+from starreach.base.reading import open_npz
 from starreach.sets.enclosure import Enclosure
-from starreach.sets.forms import Forms
-from starreach.sets.predicate import Predicate, Rows
-from starreach.sets.variables import IDENTITY, Variables
+from starreach.sets.forms import IDENTITY, Forms, Variables
+from starreach.sets.predicate import Constraints, Predicate
 from starreach.solvers.matrices import Matrix, sparse
 
 VERSION = 1
@@ -29,9 +31,18 @@ def _matrix_entries(name: str, variables: Variables, matrix: Matrix) -> dict[str
     }
 
 
+def _is_star_file(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with open_npz(path) as archive:
+        return "starreach_stars" in archive
+
+
 def save(
     path: str | PathLike[str], members: Sequence[Enclosure], shape: tuple[int, ...], exact: bool
 ) -> None:
+    """Write the members of a union. Only another file of stars is replaced."""
+    check_replaceable(path := Path(path), "a file of stars", _is_star_file)
     entries: dict[str, Any] = {"starreach_stars": VERSION, "count": len(members), "exact": exact}
     entries["shape"] = np.array(shape, np.int64)
     for k, parts in enumerate(members):
@@ -43,9 +54,9 @@ def save(
         for name, rows in parts.predicate.groups.items():
             entries[f"{name.hex()}/limit"] = rows.limit
             entries |= _matrix_entries(name.hex(), rows.variables, rows.matrix)
+    np.savez_compressed(content := io.BytesIO(), **entries)
     try:
-        with open(path, "wb") as file:  # given a name, numpy would add ".npz" to it
-            np.savez_compressed(file, **entries)
+        write_atomically(path, content.getvalue())
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
 
@@ -79,33 +90,32 @@ def _read(archive: Mapping[str, Array]) -> tuple[list[Enclosure], tuple[int, ...
     shape = tuple(int(n) for n in archive["shape"])
     _require(min(shape, default=0) >= 0 and archive["count"] > 0, "its sizes are not positive")
     size, members = int(np.prod(shape)), []
-    groups: dict[str, Rows] = {}
+    groups: dict[str, Constraints] = {}
     for k in range(int(archive["count"])):
         centre, error, lower, upper = _floats(archive[f"{k}/vectors"], 4, size)
         _require((error >= 0).all() and (lower <= upper).all(), "an interval is reversed")
         names = [str(name) for name in archive[f"{k}/groups"]]
         for name in set(names) - set(groups):
             limit = archive[f"{name}/limit"]
-            groups[name] = Rows(*_matrix(archive, name, limit.size), _floats(limit, limit.size))
+            groups[name] = Constraints(
+                *_matrix(archive, name, limit.size), _floats(limit, limit.size)
+            )
         forms = Forms(centre, *_matrix(archive, str(k), size), error)
         predicate = Predicate({bytes.fromhex(name): groups[name] for name in names})
-        members.append(Enclosure.of(forms, predicate, lower, upper, bool(archive[f"{k}/tight"])))
+        members.append(
+            Enclosure.of(forms, predicate, lower, upper, tight=bool(archive[f"{k}/tight"]))
+        )
     return members, shape, bool(archive["exact"])
 
 
 def load(path: str | PathLike[str]) -> tuple[list[Enclosure], tuple[int, ...], bool]:
-    """The members, their shape, and whether their union is exact."""
-    try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            assert archive.zip is not None
-            if sum(entry.file_size for entry in archive.zip.infolist()) > MAX_BYTES:
-                raise UnsupportedError(f"{path} is past the limit of 4 GiB when decompressed")
+    """Return the members, their shape, and whether their union is exact."""
+    with open_npz(path, MAX_BYTES) as archive:
+        try:
             if (version := int(archive["starreach_stars"])) != VERSION:
-                raise UnsupportedError(f"{path} has format version {version}; upgrade starreach")
+                raise UnsupportedError(f"it has format version {version}; upgrade starreach")
             return _read(archive)
-    except UnsupportedError:
-        raise
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise InputError(f"{path} is damaged, or was not written by Star.save: {error}") from None
+        except InputError:
+            raise
+        except (ValueError, TypeError, KeyError) as error:
+            raise InputError(f"it is damaged, or was not written by Star.save: {error}") from None

@@ -1,4 +1,7 @@
-"""LP solvers behind one interface. Nothing that they return is trusted."""
+"""General LP solvers behind one interface, for what `solvers.simplex` does not suit.
+
+Nothing that they return is trusted. `solvers.lp` rebuilds each bound from their multipliers.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -14,7 +17,7 @@ from starreach.solvers.matrices import Matrix, sparse
 TOLERANCE = 1e-9
 
 
-class Answer(NamedTuple):
+class SolverAnswer(NamedTuple):
     """A solver's claim. With `infeasible`, the multipliers of the rows are a Farkas ray."""
 
     point: Floats | None = None
@@ -23,12 +26,13 @@ class Answer(NamedTuple):
 
 
 class Backend(Protocol):
-    """min cost·x over a box, subject to the rows added so far."""
+    """A solver that minimises over a box, subject to the rows added so far."""
 
     def add_rows(self, matrix: Matrix, limit: Floats) -> bool:
         """Require matrix @ x ≤ limit. False if the solver refused, and so is of no more use."""
 
-    def solve(self, cost: Floats, seconds: float) -> Answer: ...
+    def solve(self, cost: Floats, seconds: float) -> SolverAnswer:
+        """Minimise cost·x, for at most this long."""
 
 
 class Highs:
@@ -44,7 +48,6 @@ class Highs:
         self._highs = highs = highspy.Highs()
         options = {
             "output_flag": False,
-            "threads": 1,
             "solver": "simplex",
             "presolve": "off",  # it would discard the basis, and the ray
             # Variables with bounds come already scaled by them.
@@ -66,23 +69,34 @@ class Highs:
         status = self._highs.addRows(len(limit), np.full(len(limit), -np.inf), limit, *entries)
         return self._usable and status != self._error
 
-    def solve(self, cost: Floats, seconds: float) -> Answer:
+    def _run(self) -> bool:
+        """Run HiGHS, and leave its pool of threads as the user's own models need it.
+
+        The first run makes a pool that all models share, and HiGHS then refuses to run with any
+        other size. So a pool of one is discarded again, and a user's larger pool is borrowed.
+        """
+        highs = self._highs
+        highs.setOptionValue("threads", 1)
+        if highs.run() != self._error:
+            highs.resetGlobalScheduler(True)
+            return True
+        highs.setOptionValue("threads", 0)
+        return bool(highs.run() != self._error)
+
+    def solve(self, cost: Floats, seconds: float) -> SolverAnswer:
         highs = self._highs
         # The limit applies to the total over all runs of this object.
         limited = highs.setOptionValue("time_limit", highs.getRunTime() + seconds)
         if self._error in (limited, highs.changeColsCost(len(cost), self._columns, cost)):
-            return Answer()
-        if highs.run() == self._error:
-            # HiGHS has one pool of threads a process, and refuses another size once it exists.
-            highs.setOptionValue("threads", 0)
-            if highs.run() == self._error:
-                return Answer()
+            return SolverAnswer()
+        if not self._run():
+            return SolverAnswer()
         status = highs.getModelStatus()
         if status == self._status.kInfeasible:
             outcome, exists, ray = highs.getDualRay()
-            return Answer(None, -ray if exists and outcome != self._error else None, True)
+            return SolverAnswer(None, -ray if exists and outcome != self._error else None, True)
         solution = highs.getSolution()
-        return Answer(
+        return SolverAnswer(
             np.array(solution.col_value) if status == self._status.kOptimal else None,
             -np.array(solution.row_dual) if solution.dual_valid else None,
         )
@@ -108,16 +122,18 @@ class Cvxpy:
         self._problem = self._cvxpy.Problem(objective, self._rows + self._box)
         return True
 
-    def solve(self, cost: Floats, seconds: float) -> Answer:
+    def solve(self, cost: Floats, seconds: float) -> SolverAnswer:
         self._cost.value = cost
         try:
             with warnings.catch_warnings(action="ignore"):  # an inaccurate answer is still sound
                 self._problem.solve(solver="CLARABEL", time_limit=seconds)
         except self._cvxpy.SolverError:
-            return Answer()
+            return SolverAnswer()
         duals = [row.dual_value for row in self._rows]
         multipliers = None if any(dual is None for dual in duals) else np.hstack(duals)
-        return Answer(self._x.value, multipliers, self._problem.status.startswith("infeasible"))
+        return SolverAnswer(
+            self._x.value, multipliers, self._problem.status.startswith("infeasible")
+        )
 
 
 BACKENDS: dict[str, Callable[[Floats, Floats], Backend]] = {"highs": Highs, "cvxpy": Cvxpy}

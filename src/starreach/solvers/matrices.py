@@ -1,4 +1,7 @@
-"""Matrices that are dense, or sparse where they are large and mostly zero."""
+"""Matrices that are dense, or sparse where they are large and mostly zero.
+
+A star's generators and constraints are such matrices, so that a long box stays a diagonal.
+"""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -16,6 +19,7 @@ SMALL = 2**16
 
 
 def sparse() -> Any:
+    """Return `scipy.sparse`, which is imported when first needed."""
     with clock.paused():
         import scipy.sparse
 
@@ -27,7 +31,7 @@ def dense(matrix: Matrix) -> Floats:
 
 
 def stored(matrix: Matrix) -> int:
-    """How many numbers the matrix holds."""
+    """Return how many numbers the matrix holds."""
     return int(matrix.size)
 
 
@@ -36,14 +40,14 @@ def _suits_dense(shape: tuple[int, int], entries: int) -> bool:
 
 
 def packed(matrix: Matrix) -> Matrix:
-    """The result of a sparse operation, in the form that suits it."""
+    """Return the result of a sparse operation, in the form that suits it."""
     if isinstance(matrix, np.ndarray) or _suits_dense(matrix.shape, matrix.size):
         return dense(matrix)
     return sparse().csr_array(matrix)
 
 
 def diagonal(values: Floats, rows: Ints, height: int) -> Matrix:
-    """The matrix whose column j holds values[j] in row rows[j], and nothing else."""
+    """Return the matrix whose column j holds values[j] in row rows[j], and nothing else."""
     shape, columns = (height, len(rows)), np.arange(len(rows))
     if not _suits_dense(shape, len(rows)):
         return sparse().csr_array((values, (rows, columns)), shape)
@@ -59,16 +63,23 @@ def scale_rows(matrix: Matrix, factors: Floats) -> Matrix:
 
 
 def row_sizes(matrix: Matrix) -> Floats:
-    """Σⱼ |matrix[i, j]|, rounded to nearest."""
+    """Return Σⱼ |matrix[i, j]|, rounded to nearest."""
     return np.asarray(abs(matrix) @ np.ones(matrix.shape[1]))
 
 
+def side_by_side(left: Matrix, right: Matrix) -> Matrix:
+    """Return the columns of one matrix and then those of another."""
+    if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
+        return np.concatenate((left, right), axis=1)
+    return packed(sparse().hstack([sparse().csr_array(side) for side in (left, right)]))
+
+
 def assemble(shape: tuple[int, int], parts: Sequence[tuple[int, Ints, Matrix]]) -> Matrix:
-    """The sum of the parts (first row, columns, block), each put in its place among zeros."""
+    """Return the sum of the parts (first row, columns, block), each in its place among zeros."""
     if _suits_dense(shape, sum(block.size for _, _, block in parts)):
         matrix = np.zeros(shape)
         for top, columns, block in parts:
-            run = len(columns) and (np.diff(columns) == 1).all()
+            run = len(columns) and (columns[1:] - columns[:-1] == 1).all()
             where = slice(columns[0], columns[-1] + 1) if run else columns
             matrix[top : top + block.shape[0], where] += dense(block)
         return matrix

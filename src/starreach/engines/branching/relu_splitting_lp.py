@@ -17,9 +17,8 @@ from starreach.engines.problem import Problem
 from starreach.engines.settings import Settings
 from starreach.ir.nodes import Binary, Unary
 from starreach.relaxations.functions import apply, apply2
-from starreach.sets.forms import Forms
+from starreach.sets.forms import Forms, positions
 from starreach.sets.nonlinear import gaps
-from starreach.sets.variables import positions
 from starreach.solvers.matrices import row_sizes
 
 #: Time for a branch's range LPs, relative to the rest of its pass.

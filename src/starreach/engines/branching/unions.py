@@ -1,84 +1,87 @@
-"""Reachable sets as unions of stars."""
+"""Reachable sets as unions of stars, for `reach` with `exact-star`.
+
+A piecewise-linear program is enumerated layer by layer, with `sets.splitting`. For any other
+program, the widest star is split until the budget is spent.
+"""
 
 import heapq
 from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import count
 
 import numpy as np
 
 from starreach.base.clock import Deadline
 from starreach.engines.branching.relu_splitting_lp import Splitter
-from starreach.engines.domains import star_lp as lp
 from starreach.engines.domains.star_lp.walk import Cut, Trace, Values, Walk, parameters
 from starreach.engines.settings import Settings
 from starreach.ir.nodes import Binary, Unary
-from starreach.ir.ops import Program
 from starreach.sets.enclosure import Enclosure
-from starreach.sets.predicate import Predicate
 from starreach.sets.splitting import Piecewise
-from starreach.sets.star import Star, StarUnion
-from starreach.solvers.matrices import stored
 
 #: Splitting stops when the union holds this many numbers.
 MAX_ENTRIES = 30_000_000
 
 
-def _entries(star: Enclosure) -> int:
-    return stored(star.forms.generators) + star.predicate.entries
-
-
-def _advance(
-    walk: Walk, done: int, values: Values, known: Predicate
-) -> tuple[int, Values, Piecewise] | Enclosure:
-    """Run the linear operations after `done`, up to the next bend or to the output."""
-    for i in walk.moving[bisect_right(walk.moving, done) :]:
-        op = walk.program.ops[i]
-        if isinstance(op, Unary | Binary):
-            operands = walk.operands(op, values, known)
-            return i, values, Piecewise.of(op.function, operands, *parameters(op))
-        values = walk.store(values, i, walk.linear(i, values))
-    return walk.output(values, known)
-
-
 def linear_pieces(
-    walk: Walk, cover: Enclosure, settings: Settings, deadline: Deadline
+    walk: Walk,
+    sources: Sequence[Enclosure],
+    cover: Callable[[], Enclosure],
+    settings: Settings,
+    deadline: Deadline,
 ) -> tuple[list[Enclosure], bool]:
-    """The image of a piecewise-linear program, depth first, and whether it was finished.
+    """Enumerate the image of a piecewise-linear program, depth first.
 
-    A branch that the budget leaves open gives `cover`, which holds every output, under its cuts.
+    Args:
+        walk: The program, on a set that holds all the sources.
+        sources: The stars whose union is the input.
+        cover: Gives one star that holds every output. A branch that is still open when the time or
+            the memory runs out becomes that star, under the branch's cuts.
+        settings: `max_stars` limits the count. Past it, units are relaxed and not split.
+        deadline: When to stop splitting.
+
+    Returns:
+        The stars, and whether their union is the image up to rounding.
     """
-    stack = [_advance(walk, -1, {}, walk.source.predicate)]
+    stack = [(-1, Values(), source.predicate, source) for source in reversed(sources)]
     stars: list[Enclosure] = []
+    outputs, cover = walk.program.outputs.ravel(), cache(cover)
+    rounding = 1e-7 * (1 + np.abs(walk.ranges.lower[outputs]) + np.abs(walk.ranges.upper[outputs]))
     held, exact = 0, True
     while stack:
-        if isinstance(top := stack.pop(), Enclosure):
-            stars.append(top)
-            held += _entries(top)
-            exact &= bool(
-                (top.forms.error <= 1e-7 * (1 + np.abs(cover.upper) + np.abs(cover.lower))).all()
+        done, values, known, source = stack.pop()
+        for i in walk.moving[bisect_right(walk.moving, done) :]:
+            op = walk.program.ops[i]
+            if not isinstance(op, Unary | Binary):
+                values = walk.store(values, i, walk.linear(i, values, source))
+                continue
+            if deadline.passed or held > MAX_ENTRIES:
+                stars.append(replace(cover().given(known), tight=True))
+                exact = False
+                break
+            state = Piecewise.of(op.function, walk.operands(op, values, known), *parameters(op))
+            room = min(
+                (settings.max_stars or np.inf) - len(stars) - len(stack),
+                1 + (MAX_ENTRIES - held) / (state.switch.entries + 1),
             )
-            continue
-        i, values, state = top
-        spent = deadline.passed or held > MAX_ENTRIES
-        state, bend = (state, None) if spent else state.next_cut(walk.solver, deadline)
-        if state.switch.predicate.is_impossible:
-            continue
-        if spent or (bend and len(stars) + len(stack) + 2 > (settings.max_stars or np.inf)):
-            stars.append(replace(cover.given(state.switch.predicate), tight=True))
-            exact = False
-        elif bend is not None:
-            stack += [(i, values, half) for half in state.halves(*bend)]
+            slack = walk.ranges.slack[walk.slots(i)]
+            pieces, linear = state.split(room, walk.solver, deadline, slack)
+            stack += [(i, walk.store(values, i, x), x.predicate, source) for x in reversed(pieces)]
+            exact &= linear
+            break
         else:
-            result = state.applied(walk.ranges.slack[walk.slots(i)], 0)
-            stack.append(_advance(walk, i, walk.store(values, i, result), result.predicate))
+            stars.append(star := walk.output(values, known))
+            held += star.entries
+            exact &= bool((star.forms.error <= rounding).all())
     return stars, exact
 
 
 def refined_pieces(
     walk: Walk, root: Trace, settings: Settings, deadline: Deadline
 ) -> list[Enclosure]:
-    """Stars that cover the image of any program. The widest is split until the budget is spent."""
+    """Cover the image of any program with stars, of which `root` is the first."""
     splitter, order = Splitter(walk, settings), count()
     final: list[Enclosure] = []
     heap: list[tuple[float, int, tuple[Cut, ...], list[Cut], Trace]] = []
@@ -96,32 +99,12 @@ def refined_pieces(
         width = float((output.upper - output.lower).sum())
         entry = Trace(output, trace.lower, trace.upper)
         heapq.heappush(heap, (-width if sides else np.inf, next(order), cuts, sides, entry))
-        return _entries(output) + 2 * len(trace.lower)
+        return output.entries + 2 * len(trace.lower)
 
     held = add((), root) if splitter.watched else 0
     while heap and heap[0][3] and not deadline.passed and held < MAX_ENTRIES:
         if len(heap) + len(final) >= (settings.max_stars or np.inf):
             break
         _, _, cuts, sides, parent = heapq.heappop(heap)
-        held += sum(add((*cuts, side), parent) for side in sides) - _entries(parent.output)
+        held += sum(add((*cuts, side), parent) for side in sides) - parent.output.entries
     return [*dict.fromkeys(final), *(entry[4].output for entry in heap)] or [root.output]
-
-
-def refine(
-    program: Program, source: Star, outer: Star, settings: Settings, deadline: Deadline
-) -> StarUnion:
-    walk = lp.walk_from(program, source, settings, deadline)
-    root = lp.enclose(walk, deadline)
-    pieces, exact = [root.output], False
-    if not walk.overflowed and program.is_piecewise_linear(walk.moving):
-        pieces, exact = linear_pieces(walk, root.output, settings, deadline)
-    elif not walk.overflowed:
-        pieces = refined_pieces(walk, root, settings, deadline)
-    box = root.output.lower, root.output.upper
-    stars = [
-        Star.from_parts(x.within(*box), program.outputs.shape) for x in pieces or [root.output]
-    ]
-    union = StarUnion(stars, exact=exact and settings.arithmetic == "real")
-    return union.within(
-        *(side.reshape(outer.shape) for side in (outer.parts.lower, outer.parts.upper))
-    )

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from starreach.base.arrays import Floats
 from starreach.base.clock import Deadline
 from starreach.engines.domains import Bounds
 from starreach.engines.domains.deeppoly.analysis import DeepPoly
@@ -13,7 +14,6 @@ from starreach.ir.depths import depths, is_deep_and_wide
 from starreach.ir.ops import Program
 from starreach.properties.linear import Property
 from starreach.sets.box import Box
-from starreach.sets.star import Star
 
 #: The share of the time in which ranges are narrowed. The rest is for the pass and the clauses.
 NARROWING = 0.7
@@ -38,16 +38,15 @@ def bound(problem: Problem, deadline: Deadline) -> Bounds:
     return Bounds(analysis.bound(deadline, 0.0), corner, analysis if analysis.finished else None)
 
 
-def refine(
-    program: Program, source: Star, outer: Star, settings: Settings, deadline: Deadline
-) -> Star:
-    """The set `outer`, within DeepPoly's bounds on each output."""
-    parts = source.parts.settled(settings.solver, deadline.share(0.5))
-    sides = Property.between(*np.zeros((2, outer.size)))
-    problem = Problem(program, Box(parts.lower, parts.upper), sides, settings)
+def output_bounds(
+    program: Program, box: Box, settings: Settings, deadline: Deadline
+) -> tuple[Floats, Floats]:
+    """Return DeepPoly's lower and upper bound on each flattened output, for `reach`."""
+    sides = Property.between(*np.zeros((2, program.outputs.size)))
+    problem = Problem(program, box, sides, settings)
     narrowing = None
     if settings.uses_star and is_deep_and_wide(program):
         # This stands in for the star's pass, which `reach` never cuts short.
         deadline, narrowing = Deadline(), Deadline(settings.timeout)
     lower, upper = analyse(problem, deadline, narrowing).bound(deadline, np.inf).reshape(2, -1)
-    return Star.from_parts(outer.parts.within(lower, -upper), outer.shape)
+    return lower, -upper

@@ -11,9 +11,8 @@ from starreach.ir.nodes import Binary, Unary
 from starreach.properties.linear import Property
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.sets.enclosure import Enclosure
-from starreach.sets.forms import Forms
+from starreach.sets.forms import Forms, positions
 from starreach.sets.predicate import Predicate
-from starreach.sets.variables import positions
 from starreach.solvers.matrices import dense
 
 MAX_ROWS = 2_500

@@ -1,4 +1,8 @@
-"""`star-lp`: the star with its constraints kept, and ranges from LPs (docs/stars.md)."""
+"""The abstract domain of `star-lp`: a star that keeps its constraints, with bounds from LPs.
+
+This is NNV's approx-star (Tran et al., "Star-based reachability analysis of deep neural networks",
+FM 2019), for every elementwise function. docs/stars.md describes it.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,11 +18,10 @@ from starreach.engines.problem import Problem
 from starreach.engines.settings import Settings
 from starreach.ir.ops import Program
 from starreach.sets.enclosure import Enclosure
-from starreach.sets.star import Star
 
 
 def passes(walk: Walk, deadline: Deadline) -> Iterator[tuple[Trace, Deadline]]:
-    """Up to two passes, each with the time that its output's LPs may take.
+    """Yield up to two passes, each with the time that its output's LPs may take.
 
     The first solves no LP for ranges, so it soon has an answer. It also tells how much time the
     second, which does, can spare for them.
@@ -36,11 +39,13 @@ def passes(walk: Walk, deadline: Deadline) -> Iterator[tuple[Trace, Deadline]]:
 
 
 def walk_for(problem: Problem, deadline: Deadline) -> Walk:
+    """Prepare passes over a problem's box of parameters."""
     source = Enclosure.box(problem.box.lower, problem.box.upper)
     return Walk(problem.program, source, problem.settings, deadline)
 
 
 def bound(problem: Problem, deadline: Deadline) -> Bounds:
+    """Bound each of the problem's clauses from below."""
     walk, lower = walk_for(problem, deadline), np.full(problem.prop.clause_count, -np.inf)
     for trace, share in passes(walk, deadline):
         lower = margins(trace.output, problem.prop, walk.solver, share, lower).bounds
@@ -50,7 +55,7 @@ def bound(problem: Problem, deadline: Deadline) -> Bounds:
 
 
 def enclose(walk: Walk, deadline: Deadline) -> Trace:
-    """The best pass, with its output's bounds from as many LPs as there is time for."""
+    """Return the best pass, with its output's bounds from as many LPs as there is time for."""
     best = Trace(walk.output({}, walk.source.predicate), *walk.ranges[:2])
     for trace, share in passes(walk, deadline):
         output = trace.output.within(best.output.lower, best.output.upper)
@@ -58,16 +63,7 @@ def enclose(walk: Walk, deadline: Deadline) -> Trace:
     return replace(best, output=replace(best.output, tight=True))
 
 
-def walk_from(program: Program, star: Star, settings: Settings, deadline: Deadline) -> Walk:
-    source = star.parts.explicit().settled(settings.solver, deadline.share(0.25))
+def walk_from(program: Program, source: Enclosure, settings: Settings, deadline: Deadline) -> Walk:
+    """Prepare passes over any star."""
+    source = source.explicit().settled(settings.solver, deadline.share(0.25))
     return Walk(program, source, settings, deadline)
-
-
-def refine(
-    program: Program, source: Star, outer: Star, settings: Settings, deadline: Deadline
-) -> Star:
-    walk = walk_from(program, source, settings, deadline)
-    found = Star.from_parts(enclose(walk, deadline).output, outer.shape)
-    return found.within(
-        *(side.reshape(outer.shape) for side in (outer.parts.lower, outer.parts.upper))
-    )

@@ -1,4 +1,8 @@
-"""A program run on constrained stars, one operation at a time."""
+"""A program run on stars with constraints, one operation at a time.
+
+`star-lp` makes whole passes with `Walk.run`. ReLU splitting repeats them under cuts, and exact
+reachability steps through the operations itself.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,7 @@ from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.engines.domains.star_lp.vectors import linearised
 from starreach.engines.forward import star_ranges
+from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.settings import Settings
 from starreach.ir.nodes import Binary, Unary, Vector
 from starreach.ir.ops import Affine, Load, Program, reads
@@ -27,8 +32,6 @@ from starreach.sets.splitting import Piecewise, cut
 
 #: All the constraints of one pass hold at most this many numbers, and so does any one value.
 MAX_ENTRIES = 6_000_000
-#: Of a smooth function's units, the widest that make up this share of its error get LP ranges.
-SMOOTH_SHARE = 0.5
 
 Values = dict[int, Enclosure]
 
@@ -63,15 +66,21 @@ class Trace:
 
 
 def parameters(op: Unary | Binary) -> tuple[float, float]:
+    """Return the parameters p and q of an elementwise function."""
     return (op.p, op.q) if isinstance(op, Unary) else (0.0, 0.0)
 
 
 def is_piecewise(op: Unary | Binary) -> bool:
+    """Tell whether an elementwise function is piecewise linear."""
     return bool(kinks(op.function, *parameters(op)))
 
 
 class Walk:
-    """A program and its input set. Operations that no variable reaches are left to `ranges`."""
+    """A program and its input set, ready for passes.
+
+    A zonotope pass goes first. It gives `ranges`, with each operation's rounding, and it stands in
+    for the operations that no variable reaches. `moving` lists the others.
+    """
 
     def __init__(
         self, program: Program, source: Enclosure, settings: Settings, deadline: Deadline
@@ -79,6 +88,7 @@ class Walk:
         self.program, self.source, self.solver = program, source, settings.solver
         box = Box(source.lower, source.upper)
         self.ranges = star_ranges(program, box, settings.arithmetic, deadline=deadline)
+        self._plans: dict[bytes, tuple[list[tuple[int, Ints]], Ints]] = {}
         moving = np.zeros(len(program.ops), bool)
         self._last_use = np.zeros(len(program.ops), np.int64)
         for i, op in enumerate(program.ops):
@@ -103,12 +113,14 @@ class Walk:
 
     @property
     def overflowed(self) -> bool:
+        """Whether the zonotope pass failed, so that no rounding error is known."""
         return not np.isfinite(self.ranges.slack).all()
 
     def _owners(self, slots: Ints) -> Ints:
         return np.searchsorted(self.program.first, slots, side="right") - 1
 
     def slots(self, i: int) -> slice:
+        """Return the slots that operation i writes."""
         return slice(self.program.first[i], self.program.first[i + 1])
 
     def _still(self, slots: Ints) -> Enclosure:
@@ -118,51 +130,61 @@ class Walk:
         )
 
     def gather(self, values: Values, slots: Ints) -> Enclosure:
-        owners, parts = self._owners(slots), []
-        for i in np.unique(owners).tolist():
-            own = slots[owners == i]
-            parts.append(
-                values[i].take(own - self.program.first[i]) if i in values else self._still(own)
-            )
-        return Enclosure.stack(parts).take(np.argsort(np.argsort(owners, kind="stable")))
+        """Return the joint set of these slots, from the results of the operations so far."""
+        if (plan := self._plans.get(key := slots.tobytes())) is None:
+            owners = self._owners(slots)
+            groups = [(i, slots[owners == i]) for i in np.unique(owners).tolist()]
+            plan = self._plans[key] = groups, np.argsort(np.argsort(owners, kind="stable"))
+        first = self.program.first
+        parts = [
+            values[i].take(own - first[i]) if i in values else self._still(own)
+            for i, own in plan[0]
+        ]
+        return parts[0] if len(parts) == 1 else Enclosure.stack(parts).take(plan[1])
 
     def operands(self, op: Unary | Binary, values: Values, known: Predicate) -> list[Enclosure]:
+        """Return an elementwise operation's operands, under the constraints that are `known`."""
         return [self.gather(values, slots).given(known) for slots in np.atleast_2d(op.x)]
 
     def linear(self, i: int, values: Values, source: Enclosure | None = None) -> Enclosure:
-        """An operation that needs no constraint: a load, an affine map or a vector operation."""
+        """Apply a load, an affine map or a vector operation, none of which adds a constraint."""
         op = self.program.ops[i]
         if isinstance(op, Load):
             return (self.source if source is None else source).take(op.positions)
         if isinstance(op, Affine):
-            total = Enclosure.point(op.bias)
-            for weight, slots in op.terms:
-                total = self.gather(values, slots).mapped(weight) + total
+            terms = [
+                self.gather(values, slots).mapped(weight, None if k else op.bias)
+                for k, (weight, slots) in enumerate(op.terms)
+            ]
+            total = sum(terms[1:], terms[0])
         else:
             assert isinstance(op, Vector)
             total = linearised(op, self.gather(values, op.x.ravel()))
         return total.widened(self.ranges.slack[self.slots(i)])
 
     def store(self, values: Values, i: int, result: Enclosure) -> Values:
-        """The values that operations after i still need, in a new dictionary."""
+        """Return the results that operations after i still need, in a new dictionary."""
         limit = max(MAX_ENTRIES // len(result), 1)
         if isinstance(result.forms.generators, np.ndarray) and len(result.forms.variables) > limit:
             result = replace(result, forms=result.forms.reduced(limit * 3 // 4))
         return {k: v for k, v in {**values, i: result}.items() if self._last_use[k] > i}
 
     def output(self, values: Values, known: Predicate) -> Enclosure:
+        """Return the set of the program's outputs, under the constraints that are `known`."""
         return self.gather(values, self.program.outputs.ravel()).given(known)
 
     def _tightened(
         self, op: Unary | Binary, operands: list[Enclosure], deadline: Deadline
     ) -> list[Enclosure]:
-        """LP ranges for the units whose relaxation is widest, as far as time allows."""
+        """Get LP ranges for the units whose relaxation is widest, as far as time allows."""
         if deadline.passed or not operands[0].predicate.groups:
             return operands
         gap = gaps(op.function, operands, *parameters(op))
         units = np.argsort(-gap, kind="stable")[: np.count_nonzero(gap)]
         if not is_piecewise(op):
-            units = units[np.cumsum(gap[units]) - gap[units] < SMOOTH_SHARE * gap.sum()]
+            units = units[
+                np.cumsum(gap[units]) - gap[units] < HEURISTICS.lp_range_share * gap.sum()
+            ]
         if not len(units):
             return operands
         rows = (units[:, None] + op.size * np.arange(len(operands))).ravel()
@@ -170,7 +192,9 @@ class Walk:
         sides = zip(*(b.reshape(len(operands), -1) for b in (both.lower, both.upper)), strict=True)
         return [x.given(both.predicate).within(*s) for x, s in zip(operands, sides, strict=True)]
 
-    def _curve(self, i: int, operands: list[Enclosure], cuts: Sequence[Cut], room: float) -> Site:
+    def _elementwise(
+        self, i: int, operands: list[Enclosure], cuts: Sequence[Cut], room: float
+    ) -> Site:
         op, slack = self.program.ops[i], self.ranges.slack[self.slots(i)]
         assert isinstance(op, Unary | Binary)
         if not is_piecewise(op):
@@ -189,10 +213,15 @@ class Walk:
         cuts: Sequence[Cut] = (),
         watched: Container[int] = (),
     ) -> Trace | None:
-        """One pass from the ranges `start`, or None if the deadline comes first.
+        """Make one pass, or return None if the deadline comes first.
 
-        About `lp_seconds` go to LPs for ranges; with cuts, only from the newest cut onward. The
-        trace has a site for each operation in `watched`.
+        Args:
+            deadline: When to give up.
+            lp_seconds: About how long LPs for pre-activation bounds may take in all. With cuts,
+                they are solved only from the newest cut onward.
+            start: Bounds on every slot that are known already.
+            cuts: The half-spaces that the branch is restricted to.
+            watched: The operations for which the trace keeps a `Site`.
         """
         lower, upper = (bound.copy() for bound in start or self.ranges[:2])
         values: Values = {}
@@ -217,7 +246,7 @@ class Walk:
                     np.maximum.at(lower, slots, x.lower)
                     np.minimum.at(upper, slots, x.upper)
                 room = rows * self.errors[i] / max(errors, 1)
-                site = self._curve(i, operands, here, room)
+                site = self._elementwise(i, operands, here, room)
                 sites += [site] if i in watched else []
                 result, to_come, errors = site.result, to_come - 1, errors - self.errors[i]
                 rows -= max(len(result.predicate) - len(known), 0)
