@@ -10,6 +10,8 @@ import sys  # noqa: E402
 from pathlib import Path  # noqa: E402
 
 from starreach import InputError, verify_vnnlib  # noqa: E402
+from starreach.base.files import write_atomically  # noqa: E402
+from starreach.cli.vnnlib import check_result_file  # noqa: E402
 from starreach.importers import vnnlib  # noqa: E402
 
 #: Seconds kept back for loading kernels, which the search's own clock leaves out, and for ending.
@@ -36,10 +38,11 @@ def decide(field, query, timeout):
 
 if __name__ == "__main__":
     field, query, results, timeout = sys.argv[1:]
-    Path(results).write_text("error\n", encoding="utf-8")  # unless an answer replaces it
     try:
+        check_result_file(Path(results), [field, query])
+        write_atomically(results, "error\n")  # unless an answer replaces it
         result = decide(field, Path(query), float(timeout))
     except InputError as error:
         sys.exit(f"starreach: error: {error}")
-    Path(results).write_text(f"{result}\n", encoding="utf-8")
+    write_atomically(results, f"{result}\n")
     print(result.answer, result.note)

@@ -20,7 +20,11 @@ LAYERS = {
 }
 #: Few inputs and many take different searches, and a pass over very many folds its generators.
 NETWORKS = [*product(LAYERS, (1, 4)), ("sigmoid", 2), ("sigmoid", 24)]
-SECONDS = 1
+#: A search gets the time of this many passes of DeepPoly, as measured on the machine at hand. With
+#: a fixed time, a slow machine would not reach the later stages, and so would not compile them.
+PASSES = 40
+LEAST_SECONDS = 0.5
+UNLIMITED = 3600
 
 
 def network(layer, side):
@@ -48,14 +52,20 @@ def question(inputs):
     )
 
 
+def compile_for(model, path):
+    """Run DeepPoly to its end, and then the search for a time that suits this machine's speed."""
+    for _ in range(2):  # The first run also loads the kernels.
+        one_pass = sr.verify_vnnlib(model, path, method="deeppoly", timeout=UNLIMITED)
+    sr.verify_vnnlib(model, path, timeout=max(LEAST_SECONDS, PASSES * one_pass.seconds))
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "question.vnnlib")
         for name, side in NETWORKS:
             path.write_text(question(4 * side**2), encoding="utf-8")
             model = network(LAYERS[name], side)
-            for method in ("deeppoly", "auto"):
-                sr.verify_vnnlib(model, path, method=method, timeout=SECONDS)
+            compile_for(model, path)
             print(f"compiled for {name} layers on {4 * side**2} inputs", flush=True)
 
 

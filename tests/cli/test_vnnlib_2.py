@@ -173,6 +173,24 @@ def test_an_input_bounded_only_by_its_distance_from_another(files):
     assert decide(files, text + "(assert (> D[0,0] 2.19))", "sum").answer == "sat"
 
 
+def test_a_pinned_input_and_its_copy_are_one_number(files):
+    text = EQUAL + TIED + "(assert (== A[0,0] 0.1))(assert (>= B[0,0] 0.0))"
+    found = decide(files, text, "sum").assignment
+    assert found["A"][0, 0] == found["C"][0, 0] == 0.1
+
+
+def test_a_serialised_tensor_replaces_only_an_earlier_one(files, tmp_path, capsys):
+    query, (model,) = files(network() + BOX + "(assert (>= B[0,0] 0.0))", "sum")
+    words = ["verify", query, "--network", f"f={model}", "--serialise-assignments", tmp_path]
+    assert [solver.main(list(map(str, words))) for _ in range(2)] == [0, 0]
+    (tmp_path / "A.pb").unlink()
+    (tmp_path / "B.pb").write_bytes(model.read_bytes())
+    assert solver.main(list(map(str, words))) == 2
+    assert "B.pb exists and is not a tensor called B" in capsys.readouterr().err
+    assert (tmp_path / "B.pb").read_bytes() == model.read_bytes()
+    assert not (tmp_path / "A.pb").exists()
+
+
 def test_a_decimal_is_rounded_once():
     just_over_a_tie = "1.000000059604644775390625000000001"
     assert nearest(just_over_a_tie, np.float32) > 1 == nearest(just_over_a_tie[:-1], np.float32)
@@ -341,6 +359,8 @@ def test_the_solver_describes_itself(capsys):
         answers[flag] = capsys.readouterr().out.splitlines()
     oldest, newest = map(int, answers["--onnx-opset-versions"])
     assert oldest < 17 < newest <= onnx.defs.onnx_opset_version()
+    text = f'<ir_version: 8, opset_import: ["" : {newest}]> net {MODELS["same"]}'
+    onnxruntime.InferenceSession(onnx.parser.parse_model(text).SerializeToString())
     assert {"Gemm", "LSTM", "Relu"} < set(answers["--onnx-operators"])
     assert "float16" not in answers["--onnx-element-types"]
     assert solver.main(["supports"]) == 2

@@ -37,6 +37,7 @@ CSV_ONLY = {
         .replace(",0,", ",2024-01-01T00:00Z,")
     ),
     "remarks": lambda s: s.replace("\n", ",note\n"),
+    "labels as typed": lambda s: s.replace("4,yes", "4,Yes."),
     "label once": lambda s: s.replace("4,yes", "4,"),
 }
 
@@ -191,7 +192,7 @@ def test_a_split_column_chooses_the_rows(load):
     assert (test.class_names, test.labels.tolist()) == (("cat", "dog", "eel"), [2])
     assert load("d.csv", SPLIT, split="validation").names == ("1",)
     assert len(load("d.csv", SPLIT, split="all")) == 3
-    with pytest.raises(InputError, match="'holdout' is none of"):
+    with pytest.raises(InputError, match="line 3 has the split 'holdout'"):
         load("d.csv", SPLIT.replace("Val", "holdout"))
     for content, splits in (SPLIT.replace("train", "val"), ("validation", "test")), (LONG, ()):
         with pytest.raises(NoSuchSplitError) as caught:
@@ -208,6 +209,7 @@ def test_a_column_called_set_may_be_a_feature(load):
     [
         ("id,label,t0,t1,t2\na,0,1,2,3\nb,1,4,5,6\n", {}),
         ("Export\nstep_1;step_2;step_3;Class\n1;2;3;0\n4;5;6;1\n", {}),
+        ("id,t10,t2,t1,label\na,3,2,1,0\nb,6,5,4,1\n", {}),
         ("id,0,1,2,label\na,1,2,3,0\nb,4,5,6,1\n", {}),
         ("id,0.25,0.5,1.0,label\na,1,2,3,0\nb,4,5,6,1\n", {}),
         ("id,t-3,t-2,t-1,label\na,1,2,3,0\nb,4,5,6,1\n", {}),
@@ -270,6 +272,7 @@ def test_labels_for_each_step_of_a_long_table(load):
     "content",
     [
         "1,1,0\n0,0,1\n",
+        "Export of May\n1,1,0\n0,0,1\n",
         "1 1 0\n0 0 1\n",
         "on;on;off;\noff;off;on;\n",
         "label\n1\n1\n0\n0\n0\n1\n",

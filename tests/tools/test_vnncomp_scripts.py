@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -49,3 +50,22 @@ def test_the_warm_up_s_networks_load_and_have_equal_outputs():
         ((a, b),) = warm_up["network"](layer, 2)(np.random.default_rng(0).normal(size=(1, 4, 2, 2)))
         assert a == pytest.approx(b)
         assert a != 0
+
+
+def test_the_warm_up_searches_for_longer_on_a_slower_machine(monkeypatch):
+    warm_up, timeouts = runpy.run_path(str(ROOT / "vnncomp_scripts/warm_up.py")), {}
+    for seconds in (0.1, 1.0):
+
+        def verify(*_, timeout, method="auto", seconds=seconds):
+            timeouts[method, seconds] = timeout
+            return SimpleNamespace(seconds=seconds)
+
+        monkeypatch.setattr(warm_up["sr"], "verify_vnnlib", verify)
+        warm_up["compile_for"](None, None)
+    assert timeouts["auto", 1.0] == pytest.approx(10 * timeouts["auto", 0.1])
+
+
+def test_the_result_replaces_no_file_of_another_kind(tmp_path):
+    (out := tmp_path / "notes.txt").write_text("mine")
+    done = call("run_instance.sh", "v1", "any", "no.onnx", tmp_path / "no.vnnlib", out, 10)
+    assert (done.returncode, out.read_text()) == (1, "mine")

@@ -9,6 +9,7 @@ import io
 import re
 import unicodedata
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -161,7 +162,22 @@ class Cells:
             )
         for name in sorted(doubtful):
             warnings.warn(f"the label {name!r} is read as a class, not as missing", stacklevel=2)
-        return np.array(list(map(composed, self.texts)))
+        return np.array(self.respelt().texts)
+
+    def respelt(self) -> "Cells":
+        """Give one spelling to names that differ only in case, Unicode form or a last full stop.
+
+        The commonest spelling is kept. Names of one or two letters keep their case, which tells
+        letters and phonemes apart.
+        """
+        counts = Counter(self.texts)
+        lower = 2 * sum(map(str.islower, counts)) >= len(counts)
+        kept: dict[str, str] = {}
+        spelling = {}
+        for name in sorted(counts, key=lambda name: (-counts[name], name.islower() != lower, name)):
+            key = unicodedata.normalize("NFKC", name).casefold().removesuffix(".")
+            spelling[name] = kept.setdefault(key if len(key) > 2 else name, composed(name))
+        return replace(self, texts=[spelling[name] for name in self.texts])
 
 
 @dataclass(frozen=True)

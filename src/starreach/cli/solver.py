@@ -3,12 +3,15 @@
 import argparse
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from starreach import __version__
-from starreach.base.errors import InputError
+from starreach.base.arrays import Array
+from starreach.base.files import check_replaceable, write_atomically
+from starreach.base.reading import damaged
 from starreach.cli import Parser, reporting
 from starreach.cli.arguments import named_values
 from starreach.cli.vnnlib import add_query_flags
@@ -18,10 +21,14 @@ TIMEOUT = 3600
 
 
 def _opsets() -> Iterable[int]:
-    """The newest is the last that the installed onnxruntime runs."""
-    import onnx
+    """Return the oldest opset that is read, and the newest that onnxruntime itself loads.
 
-    from starreach.importers import load_model
+    `load_model` takes a newer file only if none of its operators has changed since, so it is not
+    asked.
+    """
+    import onnx
+    import onnxruntime
+
     from starreach.importers.onnx.file import OLDEST_OPSET
 
     model = onnx.parser.parse_model(
@@ -29,11 +36,9 @@ def _opsets() -> Iterable[int]:
     )
     for newest in range(onnx.defs.onnx_opset_version(), OLDEST_OPSET, -1):
         model.opset_import[0].version = newest
-        try:
-            load_model(model)
-        except InputError:
-            continue
-        break
+        with suppress(Exception):  # onnxruntime's errors have no common class
+            onnxruntime.InferenceSession(model.SerializeToString())
+            break
     return OLDEST_OPSET, newest
 
 
@@ -65,9 +70,29 @@ def _supports(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _verify(arguments: argparse.Namespace) -> int:
+def _serialise(assignment: Mapping[str, Array], folder: Path, inputs: Sequence[object]) -> None:
+    """Write each tensor to NAME.pb, where only a tensor of the same name may be replaced."""
     import onnx
 
+    def check(name: str) -> Path:
+        def is_own(file: Path) -> bool:
+            with damaged("a tensor"):
+                return onnx.load_tensor(file).name == name
+
+        # The grammar lets a name hold only letters, digits and underscores.
+        check_replaceable(path := folder / f"{name}.pb", f"a tensor called {name}", is_own, inputs)
+        return path
+
+    for name in assignment:
+        check(name)
+    for name, values in assignment.items():
+        # Checked again, since a disk may take two names that differ only in case for one.
+        write_atomically(
+            check(name), onnx.numpy_helper.from_array(values, name).SerializeToString()
+        )
+
+
+def _verify(arguments: argparse.Namespace) -> int:
     from starreach.studies.vnnlib import verify_vnnlib
 
     networks = named_values("network", vars(arguments))
@@ -76,11 +101,7 @@ def _verify(arguments: argparse.Namespace) -> int:
     limits = {"timeout": arguments.timeout, "jobs": arguments.jobs}
     result = verify_vnnlib(None, arguments.query, networks=networks, **limits)
     if folder:
-        # The grammar lets a name hold only letters, digits and underscores.
-        if len({name.lower() for name in result.assignment}) < len(result.assignment):
-            warnings.warn("names that differ only in case may share one file", stacklevel=1)
-        for name, values in result.assignment.items():
-            onnx.save_tensor(onnx.numpy_helper.from_array(values, name), folder / f"{name}.pb")
+        _serialise(result.assignment, folder, [arguments.query, *networks.values()])
         result = replace(result, x=None, assignment={})
     print("timed-out" if result.answer == "timeout" else result, flush=True)
     if result.note:

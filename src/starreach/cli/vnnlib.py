@@ -1,16 +1,23 @@
 """Decide a VNN-LIB property, and answer in VNN-COMP's format."""
 
 import argparse
+import re
 import warnings
+from collections.abc import Iterable
 from pathlib import Path
 
-from starreach.base.errors import InputError
+from starreach.base.files import check_replaceable, head, write_atomically
 from starreach.cli.arguments import add_model_choices, model_choices, named_values
 from starreach.engines.settings import ARITHMETICS, METHODS, Settings
 
+#: An answer alone, or `sat` and the start of a counterexample in either version's format.
+_RESULT = re.compile(
+    rb"(sat|unsat|unknown|timeout|timed-out|error)\s*\Z|sat\r?\n\s*(\(|\w+ \w+ \[)"
+)
+
 
 def add_query_flags(parser: argparse.ArgumentParser, timeout: float, network_help: str) -> None:
-    """The flags that `starreach-solver verify` takes too."""
+    """Add the flags that `starreach-solver verify` takes too."""
     add = parser.add_argument
     add("--network", action="append", default=[], metavar="NAME=FILE", help=network_help)
     add("--timeout", type=float, default=timeout, metavar="SECONDS", help=f"default: {timeout:g}")
@@ -33,17 +40,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_choices(parser)
 
 
+def check_result_file(path: Path, inputs: Iterable[object]) -> None:
+    """Refuse to write a result over an input, or over any file but an earlier result."""
+
+    def is_result(file: Path) -> bool:
+        return _RESULT.match(head(file)) is not None
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    check_replaceable(path, "the result of a VNN-LIB query", is_result, inputs)
+
+
 def run(arguments: argparse.Namespace) -> int:
     from starreach.studies.vnnlib import verify_vnnlib
 
     out, networks = arguments.out, named_values("network", vars(arguments))
-    given = filter(
-        Path.exists, map(Path, [arguments.model, arguments.property, *networks.values()])
-    )
-    if out and out.exists() and any(map(out.samefile, given)):
-        raise InputError(f"--out would overwrite {out}; choose another file")
-    if out and out.is_file():
-        out.write_text("", encoding="utf-8")  # a run that fails must not leave the last answer
+    if out:
+        check_result_file(out, [arguments.model, arguments.property, *networks.values()])
+        if out.is_file():  # A script must not take the last query's answer for this one's.
+            write_atomically(out, "")
     options = {name: vars(arguments)[name] for name in ("timeout", "method", "jobs")}
     if arguments.arithmetic:
         options["arithmetic"] = arguments.arithmetic
@@ -58,6 +72,5 @@ def run(arguments: argparse.Namespace) -> int:
     if result.note:
         warnings.warn(result.note, stacklevel=1)
     if out:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(f"{result}\n", encoding="utf-8")
+        write_atomically(out, f"{result}\n")
     return 0

@@ -16,6 +16,7 @@ import numpy as np
 
 from starreach.base.errors import InputError
 from starreach.base.reading import open_npz
+from starreach.base.tables import Cells
 from starreach.datasets.dataset import Dataset, as_text, numbers
 from starreach.datasets.options import SPLIT_NAMES, NoSuchSplitError, ReadOptions
 
@@ -224,7 +225,8 @@ def from_parts(names: ArrayRoles, read: Callable[[str], Any], options: ReadOptio
     data = Dataset(x, **answers, extras={k: v for k, v in extras.items() if _is_numeric(v)})
     names.warn_of_unused()
     if "split" in parts:
-        return data.subset(options.in_split(list(map(as_text, np.ravel(parts["split"])))))
+        splits = list(map(as_text, np.ravel(parts["split"])))
+        return data.subset(options.in_split(Cells(splits, range(len(splits)), unit="sample")))
     return data
 
 

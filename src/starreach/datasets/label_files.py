@@ -54,7 +54,9 @@ def answers_from_table(
     named = table.columns[identity] is not numbered
     listed = list(dict.fromkeys(map(composed, table.columns[identity].texts)))
     owners = _matched(data.names if named else list(map(str, range(len(data)))), listed)
-    table, classes = chosen_split(table, roles, options if roles.split is not None else _ALL)
+    classes: set[str] = set()
+    if roles.split is not None:
+        table, classes = chosen_split(table, roles, options)
     rows = group_rows(table, identity, roles.time)
     kept = [i for i, name in enumerate(owners) if name in rows]
     samples: dict[str, Ints] = {owners[i]: rows[owners[i]] for i in kept}
@@ -64,9 +66,6 @@ def answers_from_table(
         values = table.block(others).labels().reshape(len(others), -1).T
         return data, options.answers([values[at].squeeze() for at in samples.values()], steps)
     return data, table_answers(table, (*others, roles.label)[0], samples, classes, options)
-
-
-_ALL = ReadOptions(split="all")
 
 
 def _matched(names: Sequence[str], listed: list[str]) -> list[str]:
@@ -121,6 +120,10 @@ def answers_from_rows(content: str, data: Dataset, options: ReadOptions) -> dict
     if headers := [i for i, (_, cells) in enumerate(rows[:3]) if _is_header(cells)]:
         skipped = len(rows[headers[0]][1]) - 1
         rows = [(line, cells[skipped:] or [""]) for line, cells in rows[headers[0] + 1 :]]
+    extra = len(rows) - len(data)
+    numeric = [all(is_number(cell) for cell in " ".join(cells).split()) for _, cells in rows]
+    if extra > 0 and not any(numeric[:extra]) and all(numeric[extra:]):  # titles above numbers
+        rows = rows[extra:]
     widths = [len(cells) for _, cells in rows]
     if separator == "," and not options.every_step and max(widths, default=0) > 1:
         # A comma may also be a decimal mark, or part of a name.

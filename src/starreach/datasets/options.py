@@ -8,6 +8,7 @@ import numpy as np
 
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.base.reading import MAX_BYTES, check_size
+from starreach.base.tables import Cells
 from starreach.datasets.dataset import as_text, class_name, is_one_hot
 
 SPLITS = ("train", "validation", "test", "all")
@@ -75,18 +76,20 @@ class ReadOptions:
         if self.split is not None and self.split != "all":
             raise NoSuchSplitError.among(self.split)
 
-    def in_split(self, names: Sequence[str]) -> list[int]:
+    def in_split(self, cells: Cells) -> list[int]:
         """Return the positions of the chosen split, given the split of each row or sample.
 
         By default that is the test split, or everything if all names are of one split.
         """
+        names = cells.texts
         if self.split == "all":
             return list(range(len(names)))
         splits = [SPLIT_OF.get(name.strip().casefold(), "") for name in names]
         if "" in splits:
+            i = splits.index("")
             raise InputError(
-                f"the split {names[splits.index('')]!r} is none of train, validation and test; "
-                'rename it, or give `split="all"`'
+                f"{cells.place(i)} has the split {names[i]!r}, which is none of train, validation "
+                'and test; correct it, or give `split="all"`'
             )
         wanted = self.split or (splits[0] if len(set(splits)) == 1 else "test")
         if wanted not in splits:

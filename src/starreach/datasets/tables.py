@@ -176,6 +176,7 @@ def read_table(table: TextTable, folder: Path, options: ReadOptions) -> Dataset:
             )
         if roles.id is None:  # one recording
             samples = {"0": in_order(table.columns[roles.time or 0], [np.arange(len(table))])[0]}
+        _check_order(header, options)
         sequences = [values[at] for at in samples.values()]
     answers = table_answers(table, roles.label, samples, classes, options)
     return Dataset(sequences, **answers, names=samples, feature_names=names)
@@ -191,9 +192,11 @@ def chosen_split(
     if roles.split is None:
         options.check_no_split()
         return table, set()
-    labels = () if roles.label is None else set(table.columns[roles.label].texts)
-    classes = {composed(c) for c in labels if c.casefold() not in MISSING and not is_number(c)}
-    return table.take(options.in_split(table.columns[roles.split].texts)), classes
+    columns, classes = list(table.columns), set[str]()
+    if roles.label is not None:
+        labels = columns[roles.label] = columns[roles.label].respelt()
+        classes = {c for c in set(labels.texts) if c.casefold() not in MISSING and not is_number(c)}
+    return TextTable(table.header, columns).take(options.in_split(columns[roles.split])), classes
 
 
 def group_rows(table: TextTable, identity: int | None, time: int | None) -> dict[str, Ints]:
@@ -312,17 +315,23 @@ def _feature_columns(table: TextTable, roles: ColumnRoles, options: ReadOptions)
                 f"{cells.texts[0][:40]!r}); correct it, give it as `id=`, `time=` or `label=`, or "
                 f"{_CHOOSE_FEATURES}"
             )
-    names = [table.header[c] for c in columns]
+    return columns
+
+
+def _check_order(names: list[str], options: ReadOptions) -> None:
+    """Refuse columns such as f1, f10, f2, which may be in the model's order or sorted as text."""
     numbered = [match for name in names if (match := _NUMBERED.fullmatch(column_key(name)))]
-    if len(numbered) == len(names) and len({match[1] for match in numbered}) == 1:
+    if (
+        options.features is None
+        and len({m[1] for m in numbered}) == 1
+        and len(numbered) == len(names)
+    ):
         order = [int(match[2]) for match in numbered]
-        # The keys have lost the signs and fractions of names such as t-2 and 0.25.
-        if order != sorted(set(order)) and not re.search(r"(^|\bt)-\d|\d[-.,]\d", " ".join(names)):
+        if order != sorted(set(order)):
             raise InputError(
-                f"the columns {table.names(columns)} are not in the order of their numbers; "
+                f"the columns {', '.join(names[:30])} are not in the order of their numbers; "
                 f"{_CHOOSE_FEATURES}"
             )
-    return columns
 
 
 def _is_remarks(column: Cells) -> bool:
@@ -344,6 +353,8 @@ def _wide_order(
     if len(header) < 2:
         return None
     if all(map(_BARE_STEP.fullmatch, header)) and (roles.id is not None or roles.time is None):
+        if all(map(str.isdecimal, header)):
+            _check_order(header, options)
         return np.arange(len(header))[:, None], None
     marks = [match for name in header if (match := _STEP.search(name))]
     if roles.id is None and roles.time is not None:
@@ -352,6 +363,11 @@ def _wide_order(
         features: dict[str, list[int]] = {}
         for c, match in enumerate(marks):
             features.setdefault(_STEP.sub("", match.string, 1).strip(" _-."), []).append(c)
+        # A dash may be a minus sign or not, so steps with one are never reordered.
+        if options.features is None and not any("-" in match[1] for match in marks):
+            features = {
+                k: sorted(own, key=lambda c: int(marks[c][1])) for k, own in features.items()
+            }
         steps = [[int(marks[c][1]) for c in columns] for columns in features.values()]
         ordered = options.features is not None or steps[0] == sorted(set(steps[0]))
         if not ordered or any(own != steps[0] for own in steps):
@@ -368,6 +384,7 @@ def _wide_order(
         )
     stems = [match[1] for name in header if (match := _NUMBERED.fullmatch(column_key(name)))]
     if len(stems) == len(header) and not {*stems} <= {*_FEATURE}:
+        _check_order(header, options)
         return np.arange(len(header)), None
     return None
 

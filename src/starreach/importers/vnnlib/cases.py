@@ -30,6 +30,8 @@ from starreach.sets.box import Box
 CAST, FLUSH = Fraction(1, 2**24), Fraction(1, 2**126)
 #: A witness gives up at most this many of its last bits to make its tied inputs exact.
 SPARE_BITS = 12
+#: VNN-COMP's checker lets a comparison of inputs alone fail by this much after their cast.
+INPUT_TOLERANCE = Fraction(1, 10_000)
 
 
 class Variables(NamedTuple):
@@ -153,7 +155,8 @@ class UnsafeCase:
             result = ExactPoint(x, dict(point.exact))
             for i, term in zip(tied, terms, strict=True):
                 value = sum((c * (result(at[n]) if n else 1) for n, c in term.items()), Fraction(0))
-                result.x[i], result.exact[i] = below(value), value
+                below(value)  # It refuses a value that is past the range of float64.
+                result.x[i], result.exact[i] = float(value), value
             with np.errstate(over="ignore"):
                 return result, all(float(dtype(x[i])) == result(i) for i in [*tied, *moved])
 
@@ -227,21 +230,45 @@ class UnsafeCase:
 
         return replace(self, clauses=[c for c in self.clauses if all(map(may_hold, c))])
 
-    def is_unsafe(self, point: ExactPoint, y: Array) -> bool:
-        """Decided exactly, for flat outputs."""
+    def is_unsafe(self, point: ExactPoint, y: Array, cast: Array | None = None) -> bool:
+        """Decide in exact arithmetic whether a point and its outputs meet some clause.
+
+        Args:
+            point: The inputs as they are written in a result.
+            y: The flat outputs.
+            cast: The flat inputs in the model's type. If they are given, the clause must hold for
+                them too, as VNN-COMP's checker asks: exactly if an atom has an output, and
+                otherwise within `INPUT_TOLERANCE`.
+        """
         inputs, outputs, _ = self.variables
-        if not np.isfinite(y).all():
+        if not (np.isfinite(y).all() and (cast is None or np.isfinite(cast).all())):
             return False
-        values = {
-            name: point(inputs[name]) if name in inputs else Fraction(float(y[outputs[name]]))
-            for name in self._names
-        }
-        values |= {magnitude(name): abs(value) for name, value in values.items()}
 
-        def holds(atom: Inequality) -> bool:
-            return atom.holds_at(sum((c * values[n] for n, c in atom.coefficients), atom.constant))
+        def values_at(x: ExactPoint) -> dict[str, Fraction]:
+            values = {
+                name: x(inputs[name]) if name in inputs else Fraction(float(y[outputs[name]]))
+                for name in self._names
+            }
+            return values | {magnitude(name): abs(value) for name, value in values.items()}
 
-        return any(all(map(holds, clause)) for clause in self.clauses)
+        readings = [(values_at(point), Fraction(0))]
+        if cast is not None and point.exact:  # Any other input already has the model's type.
+            rounded = ExactPoint(cast.astype(np.float64), {})
+            readings.append((values_at(rounded), INPUT_TOLERANCE))
+            for name, term in self.ties.items():
+                value = sum(c * (rounded(inputs[n]) if n else 1) for n, c in term.items())
+                if term.keys() - {ONE} and abs(value - rounded(inputs[name])) > INPUT_TOLERANCE:
+                    return False
+
+        def holds(atom: Inequality, values: dict[str, Fraction], tolerance: Fraction) -> bool:
+            total = sum((c * values[n] for n, c in atom.coefficients), atom.constant)
+            has_output = any(name.strip("|") in outputs for name, _ in atom.coefficients)
+            return atom.holds_at(total if has_output else total - tolerance)
+
+        return any(
+            all(holds(atom, *reading) for atom in clause for reading in readings)
+            for clause in self.clauses
+        )
 
 
 def is_copy(term: Term) -> bool:
