@@ -54,7 +54,7 @@ from .perturbations import Scale as Scale
 from .perturbations import Shift as Shift
 from .perturbations import UserBox as UserBox
 from .perturbations import UserStar as UserStar
-from .perturbations.parameters import Parameter as Parameter
+from .perturbations.signal import Parameter as Parameter
 from .perturbations.signal import Signal as Signal
 from .properties.linear import Property as Property
 from .reports.output_plots import plot_output_ranges as plot_output_ranges

@@ -80,13 +80,16 @@ def gain(dice, x, size):
 
 def mix(dice, x, size):
     recordings = [dice.normal(dice.count(3, 2 * len(x))) for _ in range(dice.count(1, 2))]
-    cut = np.array([r[np.arange(len(x)) % len(r)] for r in recordings])
-    scaled = np.array([n * _rms(x) / _rms(n) for n in cut])
-    return (
-        sr.Mix(_decibels(size), recordings),
-        len(cut),
-        lambda y, t: y + size * (t + 1) / 2 @ scaled,
-    )
+    both_ends = max(map(len, recordings)) > len(x)  # Two stretches then cover the longest.
+
+    def move(y, t):
+        for r, share in zip(recordings, t, strict=False):
+            n = r[-len(x) :] if both_ends and t[-1] > 0 else r[: len(x)]
+            n = n[np.arange(len(x)) % len(n)]
+            y = y + size * (share + 1) / 2 * n * _rms(x) / _rms(n)
+        return y
+
+    return sr.Mix(_decibels(size), recordings), len(recordings) + both_ends, move
 
 
 def hum(dice, x, size):
@@ -176,6 +179,8 @@ _BOTH = {linf: 6, shift: 0.5, directions: 1, star: 0.7, l2: 1.5, l1: 1.5, snr: 1
 SERIES = _BOTH | {fmas: 2, bias: 1, scale: 1, drift: 1, drop: 0.5}
 AUDIO = _BOTH | {linf: 1, decibel: 1, gain: 2, mix: 2, hum: 2, equaliser: 2, echo: 2}
 CHAINS = 0.2
+#: The signal saturates after the last of these kinds.
+AUDIBLE = "gain", "mix", "hum", "eq", "echo"
 
 
 @dataclass(frozen=True)
@@ -185,6 +190,7 @@ class Disturbed:
     x: np.ndarray
     perturbation: object
     stages: list
+    full_scale: float
 
     @classmethod
     def draw(cls, dice, x, size):
@@ -193,16 +199,23 @@ class Disturbed:
         while count < 3 and dice.chance(CHAINS):
             count += 1
         stages = [dice.weighted(kinds)(dice, x, size) for _ in range(count)]
-        return cls(x, reduce(lambda a, b: a.then(b), [stage[0] for stage in stages]), stages)
+        # Full scale is out of reach, or at the clip's peak, or a little above it.
+        headroom = [np.inf, 0.0, 0.3 * size][int(1e4 * np.abs(x).sum() % 3)]
+        level = float(np.abs(x).max() or 1.0) * (1 + headroom)
+        chain = reduce(lambda a, b: a.then(b), [stage[0] for stage in stages])
+        return cls(x, chain.bound([x], RATE, level), stages, level)
 
     @property
     def variables(self):
         return sum(k for _, k, _ in self.stages)
 
     def at(self, theta):
-        y = self.x
-        for _, k, move in self.stages:
+        y, audible = self.x, [stage for stage in self.stages if stage[0].name in AUDIBLE]
+        for stage in self.stages:
+            _, k, move = stage
             y, theta = move(y, theta[:k]), theta[k:]
+            if audible and stage is audible[-1]:
+                y = y.clip(-self.full_scale, self.full_scale)
         return y
 
     def may_hold(self, point):

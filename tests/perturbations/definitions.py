@@ -9,6 +9,7 @@ import numpy as np
 import starreach as sr
 
 RATE = 8000
+AUDIBLE = "gain", "mix", "hum", "eq", "echo"
 
 
 def between(rng, low, high, size=None):
@@ -24,10 +25,23 @@ def gain(eps):
     return sr.Gain(eps), lambda y, x, rng: y * 10 ** (between(rng, -eps, eps) / 20)
 
 
+def stretches(recordings, steps):
+    """Up to 8 parts of each recording, from its start to its end, as [stretch][recording]."""
+    count = min(max((len(r) + steps - 1) // steps for r in recordings), 8)
+    starts = [
+        [round(k * max(len(r) - steps, 0) / max(count - 1, 1)) for r in recordings]
+        for k in range(count)
+    ]
+    return [
+        [np.tile(r[at:], steps)[:steps] for r, at in zip(recordings, each, strict=True)]
+        for each in starts
+    ]
+
+
 def mix(eps, *recordings):
     def draw(y, x, rng):
-        for recording in recordings:
-            n = np.tile(recording, len(x) // len(recording) + 1)[: len(x)]
+        cases = stretches(recordings, len(x))
+        for n in cases[rng.integers(len(cases))]:
             y = y + between(rng, 0, 10 ** (eps / 20)) * n * rms(x) / rms(n)
         return y
 
@@ -151,14 +165,17 @@ def mfsi(eps):
 
 
 def chain(*stages):
+    """A clip within ±1 saturates there after the last of the kinds that one can hear."""
+    heard = [k for k, (part, _) in enumerate(stages) if part.name in AUDIBLE]
     perturbation = stages[0][0]
     for part, _ in stages[1:]:
         perturbation = perturbation.then(part)
 
     def draw(x, rng):
         y = x = np.asarray(x, float)
-        for _, stage in stages:
+        for k, (_, stage) in enumerate(stages):
             y = stage(y, x, rng)
+            y = y.clip(-1, 1) if [k] == heard[-1:] and np.abs(x).max() <= 1 else y
         return y
 
     return perturbation, draw

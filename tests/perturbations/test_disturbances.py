@@ -14,7 +14,8 @@ from starreach.sets.box import Box
 from tests.perturbations import definitions as d
 
 RNG = np.random.default_rng(0)
-CLIP, SERIES = RNG.uniform(-0.9, 0.9, 24), RNG.uniform(-0.9, 0.9, (5, 3))
+# Too quiet to reach full scale, so that its sets are linear. test_saturation.py has loud ones.
+CLIP, SERIES = RNG.uniform(-0.9, 0.9, 24) / 8, RNG.uniform(-0.9, 0.9, (5, 3))
 FAN, RAIN = RNG.normal(size=7), RNG.normal(size=50)
 
 
@@ -45,7 +46,7 @@ def distance(inputs, y):
     basis = inputs.basis.reshape(coefficients.shape[1], y.size).T
     rows = np.c_[np.r_[basis, -basis], -np.ones(2 * y.size)]
     limits = np.r_[(y - inputs.offset.lower).ravel(), (inputs.offset.upper - y).ravel()]
-    if inputs.limits is not None and inputs.front is None:
+    if inputs.limits is not None and inputs.coefficient_graph is None:
         rows = np.r_[rows, np.c_[inputs.limits.matrix, np.zeros(len(inputs.limits.bound))]]
         limits = np.r_[limits, inputs.limits.bound]
     ranges = [*zip(coefficients.min(0), coefficients.max(0), strict=True), (0, None)]
@@ -93,7 +94,7 @@ def test_a_chain_gives_the_exact_point_for_its_parameters():
         "mix -12.04 dB, gain -5.19 dB, hum 400 Hz -20.0 dB at a phase of 307 degrees"
     )
     (other,) = members(sr.Mix(-30, RAIN, 0).then(sr.Gain(1)).then(sr.Hum(-25)), CLIP[:20])
-    assert other.inputs().front is inputs.front
+    assert other.inputs().coefficient_graph is inputs.coefficient_graph
 
 
 def test_points_behind_scaled_or_moved_noise_are_true_points():
@@ -108,7 +109,7 @@ def test_points_behind_scaled_or_moved_noise_are_true_points():
         y = member.inputs().point(np.empty(0), rng.normal(size=SERIES.shape), float)
         assert (y[lost] == y[lost - 1]).all()
         assert np.abs(y - d.dropped(SERIES, [lost])).max() == pytest.approx(0.1)
-    (member,) = members(sr.Gain(0.5).then(sr.Linf(0.5, clip=(-1, 1))), CLIP)
+    (member,) = members(sr.Gain(0.5).then(sr.Linf(0.5, clip=(-1, 1))), 8 * CLIP)
     inputs = member.inputs()
     y = inputs.point(inputs.parameters.upper, inputs.offset.upper, float)
     assert y.max() == 1

@@ -239,6 +239,14 @@ def test_output_ranges_follow_the_parameters_and_not_their_box():
     assert np.allclose([rival, own], [[-2, -2], [2, 6]])
 
 
+def test_output_ranges_are_those_of_the_clipped_audio():
+    model, data = sr.Dense(np.eye(2)), sr.Dataset([[0.8, 0.1]], [0], sample_rate=d.RATE)
+    figure = sr.plot_output_ranges(model, data, sr.Gain(20 * np.log10(2)))
+    ranges = sorted(lines.get_segments()[0][:, 1].tolist() for lines in figure.axes[0].collections)
+    assert np.allclose(ranges[0], [0.05, 0.2])
+    assert ranges[1][0] <= 0.4 < 1 <= ranges[1][1] < 1.4  # Unclipped, it would reach 1.6.
+
+
 def test_the_command_line_spells_chains_and_resumes_by_recording(tmp_path, monkeypatch, capsys):
     model, data = loud_enough(tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -256,7 +264,7 @@ def test_the_command_line_spells_chains_and_resumes_by_recording(tmp_path, monke
     assert sorted(row.verdict for row in rows) == ["falsified", "verified"]
     assert sr.Gain(1).then(sr.Mix(-3, "fan.wav")).options in {row.options for row in rows}
     for words, rate, message in (
-        (chain, 16000, "fan.wav has a sample rate of 16000 Hz but the clips have 8000 Hz"),
+        (f"{chain} --offsets soon", d.RATE, "--offsets takes seconds or all"),
         ("--perturb mix --eps -3", d.RATE, "needs --noise FILE"),
         ("--perturb gain+hum --eps -3", d.RATE, "as in gain:3+hum"),
         ("--perturb hum:-3 --hz 50 4100", d.RATE, "above half the sample rate"),

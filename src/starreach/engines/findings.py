@@ -41,13 +41,13 @@ class Findings:
         )
         self._composed = whole = composed(program, inputs, settings.arithmetic)
         prop, width = query.prop, whole.program.outputs.size
-        if whole.guards is not None:
+        if whole.constraints is not None:
             prop = prop.at_outputs(np.arange(program.outputs.size), width)
         self.problem = self.unguarded = Problem(
             whole.program, whole.box, prop, settings, whole.ball
         )
-        if whole.guards is not None:
-            self.problem = self.unguarded.guarded(whole.guards)
+        if whole.constraints is not None:
+            self.problem = self.unguarded.guarded(whole.constraints)
         self.lower = np.full(prop.clause_count, -np.inf)
         self.refuted = np.zeros(prop.clause_count, np.bool_)
         self.per_clause = query.broken is not None

@@ -13,15 +13,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from starreach.base.arrays import Array, Floats
+from starreach.base.arrays import Floats
 from starreach.base.audio import Audio, read_audio
 from starreach.base.errors import InputError
 from starreach.base.rounding import LIBM, UNIT, down, gamma, up
 from starreach.perturbations.base import Perturbation, Sample
-from starreach.perturbations.description import Description, Flag
+from starreach.perturbations.description import Description, Flag, amplitude, in_decibels
 from starreach.perturbations.identity import content_digest, digest
-from starreach.perturbations.parameters import Parameter, Phasor, amplitude, in_decibels
-from starreach.perturbations.signal import Signal
+from starreach.perturbations.signal import Parameter, Phasor, Signal
 
 #: A million times the amplitude, which no recording spans.
 _LOUDEST = 120.0
@@ -86,8 +85,10 @@ def _within(signal: Signal, radius: Floats | float) -> Signal:
 class Gain(Perturbation):
     """g·x, with |20·log₁₀ g| ≤ ε: the clip is louder or quieter by up to ε decibels.
 
-    >>> Gain(20).box([0.5, -1.0]).upper.round(9).tolist()
-    [5.0, -0.1]
+    Like every audio kind it saturates at full scale, which is ±1 for clips within that range.
+
+    >>> Gain(20).box([0.05, 0.5, -1.0]).upper.round(9).tolist()
+    [0.5, 1.0, -0.1]
     """
 
     name = "gain"
@@ -157,7 +158,7 @@ def _read_offsets(words: list[str]) -> dict[str, Any]:
     try:
         return {"offsets": "all" if [w.lower() for w in words] == ["all"] else [*map(float, words)]}
     except ValueError:
-        raise InputError(f"--offsets takes seconds or all, not {' '.join(words)}") from None
+        raise InputError(f"`offsets=` takes seconds or all, not {' '.join(words)}") from None
 
 
 _OFFSETS = Flag(
@@ -240,7 +241,7 @@ class Mix(Perturbation):
         names = " and ".join(r.name if r.rate else f"the {r.name}" for r in self.noise)
         return f"from {where} {names}" + " (in mono, at the clips' rate)" * files
 
-    def _prepare(self, clips: Sequence[Array], rate: int | None) -> str:
+    def _prepare(self, rate: int | None, series: bool) -> str:
         for recording in self.noise:
             recording.at_rate(rate)  # Workers then get the resampled recording.
         return ""
@@ -364,8 +365,8 @@ class Equaliser(Perturbation):
 
     `edges` are in Hz, and each belongs to the band above it.
 
-    >>> Equaliser(20, [2]).box([1.0, 1.0, 1.0, 1.0], sample_rate=4).upper.round(6).tolist()
-    [10.0, 10.0, 10.0, 10.0]
+    >>> Equaliser(20, [2]).box([0.05, 0.05, 0.05, 0.05], sample_rate=4).upper.round(6).tolist()
+    [0.5, 0.5, 0.5, 0.5]
     """
 
     name = "eq"

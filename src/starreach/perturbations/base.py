@@ -44,6 +44,7 @@ class Sample:
         any_rate: Only a box around the set is wanted, so with no rate it holds at every rate.
         as_row: The model takes the clip as one step of many features, as do kinds that are boxes.
         tabular: Each value of this row is a feature of its own for `bias` and `scale`.
+        series: The sample has one axis, but neither a rate nor an audio kind makes it a waveform.
 
     Example:
         >>> sample = Sample([[1.0, 2.0], [3.0, 4.0]])
@@ -56,6 +57,7 @@ class Sample:
     any_rate: bool = False
     as_row: bool = False
     tabular: bool = False
+    series: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "x", np.asarray(self.x, np.float64))
@@ -92,6 +94,8 @@ class _Binding(NamedTuple):
 
     full_scale: float
     options: str
+    #: The level that was asked for, if it is not the default.
+    given: float | None
 
 
 class Perturbation(ABC):
@@ -174,7 +178,12 @@ class Perturbation(ABC):
                 f"than the limit of {MOST_COMBINATIONS:,}; lower eps"
             )
         level = self._binding.full_scale if self._binding else _default_full_scale([sample.x])
+        if self._is_on_series([sample.x], sample.rate):
+            sample = replace(sample, series=True)
         return _applied(_kinds(self), sample.clean, sample, level)
+
+    def _is_on_series(self, clips: Iterable[Array], rate: int | None) -> bool:
+        return rate is None and not self.description.audio and any(c.ndim == 1 for c in clips)
 
     def box(self, x: ArrayLike, sample_rate: int | None = None) -> Box:
         """Returns a box around the inputs that are allowed in place of a sample.
@@ -227,28 +236,35 @@ class Perturbation(ABC):
         Args:
             clips: All the clean samples, and not only those that are chosen.
             rate: Their sample rate in Hz, if they have one.
-            full_scale: The level at which audio saturates, or `inf` for none. By default it is 1
-                if all the clips lie in [−1, 1], and otherwise there is none.
+            full_scale: The level at which audio saturates, or `inf` for none. By default it is
+                any level given before, or else 1 if all the clips lie in [−1, 1], or else none.
 
         Example:
             >>> import starreach as sr
             >>> gain = sr.Gain(20).bound([np.array([0.5])], full_scale=2)
-            >>> gain.options
-            'full_scale=2'
+            >>> gain.options, gain.box([0.5]).upper.tolist()
+            ('full_scale=2', [2.0])
         """
         if full_scale is not None and not (isinstance(full_scale, Real) and full_scale > 0):
             raise InputError(f"full_scale must be a number above 0, or inf, not {full_scale!r}")
+        full_scale = full_scale or (self._binding.given if self._binding else None)
         level, words = math.inf, [self._own_options()]
         if self.description.audio:
             level = _default_full_scale(clips) if full_scale is None else float(full_scale)
             words += [f"full_scale={level!r}".removesuffix(".0")] * (level != 1)
-        words += dict.fromkeys(part._prepare(clips, rate) for part in _kinds(self))
+        series = self._is_on_series(clips, rate)
+        words += dict.fromkeys(part._prepare(rate, series) for part in _kinds(self))
         result = copy.copy(self)
-        object.__setattr__(result, "_binding", _Binding(level, " ".join(filter(None, words))))
+        object.__setattr__(
+            result, "_binding", _Binding(level, " ".join(filter(None, words)), full_scale)
+        )
         return result
 
-    def _prepare(self, clips: Sequence[Array], rate: int | None) -> str:
-        """Does the work that all samples share, and returns any option that the data settles."""
+    def _prepare(self, rate: int | None, series: bool) -> str:
+        """Does the work that all samples share, and returns any option that the data settles.
+
+        The arguments are those of each `Sample`.
+        """
         return ""
 
     @property
@@ -385,6 +401,8 @@ def _applied(
     for each in result if isinstance(result, Iterable) else [result]:
         if not isinstance(each, Signal) or each.shape != sample.x.shape:
             raise InputError(f"disturb of {kind.name} must give signals of the sample's shape")
+        if kind.description.audio and not any(later.description.audio for later in rest):
+            each = each.saturated(full_scale)
         yield from _applied(rest, each, sample, full_scale) if rest else [each]
 
 

@@ -1,4 +1,8 @@
-"""What a kind of perturbation says about itself, so that no other code knows kinds by name."""
+"""How ε and parameters read, and what a kind of perturbation says about itself.
+
+The command line, the tables and the radius search work from a kind's `Description`, so that no code
+outside this package knows a kind by name.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -6,17 +10,52 @@ from dataclasses import dataclass, field
 from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context, Decimal
 from typing import Any, Literal
 
+from starreach.base.rounding import LIBM, TINY, UNIT
+
 _ROUNDING = {"nearest": ROUND_HALF_EVEN, "down": ROUND_FLOOR, "up": ROUND_CEILING}
 #: The fields that a results folder keeps, which are all that its reports need.
 _STORED = ("title", "axis", "unit", "snr", "whole")
 
 
+def amplitude(decibels: float) -> tuple[float, float]:
+    """Returns a lower and an upper bound on 10^(decibels/20)."""
+    if decibels == 0:
+        return 1.0, 1.0
+    # Rounding the exponent moves the power by a relative UNIT·|decibels|·ln(10)/20.
+    slack = 2 * LIBM + abs(decibels) * UNIT
+    value = math.pow(10.0, decibels / 20)
+    return max(value * (1 - slack) - TINY, 0.0), value * (1 + slack) + TINY
+
+
+def in_decibels(factor: float) -> float:
+    return 20 * math.log10(abs(factor)) if factor else -math.inf
+
+
+def number_text(value: float) -> str:
+    """Writes a parameter's value with three digits or more, and a decimal point.
+
+    Example:
+        >>> [number_text(value) for value in (-5.2, 6, -23.456, 0.012345)]
+        ['-5.2', '6.0', '-23.46', '0.0123']
+    """
+    if abs(value) >= 1:
+        return repr(round(float(value), 2))
+    return repr(float(f"{value:.3g}") + 0.0)
+
+
 @dataclass(frozen=True)
 class Flag:
-    """A command-line flag. `keywords` turns its value into arguments of the kind."""
+    """A command-line flag that a kind takes.
+
+    Attributes:
+        name: The flag without its dashes.
+        parsing: Keywords for argparse's `add_argument`.
+        keywords: Turns the flag's value into arguments of the kind. By default the value is the
+            argument of the same name.
+        required: The kind cannot be made without it.
+    """
 
     name: str
-    #: For argparse's `add_argument`.
     parsing: Mapping[str, Any] = field(default_factory=dict)
     keywords: Callable[[Any], Mapping[str, Any]] | None = None
     required: bool = False
@@ -24,38 +63,41 @@ class Flag:
 
 @dataclass(frozen=True, kw_only=True)
 class Description:
-    """How a kind's ε reads and what it may be.
+    """How a kind's ε reads, and what it may be.
 
-    `title` names the kind in tables, `axis` labels ε in plots, and `unit` follows the number. With
-    `level`, ε is 20·log₁₀ of an amplitude, and with `snr`, −ε is a signal-to-noise ratio. ε is at
-    most `highest`, and with `whole` a whole number. `radius` starts at `guess`. A kind with `audio`
-    is refused on sequences of features.
+    Attributes:
+        title: The kind's name in tables and legends, if that is not its `name`.
+        definition: One line that defines the set, for `--help`. A claim puts the size for its "ε".
+        axis: The label of ε's axis. Kinds with one label share a panel.
+        unit: What follows the number. With "%", the ε 0.5 reads as 50%.
+        level: ε is 20·log₁₀ of an amplitude, so it may be negative, and 6 more doubles the radius.
+        snr: −ε is a signal-to-noise ratio.
+        whole: ε is a whole number.
+        highest: The largest ε.
+        guess: The ε at which `radius` starts when it is given the class.
+        default: The ε that the command line takes when it is given none.
+        audio: The kind disturbs a waveform, which then saturates at full scale. It is refused on
+            sequences of features.
+        by_feature: The set depends on which of the sample's axes is time.
+        flags: The kind's flags on the command line.
 
-    >>> percent = Description(unit="%")
-    >>> percent.text(0.07), percent.parse("7%")
-    ('7%', 0.07)
+    Example:
+        >>> percent = Description(unit="%")
+        >>> percent.text(0.07), percent.parse("7%")
+        ('7%', 0.07)
     """
 
-    #: The kind's name in tables and legends, if it is not its `name`.
     title: str | None = None
-    #: One line that defines the set, for `--help` and claims. A claim puts the size for "ε".
     definition: str = ""
-    #: The label of ε's axis. Kinds with one label share a panel.
     axis: str = "ε"
-    #: What follows the number. With "%", the ε 0.5 reads as 50%.
     unit: str = ""
-    #: ε is 20·log₁₀ of an amplitude, so it may be negative, and 6 more is twice the radius.
     level: bool = False
-    #: −ε is a signal-to-noise ratio.
     snr: bool = False
     whole: bool = False
     highest: float = math.inf
-    #: Where `radius` starts, and the ε that the command line takes if it is given none.
     guess: float | None = None
     default: float | None = None
-    #: It is refused on feature sequences.
     audio: bool = False
-    #: The set depends on which of the sample's axes is time.
     by_feature: bool = False
     flags: tuple[Flag, ...] = ()
 
@@ -69,6 +111,7 @@ class Description:
     def number(
         self, eps: float, digits: int = 10, rounding: Literal["nearest", "down", "up"] = "nearest"
     ) -> str:
+        """Writes ε without its unit, to at most `digits` significant digits."""
         # In decimal, so that 0.07 is 7% and not a little more.
         exact = Decimal(repr(float(eps))).scaleb(2 if self.unit == "%" else 0)
         rounded = float(Context(17 if self.whole else digits, _ROUNDING[rounding]).plus(exact))
@@ -77,7 +120,7 @@ class Description:
     def text(
         self, eps: float, digits: int = 10, rounding: Literal["nearest", "down", "up"] = "nearest"
     ) -> str:
-        """ε with its unit, as in "-20 dB"."""
+        """Writes ε with its unit, as in "-20 dB"."""
         if not math.isfinite(eps):
             return "none"
         unit = "step" if self.unit == "steps" and eps == 1 else self.unit
@@ -88,13 +131,18 @@ class Description:
         return f"{self.text(eps)} ({self.text(-eps)} SNR)" if self.snr else self.text(eps)
 
     def parse(self, text: str) -> float:
-        """ε from a number with or without its unit. Raises ValueError or ArithmeticError."""
+        """Reads ε from a number with or without its unit.
+
+        Raises:
+            ArithmeticError: The text is not such a number.
+        """
         word = text.strip().lower().replace("−", "-")
         number = Decimal(word.removesuffix(self.unit.lower()))
         return float(number.scaleb(-2) if word.endswith("%") else number)
 
     @property
     def example(self) -> str:
+        """What ε looks like, for a message about one that cannot be read."""
         if self.unit == "%":
             return "a fraction, as in 0.5 or 50%"
         if self.unit == "dB":
@@ -102,10 +150,11 @@ class Description:
         return "a whole number" if self.whole else "a plain number"
 
     def bracket(self, proved: float, refuted: float) -> str:
-        """Two radii in words, each rounded so that it claims no more than is known.
+        """Puts two radii into words, each rounded so that it claims no more than is known.
 
-        >>> Description(unit="dB", snr=True).bracket(-14.0, -13.8)
-        'holds down to 14 dB SNR, fails at 13.8'
+        Example:
+            >>> Description(unit="dB", snr=True).bracket(-14.0, -13.8)
+            'holds down to 14 dB SNR, fails at 13.8'
         """
         if self.snr:
             holds = f"down to {self.text(-proved, 4, 'up')} SNR"

@@ -16,8 +16,7 @@ from starreach.perturbations.base import Perturbation, Sample
 from starreach.perturbations.boxes import RELATIVE
 from starreach.perturbations.description import Description, Flag
 from starreach.perturbations.identity import digest
-from starreach.perturbations.parameters import Parameter
-from starreach.perturbations.signal import MOST_VALUES, Signal
+from starreach.perturbations.signal import MOST_VALUES, Parameter, Signal
 
 if TYPE_CHECKING:
     from starreach.sets.star import Star

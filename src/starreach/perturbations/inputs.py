@@ -1,49 +1,81 @@
-"""A set of inputs as bounded parameters and a small graph in front of the model."""
+"""A set of inputs in the form that the engines take: bounded parameters, and a map to the input.
+
+`Signal.inputs` makes an `InputSet`, and `engines.parameterisation` puts its map in front of the
+model's program. docs/parameters.md has the formulas.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from starreach.base.arrays import Array, Floats
+from starreach.base.arrays import Array, Floats, Ints
 from starreach.ir.nodes import Graph
+from starreach.ir.tensor import Builder, Tensor
+from starreach.relaxations.functions import Fn
 from starreach.sets.ball import Ball
 from starreach.sets.box import Box
 
 
 class Limits(NamedTuple):
-    """The parameters θ with matrix @ θ ≤ bound."""
+    """The linear input constraint matrix @ θ ≤ bound."""
 
     matrix: Floats
     bound: Floats
 
 
-@dataclass(frozen=True, eq=False)
-class InputSet:
-    """The inputs δ + Σⱼ front(θ)ⱼ · basis[j], for δ in `offset` and θ in `parameters`.
+class Saturation(NamedTuple):
+    """The values of a set that can reach full scale.
 
-    `front` is the same for every sample, and `offset` and `basis` are the sample's data. With no
-    parameters the set is the box `offset`.
+    Just before they saturate, they are u = centre + φ @ basis, for the set's coefficients φ.
+    Saturating takes the excess u − clip(u, −level, level) off the set's linear formula.
+
+    Attributes:
+        level: Full scale.
+        positions: Where the values are in the flattened input, [values].
+        centre: [values].
+        basis: [coefficients, values].
     """
 
-    #: In the input's shape: the part of the sample that no parameter moves, with any box noise.
+    level: float
+    positions: Ints
+    centre: Floats
+    basis: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class InputSet:
+    """The inputs δ + Σⱼ φⱼ(θ)·basis[j], for δ in `offset` and θ in `parameters`, less any excess.
+
+    The coefficients φ are the same function for every sample, while `offset` and `basis` are the
+    sample's data. With no parameters, the set is the box `offset`.
+
+    Attributes:
+        offset: The part of the input that no parameter moves, with any box noise, in its shape.
+        parameters: The ranges of θ, [parameters].
+        basis: [coefficients, *the input's shape].
+        coefficient_graph: The function φ. None is the identity.
+        error: How far each value of a true input may be from the formula, whose data was rounded.
+        limits: Linear constraints on θ.
+        balls: Groups of parameters whose squares sum to at most 1, as a sine's and a cosine's do.
+        realise: Where `offset` only encloses the noise, this maps (θ, δ) to a nearby true input.
+        ball: Where the noise shares a norm, the δ that are allowed. `offset` is the box around it.
+        saturation: The values that can reach full scale, if there are any.
+    """
+
     offset: Box
     parameters: Box = field(default_factory=lambda: Box(np.empty(0), np.empty(0)))
-    #: [coefficients, *the input's shape].
     basis: Floats = field(default_factory=lambda: np.empty(0))
-    #: From the parameters to the coefficients. None is the identity.
-    front: Graph | None = None
-    #: Each value of a true input is within this of the formula, whose data was rounded.
+    coefficient_graph: Graph | None = None
     error: Floats | float = 0.0
     limits: Limits | None = None
-    #: Groups of parameters whose squares sum to at most 1, such as a sine's and a cosine's.
     balls: tuple[tuple[int, ...], ...] = ()
-    #: Where `offset` only encloses the noise: from (θ, δ) to a nearby input that is in the set.
     realise: Callable[[Floats, Floats], Floats] | None = None
-    #: Where the noise shares a norm: the δ that are allowed. `offset` is the box around them.
     ball: Ball | None = None
+    saturation: Saturation | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,10 +91,33 @@ class InputSet:
         return not self.parameters.lower.size and self.realise is None
 
     def coefficients(self, theta: Floats) -> Floats:
-        return theta if self.front is None else self.front.evaluate(theta)
+        """Evaluates φ, from [..., parameters] to [..., coefficients]."""
+        return theta if self.coefficient_graph is None else self.coefficient_graph.evaluate(theta)
+
+    def moved(self, theta: Floats) -> Floats:
+        """Returns what the parameters add to δ, from [..., parameters] to [..., *shape]."""
+        phi = self.coefficients(theta)
+        moves = phi @ self.basis.reshape(len(self.basis), self.offset.lower.size)
+        if self.saturation is not None:
+            level, positions, centre, basis = self.saturation
+            before = centre + phi @ basis
+            moves[..., positions] -= before - before.clip(-level, level)
+        return moves.reshape(*phi.shape[:-1], *self.shape)
+
+    def saturated_graph(self) -> Graph:
+        """Returns the graph from φ to what `moved` gives, for a set that has a `saturation`."""
+        assert self.saturation is not None
+        level, positions, centre, basis = self.saturation
+        builder = Builder((len(self.basis),))
+        builder.source = "the perturbation"
+        moves = builder.input.linear(self.basis.reshape(len(self.basis), -1).T)
+        before = builder.input.linear(basis.T, centre)
+        slots = moves.slots.copy()
+        slots[positions] = (moves[positions] - before + before.apply(Fn.CLIP, -level, level)).slots
+        return builder.finish(Tensor(builder, slots.reshape(self.shape)))
 
     def allowed(self, theta: Floats) -> Floats | None:
-        """Parameters near θ that meet every constraint, or None if they break a linear limit."""
+        """Returns parameters near θ that meet every constraint, or None if a linear one fails."""
         theta = np.clip(theta, self.parameters.lower, self.parameters.upper)
         for ball in map(list, self.balls):
             theta[ball] /= max(float(np.linalg.norm(theta[ball])) * (1 + 1e-12), 1.0)
@@ -71,18 +126,43 @@ class InputSet:
         return theta if self.parameters.contains(theta) else None
 
     def point(self, theta: Floats, delta: Array, dtype: DTypeLike) -> Array | None:
-        """The input for allowed parameters and an offset near δ, in the model's type.
+        """Returns an input of the set, rounded to the model's type.
 
-        A box or a ball gives a point that is inside it after rounding, or None if it holds none.
+        Args:
+            theta: Parameters that `allowed` gave.
+            delta: The offset to come near, in the input's shape or flat.
+            dtype: The model's input type.
+
+        Returns:
+            The input, or None if it overflows. A box or a ball gives a point that is still inside
+            it after rounding, or None if it holds no such point.
         """
         if self.is_plain:
             return (self.ball or self.offset).snap(delta, dtype)
         x = np.clip(delta.reshape(self.shape), self.offset.lower, self.offset.upper)
         x = x if self.ball is None else self.ball.nearest(x)
-        if self.realise is not None:
-            x = self.realise(theta, x)
-        else:
-            x = x + np.tensordot(self.coefficients(theta), self.basis, 1)
+        x = x + self.moved(theta) if self.realise is None else self.realise(theta, x)
         with np.errstate(over="ignore"):
             rounded = np.asarray(x).astype(dtype)
         return rounded if np.isfinite(rounded).all() else None
+
+
+@lru_cache(maxsize=64)
+def monomial_graph(count: int, monomials: tuple[tuple[int, ...], ...]) -> Graph:
+    """Returns the graph from parameters to products of them, for a chain in which they multiply.
+
+    Samples share the graph, so it is lowered only once.
+
+    Args:
+        count: The number of parameters.
+        monomials: For each product, the sorted indices of its factors.
+    """
+    builder = Builder((count,))
+    builder.source = "the perturbation"
+    slots: dict[tuple[int, ...], int] = {(i,): slot for i, slot in enumerate(builder.input.slots)}
+    for degree in range(2, max(map(len, monomials)) + 1):
+        wanted = sorted({monomial[:degree] for monomial in monomials if len(monomial) >= degree})
+        left = Tensor(builder, np.array([slots[monomial[:-1]] for monomial in wanted]))
+        product = left * builder.input[[monomial[-1] for monomial in wanted]]
+        slots.update(zip(wanted, product.slots, strict=True))
+    return builder.finish(Tensor(builder, np.array([slots[m] for m in monomials])))

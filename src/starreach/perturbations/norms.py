@@ -7,8 +7,7 @@ from starreach.base.arrays import Floats
 from starreach.base.errors import InputError
 from starreach.base.rounding import up
 from starreach.perturbations.base import Perturbation, Sample
-from starreach.perturbations.description import Description
-from starreach.perturbations.parameters import amplitude
+from starreach.perturbations.description import Description, amplitude
 from starreach.perturbations.signal import Signal
 from starreach.relaxations.norms import Norm, length
 

@@ -1,7 +1,7 @@
 """Faults that sensors have: a wrong offset or scale, and steps that come late or not at all."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations, product
@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from starreach.base.arrays import Array, Floats
+from starreach.base.arrays import Floats
 from starreach.base.errors import InputError
 from starreach.base.rounding import UNIT
 from starreach.perturbations.base import MOST_COMBINATIONS, Perturbation, Sample
 from starreach.perturbations.boxes import FEATURE, only
 from starreach.perturbations.description import Description
-from starreach.perturbations.parameters import Parameter
-from starreach.perturbations.signal import Signal
+from starreach.perturbations.signal import Parameter, Signal
 
 _FEATURES = replace(FEATURE, keywords=lambda positions: {"features": positions})
 _STEPS = Description(axis="ε (steps)", unit="steps", whole=True, guess=1.0, by_feature=True)
@@ -135,8 +134,9 @@ class Drift(_PerFeature):
 class Shift(Perturbation):
     """Every whole shift of up to ε steps, either way.
 
-    A series repeats its end value. A sample with one axis and a sample rate is audio, and gets
-    zeros. A [time, channel] sample with a rate may be either, so both are in its set.
+    A series repeats its end value. Audio gets zeros: that is a sample with one axis, and with a
+    sample rate or an audio kind in the chain. A [time, channel] sample with a rate may be either,
+    so both are in its set.
 
     >>> Shift(1).box([[1], [2], [4]]).lower.tolist()
     [[1.0], [1.0], [2.0]]
@@ -158,11 +158,11 @@ class Shift(Perturbation):
         """Whether the gap gets zeros, and the words that tell two ways apart."""
         if sample.x.ndim > 1 and sample.is_audio:
             return {True: ", with zeros", False: ", repeating the end"}
-        return {sample.is_audio and sample.rate is not None: ""}
+        return {sample.is_audio and not sample.series: ""}
 
-    def _prepare(self, clips: Sequence[Array], rate: int | None) -> str:
+    def _prepare(self, rate: int | None, series: bool) -> str:
         # On samples with one axis, a row without this option is about the shift with zeros.
-        return "fill=edge" if rate is None and any(clip.ndim == 1 for clip in clips) else ""
+        return "fill=edge" if series else ""
 
     def disturb(self, signal: Signal, sample: Sample) -> Iterator[Signal]:
         steps = np.arange(len(sample.x))

@@ -1,10 +1,13 @@
-"""A sample part of the way through a chain of disturbances.
+"""A sample part of the way through a chain of perturbations, and the parameters that it has.
 
-A signal stands for the arrays  Σₘ m(θ)·terms[m] + n + b + e.  Each monomial m is a product of
-parameters (the empty product is 1), n lies between `low` and `high`, b in `ball`, and |e| ≤ `error`
-is the rounding so far. Every operation returns a signal that holds each exact result. The noise is
-only enclosed once it has been scaled or filtered, so a signal also keeps `value`, which repeats the
-operations on numbers and so gives true points.
+A `Signal` stands for the arrays  Σₘ m(θ)·terms[m] − excess + n + b + e.  Each monomial m is a
+product of parameters θ, and the empty product is 1. The excess is what saturation has cut off. The
+box noise n lies between `low` and `high`, b lies in `ball`, and |e| ≤ `error` is the rounding so
+far. Every operation returns a signal that holds each exact result.
+
+Noise and excess are only enclosed once they have been scaled or filtered. So a signal also keeps
+`value`, which repeats the operations on numbers and gives the true points that counterexamples
+need. `Signal.inputs` hands the finished set to the engines.
 """
 
 from __future__ import annotations
@@ -13,15 +16,16 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import count
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from starreach.base.arrays import Array, Floats, Ints
+from starreach.base.arrays import Array, Bools, Floats, Ints
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.base.rounding import UNIT, down, gamma, up
-from starreach.perturbations.parameters import Direction, Label, Parameter, Phasor
+from starreach.perturbations.description import in_decibels, number_text
 from starreach.relaxations.norms import Norm
 from starreach.sets.ball import Ball
 from starreach.sets.box import Box
@@ -29,24 +33,112 @@ from starreach.sets.box import Box
 if TYPE_CHECKING:
     from starreach.perturbations.inputs import InputSet
 
+#: The limits on a signal's monomials, and on the values in all of their terms.
 MOST_TERMS, MOST_VALUES = 10_000, 50_000_000
 #: A filter's error relative to the input's 2-norm, up to FFT_STEPS steps. Past that it grows in
 #: proportion. docs/rounding.md has the count.
 FFT_ERROR, FFT_STEPS = 2.0**20 * UNIT, 2**13
+#: A counterexample's description names at most this many parameters.
 MOST_WORDS = 16
 
-Monomial: TypeAlias = tuple[Parameter, ...]
-#: A number for each parameter, and for each source of noise its share of the way from low to high,
-#: or its point of the unit ball.
+#: A number for each parameter. Each source of box noise has its share of the way from low to high,
+#: and each source of noise in a ball its point of the unit ball.
 Values: TypeAlias = Mapping[Any, Any]
+Monomial: TypeAlias = tuple["Parameter", ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """Any one number from `low` to `high`. It multiplies a signal or an array.
+
+    In a counterexample it reads as its name, `shown(value)` and its unit.
+
+    Example:
+        >>> Parameter("gain", 0.5, 2, unit="dB", shown=in_decibels).text(0.55)
+        'gain -5.19 dB'
+    """
+
+    name: str
+    low: float
+    high: float
+    unit: str = field(default="", kw_only=True)
+    shown: Callable[[float], float] = field(default=float, kw_only=True)
+    #: Parameters are listed in the order in which they were made.
+    serial: int = field(default_factory=count().__next__, init=False, repr=False)
+
+    __array_ufunc__ = None  # This makes numpy leave `array * parameter` to `__rmul__`.
+
+    def __post_init__(self) -> None:
+        if not -math.inf < self.low <= self.high < math.inf:
+            raise InputError(f"the range of {self.name} is {self.low:g} to {self.high:g}")
+
+    @property
+    def size(self) -> float:
+        return max(-self.low, self.high)
+
+    def text(self, value: float) -> str:
+        if math.isinf(shown := self.shown(value)):
+            return f"no {self.name}"
+        # Decibels lose the sign of a factor.
+        sign = "inverted" if value < 0 and self.shown is in_decibels else ""
+        unit = self.unit if self.unit in ("", "%") else f" {self.unit}"
+        return f"{self.name} {number_text(shown)}{unit} {sign}".rstrip()
+
+    def words(self, values: Values) -> str:
+        return self.text(values[self])
+
+    def __mul__(self, other: ArrayLike | Signal) -> Signal:
+        return Signal.of(other).times(self)
+
+    __rmul__ = __mul__
+
+
+@dataclass(frozen=True, eq=False)
+class Phasor:
+    """The pair (a·cos φ, a·sin φ), for any phase φ and any amplitude a up to their `high`."""
+
+    name: str
+    cos: Parameter
+    sin: Parameter
+
+    @classmethod
+    def up_to(cls, name: str, most: float) -> Phasor:
+        parts = (Parameter(f"{name}, a·{part} φ", -most, most) for part in ("cos", "sin"))
+        return cls(name, *parts)
+
+    def words(self, values: Values) -> str:
+        if not (z := complex(values[self.cos], values[self.sin])):
+            return f"no {self.name}"
+        level, phase = in_decibels(abs(z)), round(float(np.angle(z, deg=True))) % 360
+        return f"{self.name} {number_text(level)} dB at a phase of {phase} degrees"
+
+
+@dataclass(frozen=True, eq=False)
+class Label:
+    """Something done to a signal that leaves no parameter open, such as a shift or box noise."""
+
+    name: str
+
+    def words(self, values: Values) -> str:
+        return self.name
+
+
+class _BallNoise(Label):
+    """A source of noise in a ball. Its value is a point of the unit ball."""
 
 
 def _size(monomial: Monomial) -> float:
     return math.prod(parameter.size for parameter in monomial)
 
 
+def _magnitude(terms: Mapping[Monomial, Floats]) -> Floats:
+    """Returns an upper bound on the magnitude of a polynomial over its parameters' ranges."""
+    parts = (_size(monomial) * np.abs(term) for monomial, term in terms.items())
+    return sum(parts, np.zeros(())) * (1 + gamma(len(terms) + 16))
+
+
 def _add(a: Floats, b: Floats) -> Floats:
-    """An upper bound on a + b, which is exact where the sum is."""
+    """Returns an upper bound on a + b, which is exact where the sum is."""
     if not (a.any() and b.any()):
         return a + b
     from starreach.sets.intervals import add_up
@@ -55,27 +147,71 @@ def _add(a: Floats, b: Floats) -> Floats:
 
 
 def _padded(error: Floats) -> Floats:
-    """An error bound, after the few operations that computed it."""
+    """Widens an error bound by the rounding of the few operations that computed it."""
     return error * (1 + gamma(16))
 
 
 def _scaled(low: Floats, high: Floats, *factors: Floats | float) -> tuple[Floats, Floats]:
-    """Bounds on n·f, for n from `low` to `high` and f among or between the factors."""
+    """Returns bounds on n·f, for n from `low` to `high` and f among or between the factors."""
     products = np.array([end * factor for end in (low, high) for factor in factors])
     least, most = products.min(axis=0), products.max(axis=0)
     return np.where(least, down(least), 0.0), np.where(most, up(most), 0.0)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _bounds(terms: Mapping[Monomial, Floats], low: Floats, high: Floats) -> Box:
+    """Returns a box around a polynomial plus anything from `low` to `high`."""
+    for monomial, term in terms.items():
+        if monomial:
+            least = most = np.ones(())
+            for parameter in monomial:
+                least, most = _scaled(least, most, parameter.low, parameter.high)
+            least, most = _scaled(least, most, term)
+            low, high = -_add(-low, -least), _add(high, most)
+    fixed = terms.get((), np.zeros(low.shape))
+    lower, upper = -_add(-fixed, -low), _add(fixed, high)
+    if not (np.isfinite(lower).all() and np.isfinite(upper).all()):
+        raise InputError("the set is infinite or holds a NaN; lower eps")
+    return Box(lower, upper)
+
+
+def _equal(a: Mapping[Monomial, Floats], b: Mapping[Monomial, Floats]) -> bool:
+    return a.keys() == b.keys() and all(np.array_equal(term, b[m]) for m, term in a.items())
+
+
+def _past(level: float, box: Box) -> Bools:
+    return (box.lower < -level) | (box.upper > level)
 
 
 @dataclass(frozen=True, eq=False)
 class Signal:
     """An array with open parameters and box noise, for a `Perturbation` to work on.
 
-    Signals add and subtract, and multiply by arrays and by a `Parameter`:
+    Signals add and subtract, and multiply by arrays and by a `Parameter`. Every array below has
+    the sample's shape.
 
-    >>> gain = Parameter("gain", 0.5, 2)
-    >>> box = (gain * Signal.of([1.0, -2.0]) + 1).box()
-    >>> box.lower.round(9).tolist(), box.upper.round(9).tolist()
-    ([1.5, -3.0], [3.0, 0.0])
+    Attributes:
+        terms: For each monomial, the array that it multiplies.
+        low: The lower end of the box noise.
+        high: Its upper end.
+        error: A bound on the rounding so far.
+        value: Gives the true point for a value of each parameter and source of noise.
+        causes: What has been done so far, in order.
+        sources: For each source of noise, the flat position in it that most shapes each value.
+        exact: Whether every noise from `low` to `high` can occur.
+        limits: Rows (weights, bound), each of which says Σ weight·parameter ≤ bound.
+        given: The set itself, if it was given as a box. No rounding then widens it.
+        window: The part of the parameters' ranges that is still in question. See `beyond`.
+        ball: The ball around any noise that shares a norm over the whole array.
+        saturation: If a value can reach full scale, that level and the terms u as they were when
+            they saturated. The excess is u − clip(u, −level, level).
+        peak: No magnitude is above this, where saturation was the last thing done.
+
+    Example:
+        >>> gain = Parameter("gain", 0.5, 2)
+        >>> box = (gain * Signal.of([1.0, -2.0]) + 1).box()
+        >>> box.lower.round(9).tolist(), box.upper.round(9).tolist()
+        ([1.5, -3.0], [3.0, 0.0])
     """
 
     terms: Mapping[Monomial, Floats]
@@ -83,26 +219,21 @@ class Signal:
     high: Floats
     error: Floats
     value: Callable[[Values], Floats]
-    #: What has been done so far, in order.
     causes: tuple[Parameter | Phasor | Label, ...] = ()
-    #: For each source of noise, the flat position in it that most shapes each value.
     sources: Mapping[Label, Ints] = field(default_factory=dict)
-    #: Whether every n from `low` to `high` can occur.
     exact: bool = True
-    #: Rows (weights, bound), each of which says Σ weight·parameter ≤ bound.
     limits: tuple[tuple[Mapping[Parameter, float], float], ...] = ()
-    #: The set itself, if it was given as a box. No rounding then widens it.
     given: Box | None = None
-    #: The part of the parameters' ranges that is still in question, if not all. See `beyond`.
     window: Box | None = None
-    #: Around the noise that shares a norm over the whole array.
     ball: Norm | None = None
+    saturation: tuple[float, Mapping[Monomial, Floats]] | None = None
+    peak: float = math.inf
 
-    __array_ufunc__ = None  # so that `array * signal` comes here
+    __array_ufunc__ = None  # This makes numpy leave `array * signal` to `__rmul__`.
 
     @classmethod
     def of(cls, values: ArrayLike | Signal | Parameter, error: ArrayLike = 0.0) -> Signal:
-        """A fixed array, which is within `error` of the one that is meant."""
+        """Makes a signal of a fixed array, which is within `error` of the one that is meant."""
         if isinstance(values, Signal):
             return values
         if isinstance(values, Parameter):
@@ -118,9 +249,13 @@ class Signal:
 
     @cached_property
     def parameters(self) -> list[Parameter]:
-        found = {p for c in self.causes if isinstance(c, Phasor) for p in (c.cos, c.sin)}
-        found |= {cause for cause in self.causes if isinstance(cause, Parameter)}
+        """The open parameters, in the order of θ."""
+        found = self._paired | {cause for cause in self.causes if isinstance(cause, Parameter)}
         return sorted(found, key=lambda parameter: parameter.serial)
+
+    @property
+    def _paired(self) -> set[Parameter]:
+        return {p for c in self.causes if isinstance(c, Phasor) for p in (c.cos, c.sin)}
 
     @property
     def outline(self) -> list[str]:
@@ -132,24 +267,24 @@ class Signal:
         """What sets it apart from the other members of a union."""
         return [c.name for c in self.causes if isinstance(c, Label) and c not in self.sources]
 
+    @property
+    def _has_noise(self) -> bool:
+        return bool(self.sources) or not self.exact
+
     def _with(self, **changes: Any) -> Signal:
-        return replace(self, given=None, **changes)
+        return replace(self, **{"given": None, "peak": math.inf} | changes)
 
     def _stretched(self, factor: float) -> Norm | None:
         return self.ball and self.ball.times(factor)
 
-    def _magnitude(self) -> Floats:
-        parts = (_size(monomial) * np.abs(term) for monomial, term in self.terms.items())
-        return sum(parts, np.zeros(self.shape)) * (1 + gamma(len(self.terms) + 16))
-
     def plus(self, others: Iterable[ArrayLike | Signal]) -> Signal:
-        """This signal and all the others, added. Arrays broadcast to its shape."""
+        """Adds all the others to this signal. Arrays broadcast to its shape."""
         terms, low, high, error = dict(self.terms), self.low, self.high, self.error
         causes, sources, limits = list(self.causes), dict(self.sources), list(self.limits)
         exact, summands, ball = self.exact, [self.value], self.ball
-        for other in map(Signal.of, others):
+        for other in (Signal.of(each)._enclosed() for each in others):
             _check_broadcast(other.shape, self.shape)
-            if other.sources and other.shape != self.shape:
+            if other._has_noise and other.shape != self.shape:
                 raise InputError("a signal with noise must have the sample's shape")
             for monomial, term in other.terms.items():
                 total = np.broadcast_to(term, self.shape)
@@ -182,6 +317,7 @@ class Signal:
             exact,
             tuple({id(row): row for row in limits}.values()),
             ball=ball,
+            saturation=self.saturation,
         )
 
     def __add__(self, other: ArrayLike | Signal) -> Signal:
@@ -201,10 +337,12 @@ class Signal:
             return self.times(weight)
         if isinstance(weight, Signal):
             raise InputError("two signals cannot be multiplied; use a Parameter or an array")
+        if self.saturation:
+            return self._enclosed() * weight
         w = np.asarray(weight, np.float64)
         _check_broadcast(w.shape, self.shape)
-        rounding = UNIT * self._magnitude() * ((w != 0) & (np.abs(w) != 1))
-        low, high = _scaled(self.low, self.high, w) if self.sources else (self.low, self.high)
+        rounding = UNIT * _magnitude(self.terms) * ((w != 0) & (np.abs(w) != 1))
+        low, high = _scaled(self.low, self.high, w) if self._has_noise else (self.low, self.high)
         return self._with(
             terms={m: scaled for m, term in self.terms.items() if (scaled := term * w).any()},
             low=low,
@@ -219,10 +357,13 @@ class Signal:
     __rmul__ = __mul__
 
     def times(self, factor: Parameter) -> Signal:
+        """Multiplies by a parameter."""
+        if self.saturation:
+            return self._enclosed().times(factor)
         if factor.low == factor.high:
             return (self * factor.low).labelled(factor.text(factor.low))
         low, high = self.low, self.high
-        if self.sources:
+        if self._has_noise:
             low, high = _scaled(low, high, factor.low, factor.high)
         return self._with(
             terms={
@@ -234,12 +375,12 @@ class Signal:
             error=_padded(self.error * factor.size) if self.error.any() else self.error,
             value=lambda values: self.value(values) * values[factor],
             causes=tuple(dict.fromkeys((*self.causes, factor))),
-            exact=not self.sources,
+            exact=not self._has_noise,
             ball=self._stretched(factor.size),
         )
 
     def take(self, steps: ArrayLike) -> Signal:
-        """The signal whose step t is this one's `steps[t]`, or 0 where there is no such step."""
+        """Moves steps: step t becomes the old step `steps[t]`, or 0 if there is no such step."""
         at = np.asarray(steps)
         if at.shape != self.shape[:1] or at.dtype.kind not in "iu":
             raise InputError(f"take needs a whole number for each of the {self.shape[0]} steps")
@@ -252,8 +393,11 @@ class Signal:
 
         repeats = bool(self.sources) and len(np.unique(at[inside])) < inside.sum()
         copies = float(np.bincount(at[inside].astype(np.int64), minlength=1).max())
+        level, before = self.saturation or (math.inf, {})
         return self._with(
             terms={monomial: moved(term) for monomial, term in self.terms.items()},
+            saturation=self.saturation and (level, {m: moved(u) for m, u in before.items()}),
+            peak=self.peak,
             low=moved(self.low),
             high=moved(self.high),
             error=moved(self.error),
@@ -264,7 +408,13 @@ class Signal:
         )
 
     def filter(self, response: ArrayLike) -> Signal:
-        """Bin k of the DFT over all steps, as `numpy.fft.rfft` counts, times `response[k]`."""
+        """Multiplies bin k of the DFT over all steps, as `numpy.fft.rfft` counts, by a factor.
+
+        Args:
+            response: The real or complex factors, [steps // 2 + 1].
+        """
+        if self.saturation:
+            return self._enclosed().filter(response)
         steps, factors = self.shape[0], np.asarray(response)
         if factors.shape != (steps // 2 + 1,):
             raise InputError(f"filter needs a factor for each of the {steps // 2 + 1} bins")
@@ -287,7 +437,7 @@ class Signal:
             value=lambda values: filtered(self.value(values)),
             # By Parseval. No factor bounds the growth of a 1-norm.
             ball=self.ball and Norm(2, self.ball.radius).times(np.abs(factors).max()),
-            exact=not self.sources,
+            exact=not self._has_noise,
         )
 
     def noisy(
@@ -298,7 +448,14 @@ class Signal:
         name: str = "noise",
         clip: tuple[float, float] | None = None,
     ) -> Signal:
-        """Each value plus its own noise from `low` to `high`, which takes none out past `clip`."""
+        """Adds noise of its own to each value.
+
+        Args:
+            low: The least noise, which broadcasts against the signal.
+            high: The most.
+            name: What a counterexample calls the noise.
+            clip: Limits past which the noise takes no value outwards.
+        """
         source, floor, ceiling = Label(name), *(clip or (-math.inf, math.inf))
         least, most = (np.zeros(self.shape) + np.asarray(end, np.float64) for end in (low, high))
         if not (least <= most).all():
@@ -327,8 +484,8 @@ class Signal:
         )
 
     def within(self, norm: Norm, *, name: str = "noise") -> Signal:
-        """The array plus any noise in this ball."""
-        source, zero = Direction(name), np.zeros(self.shape)
+        """Adds any noise in this ball."""
+        source, zero = _BallNoise(name), np.zeros(self.shape)
 
         def value(values: Values) -> Floats:
             return norm.nearest(norm.radius * values[source].ravel()).reshape(self.shape)
@@ -337,47 +494,70 @@ class Signal:
         ball = norm if norm.radius else None
         return self + Signal({}, zero, zero, zero, value, (source,), where, ball=ball)
 
+    def saturated(self, level: float) -> Signal:
+        """Clips each value to ±level. A signal that cannot reach it is returned as it is.
+
+        Clipping is monotone with a slope of at most 1. So for the polynomial u and any noise or
+        rounding n, clip(u + n) = clip(u) + λ·n, with each λ in [0, 1]. The polynomial saturates
+        exactly, and a box or a ball that holds n and 0 also holds λ·n.
+        """
+        if math.isinf(level) or not (past := _past(level, self.box())).any():
+            return self
+        signal = self._enclosed()
+        terms, zero = signal.terms, np.zeros(self.shape)
+        if not any(terms):  # There is no monomial but the empty one.
+            terms = {m: term.clip(-level, level) for m, term in terms.items()}
+        noisy = bool(signal.ball or signal.low[past].any() or signal.high[past].any())
+        return signal._with(
+            terms=terms,
+            low=np.where(past, np.minimum(signal.low, 0), signal.low),
+            high=np.where(past, np.maximum(signal.high, 0), signal.high),
+            value=lambda values: signal.value(values).clip(-level, level),
+            exact=signal.exact and not noisy,
+            saturation=(level, terms) if _past(level, _bounds(terms, zero, zero)).any() else None,
+            peak=level,
+        )
+
+    def _enclosed(self) -> Signal:
+        """Turns any excess into box noise, for the operations that cannot keep it exactly."""
+        if self.saturation is None:
+            return self
+        (level, before), zero = self.saturation, np.zeros(self.shape)
+        reach = _bounds(before, zero, zero)
+        over, under = (np.where(u > level, up(u - level), 0) for u in (reach.upper, -reach.lower))
+        low, high = -_add(-self.low, over), _add(self.high, under)
+        return self._with(low=low, high=high, exact=False, saturation=None)
+
     def labelled(self, text: str) -> Signal:
-        """The same set, with more words for its counterexamples."""
+        """Returns the same set, with more words for its counterexamples."""
         return replace(self, causes=(*self.causes, Label(text)))
 
     def words(self, theta: ArrayLike = ()) -> str:
-        """What the θ of `inputs` does, as in "gain -5.2 dB"."""
+        """Says what the θ of `inputs` does, as in "gain -5.2 dB"."""
         values = dict(zip(self.parameters, np.asarray(theta) * self.units, strict=True))
-        paired = {p for c in self.causes if isinstance(c, Phasor) for p in (c.cos, c.sin)}
+        paired = self._paired
         phrases = [cause.words(values) for cause in self.causes if cause not in paired]
         if len(phrases) > MOST_WORDS:
             phrases[MOST_WORDS:] = [f"and {len(phrases) - MOST_WORDS} more"]
         return ", ".join(phrases)
 
     def box(self) -> Box:
-        """A box around the set."""
+        """Returns a box around the set."""
         return self.given or self._hull
 
     @cached_property
     def _hull(self) -> Box:
-        return self._around(self.ball.radius if self.ball else 0.0)
-
-    @np.errstate(over="ignore", invalid="ignore")
-    def _around(self, radius: float) -> Box:
-        """A box around all but the ball, and this much wider."""
-        low, high, slack = self.low, self.high, _add(self.error, np.full(self.shape, radius))
-        for monomial, term in self.terms.items():
-            if not monomial:
-                continue
-            least = most = np.ones(())
-            for parameter in monomial:
-                least, most = _scaled(least, most, parameter.low, parameter.high)
-            least, most = _scaled(least, most, term)
-            low, high = -_add(-low, -least), _add(high, most)
-        return self._offset(-_add(-low, slack), _add(high, slack))
-
-    def _offset(self, low: Floats, high: Floats) -> Box:
-        fixed = self.terms.get((), np.zeros(self.shape))
-        lower, upper = -_add(-fixed, -low), _add(fixed, high)
-        if not (np.isfinite(lower).all() and np.isfinite(upper).all()):
-            raise InputError("the set is infinite or holds a NaN; lower eps")
-        return Box(lower, upper)
+        rest, low, high = self, self.low, self.high
+        if self.saturation:
+            # The set is clip(u), plus whatever has been added to u since.
+            (level, before), zero = self.saturation, np.zeros(self.shape)
+            rest = self.plus([replace(Signal.of(zero), terms={m: -u for m, u in before.items()})])
+            reach = _bounds(before, zero, zero)
+            low = -_add(-low, -reach.lower.clip(-level, level))
+            high = _add(high, reach.upper.clip(-level, level))
+        slack = _add(rest.error, np.full(self.shape, self.ball.radius if self.ball else 0.0))
+        box = _bounds(rest.terms, -_add(-low, slack), _add(high, slack))
+        return Box(box.lower.clip(-self.peak, self.peak), box.upper.clip(-self.peak, self.peak))
 
     @property
     def is_box(self) -> bool:
@@ -395,21 +575,30 @@ class Signal:
         return Box(*np.array([(p.low, p.high) for p in self.parameters]).reshape(-1, 2).T)
 
     def _extends(self, other: Signal) -> bool:
-        """Whether the other has the same terms and limits, over ranges that are no wider."""
+        """Whether the other has the same formula and limits, over ranges that are no wider."""
         if self.outline != other.outline or self.window is not None:
             return False
-        twin = dict(zip(other.parameters, self.parameters, strict=True))
-        terms = {tuple(map(twin.get, monomial)): term for monomial, term in other.terms.items()}
-        limits = [({twin[p]: w for p, w in row.items()}, bound) for row, bound in other.limits]
+        twin = dict(zip(self.parameters, other.parameters, strict=True))
+
+        def as_others(terms: Mapping[Monomial, Floats]) -> dict[Monomial, Floats]:
+            return {tuple(twin[p] for p in monomial): term for monomial, term in terms.items()}
+
+        level, before = self.saturation or (math.inf, {})
+        if other.saturation:
+            alike = level == other.saturation[0] and _equal(as_others(before), other.saturation[1])
+        else:  # Then this signal must not saturate within the other's ranges.
+            zero = np.zeros(self.shape)
+            alike = not (before and _past(level, _bounds(as_others(before), zero, zero)).any())
+        limits = [({twin[p]: w for p, w in row.items()}, bound) for row, bound in self.limits]
         return (
-            all(wide.low <= p.low and p.high <= wide.high for p, wide in twin.items())
-            and terms.keys() == self.terms.keys()
-            and all(np.array_equal(term, terms[m]) for m, term in self.terms.items())
-            and limits == list(self.limits)
+            alike
+            and all(wide.low <= p.low and p.high <= wide.high for wide, p in twin.items())
+            and _equal(as_others(self.terms), other.terms)
+            and limits == list(other.limits)
         )
 
     def holds(self, other: Signal) -> bool:
-        """True only if the other lies inside."""
+        """Returns True only if the other signal lies inside this one."""
         if self.is_box:
             box, inner = self.box(), other.box()
             return box.contains(inner.lower) and box.contains(inner.upper)
@@ -418,12 +607,16 @@ class Signal:
         return bool(noise.all()) and ball and self._extends(other)
 
     def beyond(self, inner: Signal, most: int) -> list[Signal]:
-        """Up to `most` parts of this set that hold all of it outside `inner`, or else the whole."""
+        """Lists parts of this set that together hold all of it that lies outside `inner`.
+
+        Args:
+            inner: The same member at a smaller ε, which is already proved.
+            most: The whole set is returned in place of more parts than this.
+        """
         same_noise = np.array_equal([self.low, self.high], [inner.low, inner.high])
         same_noise &= self.ball == inner.ball
         # A phasor's range is a disc, so the corners of the inner box were never proved.
-        has_disc = any(isinstance(cause, Phasor) for cause in self.causes)
-        if has_disc or not (same_noise and self._extends(inner)):
+        if self._paired or not (same_noise and self._extends(inner)):
             return [self]
         # Peel a slab off each side of each range in turn, until the inner box is left.
         low, high, goal, windows = self._ranges.lower, self._ranges.upper, inner._ranges, []
@@ -441,37 +634,48 @@ class Signal:
     @cached_property
     def units(self) -> Floats:
         """What θ = 1 means for each parameter: engines see a phasor in the unit disc."""
-        paired = {p for c in self.causes if isinstance(c, Phasor) for p in (c.cos, c.sin)}
+        paired = self._paired
         return np.array([p.high if p in paired else 1.0 for p in self.parameters])
 
     def inputs(self, arrange: Callable[[Array], Array] = np.asarray) -> InputSet:
-        """The set for an engine. `arrange` moves a sample's values into the model's shape.
+        """Returns the set for an engine. Its θ, times `units`, are the parameters' values.
 
-        Its θ, times `units`, are the values of the parameters.
+        Args:
+            arrange: Moves an array of the sample's shape into the model's input shape.
         """
-        from starreach.perturbations.inputs import InputSet, Limits
-        from starreach.perturbations.products import products
+        from starreach.perturbations.inputs import InputSet, Limits, Saturation, monomial_graph
 
         def arranged(box: Box) -> Box:
             return Box(arrange(box.lower), arrange(box.upper))
 
+        hull = self.box()  # This refuses an infinite set.
         if self.is_box:
-            return InputSet(arranged(self.box()))
-        parameters, units = self.parameters, self.units
+            return InputSet(arranged(hull))
+        parameters, units, zero = self.parameters, self.units, np.zeros(self.shape)
         index = {parameter: i for i, parameter in enumerate(parameters)}
-        terms = {tuple(map(index.__getitem__, m)): term for m, term in self.terms.items() if m}
-        linear = all(len(monomial) == 1 for monomial in terms)
-        monomials = [(i,) for i in range(len(index))] if linear else sorted(terms)
-        order = arrange(np.arange(self.low.size).reshape(self.shape))
-        basis = np.zeros((len(monomials), *order.shape))
-        for j, monomial in enumerate(monomials):
-            if monomial in terms:
-                basis[j] = arrange(terms[monomial]) * units[list(monomial)].prod()
-        error = self.error
+        keys = {tuple(map(index.__getitem__, m)): m for m in self.terms if m}
+        if linear := all(len(key) == 1 for key in keys):
+            keys = {(i,): (parameter,) for parameter, i in index.items()}
+        monomials = tuple(sorted(keys))
+        order = arrange(np.arange(zero.size).reshape(self.shape))
+
+        def basis(terms: Mapping[Monomial, Floats], at: Ints) -> Floats:
+            rows = [terms.get(keys[m], zero).ravel()[at] * units[list(m)].prod() for m in monomials]
+            return np.reshape(rows, (len(monomials), *at.shape))
+
+        (level, before), error, saturation = self.saturation or (math.inf, {}), self.error, None
         if (units != 1).any():
-            error = _padded(error + gamma(max(map(len, monomials))) * self._magnitude())
-        offset = self._offset(self.low, self.high) if parameters else self._around(0.0)
-        self.box()  # refuses an infinite set
+            size = _magnitude(self.terms) + _magnitude(before)
+            error = _padded(error + gamma(max(map(len, monomials))) * size)
+        if before:
+            positions = np.flatnonzero(arrange(_past(level, _bounds(before, zero, zero))))
+            at = order.ravel()[positions]
+            centre = before.get((), zero).ravel()[at]
+            saturation = Saturation(level, positions, centre, basis(before, at))
+        slack, fixed = zero if parameters else error, {(): self.terms.get((), zero)}
+        offset = hull
+        if parameters or self.ball:
+            offset = _bounds(fixed, -_add(-self.low, slack), _add(self.high, slack))
         ball = self.ball and Ball(arranged(offset), self.ball)
         limits = None
         if self.limits:
@@ -483,20 +687,23 @@ class Signal:
             x.ravel()[order] = delta
             return arrange(self._point(theta * units, x, offset))
 
+        # The formula would miss full scale by a rounding, which `value` does not.
+        by_formula = (self.exact and parameters and math.isinf(self.peak)) or self._is_plain
         return InputSet(
             ball.hull if ball else arranged(offset),
             self.window or Box(self._ranges.lower / units, self._ranges.upper / units),
-            basis,
-            front=None if linear else products(len(index), tuple(monomials)),
+            basis(self.terms, order),
+            coefficient_graph=None if linear else monomial_graph(len(index), monomials),
             error=arrange(error) if parameters and error.any() else 0.0,
             limits=limits,
             balls=tuple((index[c.cos], index[c.sin]) for c in self.causes if isinstance(c, Phasor)),
-            realise=None if (self.exact and parameters) or self._is_plain else realise,
+            realise=None if by_formula else realise,
             ball=ball,
+            saturation=saturation if before and len(positions) else None,
         )
 
     def _point(self, theta: Floats, delta: Floats, offset: Box) -> Floats:
-        """A true point, whose sources of noise lean as δ does within the offset."""
+        """Returns a true point, whose sources of noise lean as δ does within the offset."""
         width = offset.upper - offset.lower
         share = np.divide(delta - offset.lower, width, np.full(self.shape, 0.5), where=width > 0)
         values: dict[Any, Any] = dict(zip(self.parameters, theta, strict=True))
@@ -504,7 +711,7 @@ class Signal:
         direction = beyond / (self.ball.radius if self.ball else 1.0)
         for source, where in self.sources.items():
             rest, lean = (
-                (0.0, direction) if isinstance(source, Direction) else (0.5, share.clip(0, 1))
+                (0.0, direction) if isinstance(source, _BallNoise) else (0.5, share.clip(0, 1))
             )
             values[source] = np.full(self.shape, rest)
             values[source].ravel()[where[where >= 0]] = lean[where >= 0]

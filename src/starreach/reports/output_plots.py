@@ -77,9 +77,13 @@ def _star(inputs: InputSet, settings: Settings) -> Star:
     moving: Any = Star.from_bounds(inputs.parameters.lower, inputs.parameters.upper)
     if inputs.limits is not None:
         moving = moving.intersect(*inputs.limits)
-    if inputs.front is not None:
-        moving = reach(inputs.front, moving, replace(settings, method="star"))
-    star += moving.affine_map(inputs.basis.reshape(len(inputs.basis), -1).T).reshape(inputs.shape)
+    if inputs.coefficient_graph is not None:
+        moving = reach(inputs.coefficient_graph, moving, replace(settings, method="star"))
+    if inputs.saturation is None:
+        moving = moving.affine_map(inputs.basis.reshape(len(inputs.basis), -1).T)
+    else:
+        moving = reach(inputs.saturated_graph(), moving, replace(settings, method="star"))
+    star += moving.reshape(inputs.shape)
     error = np.broadcast_to(inputs.error, inputs.shape).ravel()
     return Star.from_parts(star.parts.widened(error), inputs.shape)
 
@@ -124,16 +128,14 @@ def _extreme(queries: list[Query], dims: Ints) -> Iterator[Array]:
         evaluator, inputs = evaluators[query.graph], inputs_of(query)
         weights = np.zeros((query.graph.output.size, 1))
         weights[dims, 0] = np.cos(angle), np.sin(angle)
-        basis = inputs.basis.reshape(len(inputs.basis), inputs.offset.lower.size)
         theta, delta = inputs.parameters.centre, inputs.offset.centre
         for step in (0.5, 0.5, 0.25, 0.1):
-            at = inputs.coefficients(theta)
-            evaluator.outputs((delta.ravel() + at @ basis).reshape(-1, 1))
+            at = inputs.moved(theta)
+            evaluator.outputs((delta + at).reshape(-1, 1))
             uphill = np.nan_to_num(evaluator.gradients(weights)).ravel()
-            # A difference will do, as coefficients are products of parameters.
-            slopes = [
-                (inputs.coefficients(theta + e) - at) @ basis @ uphill for e in np.eye(len(theta))
-            ]
+            # A difference will do, as the input is piecewise linear in each parameter.
+            ahead = theta + 1e-3 * np.diag(inputs.parameters.upper - inputs.parameters.lower)
+            slopes = [(inputs.moved(each) - at).ravel() @ uphill for each in ahead]
             theta = _stepped(theta, np.array(slopes), inputs.parameters, step)
             delta = _stepped(delta, uphill.reshape(inputs.shape), inputs.offset, step)
         yield from _point(query, theta, delta)

@@ -15,8 +15,7 @@ from starreach.base.arrays import Floats
 from starreach.base.errors import InputError
 from starreach.engines.query import Query
 from starreach.perturbations import Perturbation
-from starreach.perturbations.parameters import Parameter
-from starreach.perturbations.signal import Signal
+from starreach.perturbations.signal import Parameter, Signal
 from starreach.reports.figures import BLUE, RED, legend, panels, plain
 from starreach.reports.output_plots import heading, inputs_of, one_sample, sample_name
 from starreach.reports.partition import Scale, partition

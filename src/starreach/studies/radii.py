@@ -11,8 +11,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from starreach.base import clock
 from starreach.claims.cases import Case
 from starreach.engines.query import Outcome
@@ -205,7 +203,7 @@ class Bracket:
         violates, inputs = self._context.violates(self._case), wide.inputs(arrange)
         delta = found.astype(float)
         if outcome.parameters.size:
-            delta -= np.tensordot(inputs.coefficients(outcome.parameters), inputs.basis, 1)
+            delta -= inputs.moved(outcome.parameters)
         low = max(self.proved, self.refuted - 8)
         while self.refuted - low > self._precision / 4:
             level = (low + self.refuted) / 2

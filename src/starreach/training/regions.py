@@ -37,7 +37,7 @@ def region(front: Graph | None, inputs: InputSet, clean: Array) -> dict[str, Any
     moves = np.zeros((1, *inputs.shape))
     if count:
         thetas = middle + signs * (inputs.parameters.upper - middle)
-        moves = np.tensordot(inputs.coefficients(thetas), inputs.basis, 1)
+        moves = inputs.moved(thetas)
     points = np.concatenate([clean[None], inputs.offset.centre + moves])
     values = (points if front is None else front.evaluate(points)).reshape(len(points), -1)
     point, centre = values[:2]
