@@ -5,21 +5,23 @@ from pathlib import Path
 import numpy as np
 
 from starreach.base.errors import InputError
-from starreach.datasets import noise as coloured
 from starreach.datasets import synthesis
 from starreach.datasets.dataset import Dataset
 from starreach.datasets.load import load_dataset
+from starreach.datasets.noise import COLOURS, features, waveforms
 
 BUNDLED = Path(__file__).parent / "bundled"
 
 
 def model_path(name: str) -> Path:
-    """The ONNX file of a bundled network.
+    """Return the ONNX file of a bundled network.
 
-    The names are noise_lstm, vowels_lstm, vowels_cnn_lstm, fsdd_plain and fsdd_defended.
+    Args:
+        name: noise_lstm, vowels_lstm, vowels_cnn_lstm, fsdd_plain or fsdd_defended.
 
-    >>> model_path("vowels_lstm").name
-    'vowels_lstm.onnx'
+    Example:
+        >>> model_path("vowels_lstm").name
+        'vowels_lstm.onnx'
     """
     paths = {path.stem: path for path in sorted(BUNDLED.glob("*.onnx"))}
     if name not in paths:
@@ -28,47 +30,55 @@ def model_path(name: str) -> Path:
 
 
 def vowels(split: str = "test") -> Dataset:
-    """Japanese Vowels (Kudo, Toyama and Shimbo, 1999; CC BY 4.0): which of nine speakers is it?
+    """Load Japanese Vowels (Kudo, Toyama and Shimbo, 1999; CC BY 4.0), from nine speakers.
 
-    `split` is "test" or "train".
+    Args:
+        split: "test" or "train".
 
-    >>> vowels("train")
-    <Dataset of 270 samples [7..26, 12], 9 classes>
+    Example:
+        >>> vowels("train")
+        <Dataset of 270 samples [7..26, 12], 9 classes>
     """
     data = load_dataset(BUNDLED / f"vowels_{_checked(split)}.npz")
     return Dataset(data.sequences, data.labels, class_names="123456789")
 
 
 def noise(split: str = "test", *, per_class: int | None = None, seed: int = 0) -> Dataset:
-    """White, brown and pink noise, each as its mel spectrum's centroid and slope over time.
+    """Generate white, brown and pink noise, as its mel spectrum's centroid and slope over time.
 
-    As in the FMAS paper, the training split has 800 of each colour and the test split 100. A
-    smaller `per_class` gives the first of those.
+    Args:
+        split: "test" or "train". As in the FMAS paper, they have 100 and 800 clips of each colour.
+        per_class: Another number of clips of each colour. A smaller one gives the first of those.
+        seed: The seed of the noise.
 
-    >>> noise(per_class=2)
-    <Dataset of 6 samples [48, 2], 3 classes>
+    Example:
+        >>> noise(per_class=2)
+        <Dataset of 6 samples [48, 2], 3 classes>
     """
     training = _checked(split) == "train"
     if per_class is None:
         per_class = 800 if training else 100
     sequences, labels = [], []
-    for label, colour in enumerate(coloured.COLOURS):
+    for label, colour in enumerate(COLOURS):
         rng = np.random.default_rng([seed, training, label])
         for start in range(0, per_class, 20):
-            clips = coloured.waveforms(colour, min(20, per_class - start), rng)
-            sequences += list(coloured.features(clips))
+            clips = waveforms(colour, min(20, per_class - start), rng)
+            sequences += list(features(clips))
         labels += [label] * per_class
-    return Dataset(sequences, labels, class_names=coloured.COLOURS)
+    return Dataset(sequences, labels, class_names=COLOURS)
 
 
 def synthetic_digits(per_digit: int = 2, *, seed: int = 0) -> Dataset:
-    """The digits 0 to 9, again and again, from a formant synthesiser: 8 kHz, in 16-bit steps.
+    """Synthesise the spoken digits 0 to 9, at 8 kHz and in 16-bit steps.
 
-    There are `per_digit` clips of each, and `seed` chooses the voices.
+    Args:
+        per_digit: The number of clips of each digit.
+        seed: The seed that chooses the voices.
 
-    >>> data = synthetic_digits(1)
-    >>> data.labels.tolist(), data.sample_rate
-    ([0, 1, 2, 3, 4, 5, 6, 7, 8, 9], 8000)
+    Example:
+        >>> data = synthetic_digits(1)
+        >>> data.labels.tolist(), data.sample_rate
+        ([0, 1, 2, 3, 4, 5, 6, 7, 8, 9], 8000)
     """
     rng = np.random.default_rng(seed)
     digits = list(range(10)) * per_digit

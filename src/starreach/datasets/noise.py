@@ -17,7 +17,7 @@ _FRAME, _STEP, _BANDS = 1323, 441, 32
 
 
 def waveforms(colour: str, count: int, rng: np.random.Generator) -> Array:
-    """[count, SAMPLES] of Gaussian noise with the colour's spectrum, flat under 20 Hz, peak 1."""
+    """Draw [count, SAMPLES] of coloured noise that is flat under 20 Hz and has a peak of 1."""
     from scipy import fft
 
     frequency = np.maximum(fft.rfftfreq(SAMPLES, 1 / RATE), 20)
@@ -29,7 +29,7 @@ def waveforms(colour: str, count: int, rng: np.random.Generator) -> Array:
 
 
 def features(x: Array) -> Array:
-    """[..., frame, 2]: the centroid of the mel spectrum in Hz, and its least-squares slope."""
+    """Return the mel spectrum's centroid in Hz and its least-squares slope, as [..., frame, 2]."""
     from scipy import fft
 
     window = np.hamming(_FRAME + 1)[:-1].astype(np.float32)
@@ -43,7 +43,7 @@ def features(x: Array) -> Array:
 
 
 def _mel_filters() -> tuple[Floats, Floats]:
-    """The centres in Hz, and [bin, band] triangles of unit area."""
+    """Return the bands' centres in Hz, and their triangles of unit area as [bin, band]."""
     edges = np.geomspace(700, 700 + RATE / 2, _BANDS + 2) - 700
     left, centre, right = edges[:-2], edges[1:-1], edges[2:]
     f = np.fft.rfftfreq(_FRAME, 1 / RATE)[:, None]

@@ -44,34 +44,40 @@ _WANTED = re.compile(r"(?:^|/)(\w+/\w+\.wav|\w+_list\.txt|LICENSE)$")
 
 
 def fsdd(folder: str | Path | None = None, *, split: str = "test") -> Dataset:
-    """The Free Spoken Digit Dataset (Zohar Jackson and contributors, CC BY-SA 4.0), at 8 kHz.
+    """Load the Free Spoken Digit Dataset (Zohar Jackson and contributors, CC BY-SA 4.0), at 8 kHz.
 
-    `split` is "test" (300 clips), "train" (2700) or "all". Without a folder, it is downloaded.
+    Args:
+        folder: A copy of the data set. Without one, it is downloaded.
+        split: "test" (300 clips), "train" (2700) or "all".
 
-    >>> import soundfile, tempfile
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     soundfile.write(f"{folder}/7_speaker_0.wav", [0.0, 0.5], 8000)
-    ...     fsdd(folder).labels.tolist()
-    [7]
+    Example:
+        >>> import soundfile, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     soundfile.write(f"{folder}/7_speaker_0.wav", [0.0, 0.5], 8000)
+        ...     fsdd(folder).labels.tolist()
+        [7]
     """
     options = ReadOptions(split)
     return read_fsdd(_located(folder, FSDD), options)
 
 
 def speech_commands(folder: str | Path | None = None, *, split: str = "test") -> Dataset:
-    """Speech Commands v0.02 (Pete Warden, CC BY 4.0): 35 words in alphabetical order, at 16 kHz.
+    """Load Speech Commands v0.02 (Pete Warden, CC BY 4.0), which has 35 words at 16 kHz.
 
-    `split` is "test", "validation", "train" or "all". Without a folder, it is downloaded.
+    Args:
+        folder: A copy of the data set. Without one, it is downloaded.
+        split: "test", "validation", "train" or "all".
 
-    >>> speech_commands("path/to/speech_commands").sample_rate  # doctest: +SKIP
-    16000
+    Example:
+        >>> speech_commands("path/to/speech_commands").sample_rate  # doctest: +SKIP
+        16000
     """
     options = ReadOptions(split, max_bytes=SPEECH_COMMANDS.max_bytes)
     return read_speech_commands(_located(folder, SPEECH_COMMANDS), options)
 
 
 def fetch(archive: Archive) -> Path:
-    """Its folder in $STARREACH_DATA or the user's cache, which appears whole or not at all."""
+    """Download an archive once, and return its folder in $STARREACH_DATA or the user's cache."""
     import pooch
 
     cache = Path(os.environ.get("STARREACH_DATA") or pooch.os_cache("starreach"))

@@ -67,7 +67,7 @@ _HOP, _FRAME = 32, 256
 
 
 def say(digit: int, rng: np.random.Generator) -> Array:
-    """One take of a digit in 16-bit steps, with a random pitch, pace, vocal tract and loudness."""
+    """Say a digit once in 16-bit steps, with a random pitch, pace, vocal tract and loudness."""
     from scipy.signal import ShortTimeFFT, lfilter, windows
 
     word = [sound.split(":") for sound in _WORDS[digit].split()]
@@ -103,14 +103,14 @@ def say(digit: int, rng: np.random.Generator) -> Array:
 
 
 def _resonance(f: Array, centre: Floats | float, width: Floats | float) -> Array:
-    """The response of a two-pole resonator at the frequencies f."""
+    """Return the response of a two-pole resonator at the frequencies f."""
     pole = np.exp(np.pi * (2j * centre - width) / RATE)
     delay = np.exp(-2j * np.pi * f / RATE)
     return np.asarray(1 / ((1 - pole * delay) * (1 - pole.conj() * delay)))
 
 
 def _unit(spectrum: Array) -> Array:
-    """Each frame scaled to one energy, so that a sound's level is what its table says."""
+    """Scale each frame to one energy, so that a sound's level is what its table says."""
     return np.asarray(spectrum / (np.linalg.norm(spectrum, axis=0) + 1e-12))
 
 
