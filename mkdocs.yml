@@ -19,6 +19,7 @@ hooks: [docs/site/pages.py]
 plugins:
   - search
   - mkdocstrings:
+      custom_templates: docs/site/templates
       handlers:
         python:
           paths: [src]
@@ -26,7 +27,6 @@ plugins:
             docstring_style: google
             docstring_options: {warnings: false}
             docstring_section_style: list
-            inherited_members: true
             merge_init_into_class: true
             separate_signature: true
             show_bases: false

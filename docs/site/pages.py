@@ -48,7 +48,8 @@ def _reference() -> dict[str, str]:
     for module, name in sorted(names, key=lambda each: (each[1] != "verify", each[1][0].isupper())):
         page = next(page for page, (_, starts) in PAGES.items() if module.startswith(starts))
         members = ", ".join(MEMBERS.get(name, "").split())
-        texts[page] += f"\n::: starreach.{module}.{name}\n    options: {{members: [{members}]}}\n"
+        options = f"{{members: [{members}], inherited_members: [{members}]}}"
+        texts[page] += f"\n::: starreach.{module}.{name}\n    options: {options}\n"
     return texts
 
 

@@ -57,6 +57,7 @@ from .perturbations import UserStar as UserStar
 from .perturbations.signal import Parameter as Parameter
 from .perturbations.signal import Signal as Signal
 from .properties.linear import Property as Property
+from .reports.comparison import pr_table as pr_table
 from .reports.output_plots import plot_output_ranges as plot_output_ranges
 from .reports.output_plots import plot_radius_map as plot_radius_map
 from .reports.output_plots import plot_reach_set as plot_reach_set

@@ -11,7 +11,6 @@ from matplotlib.figure import Figure
 import starreach as sr
 from starreach.cli import main
 from starreach.reports.cells import percent_text
-from starreach.reports.comparison import pr_table
 from starreach.reports.figures import is_plot, rendered
 from starreach.reports.tables import Table
 from tests.studies.models import first_wins, mean_classifier, pairs
@@ -92,7 +91,7 @@ def test_no_command_replaces_a_users_file(line, capsys):
 
 def test_a_papers_table_has_eps_by_perturbation_for_each_model(report):
     rows = [replace(row, verdict="unknown") if row.sample else row for row in report.rows]
-    table = pr_table({"a_1": report, "b": sr.Report(rows, report.manifest)}, ["pr"])
+    table = sr.pr_table({"a_1": report, "b": sr.Report(rows, report.manifest)}, ["pr"])
     assert table.header == ["ε", "linf", "L2", "linf", "L2"]
     assert table.rows == [
         ["0.25", "100.00", "", "50.00–100.00", ""],
@@ -116,7 +115,7 @@ def test_no_runtime_shows_an_implied_row_as_no_time(report):
     rows = [replace(row, **implied) if row.eps == 0.25 else row for row in report.rows]
     report = sr.Report(rows, report.manifest)
     assert [cell.implied for cell in report.cells] == [2, 1, 0, 0]
-    linf = [row[1] for row in pr_table(report, "seconds").rows]
+    linf = [row[1] for row in sr.pr_table(report, "seconds").rows]
     assert linf[0] == "implied"
     assert linf[1].endswith(" (1 implied)")
     assert np.isnan(report.summary().seconds).tolist() == [True, False, False, False]

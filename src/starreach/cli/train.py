@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _is_trained(path: Path) -> bool:
     """Tell whether a file is one that this command wrote, and that nothing has added to since."""
     import onnx
-    from google.protobuf.message import DecodeError
+    from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
     try:
         model = onnx.load(path, "protobuf", load_external_data=False)

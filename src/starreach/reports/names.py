@@ -7,10 +7,10 @@ units come from the descriptions in its manifest.
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from starreach.perturbations import KINDS, Description, Perturbation
-from starreach.results.rows import RadiusRow, Row
+from starreach.results.rows import BaseRow, RadiusRow, Row
 
 #: How an array enters a perturbation's options: after its files' names, or as the whole value.
 _DIGEST = re.compile(r"(@|\b\w+=)[0-9a-f]{12}\b(?![.@])")
@@ -67,11 +67,12 @@ class Names:
         return f"{self.title(kind, options)} at {self.size(kind, eps, 4)}"
 
 
-def refuted_at(row: Row | RadiusRow) -> float:
-    return row.eps if isinstance(row, Row) else row.refuted
+def refuted_at(row: BaseRow) -> float:
+    """Return the ε at which a row's counterexample was found."""
+    return row.refuted if isinstance(row, RadiusRow) else cast(Row, row).eps
 
 
-def finding(row: Row | RadiusRow) -> str:
+def finding(row: BaseRow) -> str:
     """Put a row's counterexample into words, as in "gain -5.2 dB turns 3 into 8"."""
     if not row.becomes:
         return row.parameters

@@ -147,7 +147,7 @@ def runtime(cells: Sequence[PRCell], names: Names, ax: Axes | None) -> Figure:
         eps, seconds = np.array([(cell.eps, cell.runtime) for cell in line]).T
         panel.plot(eps, seconds, clip_on=False, **style)
         partly = np.array([0 < cell.implied < cell.correct for cell in line])
-        hollow = style | {"linewidth": 0, "markerfacecolor": "white", "label": None}
+        hollow: dict[str, Any] = style | {"linewidth": 0, "markerfacecolor": "white", "label": None}
         if partly.any():
             panel.plot(eps[partly], seconds[partly], clip_on=False, **hollow)
     times = [cell.runtime for cell in cells if cell.runtime > 0] or [1.0]
