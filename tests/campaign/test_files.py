@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.claims import specification as aims
-from starreach.claims.output_kind import Meaning, meaning
+from starreach.claims import specification
 from starreach.importers.onnx import functions, walker
 from starreach.importers.onnx.registry import OPERATORS
 from starreach.ir import tensor
 from starreach.ir.nodes import Graph
 from starreach.layers.activations import elu
 from starreach.properties import decisions
+from starreach.properties.output_kind import OutputKind
 from starreach.studies import cross_check, vnnlib
 from tests.campaign import disturbances
 from tests.campaign.files import blocks, goals, models, trial
@@ -40,14 +40,10 @@ def keep(patch, module, name, *keys):
     patch.setattr(module, name, {key: getattr(module, name)[key] for key in keys})
 
 
-def probability_read_as_logit(patch, fault):
-    keep(patch, models, "HEADS", "column")
-
-    def guess(graph, positions):
-        return meaning(graph, positions) if graph.head else Meaning(-np.inf, np.inf, True)
-
-    fault.setattr(aims, "meaning", guess)
-    fault.setattr(decisions, "meaning", guess)
+def logit_read_as_probability(patch, fault):
+    keep(patch, models, "HEADS", "logit")
+    for module in (specification, decisions):
+        fault.setattr(module, "output_kind", lambda *_: OutputKind(0.0, 1.0, True))
 
 
 def softmax_over_time(patch, fault):
@@ -151,7 +147,7 @@ def assert_found(patch, mutant, first):
 
 #: The search for each fault starts at a file that is known to show it, and goes on if that changes.
 MUTANTS = {
-    probability_read_as_logit: 1,
+    logit_read_as_probability: 1,
     softmax_over_time: 30,
     function_default_attribute: 5,
     loop_without_condition_input: 24,

@@ -97,7 +97,10 @@ def test_verdicts_in_each_layout(shape, layout, given, capsys):
     assert replay("m.onnx", rows()[2])[1].argmax() == 1
     out = capsys.readouterr().out
     assert "66.67%" in out
-    assert f"layout: {layout}" in out
+    assert (
+        "input axes: " + ", ".join({"b": "batch", "t": "time", "f": "feature"}[k] for k in layout)
+        in out
+    )
     assert "0 -> 0, 1 -> 1" in out
 
 
@@ -105,7 +108,7 @@ def test_a_witness_on_the_edge_survives_float32():
     # Only the last few float32 values before the box's edge are wrong.
     mean_classifier("m.onnx", [[1], [0]])
     np.savez("d.npz", x=np.array([[[0.1, 0]]], np.float32), y=[1])
-    assert main("verify m.onnx d.npz --out out --perturb linf --eps 0.100000002") == 0
+    assert main("verify m.onnx d.npz --out out --perturb linf --eps 0.100000002 --threshold 0") == 0
     x, y = replay("m.onnx", rows()[0])
     assert float(np.float32(0.1)) - 0.100000002 <= float(x[0, 0, 0])
     assert y.item() <= 0
@@ -177,9 +180,6 @@ def test_audio_through_a_front_end(capsys):
     out = capsys.readouterr().out
     assert "PCM resolution" in out
     assert "radius is 0" in out
-    write_clips(16000)
-    assert main(f"{line} --eps -80") == 2
-    assert "16000 Hz" in capsys.readouterr().err
 
 
 def test_percentages_are_the_same_numbers_as_fractions():

@@ -100,7 +100,7 @@ def test_digest_follows_the_content_alone():
 )
 def test_mapping(data, options, expected):
     mapping = map_labels(data, 3, **options)
-    assert (mapping.labels.tolist(), mapping.warning) == (expected, None)
+    assert (mapping.labels.tolist(), mapping.doubt == "start") == (expected, False)
 
 
 @pytest.mark.parametrize(
@@ -132,4 +132,4 @@ def test_absent_classes_shift_nothing_silently(outputs, names):
     except InputError as error:
         assert "`classes=`" in str(error)  # noqa: PT017
     else:
-        assert mapping.labels.tolist() == outputs or '`classes="1..5"`' in mapping.warning
+        assert mapping.labels.tolist() == outputs or mapping.doubt == "start"

@@ -63,7 +63,8 @@ def front_end(out, **options):
 def stream(out, **options):
     model = sr.Stream(sr.load_model(LOUDNESS), 16)
     data = sr.Dataset([np.r_[0.125 * WAVE, 0.75 * WAVE]], sample_rate=RATE)
-    return sr.verify(model, data, sr.Linf(0.125), out=out, every_step=True, **options)
+    options = {"every_step": True, "sample_rate": RATE} | options
+    return sr.verify(model, data, sr.Linf(0.125), out=out, **options)
 
 
 def threshold(out, **options):
@@ -75,7 +76,7 @@ def threshold(out, **options):
 def tolerance(out, **options):
     data = sr.Dataset(PAIRS.sequences, targets=[2.0, 0.5])
     return sr.verify(
-        sr.Dense([[1.0, -1.0]]), data, sr.MFAI(0.1), out=out, tolerance=0.38, **options
+        sr.Dense([[1.0, -1.0]]), data, sr.MFAI(0.1), out=out, tolerance=0.38, layout="bt", **options
     )
 
 

@@ -13,7 +13,7 @@ from starreach.properties import decisions
 from starreach.properties.decisions import Accepted, Detector, Held, NeverTop, TopK
 from tests.studies.models import save_onnx
 
-pytestmark = pytest.mark.filterwarnings("ignore:(the data has no labels|no label is|the clean acc)")
+pytestmark = pytest.mark.filterwarnings("ignore:(the data has no labels|the clean acc)")
 
 
 def verdicts(model, x, labels, eps, **options):
@@ -31,7 +31,7 @@ def rules(n):
     yield Accepted(scores=n, threshold=0.3, exclusive=False, **plain)
     yield NeverTop(scores=n, barred=1, **plain)
     for stream in (False, True):
-        yield Detector(scores=1, off=-0.4, on=0.5, stream=stream, kind=None, **plain)
+        yield Detector(scores=1, off=-0.4, on=0.5, stream=stream, by_default=False, **plain)
 
 
 @pytest.mark.parametrize("rule", list(rules(4)), ids=repr)
@@ -50,7 +50,9 @@ def test_the_property_holds_exactly_where_the_rule_is_right(rule):
 
 
 def test_a_step_counts_as_proved_only_if_every_history_gets_it_right():
-    rule = Detector(scores=1, logits=False, head=None, off=-0.5, on=0.5, stream=True, kind=None)
+    rule = Detector(
+        scores=1, logits=False, head=None, off=-0.5, on=0.5, stream=True, by_default=False
+    )
     random, count = np.random.default_rng(0), 0
     for clean in random.normal(size=(60, 6, 1)):
         held = Held(rule.decide(clean), np.ones(6, bool), clean)
@@ -106,10 +108,9 @@ def test_a_class_that_never_fires():
     assert found == ["verified", "falsified", "misclassified"]
     assert verdicts(scores(2), [quiet], None, 0.5, threshold=1.2, **options) == ["falsified"]
     stream = sr.Stream(sr.Dense([[1.0, 1.0]]), window=2)
-    assert verdicts(stream, [[-1.0] * 6, [-1, -1, -1, 0.5, -1, -1]], None, 0.4, never=1) == [
-        "verified",
-        "falsified",
-    ]
+    assert verdicts(
+        stream, [[-1.0] * 6, [-1, -1, -1, 0.5, -1, -1]], None, 0.4, never=1, threshold=0
+    ) == ["verified", "falsified"]
 
 
 CLIP = np.array([[3.0], [0.2], [-3.0], [-0.2], [3.0]])
@@ -117,7 +118,7 @@ CLIP = np.array([[3.0], [0.2], [-3.0], [-0.2], [3.0]])
 
 def steps(data, perturbation=None, **options):
     perturbation = perturbation or sr.Linf(0.5)
-    return sr.verify(scores(1), data, perturbation, every_step=True, **options)
+    return sr.verify(scores(1), data, perturbation, every_step=True, **{"threshold": 0} | options)
 
 
 def test_every_step_gets_a_verdict(tmp_path):
@@ -165,7 +166,7 @@ def test_steps_with_labels_on_the_command_line(tmp_path, capsys):
 
 
 def test_a_radius_is_that_of_all_steps():
-    (row,) = sr.radius(scores(1), sr.Dataset([CLIP]), sr.Linf, every_step=True).rows
+    (row,) = sr.radius(scores(1), sr.Dataset([CLIP]), sr.Linf, every_step=True, threshold=0).rows
     assert 0.198 < row.proved < 0.2 <= row.refuted < 0.202
 
 
@@ -237,7 +238,8 @@ def test_a_score_for_each_of_a_fixed_number_of_steps_is_not_read_as_classes(node
     x = [[[3.0, 0, 0], [1.0, 0, 0], [2.0, 0, 0]]]
     with pytest.raises(sr.InputError, match="at every step"):
         verdicts(three_steps(nodes), x, [0], 0.1, layout="btf")
-    assert verdicts(three_steps(nodes), x, None, 0.1, layout="btf", never=1) == ["misclassified"]
+    goal = {"never": 1, "threshold": None if "Sigmoid" in nodes else 0}
+    assert verdicts(three_steps(nodes), x, None, 0.1, layout="btf", **goal) == ["misclassified"]
 
 
 @pytest.mark.parametrize(
@@ -288,16 +290,6 @@ def test_a_folder_is_about_one_output_whatever_it_is_called(tmp_path):
         verdicts(scores(2), [[3, 0.55]], None, 0.2, classes="b,a", **goal)
 
 
-def test_a_folder_is_about_one_sample_rate(tmp_path):
-    stream, data = sr.Stream(scores(2), 2), sr.Dataset([[1.0, 0]])
-    options = {"output_step": 0, "out": tmp_path}
-    sr.verify(stream, data, sr.Linf(0.1), **options)
-    sr.verify(stream, data, sr.Hum(-40), sample_rate=16000, **options)
-    sr.verify(stream, data, sr.Linf(0.2), **options)
-    with pytest.raises(sr.InputError, match=r"another sample rate \(16000, not 200\)"):
-        sr.verify(stream, data, sr.Hum(-40), sample_rate=200, **options)
-
-
 @pytest.mark.parametrize("goal", [{"tolerance": 0.5}, {"threshold": 0.5, "score": 1}])
 def test_the_scores_behind_an_argmax_are_not_its_values(goal):
     proto = onnx.parser.parse_model(
@@ -321,7 +313,7 @@ def frame_detector(path, classes=1, head="Sigmoid"):
 
 @pytest.mark.parametrize(
     ("classes", "head", "goal"),
-    [(1, "Sigmoid", {"threshold": 0.5}), (1, "Identity", {}), (3, "Identity", {})],
+    [(1, "Sigmoid", {"threshold": 0.5}), (1, "Identity", {"threshold": 0}), (3, "Identity", {})],
 )
 def test_the_frames_of_a_window_are_steps_and_not_classes(tmp_path, classes, head, goal):
     stream, x = (

@@ -133,7 +133,7 @@ def test_margins_are_of_the_logits(tmp_path, head):
 def test_a_single_logit(tmp_path, head):
     model = mean_classifier(tmp_path / "m.onnx", [[1], [-1]], head)
     data = sr.Dataset([[x] * 3 for x in ([5, 1], [1, 5], [1.25, 1], [1, 1.25])], [1, 0, 1, 1])
-    report = sr.verify(model, data, sr.Linf(0.5))
+    report = sr.verify(model, data, sr.Linf(0.5), threshold=0 if head == "Identity" else None)
     assert verdicts(report) == ["verified", "verified", "falsified", "misclassified"]
     assert report.rows[1].margin_lower == pytest.approx(3)
 
@@ -200,7 +200,7 @@ def test_notes_on_noise_that_is_none():
 def test_the_mapping_is_shown_and_chance_is_warned_of():
     data = sr.Dataset([[1.0, 0.0], [0.0, 1.0]] * 3, ["yes", "no"] * 3)
     with pytest.warns(UserWarning, match="near chance"):
-        report = sr.verify(first_wins(), data, sr.Linf(0.1))
+        report = sr.verify(first_wins(), data, sr.Linf(0.1), classes="no,yes")
     assert "no -> 0, yes -> 1" in str(report)
     assert math.isnan(report.cells[0].pr)
     report = sr.verify(first_wins(), data, sr.Linf(0.1), classes="yes,no", samples=[1, 4])

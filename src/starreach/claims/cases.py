@@ -1,4 +1,4 @@
-"""One sample, made ready for queries."""
+"""One sample, made ready for queries. `VerificationProblem` makes a `Case` of each."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import numpy as np
 from starreach.base.arrays import Array, Ints
 from starreach.base.text import one_line
 from starreach.engines.settings import Settings
-from starreach.perturbations import Perturbation, Sample, described
+from starreach.perturbations import Perturbation, Sample
 from starreach.perturbations.signal import Signal
 
 
@@ -22,6 +22,7 @@ class Case:
     x: Array
     #: The model's further inputs for this sample, such as a mask.
     extras: dict[str, Array]
+    #: The resolution of the sample's audio file, or 0.
     pcm_step: float
     rate: int | None = None
     #: The data has one axis, which the model takes as one step's features.
@@ -29,6 +30,7 @@ class Case:
     #: Which of the model's `outputs` flattened outputs the goal is about.
     watched: Ints
     outputs: int
+    #: What the goal holds this sample to, such as its class or the centre of a tolerance.
     expected: Any
     label: int | None
     predicted: int | None
@@ -37,7 +39,7 @@ class Case:
     verdict: str | None
 
     def identity(self, perturbation: Perturbation, settings: Settings) -> dict[str, Any]:
-        """The columns that say which query a row answers."""
+        """Return the columns that say which query a row answers."""
         return {
             "sample": self.sample,
             "perturbation": perturbation.name,
@@ -50,18 +52,19 @@ class Case:
         }
 
     def seen_by(self, perturbation: Perturbation) -> Sample:
+        """Return the sample in the shape in which this perturbation disturbs it."""
         if not self.flat:
             return Sample(self.x, self.rate)
-        # As one step it could not be shifted, and the sample alone would pass for the set.
-        tabular = self.rate is None and not described(perturbation).audio
+        # It gets one axis, since a single step could not be shifted and would pass for its set.
+        tabular = self.rate is None and not perturbation.description.audio
         return Sample(self.x[0], self.rate, as_row=True, tabular=tabular)
 
     def members(self, perturbation: Perturbation) -> Iterator[Signal]:
-        """The sets whose union is the set around the sample."""
+        """Yield the sets whose union is the set around the sample."""
         return perturbation.signals(self.seen_by(perturbation))
 
     def note(self, perturbation: Perturbation) -> str:
-        """Says when a verdict means less than it seems to."""
+        """Say so if a verdict means less than it seems to."""
         if self.verdict == "error":
             return "the model gives NaN or infinity on this sample, without noise"
         radius = 0.0

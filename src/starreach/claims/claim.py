@@ -7,11 +7,14 @@ the key of a results folder. To make a verdict depend on something new, add one 
 
 # ruff: noqa: RUF009 (`_fact` returns a dataclass field)
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import MISSING, Field, asdict, dataclass, field, fields, replace
 from typing import Any, Self
 
+from starreach.base.errors import InputError
+from starreach.base.text import one_line
 from starreach.engines.settings import Settings
+from starreach.perturbations import Perturbation
 
 _AXES = {"b": "batch", "t": "time", "f": "feature", "1": "a unit axis"}
 #: More time or more workers change no finished row, and each row records its own timeout.
@@ -40,11 +43,50 @@ def _fact(
 
     Args:
         noun: What a message calls the field, as in "another <noun>".
-        sentence: A template or a function that words a value. An empty value has no sentence.
+        sentence: A template or a function that words a value, in a line for each sentence. An
+            empty value has none.
         empty: Makes the default of a list or a mapping. Other fields default to None.
     """
     words = sentence.format if isinstance(sentence, str) else sentence
     return field(default_factory=empty or type(None), metadata={"noun": noun, "words": words})
+
+
+def _front_end(settings: Mapping[str, Any]) -> str:
+    def word(value: Any) -> str:
+        return f"({len(value)} values)" if isinstance(value, list) else str(value)
+
+    listed = ", ".join(f"{name} = {word(value)}" for name, value in settings.items())
+    return f"Audio reaches the model through an MFCC front end with {listed}."
+
+
+def _stream(stream: Mapping[str, Any]) -> str:
+    unit = "frames of the front end" if stream["after_front_end"] else "samples or time steps"
+    return (
+        f"The model runs as a stream, on a window of {stream['window']} {unit} every "
+        f"{stream['hop']}, after {stream['pad']} zeros."
+    )
+
+
+def _fixed_inputs(inputs: Mapping[str, Any]) -> str:
+    def clause(name: str, source: Mapping[str, Any]) -> str:
+        subject = f"the state {name} starts at" if source.get("state") else f"the input {name} is"
+        if "from_data" in source:
+            return f"{subject} each sample's array {source['from_data']}"
+        if "length_of_axis" in source:
+            return f"{subject} each sample's length"
+        if "sha256" in source:
+            return f"{subject} the given array (SHA-256 {source['sha256'][:12]})"
+        return f"{subject} {source['value']:g}"
+
+    clauses = "; ".join(clause(name, source) for name, source in inputs.items())
+    return f"With no noise on them, {clauses}."
+
+
+def _sets(sets: Mapping[str, Mapping[str, Any]]) -> str:
+    """Give a line for each set, with its sizes in the place of ε."""
+    return "\n".join(
+        each["sentence"].replace("ε", " or ".join(each["sizes"]) or "ε") for each in sets.values()
+    )
 
 
 def _classes(names: list[str]) -> str:
@@ -80,12 +122,16 @@ class Claim:
 
     #: "verify" or "radius".
     kind: str | None = _fact("command")
-    #: The hash of the model's own file, as sha256sum gives it. None for a model with no file.
-    model_sha256: str | None = _fact("model", "The model's file has the SHA-256 {}.")
+    #: The hash of the model's own file, as sha256sum gives it. A model with no file has its digest.
+    model_sha256: str | None = _fact("model", "The model's SHA-256 is {}.")
     runtime: str | None = _fact("runtime", "Answers and counterexamples are those of {}.")
-    front_end: str | None = _fact("front end", "Audio reaches the model through {}.")
-    stream: str | None = _fact("stream", "The model runs as a stream: {}.")
-    fixed_inputs: str | None = _fact("choice of fixed inputs", "Other inputs are fixed: {}.")
+    #: The next three are as in `Model.provenance`.
+    front_end: dict[str, Any] | None = _fact("front end", _front_end)
+    stream: dict[str, Any] | None = _fact("stream", _stream)
+    fixed_inputs: dict[str, Any] = _fact("choice of other inputs", _fixed_inputs, empty=dict)
+    outputs: list[str] = _fact(
+        "choice of outputs", lambda v: f"The goal is about the output {', '.join(v)}.", empty=list
+    )
     #: `Model.digest()`, which also covers what was put around the file, and models with no file.
     model_digest: str | None = _fact("model")
     #: A hash of the traced graphs, for a model with a user's own code.
@@ -93,7 +139,7 @@ class Claim:
     data_sha256: str | None = _fact("data set")
     samples: int | None = _fact("data set", "The data has {} samples.")
     #: A sentence for each way in which recordings were resampled, mixed down or padded.
-    conversions: list[str] = _fact("conversion of the data", " ".join, empty=list)
+    conversions: list[str] = _fact("conversion of the data", "\n".join, empty=list)
     sample_rate: int | None = _fact("sample rate", "The sample rate is {} Hz.")
     layout: str | None = _fact(
         "layout", lambda v: f"The model has the input axes: {input_axes(v)}."
@@ -103,11 +149,9 @@ class Claim:
     goal: str | None = _fact("property", "The goal is that {}.")
     #: Where class 1 ends and where it starts, for a single score.
     threshold: list[float] | None = _fact("threshold", _threshold)
-    #: By `set_key`: the `identity` of each set, which covers its fields, recordings and code, and
-    #: its `sentence`. A folder may gain sets, but one key never stands for two.
-    sets: dict[str, dict[str, str]] = _fact(
-        "set", lambda sets: " ".join(each["sentence"] for each in sets.values()), empty=dict
-    )
+    #: By `set_key`, the records of `set_facts`. A folder may gain sets, and further sizes of a set,
+    #: but one key never stands for two.
+    sets: dict[str, dict[str, Any]] = _fact("set", _sets, empty=dict)
     settings: dict[str, Any] = _fact("choice of settings", _method, empty=dict)
     precision: float | None = _fact(
         "precision", "A radius is tight once its two bounds are within the ratio 1 + {:g}."
@@ -134,10 +178,15 @@ class Claim:
     def _recorded(self) -> Iterator[Field[Any]]:
         return (fact for fact in _FACTS if fact.name not in self.unrecorded)
 
+    @property
+    def has_accuracy(self) -> bool:
+        """Whether the model's answers are compared with labels or with targets."""
+        return self.classes is not None or " of its target" in (self.goal or "")
+
     def sentences(self) -> list[str]:
         """Say in plain words what is claimed."""
         facts = ((fact.metadata["words"], getattr(self, fact.name)) for fact in self._recorded())
-        return [text for words, value in facts if value and (text := words(value))]
+        return [line for words, value in facts if value for line in words(value).splitlines()]
 
     def not_covered(self) -> list[str]:
         """Say in plain words what a reader might take the claim to cover, and it does not."""
@@ -147,9 +196,11 @@ class Claim:
                 "The rounding of a floating-point execution is measured at a few points of each "
                 "proved set, but is not proved to be harmless."
             )
+        if not self.has_accuracy:
+            lines.append("The goal uses no labels or targets, so it does not show accuracy.")
         if self.front_end:
             lines.append("Another implementation of the front end may give other features.")
-        if self.model_sha256:
+        if self.runtime:
             lines.append("A converted or quantised copy of the model's file is another model.")
         unknown = (fact for fact in _FACTS if fact.name in self.unrecorded - {"trace_sha256"})
         if nouns := list(dict.fromkeys(fact.metadata["noun"] for fact in unknown)):
@@ -172,8 +223,11 @@ class Claim:
                     if key in theirs and ours[key]["identity"] != theirs[key]["identity"]:
                         return f"another set called {key}, with other code, defaults or recordings"
                 continue
-            if fact.name == "settings":
-                ours, theirs = _changed_settings(ours, theirs)
+            if fact.name == "settings":  # One that a claim lacks was at its default.
+                ours, theirs = (recorded_settings(Settings()) | each for each in (ours, theirs))
+            if isinstance(ours, dict) and isinstance(theirs, dict):
+                names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+                ours, theirs = ({name: each.get(name) for name in names} for each in (ours, theirs))
             # A user's subclass may take the digest of one of our own models, which are not traced.
             if ours != theirs and not (fact.name == "trace_sha256" and None in (ours, theirs)):
                 is_hash = fact.name.endswith(("sha256", "digest"))
@@ -187,18 +241,66 @@ class Claim:
         It has the sets of both, and takes from `other` what this one left unrecorded.
         """
         learnt = {name: getattr(other, name) for name in self.unrecorded}
-        learnt |= {"sets": self.sets | other.sets, "unrecorded": self.unrecorded & other.unrecorded}
+        sets = self.sets | other.sets
+        for key in self.sets.keys() & other.sets.keys():
+            sizes = dict.fromkeys(self.sets[key]["sizes"] + other.sets[key]["sizes"])
+            sets[key] = sets[key] | {"sizes": list(sizes)}
+        learnt |= {"sets": sets, "unrecorded": self.unrecorded & other.unrecorded}
         return replace(self, **learnt)
 
 
 _FACTS = [each for each in fields(Claim) if each.default is MISSING]
 
 
-def _changed_settings(*both: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Keep only the settings that differ. One that a claim lacks was at its default."""
-    ours, theirs = (recorded_settings(Settings()) | dict(each) for each in both)
-    names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-    return {name: ours.get(name) for name in names}, {name: theirs.get(name) for name in names}
+def claim_lines(claimed: Iterable[str], not_covered: Iterable[str]) -> list[str]:
+    """Lay out the sentences of a claim for a terminal."""
+    lines = ["claim:", *(f"  {line}" for line in claimed)]
+    return list(map(one_line, [*lines, "not covered:", *(f"  {line}" for line in not_covered)]))
+
+
+def model_facts(provenance: Mapping[str, Any], digest: str) -> dict[str, Any]:
+    """Return the fields of a `Claim` for a model with this `provenance()` and `digest()`."""
+    files, inputs = provenance["files"], {}
+    for number, file in enumerate(files, 1):
+        where = f" of file {number}" if len(files) > 1 else ""
+        inputs |= {name + where: source for name, source in file["fixed_inputs"].items()}
+        for name, state in file["states"].items():
+            inputs[name + where] = (state["first"] or {"value": 0.0}) | {"state": True}
+    runtimes = dict.fromkeys(f"{file['runtime']} {file['runtime_version']}" for file in files)
+    return {
+        "model_sha256": " and ".join(file["sha256"] for file in files) or digest,
+        "runtime": " and ".join(runtimes) or None,
+        "front_end": provenance["front_end"],
+        "stream": provenance["stream"],
+        "fixed_inputs": inputs,
+        "outputs": files[-1]["outputs"] if files else [],
+        "model_digest": digest,
+    }
+
+
+def set_facts(perturbations: Iterable[Perturbation], *, sized: bool) -> dict[str, dict[str, Any]]:
+    """Return the `sets` of a `Claim`.
+
+    Args:
+        perturbations: The sets, already tied to the data.
+        sized: Whether each one's ε is part of the claim. For a radius it is only a first guess.
+
+    Returns:
+        By key, the set's `identity`, which covers its fields, recordings and code; a `sentence`
+        about ε; and the `sizes` of ε in words.
+
+    Raises:
+        InputError: Two different sets would share their rows.
+    """
+    sets: dict[str, dict[str, Any]] = {}
+    for each in perturbations:
+        key, identity = Claim.set_key(each.name, each.options), each.identity()
+        new = {"identity": identity, "sentence": each.sentence([]), "sizes": []}
+        if (record := sets.setdefault(key, new))["identity"] != identity:
+            raise InputError(f"two different sets are called {key}; give each its own name")
+        if sized and (size := each.description.reading(each.eps)) not in record["sizes"]:
+            record["sizes"].append(size)
+    return sets
 
 
 def _shown(value: object) -> str:

@@ -1,7 +1,14 @@
-"""How the data goes into the model: its rate, its layout, which samples, and in what type."""
+"""Input preparation: how the data goes into the model.
 
+These functions read the data as the goal needs it, bring recordings to the model's format, settle
+the layout, and choose the samples. `VerificationProblem` calls them in that order.
+"""
+
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -11,53 +18,97 @@ from starreach.base.errors import InputError, UnsupportedError
 from starreach.claims.options import Options
 from starreach.claims.stream_steps import stream_advice
 from starreach.datasets import Dataset, load_dataset
-from starreach.datasets.audio import check_format
-from starreach.model.base import Model
+from starreach.datasets.audio import fit_audio
+from starreach.layers.mfcc import MFCC
+from starreach.model.base import Model, Sequential
 from starreach.model.layout import Layout, resolve_layout
+from starreach.perturbations import Perturbation
 
-
-def load_steps(source: Any, labels: Any = None, **reading: Any) -> Dataset:
-    """As `load_dataset`, for data that may have a label for each step. Those become its targets."""
-    as_targets: dict[str, Any] = reading | {"regression": True}
-    with suppress(InputError):  # A clip's own label may be a name, which no target can be.
-        return load_dataset(source, labels, **as_targets)
-    return load_dataset(source, labels, **reading)
+load_steps = partial(load_dataset, every_step=True)
 
 
 def data_for(
     source: Any, options: Options, extras: tuple[str, ...], split: str | None = None
 ) -> Dataset:
-    """The data, with its answers read as the goal needs them."""
-    if options.every_step:
-        return load_steps(source, extras=extras, split=split)
+    """Read the data, with its answers as the labels or the targets that the goal needs.
+
+    Args:
+        source: A `Dataset`, or what `load_dataset` takes.
+        options: They choose the goal.
+        extras: The names of the further arrays that the model takes.
+        split: As for `load_dataset`.
+    """
+    regression, every_step = options.tolerance is not None, options.every_step
     data = load_dataset(
-        source, regression=options.tolerance is not None, extras=extras, split=split
+        source, regression=regression, every_step=every_step, extras=extras, split=split
     )
-    if options.tolerance is not None and data.targets is None and data.class_names is None:
+    if regression and data.targets is None and data.class_names is None:
         # Whole numbers, such as cycles left, load as labels.
         return load_dataset(data, targets=data.labels)
-    if options.classifies and options.never is None and data.labels is None and data.targets:
+    needs_labels = options.classifies and options.never is None and not every_step
+    if needs_labels and data.labels is None and data.targets:
         raise InputError(
-            "the data has real-valued targets, not class labels; for a regression, say how far "
-            "the output may move with `tolerance=`, or give `every_step=True` if they are the "
-            "classes of steps"
+            "the data has real-valued targets or a label for each step, not one class for each "
+            "sample; for a regression, say how far the output may move with `tolerance=`, or give "
+            "`every_step=True` if they are the classes of steps"
         )
     return data
 
 
-def sample_rate(model: Model, data: Dataset, given: int | None) -> int | None:
-    """That of the clips, which must be the model's. None if the data is not audio."""
-    stated = model.sample_rate
-    if given is not None and given <= 0:
-        raise InputError(f"the sample rate must be above 0, not {given}")
+def fitted(model: Model, data: Dataset, options: Options) -> tuple[Dataset, int | None]:
+    """Resample, mix down and pad any clips to what the model takes.
+
+    Returns:
+        The data, whose `conversions` say what was done, and its sample rate if it is audio.
+    """
+    stated, given = model.sample_rate, options.sample_rate
+    if given is not None and not (isinstance(given, Real) and given > 0 and given % 1 == 0):
+        raise InputError(f"the sample rate must be a whole number above 0, not {given}")
     if stated and given and stated != given:
         raise InputError(f"the model states a sample rate of {stated} Hz, not {given} Hz")
-    check_format(data, stated or given)
-    waveforms = data.sequences[0].ndim == 1
-    return data.sample_rate or (stated or given if waveforms else None)
+    rate = stated or (given and int(given))
+    if data.sample_rate is None:
+        return data, rate if data.sequences[0].ndim == 1 else None
+    data = fit_audio(data, rate)
+    rate, length = data.sample_rate, _fixed_length(model, [len(x) for x in data.sequences])
+    padded = fit_audio(data, rate, length=length)
+    if data.sequences[0].ndim > 1 and not _takes_channels(model, padded, options.layout):
+        return fit_audio(data, rate, mono=True, length=length), rate
+    return padded, rate
+
+
+def _fixed_length(model: Model, lengths: list[int]) -> int | None:
+    """Return the length that the model needs of clips, where one of these may be too short."""
+    if model.input_shape is not None:
+        return max((n for n in model.input_shape if isinstance(n, int)), default=None)
+    if not (isinstance(model, Sequential) and isinstance(front := model.models[0], MFCC)):
+        return None
+    # The model behind a front end fixes the frames, of which each further step gives one more.
+    behind = (part.input_shape for part in model.models[-1].parts() if part.input_shape)
+    sizes = [n for n in next(behind, ()) if isinstance(n, int) and n > 1]
+    if len(sizes) != 2 or model.provenance()["stream"]:
+        return None
+    with suppress(InputError):  # Clips that have no frame at all are refused later.
+        frames, features = front.graph((max(lengths),)).output.shape
+        wanted, step = math.prod(sizes) // features, front.design.frame_step
+        length = max(lengths) + (wanted - frames) * step
+        if front.graph((max(min(lengths), length - step),)).output.shape[0] < wanted:
+            return length
+    return None
+
+
+def _takes_channels(model: Model, data: Dataset, layout: str | None) -> bool:
+    """Tell whether the model takes the channels of these clips as they are."""
+    if model.provenance()["front_end"]:
+        return False
+    with suppress(InputError):
+        resolve_layout(model, [x.shape for x in data.sequences], layout)
+        return True
+    return data.sequences[0].shape[1] in (model.input_shape or ())
 
 
 def choose_layout(model: Model, data: Dataset, given: str | None) -> Layout:
+    """Return the layout in which the model takes the data, or say what would make it fit."""
     shapes = [x.shape for x in data.sequences]
     try:
         return resolve_layout(model, shapes, given)
@@ -80,7 +131,30 @@ def choose_layout(model: Model, data: Dataset, given: str | None) -> Layout:
         raise
 
 
+def check_time_axis(
+    model: Model, data: Dataset, layout: Layout, perturbations: Iterable[Perturbation]
+) -> None:
+    """Ask whether a sample's only axis is time or features, if one of the sets depends on that.
+
+    The caller has found that no layout and no sample rate were given. A stream's axis is time, and
+    so is that of a sample which an audio kind disturbs.
+    """
+    if data.sequences[0].ndim > 1 or max(map(len, data.sequences)) == 1:
+        return
+    depending = [p.name for p in perturbations if p.description.by_feature > p.description.audio]
+    if not depending or model.provenance()["stream"]:
+        return
+    series = layout.axes if "t" in layout.axes else layout.axes.replace("f", "t")
+    features = series.replace("f", "1").replace("t", "f")
+    raise InputError(
+        f"each sample has one axis, and {depending[0]} depends on whether that is time; give "
+        f'`layout="{series}"` for a series, `layout="{features}"` for the features of one step, or '
+        "`sample_rate=` for audio"
+    )
+
+
 def chosen_samples(count: int, samples: Iterable[int] | slice | None) -> list[int]:
+    """Return the positions that `samples` chooses among `count`, in order."""
     try:
         at = slice(None) if samples is None else samples
         chosen = np.unique(np.arange(count)[at if isinstance(at, slice) else list(at)])
@@ -94,6 +168,7 @@ def chosen_samples(count: int, samples: Iterable[int] | slice | None) -> list[in
 
 
 def cast(sequence: Array, model: Model, layout: Layout) -> Array:
+    """Return a sample in the model's type. Features with no time axis become one step."""
     with np.errstate(over="ignore"):
         x = sequence.astype(model.dtype, copy=False)
     if not np.isfinite(x).all():
@@ -103,7 +178,7 @@ def cast(sequence: Array, model: Model, layout: Layout) -> Array:
 
 @contextmanager
 def naming(data: Dataset, i: int) -> Iterator[None]:
-    """Put the sample before whatever is wrong with it."""
+    """Name sample i in any `InputError` that the block raises."""
     try:
         yield
     except InputError as error:

@@ -1,6 +1,10 @@
-"""The classes of a study: their names, and which one each sample or step is labelled with."""
+"""The classes of a problem: their names, and which output each sample or step is labelled with.
 
-from collections.abc import Sequence
+`datasets.map_labels` matches labels to outputs from their spelling. Where that rests on an order
+that nobody stated, `Labelling.check_order` holds it against the model's own answers.
+"""
+
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -11,22 +15,37 @@ from starreach.claims.options import Options
 from starreach.datasets import Dataset, LabelMap, map_labels
 from starreach.datasets.labels import listed_classes
 
+#: How many samples of each class are run to check their order, beside the chosen ones.
+_EVIDENCE_PER_CLASS = 5
+#: The most class names that a message spells out.
+_MOST_NAMES = 40
+
 
 class Labelling:
-    """`labels` is None where the goal uses none, or the data has none. `names` are by output."""
+    """The match between the data's labels and the outputs of a classifier.
+
+    Args:
+        data: The samples, with any labels.
+        scores: How many scores the model gives at each step. One score has two classes.
+        stated: The class names in the model's own metadata.
+        options: What the user asked for.
+
+    Attributes:
+        labels: The match. None where the goal uses no labels, or the data has none.
+        names: The name of each class, in the order of the outputs.
+    """
 
     def __init__(
         self, data: Dataset, scores: int, stated: Sequence[str] | None, options: Options
     ) -> None:
-        self._data, self._scores, self._options = data, scores, options
-        self._per_step = any(target.size > 1 for target in data.targets or [])
+        self._data, self._classes, self._options = data, max(scores, 2), options
         self.remarks: list[str] = []
         self.warnings: list[str] = []
         self.labels = self._map_labels(stated)
         self.names = self.labels.names if self.labels else self._names(stated)
 
     def of(self, i: int, steps: int) -> Ints | None:
-        """The output that sample i is labelled with, at each of its steps."""
+        """Return the output that sample i is labelled with, at each of its steps."""
         if self.labels is None:
             return None
         if not self._options.every_step:
@@ -43,18 +62,17 @@ class Labelling:
         if options.never is not None:
             return None
         if options.every_step:
-            if not self._per_step:
+            if not any(target.size > 1 for target in data.targets or []):
                 self.remarks.append("no labels for steps: each is held to its clean decision")
                 return None
             self._values = np.unique(np.concatenate(list(map(self._step_labels, range(len(data))))))
-            data = Dataset(np.zeros((len(self._values), 1)), self._values)
+            names = data.class_names if data.labels is None else None
+            data = Dataset(np.zeros((len(self._values), 1)), self._values, class_names=names)
         elif data.labels is None:
             self.warnings.append("the data has no labels, so each sample's is the model's answer")
             return None
-        classes = max(self._scores, 2)
-        labels = map_labels(data, classes, classes=options.classes, model_classes=stated)
+        labels = map_labels(data, self._classes, classes=options.classes, model_classes=stated)
         self.remarks.append(str(labels))
-        self.warnings += filter(None, [labels.warning])
         return labels
 
     def _step_labels(self, i: int) -> Floats:
@@ -69,8 +87,8 @@ class Labelling:
         return np.asarray(target, np.float64)
 
     def _names(self, stated: Sequence[str] | None) -> tuple[str, ...]:
-        """The classes' names, where no labels are matched with them."""
-        data, given, classes = self._data, self._options.classes, max(self._scores, 2)
+        """Return the classes' names, where no labels are matched with them."""
+        data, given, classes = self._data, self._options.classes, self._classes
         if given is not None:
             return listed_classes(given, classes)
         if stated is not None and len(stated) == classes:
@@ -81,7 +99,12 @@ class Labelling:
         return tuple(map(str, range(classes)))
 
     def output(self, option: str, name: object) -> int:
-        """The output of a class, given by its name or, where names are words, by its position."""
+        """Return the output of a class, given by its name or, where names are words, its position.
+
+        Args:
+            option: The keyword that gave the name, for the message.
+            name: The name, in any letter case.
+        """
         text, folded = str(name).strip(), [each.casefold() for each in self.names]
         if text in self.names:
             return self.names.index(text)
@@ -92,5 +115,65 @@ class Labelling:
             return int(text)
         raise InputError(
             f"`{option}=` names the class {text!r}, but the model's are "
-            f"{', '.join(self.names[:40])}; `classes=` lists them in the order of the outputs"
+            f"{', '.join(self.names[:_MOST_NAMES])}; `classes=` lists them in the order of the "
+            "outputs"
         )
+
+    def _confusion(self, answers: Mapping[int, Ints]) -> Ints:
+        """Count the decisions by their label (rows) and by the model's answer (columns)."""
+        counts = np.zeros((self._classes, self._classes), np.int64)
+        for i, answer in answers.items():
+            with suppress(InputError):
+                if (labels := self.of(i, len(answer))) is not None:
+                    np.add.at(counts, (labels[answer >= 0], answer[answer >= 0]), 1)
+        return counts
+
+    def further_evidence(self, answers: Mapping[int, Ints]) -> list[int]:
+        """Return other samples to run for `check_order`. Right answers alone need no more."""
+        if self.labels is None or self.labels.doubt is None:
+            return []
+        if (counts := self._confusion(answers)).trace() == counts.sum():
+            return []
+        groups = np.zeros(len(self._data)) if self._options.every_step else self.labels.labels
+        firsts = (np.flatnonzero(groups == k)[:_EVIDENCE_PER_CLASS] for k in np.unique(groups))
+        return [i for first in firsts for i in first.tolist() if i not in answers]
+
+    def check_order(self, answers: Mapping[int, Ints]) -> None:
+        """Ask for the order of the classes if another fits the model's answers much better.
+
+        Args:
+            answers: By sample, the output that the model chooses at each step without noise.
+        """
+        if self.labels is None or self.labels.doubt is None:
+            return
+        counts = self._confusion(answers)
+        if self.labels.doubt == "order":
+            better = _best_order(counts)
+        else:  # No label is 0 or the highest, so they may as well count from 1.
+            better = np.roll(np.arange(self._classes), 1)
+        moved = np.flatnonzero(better != np.arange(self._classes))
+        gained, lost = counts[moved, better[moved]].sum(), counts[moved, moved].sum()
+        # Some order always fits a few answers by chance. So it must explain most answers for the
+        # labels that it moves, or else pass a sign test at four standard deviations.
+        convincing = 2 * gained > counts[moved].sum() or gained - lost > 4 * (gained + lost) ** 0.5
+        if gained < 2 * lost + 2 or not convincing:
+            return
+        order = ",".join(self.names[k] for k in np.argsort(better))
+        if self.labels.doubt == "start":
+            order = f"1..{self._classes}"
+        right = counts.trace()
+        raise InputError(
+            f"with the labels {self.labels.reason}, {right} of the model's {counts.sum()} answers "
+            f"are right, and in another order {right + gained - lost}; list them in the order of "
+            f'the outputs, as in `classes="{order}"`'
+        )
+
+
+def _best_order(counts: Ints) -> Ints:
+    """Return the output for each label that makes the most answers right, moving the fewest."""
+    if (counts.diagonal() == counts.max(axis=1)).all():
+        return np.arange(len(counts))
+    from scipy.optimize import linear_sum_assignment
+
+    weights = counts + np.eye(len(counts)) / (len(counts) + 1)
+    return np.asarray(linear_sum_assignment(weights, maximize=True)[1])

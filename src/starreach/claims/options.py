@@ -69,6 +69,12 @@ class Options:
     classes: str | Sequence[object] | None = _reading(
         None, "the labels in the order of the outputs, as in no,yes or 1..9", metavar="LIST"
     )
+    full_scale: float | None = _reading(
+        None,
+        "the level at which audio saturates, or inf; by default 1, if the clips lie within ±1",
+        parse=float,
+        metavar="LEVEL",
+    )
     output_step: int | None = _reading(
         None, "the step that counts, if there is an output at each step", parse=int, metavar="T"
     )

@@ -130,7 +130,7 @@ def _repeats_weights(graph: Graph, axis: int, time: int) -> bool | None:
     return bool(np.ptp(np.unravel_index(ends, graph.input_shape)[time]))
 
 
-def watched_values(shape: tuple[int, ...], step_axis: int | None, step: int | None) -> Ints:
+def selected_values(shape: tuple[int, ...], step_axis: int | None, step: int | None) -> Ints:
     """The flat positions of the whole output or of one step's, with no unit axis."""
     positions: Ints = np.arange(int(np.prod(shape))).reshape(shape)
     if step is None:
@@ -144,7 +144,7 @@ def watched_values(shape: tuple[int, ...], step_axis: int | None, step: int | No
     return positions.take([step], step_axis).squeeze()
 
 
-def watched_scores(
+def selected_scores(
     shape: tuple[int, ...], step_axis: int | None, options: Options, frame_axis: int | None = None
 ) -> Ints:
     """The flat positions of a classifier's scores, as [steps, scores].
@@ -154,14 +154,14 @@ def watched_scores(
     if frame_axis is not None:
         frames = np.moveaxis(np.arange(int(np.prod(shape))).reshape(shape), frame_axis, 1)
         steps = frames.reshape(-1, *frames.shape[2:])
-        return steps.ravel()[watched_scores(steps.shape, 0, options)]
+        return steps.ravel()[selected_scores(steps.shape, 0, options)]
     if step_axis is None and options.every_step:
         raise InputError(
             f"the output {list(shape)} has no steps; leave `every_step=` out, or run the model "
             "over the clip as a `Stream`, with `window=` and `hop=`"
         )
     if step_axis is None or options.output_step is not None:
-        table = watched_values(shape, step_axis, options.output_step)[None]
+        table = selected_values(shape, step_axis, options.output_step)[None]
     elif options.every_step or options.never is not None:
         table = np.moveaxis(np.arange(int(np.prod(shape))).reshape(shape), step_axis, 0)
     else:

@@ -1,6 +1,9 @@
-"""From the options, the data and the graph to a goal, and to what it holds each sample to."""
+"""The specification: from the options, the data and the graph to a goal, and to each sample's part.
 
-import math
+`ClassSpecification` serves the goals that are about classes, and `ValueSpecification` a tolerance
+or a user's property. Each asks for what the files leave open, such as a score's threshold.
+"""
+
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,15 +14,13 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError
 from starreach.claims.labels import Labelling
 from starreach.claims.options import Options
-from starreach.claims.output_kind import USUAL_THRESHOLD, Meaning, meaning
-from starreach.claims.output_selection import watched_scores, watched_values
+from starreach.claims.output_selection import selected_scores, selected_values
 from starreach.datasets import Dataset
 from starreach.engines.settings import Settings
 from starreach.ir.nodes import Graph
 from starreach.model.base import Model, real_array
 from starreach.properties.decisions import (
     NONE,
-    SAME_CLASS,
     Accepted,
     Decision,
     Detector,
@@ -28,25 +29,24 @@ from starreach.properties.decisions import (
     TopK,
 )
 from starreach.properties.goals import Goal, Holds, Within
+from starreach.properties.output_kind import OutputKind, output_kind
+
+#: A bound on the error of a runtime's sigmoid, in machine epsilons. onnxruntime's reaches 1.5.
+_SIGMOID_ERROR = 2
+#: Twice the bound that proofs in float32 arithmetic assume of any runtime (docs/guarantees.md).
+_FLOAT32_SIGMOID_ERROR = 2.0**-18
 
 
 @dataclass(frozen=True)
 class Expectation:
-    """What one sample's run without noise showed."""
+    """What one sample's run without noise showed. Its fields go into the sample's `Case`."""
 
     watched: Ints
     expected: Any
-    #: The verdict at every ε, if that run settles it.
     verdict: str | None
     label: int | None = None
     predicted: int | None = None
     class_name: str = ""
-
-
-def _verdict(goal: Goal, expected: Any, y: Floats) -> str | None:
-    if not np.isfinite(y).all():
-        return "error"
-    return "misclassified" if goal.broken(expected, y) else None
 
 
 class ValueSpecification:
@@ -67,31 +67,71 @@ class ValueSpecification:
             tolerance: Any = options.tolerance
             self.goal = Within(real_array(tolerance, "the tolerance"), options.around)
         self.words = str(self.goal)
-        self.remarks, self.warnings = [f"property: {self.goal}"], list[str]()
+        self.remarks, self.warnings = list[str](), list[str]()
+        #: For each sample that was compared with its target: the outputs less the targets.
+        self._errors: list[Floats] = []
 
     def expect(self, i: int, output: Array) -> Expectation:
-        watched = watched_values(output.shape, self._step_axis, self._step)
+        """Return what sample i is held to, given the model's whole output without noise."""
+        watched = selected_values(output.shape, self._step_axis, self._step)
         y, expected = output.astype(float).ravel()[watched.ravel()], None
         if isinstance(self.goal, Within):
-            own = self.goal.around == "output"
-            expected = y.reshape(watched.shape) if own else self._target(i, watched)
-        return Expectation(watched.ravel(), expected, _verdict(self.goal, expected, y))
+            target = self._target(i, watched)
+            if target is not None and np.isfinite(y).all():
+                self._errors.append(y - target.ravel())
+            expected = y.reshape(watched.shape) if self.goal.around == "output" else target
+            if expected is None:
+                shape = list(np.squeeze((self._data.targets or [])[i]).shape)
+                raise InputError(
+                    f"the target has the shape {shape} and the output {list(watched.shape)}; if "
+                    "the target is that of one step, name it with `output_step=`"
+                )
+        verdict = "error" if not np.isfinite(y).all() else None
+        verdict = verdict or ("misclassified" if self.goal.broken(expected, y) else None)
+        return Expectation(watched.ravel(), expected, verdict)
 
-    def _target(self, i: int, watched: Ints) -> Floats:
-        target = np.asarray((self._data.targets or [])[i], np.float64).squeeze()
+    def _target(self, i: int, watched: Ints) -> Floats | None:
+        """Return sample i's target in the shape of the selected outputs, if it fits them."""
+        if self._data.targets is None:
+            return None
+        target = np.asarray(self._data.targets[i], np.float64).squeeze()
         step, steps = self._step, len(self._data.sequences[i])
         if step is not None and target.shape == (steps, *watched.shape) and -steps <= step < steps:
             target = target[step]
-        if target.shape == watched.shape or target.T.shape == watched.shape:
-            return target if target.shape == watched.shape else target.T
-        raise InputError(
-            f"the target has the shape {list(target.shape)} and the output {list(watched.shape)}; "
-            "if the target is that of one step, name it with `output_step=`"
+        return next((t for t in (target, target.T) if t.shape == watched.shape), None)
+
+    def regression_error(self) -> str | None:
+        """Say how far the outputs that `expect` has seen were from their targets."""
+        if not self._errors:
+            if isinstance(self.goal, Within) and self._data.targets is not None:
+                return "The targets do not have the output's shape, so they were not compared."
+            return None
+        errors = np.abs(np.concatenate(self._errors))
+        return (
+            f"Without noise, the error against the targets of {len(self._errors)} samples has the "
+            f"mean absolute value {errors.mean():.4g}, the RMS {np.sqrt(np.mean(errors**2)):.4g} "
+            f"and the maximum {errors.max():.4g}."
         )
 
 
 class ClassSpecification:
-    """A goal about classes. `words` name it in the manifest, with `threshold` for one score."""
+    """A goal about classes.
+
+    Args:
+        model: The model, for its type and the class names that it states.
+        graph: Its graph for one sample.
+        data: The samples, with any labels.
+        step_axis: The axis of the output that counts steps, if it has one.
+        options: What the user asked for.
+        settings: The method, for its arithmetic.
+        frame_axis: The axis of a stream's output that counts steps within a window.
+
+    Attributes:
+        goal: The rule of decision.
+        words: The goal in words, for the claim.
+        threshold: Where class 1 ends and where it starts, if one score decides.
+        decided_names: What each of the rule's decisions is called.
+    """
 
     def __init__(
         self,
@@ -106,12 +146,12 @@ class ClassSpecification:
     ) -> None:
         self._options = options
         self._table = partial(
-            watched_scores, step_axis=step_axis, options=options, frame_axis=frame_axis
+            selected_scores, step_axis=step_axis, options=options, frame_axis=frame_axis
         )
         self.threshold: list[float] | None = None
         table = self._table(graph.output.shape)
         self._scores = table.shape[1]
-        self._classes = classes = Labelling(data, self._scores, model.class_names, options)
+        self.labelling = classes = Labelling(data, self._scores, model.class_names, options)
         self.labels, self.names = classes.labels, classes.names
         self.remarks, self.warnings = classes.remarks, classes.warnings
         #: The one output that is compared with a threshold, of several.
@@ -121,81 +161,80 @@ class ClassSpecification:
             raise InputError("the model has one score only; leave `score=` out")
         if self._scores > 1 and self._barred is not None and options.threshold is not None:
             self._column = self._barred
-        self._moved = ""
+        self._check_is_classifier(model, graph)
         self.goal = self._rule(graph, self._narrowed(table), model.dtype, settings)
         self.words = self._words()
-        #: What each of the rule's decisions is called.
         self.decided_names = self.names
         if self._column is not None or isinstance(self.goal, NeverTop):
             name = self.names[(self._barred if self._column is None else self._column) or 0]
             self.decided_names = f"not {name}", name
-        if self.words != SAME_CLASS:
-            self.remarks.append(f"property: {self.words}")
+
+    def _check_is_classifier(self, model: Model, graph: Graph) -> None:
+        """Ask for the goal where nothing tells the output from a reconstruction of the input."""
+        options, stream = self._options, model.provenance()["stream"]
+        named = (self.labels, model.class_names, options.classes, options.score, options.never)
+        if self._scores == 1 or graph.rows is not None or any(each is not None for each in named):
+            return
+        size, whole = graph.output.size, graph.input_size
+        if stream and not stream["after_front_end"]:
+            size, whole = graph.output[0].size, stream["window"] * _features(graph.input_shape)
+        if size == whole and options.top_k is None:
+            raise InputError(
+                "the output is shaped like the input and the data has no labels, so it may be a "
+                "reconstruction; give `tolerance=` for how far its values may move, or `classes=` "
+                "if it is one score for each class"
+            )
 
     def _narrowed(self, table: Ints) -> Ints:
         return table if self._column is None else table[:, [self._column]]
 
     def _rule(self, graph: Graph, table: Ints, dtype: Any, settings: Settings) -> Decision:
+        """Choose the rule of decision for the outputs at the flat positions [steps, scores]."""
         options, scores = self._options, table.shape[1]
         if options.top_k is not None and options.top_k >= max(scores, 2):
             raise InputError(f"`top_k=` must be under the number of classes, {max(scores, 2)}")
         logits = all(map(graph.keeps_order, table))
-        if scores == 1:
-            # The proof leaves a sigmoid out, and float32 can move it by much near 0 or 1.
-            logits &= options.threshold is None or settings.arithmetic == "real"
-            return self._detector(meaning(graph, table.ravel()), graph.head, logits)
-        if options.band is not None:
-            exclusive = graph.head == "softmax" and logits
-            return self._accepted(*options.band, meaning(graph, table.ravel()), exclusive)
         rule: dict[str, Any] = {"scores": scores, "logits": logits, "head": graph.head}
         if graph.head == "sigmoid":
-            # Beyond it, under 8 numbers of the model's type are left between a sigmoid and 1.
-            rule["saturation"] = limit = -math.log(4 * float(np.finfo(dtype).eps))
-            self.remarks.append(
-                f"the scores are sigmoids, so two logits beyond ±{limit:.0f} on one side are a tie"
-            )
+            least = _FLOAT32_SIGMOID_ERROR if settings.arithmetic == "float32" else 0.0
+            rule["sigmoid_error"] = max(least, _SIGMOID_ERROR * float(np.finfo(dtype).eps))
+        if scores == 1:
+            return self._detector(output_kind(graph, table.ravel()), rule)
+        if options.band is not None:
+            exclusive = graph.head == "softmax" and logits
+            self._check_acceptance(*options.band, output_kind(graph, table.ravel()), exclusive)
+            rule |= {"logits": False, "head": None}
+            return Accepted(threshold=options.band[1], exclusive=exclusive, **rule)
         if self._barred is not None:
             return NeverTop(barred=self._barred, **rule)
         return TopK(k=options.top_k or 1, **rule)
 
-    def _detector(self, read: Meaning, head: str | None, logits: bool) -> Detector:
-        usual = None if read.kind is None else (USUAL_THRESHOLD[read.kind],) * 2
-        if (band := self._options.band or usual) is None:
+    def _detector(self, kind: OutputKind, rule: dict[str, Any]) -> Detector:
+        given = self._options.band
+        if given is None and not kind.is_probability:
             raise InputError(
-                f"the model's score is neither a logit nor a probability for certain "
-                f"({_range(read)}); say where class 1 starts with `threshold=`, or give "
-                "`tolerance=` for a regression"
+                f"the model's one score is no probability from a sigmoid or a softmax "
+                f"({_range(kind)}); say where class 1 starts, as in `threshold=0` for a logit or "
+                "`threshold=0.5` for a score fitted to 0 and 1, or give `tolerance=` for a "
+                "regression"
             )
-        off, on = band
-        _check_crossed(read, off, on)
+        off, on = given or (0.5, 0.5)
+        _check_crossed(kind, off, on)
         # A stream starts in class 0. To keep that out, its first step must cross the whole band.
         stays_on = self._barred == 0 and self._column is None
         if self._barred is not None and not stays_on:
             off = on
         self.threshold = [off, on]
-        what = read.kind if band == usual else "score"
-        if off < on:
-            self.remarks.append(f"one score: class 1 starts above {on:g}, and ends at {off:g}")
-        else:
-            self.remarks.append(f"one {what}: above {on:g} is class 1, and the rest class 0")
-        if usual not in (None, band):
-            self._moved = f" at the threshold {' to '.join(dict.fromkeys(map(repr, (off, on))))}"
-        kind = None if self._options.band else read.kind
         stream = self._options.every_step or stays_on
-        return Detector(
-            scores=1, logits=logits, head=head, off=off, on=on, stream=stream, kind=kind
-        )
+        return Detector(off=off, on=on, stream=stream, by_default=given is None, **rule)
 
-    def _accepted(self, off: float, on: float, read: Meaning, exclusive: bool) -> Accepted:
+    def _check_acceptance(self, off: float, on: float, kind: OutputKind, exclusive: bool) -> None:
         fix = "to compare one class's score with it, name that class with `score=`"
         if off < on:
             raise InputError(f"a band of hysteresis is for one score; {fix}")
         if exclusive and on < 1 / self._scores:
             raise InputError(f"the highest of {self._scores} scores is always above {on:g}; {fix}")
-        _check_crossed(read, off, on)
-        return Accepted(
-            scores=self._scores, logits=False, head=None, threshold=on, exclusive=exclusive
-        )
+        _check_crossed(kind, off, on)
 
     def _words(self) -> str:
         if self._barred is not None:
@@ -206,9 +245,15 @@ class ClassSpecification:
             words = f"the score of {name} stays on its side"
         else:
             words = str(self.goal)
-        return words + self._moved + (" at every step" if self._options.every_step else "")
+        return words + (" at every step" if self._options.every_step else "")
+
+    def answers(self, output: Array) -> Ints:
+        """Return the output that the model chooses at each step, whatever the goal is."""
+        y = output.astype(float).ravel()[self._table(output.shape)]
+        return self.goal.decide(y) if self._scores == 1 else np.asarray(y.argmax(axis=1))
 
     def expect(self, i: int, output: Array) -> Expectation:
+        """Return what sample i is held to, given the model's whole output without noise."""
         goal = self.goal
         table = self._narrowed(self._table(output.shape))
         y = output.astype(float).ravel()[table]
@@ -227,24 +272,29 @@ class ClassSpecification:
         return Expectation(table.ravel(), held, verdict, label, predicted, name)
 
     def _labels(self, i: int, decided: Ints) -> tuple[Ints, str]:
-        """The decision that is right at each step, and the name of a lone one."""
+        """Return the decision that is right at each step of sample i, and the first one's name."""
         if self._barred is not None:
             stays_on = self._scores == 1 and self._barred == 0
             return np.full(len(decided), int(stays_on)), ""
-        if (labels := self._classes.of(i, len(decided))) is None:
+        if (labels := self.labelling.of(i, len(decided))) is None:
             return decided, ""
         name = self.names[labels[0]]
         return (labels if self._column is None else (labels == self._column).astype(int)), name
 
 
-def _range(read: Meaning) -> str:
-    return f"by the graph's structure it lies from {read.low + 0:g} to {read.high + 0:g}"
+def _features(shape: tuple[int, ...]) -> int:
+    """Return the features of a stream's clip, which is [1, samples] or [1, time, feature]."""
+    return shape[2] if len(shape) == 3 else 1
 
 
-def _check_crossed(read: Meaning, *thresholds: float) -> None:
+def _range(kind: OutputKind) -> str:
+    return f"by the graph's structure it lies from {kind.low + 0:g} to {kind.high + 0:g}"
+
+
+def _check_crossed(kind: OutputKind, *thresholds: float) -> None:
     for threshold in thresholds:
-        if not read.low <= threshold < read.high or (read.kind == "probability" and not threshold):
+        if not kind.low <= threshold < kind.high or (kind.is_probability and not threshold):
             raise InputError(
-                f"the score cannot cross the threshold {threshold:g} ({_range(read)}); give "
+                f"the score cannot cross the threshold {threshold:g} ({_range(kind)}); give "
                 "`threshold=` on the scale of the model's output"
             )

@@ -1,9 +1,14 @@
-"""What to say about one step of a stream, above all when it is given a whole clip."""
+"""Questions about a model that is one step of a stream, but was not put in a `Stream`.
+
+Such a step is deployed window after window, with its states carried. Its file does not say how, so
+a run stops and asks, rather than prove something of the first window alone.
+"""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from starreach.base.arrays import Array
 from starreach.base.errors import InputError
 from starreach.ir.nodes import Graph
 from starreach.layers.stream import Stream
@@ -42,10 +47,20 @@ def _usual_length(model: Model) -> int | None:
     return None
 
 
-def check_chunk(model: Model, layout: Layout, graph: Graph) -> str | None:
-    """A warning that a step is verified for one chunk only. Refuses what cannot be a chunk."""
+def check_stream_step(model: Model, layout: Layout, graph: Graph, x: Array) -> None:
+    """Ask how a step of a stream is deployed, unless a whole sample goes through it at once.
+
+    A step that takes any length carries its states through the sample, so that zero is their right
+    first value. One with a fixed window meets all but its first window in some other state.
+
+    Args:
+        model: The model, good for shapes.
+        layout: The axes of its input.
+        graph: Its graph for the longest sample.
+        x: A sample, [time, feature] or [samples].
+    """
     if not model.carries_state:
-        return None
+        return
     if (axis := layout.axes.find("t")) >= 0:
         read = np.flatnonzero(read_along(graph, graph.output, axis))
         length = graph.input_shape[axis]
@@ -54,7 +69,24 @@ def check_chunk(model: Model, layout: Layout, graph: Graph) -> str | None:
             raise InputError(
                 f"{_STEP}, and of a clip of length {length} it reads only {len(read)}; {_HOW}"
             )
-    return f"{_STEP}, and each sample is verified as its first chunk; for whole clips, {_HOW}"
+    if (states := model.unstated_states) and _has_fixed_window(model, layout, x):
+        zeros = ", ".join(f'"{name}": 0' for name in states)
+        raise InputError(
+            f"{_STEP}; to run it over whole clips, {_HOW}, or to verify one window, give its first "
+            f"state, as in `inputs={{{zeros}}}`"
+        )
+
+
+def _has_fixed_window(model: Model, layout: Layout, x: Array) -> bool:
+    """Tell whether the model refuses a sample that is three times as long, or ignores its end."""
+    first, *ends = np.split(
+        probe((4 * len(x), *x.shape[1:])).astype(x.dtype), [2 * len(x), -len(x)]
+    )
+    try:
+        outputs = [model.replay(layout.to_model(np.concatenate([first, end]))) for end in ends]
+    except InputError:
+        return True
+    return np.array_equal(*outputs)
 
 
 def _reads_states(model: Model, graph: Graph) -> bool:

@@ -75,10 +75,9 @@ def run(arguments: argparse.Namespace) -> int:
     options = shared.options(arguments) | {"progress": True, "isolate": arguments.in_worker}
     if "require_accuracy" in arguments:  # Ask before the work, not after it.
         from starreach.claims.options import split_options
-        from starreach.reports.report import has_accuracy
         from starreach.studies.study import Study
 
-        if not has_accuracy(Study(model, data, [], *split_options(options)).claim("verify")):
+        if not Study(model, data, [], *split_options(options)).claim("verify").has_accuracy:
             raise InputError(_NO_ACCURACY)
     report = verify(model, data, perturbations, **options)
     status, passed = show(report), _passes_gates(report, arguments)

@@ -191,22 +191,6 @@ def _locate(folder: Path, name: str) -> Path:
     return path
 
 
-def check_format(data: Dataset, sample_rate: int | None, channels: int | None = None) -> None:
-    """Refuse clips whose rate or number of channels is not the one given."""
-    if data.sample_rate is None:
-        return
-    if sample_rate not in (None, data.sample_rate):
-        raise InputError(
-            f"the clips have a sample rate of {data.sample_rate} Hz but the model expects "
-            f"{sample_rate} Hz; resample them first"
-        )
-    found = int(np.prod(data.sequences[0].shape[1:]))
-    if channels not in (None, found):
-        raise InputError(
-            f"the clips have {found} channels but the model expects {channels}; convert them first"
-        )
-
-
 def write_wav(path: str | Path, samples: Array, sample_rate: int) -> None:
     """Write one clip as a float WAV, which keeps every bit: PCM would round small noise away."""
     import soundfile

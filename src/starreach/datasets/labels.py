@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from starreach.base.arrays import Ints
 from starreach.base.errors import InputError
 from starreach.datasets.dataset import Dataset, class_name
 
+Doubt = Literal["order", "start"] | None
+_BY_POSITION = "in the data's order of classes"
 _FIX = "list the labels in the order of the outputs with `classes=`"
 
 
@@ -17,13 +20,14 @@ _FIX = "list the labels in the order of the outputs with `classes=`"
 class LabelMap:
     """`labels` has each sample's output, and `names` each output's label. It prints as one line.
 
-    `warning` is set where the data allows another reading.
+    `doubt` is what the data leaves open, which `claims.labels` checks against the model's answers:
+    the "order" of the names, or whether the numbers "start" at 1.
     """
 
     labels: Ints
     names: tuple[str, ...]
     reason: str
-    warning: str | None = None
+    doubt: Doubt = None
 
     def __str__(self) -> str:
         pairs = ", ".join(f"{name} -> {output}" for output, name in enumerate(self.names))
@@ -54,20 +58,17 @@ def map_labels(
         raise InputError("the data has no labels; give them with `labels=`")
     present, inverse = np.unique(data.labels, return_inverse=True)
     used = [str(i) if data.class_names is None else data.class_names[i] for i in present]
-    warning = None
+    doubt: Doubt = None
     if classes is not None:
         names, reason = listed_classes(classes, outputs), "as given"
     elif data.class_names is not None:
         names, reason = _by_name(data.class_names, used, outputs, model_classes)
+        doubt = "order" if reason == _BY_POSITION else None
     elif present[0] == 1 and present[-1] == outputs:
         names, reason = _numbered(1, outputs)
     else:
         names, reason = _numbered(0, outputs)
-        if present[0] > 0:
-            warning = (
-                f"no label is 0 or {outputs}, so they may count from either; they are taken to "
-                f'count from 0, and `classes="1..{outputs}"` counts them from 1'
-            )
+        doubt = "start" if present[0] > 0 else None
     output = {name: i for i, name in enumerate(names)}
     for k, name in enumerate(used):
         if name not in output:
@@ -76,7 +77,7 @@ def map_labels(
                 f"the model's {outputs} classes ({_some(names)}); correct it, or {_FIX}"
             )
     labels = np.array([output[name] for name in used], np.int64)[inverse]
-    return LabelMap(labels, names, reason, warning)
+    return LabelMap(labels, names, reason, doubt)
 
 
 def _by_name(
@@ -92,7 +93,7 @@ def _by_name(
         if len(shared) == len(declared) if numeric else shared:
             return matched, "by the model's class names"
     if len(declared) == outputs:
-        return declared, "in the data's order of classes"
+        return declared, _BY_POSITION
     if numeric and "-1" not in declared:
         return _numbered(0 if "0" in declared else 1, outputs)
     raise InputError(

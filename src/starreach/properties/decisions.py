@@ -1,14 +1,16 @@
 """The goals that are about a class: the rules by which deployed systems turn scores into one.
 
-The watched outputs are a table [steps, scores], and most goals have one step. `decide` is the rule,
-run on the model's real output. `clauses` says in inequalities that the rule gives a class.
+The selected outputs are a table [steps, scores], and most goals have one step. Each rule has two
+sides that share no code. `decide` applies it to the model's real output, and `clauses` says in
+linear inequalities, for the engines to prove, that it gives a certain class.
 """
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import combinations
+from functools import cache
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,31 +18,36 @@ import numpy as np
 from starreach.base.arrays import Bools, Floats, Ints
 from starreach.base.errors import UnsupportedError
 from starreach.base.rounding import UNIT
-from starreach.claims.output_kind import meaning
 from starreach.ir.nodes import Graph
 from starreach.properties.goals import differences
 from starreach.properties.linear import Property
+from starreach.properties.output_kind import output_kind
 
 #: The decision where no class is reported, and the position of a term that is left out.
 NONE = -1
 SAME_CLASS = "the class stays the same"
 #: The most inequalities for "within the top k" at one step.
 MOST_ATOMS = 2048
+#: How far under the logit of saturation `separating_lines` puts its vertices.
+_VERTICES = (10.0, 5.0, 0.7)
+#: Stands for the logit of a threshold that a rounded sigmoid may never cross.
+_UNREACHABLE = 1e30
 
 
 class Atom(NamedTuple):
-    """score[plus] − score[minus] + bias > 0."""
+    """The inequality score[plus] − slope·score[minus] + bias > 0."""
 
     plus: int
     minus: int
     bias: float = 0.0
+    slope: float = 1.0
 
 
 Clause = tuple[Atom, ...]
 
 
 class Held(NamedTuple):
-    """What one sample is held to, at each step."""
+    """The decisions that one sample must keep, at each step."""
 
     classes: Ints
     #: False at the steps that are wrong without noise, of which nothing is asked.
@@ -49,24 +56,53 @@ class Held(NamedTuple):
     clean: Floats
 
 
+@cache
+def separating_lines(gap: float) -> tuple[float, list[tuple[float, float]]]:
+    """Bound from inside, by a polygon, the logits (a, b) for which σ(a) − σ(b) > gap.
+
+    That region is a > g(b), where g(b) = log((1 + gap)·eᵇ + gap) − log(1 − gap − gap·eᵇ). Both
+    terms are convex, so the region is convex, and it holds the polygon through any points of its
+    edge. It also holds the rays that go on from the last point with a larger a, and from the first
+    with a smaller b. It is symmetric under (a, b) → (−b, −a).
+
+    Returns:
+        A limit and a list of (slope, bias). The polygon is b < limit, a > −limit and, for each
+        pair, a − slope·b + bias > 0.
+    """
+    saturated = math.log((1 - gap) / gap)
+    rivals = [saturated - under for under in _VERTICES if under < saturated]
+    upper = [
+        (b + math.log1p(gap * (1 + math.exp(-b))) - math.log1p(-gap * (1 + math.exp(b))), b)
+        for b in rivals
+    ]
+    points = [(-b, -a) for a, b in reversed(upper)] + upper
+    slopes = [((a2 - a1) / (b2 - b1), a1, b1) for (a1, b1), (a2, b2) in pairwise(points)]
+    return rivals[-1], [(slope, slope * b - a) for slope, a, b in slopes]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Decision(ABC):
+    """A rule that gives a class at each step, as a `Goal`."""
+
+    #: How many scores each step has.
     scores: int
+    #: Whether the proof is about the values before a trailing softmax or sigmoid.
     logits: bool
-    #: The trailing softmax or sigmoid that the proof leaves out, if any.
+    #: That softmax or sigmoid, if the model ends in one.
     head: str | None
-    #: The size of logit from which that sigmoid may round two scores to a tie.
-    saturation: float = math.inf
+    #: The most by which the deployed runtime's trailing sigmoid is off. 0 if there is none.
+    sigmoid_error: float = 0.0
 
     @abstractmethod
     def decide(self, y: Floats) -> Ints:
-        """The class at each step, from the real scores [steps, scores]."""
+        """Return the class at each step, from the real scores [steps, scores]."""
 
     @abstractmethod
     def clauses(self, held: Held, step: int) -> Iterator[Clause]:
-        """All hold only if the step's decision is right."""
+        """Yield clauses that all hold only if the decision at this step is the expected one."""
 
     def wrong(self, classes: Ints, y: Floats) -> Bools:
+        """Tell at which steps the scores [steps, scores] do not give `classes` [steps]."""
         return np.asarray(self.decide(y) != classes)
 
     def wrong_steps(self, held: Held, y: Floats) -> Bools:
@@ -86,36 +122,45 @@ class Decision(ABC):
     def prop(self, expected: Held, watched: Ints, outputs: int) -> Property:
         steps, clauses = zip(*self._all_clauses(expected), strict=True)
         sizes = list(map(len, clauses))
-        plus, minus, bias = map(np.array, zip(*(a for c in clauses for a in c), strict=True))
+        plus, minus, bias, slope = map(np.array, zip(*(a for c in clauses for a in c), strict=True))
         # A last column of NONE maps NONE to itself.
         table = np.pad(watched.reshape(-1, self.scores), [(0, 0), (0, 1)], constant_values=NONE)
         step, clause = np.repeat(steps, sizes), np.repeat(np.arange(len(sizes)), sizes)
-        return differences(table[step, plus], table[step, minus], bias, clause, outputs)
+        return differences(table[step, plus], table[step, minus], bias, clause, outputs, slope)
 
     def clause_steps(self, held: Held) -> Ints:
-        """The step of each clause of `prop`."""
+        """Return the step of each clause of `prop`."""
         return np.array([step for step, _ in self._all_clauses(held)])
 
     def step_margins(self, held: Held, margins: Floats) -> Floats:
-        """From bounds on the clauses of `prop`: positive at each step that is proved."""
+        """Turn lower bounds on the clauses of `prop` into one for each step, positive if proved."""
         least = np.where(held.counted, np.inf, -np.inf)
         np.minimum.at(least, self.clause_steps(held), margins)
         return least
 
     def _all_clauses(self, held: Held) -> Iterator[tuple[int, Clause]]:
         for step in np.flatnonzero(held.counted).tolist():
-            clauses = list(self.clauses(held, step))
-            clauses += dict.fromkeys(guard for c in clauses for guard in self._unsaturated(c))
-            yield from ((step, clause) for clause in clauses)
+            clauses = (each for c in self.clauses(held, step) for each in self._after_rounding(c))
+            yield from ((step, clause) for clause in dict.fromkeys(clauses))
 
-    def _unsaturated(self, clause: Clause) -> Iterator[Clause]:
-        """A larger logit gives a larger score only if the two are not both far out on one side.
+    def _after_rounding(self, clause: Clause) -> Iterator[Clause]:
+        """Yield clauses which imply that a comparison of sigmoids survives their rounding.
 
-        A comparison's atoms share one side, so all three clauses hold for its best atom.
+        A sigmoid flattens out, so a larger logit can round to the same score, or to a lower one.
+        The atoms of a clause share one side, and each line rises with the logit that should win
+        and falls with the other. So if all the new clauses hold, they hold for one best atom.
         """
-        if self.saturation < math.inf:
-            yield tuple(dict.fromkeys(Atom(NONE, a.minus, self.saturation) for a in clause))
-            yield tuple(dict.fromkeys(Atom(a.plus, NONE, self.saturation) for a in clause))
+        compares = NONE not in (clause[0].plus, clause[0].minus)
+        if not (self.sigmoid_error and compares):
+            yield clause
+        elif not self.logits:
+            yield tuple(atom._replace(bias=-2 * self.sigmoid_error) for atom in clause)
+        else:
+            limit, lines = separating_lines(2 * self.sigmoid_error)
+            for slope, bias in lines:
+                yield tuple(atom._replace(bias=bias, slope=slope) for atom in clause)
+            yield tuple(dict.fromkeys(Atom(NONE, atom.minus, limit) for atom in clause))
+            yield tuple(dict.fromkeys(Atom(atom.plus, NONE, limit) for atom in clause))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,8 +180,11 @@ class TopK(Decision):
         return np.asarray((top != classes[:, None]).all(axis=1))
 
     def clauses(self, held: Held, step: int) -> Iterator[Clause]:
-        """Of any k rivals, it beats one. If those sets are too many, they are drawn from the rivals
-        that are strongest without noise, and it must beat each of the others."""
+        """The label must beat one of any k rivals.
+
+        If there are too many such sets, they are drawn from the rivals that are strongest without
+        noise, and the label must beat each of the others.
+        """
         label, k = int(held.classes[step]), self.k
         rivals = [r for r in range(self.scores) if r != label]
         strong = len(rivals)
@@ -167,9 +215,9 @@ class Accepted(Decision):
         label = int(held.classes[step])
         rivals = [r for r in range(self.scores) if r != label]
         if label == NONE:
-            yield from ((Atom(NONE, rival, self.threshold),) for rival in rivals)
+            yield from ((Atom(NONE, r, self.threshold - self.sigmoid_error),) for r in rivals)
             return
-        yield (Atom(label, NONE, -self.threshold),)
+        yield (Atom(label, NONE, -self.threshold - self.sigmoid_error),)
         if not (self.exclusive and self.threshold >= 0.5):
             yield from ((Atom(label, rival),) for rival in rivals)
 
@@ -189,7 +237,7 @@ class NeverTop(Decision):
 
 @dataclass(frozen=True, kw_only=True)
 class Detector(Decision):
-    """One score: class 1 above `on`, and class 0 at or under `off`.
+    """One score, which means class 1 above `on`, and class 0 at or under `off`.
 
     Between the two, a step of a stream keeps the class of the one before, which is 0 at the start.
     A lone decision must be right whatever came before, so there it has no class.
@@ -198,8 +246,8 @@ class Detector(Decision):
     off: float
     on: float
     stream: bool
-    #: What the score was read as, if that chose the threshold.
-    kind: str | None
+    #: Whether the threshold is the default, which holds only while the score is a probability.
+    by_default: bool
 
     def __str__(self) -> str:
         return SAME_CLASS
@@ -214,14 +262,14 @@ class Detector(Decision):
 
     def check(self, graph: Graph, watched: Ints) -> None:
         super().check(graph, watched)
-        if self.kind is not None and not meaning(graph, watched).allows(self.kind):
+        if self.by_default and not output_kind(graph, watched).in_unit_range:
             raise UnsupportedError(
-                f"the output is a {self.kind} for other samples, but may be none here; say where "
+                "the output is a probability for other samples, but may be none here; say where "
                 "class 1 starts with `threshold=`"
             )
 
     def clauses(self, held: Held, step: int) -> Iterator[Clause]:
-        """Given that the step before is right, so that only a switch must cross the band."""
+        """The step before is taken to be right, so only a switch must cross the whole band."""
         yield (self._atom(int(held.classes[step]), self._switches(held, step)),)
 
     def step_margins(self, held: Held, margins: Floats) -> Floats:
@@ -237,9 +285,15 @@ class Detector(Decision):
         return not self.stream or held.classes[step] != (held.classes[step - 1] if step else 0)
 
     def _atom(self, label: int, switches: bool) -> Atom:
-        cut, error = self.on if switches == (label == 1) else self.off, 0.0
+        """Return the inequality that keeps the score on the side of `label`."""
+        sign = 1 if label == 1 else -1
+        cut = self.on if switches == (label == 1) else self.off
         if self.head == "sigmoid" and self.logits:
-            # p/(1 − p) is rounded twice and its logarithm is within 8 ulps, but for p = 1/2.
-            cut = math.log(cut / (1 - cut))
-            error = 0.0 if self.on == self.off == 0.5 else 32 * UNIT * (1 + abs(cut))
-        return Atom(0, NONE, -cut - error) if label == 1 else Atom(NONE, 0, cut - error)
+            cut = _logit(cut + sign * self.sigmoid_error)
+            # p/(1 − p) is rounded twice, and its logarithm is within 8 ulps.
+            cut += sign * 32 * UNIT * (1 + abs(cut))
+        return Atom(0, NONE, -cut) if label == 1 else Atom(NONE, 0, cut)
+
+
+def _logit(p: float) -> float:
+    return math.log(p / (1 - p)) if 0 < p < 1 else math.copysign(_UNREACHABLE, p - 0.5)

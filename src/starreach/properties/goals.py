@@ -32,11 +32,18 @@ class Goal(Protocol):
         """Whether y, the watched values of a real output, is a wrong answer. It holds no NaN."""
 
 
-def differences(plus: Ints, minus: Ints, bias: Floats, clause: Ints, outputs: int) -> Property:
-    """The atoms y[plus] − y[minus] + bias > 0. A position of −1 leaves its term out."""
-    positions, signs = np.array([plus, minus]).T, np.array([1.0, -1.0])
-    atoms, side = np.nonzero(positions >= 0)
-    return Property.from_entries(atoms, positions[atoms, side], signs[side], outputs, bias, clause)
+def differences(
+    plus: Ints, minus: Ints, bias: Floats, clause: Ints, outputs: int, slope: Floats | float = 1.0
+) -> Property:
+    """Return the property whose atoms are y[plus] − slope·y[minus] + bias > 0.
+
+    Each array has an entry for each atom, and a position of −1 leaves its term out. `clause` has
+    each atom's clause, and `outputs` is the length of y.
+    """
+    positions = np.array([plus, minus]).T
+    weights = np.array([np.ones(len(plus)), -slope * np.ones(len(plus))]).T
+    at = np.nonzero(positions >= 0)
+    return Property.from_entries(at[0], positions[at], weights[at], outputs, bias, clause)
 
 
 class _OnOutputs:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from starreach.base.errors import InputError
-from starreach.claims.claim import Claim
+from starreach.claims.claim import Claim, claim_lines
 from starreach.reports.cells import (
     LineKey,
     PRCell,
@@ -17,7 +17,7 @@ from starreach.reports.cells import (
     percent_text,
 )
 from starreach.reports.names import Names, finding, kind_order
-from starreach.reports.report import Report, claim_lines, has_accuracy, load_report
+from starreach.reports.report import Report, load_report
 from starreach.reports.tables import Table
 from starreach.results.rows import STEP_LETTERS, UNCHECKED, Row
 
@@ -176,7 +176,7 @@ class Comparison:
 
     def table(self) -> Table:
         """Return both sides' shares, and the proofs lost and gained, at each perturbation and ε."""
-        accuracy = has_accuracy(self.before.claim) and has_accuracy(self.after.claim)
+        accuracy = self.before.claim.has_accuracy and self.after.claim.has_accuracy
         groups: defaultdict[LineKey, list[Pair]] = defaultdict(list)
         for pair in self.pairs:
             groups[line_key(pair.before)].append(pair)

@@ -21,7 +21,7 @@ from starreach.base.arrays import Array
 from starreach.base.errors import InputError
 from starreach.base.files import check_replaceable, head, write_atomically
 from starreach.base.text import one_line
-from starreach.claims.claim import Claim
+from starreach.claims.claim import Claim, claim_lines
 from starreach.reports.cells import PRCell, as_counted, count_cells, percent_text
 from starreach.reports.names import Names, finding, kind_order, refuted_at
 from starreach.reports.tables import Table
@@ -219,16 +219,6 @@ class BaseReport(ABC, Generic[AnyRow]):
         return f"<p>{above}</p>{self.table().to_html()}<small>{below}</small>"
 
 
-def has_accuracy(claim: Claim) -> bool:
-    return claim.classes is not None or "of its target" in (claim.goal or "")
-
-
-def claim_lines(claimed: Iterable[str], not_covered: Iterable[str]) -> list[str]:
-    """Lay out the sentences of a claim for a terminal."""
-    lines = ["claim:", *(f"  {line}" for line in claimed)]
-    return list(map(one_line, [*lines, "not covered:", *(f"  {line}" for line in not_covered)]))
-
-
 def _count(rows: int) -> str:
     return "1 row" if rows == 1 else f"{rows} rows"
 
@@ -254,7 +244,7 @@ class Report(BaseReport[Row]):
     Example:
         >>> import starreach as sr
         >>> model, data = sr.Dense([[1.0, -1.0]]), sr.Dataset([[3.0, 1.0], [1.0, 2.0]], [1, 0])
-        >>> report = sr.verify(model, data, sr.Linf(0.75))
+        >>> report = sr.verify(model, data, sr.Linf(0.75), threshold=0)
         >>> report.cells[0].pr, report.rows[1].verdict
         (50.0, 'falsified')
         >>> bool(model(report.counterexample(report.rows[1])).item() >= 0)
@@ -266,7 +256,7 @@ class Report(BaseReport[Row]):
     @property
     def cells(self) -> list[PRCell]:
         """The counts, PR and total runtime of each perturbation and ε."""
-        return count_cells(self.rows, has_accuracy(self.claim))
+        return count_cells(self.rows, self.claim.has_accuracy)
 
     @property
     def legend(self) -> list[str]:
@@ -277,7 +267,7 @@ class Report(BaseReport[Row]):
             'The true PR lies between "PR proved" and "not refuted".',
         ]
         accuracy = "Certified accuracy is the proved share of all samples, misclassified or not."
-        return lines + [accuracy] * has_accuracy(self.claim)
+        return lines + [accuracy] * self.claim.has_accuracy
 
     @property
     def notes(self) -> list[str]:
@@ -305,7 +295,7 @@ class Report(BaseReport[Row]):
         groups: defaultdict[tuple[int | None, str], list[Row]] = defaultdict(list)
         for row in self.rows:
             groups[(row.label, row.class_name) if by_class else (None, "")].append(row)
-        accuracy = has_accuracy(self.claim)
+        accuracy = self.claim.has_accuracy
         verdicts = ["verified", "falsified", "unknown"]
         verdicts += ["misclassified"] * (accuracy or any(c.misclassified for c in self.cells))
         verdicts += ["error"] * any(row.verdict == "error" for row in self.rows)

@@ -58,7 +58,7 @@ def run_study(
     found: dict[Key, Result[AnyRow]] = {}
     with ExitStack() as stack:
         folder = path and stack.enter_context(open_folder(path, kind, manifest))
-        study.announce()
+        study.announce(claim)
         keys = [(case.sample, *rest) for case in study.cases for rest in asked]
         rows, done = _take_stock(folder, study, claim, asked) if folder else ({}, set())
         left = set(keys) - done

@@ -148,12 +148,25 @@ class Trial:
     def _margin(self, x):
         return self.goal.margin(self.model.answers(self.run, x))
 
+    def _report(self, loaded, data, options):
+        """Answers what the file leaves open only when asked, so that a guess would show."""
+        try:
+            return sr.verify(loaded, data, self.set.perturbation, **options)
+        except sr.InputError as error:
+            if "`threshold=0`" in str(error) and self.model.threshold == 0:
+                options["threshold"] = 0
+            elif "may be a reconstruction" in str(error):
+                options["classes"] = range(self.model.answers(self.run, self.worst).shape[1])
+            else:
+                raise
+        return sr.verify(loaded, data, self.set.perturbation, **options)
+
     def verify(self):
         """The verdict, and whether a known point refutes the goal. Raises if they conflict."""
         model, goal, loaded = self.model, self.goal, self.loaded
         options, stored = self.options | goal.options, {}
         if model.sample.ndim == 1:
-            stored["sample_rate"] = RATE
+            stored["sample_rate"] = options["sample_rate"] = RATE
         if model.fixed and self.dice.chance(0.5):
             loaded, stored["extras"] = self._load({"k": "factor"}), {"factor": [model.fixed["k"]]}
         if model.stream:
@@ -161,7 +174,7 @@ class Trial:
         else:
             options["layout"] = model.layout
         data = sr.Dataset([model.sample], **goal.data, **stored)
-        report = sr.verify(loaded, data, self.set.perturbation, **options)
+        report = self._report(loaded, data, options)
         (row,), noise = report.rows, self._noise(self._margin, self.worst)
         if row.verdict == "error":
             raise RuntimeError(row.note)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.claims.output_kind import meaning
+from starreach.properties.output_kind import output_kind
 from starreach.relaxations.functions import Fn
 
 RANDOM = np.random.default_rng(0)
@@ -30,15 +30,6 @@ def last(z):
 
 
 ENDINGS = {
-    "logit": {
-        "dense": last,
-        "difference": lambda z: z[:, -1, 1:] - z[:, -1, :1],
-        "mean over time": lambda z: z[..., 0].mean(1),
-        "maximum over time": lambda z: z[..., 0].max(1),
-        "attention": lambda z: (z[..., 0].softmax() * z[..., 1]).sum(1),
-        "expected sign": lambda z: z[:, -1].softmax().linear(np.array([[-1.0, 1]])),
-        "temperature": lambda z: last(z) / 2.5 + 0.1,
-    },
     "probability": {
         "sigmoid": lambda z: last(z).sigmoid(),
         "complement": lambda z: 1 - last(z).sigmoid(),
@@ -50,10 +41,21 @@ ENDINGS = {
         "exp of log-softmax": lambda z: exp(z[:, -1].softmax(log=True)[:, :1]),
         "mean of sigmoids": lambda z: z[..., 0].sigmoid().mean(1),
         "maximum of sigmoids": lambda z: z[..., 0].sigmoid().max(1),
-        "hard sigmoid": lambda z: sr.Activation("hard_sigmoid").build(last(z)),
+        "clipped sigmoid": lambda z: last(z).sigmoid().apply(Fn.CLIP, 1e-7, 1 - 1e-7),
         "from tanh": lambda z: last(z).tanh() * 0.5 + 0.5,
     },
     None: {
+        "dense": last,
+        "difference": lambda z: z[:, -1, 1:] - z[:, -1, :1],
+        "mean over time": lambda z: z[..., 0].mean(1),
+        "maximum over time": lambda z: z[..., 0].max(1),
+        "attention": lambda z: (z[..., 0].softmax() * z[..., 1]).sum(1),
+        "expected sign": lambda z: z[:, -1].softmax().linear(np.array([[-1.0, 1]])),
+        "temperature": lambda z: last(z) / 2.5 + 0.1,
+        "hard sigmoid": lambda z: sr.Activation("hard_sigmoid").build(last(z)),
+        "bell": lambda z: exp(-last(z).apply(Fn.SQUARE)),
+        "squared tanh": lambda z: last(z).tanh().apply(Fn.SQUARE),
+        "inverse distance": lambda z: 1 / (1 + last(z).apply(Fn.SQUARE)),
         "percentage": lambda z: last(z).sigmoid() * 100,
         "percentage by a matrix": lambda z: last(z).sigmoid().linear(np.array([[100.0]])),
         "never above a half": lambda z: last(z).sigmoid() * 0.4,
@@ -79,21 +81,21 @@ ENDINGS = {
 @pytest.mark.parametrize("steps", [3, 12])
 def test_the_reading(kind, name, steps):
     graph = Ending(ENDINGS[kind][name]).graph((1, steps, 2))
-    read = meaning(graph, np.arange(1))
-    assert read.kind == kind
+    read = output_kind(graph, np.arange(1))
+    assert read.is_probability == (kind == "probability")
     y = graph.evaluate(RANDOM.normal(size=(200, 1, steps, 2)) * 3)
     assert read.low - 1e-9 <= y.min() <= y.max() <= read.high + 1e-9
 
 
-def test_ranges_that_miss_a_cancellation_make_no_logit():
+def test_a_ramp_from_0_to_1_is_no_probability():
     ramp = [sr.Dense([[1.0], [1.0]], [0, -1]), sr.Activation("relu"), sr.Dense([[1.0, -1.0]])]
-    assert meaning(sr.Sequential(*ramp).graph((1, 1)), np.arange(1)).kind is None
+    assert not output_kind(sr.Sequential(*ramp).graph((1, 1)), np.arange(1)).is_probability
 
 
 def test_an_uncertain_output_is_asked_about_and_a_threshold_settles_it():
     percent = sr.Sequential(sr.Activation("sigmoid"), sr.Dense([[100.0]]))
     data = sr.Dataset([[2.0], [0.5], [-2.0]], [1, 1, 0])
-    with pytest.raises(sr.InputError, match=r"from 0 to 100.*`threshold=`"):
+    with pytest.raises(sr.InputError, match=r"from 0 to 100.*`threshold=0`"):
         sr.verify(percent, data, sr.Linf(1))
     rows = sr.verify(percent, data, sr.Linf(1), threshold=50).rows
     assert [row.verdict for row in rows] == ["verified", "falsified", "verified"]
