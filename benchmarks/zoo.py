@@ -41,7 +41,7 @@ def zoo():
             if f"x{k}" in data
             for p in zip(data[f"x{k}"], data[f"y{k}"], strict=True)
         ]
-        error = max(np.abs(model(x) - y).max() for x, y in pairs)
+        error = max(np.abs(model.evaluate(x) - y).max() for x, y in pairs)
         x = data["x"][0].astype(float)
         spreads = [
             np.ptp(f(model, x, RADIUS), axis=0).max() for f in (attacked_outputs, corner_outputs)

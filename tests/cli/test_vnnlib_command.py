@@ -10,6 +10,7 @@ import pytest
 import starreach as sr
 from starreach.cli import main
 from starreach.importers.vnnlib.cases import UnsafeCase
+from starreach.model.base import RunResult
 
 DECLARED = "(declare-const X_0 Real)(declare-const X_1 Real)(declare-const Y_0 Real)"
 
@@ -183,11 +184,9 @@ class Misread(sr.Model):
     def build(self, x):
         return x.linear(np.ones((1, 2)))
 
-    def run_outside(self, x, logits):
-        return self.deployed(x.sum(keepdims=True))
-
-    def replay(self, x, logits=True):
-        return self.run_outside(x, logits)
+    def run(self, x, states=None):
+        y = self.deployed(x.sum(keepdims=True))
+        return RunResult(y, y)
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,9 @@ def test_keras_s_stock_exports(name):
     x[:, 4:] = 0  # padding, whose queries have every key masked
     star = sr.Star.from_bounds(x - 1e-3 * (x != 0), x + 1e-3 * (x != 0))
     low, high = sr.reach(network, star, arithmetic="float32").bounds()
-    assert ((low <= network(x)) & (network(x) <= high) & (high - low < 0.01)).all()
+    assert (
+        (low <= network.evaluate(x)) & (network.evaluate(x) <= high) & (high - low < 0.01)
+    ).all()
 
 
 def stock_module(name):

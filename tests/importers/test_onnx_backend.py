@@ -41,7 +41,7 @@ def results(cases, ops):
             del proto.graph.input[1:], proto.graph.output[:]
             proto.graph.output.append(value)
             try:
-                found = sr.load_model(proto, x)(x)
+                found = sr.load_model(proto, x).evaluate(x)
             except sr.InputError as error:
                 yield graph.node[0].op_type, str(error)
             else:

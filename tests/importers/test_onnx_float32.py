@@ -72,3 +72,58 @@ def test_linear_resizing_is_covered_where_its_weights_are_exact(scale):
     if scale != 3:
         (low, high), y = bounds(nodes, x.astype(float), constants), run(proto, x).ravel()
         assert ((low <= y) & (y <= high) & (high - low < 1e-3)).all()
+
+
+HUGE = {"mask": [-1e9, -1e9], "minus": [1e9, 1e9], "eye": np.eye(2), "fill": [[-1e9, -1e9]]}
+HUGE |= {"twice": np.r_[np.eye(2), np.eye(2)], "zeros": [0.0, 0], "ones": [1.0, 1], "far": 2.9}
+#: Ways to put a = s − 1e9, in which float32 keeps nothing of s.
+ABSORBING = {
+    "Add": [node("Add", "s mask", "a")],
+    "Sub": [node("Sub", "s minus", "a")],
+    "Sum": [node("Sum", "s mask zeros", "a")],
+    "Gemm": [node("Gemm", "s eye mask", "a")],
+    "BatchNorm": [node("BatchNormalization", "s ones mask zeros ones", "a")],
+    "Concat": [node("Concat", "s fill", "both", axis=1), node("MatMul", "both twice", "a")],
+    "open mask": [
+        node("ReduceMax", "s", "top"),
+        node("Greater", "top far", "hide"),
+        node("Where", "hide mask zeros", "bias"),
+        node("Add", "s bias", "a"),
+    ],
+}
+REVEALING = {
+    "LogSoftmax": [node("LogSoftmax", "a", "l"), node("Exp", "l", "p")],
+    "Softmax": [node("Softmax", "a", "p")],
+    "centring": [node("ReduceMean", "a", "mean"), node("Sub", "a mean", "p")],
+}
+
+
+@pytest.mark.parametrize("revealing", REVEALING)
+@pytest.mark.parametrize("absorbing", ABSORBING)
+def test_default_bounds_cover_a_huge_constant_that_absorbs_a_value(absorbing, revealing):
+    nodes = [node("Neg", "x", "s"), *ABSORBING[absorbing], *REVEALING[revealing], node("Neg", "p")]
+    proto, x = model(nodes, [1, 2], HUGE), np.array([[-3, 0]], np.float32)
+    loaded = sr.load_model(proto)
+    low, high = loaded.reach(sr.Star.from_bounds(x - 0.2, x + 0.2)).bounds()
+    deployed, real = run(proto, x), loaded.evaluate(x)
+    assert np.abs(deployed - real).min() > 0.4
+    assert ((low <= np.minimum(deployed, real)) & (np.maximum(deployed, real) <= high)).all()
+
+
+@pytest.mark.parametrize("case", [("Add", "LogSoftmax"), ("Gemm", "Softmax")])
+def test_mask_before_log_softmax(case):
+    """In float32 the class is 1 near u = 0, though over the reals it is 0 in the whole box."""
+    nodes = [node("Split", "x", "s u", axis=1, num_outputs=2), *ABSORBING[case[0]]]
+    nodes += [*REVEALING[case[1]], node("Abs", "u", "v"), node("Concat", "p v", "c", axis=1)]
+    constants = HUGE | {"w": [[1.0, 0], [0, 0], [0, -1], [0, 0]], "b": [0, 0.6]}
+    proto = model([*nodes, node("Gemm", "c w b")], [1, 4], constants)
+    assert run(proto, np.array([[3, 0, 0, 0]], np.float32)).argmax() == 1
+    data = sr.Dataset([np.array([3, 0, 0.3, 0], np.float32)], [0])
+    assert sr.verify(proto, data, sr.Linf(0.5), timeout=20).rows[0].verdict == "falsified"
+
+
+def test_a_mask_that_leaves_some_scores_does_not_widen_the_bounds():
+    nodes = [node("Gemm", "x eye mask", "a"), node("ReduceMax", "a")]
+    loaded = sr.load_model(model(nodes, [1, 3], {"eye": np.eye(3), "mask": [0, 0, -1e9]}))
+    low, high = loaded.reach(sr.Star.from_bounds([[-0.01] * 3], [[0.01] * 3])).bounds()
+    assert -0.021 < low.item() <= -0.01 < 0.01 <= high.item() < 0.021

@@ -9,7 +9,7 @@ import pytest
 import starreach as sr
 from starreach.cli import main
 from starreach.ir.tensor import Builder
-from tests.importers.oracles import model, node, recurrent_weights, run, save
+from tests.importers.oracles import graph, model, node, recurrent_weights, run, save
 from tests.importers.test_onnx_models import refused
 
 RNG = np.random.default_rng(0)
@@ -35,8 +35,12 @@ def test_a_fixed_input_and_a_choice_of_outputs():
         loaded = pickle.loads(
             pickle.dumps(sr.load_model(scaled(), inputs={"rate": rate}, output=output))
         )
-        assert loaded([1.0, 2]).tolist() == loaded.replay(np.array([1, 2])).tolist() == expected
-        assert loaded.with_all_outputs()([1.0, 2]).tolist() == [rate, 2 * rate, 3 * rate]
+        assert (
+            loaded.evaluate([1.0, 2]).tolist()
+            == loaded.replay(np.array([1, 2])).tolist()
+            == expected
+        )
+        assert loaded.with_all_outputs().evaluate([1.0, 2]).tolist() == [rate, 2 * rate, 3 * rate]
         digests.add(loaded.digest())
     assert len(digests) == 5
 
@@ -76,12 +80,12 @@ def test_steps_from_a_given_state_equal_one_run():
     zeros = np.zeros((1, 1, 4), "f")
     expected = run(streaming_lstm(), x[:, 0], a=first + zeros, b=zeros)
     loaded = sr.load_model(streaming_lstm(), inputs={"a": first})
-    np.testing.assert_allclose(loaded(x[:, 0]), expected, atol=1e-6)
+    np.testing.assert_allclose(loaded.evaluate(x[:, 0]), expected, atol=1e-6)
     builder = Builder(x.shape)
     symbolic = deployed = loaded.initial_states(x.shape[1:])
     for t in range(3):
         y, symbolic = loaded.step(builder.input[t], symbolic)
-        output, _, deployed = loaded.run_step(x[t], deployed)
+        output, _, deployed, _ = loaded.run(x[t], deployed)
         for found in (output, builder.finish(y).evaluate(x)):
             np.testing.assert_allclose(found, expected[t : t + 1], atol=1e-6)
 
@@ -99,18 +103,21 @@ def two_states(a, b, next_a, next_b):
         ("h0 c0 hn cn", None),
         ("state_in_0 state_in_1 state_out_0 state_out_1", None),
         ("cacheA cacheB newCacheA newCacheB", None),
-        ("a b p q", {"a": "p"}),
+        ("h_0 c_0 h_n c_n", None),
+        ("a b p q", {"a": "p", "b": "q"}),
     ],
 )
 def test_states_of_one_shape_are_paired_by_name(names, states):
     loaded = sr.load_model(two_states(*names.split()), states=states)
-    new = loaded.run_step(np.ones(1), loaded.initial_states((1, 1)))[2]
+    new = loaded.run(np.ones(1), loaded.initial_states((1, 1))).states
     assert [new[name][0, 0] for name in names.split()[:2]] == [1, -1]
 
 
 def test_states_are_never_paired_by_order():
     loaded = sr.load_model(two_states(*"abpq"))
-    with pytest.raises(sr.InputError, match=r"'a' could be 'q', 'p'; say which, as in `states="):
+    with pytest.raises(
+        sr.InputError, match=r"if 'a' is a state, with its next value in 'q' or 'p'"
+    ):
         loaded.initial_states((1, 1))
 
 
@@ -127,11 +134,11 @@ def test_an_input_that_goes_with_each_sample(batch):
     assert loaded.sample_inputs == ("mask",)
     for mask, expected in (([1, 0, 1], [[4, 6]]), ([[0], [1], [0]], [[2, 3]])):
         one = loaded.given({"mask": np.array(mask)})
-        assert one(x).tolist() == one.replay(x).tolist() == expected
+        assert one.evaluate(x).tolist() == one.replay(x).tolist() == expected
     with pytest.raises(sr.InputError, match="needs 'mask': store 'mask' in the data"):
-        loaded(x)
+        loaded.evaluate(x)
     with pytest.raises(sr.InputError, match="'mask' takes the shape"):
-        loaded.given({"mask": np.ones(2)})(x)
+        loaded.given({"mask": np.ones(2)}).evaluate(x)
 
 
 def test_a_study_takes_each_sample_s_array_and_knows_it_again(tmp_path):
@@ -174,7 +181,7 @@ def test_the_flags(tmp_path, capsys):
 
 
 def streamed(proto, window, **choices):
-    return sr.Stream(sr.load_model(proto, **choices), window)(np.ones(4)).ravel().tolist()
+    return sr.Stream(sr.load_model(proto, **choices), window).evaluate(np.ones(4)).ravel().tolist()
 
 
 def cached_sum(output, shape):
@@ -220,7 +227,7 @@ def test_a_state_may_be_the_first_input():
     nodes = [node("Sub", "audio x", "x_out"), node("Identity", "x_out")]
     outputs = {"y": [1, 1], "x_out": [1, 1]}
     proto = model(nodes, [1, 1], inputs={"audio": [1, 1]}, outputs=outputs)
-    assert streamed(proto, 1) == [1, 0, 1, 0]
+    assert streamed(proto, 1, states={"x": "x_out"}) == [1, 0, 1, 0]
 
 
 def test_an_input_with_the_shape_of_the_chosen_output_is_no_state():
@@ -260,6 +267,46 @@ def test_an_input_that_starts_a_loop_is_not_passed_over_for_a_state():
                 => (bool d, float[1, 3] w) { d = Identity(c) w = Add(v, v) }>
             h_out = Tanh(h)
         }""")
-    with pytest.raises(sr.InputError, match=r'may be the data.*inputs=\{"h": 0\}'):
-        sr.load_model(proto)
+    assert sr.load_model(proto).inputs.states == {"h": "h_out"}
     assert sr.load_model(proto, inputs={"h": 0})([[1.0, 2, 3]]).tolist() == [[4, 8, 12]]
+
+
+def test_initial_state_is_zeroed():
+    """An input that starts a GRU and never comes back may be a speaker, so it needs a value."""
+    nodes = [node("GRU", "x W R _ _ speaker", "_ h", hidden_size=1), node("Flatten", "h", "f")]
+    weights = {"W": [[[0.0], [0], [1]]], "R": np.zeros((1, 3, 1)), "V": [[1.0, 0]]}
+    proto = model([*nodes, node("Gemm", "f V")], [2, 1, 1], weights, inputs={"speaker": [1, 1, 1]})
+    data = sr.Dataset([[[0.5], [0.5]]], [0])
+    with pytest.raises(
+        sr.InputError, match=r"""needs 'speaker'.*`inputs=\{"speaker": \.\.\.\}`$"""
+    ):
+        sr.verify(proto, data, sr.Linf(0.3))
+    for speaker, verdict in ((0, "verified"), (-1, "falsified")):
+        loaded = sr.load_model(proto, inputs={"speaker": speaker})
+        assert sr.verify(loaded, data, sr.Linf(0.3)).rows[0].verdict == verdict
+
+
+@pytest.mark.parametrize("output", ["embedding", "speaker_out"])
+def test_input_shaped_like_an_output(output):
+    nodes = [node("Add", "x speaker", output), node("Gemm", f"{output} w")]
+    ports = {"inputs": {"speaker": [1, 2]}, "outputs": {"y": [1, 3], output: [1, 2]}}
+    proto = model(nodes, [1, 2], {"w": np.eye(2, 3)}, **ports)
+    with pytest.raises(sr.InputError, match=rf'inputs=.*states=\{{"speaker": "{output}"\}}'):
+        sr.verify(proto, sr.Dataset([[3.0, 1]], [0]), sr.Linf(0.5))
+
+
+def test_the_wiring_shows_a_state_inside_a_branch_and_across_layers():
+    """The two layers' states are one input, whose name says nothing."""
+    layers = [
+        node("Split", "a", "a1 a2", num_outputs=2),
+        node("GRU", "x W R B _ a1", "all b1", hidden_size=3),
+        node("Squeeze", "all one", "middle"),
+        node("GRU", "middle W R B _ a2", "_ b2", hidden_size=3),
+        node("Concat", "b1 b2", "both", axis=0),
+    ]
+    branch = graph(layers, {}, {"both": None})
+    nodes = [node("If", "yes", "b", then_branch=branch, else_branch=branch), node("ReduceSum", "b")]
+    constants = recurrent_weights("GRU", 3, 3) | {"one": [1], "yes": True}
+    ports = {"inputs": {"a": [2, 1, 3]}, "outputs": {"y": [1, 1, 1], "b": [2, 1, 3]}}
+    loaded = sr.load_model(model(nodes, [1, 1, 3], constants, **ports))
+    assert (loaded.inputs.states, loaded.unstated_states) == ({"a": "b"}, ("a",))

@@ -13,6 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import starreach as sr
 from starreach.base import clock
+from starreach.cli import main
 from starreach.importers.onnx import file, functions, runtime
 from starreach.importers.onnx.resizing import COORDINATES
 from starreach.model.agreement import NO_CHECK, disagreements
@@ -46,13 +47,13 @@ def leaky():
 
 
 def test_a_function_keeps_its_default_attributes_also_when_called_by_another():
-    assert sr.load_model(leaky())([-2.0, 1.0]).tolist() == [-1, 1]
+    assert sr.load_model(leaky()).evaluate([-2.0, 1.0]).tolist() == [-1, 1]
     for given, expected in (({}, -1), ({"outer": 0.25}, -0.5)):
         proto = leaky()
         proto.graph.node[0].CopyFrom(node("g", "x", domain="own", **given))
         passing = referring("f", "a", "b", "slope", "outer", domain="own")
         with_function(proto, [passing], name="g", attributes=["outer"])
-        assert sr.load_model(proto)([-2.0, 1.0])[0] == expected
+        assert sr.load_model(proto).evaluate([-2.0, 1.0])[0] == expected
 
 
 def test_the_original_is_what_runs_so_a_faulty_inliner_is_caught(monkeypatch):
@@ -74,7 +75,7 @@ def test_logits_inside_a_function():
     body = [node("Add", "a a", "z"), node("Softmax", "z", "b")]
     proto = with_function(model([node("f", "x", domain="own")], [1, 3]), body)
     x = np.array([[0, 1, 2]], np.float32)
-    output, logits = sr.load_model(proto).run_both(x)
+    output, logits, *_ = sr.load_model(proto).run(x)
     np.testing.assert_array_equal(output, run(proto, x))
     np.testing.assert_array_equal(logits, 2 * x)
 
@@ -93,7 +94,7 @@ def test_one_run_gives_the_output_and_the_logits_of_a_head_that_others_read(monk
     loaded, runs = sr.load_model(model(nodes, [1, 2], {"zero": 0.0, "first": [0]})), []
     call = runtime.Runtime.__call__
     monkeypatch.setattr(runtime.Runtime, "__call__", lambda *a: runs.append(1) or call(*a))
-    output, logits = loaded.run_both(np.array([[-1.0, 0]]))
+    output, logits, *_ = loaded.run(np.array([[-1.0, 0]]))
     np.testing.assert_allclose(output, [1 / (1 + np.e), 0.5], rtol=1e-6)
     assert (logits.tolist(), len(runs)) == ([-1, 0], 1)
 
@@ -123,7 +124,7 @@ def test_a_layer_that_gives_part_of_a_softmax_has_no_head():
 def test_a_point_with_no_finite_answer_confirms_nothing():
     loaded = sr.load_model(model([node("Log", "x")], [1]))
     points = np.array([[2], [-1], [3]], np.float32)
-    outputs = [loaded.run_both(x)[0] for x in points]
+    outputs = [loaded.run(x).output for x in points]
     outputs[2] = outputs[2] * 1.01
     found = disagreements(loaded.graph((1,)), points, outputs, outputs)
     assert found[:2] == ["", NO_CHECK]
@@ -138,7 +139,7 @@ def counted_loop(limit):
 
 
 def test_a_loop_with_no_condition_input_must_not_be_stopped_by_its_body():
-    assert sr.load_model(counted_loop(3))([1.0]) == [16]
+    assert sr.load_model(counted_loop(3)).evaluate([1.0]) == [16]
     refused(counted_loop(2), "Loop node 'y': has no condition input")
 
 
@@ -203,7 +204,7 @@ def test_sparse_weights(indices):
     weight = helper.make_sparse_tensor(values, numpy_helper.from_array(np.array(indices)), [3, 2])
     proto = model([node("MatMul", "x w")], [1, 3])
     proto.graph.sparse_initializer.append(weight)
-    assert sr.load_model(proto)([[1.0, 10, 100]]).tolist() == [[300, 2]]
+    assert sr.load_model(proto).evaluate([[1.0, 10, 100]]).tolist() == [[300, 2]]
 
 
 def test_a_transform_whose_last_inputs_are_empty():
@@ -225,14 +226,32 @@ def test_an_empty_output():
     refused(empty, r"output is empty, with the shape \[1, 0\]", sr.InputError)
 
 
-def test_quantised_weights_load_and_quantised_activations_do_not():
+@pytest.mark.parametrize("head", ["Identity", "Softmax"])
+def test_quantised_weights(head, tmp_path, capsys):
+    """The default session fuses these two nodes into one that rounds its other side to 8 bits."""
     constants = {"q": RNG.integers(-99, 99, (64, 32), np.int8), "scale": 0.01}
-    nodes = [node("DequantizeLinear", "q scale", "w"), node("MatMul", "x w")]
-    with pytest.warns(UserWarning, match="session.disable_quant_qdq"):
-        loaded = sr.load_model(model(nodes, [1, 64], constants, opset=13))
-    x = RNG.normal(size=(1, 64))
-    for found in (loaded(x), loaded.replay(x)):
+    nodes = [node("DequantizeLinear", "q scale", "w"), node("MatMul", "x w", "z"), node(head, "z")]
+    proto = model(nodes, [1, 64], constants, opset=13)
+    refused(proto, "with MatMulNBits, which rounds the activations too")
+    config = {"session.disable_quant_qdq": "1"}
+    loaded, x = sr.load_model(proto, session_config=config), RNG.normal(size=(1, 64))
+    assert loaded.provenance()["files"][0]["session_config"] == config
+    for found in (loaded.evaluate(x, logits=True), loaded.replay(x)):
         np.testing.assert_allclose(found, x @ constants["q"] / 100, atol=1e-4)
+    onnx.save(proto, path := str(tmp_path / "m.onnx"))
+    assert main(["inspect", path]) == 2
+    assert (flag := "--session-config session.disable_quant_qdq=1") in capsys.readouterr().err
+    assert main(["inspect", path, *flag.split()]) == 0
+
+
+def test_quantised_weights_load_where_the_default_session_keeps_activations_in_float(public):
+    path = public("kws/mlperf_dscnn.onnx")
+    loaded = sr.load_model(path)
+    x = RNG.normal(size=[n if isinstance(n, int) else 1 for n in loaded.input_shape]).astype("f")
+    np.testing.assert_array_equal(loaded(x), run(onnx.load(path), x))
+
+
+def test_quantised_activations_are_refused():
     nodes = [node("QuantizeLinear", "x scale", "q"), node("DequantizeLinear", "q scale")]
     refused(model(nodes, [2], {"scale": 0.1}), "activations are quantised")
     bytes_in = model([node("DequantizeLinear", "x scale")], ([2], np.int8), {"scale": 0.1})
@@ -256,7 +275,7 @@ def test_other_constants_have_the_deployed_bits():
     nodes = [node("Range", "zero many tenth", "r"), node("Sin", "r", "s"), node("Add", "x s")]
     proto = model(nodes, [1], {"zero": 0.0, "many": 500.0, "tenth": 0.1})
     x = np.zeros(1, np.float32)
-    np.testing.assert_array_equal(sr.load_model(proto)(x), run(proto, x))
+    np.testing.assert_array_equal(sr.load_model(proto).evaluate(x), run(proto, x))
 
 
 @pytest.mark.parametrize(

@@ -29,25 +29,27 @@ def refused(proto, words, error=sr.UnsupportedError):
 def test_a_missing_batch_axis_gives_the_same_result():
     loaded, x = sr.load_model(classifier()), RNG.normal(size=(5, 3))
     full = x[:, None]
-    np.testing.assert_array_equal(loaded(x), loaded(full), strict=True)
+    np.testing.assert_array_equal(loaded.evaluate(x), loaded.evaluate(full), strict=True)
     np.testing.assert_array_equal(loaded.replay(x), loaded.replay(full), strict=True)
     first, second = (sr.reach(loaded, sr.Star.from_bounds(v - 0.1, v + 0.1)) for v in (x, full))
     np.testing.assert_array_equal(first.bounds(), second.bounds())
     with pytest.raises(sr.InputError, match=r"shape \[time, 1, 3\], not \[5, 4\]"):
-        loaded(np.zeros((5, 4)))
+        loaded.evaluate(np.zeros((5, 4)))
 
 
 def test_one_sample_fills_a_fixed_batch():
     proto = classifier(("time", 6, 3), "x W R B _ h0 h0", {"h0": np.full((1, 6, 4), 0.1)})
     loaded, x = sr.load_model(proto), RNG.normal(size=(5, 6, 3)).astype(np.float32)
     assert loaded.layouts() == ["tbf"]
-    np.testing.assert_allclose(loaded(x), run(proto, x), atol=1e-6)
+    np.testing.assert_allclose(loaded.evaluate(x), run(proto, x), atol=1e-6)
     one = x[:, 2:3]
     assert sr.load_model(proto, one).input_shape == ("time", 1, 3)
-    for found in (loaded(one), loaded.replay(one, logits=False)):
+    for found in (loaded.evaluate(one), loaded.replay(one, logits=False)):
         np.testing.assert_allclose(found, run(proto, x)[2:3], atol=1e-6)
     low, high = loaded.reach(sr.Star.from_bounds(one - 0.01, one + 0.01)).bounds()
-    assert ((low <= loaded(one)) & (loaded(one) <= high) & (high - low < 0.1)).all()
+    assert (
+        (low <= loaded.evaluate(one)) & (loaded.evaluate(one) <= high) & (high - low < 0.1)
+    ).all()
 
 
 @pytest.mark.parametrize(("shape", "layout"), [([5, 1, 2], None), ([5, 2], "tf")])
@@ -60,14 +62,17 @@ def test_independent_steps_are_no_batch_if_the_data_fills_them(shape, layout):
 
 def test_a_trial_length_past_a_limit_does_not_refuse_the_model():
     nodes = [node("Softmax", "x", "p"), node("MatMul", "p w")]
-    assert sr.load_model(model(nodes, [1, "T"], {"w": np.ones((3, 1))}))([1.0, 2, 3]).round(9) == 1
+    assert (
+        sr.load_model(model(nodes, [1, "T"], {"w": np.ones((3, 1))})).evaluate([1.0, 2, 3]).round(9)
+        == 1
+    )
 
 
 def test_a_fixed_time_axis_is_not_taken_for_a_batch():
     nodes = [node("Unsqueeze", "x one", "u"), node("LSTM", "u W R B", hidden_size=4)]
     loaded = sr.load_model(model(nodes, [5, 3], WEIGHTS | {"one": [1]}))
     with pytest.raises(sr.InputError, match=r"shape \[5, 3\], not \[1, 3\]"):
-        loaded(np.zeros((1, 3)))
+        loaded.evaluate(np.zeros((1, 3)))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float16, 5e-3), (np.float64, 1e-6)])
@@ -75,7 +80,7 @@ def test_other_precisions(dtype, tolerance):
     loaded, x = sr.load_model(classifier(dtype=dtype)), RNG.normal(size=(5, 1, 3)).astype(dtype)
     assert loaded.dtype is dtype
     assert loaded.replay(x).dtype == dtype
-    np.testing.assert_allclose(loaded(x), run(classifier(), x.astype("f")), atol=tolerance)
+    np.testing.assert_allclose(loaded.evaluate(x), run(classifier(), x.astype("f")), atol=tolerance)
 
 
 @pytest.mark.parametrize("to", ["FLOAT16", "BFLOAT16", "INT32", "BOOL"])
@@ -88,17 +93,28 @@ def test_a_cast_that_loses_precision_is_refused(to):
 
 def test_a_cast_up_and_back_is_the_identity():
     casts = [node("Cast", "x", "d", to=TensorProto.DOUBLE), node("Cast", "d", to=TensorProto.FLOAT)]
-    assert sr.load_model(model(casts, [1]))([0.1]) == [0.1]
+    assert sr.load_model(model(casts, [1])).evaluate([0.1]) == [0.1]
 
 
-def test_state_inputs_start_at_zero():
+def test_initial_states_that_do_not_come_back_need_values():
     states = {"h0": [1, "batch", 4], "c0": [1, "batch", 4]}
     proto = classifier(("time", "batch", 3), "x W R B _ h0 c0")
     proto.graph.input.extend(graph([], states, {}).input)
     proto.graph.input.reverse()  # the data need not come first
     x = RNG.normal(size=(5, 2, 3)).astype(np.float32)
     expected = run(classifier(("time", "batch", 3)), x)
-    np.testing.assert_allclose(sr.load_model(proto)(x), expected, atol=1e-6)
+    with pytest.raises(sr.InputError, match="besides 'x' the model needs 'c0', 'h0'"):
+        sr.load_model(proto)(x)
+    loaded = sr.load_model(proto, inputs={"h0": np.zeros((1, 2, 4)), "c0": np.zeros((1, 2, 4))})
+    np.testing.assert_allclose(loaded.evaluate(x), expected, atol=1e-6)
+
+
+def test_a_call_is_the_runtime_s_answer_and_traces_nothing(monkeypatch):
+    proto, x = classifier(("time", "batch", 3)), RNG.normal(size=(11, 1, 3)).astype(np.float32)
+    loaded = sr.load_model(proto)
+    monkeypatch.setattr(type(loaded), "graph_at", None)
+    np.testing.assert_array_equal(loaded(x), run(proto, x).astype(float), strict=True)
+    np.testing.assert_array_equal(loaded.run_batch([x, -x]).output, [loaded(x), loaded(-x)])
 
 
 def test_extra_inputs_of_a_keras_normalization_are_named():
@@ -144,7 +160,7 @@ def test_a_graph_is_never_reused_for_a_box_with_another_mask():
     loaded = masking()
     full, padded = np.array([[1.0, 2], [3, 0]]), np.array([[1.0, 2], [0, 0]])
     for _ in range(2):
-        assert (loaded(full), loaded(padded)) == (10, 5)
+        assert (loaded.evaluate(full), loaded.evaluate(padded)) == (10, 5)
     # One feature may be zero, but the other keeps its step in.
     assert loaded.graph((2, 2), Box(full - 0.5, full + 0.5)).evaluate(full) == 10
     assert loaded.graph((2, 2), Box(padded, padded * 2)).evaluate(padded) == 5
@@ -203,7 +219,7 @@ def test_a_wrong_import_is_caught_at_load_and_at_each_new_shape(monkeypatch):
     refused(proto, "differs from onnxruntime")
     for _ in range(2):
         with pytest.raises(sr.UnsupportedError, match=r"shape \[3\].*differs from onnxruntime"):
-            loaded(np.zeros(3))
+            loaded.evaluate(np.zeros(3))
 
 
 def test_an_ill_conditioned_model_passes_the_check():
@@ -215,7 +231,7 @@ def test_an_ill_conditioned_model_passes_the_check():
     ]
     loaded = sr.load_model(model(nodes, [16], {"big": 1e5}))
     x = np.linspace(0, 1, 16)
-    assert 1e-3 < np.abs(loaded(x) - loaded.replay(x)).max() < 0.1
+    assert 1e-3 < np.abs(loaded.evaluate(x) - loaded.replay(x)).max() < 0.1
 
 
 def test_weights_are_converted_once_for_all_lengths():
@@ -232,7 +248,9 @@ def test_stale_intermediate_shapes_are_ignored():
     nodes = [node("Relu", "x", "r"), node("MatMul", "r w", "m"), node("Add", "m b")]
     proto = model(nodes, [1, "time", 3], {"w": np.ones((3, 2)), "b": np.ones(2)})
     proto.graph.value_info.extend(graph([], {"r": [1, 10, 3], "m": [1, 10, 2]}, {}).input)
-    np.testing.assert_array_equal(sr.load_model(proto)(np.ones((1, 4, 3))), np.full((1, 4, 2), 4))
+    np.testing.assert_array_equal(
+        sr.load_model(proto).evaluate(np.ones((1, 4, 3))), np.full((1, 4, 2), 4)
+    )
 
 
 def test_a_model_that_needs_a_long_input_loads():
@@ -240,9 +258,9 @@ def test_a_model_that_needs_a_long_input_loads():
     loaded = sr.load_model(
         model(nodes, [1, 1, None], {"pads": [0, 0, 9] * 2, "w": np.ones((1, 1, 20000))})
     )
-    assert loaded(np.ones((1, 1, 19982))).item() == 20000
+    assert loaded.evaluate(np.ones((1, 1, 19982))).item() == 20000
     with pytest.raises(sr.InputError, match="Conv node 'y': the input is too short"):
-        loaded(np.ones((1, 1, 100)))
+        loaded.evaluate(np.ones((1, 1, 100)))
 
 
 def test_metadata():
@@ -298,7 +316,7 @@ def test_functions_are_written_out_unless_they_explode():
             )
         return proto
 
-    assert sr.load_model(nested(2))([1.0]) == [16]
+    assert sr.load_model(nested(2)).evaluate([1.0]) == [16]
     refused(nested(40), "functions expand past the limit")
 
 
@@ -343,7 +361,7 @@ def test_external_data(tmp_path, monkeypatch):
     (folder := tmp_path / "model").mkdir()
     options = {"save_as_external_data": True, "location": "weights", "size_threshold": 64}
     path, x = save(classifier(), folder / "m.onnx", **options), np.ones((2, 1, 3), np.float32)
-    np.testing.assert_allclose(sr.load_model(path)(x), run(classifier(), x), atol=1e-6)
+    np.testing.assert_allclose(sr.load_model(path).evaluate(x), run(classifier(), x), atol=1e-6)
     with monkeypatch.context() as patch:
         patch.setattr(file, "MAX_BYTES", path.stat().st_size)
         (folder / "weights").write_bytes((folder / "weights").read_bytes()[:10])

@@ -18,7 +18,7 @@ RNG = np.random.default_rng(0)
 
 def agree(proto, shape, **feeds):
     x = np.random.default_rng(2).normal(size=shape).astype(np.float32)
-    found, expected = sr.load_model(proto)(x), run(proto, x, **feeds)
+    found, expected = sr.load_model(proto).evaluate(x), run(proto, x, **feeds)
     assert found.shape == expected.shape
     np.testing.assert_allclose(found, expected, atol=2e-5)
 
@@ -74,7 +74,7 @@ def test_batch_first_layout_is_the_transposed_model(cell):
     )
     loaded, expected = sr.load_model(batch_first), run(plain, x).transpose(2, 0, 1, 3)
     for evaluate in (loaded, loaded.replay):
-        np.testing.assert_allclose(evaluate(x.swapaxes(0, 1)), expected, atol=1e-5)
+        np.testing.assert_allclose(evaluate.evaluate(x.swapaxes(0, 1)), expected, atol=1e-5)
 
 
 def test_causal_strided_dilated_convolution_and_an_output_of_length_one():
@@ -152,7 +152,7 @@ def test_old_opsets(opset):
 def test_an_opset_older_than_onnxruntime_runs():
     nodes = [node("Add", "x b", "s", broadcast=1), node("Relu", "s")]
     proto = model(nodes, [1, 2], {"b": [1.0, -1.0]}, opset=6, outputs={"y": [1, 2]})
-    np.testing.assert_array_equal(sr.load_model(proto)([[1.0, 0.5]]), [[2.0, 0.0]])
+    np.testing.assert_array_equal(sr.load_model(proto).evaluate([[1.0, 0.5]]), [[2.0, 0.0]])
 
 
 def test_the_gelu_that_keras_writes_with_erfc():

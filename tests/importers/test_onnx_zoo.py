@@ -31,7 +31,7 @@ def test_outputs_match_at_both_lengths(zoo):
         assert copy.digest() == model.digest()
         for suffix in ("", "_long"):
             for x, y in zip(data.get(f"x{suffix}", []), data.get(f"y{suffix}", []), strict=True):
-                for found in (model(x), copy(x), model.replay(x, logits=False)):
+                for found in (model.evaluate(x), copy.evaluate(x), model.replay(x, logits=False)):
                     np.testing.assert_allclose(found, y, atol=1e-4, err_msg=row["name"])
                     assert found.shape == y.shape
 
@@ -119,7 +119,7 @@ def test_keras_masking_is_decided_for_each_box(evidence):
     padded = np.load(path.with_suffix(".npz"))["x"][3].astype(float)
     real_steps = 1e-3 * (padded != 0)
     low, high = bounds(model, padded, real_steps, "star")
-    assert low <= model(padded) <= high
-    assert not low <= model(padded + 1e-9) <= high  # the padding now counts as two more steps
+    assert low <= model.evaluate(padded) <= high
+    assert not low <= model.evaluate(padded + 1e-9) <= high  # the padding now counts as steps
     low, high = bounds(model, padded, 1e-3, "star")
-    assert all(low <= model(x) <= high for x in (padded, padded + 1e-9))
+    assert all(low <= model.evaluate(x) <= high for x in (padded, padded + 1e-9))

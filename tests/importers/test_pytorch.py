@@ -1,4 +1,6 @@
+import pickle
 import re
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +29,9 @@ def _seed():
 
 def agree(model, module, steps):
     x = torch.randn(1, steps, 3)
-    np.testing.assert_allclose(model(x.numpy()), module.eval()(x).detach().numpy(), atol=1e-5)
+    np.testing.assert_allclose(
+        model.evaluate(x.numpy()), module.eval()(x).detach().numpy(), atol=1e-5
+    )
 
 
 def test_a_stock_lstm_takes_any_length_and_is_left_in_training_mode():
@@ -89,7 +93,7 @@ def test_a_branch_that_raises_no_warning_is_refused(holds):
 def test_a_branch_on_constants_loads_and_data_is_followed():
     one = torch.ones(1)
     module = Network(lambda x: x + (x.data > 2) if torch.equal(one, one) else -x)
-    assert sr.load_model(module, torch.zeros(1, 2))([[1.0, 3.0]]).tolist() == [[1, 4]]
+    assert sr.load_model(module, torch.zeros(1, 2)).evaluate([[1.0, 3.0]]).tolist() == [[1, 4]]
 
 
 def test_convolutions_norms_and_activations():
@@ -124,7 +128,9 @@ def test_the_lengths_of_a_packed_sequence_are_filled_in(tmp_path):
     torch.onnx.export(module, example, tmp_path / "m.onnx", **options)
     x = torch.randn(1, 7, 3)
     expected = module(x, torch.tensor([7])).detach().numpy()
-    np.testing.assert_allclose(sr.load_model(tmp_path / "m.onnx")(x.numpy()), expected, atol=1e-6)
+    np.testing.assert_allclose(
+        sr.load_model(tmp_path / "m.onnx").evaluate(x.numpy()), expected, atol=1e-6
+    )
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -165,3 +171,97 @@ def test_data_as_pytorch_keeps_it():
         assert data.labels.tolist() == [2, 0, 1]
     with pytest.raises(sr.InputError, match=r"loader\.dataset"):
         sr.load_dataset(torch.utils.data.DataLoader(pairs))
+
+
+def edited(edit):
+    def forward(x):
+        edit(y := x.clone())
+        return y * torch.tensor([1, 1.5])
+
+    return Network(forward)
+
+
+def read_after_its_base_is_edited(x):
+    y = x.clone()
+    view = y.T
+    y.clamp_(-1, 1)
+    return view.T
+
+
+def assigned(y):
+    y[:, 0] = y[:, 0].clamp(-1, 1)
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        edited(lambda y: y.data.clamp_(-1, 1)),
+        edited(lambda y: y.detach().clamp_(-1, 1)),
+        edited(lambda y: y.chunk(2, 1)[0].clamp_(-1, 1)),
+        edited(lambda y: nn.functional.hardtanh(y[:, :1], inplace=True)),
+        edited(assigned),
+        Network(read_after_its_base_is_edited),
+    ],
+)
+def test_torch_in_place_on_a_view(module):
+    """No edit changes the example, so a comparison there cannot see that one is lost."""
+    pytest.importorskip("onnxscript")
+    model, x = sr.load_model(module, torch.tensor([[0.9, 0.5]])), torch.tensor([[1.7, -3.0]])
+    np.testing.assert_allclose(model.evaluate(x.numpy()), module(x), rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_edit_that_no_exporter_follows_is_refused():
+    class Scripted(nn.Module):
+        def forward(self, x):
+            y = x.clone()
+            y.detach().clamp_(-1, 1)
+            return y
+
+    with pytest.raises(sr.UnsupportedError, match="edits a view in place"):
+        sr.load_model(torch.jit.script(Scripted()), torch.zeros(1, 2))
+    with pytest.raises(sr.UnsupportedError, match=r"assigns to a tensor's `\.data`"):
+        sr.load_model(edited(lambda y: setattr(y, "data", y.clamp(-1, 1))), torch.zeros(1, 2))
+
+
+def with_except(x):
+    try:
+        torch.linalg.cholesky(2 - x[:, :1])
+    except RuntimeError:
+        return -x
+    return x * 1.5
+
+
+def with_suppress(x):
+    with suppress(IndexError):
+        return x + 0 * torch.zeros(3)[x[0, 0].long()]
+    return -x
+
+
+@pytest.mark.parametrize("forward", [with_except, with_suppress])
+@pytest.mark.parametrize("example", [1.8, 5.0])
+def test_torch_except_branch(forward, example):
+    with pytest.raises(sr.UnsupportedError, match="catches an error from"):
+        sr.load_model(Network(forward), torch.tensor([[example, 0]]))
+
+
+def test_a_block_that_catches_nothing_is_exported():
+    def forward(x):
+        with torch.no_grad():
+            return x.relu_() + 1
+
+    assert sr.load_model(Network(forward), torch.ones(1, 2)).evaluate([[-1.0, 1]]).tolist() == [
+        [1, 2]
+    ]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("scripted", [False, True])
+def test_the_module_itself_is_what_runs_also_in_a_worker(scripted, monkeypatch):
+    layers = nn.Sequential(nn.Linear(3, 50), nn.Tanh(), nn.Linear(50, 2))
+    module = torch.jit.script(layers) if scripted else Network(lambda x, f: f(x), f=layers)
+    x = torch.randn(1, 3)
+    model = pickle.loads(pickle.dumps(sr.load_model(module, x)))
+    monkeypatch.delattr("starreach.importers.onnx.runtime.Runtime.__call__")
+    np.testing.assert_array_equal(model.replay(x.numpy()), module(x).detach())
+    assert model.provenance()["files"][0]["runtime"] == "PyTorch"

@@ -182,5 +182,5 @@ def test_reach_names_a_set_or_an_option_that_it_cannot_take():
         layer.reach(([0.0], [1.0]))
     with pytest.raises(sr.InputError, match="empty"):
         layer.reach(sr.Star.from_bounds([0.0], [1.0]).intersect([1.0], -1.0))
-    with pytest.raises(sr.InputError, match="no option 'layout'"):
+    with pytest.raises(sr.InputError, match="unknown option 'layout'"):
         layer.reach(sr.Star.from_bounds([0.0], [1.0]), layout="bf")

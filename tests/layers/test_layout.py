@@ -101,6 +101,6 @@ def test_layers_take_batch_time_features():
 def test_a_model_in_any_layout_can_follow_a_layer(axes):
     chain = sr.Sequential(sr.Dense(2 * np.eye(3)), Arranged(lstm(axes)))
     for x in (SEQUENCE[:1], SEQUENCE):
-        expected = lstm("btf")(2 * x[None])
-        np.testing.assert_allclose(chain(x), expected, atol=1e-12)
+        expected = lstm("btf").evaluate(2 * x[None])
+        np.testing.assert_allclose(chain.evaluate(x), expected, atol=1e-12)
         np.testing.assert_allclose(chain.replay(x[None]), expected, atol=1e-6)

@@ -47,7 +47,7 @@ def test_a_comparison_at_every_step(as_index, monkeypatch):
     )
     monkeypatch.setattr(Linear, "evaluate", lambda *a: products.append(1) or evaluate(*a))
     expected = run(proto, x.astype(np.float32))
-    np.testing.assert_allclose(loaded(x), expected, atol=1e-6)
+    np.testing.assert_allclose(loaded.evaluate(x), expected, atol=1e-6)
     assert len(products) < 5 * steps
     graph = loaded.graph(x.shape, Box(x - 0.01, x + 0.01))
     # An index must be known, whatever that costs.

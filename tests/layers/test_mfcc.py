@@ -132,7 +132,7 @@ HEAD = "version = 1\nsample_rate = 8000\n"
     ("text", "cause"),
     [
         ("sample_rate = 8000", "no version"),
-        ("version = 2\nsample_rate = 8000", "version 2"),
+        ("version = 3\nsample_rate = 8000", "version 3"),
         ("version = 1", "sample_rate is missing"),
         ("version = 1\nsample_rate = '8k'", "sample_rate must be a whole number"),
         ("version = = 1", "not a TOML file"),
@@ -167,3 +167,20 @@ def test_a_missing_file_and_a_huge_transform_are_refused(tmp_path):
         MFCC.from_toml(tmp_path / "absent.toml")
     with pytest.raises(UnsupportedError, match="limit"):
         MFCC(sample_rate=8000, fft_size=2**20)
+
+
+def test_decibels_of_a_magnitude_are_asked_about_but_a_version_1_file_keeps_its_meaning(tmp_path):
+    settings = {"sample_rate": 8000, "magnitude": True, "dct": False}
+    x, path = np.sin(np.arange(900.0)), tmp_path / "front.toml"
+    bels = MFCC(**settings)(x) / np.log(10)
+    with pytest.raises(InputError, match=r"decibel_factor = 20 .* decibel_factor = 10"):
+        MFCC(**settings, decibels=True)
+    for factor in (10, 20):
+        front_end = MFCC(**settings, decibels=True, decibel_factor=factor)
+        np.testing.assert_allclose(front_end(x), factor * bels)
+    text = "sample_rate = 8000\nmagnitude = true\ndct = false\ndecibels = true\n"
+    path.write_text(text + "version = 1")
+    np.testing.assert_allclose(MFCC.from_toml(path)(x), 10 * bels)
+    path.write_text(text + "version = 2")
+    with pytest.raises(InputError, match="decibel_factor"):
+        MFCC.from_toml(path)

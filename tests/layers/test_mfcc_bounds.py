@@ -50,7 +50,7 @@ def test_it_goes_before_a_model_in_any_layout(tmp_path, axes):
     front_end = FRONT_ENDS["dac"]
     model = front_end.before(feature_model(tmp_path / "m.onnx", axes))
     expected = np.tanh(front_end(VOICE) @ WEIGHT).mean(axis=0, keepdims=True)
-    np.testing.assert_allclose(model(VOICE), expected, atol=1e-12)
+    np.testing.assert_allclose(model.evaluate(VOICE), expected, atol=1e-12)
     np.testing.assert_allclose(model.replay(VOICE[None]), expected, atol=1e-6)
     assert model.sample_rate == 8000
 
@@ -58,7 +58,7 @@ def test_it_goes_before_a_model_in_any_layout(tmp_path, axes):
 def test_a_model_for_other_features_or_another_rate_is_named(tmp_path):
     front_end, path = FRONT_ENDS["dac"], tmp_path / "m.onnx"
     with pytest.raises(sr.InputError, match=r"13 features, but .* 4"):
-        front_end.before(feature_model(path, "btf", features=13))(VOICE)
+        front_end.before(feature_model(path, "btf", features=13)).evaluate(VOICE)
     with pytest.raises(sr.InputError, match="model states 16000 Hz"):
         front_end.before(feature_model(path, "btf", rate=16000))
 
@@ -111,9 +111,9 @@ def test_overlapping_frames_share_their_noise(tmp_path, preset, method):
 def test_the_bundled_model_on_silence_clipping_and_a_short_clip(method):
     model = sr.load_model(sr.case_studies.model_path("fsdd_defended"))
     clips = [np.zeros(700), np.sign(np.sin(0.2 * np.arange(700)))]
-    labels = [model(x[None]).argmax() for x in clips]
+    labels = [model.evaluate(x[None]).argmax() for x in clips]
     data = sr.Dataset(clips, labels, sample_rate=8000)
     rows = sr.verify(model, data, sr.Decibel(-140), method=method).to_frame()
     assert rows.verdict.tolist() == ["verified", "verified"]
     with pytest.raises(sr.InputError, match=r"too short.* 256 .* 255"):
-        model(np.zeros((1, 255)))
+        model.evaluate(np.zeros((1, 255)))

@@ -65,8 +65,8 @@ def test_a_stream_is_the_runtimes_loop(window, hop, pad):
     def deployed(x):
         return loop(proto, x, window, hop, pad, (window, 1, 3), zeros())
 
-    np.testing.assert_allclose(stream(clip), deployed(clip), atol=1e-6)
-    np.testing.assert_allclose(stream(clip[None]), deployed(clip), atol=1e-6)
+    np.testing.assert_allclose(stream.evaluate(clip), deployed(clip), atol=1e-6)
+    np.testing.assert_allclose(stream.evaluate(clip[None]), deployed(clip), atol=1e-6)
     np.testing.assert_array_equal(stream.replay(clip, logits=False), deployed(clip))
     assert assert_encloses(stream, clip, 0.01, deployed).max() < 0.05
 
@@ -75,7 +75,7 @@ def test_a_given_first_state_is_used_once():
     proto, clip, first = lstm_step(), RNG.normal(size=(6, 3)), np.ones((1, 1, 4), np.float32)
     stream = sr.Stream(sr.load_model(proto, inputs={"c0": first}), 2)
     expected = loop(proto, clip, 2, 2, 0, (2, 1, 3), zeros() | {"c0": first})
-    np.testing.assert_allclose(stream(clip), expected, atol=1e-6)
+    np.testing.assert_allclose(stream.evaluate(clip), expected, atol=1e-6)
 
 
 @pytest.mark.parametrize("head", ["Softmax", "Sigmoid"])
@@ -117,8 +117,10 @@ def test_a_front_end_inside_the_window_keeps_the_states_and_its_bands():
     def deployed(x):
         return loop(proto, front(np.r_[np.zeros(32), x]), 2, 2, 0, (2, 1, 3), zeros())
 
-    np.testing.assert_allclose(inside(clip), deployed(clip), atol=1e-5)
-    np.testing.assert_allclose(outside(np.r_[np.zeros(32), clip]), deployed(clip), atol=1e-5)
+    np.testing.assert_allclose(inside.evaluate(clip), deployed(clip), atol=1e-5)
+    np.testing.assert_allclose(
+        outside.evaluate(np.r_[np.zeros(32), clip]), deployed(clip), atol=1e-5
+    )
     assert assert_encloses(inside, clip, 1e-3, deployed).max() < 0.05
     assert sum(isinstance(op, Energy) for op in lowering.lower(inside.graph((400,))).ops) == 12
 
@@ -138,13 +140,13 @@ def test_a_comparison_goes_its_own_way_in_each_window(as_index):
     ]
     ports = {"inputs": {"s": [1, 1]}, "outputs": {"y": [1, 1], "s_out": [1, 1]}}
     proto = model(nodes, [1, 1], {"zero": 0.0}, **ports)
-    stream = sr.Stream(sr.load_model(proto), 1)
+    stream = sr.Stream(sr.load_model(proto, states={"s": "s_out"}), 1)
 
     def deployed(x):
         return loop(proto, x, 1, 1, 0, (1, 1), zeros({"s": (1, 1)}))
 
     for clip in np.array([[1.0, 2, -1, 3], [-1, -2, 1, 3]]):
-        np.testing.assert_allclose(stream(clip), deployed(clip), atol=1e-6)
+        np.testing.assert_allclose(stream.evaluate(clip), deployed(clip), atol=1e-6)
         assert assert_encloses(stream, clip, 0.1, deployed).max() < 0.61
         assert len(stream.graph_at(clip).repeats) == (not as_index)
     across_zero = sr.Star.from_bounds(clip - 1.5, clip + 1.5)
@@ -186,7 +188,7 @@ def test_edited_weights_and_lengths_are_used_and_change_the_digest():
 )
 def test_a_misfit_is_named(lengths, shape, words):
     with pytest.raises(sr.InputError, match=words):
-        sr.Stream(sr.load_model(lstm_step()), **lengths)(np.ones(shape))
+        sr.Stream(sr.load_model(lstm_step()), **lengths).evaluate(np.ones(shape))
 
 
 def test_a_long_clip_without_a_window_gets_advice():
@@ -212,7 +214,7 @@ def test_a_step_may_skip_most_of_a_clip_only_if_it_forgets_its_states(cached):
     ]
     ports = {"inputs": {"s": [1, 2]}, "outputs": {"y": [1, 2], "s_out": [1, 2]}}
     last = {"last": [-2, -1] if cached else [-3, -1]}
-    step = sr.load_model(model(nodes, [1, None], last, **ports))
+    step = sr.load_model(model(nodes, [1, None], last, **ports), states={"s": "s_out"})
     warned = pytest.warns(UserWarning, match="first chunk")
     with warned if cached else pytest.raises(sr.InputError, match="of length 20 it reads only 1"):
         sr.verify(step, sr.Dataset([np.arange(20.0)]), sr.Linf(0.01), method="star")
@@ -246,7 +248,7 @@ def test_silero_matches_its_loop_and_refuses_a_whole_clip(public):
         state = zeros({"state": (2, 1, 128)})
         return loop(onnx.load(path), x, 576, 512, 64, (1, 576), state, sr=np.array(16000))
 
-    np.testing.assert_allclose(vad(clip), deployed(clip), atol=1e-4)
+    np.testing.assert_allclose(vad.evaluate(clip), deployed(clip), atol=1e-4)
     assert assert_encloses(vad, clip, 1e-7, deployed).max() < 0.1
     with pytest.raises(sr.InputError, match="of length 5000 it reads only"):
         sr.verify(step, sr.Dataset([clip]), sr.Linf(1e-7))

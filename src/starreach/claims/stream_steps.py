@@ -4,14 +4,13 @@ Such a step is deployed window after window, with its states carried. Its file d
 a run stops and asks, rather than prove something of the first window alone.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
 from starreach.ir.nodes import Graph
-from starreach.layers.stream import Stream
 from starreach.model.agreement import probe
 from starreach.model.axes import read_along
 from starreach.model.base import Model
@@ -97,25 +96,4 @@ def _reads_states(model: Model, graph: Graph) -> bool:
     except InputError:
         return True
     other = {name: value + probe(value.shape) for name, value in first.items()}
-    return not np.array_equal(model.run_step(x, first)[1], model.run_step(x, other)[1])
-
-
-def stream_facts(model: Model) -> Iterator[str]:
-    """Lines for `inspect`. A stream is tried on a clip of a few windows."""
-    if not isinstance(model, Stream):
-        if model.carries_state:
-            yield f"stream: {_STEP}; for whole clips, {_HOW}"
-        return
-    step = model.model.given(None)
-    carried = "carries its states" if step.carries_state else "has no states"
-    yield (
-        f"stream: a window of {model.window} every {model.hop}, after {model.pad} zeros; the step "
-        f"{carried}"
-    )
-    for axes in step.layouts()[:1]:
-        declared = dict(zip(axes, step.input_shape or (), strict=True))
-        # A step with no time axis may be taking a window of a waveform.
-        features = [declared["f"]] if "f" in axes and ("t" in axes or model.window == 1) else []
-        shape = (model.window + 2 * model.hop, *map(int, filter(None, features)))
-        windows = len(model.given(None).graph_at(probe(shape)).output)
-        yield f"check: matches an onnxruntime loop over {windows} windows"
+    return not np.array_equal(model.run(x, first).logits, model.run(x, other).logits)

@@ -132,6 +132,12 @@ def add_model_choices(parser: argparse.ArgumentParser) -> None:
     )
     add("--output", metavar="NAME", help="the output to verify (default: the first)")
     add("--state", action="append", metavar="INPUT=OUTPUT", help="the output that carries a state")
+    add(
+        "--session-config",
+        action="append",
+        metavar="KEY=VALUE",
+        help="a configuration entry of the onnxruntime session that the model is deployed in",
+    )
 
 
 def add_stream(parser: argparse.ArgumentParser) -> None:
@@ -149,6 +155,7 @@ def model_choices(arguments: argparse.Namespace) -> dict[str, Any]:
         "inputs": {name: _value(text) for name, text in named_values("input", given).items()},
         "output": given.get("output"),
         "states": named_values("state", given),
+        "session_config": named_values("session-config", given),
     }
     return {keyword: choice for keyword, choice in choices.items() if choice}
 
@@ -156,7 +163,7 @@ def model_choices(arguments: argparse.Namespace) -> dict[str, Any]:
 def named_values(flag: str, given: dict[str, Any]) -> dict[str, str]:
     """Collect the NAME=VALUE pairs of a flag that may be repeated."""
     pairs: dict[str, str] = {}
-    for text in given.get(flag, ()):
+    for text in given.get(flag.replace("-", "_"), ()):
         name, _, value = (part.strip() for part in text.partition("="))
         if not (name and value):
             raise InputError(f"--{flag} {text} needs a name, an equals sign and a value")

@@ -21,22 +21,34 @@ def load_model(
     inputs: Mapping[str, Any] | None = None,
     output: str | Sequence[str] | EllipsisType | None = None,
     states: Mapping[str, str] | None = None,
+    session_config: Mapping[str, str] | None = None,
 ) -> Model:
-    """A model from an ONNX file, an `onnx.ModelProto`, or a `torch.nn.Module` and an example input.
+    """Load a model from an ONNX file or a PyTorch module.
 
-    The model is checked against onnxruntime at the example's shape, or at one that it accepts, and
-    again at each new shape. What cannot be verified raises `UnsupportedError`, naming the node.
+    The model is checked against its runtime at the example's shape, or at one that it accepts, and
+    again at each new shape.
 
-    `inputs` gives the other inputs of an ONNX model each a number or an array, which for a state is
-    its first value, or the name of the data's array to take for each sample. `output` names the
-    output to verify; a list, or `...` for all, gives several, flattened and joined. `states` names
-    the output that is each state's next value, where the file does not show it; an input that is
-    paired with itself keeps its value.
+    Args:
+        source: The path of an ONNX file, an `onnx.ModelProto`, or a `torch.nn.Module`.
+        example: An input of the model. A PyTorch module needs one.
+        inputs: For each other input of an ONNX file, a number, an array, or the name of the data's
+            array to take for each sample. For a state, this is its first value.
+        output: The name of the output to verify. A list, or `...` for all, gives several outputs,
+            flattened and joined.
+        states: For each state that the file does not show, the output that is its next value. An
+            input that is paired with itself is no state, and keeps its value in a stream.
+        session_config: The configuration entries of the onnxruntime session that the file is
+            deployed in, if that is not the default one.
 
-    >>> import numpy as np, starreach as sr
-    >>> model = sr.load_model(sr.case_studies.model_path("vowels_lstm"))
-    >>> model.layouts()[0], model(np.zeros((1, 7, 12))).shape
-    ('btf', (1, 9))
+    Raises:
+        InputError: The file cannot be read, or a choice does not fit it.
+        UnsupportedError: The model cannot be verified. The message names the node.
+
+    Example:
+        >>> import numpy as np, starreach as sr
+        >>> model = sr.load_model(sr.case_studies.model_path("vowels_lstm"))
+        >>> model.layouts()[0], model(np.zeros((1, 7, 12))).shape
+        ('btf', (1, 9))
     """
     import onnx
 
@@ -44,17 +56,17 @@ def load_model(
     from starreach.importers.onnx.model import OnnxModel
     from starreach.model.base import Model
 
-    if not all(isinstance(choice, Mapping | None) for choice in (inputs, states)):
-        raise InputError("inputs and states must be dictionaries, with the inputs' names as keys")
+    if not all(isinstance(choice, Mapping | None) for choice in (inputs, states, session_config)):
+        raise InputError("inputs, states and session_config must be dictionaries")
     if isinstance(source, str | os.PathLike):
         proto, hashes = read_with_hashes(source)
-        model = OnnxModel(proto, inputs, output, states)
+        model = OnnxModel(proto, inputs, output, states, session_config)
         model.path, model.as_read = os.path.realpath(source), (model.content, hashes)
     elif isinstance(source, onnx.ModelProto):
-        model = OnnxModel(source, inputs, output, states)
-    elif inputs or states or output not in (None, ...):
+        model = OnnxModel(source, inputs, output, states, session_config)
+    elif inputs or states or session_config or output not in (None, ...):
         raise InputError(
-            "inputs, states and an output can be chosen only as an ONNX file is loaded"
+            "inputs, states, an output and a session can be chosen only as an ONNX file is loaded"
         )
     elif isinstance(source, Model):
         return source.with_all_outputs() if output is ... else source

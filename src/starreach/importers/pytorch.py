@@ -1,22 +1,28 @@
-"""A `torch.nn.Module` as an ONNX model, checked against the module itself."""
+"""A `torch.nn.Module` as a `Model`: its ONNX export is traced, and the module itself is run.
+
+`pytorch_audit.py` finds what an export would drop. Whatever that misses still meets the runtime
+cross-check, which compares each proof with the module.
+"""
 
 import copy
 import io
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import onnx
 import torch
+from torch.utils._pytree import tree_leaves
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.importers.onnx.file import first_line
 from starreach.importers.onnx.model import OnnxModel
-from starreach.importers.pytorch_reads import data_as_detach, python_reads
+from starreach.importers.pytorch_audit import audit, data_as_detach
 from starreach.model.agreement import probe
 from starreach.model.base import real_array
 
@@ -24,15 +30,83 @@ from starreach.model.base import real_array
 SINGLE_VALUE = "_local_scalar_dense"
 
 
-def from_module(original: torch.nn.Module, example: Any) -> tuple[OnnxModel, Array]:
-    """The module in evaluation mode, and the example as an array.
+class _Deployed:
+    """A copy of the user's module, with the file that it was exported as."""
 
-    An axis is left free only if the export matches the module at two other sizes of it: tracing
-    silently freezes a Python loop over time at the example's length.
+    def __init__(self, module: torch.nn.Module, content: bytes) -> None:
+        self.module, self.content = module, content
+
+    def __deepcopy__(self, memo: object) -> "_Deployed":
+        return self  # Nothing edits it.
+
+    def __reduce__(self) -> Any:
+        """Pickle the module for a worker, with classes that it could not import and TorchScript."""
+        file = io.BytesIO()
+        _ModulePickler(file).dump(self.module)
+        return _unpickled, (file.getvalue(), self.content)
+
+
+class _ModulePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, torch.jit.ScriptModule):
+            torch.jit.save(value, file := io.BytesIO())
+            return torch.jit.load, (io.BytesIO(file.getvalue()),)
+        return super().reducer_override(value)
+
+
+def _unpickled(module: bytes, content: bytes) -> _Deployed:
+    return _Deployed(cloudpickle.loads(module), content)
+
+
+class TorchModel(OnnxModel):
+    """An exported module whose outputs come from the module itself.
+
+    Only the logits before a trailing softmax or sigmoid, which the module does not return, come
+    from the export. A copy with other weights, as hardening makes, is an ONNX file like any other.
+    """
+
+    def __init__(self, proto: onnx.ModelProto, module: torch.nn.Module) -> None:
+        super().__init__(proto)
+        self._deployed = _Deployed(module, self.content)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_deployed": self._deployed}
+
+    def _execute(
+        self, feeds: Mapping[str, Array], carried: tuple[str, ...]
+    ) -> tuple[list[Array], Array | None]:
+        if self._deployed.content != self.content:
+            return super()._execute(feeds, carried)
+        try:
+            ys = _outputs(self._deployed.module, feeds[self.inputs.data.name])
+        except Exception as error:  # The module is the user's, and may raise anything.
+            raise InputError(f"the module cannot run: {first_line(error)}") from error
+        named = dict(zip((port.name for port in self._file.outputs), ys, strict=False))
+        logits = super()._execute(feeds, carried)[1] if self._file.tail(self.outputs) else None
+        return [named[name] for name in self.outputs], logits
+
+    def _add_provenance(self, record: dict[str, Any]) -> None:
+        super()._add_provenance(record)
+        if self._deployed.content == self.content:
+            runtime = {"runtime": "PyTorch", "runtime_version": str(torch.__version__)}
+            record["files"][-1] |= {"source": "pytorch", **runtime}
+
+
+def from_module(original: torch.nn.Module, example: Any) -> tuple[TorchModel, Array]:
+    """Export a copy of a module in evaluation mode.
+
+    An axis is left free only if the export matches the module at two other sizes of it, because
+    tracing silently freezes a Python loop over time at the example's length.
+
+    Returns:
+        The model, and the example as an array.
+
+    Raises:
+        UnsupportedError: No export computes what the module does.
     """
     module, x = _copied(original).cpu().eval(), _example(example)
     try:
-        _run(module, x)
+        _outputs(module, x)
     except Exception as error:
         raise InputError(f"the module cannot run on the example: {first_line(error)}") from error
     others = {
@@ -50,7 +124,7 @@ def from_module(original: torch.nn.Module, example: Any) -> tuple[OnnxModel, Arr
     for axis in free:
         if not _matches(loose, module, others[axis]):
             proto.graph.input[0].type.tensor_type.shape.dim[axis].dim_value = x.shape[axis]
-    return OnnxModel(proto), x
+    return TorchModel(proto, module), x
 
 
 def _copied(module: torch.nn.Module) -> torch.nn.Module:
@@ -81,28 +155,27 @@ def _example(example: Any) -> Array:
 
 
 def _resized(x: Array, axis: int, size: int) -> Array:
-    """The example at another size, with steps that differ even if it is all zeros."""
+    """Resize the example along one axis, with steps that differ even if it is all zeros."""
     shape = (*x.shape[:axis], size, *x.shape[axis + 1 :])
     return np.asarray(x.take(np.arange(size) % x.shape[axis], axis) + probe(shape) * (x.std() or 1))
 
 
 def _tensor(module: torch.nn.Module, x: Array) -> torch.Tensor:
     floats = (p.dtype for p in module.parameters() if p.is_floating_point())
-    return torch.as_tensor(x, dtype=next(floats, torch.float32))
+    return torch.tensor(x, dtype=next(floats, torch.float32))
 
 
-def _run(module: torch.nn.Module, x: Array) -> Array:
+def _outputs(module: torch.nn.Module, x: Array) -> list[Array]:
+    """Run the module, and list the tensors that it returns in the order of an export's outputs."""
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        y = module(_tensor(module, x))
-    while isinstance(y, tuple | list | dict):
-        y = next(iter(y.values() if isinstance(y, dict) else y))
-    return np.asarray(y)
+        ys = module(_tensor(module, x))
+    return [y.detach().numpy().copy() for y in tree_leaves(ys) if torch.is_tensor(y)]
 
 
 def _accepts(module: torch.nn.Module, inputs: Sequence[Array]) -> bool:
     try:
         for x in inputs:
-            _run(module, x)
+            _outputs(module, x)
     except Exception:  # The module is the user's, and may raise anything.
         return False
     return True
@@ -110,7 +183,7 @@ def _accepts(module: torch.nn.Module, inputs: Sequence[Array]) -> bool:
 
 def _matches(model: OnnxModel, module: torch.nn.Module, inputs: Sequence[Array]) -> bool:
     for x in inputs:
-        wanted = _run(module, x)
+        wanted = _outputs(module, x)[0]
         try:
             found = model.replay(x, logits=False)
         except InputError:
@@ -123,10 +196,19 @@ def _matches(model: OnnxModel, module: torch.nn.Module, inputs: Sequence[Array])
 
 
 def _export(module: torch.nn.Module, x: Array, free: Sequence[int]) -> onnx.ModelProto:
-    """By tracing if that records the whole module, since only tracing keeps lengths free."""
+    """Export by tracing, which keeps the `free` axes free, or else with `torch.export`."""
     inputs = (_tensor(module, x),)
     with warnings.catch_warnings(action="ignore"):
-        reads = python_reads(module, _tensor(module, x))
+        reads, edits_alias, assigns_data, caught = audit(module, _tensor(module, x))
+    if caught:
+        raise UnsupportedError(
+            f"the module catches an error from `{caught}`, and an export holds only the path that "
+            "the example takes; remove the `try`, or choose with torch.where or torch.cond"
+        )
+    if assigns_data:
+        raise UnsupportedError(
+            "the module assigns to a tensor's `.data`, which an export drops; use a new tensor"
+        )
     # TorchScript keeps a branch on a single value. Otherwise the newer exporter must judge it.
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         reads -= {SINGLE_VALUE}
@@ -135,8 +217,9 @@ def _export(module: torch.nn.Module, x: Array, free: Sequence[int]) -> onnx.Mode
             f"the module reads values that depend on its input into Python, by `{frozen[0]}`, and "
             "an export would freeze them; choose with torch.where or torch.cond instead"
         )
-    for axes in () if reads else (free, []):
-        with suppress(Exception), _silenced(), warnings.catch_warnings(record=True) as caught:
+    # Only torch.export rewrites an edit in place for all the views of its memory.
+    for axes in () if reads or edits_alias else (free, []):
+        with suppress(Exception), _silenced(), warnings.catch_warnings(record=True) as raised:
             warnings.simplefilter("always")
             file: Any = io.BytesIO()
             names = {"x": {axis: f"axis{axis}" for axis in axes}}
@@ -144,15 +227,19 @@ def _export(module: torch.nn.Module, x: Array, free: Sequence[int]) -> onnx.Mode
                 torch.onnx.export(
                     module, inputs, file, input_names=["x"], dynamic_axes=names, dynamo=False
                 )
-            if any(_froze_a_value(warning) for warning in caught):
+            if any(_froze_a_value(warning) for warning in raised):
                 break
             return onnx.load_model_from_string(file.getvalue())
     try:
-        with warnings.catch_warnings(action="ignore"):
-            program: Any = torch.onnx.export(module, inputs, dynamo=True, verbose=False)
+        with warnings.catch_warnings(action="ignore"), data_as_detach():
+            program: Any = torch.onnx.export(
+                module, (_tensor(module, x),), dynamo=True, verbose=False
+            )
     except Exception as error:
+        which = ", which edits a view in place," if edits_alias else ""
+        cause = first_line(error.__cause__ or error)
         raise UnsupportedError(
-            f"PyTorch cannot export the module to ONNX: {first_line(error.__cause__ or error)}"
+            f"PyTorch cannot export the module{which} to ONNX: {cause}"
         ) from error
     proto: onnx.ModelProto = program.model_proto
     return proto
@@ -160,7 +247,7 @@ def _export(module: torch.nn.Module, x: Array, free: Sequence[int]) -> onnx.Mode
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """A failed trace prints its whole graph from C++, even when the next attempt succeeds."""
+    """Hide standard output, where C++ prints the whole graph of a trace that fails."""
     with open(os.dup(1), "wb") as saved, open(os.devnull, "wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)
         try:
@@ -170,6 +257,6 @@ def _silenced() -> Iterator[None]:
 
 
 def _froze_a_value(warning: warnings.WarningMessage) -> bool:
-    """Whether the user's own code took a tensor for a Python value, as in `if x.sum() > 0`."""
+    """Tell whether the user's code took a tensor for a Python value, as in `if x.sum() > 0`."""
     own = not warning.filename.startswith(tuple(torch.__path__))
     return own and issubclass(warning.category, torch.jit.TracerWarning)  # type: ignore[attr-defined]

@@ -18,7 +18,7 @@ from starreach.model.arranged import Arranged
 from starreach.model.base import Model, Sequential, real_array
 from starreach.relaxations.functions import Fn
 
-TOML_VERSION = 1
+TOML_VERSION = 2
 MAX_TOML_BYTES = 2**20
 
 
@@ -59,15 +59,21 @@ class MFCC(Model):
 
     @classmethod
     def from_toml(cls, path: str | Path) -> MFCC:
-        """Read `version = 1` and the constructor's arguments from a TOML file."""
+        """Read a front end from a TOML file, which holds `version` and the constructor's arguments.
+
+        Raises:
+            InputError: The file cannot be read, or a setting is unknown or unusable.
+        """
         try:
             if Path(path).stat().st_size > MAX_TOML_BYTES:
                 raise UnsupportedError(f"a front end's file may hold {MAX_TOML_BYTES:,} bytes")
             settings = tomllib.loads(Path(path).read_text("utf-8-sig"))
             version = settings.pop("version", None)
-            if version != TOML_VERSION:
+            if version == 1:  # Its decibels are 10·log₁₀, of a magnitude too.
+                settings.setdefault("decibel_factor", 10)
+            elif version != TOML_VERSION:
                 found = "has no version" if version is None else f"has version {version!r}"
-                raise InputError(f"it {found}; this release reads `version = {TOML_VERSION}`")
+                raise InputError(f"it {found}; this release reads `version = {TOML_VERSION}` and 1")
             if settings.get("dynamic_range") == "none":  # TOML has no null
                 settings["dynamic_range"] = None
             return cls(**settings)
@@ -116,7 +122,7 @@ class MFCC(Model):
             y = (y + floor if design.floor_mode == "add" else y.maximum(floor)).apply(Fn.LOG)
             y = y if level is None else y - level.apply(Fn.LOG)
         if design.decibels:
-            y = y * (10 / np.log(10))
+            y = y * (design.decibel_factor / np.log(10))
         if design.dynamic_range is not None:
             y = y.maximum(y.max((-2, -1), keepdims=True) - design.dynamic_range)
         if design.dct or design.energy_first:

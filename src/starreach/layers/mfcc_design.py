@@ -64,6 +64,7 @@ class Design:
     floor: float = 1e-10
     floor_mode: Literal["add", "max"] = "add"
     decibels: bool = False
+    decibel_factor: int = _optional(10)
     dynamic_range: float | None = None
     dct: bool = True
     dct_scale: Literal["ortho", "htk", "none"] = _optional("ortho")
@@ -102,6 +103,8 @@ class Design:
             "decibels and dynamic_range need log": (
                 self.log or not (self.decibels or self.dynamic_range is not None)
             ),
+            "decibel_factor must be 10 or 20": self.decibel_factor in (10, 20),
+            "decibel_factor = 20 needs decibels": self.decibels or self.decibel_factor == 10,
             "low_hz and high_hz must rise from 0 to at most half the sample rate": (
                 0 <= self.low_hz < self.top_hz <= self.sample_rate / 2
             ),

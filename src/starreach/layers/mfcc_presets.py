@@ -154,4 +154,11 @@ def choose(preset: str, settings: Mapping[str, Any]) -> Design:
         raise InputError(f"MFCC: unknown preset {preset!r}; choose from {', '.join(PRESETS)}")
     if "sample_rate" not in settings:
         raise InputError("MFCC: sample_rate is missing; give it in Hz")
-    return Design(**PRESETS[preset](settings["sample_rate"], settings) | dict(settings))
+    design = Design(**PRESETS[preset](settings["sample_rate"], settings) | dict(settings))
+    if design.magnitude and design.decibels and "decibel_factor" not in settings:
+        raise InputError(
+            "MFCC: libraries take decibels of a magnitude in two ways; set decibel_factor = 20 for "
+            'AmplitudeToDB("magnitude") or amplitude_to_db, or decibel_factor = 10 for '
+            'AmplitudeToDB("power"), power_to_db or an MFCC transform'
+        )
+    return design

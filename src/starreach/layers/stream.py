@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from numbers import Integral
 from typing import Any
@@ -15,7 +15,7 @@ from starreach.base.errors import InputError, UnsupportedError
 from starreach.ir.repeats import StepFunction, TracedStep
 from starreach.ir.tensor import Tensor
 from starreach.layers.windows import check_size, zero_filled
-from starreach.model.base import Model
+from starreach.model.base import Model, RunResult
 from starreach.model.layout import Layout, resolve_layout
 from starreach.model.shapes import Shape, show
 from starreach.model.tracer import Tracer
@@ -158,25 +158,16 @@ class Stream(Wrapper):
         traced: TracedStep | None = cache[shapes]
         return traced
 
-    def run_both(self, x: Array) -> tuple[Array, Array]:
+    def run(self, x: Array, states: Mapping[str, Array] | None = None) -> RunResult:
         if not self.has_runtime:
-            return super().run_both(x)
+            return super().run(x)
         windows = self._windows(np.asarray(x), 0)
-        outputs, logits, states = [], [], self._initial_states(windows.shape[1:])
+        runs, states = [], self._initial_states(windows.shape[1:])
         for window in windows:
             clock.check()
-            if states:
-                y, before, states = self.model.run_step(window, states)
-            else:
-                y, before = self.model.run_both(window)
-            outputs.append(_row(y))
-            logits.append(_row(before))
-        return np.stack(outputs), np.stack(logits)
-
-    def replay(self, x: Array, logits: bool = True) -> Array:
-        if not self.has_runtime:
-            return super().replay(x, logits)
-        return self.run_both(x)[1 if logits else 0]
+            output, logits, states, narrowed = self.model.run(window, states)
+            runs.append(RunResult(_row(output), _row(logits), narrowed=narrowed))
+        return RunResult.stacked(runs)
 
     def _add_provenance(self, record: dict[str, Any]) -> None:
         lengths = {"window": self.window, "hop": self.hop, "pad": self.pad}

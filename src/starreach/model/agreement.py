@@ -1,6 +1,6 @@
 """The check that a graph computes what the deployed model does."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,12 +31,12 @@ def rounding_allowance(y: Array, dtype: np.dtype[Any]) -> float:
     return EPSILONS[dtype.itemsize] * float(np.finfo(dtype).eps) * size
 
 
-def check_agreement(graph: Graph, x: Array, run: Callable[[Array], tuple[Array, Array]]) -> bool:
-    """Refuse a graph whose output or logits at x differ from `run`'s by more than rounding.
+def check_agreement(graph: Graph, x: Array, output: Array, logits: Array) -> bool:
+    """Refuse a graph that differs at x from the deployed output or logits by more than rounding.
 
-    Gives whether they were all finite, and so all compared.
+    Returns:
+        Whether all the values were finite, and so all were compared.
     """
-    output, logits = run(x)
     (found,) = _compare(graph, x[None], [output], [logits])
     if found.difference:
         raise UnsupportedError(_message(graph, found.difference))

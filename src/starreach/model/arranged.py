@@ -8,7 +8,7 @@ import numpy as np
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
 from starreach.ir.tensor import Tensor
-from starreach.model.base import Model
+from starreach.model.base import Model, RunResult
 from starreach.model.layout import Layout, resolve_layout
 from starreach.model.shapes import Shape, show
 from starreach.model.wrapper import Wrapper
@@ -49,16 +49,8 @@ class Arranged(Wrapper):
     def step(self, x: Tensor, states: Mapping[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
         return self.model.step(x.move(self._arrange), states)
 
-    def run_step(
-        self, x: Array, states: Mapping[str, Array]
-    ) -> tuple[Array, Array, dict[str, Array]]:
-        return self.model.run_step(self._arrange(np.asarray(x)), states)
-
-    def replay(self, x: Array, logits: bool = True) -> Array:
-        return self.model.replay(self._arrange(np.asarray(x)), logits)
-
-    def run_both(self, x: Array) -> tuple[Array, Array]:
-        return self.model.run_both(self._arrange(np.asarray(x)))
+    def run(self, x: Array, states: Mapping[str, Array] | None = None) -> RunResult:
+        return self.model.run(self._arrange(np.asarray(x)), states)
 
     def _around(self, model: Model) -> Model:
         other = super()._around(model)

@@ -1,4 +1,9 @@
-"""The base class of every layer and imported model, and their composition."""
+"""`Model`, the base class of every layer and imported file, and `Sequential`, which chains them.
+
+A model has two faces. `build` writes its mathematics on symbolic tensors, which gives the graph
+that proofs are about. `run` executes it as it is deployed, which is what counterexamples and the
+runtime cross-check use. Each new graph is compared with `run` before it is kept.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,16 +36,40 @@ if TYPE_CHECKING:
     from starreach.sets.star import Star, StarUnion
 
 
+class RunResult(NamedTuple):
+    """What the deployed model gives for one input, in its own precision."""
+
+    #: The output, with any trailing softmax or sigmoid.
+    output: Array
+    #: The values before that activation, or the output if there is none.
+    logits: Array
+    #: The next value of each state that was passed in.
+    states: Mapping[str, Array] = MappingProxyType({})
+    #: Whether the runtime lacks the float64 kernels of this model, and ran it in float32.
+    narrowed: bool = False
+
+    @classmethod
+    def stacked(cls, runs: Sequence[RunResult]) -> RunResult:
+        """Join several runs along a new first axis. The states are dropped."""
+        return cls(
+            np.stack([run.output for run in runs]),
+            np.stack([run.logits for run in runs]),
+            narrowed=any(run.narrowed for run in runs),
+        )
+
+
 class Model(ABC):
     """A function of one array. A subclass writes `build`, and inherits the rest.
 
-    Weights may be edited or assigned between calls, wherever `build` finds them.
+    Weights may be edited or assigned between calls, wherever `build` finds them. A subclass that
+    stands for a deployed file also sets `has_runtime`, and overrides `run` to call its runtime.
 
-    >>> class Double(Model):
-    ...     def build(self, x):
-    ...         return 2 * x
-    >>> Double()([1.0, 3.0])
-    array([2., 6.])
+    Example:
+        >>> class Double(Model):
+        ...     def build(self, x):
+        ...         return 2 * x
+        >>> Double()([1.0, 3.0])
+        array([2., 6.])
     """
 
     #: The declared shape, with None or a name for a free axis; None if the rank is free too.
@@ -47,29 +77,34 @@ class Model(ABC):
     dtype: type[np.floating] = np.float64
     sample_rate: int | None = None
     class_names: Sequence[str] | None = None
-    #: Whether `replay` runs an outside runtime, against which each new graph is then checked.
+    #: Whether `run` calls an outside runtime, against which each new graph is then checked.
     has_runtime = False
 
     @abstractmethod
     def build(self, x: Tensor) -> Tensor:
-        """Write the model's maths on a symbolic input."""
+        """Write the model's mathematics on a symbolic input, and return its output."""
 
     def graph(self, shape: Sequence[int], box: Box | None = None) -> Graph:
-        """The model unrolled at this input shape.
+        """Unroll the model at an input shape.
 
-        A model that masks steps needs `box`, and its graph is valid for that box only.
+        Args:
+            shape: The shape of the input.
+            box: The inputs that the graph is for. A model that compares input-dependent values,
+                as a mask does, needs it, and its graph is then valid for that box only.
+
+        Raises:
+            UnsupportedError: An operation has no bound, or the graph differs from the runtime.
         """
         if box is not None and box.lower.shape != tuple(shape):
             raise InputError(f"the box has shape {list(box.lower.shape)}, not {list(shape)}")
         return self._trace(tuple(map(int, shape)), box, concrete=False)
 
     def graph_at(self, x: Array) -> Graph:
-        """The graph that computes the model at the point x."""
+        """Return a graph that computes the model at the point x."""
         return self._trace(x.shape, Box(x, x), concrete=True)
 
     def _trace(self, shape: Shape, box: Box | None, *, concrete: bool) -> Graph:
-        if 0 in shape:
-            raise InputError(f"the input is empty: its shape is {list(shape)}")
+        _check_not_empty(shape)
         graphs = self._traces.of(self).graphs
         if (known := graphs.get((shape,))) is not None:
             return known
@@ -97,38 +132,71 @@ class Model(ABC):
 
     def _check(self, graph: Graph, valid: Box | None) -> None:
         """Compare a new graph with the outside runtime, at a point where the graph is valid."""
+
+        def compared_in_full(x: Array) -> bool:
+            run = self.run(x)
+            return check_agreement(graph, x, run.output, run.logits)
+
         if valid is None:
             x = probe(graph.input_shape).astype(self.dtype)
-            if not check_agreement(graph, x, self.run_both):
+            if not compared_in_full(x):
                 # A model that takes logarithms or roots of its input may have no answer there.
-                check_agreement(graph, np.abs(x), self.run_both)
+                compared_in_full(np.abs(x))
         elif valid.contains(x := valid.centre.astype(self.dtype)):
-            check_agreement(graph, x, self.run_both)
+            compared_in_full(x)
         else:
             self.graph_at(x)
 
-    def __call__(self, x: ArrayLike) -> Floats:
-        """The output in float64, with any trailing softmax or sigmoid."""
+    def run(self, x: Array, states: Mapping[str, Array] | None = None) -> RunResult:
+        """Execute the model as it is deployed. Every other way to run a model calls this one.
+
+        A model with no runtime of its own is deployed as its graph, in float64.
+
+        Args:
+            x: One input, in the model's own shape.
+            states: For a step of a stream, the values that replace `initial_states`.
+        """
         point = real_array(x, "the input")
-        return self.graph_at(point).evaluate(point)
+        graph = self.graph_at(point)
+        y = graph.evaluate(point)
+        return RunResult(y, graph.evaluate(point, logits=True) if graph.head else y)
+
+    def run_batch(self, points: Sequence[Array] | Array) -> RunResult:
+        """Run inputs of one shape, and stack their results on a new first axis.
+
+        Each result is that of its point alone. A runtime may override this to run them together
+        only where a batch gives the same results.
+        """
+        return RunResult.stacked([self.run(x) for x in points])
 
     def replay(self, x: Array, logits: bool = True) -> Array:
-        """The deployed model's answer in its own precision, before a trailing softmax or sigmoid
-        unless `logits` is false."""
+        """Return the deployed answer at x, in the model's own precision.
+
+        Args:
+            x: One input, in the model's own shape.
+            logits: Whether to stop before a trailing softmax or sigmoid.
+        """
+        run = self.run(x)
+        if run.narrowed:  # Only the graph can then be evaluated in the model's float64.
+            return self.evaluate(x, logits=logits)
+        return run.logits if logits else run.output
+
+    def evaluate(self, x: ArrayLike, *, logits: bool = False) -> Floats:
+        """Compute in float64 the function that proofs are about, without the model's runtime."""
         point = real_array(x, "the input")
         return self.graph_at(point).evaluate(point, logits=logits)
 
-    def run_outside(self, x: Array, logits: bool) -> Array:
-        """The outside runtime's answer, for a model that has one."""
-        return self.replay(x, logits)
-
-    def run_both(self, x: Array) -> tuple[Array, Array]:
-        """`run_outside` for the output and for the logits, in one run where that can be."""
-        return self.run_outside(x, False), self.run_outside(x, True)
+    def __call__(self, x: ArrayLike) -> Floats:
+        """Return the deployed output, with any trailing softmax or sigmoid, as a float64 array."""
+        if not self.has_runtime:
+            return self.evaluate(x)
+        point = real_array(x, "the input")
+        _check_not_empty(point.shape)
+        return np.asarray(self.replay(point, logits=False), np.float64)
 
     @property
     def carries_state(self) -> bool:
-        """Whether it hands states back to be carried, as one step of a stream does."""
+        """Whether the model hands states back to be carried, as one step of a stream does."""
         return False
 
     @property
@@ -137,7 +205,7 @@ class Model(ABC):
         return False
 
     def initial_states(self, shape: Shape) -> dict[str, Array]:
-        """The first values of what a streaming model carries between inputs of this shape."""
+        """Return the first value of each state that a stream carries, for inputs of this shape."""
         parts = () if is_ours(self) else vars(self).values()
         if any(isinstance(part, Model) and part.carries_state for part in parts):
             raise UnsupportedError(
@@ -147,21 +215,15 @@ class Model(ABC):
         return {}
 
     def step(self, x: Tensor, states: Mapping[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
-        """`build` from these states, as tensors or arrays: the output and the new states."""
+        """Like `build`, but start from these states, and also return their next values."""
         return self.build(x), {}
 
-    def run_step(
-        self, x: Array, states: Mapping[str, Array]
-    ) -> tuple[Array, Array, dict[str, Array]]:
-        """`run_both` from these states: the output, the logits and the new states."""
-        return *self.run_both(x), {}
-
     def unbatched(self) -> Model:
-        """The model with no axis taken for a fixed batch that one sample fills."""
+        """Return the model with no axis taken for a fixed batch that one sample fills."""
         return self
 
     def with_all_outputs(self) -> Model:
-        """The model whose output is all those of its file, flattened and joined in order."""
+        """Return the model whose output is all those of its file, flattened and joined."""
         return self
 
     @property
@@ -170,14 +232,19 @@ class Model(ABC):
         return ()
 
     def for_data(self, names: Collection[str] | None) -> Model:
-        """The model for data whose further arrays have these names, which must be enough.
+        """Return the model that reads its other inputs from the data's further arrays.
 
-        None stands for data that has every array which the model could take.
+        Args:
+            names: The names of those arrays. None stands for data that has every array which the
+                model could take.
+
+        Raises:
+            InputError: An input has no value, and the data has no array for it.
         """
         return self
 
     def given(self, arrays: Mapping[str, Array] | None) -> Model:
-        """The model for one sample's `sample_inputs`. With None it is good only for shapes."""
+        """Return the model fed with one sample's `sample_inputs`. None serves to find shapes."""
         return self
 
     @lists_options(Settings)
@@ -202,10 +269,10 @@ class Model(ABC):
         return reach(graph, star, settings)
 
     def layouts(self) -> list[str]:
-        """The layouts of the input that the graph allows, such as "btf", the likeliest first."""
+        """List the input layouts that the graph allows, such as "btf", the likeliest first."""
         return [layout.axes for layout in model_layouts(self)]
 
-    def parts(self) -> Iterator[Model]:
+    def submodels(self) -> Iterator[Model]:
         """Yield this model and every model inside it, each before those that it holds."""
         waiting: list[object] = [self]
         seen = set()
@@ -224,11 +291,11 @@ class Model(ABC):
         Returns:
             A dictionary. `files` has an entry for each model file, with its SHA-256, runtime,
             inputs, outputs and states. `front_end` and `stream` hold their settings, or None.
-            `parts` names the class of each of `parts()`, and so shows whether the front end is
+            `parts` names the class of each of `submodels()`, and so shows whether the front end is
             inside the stream. Weights that are in no file are covered by `digest` alone.
         """
         record: dict[str, Any] = {"files": [], "front_end": None, "stream": None, "parts": []}
-        for part in self.parts():
+        for part in self.submodels():
             record["parts"].append(type(part).__name__)
             part._add_provenance(record)
         return record
@@ -243,7 +310,10 @@ class Model(ABC):
         return tuple(n for f in files for n, state in f["states"].items() if state["first"] is None)
 
     def digest(self) -> str:
-        """The SHA-256 of the model's class name and public attributes."""
+        """Hash the model's class name and public attributes with SHA-256.
+
+        Stored results folders are keyed by this value, so it must not change between releases.
+        """
         total = hashlib.sha256()
         for part in _content([type(self).__name__, self.__getstate__()]):
             total.update(len(part).to_bytes(8, "little") + part)
@@ -253,7 +323,7 @@ class Model(ABC):
         return public(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """Our own private attributes are caches, but a user's may hold weights."""
+        """Pickle a user's private attributes, which may hold weights. Ours are only caches."""
         reduced = super().__reduce_ex__(protocol)
         if is_ours(self) or len(reduced) < 3 or not isinstance(reduced[2], dict | None):
             return reduced
@@ -262,7 +332,7 @@ class Model(ABC):
             for name, value in vars(self).items()
             if name.startswith("_")
             and not isinstance(getattr(type(self), name, None), cached_property)
-            and _can_travel(value)
+            and _is_picklable(value)
         }
         state: Any = reduced[2] or {}
         return *reduced[:2], private | state, *reduced[3:]
@@ -279,9 +349,10 @@ class Model(ABC):
 class Sequential(Model):
     """Models applied one after another.
 
-    >>> from starreach.layers.dense import Dense
-    >>> Sequential(Dense([[1.0, 1.0]]), Dense([[2.0]], [1.0]))([1.0, 2.0])
-    array([7.])
+    Example:
+        >>> from starreach.layers.dense import Dense
+        >>> Sequential(Dense([[1.0, 1.0]]), Dense([[2.0]], [1.0]))([1.0, 2.0])
+        array([7.])
     """
 
     def __init__(self, *models: Model) -> None:
@@ -323,29 +394,16 @@ class Sequential(Model):
             carried |= _numbered(new, position)
         return x, carried
 
-    def run_step(
-        self, x: Array, states: Mapping[str, Array]
-    ) -> tuple[Array, Array, dict[str, Array]]:
+    def run(self, x: Array, states: Mapping[str, Array] | None = None) -> RunResult:
+        if not self.has_runtime:
+            return super().run(x)
         carried: dict[str, Array] = {}
+        narrowed = False
         for position, model in enumerate(self.models, 1):
-            own = _own(states, position)
-            x, logits, new = model.run_step(x, own) if own else (*model.run_both(x), {})
-            carried |= _numbered(new, position)
-        return x, logits, carried
-
-    def replay(self, x: Array, logits: bool = True) -> Array:
-        if not self.has_runtime:
-            return super().replay(x, logits)
-        for model in self.models[:-1]:
-            x = model.replay(x, False)
-        return self.models[-1].replay(x, logits)
-
-    def run_both(self, x: Array) -> tuple[Array, Array]:
-        if not self.has_runtime:
-            return super().run_both(x)
-        for model in self.models[:-1]:
-            x = model.run_outside(x, False)
-        return self.models[-1].run_both(x)
+            last = model.run(x, _own(states or {}, position))
+            x, narrowed = last.output, narrowed or last.narrowed
+            carried |= _numbered(last.states, position)
+        return RunResult(x, last.logits, carried, narrowed)
 
     @property
     def sample_inputs(self) -> tuple[str, ...]:
@@ -366,7 +424,7 @@ class Sequential(Model):
 
 
 def _numbered(states: Mapping[str, Any], position: int) -> dict[str, Any]:
-    """A layer's states, under names that no other layer's have."""
+    """Rename a layer's states, so that no other layer's have the same names."""
     return {f"{position}/{name}": value for name, value in states.items()}
 
 
@@ -376,7 +434,7 @@ def _own(states: Mapping[str, Any], position: int) -> dict[str, Any]:
 
 
 def real_array(values: ArrayLike, name: str, ndim: int | None = None) -> Floats:
-    """A finite float64 copy of what a user passed as `name`."""
+    """Copy what a user passed as `name` into a float64 array, which must be finite."""
     try:
         array = np.asarray(values).astype(np.float64, order="C", casting="same_kind")
     except (TypeError, ValueError, RuntimeError) as error:
@@ -388,8 +446,13 @@ def real_array(values: ArrayLike, name: str, ndim: int | None = None) -> Floats:
     return array
 
 
-def _can_travel(value: object) -> bool:
-    """Whether it can be sent to a worker, which a cached session or lock cannot."""
+def _check_not_empty(shape: Shape) -> None:
+    if 0 in shape:
+        raise InputError(f"the input is empty: its shape is {list(shape)}")
+
+
+def _is_picklable(value: object) -> bool:
+    """Tell whether a value can be sent to a worker, which a session or a lock cannot."""
     from joblib.externals.loky.backend.reduction import dumps
 
     try:

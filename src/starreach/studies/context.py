@@ -223,7 +223,8 @@ class Context:
         model = self.model_for(case)
         with unchanging(self.run):
             if model.has_runtime:
-                return [Execution(x, *model.run_both(x)) for x in points]
+                run = model.run_batch(points)
+                return list(map(Execution, points, run.output, run.logits))
             own = is_ours(model)
             outputs = graph.evaluate(points) if own else [model.replay(x, False) for x in points]
         return [Execution(x, y, y) for x, y in zip(points, outputs, strict=True)]

@@ -168,7 +168,7 @@ class _Question:
             point = case.point(near, dtype)
             with np.errstate(over="ignore"):
                 x = point.x.astype(dtype)
-            y, z = self.model.run_both(x.reshape(box.lower.shape))
+            y, z, *_ = self.model.run(x.reshape(box.lower.shape))
             # A proof over the reals says nothing of a cast that leaves the limits.
             is_inside = (x == point.x).all() and case.is_unsafe(point, y.ravel())
             if is_inside and (result := self._replayed(near)).answer == "sat":

@@ -8,7 +8,7 @@ import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import UnsupportedError
-from starreach.importers.onnx.elementwise import shifted
+from starreach.importers.onnx.elementwise import masked, shifted
 from starreach.importers.onnx.linear import matmul
 from starreach.importers.onnx.registry import operator
 from starreach.ir.tensor import Tensor
@@ -74,6 +74,6 @@ def _attention(
     if isinstance(mask, Tensor):
         scores, mask = shifted(scores, mask), None
     if (bias := _bias(call, mask, lengths, past, scores.shape)).any():
-        scores = scores.masked(bias)
+        scores = masked(scores, bias)
     result = matmul(call, scores.softmax(), values)
     return joined_heads(result) if flat else result, k, v

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial, reduce
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +12,9 @@ import numpy as np
 from starreach.base.arrays import Array
 from starreach.base.errors import UnsupportedError
 from starreach.importers.onnx.registry import ANY, operator
-from starreach.ir.tensor import SHORT_SUM, Tensor
+from starreach.ir.tensor import MAX_ATTENDED, SHORT_SUM, Tensor
 from starreach.layers.activations import FUNCTIONS, clip, elu, hard_sigmoid, leaky_relu, selu
+from starreach.model.tracer import deployed_in
 from starreach.relaxations.functions import Fn
 from starreach.relaxations.vectors.softmax import SWALLOWED
 
@@ -102,13 +104,24 @@ def is_mask(call: Call, value: Any) -> bool:
     return bool(hides and call.node.op != "Mean" and call.node.feeds_softmax)
 
 
+def masked(scores: Tensor, bias: Array) -> Tensor:
+    """Add a mask to the scores of a softmax.
+
+    The relaxation of `Softmax` covers a row that a negative mask absorbs, so the sum then needs no
+    term for its rounding. Rows that are too long for that relaxation do.
+    """
+    covered = bias.max() < -SWALLOWED and max(scores.shape + bias.shape) <= MAX_ATTENDED
+    with deployed_in(scores.builder, None) if covered else nullcontext():
+        return scores.masked(bias)
+
+
 @operator("Add", "Sum", variable=ANY)
 def _add(call: Call, *terms: Any) -> Any:
     if len(terms) > SHORT_SUM:
         terms = tuple(call.builder.partial_sum([term], len(terms)) for term in terms)
     x, *others = _variable_first(*terms)
     if len(others) == 1 and is_mask(call, others[0]):
-        return x.masked(others[0])
+        return masked(x, others[0])
     return reduce(shifted, others, x)
 
 
@@ -120,7 +133,7 @@ def _mean(call: Call, *terms: Any) -> Any:
 @operator("Sub", variable=ANY)
 def _subtract(call: Call, a: Any, b: Any) -> Any:
     if isinstance(a, Tensor) and not isinstance(b, Tensor) and is_mask(call, -b):
-        return a.masked(-b)
+        return masked(a, -b)
     return a - b
 
 

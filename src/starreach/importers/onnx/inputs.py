@@ -1,4 +1,8 @@
-"""What each input of a model is for, and the values that those besides the data get."""
+"""The role of each input of an ONNX file, and the values that those besides the data get.
+
+One input is the data, which is perturbed. Each other one is a state, a length, a value that the
+user fixed, or an array that comes with each sample. Only a state has a default, which is zero.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +17,15 @@ import onnx
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.importers.onnx.movement import PASSING, SELECTING
+from starreach.importers.onnx.loaded import Loaded
+from starreach.importers.onnx.movement import PASSING
 from starreach.importers.onnx.parsed import Body
 from starreach.importers.onnx.protos import Port, input_ports
 from starreach.importers.onnx.recurrent import KINDS
+from starreach.importers.onnx.states import INITIAL_STATES, moved_inputs, shown_states
 from starreach.layers.windows import check_size
 from starreach.model.shapes import Declared, Shape, conform, fits, show
 
-#: Where each operator takes an initial state.
-STATE_INPUTS = {"LSTM": slice(5, 7), "GRU": slice(5, 6), "RNN": slice(5, 6), "Loop": slice(2, None)}
 FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 BYTES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
 
@@ -32,14 +36,16 @@ def listed(names: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class Inputs:
-    """Noise goes on `data` alone."""
+    """The inputs of a file, by their roles. Perturbations apply to `data` alone."""
 
     data: Port
     others: dict[str, Port]
     #: The inputs that the user gave a value. For a state, it is the first one.
     fixed: dict[str, Array]
-    #: These start at zero, unless they are given.
-    states: tuple[str, ...]
+    #: For each state, the output that is its next value. It starts at zero unless it is given.
+    states: dict[str, str]
+    #: For each other input that the user has not called constant, the spare outputs that fit it.
+    possible_states: dict[str, list[str]]
     #: Inputs that count the data's steps, and the axis that they count.
     lengths: dict[str, int]
     #: For each input that goes with a sample, the name of its array in the data.
@@ -48,7 +54,7 @@ class Inputs:
     arrays: Mapping[str, Array] | None = field(default_factory=dict)
 
     def for_data(self, names: Collection[str] | None) -> Inputs:
-        """An array with an input's name feeds that input, also if it was taken for a state."""
+        """Feed each input, or a state's first value, from the data's array of the same name."""
         names = {*self.others, *self.sources.values()} if names is None else names
         if missing := [name for name, source in self.sources.items() if source not in names]:
             raise self._missing(missing, names)
@@ -79,11 +85,33 @@ class Inputs:
         return InputError(
             f"besides {self.data.name!r} the model needs {listed(missing)}: store {wanted} in the "
             f"data, with an entry for each sample{instead}, or give one value for all, as in "
-            f'`inputs={{"{missing[0]}": ...}}`'
+            f'`inputs={{"{missing[0]}": ...}}`{self._state_advice(missing[0])}'
         )
 
+    def _state_advice(self, name: str) -> str:
+        if not (outputs := self.possible_states.get(name)):
+            return ""
+        output = outputs[0] if len(outputs) == 1 else "OUTPUT"
+        return (
+            f"; if {name!r} is a state, with its next value in {' or '.join(map(repr, outputs))}, "
+            f'give `states={{"{name}": "{output}"}}`'
+        )
+
+    def check_streamable(self) -> None:
+        """Ask whether an input is a state before a stream keeps its value in every window."""
+        for name in self.possible_states:
+            raise InputError(
+                f"the input {name!r} may be a state: to keep its value in every window, give "
+                f'`states={{"{name}": "{name}"}}`{self._state_advice(name)}'
+            )
+
     def values(self, shape: Shape, batch: int = 1) -> dict[str, Array]:
-        """The other inputs, for data of this shape. One sample's values fill a `batch`."""
+        """Return the value of each input besides the data.
+
+        Args:
+            shape: The shape of the data input, which settles the free sizes of the others.
+            batch: The size of the batch, which one sample's values are repeated to fill.
+        """
         if self.sources and self.arrays is not None:
             self.for_data(self.arrays)
         sizes = {n: size for n, size in zip(self.data.shape or (), shape, strict=False) if n}
@@ -110,7 +138,7 @@ def _typed(value: Any, port: Port) -> Array:
 
 
 def _shaped(array: Array, port: Port, declared: Declared | None, batch: int) -> Array:
-    """A number fills the input. An array may lack its unit axes, and the batch axis."""
+    """Fit a value to an input. A number fills it, and an array may lack unit and batch axes."""
     if declared is None or fits(array.shape, declared):
         return array
     single = [(*declared[:k], 1, *declared[k + 1 :]) for k, n in enumerate(declared) if n == batch]
@@ -128,75 +156,70 @@ def _shaped(array: Array, port: Port, declared: Declared | None, batch: int) -> 
 
 
 def read_inputs(
-    graph: onnx.GraphProto, body: Body, given: Mapping[str, Any], paired: Mapping[str, str]
+    file: Loaded, chosen: tuple[str, ...], given: Mapping[str, Any], paired: Mapping[str, str]
 ) -> Inputs:
-    """`given` maps inputs to values, or to the names of arrays in the data. `paired` maps states
-    to their next values, and an input that is no state to itself."""
-    ports = {port.name: port for port in input_ports(graph)}
+    """Give each input of a file its role.
+
+    Args:
+        file: The parsed file.
+        chosen: The outputs that are verified.
+        given: The user's value for some inputs, or the name of their array in the data.
+        paired: The user's word on states. It maps a state to its next value, and an input that is
+            no state to itself.
+
+    Raises:
+        InputError: A name is unknown, or no input is left for the data.
+        UnsupportedError: The data is not of floats, or a setting has no value.
+    """
+    ports = {port.name: port for port in input_ports(file.flat.graph)}
     if unknown := [name for name in (*given, *paired) if name not in ports]:
         raise InputError(f"the model has no input {unknown[0]!r}; its inputs are {listed(ports)}")
-    starts = feeding(body, {n for node in body.nodes for n in state_inputs(node.op, node.inputs)})
-    # A streaming model hands each state back as a further output of the same shape.
-    further = [Port.of(v) for k, v in enumerate(graph.output) if k or v.name not in body.outputs]
-    returned = {(port.kind, port.smallest) for port in further if [port.name] != body.outputs}
-    # Its sizes are often left free, and then only the names tell.
-    every = list(map(Port.of, graph.output))
-    named = {
-        name
-        for name, port in ports.items()
-        if any(map(port.returns_as, every if name in given else further))
-    }
-    shaped = {name for name, port in ports.items() if (port.kind, port.smallest) in returned}
-    states = [
-        name
-        for name in ports
-        if name in {*starts, *paired, *named, *shaped}
-        if paired.get(name) != name
-    ]
-    free = [port for name, port in ports.items() if name not in given and name not in paired]
+    body, pairs = file.body(chosen), dict(paired)
+    if len(ports) > 1:
+        whole = file.body(tuple(port.name for port in file.outputs))
+        shown = shown_states(list(ports.values()), file.outputs, whole, given)
+        pairs = {name: new for name, new in shown.items() if new not in paired.values()} | pairs
+    states = {name: pairs[name] for name in ports if pairs.get(name, name) != name}
+    free = [port for name, port in ports.items() if name not in given and name not in pairs]
     if not free:
         raise InputError("the model has no input" + (" left for the data" if ports else ""))
-    data = min(free, key=lambda p: (_is_switch(p), *(p.name in s for s in (starts, states, named))))
-    # A loop's first value may as well be the data, so that is no reason to pass an input over.
     cells = (node for node in body.nodes if node.op in KINDS)
-    certain = feeding(body, {name for node in cells for name in state_inputs(node.op, node.inputs)})
-    for port in free[: free.index(data)] if data.name in states else ():
-        if not _is_switch(port) and port.name not in {*certain, *named, *shaped}:
-            raise InputError(
-                f"either of the inputs {port.name!r} and {data.name!r} may be the data, and the "
-                f'other a state; give the state a first value, as in `inputs={{"{data.name}": 0}}`'
-            )
+    starts = _moved_from(body, {n for node in cells for n in node.inputs[INITIAL_STATES[node.op]]})
+    data = min(free, key=lambda port: (_is_switch(port), port.name in starts))
     _check_type(data, body)
-    used = body.used_inputs
-    rest = [p for name, p in ports.items() if p is not data and name not in (*states, *given)]
+    rest = [port for port in free if port is not data]
     lengths = _lengths(body, data, rest)
-    extra = [port for port in rest if port.name in used and port.name not in lengths]
+    extra = [port for port in rest if port.name in body.used_inputs and port.name not in lengths]
     _refuse_constants(data, extra, body)
     sources = {name: value for name, value in given.items() if isinstance(value, str)}
+    fed = {*body.used_inputs, *states, *given} - {data.name}
+    spare = [
+        output
+        for k, output in enumerate(file.outputs)
+        if (k or output.name not in chosen) and output.name not in states.values()
+    ]
     return Inputs(
         data,
-        others={
-            name: port
-            for name, port in ports.items()
-            if port is not data and (name in used or name in states or name in given)
-        },
+        others={name: port for name, port in ports.items() if name in fed},
         fixed={name: _typed(v, ports[name]) for name, v in given.items() if name not in sources},
-        states=tuple(name for name in states if name != data.name),
+        states=states,
+        possible_states={
+            name: fitting
+            for name, port in ports.items()
+            if name in fed and name not in pairs and name not in lengths
+            if (fitting := [output.name for output in spare if port.fits(output)])
+        },
         lengths=lengths,
         sources=sources | {port.name: port.name for port in extra},
     )
 
 
-def state_inputs(op: str, inputs: list[str]) -> list[str]:
-    return inputs[STATE_INPUTS.get(op, slice(0))]
-
-
-def feeding(body: Body, names: Iterable[str]) -> set[str]:
-    """These values, and all that they are rearranged from."""
+def _moved_from(body: Body, names: Iterable[str]) -> set[str]:
+    """Return these values, and all those that they are rearranged from."""
     found = set(names)
     for node in reversed(body.nodes):
-        if node.op in (*PASSING, *SELECTING, "Split", "Concat") and found & set(node.outputs):
-            found.update(node.inputs if node.op == "Concat" else node.inputs[:1])
+        if not found.isdisjoint(node.outputs):
+            found.update(moved_inputs(node))
     return found
 
 
@@ -221,9 +244,11 @@ def _check_type(data: Port, body: Body) -> None:
 
 
 def _refuse_constants(data: Port, extra: list[Port], body: Body) -> None:
-    """A scalar is a setting, and a vector taken from the data is its mean. No sample has one."""
+    """Ask for a scalar input, or for a mean that is subtracted: neither comes with a sample."""
     subtractions = [node.inputs for node in body.nodes if node.op == "Sub"]
-    subtracted = {b for a, b in subtractions if data.name in feeding(body, [a])} if extra else ()
+    subtracted = (
+        {b for a, b in subtractions if data.name in _moved_from(body, [a])} if extra else ()
+    )
     means = [p for p in extra if p.name in subtracted and sum(n > 1 for n in p.smallest) <= 1]
     if constants := [*means, *(port for port in extra if port.shape == ())]:
         keras = " (Keras 3 exports the statistics of a Normalization layer as inputs)"
@@ -235,7 +260,7 @@ def _refuse_constants(data: Port, extra: list[Port], body: Body) -> None:
 
 
 def _lengths(body: Body, data: Port, others: list[Port]) -> dict[str, int]:
-    """Inputs that become `sequence_lens`, as in a packed sequence, and the axis they count."""
+    """Find the inputs that become `sequence_lens`, as in a packed sequence, and their axes."""
     names = {name for node in body.nodes if node.op in KINDS for name in node.inputs[4:5]}
     for node in reversed(body.nodes):
         if node.op in (*PASSING, "TopK", "Gather") and names & set(node.outputs):

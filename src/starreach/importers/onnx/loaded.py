@@ -20,7 +20,8 @@ Names = tuple[str, ...]
 class Loaded:
     """Proofs read `flat`, which has no functions and a supported opset. Runs use the `original`."""
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: bytes, config: Mapping[str, str] | None = None) -> None:
+        self._config = config
         with clock.paused():
             self.original = onnx.load_model_from_string(content)
             #: For each output that was an `ArgMax` and is now its scores, the axis of the classes.
@@ -56,9 +57,12 @@ class Loaded:
             extra = tail.for_logits() if tail else []
             logits = [node.output[0] for node in extra[-1:]]
             if self._can_add(extra):
-                made = [Runtime(self.original, wanted + logits, extra)]
+                made = [Runtime(self.original, wanted + logits, extra, self._config)]
             else:
-                made = [Runtime(self.original, wanted), Runtime(self.flat, logits, extra)]
+                made = [
+                    Runtime(self.original, wanted, (), self._config),
+                    Runtime(self.flat, logits, extra, self._config),
+                ]
             self._runtimes[outputs, states] = made
         return self._runtimes[outputs, states]
 

@@ -1,15 +1,14 @@
-"""An ONNX file as a model."""
+"""An ONNX file as a `Model`: `Walker` traces its graph, and onnxruntime runs it."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
 from types import EllipsisType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import onnx
@@ -22,23 +21,22 @@ from starreach.importers.onnx.loaded import Loaded
 from starreach.importers.onnx.masks import computed, undecided_error
 from starreach.importers.onnx.parsed import Body
 from starreach.importers.onnx.runtime import runtime_version
-from starreach.importers.onnx.signature import quantisation_caution, unsupported
-from starreach.importers.onnx.states import carried_states
+from starreach.importers.onnx.signature import unsupported
 from starreach.importers.onnx.walker import Walker
 from starreach.ir.nodes import Graph
 from starreach.ir.tensor import Tensor
 from starreach.layers.windows import check_size
 from starreach.model.agreement import probe
 from starreach.model.axes import batch_axis
-from starreach.model.base import Model, real_array
+from starreach.model.base import Model, RunResult, real_array
 from starreach.model.shapes import Shape, conform, fits, show, trial_lengths
-from starreach.model.tracer import Tracer
+from starreach.model.tracer import Tracer, deployed_in
 
 #: One output's name, or several, or `...` for all. Several are flattened and joined.
 Outputs = str | Sequence[str] | EllipsisType | None
 
 
-class Batch(NamedTuple):
+class FixedBatch(NamedTuple):
     """A batch whose size, above 1, is fixed in the file."""
 
     size: int
@@ -49,7 +47,14 @@ class Batch(NamedTuple):
 class OnnxModel(Model):
     """Some outputs of an ONNX graph, by default the first, as a function of its data input.
 
-    `input_shape` is the file's `declared` shape, but with 1 for a fixed batch.
+    The arguments after the file are those of `load_model`.
+
+    Attributes:
+        content: The serialised file, with its external data.
+        declared: The shape that the file states for its data input.
+        input_shape: That shape, but with 1 for a fixed batch.
+        inputs: The role of each input.
+        outputs: The names of the outputs that are verified.
     """
 
     has_runtime = True
@@ -65,18 +70,18 @@ class OnnxModel(Model):
         inputs: Mapping[str, Any] | None = None,
         output: Outputs = None,
         states: Mapping[str, str] | None = None,
+        session_config: Mapping[str, Any] | None = None,
     ) -> None:
+        self.session_config = {str(k): str(v) for k, v in (session_config or {}).items()}
         self.content: bytes = proto.SerializeToString()
         self.named_states = dict(states or {})
         self.outputs = self._chosen(output)
         self._chosen([new for name, new in self.named_states.items() if new != name] or None)
-        file = self._file
-        body = file.body(self.outputs)
-        self.inputs = read_inputs(file.flat.graph, body, inputs or {}, self.named_states)
-        if lines := unsupported(body, {self.inputs.data.name}):
+        self.inputs = read_inputs(self._file, self.outputs, inputs or {}, self.named_states)
+        if lines := unsupported(self._file.body(self.outputs), {self.inputs.data.name}):
             raise UnsupportedError(lines[0])
         self.input_shape = self.declared = self.inputs.data.shape
-        self.batch: Batch | None = None
+        self.batch: FixedBatch | None = None
         self.dtype = self.inputs.data.dtype.type
         self._read_metadata({entry.key: entry.value for entry in proto.metadata_props})
 
@@ -111,11 +116,11 @@ class OnnxModel(Model):
     @property
     def _file(self) -> Loaded:
         if "_loaded" not in vars(self):
-            self._loaded = Loaded(self.content)
+            self._loaded = Loaded(self.content, self.session_config)
         return self._loaded
 
-    def _changed(self, **attributes: Any) -> OnnxModel:
-        """A copy that shares the parsed file and its sessions, but no graph."""
+    def _changed(self, **attributes: Any) -> Self:
+        """Return a changed copy, which shares the parsed file and its sessions but no graph."""
         other = copy(self)  # This goes through __getstate__, which drops the caches.
         vars(other).update(attributes, _loaded=self._file)
         return other
@@ -143,7 +148,7 @@ class OnnxModel(Model):
         return self._changed(batch=None, input_shape=self.declared) if self.batch else self
 
     def _filled(self, x: Array) -> tuple[Array, tuple[Any, ...]]:
-        """x in the declared shape, and where its result is. One sample fills a fixed batch."""
+        """Return x in the declared shape, repeated to fill a fixed batch, and its row's index."""
         if self.batch is None or (self.declared and fits(x.shape, self.declared)):
             return x.reshape(conform(x.shape, self.declared)), (...,)
         one = x.reshape(conform(x.shape, self.input_shape))
@@ -153,35 +158,31 @@ class OnnxModel(Model):
     def _others(self, shape: Shape) -> dict[str, Array]:
         return self.inputs.values(shape, self.batch.size if self.batch else (*shape, 1)[0])
 
-    def _pairs(self) -> dict[str, str]:
-        """For each state, the output that is its next value."""
-        if "_paired" not in vars(self):
-            self._paired = carried_states(self._file, self.inputs, self.outputs, self.named_states)
-        return self._paired
-
     @property
     def carries_state(self) -> bool:
-        return bool(self.inputs.states) and len(self._file.outputs) > len(self.outputs)
+        return bool(self.inputs.states)
 
     @property
     def picks_class(self) -> bool:
         return any(name in self._file.class_axes for name in self.outputs)
 
     def initial_states(self, shape: Shape) -> dict[str, Array]:
+        self.inputs.check_streamable()
         values = self._others(self._filled(np.empty(shape, bool))[0].shape)
-        return {name: values[name] for name in self._pairs()}
+        return {name: values[name] for name in self.inputs.states}
 
     def build(self, x: Tensor) -> Tensor:
         return self.step(x, {})[0]
 
     def step(self, x: Tensor, states: Mapping[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
         builder, (slots, first) = x.builder, self._filled(x.slots)
-        body = self._file.body((*self.outputs, *(self._pairs()[name] for name in states)))
+        body = self._file.body((*self.outputs, *(self.inputs.states[name] for name in states)))
         feeds = {**self._others(slots.shape), **states}
         feeds[self.inputs.data.name] = Tensor(builder, slots)
         _check_fed(body, feeds)
         walker = Walker(builder, self.dtype, self._file.prepared)
-        values = walker.run(body, feeds, {})
+        with deployed_in(builder, self.dtype):
+            values = walker.run(body, feeds, {})
         for name, value in zip(body.outputs, values, strict=True):
             if isinstance(value, list):
                 raise UnsupportedError(f"the output {name!r} is a sequence, not a tensor; stack it")
@@ -203,7 +204,7 @@ class OnnxModel(Model):
         return self._with_head(y[first]), carried
 
     def _with_head(self, y: Tensor) -> Tensor:
-        """y keeps its head only if onnxruntime can be asked for the same logits."""
+        """Mark y's trailing activation only if onnxruntime can be asked for the same logits."""
         tail = self._file.tail(self.outputs)
         if tail is None:
             return Tensor(y.builder, y.slots)
@@ -220,29 +221,24 @@ class OnnxModel(Model):
             )
         return y
 
-    def run_step(
-        self, x: Array, states: Mapping[str, Array]
-    ) -> tuple[Array, Array, dict[str, Array]]:
+    def run(self, x: Array, states: Mapping[str, Array] | None = None) -> RunResult:
+        states = states or {}
         filled, first = self._filled(np.asarray(x, self.dtype, order="C"))
-        feeds = {**self._others(filled.shape), self.inputs.data.name: filled}
+        feeds = self._others(filled.shape) if self.inputs.others else {}
         feeds |= {n: np.asarray(v, self.inputs.others[n].dtype) for n, v in states.items()}
-        carried = tuple(self._pairs()[name] for name in states)
-        values, logits = self._file.run(self.outputs, carried, feeds)
+        feeds[self.inputs.data.name] = filled
+        values, logits = self._execute(feeds, tuple(self.inputs.states[name] for name in states))
         ys, new = values[: len(self.outputs)], values[len(self.outputs) :]
         y = ys[0] if len(ys) == 1 else np.concatenate([np.ravel(part) for part in ys])
         logits = y if logits is None else logits
-        return y[first], logits[first], dict(zip(states, new, strict=True))
+        carried = dict(zip(states, new, strict=True))
+        return RunResult(y[first], logits[first], carried, self._file.narrowed)
 
-    def run_both(self, x: Array) -> tuple[Array, Array]:
-        return self.run_step(x, {})[:2]
-
-    def run_outside(self, x: Array, logits: bool) -> Array:
-        return self.run_both(x)[1 if logits else 0]
-
-    def replay(self, x: Array, logits: bool = True) -> Array:
-        y = self.run_outside(x, logits)
-        # After narrowing, only our own evaluation is in the model's precision.
-        return super().replay(x, logits) if self._file.narrowed else y
+    def _execute(
+        self, feeds: Mapping[str, Array], carried: tuple[str, ...]
+    ) -> tuple[list[Array], Array | None]:
+        """Call the runtime for the outputs followed by the `carried` ones, and for any logits."""
+        return self._file.run(self.outputs, carried, feeds)
 
     def _add_provenance(self, record: dict[str, Any]) -> None:
         if self.as_read and self.as_read[0] == self.content:
@@ -253,18 +249,18 @@ class OnnxModel(Model):
         inputs = self.inputs
         values = {name: inputs.describe(name) for name in inputs.others}
         states = {
-            name: {"next": self.named_states.get(name), "first": values.pop(name)}
-            for name in inputs.states
+            name: {"next": new, "first": values.pop(name)} for name, new in inputs.states.items()
         }
         record["files"].append(
             {"format": "onnx", "source": source, **hashes}
             | {"runtime": "onnxruntime", "runtime_version": runtime_version()}
+            | {"session_config": dict(self.session_config)}
             | {"input": inputs.data.name, "outputs": list(self.outputs)}
             | {"states": states, "fixed_inputs": values}
         )
 
     def digest(self) -> str:
-        """The file's, and then that of each choice which is not the default."""
+        """Hash the file, and each choice of inputs and outputs that is not the default."""
         inputs, digest = self.inputs, fingerprint(self.content)
         arrays = {**inputs.fixed, **{f"data {k}": v for k, v in (inputs.arrays or {}).items()}}
         choices = [
@@ -278,9 +274,14 @@ class OnnxModel(Model):
         return hashlib.sha256(json.dumps([digest, *choices]).encode()).hexdigest()
 
     def check(self, example: Any = None) -> Shape | None:
-        """Trace the model, and so compare it with onnxruntime. Gives the shape used, if any."""
-        if caution := quantisation_caution(self._file.body(self.outputs)):
-            warnings.warn(caution, stacklevel=3)
+        """Trace the model, and so compare it with onnxruntime.
+
+        Args:
+            example: An input to trace at. Without one, a few shapes that fit the file are tried.
+
+        Returns:
+            The shape that was traced, or None if none of those was accepted.
+        """
         given = [] if example is None else [real_array(example, "the example")]
         if given and self.declared and not fits(given[0].shape, self.declared):
             self.check()  # The example may be one sample of a fixed batch.
@@ -307,7 +308,7 @@ class OnnxModel(Model):
         for axis, size in enumerate(graph.input_shape[: min(len(declared) - 1, 2)]):
             output_axis = batch_axis(graph, axis) if size > 1 else None
             if output_axis is not None and isinstance(declared[axis], int):
-                self.batch = Batch(size, axis, output_axis)
+                self.batch = FixedBatch(size, axis, output_axis)
                 self.input_shape = (*declared[:axis], 1, *declared[axis + 1 :])
             if output_axis is not None or size == 1:
                 return
@@ -326,7 +327,7 @@ class OnnxModel(Model):
 
 
 def _check_class_axis(name: str, shape: Shape, axis: int) -> None:
-    """Scores stand for an ArgMax only if it runs along the axis that goals take for the classes."""
+    """Refuse an ArgMax along another axis than the one that goals take for the classes."""
     if not shape or shape[axis] == 1 or max(shape[axis:][1:], default=1) > 1:
         raise UnsupportedError(
             f"the ArgMax behind {name!r} runs along axis {axis} of {show(shape)}, which is not the "
@@ -335,7 +336,7 @@ def _check_class_axis(name: str, shape: Shape, axis: int) -> None:
 
 
 def _check_fed(body: Body, feeds: Collection[str]) -> None:
-    """An input that only a further output needs has no role yet."""
+    """Ask for an input that only a further output reads, and that so has no role yet."""
     for name in body.used_inputs:
         if name not in feeds:
             raise InputError(f'the input {name!r} needs a value, as in `inputs={{"{name}": ...}}`')

@@ -11,7 +11,7 @@ import onnx
 
 from starreach.base.arrays import Array, Ints
 from starreach.base.errors import UnsupportedError
-from starreach.importers.onnx.elementwise import is_mask
+from starreach.importers.onnx.elementwise import is_mask, masked
 from starreach.importers.onnx.registry import ANY, axes_of, operator
 from starreach.ir.tensor import SHORT_SUM, Operand, Tensor
 from starreach.layers.windows import check_size, zero_filled
@@ -87,7 +87,7 @@ def _where(call: Call, mask: Array, yes: Operand, no: Operand) -> Tensor:
         if isinstance(fill, Tensor) or not isinstance(x, Tensor):
             continue
         if is_mask(call, fill) and (np.isneginf(fill) == chosen).all():
-            return x.masked(fill)
+            return masked(x, fill)
     return call.builder.move(lambda a, b: np.where(mask, a, b), yes, no)
 
 

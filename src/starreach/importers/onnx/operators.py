@@ -14,11 +14,11 @@ from starreach.importers.onnx import (  # noqa: F401 (importing them fills the t
     windows,
 )
 from starreach.importers.onnx.registry import OPERATORS
+from starreach.importers.onnx.runtime import QUANTISED
 
-__all__ = ["OPERATORS", "refusal"]
+__all__ = ["OPERATORS", "QUANTISED", "refusal"]
 
 RANDOM = ("Random", "Bernoulli", "Multinomial")
-QUANTISED = ("Quant", "quant", "Integer", "QLinear", "NBits")
 ADVICE = {
     **dict.fromkeys(
         ["ArgMax", "ArgMin", "TopK", "Hardmax"],

@@ -1,6 +1,5 @@
 """Finding things in ONNX's own messages."""
 
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,11 +9,6 @@ import onnx
 from starreach.model.shapes import Declared
 
 STANDARD = ("", "ai.onnx")
-#: What exporters add to a state's name to tell its input from its output.
-ROLES = {
-    *("in", "input", "init", "initial", "prev", "previous", "old", "past"),
-    *("out", "output", "final", "next", "new", "updated", "present", "n"),
-}
 
 
 class Port(NamedTuple):
@@ -53,22 +47,6 @@ class Port(NamedTuple):
         clash = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes)
         return self.kind == output.kind and len(self.shape) == len(output.shape) and not clash
 
-    def is_namesake(self, output: "Port") -> bool:
-        """Whether the names are those of a state and its next value."""
-        # As in h0 and hn, where the 0 is no layer's number.
-        first = self.name.removesuffix("0") + "n" == output.name.lower()
-        return first or _stem(self.name) == _stem(output.name)
-
-    def returns_as(self, output: "Port") -> bool:
-        """Whether the names alone show a state, which input_1 and output_1 do not."""
-        worded = any(map(str.isalpha, _stem(self.name)))
-        return worded and self.fits(output) and self.is_namesake(output)
-
-
-def _stem(name: str) -> list[str]:
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", name)
-    return [word.lower() for word in words if word.lower() not in ROLES]
-
 
 def input_ports(graph: onnx.GraphProto) -> list[Port]:
     """Without the weights, which older exporters list as inputs too."""
@@ -91,6 +69,13 @@ def graphs(graph: Any) -> Iterator[Any]:
     for node in graph.node:
         for inner in subgraphs(node):
             yield from graphs(inner)
+
+
+def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Yield every node of the model, those in subgraphs and functions included."""
+    for owner in (model.graph, *model.functions):
+        for graph in graphs(owner):
+            yield from graph.node
 
 
 def reads(node: onnx.NodeProto) -> set[str]:

@@ -15,6 +15,7 @@ from starreach.importers.onnx.registry import axes_of, operator
 from starreach.ir.tensor import SHORT_SUM, Tensor
 from starreach.layers.activations import leaky_relu
 from starreach.layers.norms import standardised, unit_power
+from starreach.model.tracer import deployed_in
 from starreach.relaxations.functions import Fn
 
 if TYPE_CHECKING:
@@ -74,7 +75,8 @@ def _softmax(call: Call, x: Tensor) -> Tensor:
     old = call.node.opset < 13
     axis = call.get("axis", 1 if old else -1)
     rows, axis = (x.reshape(*x.shape[:axis], -1), -1) if old else (x, axis)
-    return rows.softmax(axis, log=call.node.op == "LogSoftmax").reshape(*x.shape)
+    with deployed_in(x.builder, None):  # A score that is a huge constant has no weight to lose.
+        return rows.softmax(axis, log=call.node.op == "LogSoftmax").reshape(*x.shape)
 
 
 def _per_channel(values: Array, x: Tensor) -> Array:

@@ -1,10 +1,16 @@
-"""The deployed model: the user's own file, run by onnxruntime."""
+"""The deployed model: the user's own file, run by onnxruntime's default session.
+
+Our options change threads, logs and memory, and none changes what is computed. A file that the
+session would not compute as it is written is refused, since a proof could cover only one of the
+two. A valid file that onnxruntime cannot load gets the fallback rewrites of `fallbacks.py`.
+"""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from functools import cache
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -17,46 +23,60 @@ from starreach.base.errors import InputError, UnsupportedError
 from starreach.importers.onnx.fallbacks import narrow, restate
 from starreach.importers.onnx.file import first_line, naming_damage, normalised
 from starreach.importers.onnx.parsed import Node
-from starreach.importers.onnx.protos import graphs, reads
+from starreach.importers.onnx.protos import nodes, reads
 from starreach.ir.tensor import MAX_SLOTS
 
-SETTINGS = {
-    # It would fold a huge constant even in a branch that never runs.
-    "optimization.constant_folding_max_output_size_in_bytes": str(MAX_SLOTS),
-    # Otherwise a product with quantised weights rounds its other side to 8 bits too.
-    "session.disable_quant_qdq": "1",
-}
+#: Without this limit onnxruntime would fold a huge constant, even in a branch that never runs.
+MEMORY_GUARD = {"optimization.constant_folding_max_output_size_in_bytes": str(MAX_SLOTS)}
+#: These occur in the names of the operators that quantise, or that compute on quantised values.
+QUANTISED = ("Quant", "quant", "Integer", "QLinear", "QGemm", "QAttention", "NBits")
 
 
 class Runtime:
-    """A one-thread session for some values of a model, with `extra` nodes to compute more.
+    """A one-thread session that computes some values of a model.
 
-    Only a model that onnxruntime refuses is rewritten. It has no float64 kernel for Conv, LSTM and
-    others: such a model is `narrowed` to float32, which still checks the import.
+    Args:
+        model: The file.
+        outputs: The names of the values to compute.
+        extra: Nodes to append, which compute values that the file has no name for.
+        config: The session configuration entries that the user deploys with.
+
+    Attributes:
+        narrowed: Whether a float64 model runs in float32, which still checks the import.
+            onnxruntime has no float64 kernel for Conv, LSTM and others.
+
+    Raises:
+        UnsupportedError: onnxruntime cannot load the model, or would quantise its activations.
     """
 
     @naming_damage()
     def __init__(
-        self, model: onnx.ModelProto, outputs: Sequence[str], extra: Sequence[onnx.NodeProto] = ()
+        self,
+        model: onnx.ModelProto,
+        outputs: Sequence[str],
+        extra: Sequence[onnx.NodeProto] = (),
+        config: Mapping[str, str] | None = None,
     ) -> None:
-        self._outputs, self.narrowed = list(outputs), False
+        self._outputs, self._config, self.narrowed = list(outputs), dict(config or {}), False
         self._model = _pruned(model, outputs, extra)
         self._inputs = {value.name for value in self._model.graph.input}
         with clock.paused():
             try:
-                self._session = _session(self._model)
+                self._session = _session(self._model, self._config)
             except UnsupportedError:
                 self._model = normalised(self._model)
                 restate(self._model)
                 try:
-                    self._session = _session(self._model)
+                    self._session = _session(self._model, self._config)
                 except UnsupportedError:
                     self._narrow()
+            if self._inputs:
+                _check_activations_stay_floats(self._model, self._config)
 
     def _narrow(self) -> None:
         self._model = normalised(self._model)
         narrow(self._model)
-        self._session, self.narrowed = _session(self._model), True
+        self._session, self.narrowed = _session(self._model, self._config), True
 
     def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
         feeds = {name: value for name, value in feeds.items() if name in self._inputs}
@@ -72,7 +92,7 @@ class Runtime:
 
 
 def node_runtime(node: Node, values: Sequence[Any], variable: int | None = None) -> Runtime:
-    """One node on these constants. The one at `variable` is left open, named "input k"."""
+    """Make a session for one node on constants. That at `variable` is an input, named "input k"."""
     proto, inputs, weights = deepcopy(node.alone), [], []
     for k, x in enumerate(values):
         if x is None:
@@ -93,7 +113,7 @@ def node_runtime(node: Node, values: Sequence[Any], variable: int | None = None)
 def _pruned(
     original: onnx.ModelProto, outputs: Sequence[str], extra: Sequence[onnx.NodeProto]
 ) -> onnx.ModelProto:
-    """A copy with these outputs, and only the nodes and inputs that they need."""
+    """Copy the model with these outputs, and only the nodes and inputs that they need."""
     model = deepcopy(original)
     graph, needed = model.graph, set(outputs)
     graph.node.extend(extra)
@@ -111,14 +131,14 @@ def _pruned(
     # Exporters leave the example's sizes there, and onnxruntime's optimiser would trust them.
     graph.ClearField("value_info")
     # Shape inference crashes the process on some inputs that are listed but left out.
-    for node in (n for owner in (graph, *model.functions) for g in graphs(owner) for n in g.node):
+    for node in nodes(model):
         while node.op_type in ("DFT", "STFT") and node.input and not node.input[-1]:
             node.input.pop()
     return model
 
 
 def _cause(error: Exception) -> str:
-    """The message without the C++ file and signature that lead it."""
+    """Return onnxruntime's message without the C++ file and signature that lead it."""
     return first_line(
         Exception(re.sub(r"\S*[/\\]\w+\.(cc|h):\d+ .*?\)( const)? (\[.*?\] )?", "", str(error)))
     )
@@ -126,7 +146,7 @@ def _cause(error: Exception) -> str:
 
 @cache
 def _onnxruntime() -> Any:
-    """With its telemetry off. Only the variable stops what it sends while it is imported."""
+    """Import onnxruntime with its telemetry off, which during the import only the variable does."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
@@ -138,15 +158,40 @@ def runtime_version() -> str:
     return str(_onnxruntime().__version__)
 
 
-def _session(model: onnx.ModelProto) -> Any:
+def _check_activations_stay_floats(model: onnx.ModelProto, config: Mapping[str, str]) -> None:
+    """Refuse a file with quantised weights if the session's optimiser quantises activations too.
+
+    The optimised graph is read, since a comparison of outputs at a few points could miss it.
+    """
+    written = {node.op_type for node in nodes(model)}
+    if "DequantizeLinear" not in written:
+        return
+    with TemporaryDirectory() as folder:
+        _session(model, config, save_as=(path := os.path.join(folder, "optimised.onnx")))
+        optimised = onnx.load_model(path, load_external_data=False)
+    for node in (node for node in nodes(optimised) if node.op_type not in written):
+        # MatMulNBits leaves its activations in float32 at accuracy levels 0 and 1.
+        level = max((a.i for a in node.attribute if a.name == "accuracy_level"), default=0)
+        if level > 1 if "NBits" in node.op_type else any(w in node.op_type for w in QUANTISED):
+            raise UnsupportedError(
+                f"onnxruntime runs the quantised weights with {node.op_type}, which rounds the "
+                "activations too, so a proof of the file would not hold for it; store the weights "
+                "as floats, or deploy with this option and give it here too: "
+                '`session_config={"session.disable_quant_qdq": "1"}`'
+            )
+
+
+def _session(model: onnx.ModelProto, config: Mapping[str, str], save_as: str = "") -> Any:
+    """Start a session. With `save_as`, it writes its optimised graph to that path."""
     options = _onnxruntime().SessionOptions()
+    options.optimized_model_filepath = save_as
     options.intra_op_num_threads = options.inter_op_num_threads = 1
     options.log_severity_level = 4
     # Lengths vary, and both of these would keep memory for each one.
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-    for setting in SETTINGS.items():
-        options.add_session_config_entry(*setting)
     try:
+        for entry in {**config, **MEMORY_GUARD}.items():
+            options.add_session_config_entry(*entry)
         return _onnxruntime().InferenceSession(
             model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=False
         )

@@ -21,16 +21,3 @@ def unsupported(body: Body, variable: set[str]) -> list[str]:
         if depends and node.op not in MAY_BE_CONSTANT:
             variable.update(node.outputs)
     return lines
-
-
-def quantisation_caution(body: Body) -> str | None:
-    """Says when onnxruntime's optimiser may quantise activations that the file leaves in float."""
-    made = {node.outputs[0] for node in body.nodes if node.op == "DequantizeLinear"}
-    for node in body.nodes:
-        if node.op in ("MatMul", "Gemm") and made.intersection(node.inputs[1:2]):
-            return (
-                f"{node.label} has quantised weights, and onnxruntime may round its other side to "
-                "8 bits; verdicts are about the file as written, so deploy it with the session "
-                "option session.disable_quant_qdq set to 1"
-            )
-    return next(filter(None, (quantisation_caution(b) for n in body.nodes for b in n.bodies)), None)

@@ -1,94 +1,121 @@
-"""Which output of a streaming model is the next value of each state."""
+"""Finds the inputs that a file shows to be states, and the output that is each one's next value.
 
-from collections.abc import Callable, Mapping, Sequence
+A state starts at zero and is carried from window to window, so a wrong guess would prove something
+about another network. A shared shape is therefore no evidence, since a speaker's embedding has one
+too. The file must show a state by its wiring or by its names, and otherwise the user is asked.
+"""
 
-from starreach.base.errors import InputError
-from starreach.importers.onnx.inputs import Inputs, feeding, listed, state_inputs
-from starreach.importers.onnx.loaded import Loaded
-from starreach.importers.onnx.parsed import Body
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeAlias
+
+from starreach.importers.onnx.movement import PASSING, SELECTING
+from starreach.importers.onnx.parsed import Body, Node
 from starreach.importers.onnx.protos import Port
 
+#: Where each operator takes its initial states. Their final values are outputs in the same order.
+INITIAL_STATES = {
+    "LSTM": slice(5, 7),
+    **dict.fromkeys(["GRU", "RNN"], slice(5, 6)),
+    "Loop": slice(2, None),
+}
+#: One of these words in a name says that it is a state.
+STATE_WORDS = {"state", "states", "hidden", "cell", "cache", "caches", "h", "c", "hx", "cx"}
+#: Exporters add these words to a state's name, to tell its input from its output.
+ROLE_WORDS = {
+    *("in", "input", "init", "initial", "prev", "previous", "old", "past"),
+    *("out", "output", "final", "next", "new", "updated", "present", "n"),
+}
 
-def carried_states(
-    file: Loaded, inputs: Inputs, chosen: Sequence[str], given: Mapping[str, str]
+#: The inputs that a value holds, each with the last recurrent operator that updated it, or "".
+Origins: TypeAlias = frozenset[tuple[str, str]]
+
+
+def shown_states(
+    inputs: Sequence[Port], outputs: Sequence[Port], body: Body, given: Collection[str]
 ) -> dict[str, str]:
-    """For each state, the output that is its next value. Asks where an input may be one or not."""
-    states = [inputs.others[name] for name in inputs.states]
-    outputs = [
-        port
-        for port in file.outputs
-        if port.name not in chosen or any(state.returns_as(port) for state in states)
-    ]
-    if len(outputs) < len(states):  # A cell's only output can be its state.
-        outputs = file.outputs
-    body = file.body(tuple(port.name for port in outputs))
-    pairs = _pair(states, outputs, body, {k: v for k, v in given.items() if k in inputs.states})
-    spare = [
-        port
-        for k, port in enumerate(file.outputs)
-        if (k or port.name not in chosen) and port.name not in pairs.values()
-    ]
-    for name in (name for name in (*inputs.fixed, *inputs.sources) if name not in given):
-        port = inputs.others[name]
-        if name not in pairs:
-            doubtful = [output.name for output in spare if port.fits(output)]
-        else:  # It may share no more than its shape with an output, as a speaker's embedding can.
-            output = next(each for each in outputs if each.name == pairs[name])
-            recurs = set(file.body((output.name,)).used_inputs) & set(pairs)
-            doubtful = [] if recurs or port.returns_as(output) else [output.name]
-        if doubtful:
-            raise InputError(
-                f"the input {name!r} may be a state, with its next value in {listed(doubtful)}; "
-                f'to carry it give `states={{"{name}": "{doubtful[0]}"}}`, and to keep its value '
-                f'in every window `states={{"{name}": "{name}"}}`'
-            )
-    return pairs
+    """Pair each input that the file shows to be a state with its next value.
 
+    The wiring shows a state if the input starts an LSTM, GRU, RNN, Loop or Scan, and the final
+    value of that state is an output. The names show one if they call it a state and differ only in
+    its role, as `h0` and `hn` or `cache_in` and `cache_out` do.
 
-def _pair(
-    states: Sequence[Port], outputs: Sequence[Port], body: Body, given: Mapping[str, str]
-) -> dict[str, str]:
-    """By the user's word, by shape, by the wiring of recurrent nodes, then by name. Never by order.
+    Args:
+        inputs: The file's inputs, without its weights.
+        outputs: The file's outputs.
+        body: The graph of all those outputs.
+        given: The inputs to which the user gave a value.
 
-    `body` computes all the `outputs`.
+    Returns:
+        For each state, the name of its output. An input with several such outputs is left out.
     """
-    sources = {port.name: feeding(body, [port.name]) for port in outputs}
-    carried = [
-        (feeding(body, [start]), end)
-        for node in body.nodes
-        for start, end in zip(
-            state_inputs(node.op, node.inputs), node.outputs[node.op != "Loop" :], strict=False
-        )
-    ]
-
-    def wired(state: Port, output: Port) -> bool:
-        return any(state.name in starts and end in sources[output.name] for starts, end in carried)
-
-    pairs = dict(given)
-    rules: list[Callable[[Port, Port], bool]] = [_same_shape, wired, Port.is_namesake, _same_shape]
-    for rule in rules:
-        matches = [
-            (state.name, output.name)
-            for state in states
-            for output in outputs
-            if state.name not in pairs and output.name not in pairs.values()
-            if state.fits(output) and rule(state, output)
+    origins = _origins(body, {port.name: frozenset({(port.name, "")}) for port in inputs})
+    pairs = {}
+    for state in inputs:
+        # A file's only output is its answer, unless a first value says that it is a cell's.
+        if len(outputs) == 1 and state.name not in given:
+            continue
+        # The data may start a loop too, and it usually comes first.
+        updates = {"LSTM", "GRU", "RNN", *(() if state is inputs[0] else ("Loop", "Scan"))}
+        wired = [
+            output.name
+            for output, held in zip(outputs, origins, strict=True)
+            if state.fits(output) and any((state.name, op) in held for op in updates)
         ]
-        names = [name for match in matches for name in match]
-        pairs.update(match for match in matches if max(map(names.count, match)) == 1)
-    for state in (state for state in states if state.name not in pairs):
-        left = [o.name for o in outputs if state.fits(o) and o.name not in pairs.values()]
-        if not left:
-            raise InputError(
-                f"no output gives the next value of the state {state.name!r}, so it cannot be "
-                "carried; export the model with its new states as outputs"
-            )
-        raise InputError(
-            f"the next value of the state {state.name!r} could be {listed(left)}; say which, as "
-            f'in `states={{"{state.name}": "{left[0]}"}}`'
-        )
-    return pairs
+        named = [o.name for o in outputs if state.fits(o) and _are_namesakes(state.name, o.name)]
+        # A cell's answer is often a copy of its state, and comes first.
+        later = [name for name in wired if name != outputs[0].name]
+        for found in (wired, named, later):
+            if len(found) == 1:
+                pairs[state.name] = found[0]
+                break
+    taken = list(pairs.values())
+    return {name: output for name, output in pairs.items() if taken.count(output) == 1}
 
 
-def _same_shape(state: Port, output: Port) -> bool:
-    return output.shape is not None and state.smallest == output.smallest
+def _origins(body: Body, outer: Mapping[str, Origins]) -> list[Origins]:
+    """Follow the inputs to each output, through moves of data and the states of recurrent nodes."""
+    held = dict(outer)
+
+    def of(*names: str) -> Origins:
+        return frozenset().union(*(held.get(name, ()) for name in names))
+
+    for node in body.nodes:
+        if node.op == "If":
+            yes, no = (_origins(branch, held) for branch in node.bodies)
+            held.update(zip(node.outputs, map(frozenset.union, yes, no), strict=False))
+        elif moved := moved_inputs(node):
+            held.update(dict.fromkeys(filter(None, node.outputs), of(*moved)))
+        for start, end in _carried(node):
+            held[end] = frozenset((name, node.op) for name, _ in of(start))
+    return [of(name) for name in body.outputs]
+
+
+def moved_inputs(node: Node) -> list[str]:
+    """List the inputs whose elements a node only rearranges. A node that computes has none."""
+    if node.op == "Concat":
+        return node.inputs
+    return node.inputs[:1] if node.op in (*PASSING, *SELECTING, "Split") else []
+
+
+def _carried(node: Node) -> list[tuple[str, str]]:
+    """Pair the names of a recurrent node's initial states with those of their final values."""
+    if node.op == "Scan":
+        starts = node.inputs[: len(node.inputs) - node.get("num_scan_inputs", 0)]
+    else:
+        starts = node.inputs[INITIAL_STATES.get(node.op, slice(0))]
+    ends = node.outputs if node.op in ("Loop", "Scan") else node.outputs[1:]
+    return [(start, end) for start, end in zip(starts, ends, strict=False) if start and end]
+
+
+def _are_namesakes(state: str, output: str) -> bool:
+    stem = _stem(state)
+    # In h0 and hn, the 0 is a role and no layer's number.
+    by_step = state.lower().removesuffix("0") + "n" == output.lower()
+    by_step |= stem[-1:] == ["0"] and output.lower().endswith("n") and stem[:-1] == _stem(output)
+    return not STATE_WORDS.isdisjoint(stem) and (by_step or stem == _stem(output))
+
+
+def _stem(name: str) -> list[str]:
+    words = map(str.lower, re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", name))
+    return [word for word in words if word not in ROLE_WORDS]

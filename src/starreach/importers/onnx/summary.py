@@ -7,7 +7,6 @@ from typing import Any
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
-from starreach.claims.stream_steps import stream_facts
 from starreach.importers.onnx.file import naming_damage, read_onnx
 from starreach.importers.onnx.heads import find_tail
 from starreach.importers.onnx.inputs import listed
@@ -17,6 +16,8 @@ from starreach.importers.onnx.movement import RESHAPING, SELECTING
 from starreach.importers.onnx.parsed import Body, Node
 from starreach.importers.onnx.protos import Port, input_ports
 from starreach.importers.onnx.signature import unsupported
+from starreach.layers.stream import Stream
+from starreach.model.agreement import probe
 from starreach.model.base import Model
 from starreach.model.shapes import show
 
@@ -57,7 +58,7 @@ def summarise(
         model = OnnxModel(proto, **choices)
         variable = {model.inputs.data.name}
         lines += _facts(model, body)
-        lines += stream_facts(deploy(model) if deploy else model)
+        lines += _stream_facts(deploy(model) if deploy else model)
     except InputError as error:
         problems = list(dict.fromkeys([str(error), *unsupported(body, variable)]))
     layers = list(_layers(body, variable, {}, "  "))
@@ -97,6 +98,31 @@ def _facts(model: OnnxModel, body: Body) -> Iterator[str]:
         yield "check: waits for the data, as no trial shape fits"
     else:
         yield f"check: matches onnxruntime at input shape {show(checked)}"
+
+
+def _stream_facts(model: Model) -> Iterator[str]:
+    """Describe a stream, and try it on a clip of a few windows."""
+    if not isinstance(model, Stream):
+        if model.carries_state:
+            yield (
+                "stream: the model hands its states back, so it is one step of a stream; for whole "
+                "clips, give the lengths that it is deployed with, as in "
+                "`Stream(model, window=N, hop=N, pad=N)`"
+            )
+        return
+    step = model.model.given(None)
+    carried = "carries its states" if step.carries_state else "has no states"
+    yield (
+        f"stream: a window of {model.window} every {model.hop}, after {model.pad} zeros; the step "
+        f"{carried}"
+    )
+    for axes in step.layouts()[:1]:
+        declared = dict(zip(axes, step.input_shape or (), strict=True))
+        # A step with no time axis may be taking a window of a waveform.
+        features = [declared["f"]] if "f" in axes and ("t" in axes or model.window == 1) else []
+        shape = (model.window + 2 * model.hop, *map(int, filter(None, features)))
+        windows = len(model.given(None).graph_at(probe(shape)).output)
+        yield f"check: matches an onnxruntime loop over {windows} windows"
 
 
 def _layers(

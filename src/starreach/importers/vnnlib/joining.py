@@ -21,7 +21,7 @@ from starreach.importers.onnx.runtime import Runtime
 from starreach.importers.vnnlib.declarations import Declaration, Network
 from starreach.ir.tensor import Tensor
 from starreach.model.agreement import probe
-from starreach.model.base import Model
+from starreach.model.base import Model, RunResult
 from starreach.model.shapes import Declared, Shape, conform, show
 
 _FLAT = "all the declared inputs"
@@ -63,12 +63,10 @@ class Joined(Model):
             outputs.append(built[key])
         return Tensor(x.builder, np.concatenate(outputs))
 
-    def replay(self, x: Array, logits: bool = True) -> Array:
-        return np.concatenate([m.replay(own, False).ravel() for m, own in self._shares(x)])
-
-    def run_both(self, x: Array) -> tuple[Array, Array]:
-        y = np.concatenate([m.run_outside(own, False).ravel() for m, own in self._shares(x)])
-        return y, y
+    def run(self, x: Array, states: Mapping[str, Array] | None = None) -> RunResult:
+        runs = [model.run(own) for model, own in self._shares(x)]
+        y = np.concatenate([run.output.ravel() for run in runs])
+        return RunResult(y, y, narrowed=any(run.narrowed for run in runs))
 
 
 def _fitted(tensor: Declaration, shape: Declared | None, dtype: Any, where: str) -> Shape:
