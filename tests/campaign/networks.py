@@ -158,7 +158,7 @@ def recurrent(step, gates, states, draw, x):
     activations = [Tensor.sigmoid, Tensor.tanh, Tensor.tanh][: 1 + states]
     if gates == 1 or draw.chance(0.1):
         activations[0] = draw.pick([Tensor.tanh, Tensor.relu])
-    cell = cells.Cell(
+    cell = cells.RecurrentCell(
         draw.numbers(rows, x.shape[-1]),
         draw.numbers(rows, units),
         draw.numbers(rows),

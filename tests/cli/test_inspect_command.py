@@ -13,7 +13,8 @@ def test_a_supported_model(tmp_path, capsys):
         assert main(["inspect", str(save(proto, tmp_path / "m.onnx"))]) == 0
         out = capsys.readouterr().out
         assert line in out
-        assert "layout: tbf\ncheck: matches onnxruntime at input shape [5, 1, 3]" in out
+        assert "input axes: time, batch, feature (--layout tbf)\n" in out
+        assert "check: matches onnxruntime at input shape [5, 1, 3]" in out
         assert out.endswith("unsupported: nothing\n")
 
 

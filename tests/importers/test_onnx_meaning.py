@@ -15,7 +15,7 @@ import starreach as sr
 from starreach.base import clock
 from starreach.cli import main
 from starreach.importers.onnx import file, functions, runtime
-from starreach.importers.onnx.resizing import COORDINATES
+from starreach.importers.onnx.operators.resizing import COORDINATES
 from starreach.model.agreement import NO_CHECK, disagreements
 from tests.importers.oracles import graph, model, node, run
 from tests.importers.test_onnx_models import refused

@@ -6,7 +6,8 @@ import pytest
 from onnx import TensorProto, helper
 
 import starreach as sr
-from starreach.importers.onnx import elementwise, file
+from starreach.importers.onnx import file
+from starreach.importers.onnx.operators import elementwise
 from starreach.sets.box import Box
 from tests.importers.oracles import graph, model, node, recurrent_weights, run, save
 

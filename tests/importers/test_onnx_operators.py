@@ -9,7 +9,7 @@ import pytest
 
 import starreach as sr
 from starreach.importers.onnx.operators import OPERATORS
-from starreach.importers.onnx.spectral import _fourier
+from starreach.importers.onnx.operators.spectral import _fourier
 from starreach.ir.nodes import COEFFICIENT_ERROR
 from tests.importers.oracles import graph, model, node, recurrent_weights, run
 
@@ -73,8 +73,8 @@ def test_batch_first_layout_is_the_transposed_model(cell):
         for layout in (0, 1)
     )
     loaded, expected = sr.load_model(batch_first), run(plain, x).transpose(2, 0, 1, 3)
-    for evaluate in (loaded, loaded.replay):
-        np.testing.assert_allclose(evaluate.evaluate(x.swapaxes(0, 1)), expected, atol=1e-5)
+    for evaluate in (loaded.evaluate, loaded.replay):
+        np.testing.assert_allclose(evaluate(x.swapaxes(0, 1)), expected, atol=1e-5)
 
 
 def test_causal_strided_dilated_convolution_and_an_output_of_length_one():

@@ -68,7 +68,7 @@ def test_a_sketch_saves_the_full_pass_only_where_it_proves(monkeypatch):
         zonotope, "Pass", lambda *a, **k: caps.append(k.get("max_columns")) or make(*a, **k)
     )
     x = data.sequences[0]
-    low, high = sr.reach(rnn, sr.Star.from_bounds(x - 1e-3, x + 1e-3)).bounds()
+    low, high = sr.reach(rnn, sr.Star.from_bounds(x - 1e-3, x + 1e-3), method="star").bounds()
     for tolerance, passes in ((1e30, [300]), (0.55 * (high - low).max(), [300, None])):
         caps.clear()
         (row,) = sr.verify(rnn, data, sr.Linf(1e-3), method="star", tolerance=tolerance).rows

@@ -1,5 +1,4 @@
 import pickle
-from importlib import import_module
 
 import numpy as np
 import onnx
@@ -8,6 +7,7 @@ import pytest
 
 import starreach as sr
 from starreach.cli import main
+from starreach.engines.heuristics import HEURISTICS
 from starreach.ir import lowering
 from starreach.ir.ops import Energy
 from starreach.ir.packing import pack
@@ -262,6 +262,6 @@ def test_a_huge_stream_is_reached_with_float32_generators(monkeypatch):
         return loop(proto, x, 2, 2, 0, (2, 1, 3), zeros())
 
     double = assert_encloses(stream, clip, 0.01, deployed)
-    monkeypatch.setattr(import_module("starreach.engines.reach"), "HUGE", 0)
+    monkeypatch.setitem(vars(HEURISTICS), "reach_float32_work", 0)
     single = assert_encloses(stream, clip, 0.01, deployed)
     assert 0 < np.abs(single / double - 1).max() < 0.01

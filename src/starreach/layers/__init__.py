@@ -1,1 +1,1 @@
-"""Layers and models: each writes its maths as primitives, and can be called or given a star."""
+"""Layers that are built from numpy arrays, with the mathematics that the importers share."""

@@ -17,7 +17,7 @@ def leaky_relu(x: Tensor, alpha: float = 0.01) -> Tensor:
 
 
 def clip(x: Tensor, low: float = -np.inf, high: float = np.inf) -> Tensor:
-    """min(max(x, low), high), which is `high` when the limits cross."""
+    """Compute min(max(x, low), high), which is `high` when the limits cross."""
     if not (low < np.inf and high > -np.inf):
         raise InputError(f"cannot clip to the limits {low} and {high}")
     return x.apply(Fn.CLIP, min(low, high), high)
@@ -73,8 +73,9 @@ class Activation(Model):
     beta), hard_swish, elu (alpha), selu, gelu, gelu_tanh, silu, mish, softplus, softsign, softmax
     and log_softmax.
 
-    >>> Activation("leaky_relu", alpha=0.5)([-2.0, 3.0])
-    array([-1.,  3.])
+    Example:
+        >>> Activation("leaky_relu", alpha=0.5)([-2.0, 3.0])
+        array([-1.,  3.])
     """
 
     def __init__(self, name: str, **parameters: float) -> None:

@@ -10,7 +10,7 @@ from starreach.model.base import Model, real_array
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:
-    """[..., steps, heads·size] to [..., heads, steps, size]."""
+    """Reshape [..., steps, heads·size] to [..., heads, steps, size]."""
     if not heads or x.shape[-1] % heads:
         raise InputError(f"{x.shape[-1]} features do not divide into {heads} heads")
     return x.move(lambda s: s.reshape(*s.shape[:-1], heads, -1).swapaxes(-2, -3))
@@ -26,18 +26,21 @@ def _check_sequence(x: Tensor) -> None:
 
 
 class SelfAttention(Model):
-    """softmax(q·kᵀ/√size + mask)·v in each head, and then `output`.
+    """Multi-head self-attention: softmax(q·kᵀ/√size + mask)·v in each head, and then `output`.
+
+    See Vaswani et al., "Attention Is All You Need", NeurIPS, 2017.
 
     `query`, `key`, `value` and `output` are layers such as `Dense`. The heads take equal runs of
     the features, as in PyTorch and Keras. With `causal`, a step sees no later one. `mask` is added
     to the scores [heads, steps, steps], and may hold −∞; as booleans, it is true where a step may
     look.
 
-    >>> from starreach.layers.dense import Dense
-    >>> same = Dense(np.eye(2))
-    >>> SelfAttention(same, same, same, causal=True)([[1.0, 0.0], [0.0, 0.0]])
-    array([[1. , 0. ],
-           [0.5, 0. ]])
+    Example:
+        >>> from starreach.layers.dense import Dense
+        >>> same = Dense(np.eye(2))
+        >>> SelfAttention(same, same, same, causal=True)([[1.0, 0.0], [0.0, 0.0]])
+        array([[1. , 0. ],
+               [0.5, 0. ]])
     """
 
     def __init__(
@@ -82,11 +85,12 @@ class SelfAttention(Model):
 
 
 class Residual(Model):
-    """x + layer(x).
+    """A skip connection, x + layer(x).
 
-    >>> from starreach.layers.dense import Dense
-    >>> Residual(Dense([[2.0]]))([1.0])
-    array([3.])
+    Example:
+        >>> from starreach.layers.dense import Dense
+        >>> Residual(Dense([[2.0]]))([1.0])
+        array([3.])
     """
 
     def __init__(self, layer: Model) -> None:
@@ -104,9 +108,10 @@ class Positions(Model):
 
     Feature 2i of n gets sin(t/10000^(2i/n)), and the next the cosine (Vaswani et al., 2017).
 
-    >>> Positions()(np.zeros((2, 2))).round(2)
-    array([[0.  , 1.  ],
-           [0.84, 0.54]])
+    Example:
+        >>> Positions()(np.zeros((2, 2))).round(2)
+        array([[0.  , 1.  ],
+               [0.84, 0.54]])
     """
 
     def __init__(self, table: ArrayLike | None = None) -> None:
@@ -129,9 +134,10 @@ class Positions(Model):
 class ClassToken(Model):
     """Puts a fixed step before the others.
 
-    >>> ClassToken([5.0])([[1.0]])
-    array([[5.],
-           [1.]])
+    Example:
+        >>> ClassToken([5.0])([[1.0]])
+        array([[5.],
+               [1.]])
     """
 
     def __init__(self, token: ArrayLike) -> None:

@@ -1,4 +1,4 @@
-"""The maths of recurrent cells, shared by the layers and the ONNX importer.
+"""The mathematics of recurrent cells, shared by the layers and the ONNX importer.
 
 Gates are stacked in PyTorch's order: input, forget, cell, output for an LSTM, and reset, update,
 new for a GRU. A state of None is zero.
@@ -19,8 +19,8 @@ State: TypeAlias = tuple[Tensor | None, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Cell:
-    """Weights [gates · units, inputs] and [gates · units, units], and their biases."""
+class RecurrentCell:
+    """A cell's weights [gates · units, inputs] and [gates · units, units], biases and options."""
 
     weight: Array
     recurrence: Array
@@ -35,7 +35,7 @@ class Cell:
     reset_after: bool = True
 
     def gates(self, x: Tensor, h: Tensor | None, rows: slice = slice(None)) -> Tensor:
-        """W·x + b + R·h + b′ for these rows."""
+        """Compute W·x + b + R·h + b′ for these rows of the weights."""
         terms = [(1.0, x.linear(self.weight[rows]))]
         if h is not None:
             terms.append((1.0, h.linear(self.recurrence[rows])))
@@ -47,11 +47,15 @@ class Cell:
         return [gates[..., start : start + n] for start in range(0, gates.shape[-1], n)]
 
 
-def rnn_step(cell: Cell, x: Tensor, state: State) -> tuple[Tensor, ...]:
+def rnn_step(cell: RecurrentCell, x: Tensor, state: State) -> tuple[Tensor, ...]:
     return (cell.activations[0](cell.gates(x, state[0])),)
 
 
-def lstm_step(cell: Cell, x: Tensor, state: State) -> tuple[Tensor, ...]:
+def lstm_step(cell: RecurrentCell, x: Tensor, state: State) -> tuple[Tensor, ...]:
+    """Advance (h, c) by one step.
+
+    See Hochreiter and Schmidhuber, "Long Short-Term Memory", Neural Computation, 1997.
+    """
     gate, candidate, read = cell.activations
     h, c = state
     i, f, g, o = cell.split(cell.gates(x, h))
@@ -65,7 +69,12 @@ def lstm_step(cell: Cell, x: Tensor, state: State) -> tuple[Tensor, ...]:
     return gate(o) * read(new), new
 
 
-def gru_step(cell: Cell, x: Tensor, state: State) -> tuple[Tensor, ...]:
+def gru_step(cell: RecurrentCell, x: Tensor, state: State) -> tuple[Tensor, ...]:
+    """Advance h by one step.
+
+    See Cho et al., "Learning Phrase Representations using RNN Encoder-Decoder for Statistical
+    Machine Translation", EMNLP, 2014.
+    """
     gate, candidate = cell.activations
     (h,) = state
     units = cell.recurrence.shape[1]
@@ -82,13 +91,24 @@ def gru_step(cell: Cell, x: Tensor, state: State) -> tuple[Tensor, ...]:
     return (new if h is None else new + z * h,)
 
 
-Step: TypeAlias = Callable[[Cell, Tensor, State], tuple[Tensor, ...]]
+Step: TypeAlias = Callable[[RecurrentCell, Tensor, State], tuple[Tensor, ...]]
 
 
 def unroll(
-    step: Step, cell: Cell, x: Tensor, state: State, *, reverse: bool = False
+    step: Step, cell: RecurrentCell, x: Tensor, state: State, *, reverse: bool = False
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """Run over x [..., time, inputs]: every h as [..., time, units], and the final state."""
+    """Run a cell over a sequence.
+
+    Args:
+        step: The function that advances the cell, such as `lstm_step`.
+        cell: Its weights.
+        x: The sequence, [..., time, inputs].
+        state: The initial state, with each part [..., units], or None for zeros.
+        reverse: Whether to read the steps from the end.
+
+    Returns:
+        Every h, as [..., time, units], and the final state.
+    """
     order = -1 if reverse else 1
     xs = x.move(lambda slots: np.moveaxis(slots, -2, 0)[::order])
     # The first step stands apart, as it may have no state to read.

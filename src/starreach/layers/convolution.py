@@ -39,13 +39,21 @@ class _Sliding(Model):
 
 
 class Conv1D(_Sliding):
-    """y[t, o] = bias[o] + Σ weight[o, c, k] · x[t · stride + k · dilation, c], after padding.
+    """A convolution along time.
 
-    `weight` is [outputs, features / groups, taps], as in PyTorch. `padding` is "valid", "same",
-    "causal", a number of zeros for each end, or a pair (before, after).
+    It gives y[t, o] = bias[o] + Σ weight[o, c, k] · x[t · stride + k · dilation, c].
 
-    >>> Conv1D([[[-1.0, 1.0]]], padding="causal")([[1.0], [3.0], [6.0]]).ravel()
-    array([1., 2., 3.])
+    Args:
+        weight: The kernel [outputs, features / groups, taps], as in PyTorch.
+        bias: The vector [outputs], if there is one.
+        stride: The steps from one window to the next.
+        dilation: The steps from one tap to the next.
+        groups: The number of runs of features that are convolved apart.
+        padding: "valid", "same", "causal", a number of zeros for each end, or (before, after).
+
+    Example:
+        >>> Conv1D([[[-1.0, 1.0]]], padding="causal")([[1.0], [3.0], [6.0]]).ravel()
+        array([1., 2., 3.])
     """
 
     def __init__(
@@ -80,8 +88,9 @@ class MaxPool1D(_Pool):
 
     `padding` is as in `Conv1D`.
 
-    >>> MaxPool1D(2)([[1.0], [3.0], [2.0], [0.0]]).ravel()
-    array([3., 2.])
+    Example:
+        >>> MaxPool1D(2)([[1.0], [3.0], [2.0], [0.0]]).ravel()
+        array([3., 2.])
     """
 
     def build(self, x: Tensor) -> Tensor:
@@ -93,8 +102,9 @@ class AveragePool1D(_Pool):
 
     `padding` is as in `Conv1D`.
 
-    >>> AveragePool1D(2)([[1.0], [3.0], [2.0], [0.0]]).ravel()
-    array([2., 1.])
+    Example:
+        >>> AveragePool1D(2)([[1.0], [3.0], [2.0], [0.0]]).ravel()
+        array([2., 1.])
     """
 
     def build(self, x: Tensor) -> Tensor:
@@ -104,8 +114,9 @@ class AveragePool1D(_Pool):
 class GlobalMaxPool(Model):
     """Each feature's largest value over time.
 
-    >>> GlobalMaxPool()([[1.0, 4.0], [3.0, 2.0]])
-    array([3., 4.])
+    Example:
+        >>> GlobalMaxPool()([[1.0, 4.0], [3.0, 2.0]])
+        array([3., 4.])
     """
 
     def build(self, x: Tensor) -> Tensor:
@@ -116,8 +127,9 @@ class GlobalMaxPool(Model):
 class GlobalAveragePool(Model):
     """Each feature's mean over time.
 
-    >>> GlobalAveragePool()([[1.0, 4.0], [3.0, 2.0]])
-    array([2., 3.])
+    Example:
+        >>> GlobalAveragePool()([[1.0, 4.0], [3.0, 2.0]])
+        array([2., 3.])
     """
 
     def build(self, x: Tensor) -> Tensor:
@@ -128,8 +140,9 @@ class GlobalAveragePool(Model):
 class Flatten(Model):
     """[..., time, features] as [..., time · features], one step after another.
 
-    >>> Flatten()([[1.0, 4.0], [3.0, 2.0]])
-    array([1., 4., 3., 2.])
+    Example:
+        >>> Flatten()([[1.0, 4.0], [3.0, 2.0]])
+        array([1., 4., 3., 2.])
     """
 
     def build(self, x: Tensor) -> Tensor:

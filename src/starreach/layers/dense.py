@@ -9,10 +9,15 @@ from starreach.model.base import Model, real_array
 
 
 class Dense(Model):
-    """x ↦ weight @ x + bias along the last axis. `weight` is [outputs, inputs], as in PyTorch.
+    """A fully connected layer, weight @ x + bias along the last axis.
 
-    >>> Dense([[1.0, 2.0]], [0.5])([1.0, 1.0])
-    array([3.5])
+    Args:
+        weight: The matrix [outputs, inputs], as in PyTorch.
+        bias: The vector [outputs], if there is one.
+
+    Example:
+        >>> Dense([[1.0, 2.0]], [0.5])([1.0, 1.0])
+        array([3.5])
     """
 
     def __init__(self, weight: ArrayLike, bias: ArrayLike | None = None) -> None:

@@ -1,4 +1,7 @@
-"""The MFCC front end, from a waveform to features."""
+"""The MFCC front end, from a waveform to features.
+
+`mfcc_design.py` has its settings and matrices, and `mfcc_presets.py` other libraries' defaults.
+"""
 
 from __future__ import annotations
 
@@ -28,14 +31,20 @@ class MFCC(Model):
     A frame s gives D·log(Λ·|F·s|² + floor), where F is the DFT with the window and pre-emphasis, Λ
     the mel filter bank and D the DCT with the lifter. Overlapping frames read the same samples,
     so they share their noise. With `magnitude`, |F·s| is not squared. Proofs are about F, Λ and
-    D as they are stored, in float64.
+    D as they are stored, in float64. See Davis and Mermelstein, "Comparison of Parametric
+    Representations for Monosyllabic Word Recognition in Continuously Spoken Sentences", IEEE
+    Transactions on Acoustics, Speech, and Signal Processing, 1980.
 
-    `preset` names a library's defaults, such as "tensorflow", and `settings` replace its values;
-    docs/audio.md lists them. With `mean` or `deviation`, each feature is standardised at the end.
+    Args:
+        preset: The library whose defaults to take, such as "tensorflow".
+        mean: What is subtracted at the end, as one number or one for each feature.
+        deviation: What the result is then divided by.
+        **settings: Values that replace the preset's. docs/audio.md lists them.
 
-    >>> front_end = MFCC(preset="python_speech_features", sample_rate=8000, coefficients=12)
-    >>> front_end(np.sin(np.arange(8000))).shape
-    (99, 12)
+    Example:
+        >>> front_end = MFCC(preset="python_speech_features", sample_rate=8000, coefficients=12)
+        >>> front_end(np.sin(np.arange(8000))).shape
+        (99, 12)
     """
 
     def __init__(
@@ -85,9 +94,11 @@ class MFCC(Model):
             raise type(error)(f"{path}: {error}") from error
 
     def before(self, model: Model, *, layout: str | None = None) -> Model:
-        """One model from the waveform to the output of `model`, which takes these features.
+        """Chain this front end and a model, into one model that takes the waveform.
 
-        `layout` names the axes of that model's input, where they cannot be inferred.
+        Args:
+            model: The model that takes these features.
+            layout: The axes of that model's input, where they cannot be inferred.
         """
         if model.sample_rate not in (None, self.sample_rate):
             raise InputError(
@@ -142,7 +153,7 @@ class MFCC(Model):
         return design.spectrum()[np.tile(used, 2)], bank[:, used]
 
     def _level(self, x: Tensor) -> Tensor | None:
-        """[..., 1, 1]: what normalising the clip divides its bands by."""
+        """Return what normalising the clip divides its bands by, as [..., 1, 1]."""
         if self.design.normalise == "none":
             return None
         top = x.max(-1, keepdims=True)
@@ -152,7 +163,7 @@ class MFCC(Model):
         return top.apply(Fn.LEAKY_RELU, -1.0) if self.design.magnitude else top.apply(Fn.SQUARE)
 
     def _frames(self, x: Tensor) -> Tensor:
-        """[..., frames, frame_length]. Only indices move, so an overlap costs no operation."""
+        """Cut the clip into [..., frames, frame_length]. An overlap adds no node."""
         design = self.design
         samples = design.clip_length or x.shape[-1]
         if samples > x.shape[-1]:

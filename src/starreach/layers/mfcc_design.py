@@ -23,7 +23,7 @@ WINDOWS = {
 
 
 def _optional(default: Any) -> Any:
-    """A setting that the `repr`, and so a stored model's digest, leaves out at its default."""
+    """Declare a setting that the `repr`, and so a stored digest, leaves out at its default."""
     return field(default=default, repr=False)
 
 
@@ -134,7 +134,7 @@ class Design:
         return self.sample_rate / 2 if self.high_hz is None else self.high_hz
 
     def spectrum(self) -> Floats:
-        """[2·bins, frame_length]: from a frame to its DFT's real parts, then its imaginary parts.
+        """Build the matrix [2·bins, frame_length] of a frame's DFT: real parts, then imaginary.
 
         It includes the gain, the window and, where that is done per frame, the pre-emphasis.
         """
@@ -151,7 +151,7 @@ class Design:
         return matrix
 
     def bank(self) -> Floats:
-        """[filters, bins]: from each bin's power, or its magnitude, to each band's.
+        """Build the mel filter bank [filters, bins], on each bin's power or magnitude.
 
         With `energy_first` there is one more row, for the whole frame.
         """
@@ -179,11 +179,11 @@ class Design:
         return bank / (divisor**0.5 if self.magnitude else divisor)
 
     def bands(self) -> Floats:
-        """[filters, 2·bins]: from the squares of `spectrum`'s outputs to each band's energy."""
+        """Build the matrix [filters, 2·bins] from the squares of `spectrum` to band energies."""
         return np.tile(self.bank(), 2)
 
     def cepstrum(self) -> Floats:
-        """[features, rows of `bands`]: the DCT-II and the lifter."""
+        """Build the DCT-II with the lifter, as [features, rows of `bands`]."""
         p = self.filters
         k = np.arange(self.coefficients or p)[:, None]
         matrix = np.eye(p)
@@ -201,7 +201,7 @@ class Design:
 
 
 def _triangles(edges: Floats, at: Floats | Ints) -> Floats:
-    """[len(edges) − 2, len(at)]: row j rises from edge j to 1 at edge j + 1, and falls again."""
+    """Build filters [len(edges) − 2, len(at)]. Row j rises from edge j to 1 at the next."""
     left, peak, right = edges[:-2, None], edges[1:-1, None], edges[2:, None]
     with np.errstate(all="ignore"):  # snapped edges can coincide; such a side holds no bin
         slopes = np.where(at < peak, (at - left) / (peak - left), (right - at) / (right - peak))

@@ -54,7 +54,7 @@ def _librosa(rate: int, given: Given) -> dict[str, Any]:
 
 
 def _torchaudio(rate: int, given: Given) -> dict[str, Any]:
-    """`transforms.MFCC`. Without decibels it is that with `log_mels=True`."""
+    """Match `transforms.MFCC`, which without decibels has `log_mels=True`."""
     fft_size = given.get("fft_size", 400)
     length = given.get("frame_length", fft_size)
     settings = _librosa(rate, given) | {
@@ -74,7 +74,7 @@ def _torchaudio(rate: int, given: Given) -> dict[str, Any]:
 
 
 def _torchaudio_mel(rate: int, given: Given) -> dict[str, Any]:
-    """`transforms.MelSpectrogram`, and with decibels `AmplitudeToDB` after it."""
+    """Match `transforms.MelSpectrogram`, and with decibels `AmplitudeToDB` after it."""
     decibels = given.get("decibels", False)
     given = {"decibels": decibels, "dct": False} | dict(given)
     log = decibels or "floor" in given
@@ -104,7 +104,7 @@ def _tensorflow_common(given: Given) -> dict[str, Any]:
 
 
 def _tensorflow(rate: int, given: Given) -> dict[str, Any]:
-    """The ops `AudioSpectrogram`, with squared magnitudes, and `Mfcc`, which takes their roots."""
+    """Match the ops `AudioSpectrogram`, with squared magnitudes, and `Mfcc`, which takes roots."""
     return _tensorflow_common(given) | {
         "filters": 40,
         "low_hz": 20.0,
@@ -117,7 +117,7 @@ def _tensorflow(rate: int, given: Given) -> dict[str, Any]:
 
 
 def _tf_signal(rate: int, given: Given) -> dict[str, Any]:
-    """abs(`stft`), `linear_to_mel_weight_matrix`, a log and `mfccs_from_log_mel_spectrograms`."""
+    """Match abs(`stft`), a mel weight matrix, a log and `mfccs_from_log_mel_spectrograms`."""
     return _tensorflow_common(given) | {
         "periodic": given["frame_length"] % 2 == 0,  # its windows of odd length are symmetric
         "cut_frames": True,
@@ -142,7 +142,11 @@ PRESETS: dict[str, Callable[[int, Given], dict[str, Any]]] = {
 
 
 def choose(preset: str, settings: Mapping[str, Any]) -> Design:
-    """A preset with some of its settings replaced."""
+    """Return a preset's design with some of its settings replaced.
+
+    Raises:
+        InputError: A setting is unknown, unusable, or could mean two things.
+    """
     known = {field.name: field.type for field in fields(Design)}
     for name, value in settings.items():
         if name not in known:

@@ -13,7 +13,7 @@ from starreach.relaxations.functions import Fn
 
 
 def unit_power(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
-    """x / √(mean x² + epsilon)."""
+    """Compute x / √(mean x² + epsilon), with the mean over these axes."""
     return x / (x.apply(Fn.SQUARE).mean(axes, True) + epsilon).apply(Fn.SQRT)
 
 
@@ -34,10 +34,11 @@ def _check_features(x: Tensor, *vectors: Floats) -> None:
 
 
 class BatchNorm(Model):
-    """scale · (x − mean) / √(variance + epsilon) + bias, with the statistics fixed.
+    """Batch normalisation: scale · (x − mean) / √(variance + epsilon) + bias.
 
-    >>> BatchNorm([1.0], [4.0], epsilon=0)([5.0])
-    array([2.])
+    Example:
+        >>> BatchNorm([1.0], [4.0], epsilon=0)([5.0])
+        array([2.])
     """
 
     def __init__(
@@ -62,10 +63,11 @@ class BatchNorm(Model):
 
 
 class LayerNorm(Model):
-    """scale · (x − mean x) / √(var x + epsilon) + bias, over each step's features.
+    """Layer normalisation of each step: scale · (x − mean x) / √(var x + epsilon) + bias.
 
-    >>> LayerNorm(epsilon=0)([1.0, 5.0])
-    array([-1.,  1.])
+    Example:
+        >>> LayerNorm(epsilon=0)([1.0, 5.0])
+        array([-1.,  1.])
     """
 
     def __init__(self, scale: ArrayLike = 1.0, bias: ArrayLike = 0.0, *, epsilon: float = 1e-5):
@@ -79,10 +81,11 @@ class LayerNorm(Model):
 
 
 class RMSNorm(Model):
-    """scale · x / √(mean x² + epsilon), over each step's features.
+    """RMS normalisation of each step: scale · x / √(mean x² + epsilon).
 
-    >>> RMSNorm(epsilon=0)([1.0, 7.0])
-    array([0.2, 1.4])
+    Example:
+        >>> RMSNorm(epsilon=0)([1.0, 7.0])
+        array([0.2, 1.4])
     """
 
     def __init__(self, scale: ArrayLike = 1.0, *, epsilon: float = 1e-5):

@@ -13,11 +13,17 @@ from starreach.model.base import Model, real_array
 
 
 class Recurrent(Model):
-    """What the three cells share.
+    """The base class of `LSTM`, `GRU` and `RNN`. States start at zero.
 
-    `weight` is [gates · units, features] and `recurrence` is [gates · units, units]; each has its
-    own bias. The output is the last h, or with `sequences` every h, as [..., time, units]. With
-    `reverse` the steps are read from the end. States start at zero.
+    Args:
+        weight: The matrix W on the input, [gates · units, features].
+        recurrence: The matrix R on the state, [gates · units, units].
+        bias: The bias b that goes with W, [gates · units].
+        recurrent_bias: The bias b′ that goes with R.
+        sequences: Whether the output is every h, as [..., time, units], or only the last.
+        reverse: Whether to read the steps from the end.
+        activation: The function that replaces tanh.
+        gate_activation: The function that replaces the sigmoid σ.
     """
 
     gates: ClassVar[int]
@@ -66,7 +72,7 @@ class Recurrent(Model):
             1: (cells.rnn_step, [candidate]),
         }[self.gates]
         weights = self.weight, self.recurrence, self.bias, self.recurrent_bias
-        cell = cells.Cell(*weights, functions, reset_after=self.reset_after)
+        cell = cells.RecurrentCell(*weights, functions, reset_after=self.reset_after)
         every, final = cells.unroll(step, cell, x, (None,) * self.states, reverse=self.reverse)
         return every if self.sequences else Tensor(x.builder, final[0].slots)
 
@@ -79,9 +85,10 @@ class LSTM(Recurrent):
     `sequences` every h. With `reverse` the steps are read from the end. `activation` replaces tanh,
     and `gate_activation` replaces σ. Stack layers with `Sequential` and `sequences=True`.
 
-    >>> import numpy as np
-    >>> LSTM(np.ones((8, 3)), np.ones((8, 2)), sequences=True)(np.zeros((5, 3))).shape
-    (5, 2)
+    Example:
+        >>> import numpy as np
+        >>> LSTM(np.ones((8, 3)), np.ones((8, 2)), sequences=True)(np.zeros((5, 3))).shape
+        (5, 2)
     """
 
     gates, states = 4, 2
@@ -93,9 +100,10 @@ class GRU(Recurrent):
     n = tanh(Wₙ·x + bₙ + r·(Rₙ·h + b′ₙ)), or without `reset_after` tanh(Wₙ·x + bₙ + Rₙ·(r·h) + b′ₙ).
     The other arguments are those of `LSTM`, with 3·units rows.
 
-    >>> import numpy as np
-    >>> GRU(np.ones((6, 3)), np.ones((6, 2)))(np.zeros((5, 3)))
-    array([0., 0.])
+    Example:
+        >>> import numpy as np
+        >>> GRU(np.ones((6, 3)), np.ones((6, 2)))(np.zeros((5, 3)))
+        array([0., 0.])
     """
 
     gates = 3
@@ -108,8 +116,9 @@ class GRU(Recurrent):
 class RNN(Recurrent):
     """h′ = activation(W·x + b + R·h + b′). The arguments are those of `LSTM`, with a row a unit.
 
-    >>> RNN([[1.0]], [[1.0]], activation="relu")([[1.0], [2.0]])
-    array([3.])
+    Example:
+        >>> RNN([[1.0]], [[1.0]], activation="relu")([[1.0], [2.0]])
+        array([3.])
     """
 
     gates = 1
@@ -118,10 +127,11 @@ class RNN(Recurrent):
 class Bidirectional(Model):
     """Two recurrent layers side by side, the second made with `reverse=True`.
 
-    >>> forward = RNN([[1.0]], [[0.0]], activation="relu")
-    >>> backward = RNN([[1.0]], [[0.0]], activation="relu", reverse=True)
-    >>> Bidirectional(forward, backward)([[1.0], [2.0]])
-    array([2., 1.])
+    Example:
+        >>> forward = RNN([[1.0]], [[0.0]], activation="relu")
+        >>> backward = RNN([[1.0]], [[0.0]], activation="relu", reverse=True)
+        >>> Bidirectional(forward, backward)([[1.0], [2.0]])
+        array([2., 1.])
     """
 
     def __init__(self, forward: Recurrent, backward: Recurrent) -> None:

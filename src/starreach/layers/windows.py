@@ -1,4 +1,4 @@
-"""The maths of sliding windows, shared by the layers and the ONNX importer.
+"""The mathematics of sliding windows, shared by the layers and the ONNX importer.
 
 Tensors here are [..., *space, channels], so that one position's values are adjacent.
 """
@@ -42,7 +42,7 @@ class Window:
         return (self.size - 1) * self.dilation + 1
 
     def same_padding(self, length: int) -> int:
-        """The total padding that gives ⌈length / stride⌉ windows."""
+        """Return the total padding that gives ⌈length / stride⌉ windows."""
         return max((length - 1) // self.stride * self.stride + self.span - length, 0)
 
     def count(self, length: int) -> int:
@@ -56,7 +56,7 @@ class Window:
         return count
 
     def positions(self, length: int) -> Ints:
-        """[windows, size]: the steps that each window reads, outside 0..length−1 in the padding."""
+        """List the steps of each window, as [windows, size]. Padding is outside 0..length−1."""
         starts = np.arange(self.count(length)) * self.stride - self.before
         return np.asarray(starts[:, None] + np.arange(self.size) * self.dilation)
 
@@ -71,7 +71,15 @@ def check_size(shape: Iterable[Any]) -> None:
 
 
 def patches(slots: Ints, windows: Sequence[Window]) -> Ints:
-    """[..., *windows, taps, channels]: the slots under each window, and −1 in the padding."""
+    """Gather the slots under each window.
+
+    Args:
+        slots: The input, [..., *space, channels].
+        windows: One window for each axis of the space.
+
+    Returns:
+        The slots as [..., *positions, taps, channels], with −1 in the padding.
+    """
     rank = len(windows)
     if slots.ndim <= rank:
         raise InputError(f"a window needs an input [..., time, features], not {list(slots.shape)}")
@@ -90,19 +98,19 @@ def patches(slots: Ints, windows: Sequence[Window]) -> Ints:
 
 
 def zero_filled(x: Tensor, slots: Ints) -> Tensor:
-    """These slots of x's graph, with a constant 0 in place of each −1."""
+    """Return these slots of x's graph, with a constant 0 in place of each −1."""
     if (slots < 0).any():
         slots = np.where(slots < 0, x.builder.tensor(0.0).slots, slots)
     return Tensor(x.builder, slots)
 
 
 def kernel_matrix(weight: Array) -> Floats:
-    """A kernel [outputs, channels, *taps] as the matrix [outputs, taps · channels]."""
+    """Reshape a kernel [outputs, channels, *taps] as the matrix [outputs, taps · channels]."""
     return np.array(np.moveaxis(weight, 1, -1), np.float64, order="C").reshape(len(weight), -1)
 
 
 def convolve(x: Tensor, matrix: Floats, windows: Sequence[Window], groups: int = 1) -> Tensor:
-    """The cross-correlation of x with a `kernel_matrix`."""
+    """Cross-correlate x [..., *space, channels] with a kernel, given as its `kernel_matrix`."""
     under = zero_filled(x, patches(x.slots, windows))
     *lead, taps, channels = under.shape
     if groups < 1 or len(matrix) % groups or taps * channels != matrix.shape[1] * groups:

@@ -1,1 +1,1 @@
-"""The `Model` base class, its tracing into a graph, and the layouts of its input."""
+"""The `Model` base class, its tracing into a graph, its input layouts, and its wrappers."""

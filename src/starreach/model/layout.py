@@ -1,4 +1,8 @@
-"""How a sample's axes, [time, feature] or [samples], go into a model's input."""
+"""Layouts: how a sample's axes, [time, feature] or [samples], go into a model's input.
+
+A layout is inferred from the declared shape and from the traced graph (`axes.py`). Where two
+layouts fit and give different functions, the user is asked.
+"""
 
 from __future__ import annotations
 
@@ -39,8 +43,9 @@ class Traceable(Protocol):
 class Layout:
     """The axes of a model's input: `b`atch, `t`ime, `f`eature, and `1` for a unit axis.
 
-    >>> Layout("b1ft").to_model(np.zeros((20, 3))).shape
-    (1, 1, 3, 20)
+    Example:
+        >>> Layout("b1ft").to_model(np.zeros((20, 3))).shape
+        (1, 1, 3, 20)
     """
 
     axes: str
@@ -57,11 +62,17 @@ class Layout:
         return self.axes
 
     @property
+    def words(self) -> str:
+        """The axes by name, as in "batch, time"."""
+        names = {"b": "batch", "t": "time", "f": "feature", "1": "unit axis"}
+        return ", ".join(names[letter] for letter in self.axes)
+
+    @property
     def transposed(self) -> bool:
         return 0 <= self.axes.find("f") < self.axes.find("t")
 
     def shape(self, sample: Shape) -> Shape:
-        """The shape of the model's input for a sample of this shape."""
+        """Return the shape of the model's input for a sample of this shape."""
         if len(sample) == 1:
             sample = (*sample, 1) if "t" in self.axes else (1, *sample)
         sizes = dict(zip("tf", sample, strict=True))
@@ -78,10 +89,18 @@ class Layout:
 
 
 def resolve_layout(model: Traceable, shapes: Iterable[Shape], layout: str | None = None) -> Layout:
-    """The layout in which the model takes samples of these shapes: `layout`, or else inferred.
+    """Find the layout in which a model takes samples of these shapes.
 
     A candidate must fit the declared shape, trace, and run along its own time axis. Of those, the
     one with the fewest outputs wins, since time put on the batch axis gives a row for each step.
+
+    Args:
+        model: The model.
+        shapes: The samples' shapes, which are all [time, feature] or all [samples].
+        layout: The user's choice, which is then only checked.
+
+    Raises:
+        InputError: No layout fits, or several do and give different functions.
     """
     samples = sorted(set(map(tuple, shapes)))
     try:
@@ -139,7 +158,7 @@ def _option(layout: Layout) -> str:
 
 
 def model_layouts(model: Traceable) -> list[Layout]:
-    """The layouts that the graph allows when there is no data to go by, the likeliest first."""
+    """List the layouts that the graph allows with no data to go by, the likeliest first."""
     declared = model.input_shape or ()
     for length, letters in product(trial_lengths(declared), ("tf", "t")):
         graphs = {}
@@ -167,7 +186,7 @@ def model_layouts(model: Traceable) -> list[Layout]:
 
 
 def _candidates(declared: Declared, letters: str) -> list[Layout]:
-    """Every placing of these letters, the commonest first."""
+    """List every placing of these letters among the axes, the commonest first."""
     found = []
     for places in permutations(range(len(declared)), len(letters)):
         axes = dict(zip(places, letters, strict=True))
@@ -179,7 +198,7 @@ def _candidates(declared: Declared, letters: str) -> list[Layout]:
 
 
 def _misfit(layout: Layout, samples: list[Shape], declared: Declared | None) -> str | None:
-    """What is wrong with these samples in this layout, if anything."""
+    """Say what is wrong with these samples in this layout, if anything is."""
     if declared is not None and len(declared) != len(layout.axes):
         return (
             f"the layout {layout} has {len(layout.axes)} axes, but the model's input "
@@ -218,7 +237,7 @@ def _no_fit(model: Traceable, samples: list[Shape], rejected: list[Layout]) -> s
 def _traced(
     model: Traceable, layouts: list[Layout], sample: Shape, *, first: bool = False
 ) -> dict[Layout, Graph]:
-    """The graph for each layout that the model takes, or for the `first` of them."""
+    """Trace the model in each layout that it takes, or only in the `first` of them."""
     graphs, errors = {}, []
     for layout in layouts:
         try:
@@ -233,12 +252,13 @@ def _traced(
 
 
 def runs_along_features(layout: Layout, graph: Graph) -> bool:
-    """Whether the graph surely takes for time the axis that this layout calls the features."""
+    """Tell whether the graph surely takes for time the axis that this layout calls the features."""
     t, f = map(layout.axes.find, "tf")
     return min(t, f) >= 0 and time_axis(graph, (t, f)) == (f, True)
 
 
 def _sensible(layout: Layout, graph: Graph, declared: Declared) -> bool:
+    """Tell whether the graph's dependencies agree with this layout's time and feature axes."""
     t, f = map(layout.axes.find, "tf")
     if min(t, f) < 0 or min(graph.input_shape[t], graph.input_shape[f]) == 1:
         return True
@@ -250,6 +270,8 @@ def _sensible(layout: Layout, graph: Graph, declared: Declared) -> bool:
 
 
 def _finalists(graphs: dict[Layout, Graph], declared: Declared) -> list[Layout]:
+    """Keep the layouts with the fewest outputs, and then with the best evidence for time."""
+
     def score(layout: Layout) -> tuple[int, bool, bool, bool]:
         graph, t, f = graphs[layout], layout.axes.find("t"), layout.axes.find("f")
         free_features = f >= 0 and not isinstance(declared[f], int)

@@ -1,4 +1,4 @@
-"""Fitting an array's shape to a model's declared one."""
+"""Shapes as models declare them, with free axes, and how an array is fitted to one."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -17,7 +17,7 @@ LARGEST_TRIAL = 2**14
 
 
 def trial_lengths(declared: Declared) -> list[int]:
-    """The longest are for waveforms, whose first frame may be long."""
+    """List the lengths to try for a free axis. The longest fill the first frame of a waveform."""
     fixed = prod(n for n in declared if isinstance(n, int))
     return [n for n in TRIAL_LENGTHS if n <= 64 or fixed * n <= LARGEST_TRIAL]
 
@@ -33,7 +33,11 @@ def fits(shape: Shape, declared: Declared) -> bool:
 
 
 def conform(shape: Shape, declared: Declared | None) -> Shape:
-    """`shape` with the unit axes that it lacks, or without leading ones that it has too many."""
+    """Fit a shape to a declared one, by adding unit axes or dropping leading ones.
+
+    Raises:
+        InputError: No such change makes it fit.
+    """
     if declared is None:
         return shape
     given = shape

@@ -1,8 +1,8 @@
 """Keeps a model's stored graphs from outliving the weights that they were traced from.
 
-The maths of our own layers depends on their public attributes alone, so those are compared before
-a stored graph is used. A user's `build` may read anything, such as a closure or a global, so it is
-traced again.
+The mathematics of our own layers depends on their public attributes alone, so those are compared
+before a stored graph is used. A user's `build` may read anything, such as a closure or a global,
+so it is traced again.
 """
 
 import hashlib
@@ -29,7 +29,7 @@ _run: ContextVar[object | None] = ContextVar("run", default=None)
 
 @contextmanager
 def unchanging(run: object) -> Iterator[None]:
-    """No model is edited between the blocks that name one `run`, so each is looked at once."""
+    """Promise that no model is edited during a run, so that each is compared only once in it."""
     token = _run.set(run)
     try:
         yield
@@ -46,7 +46,7 @@ def public(value: object) -> dict[str, object]:
 
 
 class _ArrayState:
-    """A graph shares the array's memory, so an equal copy in its place is a change too."""
+    """An array's identity and content. Graphs share its memory, so an equal copy is a change."""
 
     def __init__(self, array: np.ndarray) -> None:
         self._array = array
@@ -59,7 +59,7 @@ class _ArrayState:
 
 
 def snapshot(model: object) -> list[object] | None:
-    """All that the model's maths depends on, or None if it holds code that is not ours."""
+    """List all that a model's graph depends on, or return None if it holds a user's code."""
     parts: list[object] = []
     waiting, seen = [model], set()
     while waiting:
@@ -81,8 +81,8 @@ def snapshot(model: object) -> list[object] | None:
     return parts
 
 
-def _share(graph: Graph) -> int:
-    """Of the store. None takes more than all of it, so the last graph is always kept."""
+def _cached_size(graph: Graph) -> int:
+    """Size a graph for the cache. None counts as more than all of it, so the last is kept."""
     values = sum(node.x.size + node.size for node in graph.nodes)
     return min(max(values, KEPT_VALUES // KEPT_GRAPHS), KEPT_VALUES)
 
@@ -96,11 +96,12 @@ class Traces:
         self._empty()
 
     def _empty(self) -> None:
-        self.graphs: LRUCache[Hashable, Graph] = LRUCache(KEPT_VALUES, getsizeof=_share)
+        self.graphs: LRUCache[Hashable, Graph] = LRUCache(KEPT_VALUES, getsizeof=_cached_size)
         #: Anything else that follows from the weights, such as a stream's step.
         self.facts: dict[Hashable, Any] = {}
 
     def of(self, model: object) -> Self:
+        """Return this cache, emptied first if the model has changed since it was filled."""
         if (run := _run.get()) is None or run is not self._run:
             now = snapshot(model)
             if now is None or now != self._snapshot:
@@ -110,7 +111,7 @@ class Traces:
 
 
 def graph_digest(graph: Graph) -> str:
-    """The SHA-256 of a graph's operations and weights."""
+    """Hash a graph's operations and weights with SHA-256."""
     # Steps share their weights, which are hashed once.
     known: dict[int, bytes] = {}
 

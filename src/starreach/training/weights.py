@@ -12,9 +12,8 @@ from onnx import TensorProto, numpy_helper
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.importers.onnx.model import OnnxModel
-from starreach.importers.onnx.movement import PASSING
 from starreach.importers.onnx.operators import QUANTISED
-from starreach.importers.onnx.protos import graphs
+from starreach.importers.onnx.protos import PASSING, graphs
 from starreach.model.base import Model
 
 FLOATS = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16

@@ -1,4 +1,4 @@
-"""Checks one node against onnxruntime, for the options on which runtimes and the standard part.
+"""Checks one node against onnxruntime, for the options where runtimes and the standard differ.
 
 The check of the whole model is not enough for these: a later maximum or ReLU can hide a fault.
 """
@@ -39,7 +39,7 @@ SCALE = 4.0
 
 
 def doubts(node: Node) -> list[str]:
-    """The node's unusual options, as text."""
+    """List the node's options that call for a check, as text."""
     attributes = node.attributes.items()
     odd = [f"{k}={value}" for k, value in attributes if k in OPTIONS and not OPTIONS[k](value)]
     if node.op == "Conv" and max(node.get("dilations", [1])) == 1:
@@ -88,7 +88,7 @@ def confirm(
 
 
 def runs_alone(node: Node, values: Sequence[Any]) -> bool:
-    """Whether onnxruntime takes these values. If it does, a failure is no fault of their shapes."""
+    """Tell whether onnxruntime takes these values, in which case their shapes are not at fault."""
     arrays = [np.zeros(x.shape, np.float32) if isinstance(x, Tensor) else x for x in values]
     plain = all(x is None or (isinstance(x, np.ndarray) and x.size) for x in arrays)
     if node.bodies or not plain:

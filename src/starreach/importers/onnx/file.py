@@ -1,4 +1,4 @@
-"""Reading an ONNX file, with its external data."""
+"""Reads an ONNX file with its external data, hashes it, and converts it to a supported opset."""
 
 import gzip
 import hashlib
@@ -50,7 +50,7 @@ MISFITS = (
 
 @contextmanager
 def naming_damage() -> Iterator[None]:
-    """A file can decode and still hold nonsense, such as a name that is not text."""
+    """Report damage in a file that decodes but holds nonsense, such as a name that is not text."""
     try:
         yield
     except InputError:
@@ -60,7 +60,7 @@ def naming_damage() -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's message, short enough to quote in one of ours."""
+    """Shorten another library's message, to quote it in one of ours."""
     return " ".join(str(error).split())[:300] or type(error).__name__
 
 
@@ -103,7 +103,7 @@ def read_with_hashes(source: str | os.PathLike[str]) -> tuple[onnx.ModelProto, d
 
 
 def external_files(path: Path) -> list[Path]:
-    """The files beside a model that hold its weights. None, if it cannot be read."""
+    """List the files that hold a model's weights. A model that cannot be read has none."""
     try:
         model = onnx.load_model_from_string(_read_bytes(path))
     except (OSError, DecodeError):
@@ -122,7 +122,7 @@ def _sha256(path: Path) -> str:
 
 
 def normalised(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model with its own functions written out, in an opset that onnxruntime runs."""
+    """Return the model with its own functions written out, in an opset that onnxruntime runs."""
     model = inlined(model) if model.functions else model
     try:
         return _in_supported_opset(model)
@@ -139,7 +139,7 @@ def _in_supported_opset(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def fingerprint(content: bytes) -> str:
-    """The SHA-256 by which result folders know a file: of the `onnx` package's normal form."""
+    """Hash the `onnx` package's normal form of a file. Stored results folders are keyed by this."""
     model = onnx.load_model_from_string(content)
     with suppress(*CONVERSION_ERRORS):
         model = onnx.inliner.inline_local_functions(model) if model.functions else model

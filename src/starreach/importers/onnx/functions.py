@@ -1,4 +1,4 @@
-"""Writing out a model's own functions.
+"""Inlines a model's own functions, so that the tracer meets only standard operators.
 
 The `onnx` package's inliner loses default attributes, and refuses a function with another opset.
 """
@@ -25,10 +25,11 @@ CHANGED = {
 #: All the copies of the functions' nodes, with the weights that those hold.
 MAX_BYTES = 2**28
 
-Key = tuple[str, str, str]
+FunctionKey = tuple[str, str, str]
 
 
 def inlined(original: onnx.ModelProto) -> onnx.ModelProto:
+    """Copy a model, with each call of one of its functions replaced by that function's nodes."""
     functions = {(f.domain, f.name, f.overload): f for f in original.functions}
     _check_size(original, functions)
     model = deepcopy(original)
@@ -57,12 +58,12 @@ def inlined(original: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def _key(node: onnx.NodeProto) -> Key:
+def _key(node: onnx.NodeProto) -> FunctionKey:
     return node.domain, node.op_type, node.overload
 
 
 def _instance(function: onnx.FunctionProto, call: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-    """The function's nodes, in the caller's names and with the caller's attributes."""
+    """Yield the function's nodes, in the caller's names and with the caller's attributes."""
     if function.domain in STANDARD and onnx.defs.has(function.name):
         raise UnsupportedError(
             f"the model's function {function.name!r} has a standard operator's name, so runtimes "
@@ -119,14 +120,16 @@ def _check_opset(node: onnx.NodeProto, function: onnx.FunctionProto, version: in
         _check_opset(inner, function, version)
 
 
-def _check_size(model: onnx.ModelProto, functions: Mapping[Key, onnx.FunctionProto]) -> None:
-    """Functions that call functions can double the graph at each level."""
+def _check_size(
+    model: onnx.ModelProto, functions: Mapping[FunctionKey, onnx.FunctionProto]
+) -> None:
+    """Refuse functions that expand too far. Nested calls can double the graph at each level."""
 
     def calls(owner: Any) -> list[tuple[int, int]]:
         return [size(_key(node)) for graph in graphs(owner) for node in graph.node]
 
     @cache
-    def size(key: Key) -> tuple[int, int]:
+    def size(key: FunctionKey) -> tuple[int, int]:
         if key not in functions:
             return 1, 0
         inner = calls(functions[key])

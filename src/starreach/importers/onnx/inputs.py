@@ -17,11 +17,10 @@ import onnx
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.importers.onnx.loaded import Loaded
-from starreach.importers.onnx.movement import PASSING
+from starreach.importers.onnx.operators.recurrent import CELLS
 from starreach.importers.onnx.parsed import Body
-from starreach.importers.onnx.protos import Port, input_ports
-from starreach.importers.onnx.recurrent import KINDS
+from starreach.importers.onnx.parsed_file import ParsedFile
+from starreach.importers.onnx.protos import PASSING, Port, input_ports
 from starreach.importers.onnx.states import INITIAL_STATES, moved_inputs, shown_states
 from starreach.layers.windows import check_size
 from starreach.model.shapes import Declared, Shape, conform, fits, show
@@ -85,10 +84,11 @@ class Inputs:
         return InputError(
             f"besides {self.data.name!r} the model needs {listed(missing)}: store {wanted} in the "
             f"data, with an entry for each sample{instead}, or give one value for all, as in "
-            f'`inputs={{"{missing[0]}": ...}}`{self._state_advice(missing[0])}'
+            f'`inputs={{"{missing[0]}": ...}}`{self.state_advice(missing[0])}'
         )
 
-    def _state_advice(self, name: str) -> str:
+    def state_advice(self, name: str) -> str:
+        """Return a clause that says how to call this input a state, if an output fits it."""
         if not (outputs := self.possible_states.get(name)):
             return ""
         output = outputs[0] if len(outputs) == 1 else "OUTPUT"
@@ -102,7 +102,7 @@ class Inputs:
         for name in self.possible_states:
             raise InputError(
                 f"the input {name!r} may be a state: to keep its value in every window, give "
-                f'`states={{"{name}": "{name}"}}`{self._state_advice(name)}'
+                f'`states={{"{name}": "{name}"}}`{self.state_advice(name)}'
             )
 
     def values(self, shape: Shape, batch: int = 1) -> dict[str, Array]:
@@ -156,7 +156,7 @@ def _shaped(array: Array, port: Port, declared: Declared | None, batch: int) -> 
 
 
 def read_inputs(
-    file: Loaded, chosen: tuple[str, ...], given: Mapping[str, Any], paired: Mapping[str, str]
+    file: ParsedFile, chosen: tuple[str, ...], given: Mapping[str, Any], paired: Mapping[str, str]
 ) -> Inputs:
     """Give each input of a file its role.
 
@@ -183,7 +183,7 @@ def read_inputs(
     free = [port for name, port in ports.items() if name not in given and name not in pairs]
     if not free:
         raise InputError("the model has no input" + (" left for the data" if ports else ""))
-    cells = (node for node in body.nodes if node.op in KINDS)
+    cells = (node for node in body.nodes if node.op in CELLS)
     starts = _moved_from(body, {n for node in cells for n in node.inputs[INITIAL_STATES[node.op]]})
     data = min(free, key=lambda port: (_is_switch(port), port.name in starts))
     _check_type(data, body)
@@ -261,7 +261,7 @@ def _refuse_constants(data: Port, extra: list[Port], body: Body) -> None:
 
 def _lengths(body: Body, data: Port, others: list[Port]) -> dict[str, int]:
     """Find the inputs that become `sequence_lens`, as in a packed sequence, and their axes."""
-    names = {name for node in body.nodes if node.op in KINDS for name in node.inputs[4:5]}
+    names = {name for node in body.nodes if node.op in CELLS for name in node.inputs[4:5]}
     for node in reversed(body.nodes):
         if node.op in (*PASSING, "TopK", "Gather") and names & set(node.outputs):
             names.add(node.inputs[0])

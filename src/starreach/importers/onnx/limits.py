@@ -50,6 +50,7 @@ DENSE = (
 
 
 def check_growth(node: Node, values: Sequence[Any]) -> None:
+    """Refuse a node whose output would be past the limit, before any memory is spent on it."""
     if node.op == "GatherND" and (batch := node.get("batch_dims", 0)):
         data, indices = values
         check_size([*indices.shape[:-1], *data.shape[batch + indices.shape[-1] :]])
@@ -61,7 +62,7 @@ def check_growth(node: Node, values: Sequence[Any]) -> None:
 
 
 def check_constant(node: Node, values: Sequence[Any]) -> None:
-    """Size any node on constants by ONNX's own shape inference, before it runs."""
+    """Refuse a node on constants that is too large or too slow, by ONNX's shape inference."""
     if node.op in GROWTH:
         return check_growth(node, values)
     if any(x is not None and x.dtype.kind == "O" for x in values):

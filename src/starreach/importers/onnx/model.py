@@ -17,11 +17,11 @@ from starreach.base.arrays import Array
 from starreach.base.errors import InputError, TooLargeError, UnsupportedError
 from starreach.importers.onnx.file import fingerprint, naming_damage
 from starreach.importers.onnx.inputs import listed, read_inputs
-from starreach.importers.onnx.loaded import Loaded
-from starreach.importers.onnx.masks import computed, undecided_error
+from starreach.importers.onnx.operators import unsupported
+from starreach.importers.onnx.operators.masks import computed, undecided_error
 from starreach.importers.onnx.parsed import Body
+from starreach.importers.onnx.parsed_file import ParsedFile
 from starreach.importers.onnx.runtime import runtime_version
-from starreach.importers.onnx.signature import unsupported
 from starreach.importers.onnx.walker import Walker
 from starreach.ir.nodes import Graph
 from starreach.ir.tensor import Tensor
@@ -114,9 +114,9 @@ class OnnxModel(Model):
         self.class_names = None if names is None else tuple(map(str, names))
 
     @property
-    def _file(self) -> Loaded:
+    def _file(self) -> ParsedFile:
         if "_loaded" not in vars(self):
-            self._loaded = Loaded(self.content, self.session_config)
+            self._loaded = ParsedFile(self.content, self.session_config)
         return self._loaded
 
     def _changed(self, **attributes: Any) -> Self:

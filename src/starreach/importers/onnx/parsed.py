@@ -58,7 +58,7 @@ class Node:
 
     @property
     def feeds_softmax(self) -> bool:
-        """Whether its result is only moved about, or overwritten, until a softmax takes it."""
+        """Whether the result is only moved about or overwritten until a softmax reads it."""
         waiting, seen = list(self.readers), set()
         while waiting:
             if (node := waiting.pop()) is None or node.op not in ("Softmax", *CARRYING_SCORES):
@@ -113,7 +113,7 @@ def parse_model(model: onnx.ModelProto, outputs: Sequence[str]) -> Body:
 
 
 def parse(graph: onnx.GraphProto, opset: int, outputs: Sequence[str] | None = None) -> Body:
-    """Parse what these outputs need, or all of them."""
+    """Parse the nodes and weights that these outputs need, by default all the graph's."""
     names = [value.name for value in graph.output] if outputs is None else list(outputs)
     inputs = [value.name for value in graph.input]
     needed, nodes = set(names), []
@@ -155,7 +155,7 @@ def _value(value: Any, opset: int) -> Any:
 
 
 def _dense(tensor: onnx.SparseTensorProto) -> Array:
-    """Its indices are flat positions, or a row of coordinates for each value."""
+    """Expand a sparse tensor, whose indices are flat positions or rows of coordinates."""
     check_size(tensor.dims)
     values, indices = _array(tensor.values), _array(tensor.indices)
     dense = np.zeros(tensor.dims, values.dtype)

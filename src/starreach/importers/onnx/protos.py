@@ -1,4 +1,4 @@
-"""Finding things in ONNX's own messages."""
+"""Helpers that read ONNX's protobuf messages: ports, opsets, subgraphs, nodes and tensors."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,7 +8,17 @@ import onnx
 
 from starreach.model.shapes import Declared
 
+#: The two spellings of ONNX's own domain.
 STANDARD = ("", "ai.onnx")
+#: These operators keep every element exactly once.
+RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+#: These pass a value on, perhaps in another shape.
+PASSING = (*RESHAPING, "Identity", "Cast", "Dropout")
+#: These pick, repeat or reorder the elements of their first input.
+SELECTING = (
+    *("Gather", "GatherElements", "GatherND", "Slice", "Compress", "Expand", "Tile"),
+    *("DepthToSpace", "SpaceToDepth", "ReverseSequence"),
+)
 
 
 class Port(NamedTuple):
@@ -40,7 +50,7 @@ class Port(NamedTuple):
         return tuple(n if isinstance(n, int) else 1 for n in self.shape or ())
 
     def fits(self, output: "Port") -> bool:
-        """Whether the output could be fed to this input. Exporters often leave its sizes free."""
+        """Tell whether an output could be fed to this input. A free size fits any other."""
         if self.shape is None or output.shape is None:
             return self.kind == output.kind
         sizes = zip(self.shape, output.shape, strict=False)
@@ -49,13 +59,14 @@ class Port(NamedTuple):
 
 
 def input_ports(graph: onnx.GraphProto) -> list[Port]:
-    """Without the weights, which older exporters list as inputs too."""
+    """List a graph's inputs without its weights, which older exporters list as inputs too."""
     weights = {tensor.name for tensor in graph.initializer}
     weights |= {tensor.values.name for tensor in graph.sparse_initializer}
     return [Port.of(value) for value in graph.input if value.name not in weights]
 
 
 def opset(owner: onnx.ModelProto | onnx.FunctionProto, default: int = 1) -> int:
+    """Return the version of the standard operators that a model or a function imports."""
     return max((e.version for e in owner.opset_import if e.domain in STANDARD), default=default)
 
 
@@ -64,7 +75,7 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 
 
 def graphs(graph: Any) -> Iterator[Any]:
-    """A graph or function, and all the graphs nested in it."""
+    """Yield a graph or a function, and all the graphs nested in it."""
     yield graph
     for node in graph.node:
         for inner in subgraphs(node):
@@ -79,7 +90,7 @@ def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 
 def reads(node: onnx.NodeProto) -> set[str]:
-    """Every name that a node or its subgraphs use."""
+    """Collect every name that a node or its subgraphs read."""
     names = set(node.input)
     for inner in subgraphs(node):
         names.update((value.name for value in inner.output), *map(reads, inner.node))
@@ -87,6 +98,7 @@ def reads(node: onnx.NodeProto) -> set[str]:
 
 
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Yield every stored tensor of the model: initializers, and the attributes of nodes."""
     for graph in (g for owner in (model.graph, *model.functions) for g in graphs(owner)):
         yield from getattr(graph, "initializer", ())
         for node in graph.node:

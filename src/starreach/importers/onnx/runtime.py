@@ -2,7 +2,7 @@
 
 Our options change threads, logs and memory, and none changes what is computed. A file that the
 session would not compute as it is written is refused, since a proof could cover only one of the
-two. A valid file that onnxruntime cannot load gets the fallback rewrites of `fallbacks.py`.
+two. A valid file that onnxruntime cannot load is rewritten into an equivalent that it can.
 """
 
 import os
@@ -15,15 +15,14 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from starreach.base import clock
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.importers.onnx.fallbacks import narrow, restate
-from starreach.importers.onnx.file import first_line, naming_damage, normalised
+from starreach.importers.onnx.file import OLDEST_OPSET, first_line, naming_damage, normalised
 from starreach.importers.onnx.parsed import Node
-from starreach.importers.onnx.protos import nodes, reads
+from starreach.importers.onnx.protos import graphs, nodes, opset, reads, tensors
 from starreach.ir.tensor import MAX_SLOTS
 
 #: Without this limit onnxruntime would fold a huge constant, even in a branch that never runs.
@@ -65,7 +64,7 @@ class Runtime:
                 self._session = _session(self._model, self._config)
             except UnsupportedError:
                 self._model = normalised(self._model)
-                restate(self._model)
+                _restate(self._model)
                 try:
                     self._session = _session(self._model, self._config)
                 except UnsupportedError:
@@ -75,7 +74,7 @@ class Runtime:
 
     def _narrow(self) -> None:
         self._model = normalised(self._model)
-        narrow(self._model)
+        _narrow_to_float32(self._model)
         self._session, self.narrowed = _session(self._model, self._config), True
 
     def __call__(self, feeds: Mapping[str, Array]) -> list[Array]:
@@ -197,3 +196,71 @@ def _session(model: onnx.ModelProto, config: Mapping[str, str], save_as: str = "
         )
     except Exception as error:
         raise UnsupportedError(f"onnxruntime cannot load the model: {_cause(error)}") from error
+
+
+def _restate(model: onnx.ModelProto) -> None:
+    """Apply the fallback `REWRITES`, and state the oldest versions that have these operators."""
+    for graph in reversed(list(graphs(model.graph))):
+        rewritten = [new for node in graph.node for new in REWRITES.get(node.op_type, _same)(node)]
+        graph.ClearField("node")
+        graph.node.extend(rewritten)
+    current = opset(model)
+    standard = {
+        op for n in nodes(model) if not n.domain and onnx.defs.has(op := n.op_type, current)
+    }
+    needed = (onnx.defs.get_schema(op, current).since_version for op in standard)
+    for entry in model.opset_import:
+        if not entry.domain:
+            entry.version = max(OLDEST_OPSET, *needed, 0)
+    oldest = helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True)
+    model.ir_version = min(model.ir_version, max(oldest, 4))
+
+
+def _same(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    return [node]
+
+
+def _erfc(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    one, erf = (f"{node.output[0]}/{part}" for part in ("one", "erf"))
+    return [
+        helper.make_node("Constant", [], [one], value=numpy_helper.from_array(np.ones((), "f"))),
+        helper.make_node("Erf", node.input, [erf]),
+        helper.make_node("Sub", [one, erf], node.output),
+    ]
+
+
+def _time_first(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+    """Rewrite a recurrent node with layout=1 as one with layout=0, between transposes."""
+    before, after = [], []
+    for attribute in node.attribute:
+        if attribute.name == "layout" and attribute.i:
+            attribute.i, tag = 0, f"/time first for {max(node.output)}/"
+            for k, name in enumerate(node.input):
+                if name and k in (0, 5, 6):
+                    node.input[k] = new = f"{name}{tag}{k}"
+                    before.append(helper.make_node("Transpose", [name], [new], perm=[1, 0, 2]))
+            for k, name in enumerate(node.output):
+                if name:
+                    node.output[k] = new = name + tag
+                    order = [1, 0, 2] if k else [2, 0, 1, 3]
+                    after.append(helper.make_node("Transpose", [new], [name], perm=order))
+    return [*before, node, *after]
+
+
+REWRITES = {"Erfc": _erfc, **dict.fromkeys(["LSTM", "GRU", "RNN"], _time_first)}
+
+
+def _narrow_to_float32(model: onnx.ModelProto) -> None:
+    """Turn float64 into float32 everywhere."""
+    for tensor in tensors(model):
+        if tensor.data_type == TensorProto.DOUBLE:
+            with np.errstate(over="ignore"):
+                values = numpy_helper.to_array(tensor).astype(np.float32)
+            tensor.CopyFrom(numpy_helper.from_array(values, tensor.name))
+    for graph in graphs(model.graph):
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            if value.type.tensor_type.elem_type == TensorProto.DOUBLE:
+                value.type.tensor_type.elem_type = TensorProto.FLOAT
+        for attribute in (a for node in graph.node for a in node.attribute):
+            if attribute.name == "to" and attribute.i == TensorProto.DOUBLE:
+                attribute.i = TensorProto.FLOAT

@@ -9,9 +9,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
-from starreach.importers.onnx.movement import PASSING, SELECTING
 from starreach.importers.onnx.parsed import Body, Node
-from starreach.importers.onnx.protos import Port
+from starreach.importers.onnx.protos import PASSING, SELECTING, Port
 
 #: Where each operator takes its initial states. Their final values are outputs in the same order.
 INITIAL_STATES = {

@@ -1,4 +1,4 @@
-"""A readable account of an ONNX file, also of one that cannot be verified."""
+"""What `starreach inspect` prints of an ONNX file, also of one that cannot be verified."""
 
 import os
 from collections import Counter
@@ -8,17 +8,15 @@ from typing import Any
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
 from starreach.importers.onnx.file import naming_damage, read_onnx
-from starreach.importers.onnx.heads import find_tail
-from starreach.importers.onnx.inputs import listed
-from starreach.importers.onnx.loaded import Loaded
 from starreach.importers.onnx.model import OnnxModel
-from starreach.importers.onnx.movement import RESHAPING, SELECTING
+from starreach.importers.onnx.operators import unsupported
 from starreach.importers.onnx.parsed import Body, Node
-from starreach.importers.onnx.protos import Port, input_ports
-from starreach.importers.onnx.signature import unsupported
+from starreach.importers.onnx.parsed_file import ParsedFile, Tail
+from starreach.importers.onnx.protos import RESHAPING, SELECTING, Port, input_ports
 from starreach.layers.stream import Stream
 from starreach.model.agreement import probe
 from starreach.model.base import Model
+from starreach.model.layout import Layout
 from starreach.model.shapes import show
 
 PLUMBING = (*RESHAPING, *SELECTING, "Identity", "Cast", "Concat", "Split", "Dropout", "Shape")
@@ -34,12 +32,18 @@ MAX_LINES = 40
 def summarise(
     path: str | os.PathLike[str], deploy: Callable[[Model], Model] | None = None, **choices: Any
 ) -> tuple[list[str], list[str]]:
-    """Lines that describe the model, and a line for each thing that stops it being verified.
+    """Describe a file's inputs, outputs and layers.
 
-    The `choices` are those of `load_model`, and `deploy` may make the model a `Stream`.
+    Args:
+        path: The ONNX file.
+        deploy: A function that wraps the model as it is deployed, such as in a `Stream`.
+        **choices: The keywords of `load_model`.
+
+    Returns:
+        The lines of the description, and a line for each thing that stops verification.
     """
     proto = read_onnx(path)
-    file = Loaded(proto.SerializeToString())
+    file = ParsedFile(proto.SerializeToString())
     inputs, names = input_ports(proto.graph), [port.name for port in file.outputs]
     chosen = choices["output"] if choices.get("output") in names else names[0]
     body = file.body((chosen,))
@@ -57,7 +61,7 @@ def summarise(
     try:
         model = OnnxModel(proto, **choices)
         variable = {model.inputs.data.name}
-        lines += _facts(model, body)
+        lines += _facts(model, file.tail((chosen,)))
         lines += _stream_facts(deploy(model) if deploy else model)
     except InputError as error:
         problems = list(dict.fromkeys([str(error), *unsupported(body, variable)]))
@@ -73,22 +77,24 @@ def _value(port: Port) -> str:
     return f"{port.name!r}, {port.type_name} {shape}"
 
 
-def _facts(model: OnnxModel, body: Body) -> Iterator[str]:
+def _facts(model: OnnxModel, tail: Tail | None) -> Iterator[str]:
     checked, inputs = model.check(), model.inputs
     layouts = model.given(None).layouts()
-    yield f"layout: {' or '.join(layouts) or 'known only with the data, or from `layout=`'}"
+    spelled = " or ".join(f'{Layout(axes).words} (`layout="{axes}"`)' for axes in layouts)
+    yield f"input axes: {spelled or 'known only with the data, or from `layout=`'}"
     if model.batch:
         yield f"batch: fixed at {model.batch.size}; each sample is repeated to fill it"
-    if states := [name for name in inputs.states if name not in (*inputs.fixed, *inputs.sources)]:
-        yield f"states that start at zero: {listed(states)}"
+    for name, output in inputs.states.items():
+        start = ", and it starts at zero" if name in model.unstated_states else ""
+        yield f"state: the next value of {name!r} is {output!r}{start}"
     for name, value in inputs.fixed.items():
         shown = value.item() if value.size == 1 else f"an array of shape {show(value.shape)}"
         yield f"given: {name!r} is {shown}"
     for name, source in inputs.sources.items():
-        yield f"for each sample: {name!r} is the data's array {source!r}"
+        yield f"for each sample: {name!r} is the data's array {source!r}{inputs.state_advice(name)}"
     for name, axis in inputs.lengths.items():
         yield f"length: {name!r} is set to the size of axis {axis}"
-    if tail := find_tail(body):
+    if tail:
         yield f"margins are taken before: {tail.head.label}"
     if model.sample_rate:
         yield f"sample rate: {model.sample_rate} Hz"
@@ -128,7 +134,7 @@ def _stream_facts(model: Model) -> Iterator[str]:
 def _layers(
     body: Body, outer: set[str], constants: dict[str, Array], indent: str
 ) -> Iterator[tuple[str, str]]:
-    """The operator and a line for each node that computes on the input."""
+    """Yield the operator and a line of text for each node that computes on the input."""
     variable, constants = set(outer), constants | body.constants
     for node in body.nodes:
         if variable & node.reads and node.op not in ("Shape", "Size"):

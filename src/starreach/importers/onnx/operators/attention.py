@@ -1,29 +1,24 @@
-"""ONNX's own `Attention`."""
+"""The handler of ONNX's `Attention` operator, with its masks, caches and grouped heads."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import UnsupportedError
-from starreach.importers.onnx.elementwise import masked, shifted
-from starreach.importers.onnx.linear import matmul
-from starreach.importers.onnx.registry import operator
+from starreach.importers.onnx.operators.elementwise import masked, shifted
+from starreach.importers.onnx.operators.linear import matmul
+from starreach.importers.onnx.registry import Call, operator
 from starreach.ir.tensor import Tensor
 from starreach.layers.attention import joined_heads, split_heads
 from starreach.model.shapes import Shape
-
-if TYPE_CHECKING:
-    from starreach.importers.onnx.walker import Call
 
 #: The codes of float32 and float64.
 FULL_PRECISION = (1, 11)
 
 
 def _bias(call: Call, mask: Array | None, lengths: Array | None, past: int, shape: Shape) -> Array:
-    """What is added to the scores, with −∞ where a key is hidden."""
+    """Build what is added to scores [..., queries, keys], with −∞ where a key is hidden."""
     queries, keys = shape[-2:]
     bias, key, seen = np.zeros(()), np.arange(keys), np.ones((queries, keys), bool)
     if mask is not None:

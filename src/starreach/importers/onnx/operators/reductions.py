@@ -1,31 +1,26 @@
-"""Reductions, softmax and normalisation."""
-
-from __future__ import annotations
+"""The handlers of reductions, of softmax and of normalisation layers."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import UnsupportedError
-from starreach.importers.onnx.elementwise import scaled, shifted
-from starreach.importers.onnx.registry import axes_of, operator
+from starreach.importers.onnx.operators.elementwise import scaled, shifted
+from starreach.importers.onnx.registry import Call, axes_of, operator
 from starreach.ir.tensor import SHORT_SUM, Tensor
 from starreach.layers.activations import leaky_relu
 from starreach.layers.norms import standardised, unit_power
 from starreach.model.tracer import deployed_in
 from starreach.relaxations.functions import Fn
 
-if TYPE_CHECKING:
-    from starreach.importers.onnx.walker import Call
-
 EPSILON = float(np.float32(1e-5))
 
 
 def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Runtimes take the maximum out first, so in float32 this errs as a softmax does."""
+    """Compute log Σ exp(x). Runtimes take the maximum out first, so it rounds as a softmax does."""
     total = x.apply(Fn.EXP).sum(axes, True)
     return total.apply(Fn.LOG, x.slots.size // total.slots.size + 4)
 

@@ -13,16 +13,57 @@ from typing import Any
 
 import numpy as np
 
-from starreach.base.arrays import Array
+from starreach.base.arrays import Array, Ints
 from starreach.base.errors import InputError
-from starreach.importers.onnx.kinks import Side
+from starreach.ir.nodes import Sum, Unary
 from starreach.ir.tensor import Tensor
+from starreach.layers.activations import clip
 from starreach.model.tracer import UndecidedError
+from starreach.relaxations.functions import Fn
+
+#: With p ≥ 0, these never change the sign of their argument, and give 0 at 0.
+SIGN_KEEPING = (Fn.LEAKY_RELU, Fn.ELU, Fn.TANH, Fn.ERF, Fn.SOFTSIGN)
+
+
+@dataclass(frozen=True, eq=False)
+class Side:
+    """The mask [direction · x > 0], with either value at x = 0.
+
+    A choice by the sign of x may be continuous, as where(x > 0, x, 0.1·x) and Keras's ELU are. If t
+    is zero where x is, and has the sign of x elsewhere, then [x > 0]·t = max(t, 0), so the mask
+    need not be decided.
+    """
+
+    x: Ints
+    direction: int
+
+    def other(self) -> Side:
+        return Side(self.x, -self.direction)
+
+    def times(self, t: object) -> Tensor | None:
+        """Return mask · t if t follows the sign of x or of −x, and otherwise None."""
+        if not isinstance(t, Tensor) or t.shape != self.x.shape:
+            return None
+        graph, slots, sign = t.builder.finish(t), t.slots, self.direction
+        while not np.array_equal(slots, self.x):
+            k, last = graph.owners(np.array([slots.min(), slots.max()]))
+            if k < 0 or k != last:
+                return None
+            node, places = graph.nodes[k], slots - graph.starts[k]
+            if isinstance(node, Unary) and node.function in SIGN_KEEPING and node.p >= 0:
+                slots = node.x[places]
+            elif isinstance(node, Sum) and len(node.x) == 1 and not node.bias.any():
+                if node.scale.min() < 0 < node.scale.max():
+                    return None
+                slots, sign = node.x[0, places], -sign if node.scale.min() < 0 else sign
+            else:
+                return None
+        return t.relu() if sign > 0 else clip(t, high=0)
 
 
 @dataclass(frozen=True, eq=False)
 class Undecided:
-    """A mask, a sign or a count, between `low` and `high`. `source` made it."""
+    """A mask, a sign or a count that lies between `low` and `high`. `source` labels its node."""
 
     low: Array
     high: Array
@@ -44,14 +85,14 @@ def undecided_error(source: str) -> UndecidedError:
 
 
 def decided(value: Any) -> Any:
-    """A value that must be the same for the whole set, such as an index or a loop's condition."""
+    """Require a value to be the same for the whole set, as an index or a loop's condition must."""
     if isinstance(value, Undecided):
         raise undecided_error(value.source)
     return value
 
 
 def computed(value: Any) -> Any:
-    """The value as the graph computes it."""
+    """Return a value as the graph computes it, which for an open mask is its tensor."""
     if isinstance(value, Undecided) and value.tensor is not None:
         return value.tensor
     return decided(value)
@@ -62,7 +103,7 @@ def ends(value: Any) -> tuple[Any, Any]:
 
 
 def between(low: Array, high: Array, source: str, compute: Callable[[], Tensor | None]) -> Any:
-    """A constant if the ends meet. Otherwise `compute` gives the elements at which they do not."""
+    """Return a constant if the ends meet, and else an open mask whose tensor `compute` gives."""
     low, high = np.asarray(low), np.asarray(high)
     if np.array_equal(low, high):
         return low
@@ -76,7 +117,7 @@ def between(low: Array, high: Array, source: str, compute: Callable[[], Tensor |
 
 
 def choose(mask: Undecided, yes: Any, no: Any) -> Any:
-    """where(mask, yes, no)."""
+    """Compute where(mask, yes, no) for an open mask."""
     sides = [ends(yes), ends(no)]
     if any(isinstance(low, Tensor) or low.dtype.kind == "f" for low, _ in sides):
         return _blend(mask, computed(yes), computed(no))

@@ -1,27 +1,33 @@
-"""Comparisons of input-dependent values, decided from their bounds in three-valued logic."""
+"""Comparisons of input-dependent values, decided from their bounds in three-valued logic.
 
-from __future__ import annotations
+A comparison with one outcome for the whole box is a constant. Any other gives an `Undecided` mask,
+which `propagate` takes through the operators that follow.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from starreach.base.arrays import Array, Bools
 from starreach.base.errors import UnsupportedError
-from starreach.importers.onnx.elementwise import extreme
-from starreach.importers.onnx.kinks import Side
-from starreach.importers.onnx.masks import Undecided, between, choose, computed, decided, ends
-from starreach.importers.onnx.registry import ANY, OPERATORS, operator
+from starreach.importers.onnx.operators.elementwise import extreme
+from starreach.importers.onnx.operators.masks import (
+    Side,
+    Undecided,
+    between,
+    choose,
+    computed,
+    decided,
+    ends,
+)
+from starreach.importers.onnx.registry import ANY, OPERATORS, Call, operator
 from starreach.ir.tensor import Tensor
 from starreach.layers.activations import clip
 from starreach.model.tracer import Tracer
 from starreach.relaxations.functions import Fn
-
-if TYPE_CHECKING:
-    from starreach.importers.onnx.walker import Call
 
 COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 TESTS = ("IsNaN", "IsInf", "Sign")
@@ -49,7 +55,7 @@ def _bounds(value: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _narrowing(a: Any, b: Any) -> Iterator[tuple[tuple[Any, Any], tuple[Any, Any]]]:
-    """Ranges of a and b, or of two values with the same difference, the cheapest first."""
+    """Yield ranges of a and b, or of two values with the same difference, the cheapest first."""
     if not isinstance(b, Tensor):
         yield from ((each, ends(b)) for each in _bounds(a))
     elif not isinstance(a, Tensor):
@@ -60,7 +66,7 @@ def _narrowing(a: Any, b: Any) -> Iterator[tuple[tuple[Any, Any], tuple[Any, Any
 
 
 def _outcomes(op: str, a: Any, b: Any) -> tuple[Bools, Bools]:
-    """Where a = b, a ≤ b or a < b holds for sure, and where it may."""
+    """Find where a = b, a ≤ b or a < b surely holds, and where it may."""
     surely, possibly = np.array(False), np.array(True)
     for (al, au), (bl, bu) in _narrowing(a, b):
         # Written so that a NaN bound decides nothing.
@@ -77,7 +83,7 @@ def _outcomes(op: str, a: Any, b: Any) -> tuple[Bools, Bools]:
 
 
 def _above(call: Call, a: Any, b: Any) -> Tensor:
-    """1 where a > b, and 0 elsewhere."""
+    """Build the tensor that is 1 where a > b, and 0 elsewhere."""
     x, threshold = (a, b) if isinstance(a, Tensor) else (b, a)
     rounded = isinstance(x, Tensor) and not _tracer(x).is_input(x)
     size = np.abs(threshold).max() if rounded and isinstance(threshold, np.ndarray) else 0.0
@@ -89,6 +95,7 @@ def _above(call: Call, a: Any, b: Any) -> Tensor:
 
 
 def compare(call: Call, op: str, a: Any, b: Any) -> Any:
+    """Compare two values, and return a constant mask or an open one."""
     earlier = [x.source for x in (a, b) if isinstance(x, Undecided)]
     a, b = (b, a) if op.startswith("Greater") else (a, b)
 
@@ -102,6 +109,7 @@ def compare(call: Call, op: str, a: Any, b: Any) -> Any:
 
 
 def _record(call: Call, low: Array, high: Array) -> tuple[Array, Array]:
+    """Note a comparison's outcome, since the graph is valid only where that holds."""
     if isinstance(call.builder, Tracer):
         call.builder.decisions.append(low.tobytes() + high.tobytes())
     if not np.array_equal(low, high):
@@ -133,7 +141,10 @@ def _sign(call: Call, x: Tensor) -> Any:
 
 
 def _guards_softmax(call: Call, x: Tensor) -> bool:
-    """where(isnan(p), ..., p), as PyTorch ends a softmax. If p can be NaN, nothing gets proved."""
+    """Recognise where(isnan(p), ..., p), with which PyTorch ends a softmax.
+
+    The test can be dropped, because nothing is proved where p can be NaN.
+    """
     node = call.node
     return bool(x.head and x.head.name == "softmax") and all(
         reader and reader.op == "Where" and reader.inputs[::2] == [*node.outputs, *node.inputs]
@@ -155,7 +166,7 @@ def _not_finite(call: Call, x: Tensor) -> Any:
 
 
 def _continuous(op: str, mask: Undecided, values: Sequence[Any]) -> Tensor | None:
-    """The result of choosing by the sign of a value, where that has no jump."""
+    """Return the result of a choice by the sign of a value if it has no jump, or else None."""
     if mask.side is not None and op == "Mul":
         return mask.side.times(values[values[0] is mask])
     if mask.side is not None and op == "Where" and values[0] is mask:
@@ -173,7 +184,7 @@ def _is_zero(x: Any, shape: tuple[int, ...]) -> bool:
 
 
 def propagate(call: Call, values: Sequence[Any]) -> Sequence[Any] | None:
-    """The outputs of a node with an undecided input, or None if its own handler can take that."""
+    """Compute the outputs of a node that reads an open mask, or None to leave it to its handler."""
     op, first = call.node.op, next(value for value in values if isinstance(value, Undecided))
     if op in COMPARISONS:
         return [compare(call, op, *values)]
@@ -215,7 +226,7 @@ def _is_monotone(call: Call, values: Sequence[Any]) -> bool:
 
 
 def _counted(call: Call, values: Sequence[Any], first: Undecided) -> list[Any]:
-    """A monotone operator on masks: its ends are its values at their ends."""
+    """Apply a monotone operator to open masks. Its range runs between its values at their ends."""
     op = call.node.op
     lows, highs = (call.reference(*each) for each in zip(*map(ends, values), strict=True))
 
@@ -240,7 +251,7 @@ def _counted(call: Call, values: Sequence[Any], first: Undecided) -> list[Any]:
 
 
 def as_operand(value: Any) -> Any:
-    """For any other operator. Only floats can go on: integers divide and index in their own way."""
+    """Pass an open mask on to a handler. Only floats can go, as integers divide differently."""
     if isinstance(value, Undecided) and value.low.dtype.kind == "f":
         return computed(value)
     return decided(value)

@@ -1,6 +1,9 @@
-"""Every supported operator, and what to tell the user about the others."""
+"""The handlers of the supported ONNX operators, and what to tell the user about the others.
 
-from starreach.importers.onnx import (  # noqa: F401 (importing them fills the table)
+`../registry.py` explains how to add one.
+"""
+
+from starreach.importers.onnx.operators import (  # noqa: F401 (importing them fills the table)
     attention,
     control,
     elementwise,
@@ -13,10 +16,11 @@ from starreach.importers.onnx import (  # noqa: F401 (importing them fills the t
     spectral,
     windows,
 )
+from starreach.importers.onnx.parsed import Body
 from starreach.importers.onnx.registry import OPERATORS
 from starreach.importers.onnx.runtime import QUANTISED
 
-__all__ = ["OPERATORS", "QUANTISED", "refusal"]
+__all__ = ["OPERATORS", "QUANTISED", "refusal", "unsupported"]
 
 RANDOM = ("Random", "Bernoulli", "Multinomial")
 ADVICE = {
@@ -29,10 +33,13 @@ ADVICE = {
         "is discontinuous; move it out of the model, into the preparation of the data",
     ),
 }
+#: Their results may be constant though an input is not. A loop's outputs may be counters, and a
+#: cast may make a mask: tracing will tell.
+MAY_BE_CONSTANT = (*logic.COMPARISONS, *logic.TESTS, "Shape", "Size", "Loop", "If", "CastLike")
 
 
 def refusal(op: str, variable: bool) -> str | None:
-    """Why an operator that is not in the table cannot be used. On constants, most can."""
+    """Say why an operator that has no handler cannot be used. On constants, most can."""
     if op.startswith(RANDOM):
         return "is random, so the model has no one answer; export it in evaluation mode"
     if any(word in op for word in QUANTISED) and (variable or "." in op):
@@ -49,3 +56,17 @@ def refusal(op: str, variable: bool) -> str | None:
             op, "is not supported on values that depend on the input; see docs/models.md"
         )
     return None
+
+
+def unsupported(body: Body, variable: set[str]) -> list[str]:
+    """List the nodes that no input shape can make work, given the input-dependent names."""
+    variable, lines = set(variable), []
+    for node in body.nodes:
+        depends = bool(variable & node.reads)
+        if node.op not in OPERATORS and (reason := refusal(node.op, depends)):
+            lines.append(f"{node.label}: {reason}")
+        for inner in node.bodies:
+            lines += unsupported(inner, variable)
+        if depends and node.op not in MAY_BE_CONSTANT:
+            variable.update(node.outputs)
+    return lines

@@ -1,24 +1,18 @@
-"""Control flow, which is executed, and sequences, which are lists."""
-
-from __future__ import annotations
+"""The handlers of If, Loop and Scan, which are executed, and of sequences, which are lists."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import TooLargeError, UnsupportedError
 from starreach.importers.onnx.limits import MAX_TRIPS
-from starreach.importers.onnx.logic import as_operand
-from starreach.importers.onnx.masks import Undecided, choose, computed, decided
-from starreach.importers.onnx.registry import ANY, operator
+from starreach.importers.onnx.operators.logic import as_operand
+from starreach.importers.onnx.operators.masks import Undecided, choose, computed, decided
+from starreach.importers.onnx.registry import ANY, Call, operator
 from starreach.ir.tensor import Tensor
 from starreach.layers.windows import check_size
-
-if TYPE_CHECKING:
-    from starreach.importers.onnx.walker import Call
-
 
 #: These take an undecided mask as it is.
 CARRYING = ("If", "Loop", "SequenceConstruct", "SequenceInsert")
@@ -50,6 +44,7 @@ def _if(call: Call, condition: Array | Undecided) -> tuple[Any, ...]:
 
 
 def _merged(mask: Undecided, yes: Any, no: Any) -> Any:
+    """Join one output of the two branches of an If whose condition is open."""
     if yes is no:
         return yes
     if isinstance(yes, list) or yes.shape != no.shape:

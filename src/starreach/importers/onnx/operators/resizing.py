@@ -1,22 +1,16 @@
-"""Resizing, by nearest neighbour or by linear interpolation."""
-
-from __future__ import annotations
+"""The handler of Resize and Upsample, by nearest neighbour or by linear interpolation."""
 
 from collections.abc import Callable, Iterable
 from fractions import Fraction
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from starreach.base import clock
 from starreach.base.arrays import Array, Ints
 from starreach.base.errors import UnsupportedError
-from starreach.importers.onnx.registry import operator
+from starreach.importers.onnx.registry import Call, operator
 from starreach.ir.tensor import Tensor
 from starreach.layers.windows import check_size
-
-if TYPE_CHECKING:
-    from starreach.importers.onnx.walker import Call
 
 HALF = Fraction(1, 2)
 #: Where output i of m lies among n inputs, for a scale s.
@@ -72,13 +66,13 @@ def _resize(call: Call, x: Tensor, *options: Array | None) -> Tensor:
 
 
 def _nearest(slots: Ints, axis: int, scale: np.float32, size: int) -> Ints:
-    """The first opsets round down when they enlarge, and up when they shrink."""
+    """Pick nearest neighbours as the first opsets do: down to enlarge, and up to shrink."""
     source = np.arange(size, dtype=np.float32) / scale
     return slots.take((np.ceil(source) if scale < 1 else source).astype(int), axis, mode="clip")
 
 
 def _interpolated(x: Tensor, axis: int, places: Iterable[Fraction]) -> Tensor:
-    """In fractions, since a weight near 0 must still have a small relative error."""
+    """Interpolate linearly. Fractions keep the relative error of a weight near 0 small."""
     last, lefts, weights = x.shape[axis] - 1, [], []
     for place in places:
         clock.check()

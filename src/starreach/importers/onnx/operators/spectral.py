@@ -1,31 +1,25 @@
-"""Fourier transforms, as matrices. Complex values have a last axis of (real, imaginary)."""
-
-from __future__ import annotations
+"""The handlers of DFT and STFT, as matrices. Complex values end in an axis (real, imaginary)."""
 
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import UnsupportedError
-from starreach.importers.onnx.registry import operator
+from starreach.importers.onnx.registry import Call, operator
 from starreach.ir.tensor import Tensor
 from starreach.layers.windows import Window, check_size, patches
 
-if TYPE_CHECKING:
-    from starreach.importers.onnx.walker import Call
-
 
 def _sine(quarters: Ints, n: int) -> Floats:
-    """sin(π/2 · quarters/n). Reducing the angle in integers keeps the error relative near zeros."""
+    """Compute sin(π/2 · quarters/n). Reducing in integers keeps the error relative near zeros."""
     turn = (quarters + n) % (4 * n) - n
     return np.asarray(np.sin(np.pi / 2 * (np.where(turn > n, 2 * n - turn, turn) / n)))
 
 
 @lru_cache(4)
 def _fourier(n: int, used: int, parts: int, bins: int, inverse: bool) -> Floats:
-    """[bins · 2, used · parts]: a DFT of length n, on its first `used` real or complex values."""
+    """Build the DFT of length n on its first `used` values, as [bins · 2, used · parts]."""
     check_size([bins, 2, used, parts])
     quarters = 4 * np.outer(np.arange(bins), np.arange(used))
     cos, sin = _sine(quarters + n, n), _sine(quarters if inverse else -quarters, n)

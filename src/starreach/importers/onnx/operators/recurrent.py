@@ -1,27 +1,24 @@
-"""LSTM, GRU and RNN nodes."""
-
-from __future__ import annotations
+"""The handlers of LSTM, GRU and RNN, which reorder ONNX's gates for `layers/cells.py`."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.importers.onnx.elementwise import UNARY
-from starreach.importers.onnx.registry import operator
+from starreach.importers.onnx.operators.elementwise import UNARY
+from starreach.importers.onnx.registry import Call, operator
 from starreach.ir.tensor import Tensor
 from starreach.layers import cells
 from starreach.layers.activations import clip
 
-if TYPE_CHECKING:
-    from starreach.importers.onnx.walker import Call
-
 
 @dataclass(frozen=True)
-class Kind:
+class CellOperator:
+    """A recurrent operator: its step, its default activations and its number of states."""
+
     step: cells.Step
     #: Where each of the cell's gates is in ONNX's order (iofc for an LSTM, zrh for a GRU).
     order: tuple[int, ...]
@@ -29,10 +26,10 @@ class Kind:
     states: int = 1
 
 
-KINDS = {
-    "LSTM": Kind(cells.lstm_step, (0, 2, 3, 1), ("Sigmoid", "Tanh", "Tanh"), states=2),
-    "GRU": Kind(cells.gru_step, (1, 0, 2), ("Sigmoid", "Tanh")),
-    "RNN": Kind(cells.rnn_step, (0,), ("Tanh",)),
+CELLS = {
+    "LSTM": CellOperator(cells.lstm_step, (0, 2, 3, 1), ("Sigmoid", "Tanh", "Tanh"), states=2),
+    "GRU": CellOperator(cells.gru_step, (1, 0, 2), ("Sigmoid", "Tanh")),
+    "RNN": CellOperator(cells.rnn_step, (0,), ("Tanh",)),
 }
 NAMED = "Relu Tanh Sigmoid LeakyRelu HardSigmoid Elu Softsign Softplus"
 ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
@@ -42,7 +39,7 @@ ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
 }
 
 
-def _activations(call: Call, kind: Kind, directions: int) -> Iterator[cells.Function]:
+def _activations(call: Call, kind: CellOperator, directions: int) -> Iterator[cells.Function]:
     # Each activation that has an alpha or a beta takes the next of the list.
     given = {name: iter(call.get(f"activation_{name}", ())) for name in ("alpha", "beta")}
     for position, name in enumerate(call.get("activations", kind.activations * directions)):
@@ -64,7 +61,7 @@ def _reordered(weight: Array, order: tuple[int, ...]) -> Floats:
     return np.array(blocks, np.float64, order="C").reshape(weight.shape)
 
 
-def _check_units(call: Call, kind: Kind, directions: int, *values: Any) -> None:
+def _check_units(call: Call, kind: CellOperator, directions: int, *values: Any) -> None:
     weight, recurrence, *states = values
     units = call.get("hidden_size", recurrence.shape[-1])
     rows = (directions, len(kind.order) * units)
@@ -79,7 +76,9 @@ def _check_units(call: Call, kind: Kind, directions: int, *values: Any) -> None:
         )
 
 
-def _cells(call: Call, kind: Kind, directions: int, *weights: Any) -> Iterator[cells.Cell]:
+def _cells(
+    call: Call, kind: CellOperator, directions: int, *weights: Any
+) -> Iterator[cells.RecurrentCell]:
     weight, recurrence, bias, peepholes = weights
     units = recurrence.shape[-1]
     rows = len(kind.order) * units
@@ -88,7 +87,7 @@ def _cells(call: Call, kind: Kind, directions: int, *weights: Any) -> Iterator[c
     for d in range(directions):
         biases = np.zeros((2, rows)) if bias is None else bias[d].reshape(2, rows)
         first, second = (b if b.any() else None for b in _reordered(biases, kind.order))
-        yield cells.Cell(
+        yield cells.RecurrentCell(
             weight[d],
             recurrence[d],
             first,
@@ -100,11 +99,11 @@ def _cells(call: Call, kind: Kind, directions: int, *weights: Any) -> Iterator[c
         )
 
 
-@operator(*KINDS, variable=(0, 5, 6), always=True)
+@operator(*CELLS, variable=(0, 5, 6), always=True)
 def _recurrent(call: Call, x: Any, *rest: Any) -> tuple[Tensor, ...]:
     given: list[Any] = [*rest, *[None] * 7]
     weight, recurrence, bias, lengths, h, c, peepholes = given[:7]
-    kind, builder, batch_first = KINDS[call.node.op], call.builder, bool(call.get("layout"))
+    kind, builder, batch_first = CELLS[call.node.op], call.builder, bool(call.get("layout"))
     directions = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     reverses = directions[call.get("direction", "forward")]
     _check_units(call, kind, len(reverses), weight, recurrence, h, c)
@@ -132,9 +131,14 @@ def _recurrent(call: Call, x: Any, *rest: Any) -> tuple[Tensor, ...]:
 
 
 def _run(
-    kind: Kind, cell: cells.Cell, x: Tensor, state: cells.State, lengths: Any, reverse: bool
+    kind: CellOperator,
+    cell: cells.RecurrentCell,
+    x: Tensor,
+    state: cells.State,
+    lengths: Any,
+    reverse: bool,
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """`cells.unroll`, where each row stops at its own length and gives zeros after it."""
+    """Unroll a cell over x [batch, time, features]. A row gives zeros after its own length."""
     batch, steps = x.shape[:2]
     if lengths is not None and (
         lengths.shape != (batch,) or not 0 < min(lengths) <= max(lengths) <= steps

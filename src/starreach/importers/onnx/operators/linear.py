@@ -1,21 +1,16 @@
-"""Matrix products."""
-
-from __future__ import annotations
+"""The handlers of MatMul, Gemm and Einsum. Either side, or both, may depend on the input."""
 
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import UnsupportedError
-from starreach.importers.onnx.elementwise import scaled, shifted
-from starreach.importers.onnx.registry import ANY, operator
+from starreach.importers.onnx.operators.elementwise import scaled, shifted
+from starreach.importers.onnx.registry import ANY, Call, operator
 from starreach.ir.tensor import SHORT_SUM, Tensor
 from starreach.layers.windows import check_size
-
-if TYPE_CHECKING:
-    from starreach.importers.onnx.walker import Call
 
 
 def _matrices(weight: Array, transposed: bool, factor: float = 1.0) -> Floats:
@@ -28,7 +23,7 @@ def _swap(x: Tensor) -> Tensor:
 
 
 def _apply(x: Tensor, weights: Floats) -> Tensor:
-    """x [..., rows, inputs] times weights [..., outputs, inputs], with broadcasting."""
+    """Multiply x [..., rows, inputs] by weights [..., outputs, inputs], with broadcasting."""
     lead = np.broadcast_shapes(x.shape[:-2], weights.shape[:-2])
     check_size([*lead, x.shape[-2], weights.shape[-2]])
     x = x.move(lambda slots: np.broadcast_to(slots, lead + slots.shape[-2:]))
@@ -103,7 +98,7 @@ def _einsum(call: Call, *operands: Any) -> Tensor:
 
 
 def _grouped(x: Any, have: str, groups: tuple[str, ...], sizes: dict[str, int]) -> Any:
-    """x with one axis for each group of letters. It is repeated along those that it lacks."""
+    """Give x one axis for each group of letters, and repeat it along the letters that it lacks."""
     want = "".join(groups)
     x = _arranged(x, have, "".join(k for k in want if k in have))
     units = tuple(at for at, k in enumerate(want) if k not in have)
@@ -124,7 +119,7 @@ def _arranged(x: Any, have: str, want: str) -> Any:
 
 
 def _subscripts(equation: str, ranks: list[int]) -> tuple[list[str], str]:
-    """The operands' and the result's letters, with any ellipsis spelled out."""
+    """Return the operands' and the result's letters, with any ellipsis spelled out."""
     inputs, arrow, result = equation.replace(" ", "").partition("->")
     terms = inputs.split(",")
     spare = "".join(k for k in "ZYXWVUTSRQPONMLKJIHGFEDCBA" if k not in equation)

@@ -1,32 +1,20 @@
-"""Operators that only move data: the same numpy call, on slots instead of numbers."""
-
-from __future__ import annotations
+"""The handlers of operators that move data. They make numpy's call on slots, and add no node."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
 
 from starreach.base.arrays import Array, Ints
 from starreach.base.errors import UnsupportedError
-from starreach.importers.onnx.elementwise import is_mask, masked
-from starreach.importers.onnx.registry import ANY, axes_of, operator
+from starreach.importers.onnx.operators.elementwise import is_mask, masked
+from starreach.importers.onnx.protos import SELECTING
+from starreach.importers.onnx.registry import ANY, Call, axes_of, operator
 from starreach.ir.tensor import SHORT_SUM, Operand, Tensor
 from starreach.layers.windows import check_size, zero_filled
 
-if TYPE_CHECKING:
-    from starreach.importers.onnx.walker import Call
-
-#: These keep every element exactly once.
-RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
-#: These pass a value on, perhaps in another shape.
-PASSING = (*RESHAPING, "Identity", "Cast", "Dropout")
-SELECTING = (
-    *("Gather", "GatherElements", "GatherND", "Slice", "Compress", "Expand", "Tile"),
-    *("DepthToSpace", "SpaceToDepth", "ReverseSequence"),
-)
 JOINS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "add": Tensor.__add__,
     "mul": Tensor.__mul__,
@@ -161,7 +149,7 @@ def _size(call: Call, x: Tensor | Array) -> Ints:
 @operator("Constant", always=True)
 def _constant(call: Call) -> Array:
     value = call.get("value", call.get("sparse_value"))
-    return np.asarray(call.fold(())[0] if value is None else value)
+    return np.asarray(call.walker.fold(call, ())[0] if value is None else value)
 
 
 @operator("Cast")

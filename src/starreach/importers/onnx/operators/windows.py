@@ -1,22 +1,16 @@
-"""Convolution and pooling."""
-
-from __future__ import annotations
+"""The handlers of convolution and pooling, which put channels last for `layers/windows.py`."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import UnsupportedError
-from starreach.importers.onnx.elementwise import shifted
-from starreach.importers.onnx.registry import operator
+from starreach.importers.onnx.operators.elementwise import shifted
+from starreach.importers.onnx.registry import Call, operator
 from starreach.ir.tensor import Tensor
 from starreach.layers import windows
 from starreach.layers.windows import Window
-
-if TYPE_CHECKING:
-    from starreach.importers.onnx.walker import Call
 
 
 def _channels_last(x: Tensor) -> Tensor:
@@ -33,6 +27,7 @@ def _halves(total: int, mode: str) -> tuple[int, int]:
 
 
 def _windows(call: Call, x: Tensor, sizes: tuple[int, ...]) -> list[Window]:
+    """Read a node's strides, dilations and padding, as a window for each spatial axis of x."""
     rank, mode = len(sizes), call.get("auto_pad", "NOTSET")
     pads = call.get("pads", [0] * 2 * rank) if mode != "VALID" else [0] * 2 * rank
     strides, dilations = (call.get(name, [1] * rank) for name in ("strides", "dilations"))
@@ -63,7 +58,7 @@ def _transposed_matrix(weight: Array, groups: int) -> Floats:
 
 @operator("ConvTranspose")
 def _conv_transpose(call: Call, x: Tensor, weight: Array, bias: Array | None = None) -> Tensor:
-    """A convolution with the flipped kernel, over the input spread out by the stride."""
+    """Convolve the flipped kernel with the input, which is first spread out by the stride."""
     groups, mode = call.get("group", 1), call.get("auto_pad", "NOTSET")
     slots, plain = _channels_last(x).slots, []
     for k, window in enumerate(_windows(call, x, weight.shape[2:])):

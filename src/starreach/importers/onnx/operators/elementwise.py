@@ -1,31 +1,26 @@
-"""Arithmetic and activations."""
-
-from __future__ import annotations
+"""The handlers of elementwise arithmetic and of activation functions."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import UnsupportedError
-from starreach.importers.onnx.registry import ANY, operator
+from starreach.importers.onnx.registry import ANY, Call, operator
 from starreach.ir.tensor import MAX_ATTENDED, SHORT_SUM, Tensor
 from starreach.layers.activations import FUNCTIONS, clip, elu, hard_sigmoid, leaky_relu, selu
 from starreach.model.tracer import deployed_in
 from starreach.relaxations.functions import Fn
 from starreach.relaxations.vectors.softmax import SWALLOWED
 
-if TYPE_CHECKING:
-    from starreach.importers.onnx.walker import Call
-
 MAX_POWER = 16
 
 
 def _celu(x: Tensor, alpha: float) -> Tensor:
-    """α·(exp(x/α) − 1) below 0. With α < 0 the exponent is positive, so ELU will not do."""
+    """Compute α·(exp(x/α) − 1) below 0. With α < 0 the exponent is positive, unlike an ELU's."""
     exponent = clip(x, high=0) / alpha
     return x.relu() + alpha * (elu(exponent) if alpha > 0 else exponent.apply(Fn.EXP) - 1.0)
 
@@ -81,13 +76,14 @@ def _leaves_alone(x: Tensor, constant: Array | float, neutral: float) -> bool:
 
 
 def scaled(x: Tensor, factor: Any) -> Tensor:
-    """x · factor. Exporters multiply by constant ones, which need no node."""
+    """Multiply x by a factor. Exporters multiply by constant ones, which need no node."""
     if isinstance(factor, Tensor):
         return x.apply(Fn.SQUARE) if np.array_equal(x.slots, factor.slots) else x * factor
     return x if _leaves_alone(x, factor, 1) else x * factor
 
 
 def shifted(x: Tensor, term: Any) -> Tensor:
+    """Add a term to x. None and constant zeros need no node."""
     if term is None or (not isinstance(term, Tensor) and _leaves_alone(x, term, 0)):
         return x
     total: Tensor = x + term
@@ -99,7 +95,7 @@ def _variable_first(*operands: Any) -> list[Any]:
 
 
 def is_mask(call: Call, value: Any) -> bool:
-    """Whether the node puts −∞, or a number that stands for it, among a softmax's scores."""
+    """Tell whether the node puts −∞, or a number that stands for it, among a softmax's scores."""
     hides = not isinstance(value, Tensor) and np.less(value, SWALLOWED).any()
     return bool(hides and call.node.op != "Mean" and call.node.feeds_softmax)
 
@@ -161,6 +157,7 @@ def _pow(call: Call, x: Any, exponent: Tensor | Array) -> Tensor:
 
 
 def power(x: Tensor, p: float) -> Tensor:
+    """Raise x to a constant power, by repeated squaring if that is a whole number."""
     if p == 0:
         return x.builder.tensor(np.ones(x.shape))
     if p < 0:
@@ -212,7 +209,7 @@ def _parametric_relu(call: Call, x: Tensor, slope: Array) -> Tensor:
 
 
 def _by_value(x: Tensor, parameter: Array, function: Callable[[Tensor, float], Tensor]) -> Tensor:
-    """function(x, parameter) with broadcasting: a node has one parameter, so one for each value."""
+    """Apply function(x, parameter) with broadcasting, in a node for each distinct parameter."""
     source, values = np.broadcast_arrays(x.slots, x.builder.finite(parameter))
     slots = np.empty(source.shape, np.int64)
     for value in np.unique(parameter).tolist():
