@@ -84,7 +84,7 @@ def _fixed_length(model: Model, lengths: list[int]) -> int | None:
     if not (isinstance(model, Sequential) and isinstance(front := model.models[0], MFCC)):
         return None
     # The model behind a front end fixes the frames, of which each further step gives one more.
-    behind = (part.input_shape for part in model.models[-1].parts() if part.input_shape)
+    behind = (part.input_shape for part in model.models[-1].submodels() if part.input_shape)
     sizes = [n for n in next(behind, ()) if isinstance(n, int) and n > 1]
     if len(sizes) != 2 or model.provenance()["stream"]:
         return None
