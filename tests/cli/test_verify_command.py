@@ -1,6 +1,7 @@
 """The command line's contract, end to end, judged by onnxruntime."""
 
 import csv
+import hashlib
 import os
 import re
 import signal
@@ -312,7 +313,7 @@ def test_nothing_is_called_accuracy_without_labels(capsys, tmp_path):
     assert not (tmp_path / "out").exists()
     assert main(f"{VERIFY} --require-pr 50") == 0
     report = sr.load_report("out")
-    assert np.isnan(report.cells[0].certified_accuracy)
+    assert report.cells[0].certified_accuracy is None
     for text in capsys.readouterr().out, str(report), report.to_html():
         assert "certified accuracy" not in text.lower()
 
@@ -323,3 +324,29 @@ def test_help_defines_each_kind_after_the_most_needed_flags(capsys):
     text = capsys.readouterr().out
     assert all(re.search(rf"^  {kind} +\w.{{10}}", text, re.M) for kind in KINDS)
     assert text.index("--require-pr") < text.index("  sfsi ") < text.index("--transformers")
+
+
+def test_a_regression_has_accuracy_only_around_its_targets():
+    data = sr.Dataset(np.full((4, 2), 500.0), targets=[10.0, 40, 90, 130])
+    always_95 = sr.Sequential(sr.Activation("tanh"), sr.Dense([[47.5, 47.5]]))
+    own, true = (
+        sr.verify(always_95, data, sr.Linf(1), tolerance=10, around=around)
+        for around in ("output", "target")
+    )
+    assert (own.cells[0].pr, true.cells[0].certified_accuracy) == (100, 25)
+    assert own.cells[0].certified_accuracy is None
+    assert "error against the targets" in str(own)
+
+
+def test_the_claim_heads_every_report(capsys):
+    write_clips()
+    mean_classifier("m.onnx", shape=(1, 2, "time"))
+    digest = hashlib.sha256(Path("m.onnx").read_bytes()).hexdigest()
+    line = "verify m.onnx clips.csv --front-end mfcc.toml --out out --perturb db:-90"
+    texts = []
+    for each in (line, "report out", "compare out out"):
+        assert main(each) == 0
+        texts.append(capsys.readouterr().out)
+    for text in *texts, Path("out/report.html").read_text("utf-8"):
+        top = text[: text.index("  eps  " if text in texts else "<table")]
+        assert all(fact in top for fact in (digest, "MFCC", "8000 Hz", "ot covered"))

@@ -143,7 +143,7 @@ def test_a_radius_that_was_never_refuted_draws_no_drop():
 
 
 def test_proofs_of_an_unchecked_release_count_as_open():
-    old = sr.load_report(shutil.copytree(Path(__file__).parents[1] / "studies/format_1", "old"))
+    old = sr.load_report(shutil.copytree(Path(__file__).parents[1] / "results/format_1", "old"))
     proofs = sum(row.verdict == "verified" for row in old.rows)
     assert proofs > 0
     assert [(cell.verified, cell.pr) for cell in old.cells] == [(0, 0)] * len(old.cells)
@@ -157,3 +157,19 @@ def test_only_all_samples_read_as_100_percent():
 
 def test_latex_has_true_minus_signs():
     assert "$-$20 dB & CNN-2" in Table(["a", "b"], [["-20 dB", "CNN-2"]]).to_latex()
+
+
+def test_control_characters_never_reach_the_terminal(capsys):
+    bad = "\x1b[2J\x07\x9b\u202e"
+    mean_classifier(f"m{bad}.onnx")
+    rows = [f'"s{bad}{k}",0,{1.1 - k},{k + 1},"{k}{bad}"' for k in (0, 1)]
+    Path("d.csv").write_text("\n".join([f'id,time,"a{bad}",b,label', *rows]), "utf-8")
+    out = f"run{bad}"
+    assert main(["verify", f"m{bad}.onnx", "d.csv", "--perturb", "linf:1", "--out", out]) == 0
+    for words in ["report", out], ["table", out, "--names", bad], ["compare", out, out]:
+        assert main(words) == 0
+    assert main(["inspect", f"m{bad}.onnx"]) == 0
+    assert main(["inspect", f"absent{bad}.onnx"]) == 2
+    printed = "".join(capsys.readouterr()) + str(sr.load_report(out))
+    assert "[2J" in printed
+    assert not set(printed) & set("\x1b\x07\x9b\u202e")

@@ -127,3 +127,17 @@ def test_a_digest_is_shown_only_where_it_tells_lines_apart():
     alone, together = (sr.verify(first_wins, data, each).table() for each in (asked[0], asked))
     assert alone.rows[0][0] == "directions"
     assert {line[0] for line in together.rows} == {f"directions {p.options}" for p in asked}
+
+
+def test_the_page_says_what_was_asked(report):
+    page = report.to_html()
+    assert "The goal is that the class stays the same" in page
+    assert page.index("linf") < page.index("Not covered") < page.index("<table")
+
+
+def test_a_plot_of_loud_audio_saturates_as_verify_does():
+    clip = sr.Dataset([np.array([0.8, 0.1])], [0], sample_rate=8000)
+    for full_scale, top in (None, 1.0), (np.inf, 0.8 * 10**0.3):
+        figure = sr.plot_output_ranges(sr.Dense(np.eye(2)), clip, sr.Gain(6), full_scale=full_scale)
+        own = figure.axes[0].collections[1].get_segments()[0][:, 1]
+        assert top <= own[1] + 1e-9 < top + 0.4

@@ -67,10 +67,10 @@ class PRCell:
         return self._percent(self.correct - self.falsified)
 
     @property
-    def certified_accuracy(self) -> float:
-        """The percentage of all samples that are verified, or NaN without labels or targets."""
+    def certified_accuracy(self) -> float | None:
+        """The percentage of all samples that are verified, or None without labels or targets."""
         if not self.has_accuracy:
-            return math.nan
+            return None
         return 100 * self.verified / (self.correct + self.misclassified)
 
     @property
@@ -131,9 +131,9 @@ def count_cells(rows: Iterable[Row], has_accuracy: bool) -> list[PRCell]:
     return cells
 
 
-def percent_text(percent: float, sign: str = "%") -> str:
+def percent_text(percent: float | None, sign: str = "%") -> str:
     """Write a percentage with two decimals. Only all of the samples read as 100."""
-    if math.isnan(percent):
+    if percent is None or math.isnan(percent):
         return "n/a"
     return f"{percent if percent >= 100 else min(percent, 99.99):.2f}{sign}"
 

@@ -56,7 +56,7 @@ def pr_table(
         >>> import starreach as sr
         >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
         >>> report = sr.verify(model, data, [sr.Linf(0.5), sr.Linf(2), sr.L2(0.5), sr.L2(2)])
-        >>> print(pr_table(report, ["pr"]).to_markdown(), end="")
+        >>> print(sr.pr_table(report, ["pr"]).to_markdown(), end="")
         | ε   | PR (%) linf | PR (%) L2 |
         | --- | ----------: | --------: |
         | 0.5 |      100.00 |    100.00 |

@@ -5,6 +5,7 @@ Each prepares its model and data as `verify` does, and then computes a reach set
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -14,7 +15,6 @@ from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
-from starreach.api import radius
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.claims.cases import Case
@@ -30,11 +30,15 @@ from starreach.perturbations.inputs import InputSet
 from starreach.properties.goals import Within
 from starreach.reports.figures import BLUE, GREEN, GREY, ORANGE, RED, legend, panels, plain
 from starreach.reports.names import Names
+from starreach.results.rows import RadiusRow
 from starreach.sets.box import Box
 from starreach.sets.star import Star, StarUnion
+from starreach.studies.radii import RadiusSearch
+from starreach.studies.run import run_study
 from starreach.studies.study import Study
 
 MOST_CELLS, MOST_MEMBERS = 5000, 1000
+_MAP_PRECISION = 0.05
 
 
 def _study(model: Any, data: Any, perturbations: list[Perturbation], **options: Any) -> Study:
@@ -56,7 +60,9 @@ def _graph(query: Query) -> Graph:
     return graph
 
 
-def _queries(study: Study, case: Case, perturbation: Perturbation) -> list[Query]:
+def _queries(study: Study, case: Case) -> list[Query]:
+    """Return a query for each case of the study's one perturbation."""
+    (perturbation,) = study.perturbations
     members = list(islice(case.members(perturbation), MOST_MEMBERS + 1))
     if len(members) > MOST_MEMBERS:
         raise UnsupportedError(
@@ -197,7 +203,7 @@ def plot_output_ranges(
         'Sample 0 (class 0): linf at 0.5'
     """
     study, case = one_sample(model, data, [perturbation], sample, options)
-    ends = _reach(study, _queries(study, case, perturbation)).bounds()
+    ends = _reach(study, _queries(study, case)).bounds()
     lower, upper = (end.ravel()[case.watched] for end in ends)
     figure, (ax,) = panels(ax=ax)
     at = np.arange(case.watched.size)
@@ -256,7 +262,7 @@ def plot_reach_set(
     dims = case.watched[pair]
     figure, (ax,) = panels(ax=ax, height=4.4)
     style = {"facecolor": BLUE, "edgecolor": BLUE, "alpha": 0.25, "label": "reach set (proved)"}
-    queries = _queries(study, case, perturbation)
+    queries = _queries(study, case)
     _reach(study, queries).plot((int(dims[0]), int(dims[1])), ax=ax, **style)
 
     for label, inputs, colour, size in (
@@ -328,7 +334,7 @@ def plot_reach_tube(
             at = at.reshape(len(at), -1)
         if not 0 <= output < at.shape[1]:
             raise InputError(f"there is no output {output}: they are 0 to {at.shape[1] - 1}")
-        ends = _reach(study, _queries(study, case, perturbation)).bounds()
+        ends = _reach(study, _queries(study, case)).bounds()
         values = [y.ravel()[case.watched] for y in (*ends, clean)]
         values += [*study.goal.limits(case.expected), case.expected.ravel()]
         curves.append(np.array(values)[:, at[:, output]])
@@ -375,13 +381,15 @@ def radius_map(model: Any, data: Any, *, sample: int = 0, **options: Any) -> Flo
         )
     guess = float(np.abs(case.x).max()) or 1.0
     units = (np.eye(1, size, k).reshape(case.x.shape) for k in range(size))
-    boxes = [UserBox(-unit, unit, relative=True, eps=guess) for unit in units]
-    given: dict[str, Any] = {"method": "star", "precision": 0.05, "samples": [sample]} | options
-    rows = radius(study.model, study.data, boxes, **given).rows
+    boxes: list[Perturbation] = [UserBox(-unit, unit, relative=True, eps=guess) for unit in units]
+    study, _ = one_sample(study.model, study.data, boxes, sample, options)
+    asked = {(box.name, box.options): box for box in study.perturbations}
+    search = partial(RadiusSearch, precision=_MAP_PRECISION)
+    rows, *_ = run_study(study, study.claim("radius", _MAP_PRECISION), RadiusRow, asked, search)
     if failed := [row.note for row in rows if row.verdict == "error"]:
         raise RuntimeError(f"a query ended in an error: {failed[0]}")
     proved = {row.options: max(row.proved, 0.0) for row in rows}
-    return np.array([proved[box.options] for box in boxes]).reshape(len(case.x), -1)
+    return np.array([proved[box.options] for box in study.perturbations]).reshape(len(case.x), -1)
 
 
 def plot_radius_map(

@@ -98,7 +98,7 @@ def plot_parts(
         ['proved right', 'proved wrong', 'open']
     """
     study, case = one_sample(model, data, [perturbation], sample, options)
-    members = _members(case.members(perturbation), perturbation.name)
+    members = _members(case.members(study.perturbations[0]), perturbation.name)
     queries = [study.context.query(case, member) for member in members]
     first, rows = members[0], len(members)
     scales = [_scale(p, unit) for p, unit in zip(first.parameters, first.units, strict=True)]
