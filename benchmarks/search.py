@@ -1,4 +1,4 @@
-"""The search against plain halving on random networks, and what a second worker adds."""
+"""The search against plain bisection on random networks, and what a second worker adds."""
 
 import time
 
@@ -33,8 +33,30 @@ def random_network(seed):
     return sr.Sequential(cell, sr.Dense(weight(1, units))), rng.normal(size=(steps, features))
 
 
-def halving_bound(model, lower, upper):
-    """The best lower bound on the output that halving the widest input proves."""
+def random_relu_network(seed, *widths):
+    """A network with these widths of its input and its hidden layers, and one output."""
+    rng, layers = np.random.default_rng(seed), []
+    for k, n in zip(widths, (*widths[1:], 1), strict=True):
+        layers += [sr.Dense(rng.normal(size=(n, k)) / k**0.5), sr.Activation("relu")]
+    return sr.Sequential(*layers[:-1])
+
+
+def near_the_least(model, lower, upper, gap):
+    """The claim that the first output stays above the least that an attack finds, less a share."""
+    graph, box = model.graph(lower.shape), Box(lower, upper)
+
+    def above(level):
+        prop = sr.Property(np.eye(1, graph.output.size), np.array([-level]), np.zeros(1, int))
+        return Query(graph, box, prop, lambda x: gap < 0 and graph.evaluate(x).flat[0] < level)
+
+    attack = Attack(Findings(above(0.0), Settings()))
+    for _ in range(8):
+        attack.round(40, Deadline())
+    return above(attack.best[0] - gap * abs(attack.best[0]))
+
+
+def bisection_bound(model, lower, upper):
+    """The best lower bound on the output that bisecting the widest input proves."""
 
     def bounded(low, high):
         out = sr.reach(model, sr.Star.from_bounds(low, high), "deeppoly")
@@ -50,13 +72,13 @@ def halving_bound(model, lower, upper):
     return min(leaf[0] for leaf in leaves)
 
 
-def halving(samples):
-    """`auto` on the strongest claim that halving proves in 400 DeepPoly passes."""
+def bisection(samples):
+    """`auto` on the strongest claim that bisection proves in 400 DeepPoly passes."""
     seconds, proved = [], 0
     for seed in range(samples or 24):
         model, x = random_network(seed)
         radius = (0.3, 0.6, 1.0)[seed % 3]
-        level = halving_bound(model, x - radius, x + radius) - 1e-6
+        level = bisection_bound(model, x - radius, x + radius) - 1e-6
         prop = sr.Property(np.ones((1, 1)), np.array([-level]), np.zeros(1, int))
         report = sr.verify(model, sr.Dataset([x]), sr.Linf(radius), prop=prop, timeout=TIMEOUT)
         seconds.append(report.rows[0].seconds)
@@ -67,31 +89,19 @@ def halving(samples):
 
 
 def _hard_sets():
-    """Models and boxes that between them use every kind of tree."""
+    """Models and boxes that between them use every branching strategy."""
     path, data = common.Task("vowels_lstm", "mfai", 0.1).load()
     box = sr.MFAI(0.3).box(data.sequences[1].astype(float))
     yield "vowels_lstm", sr.load_model(path), Box(box.lower[None], box.upper[None])
     model, x = random_network(7)
     yield "small LSTM", model, Box(x[None] - 2, x[None] + 2)
-    rng = np.random.default_rng(0)
-    layers = [sr.Dense(rng.normal(size=(n, k)) / k**0.5) for n, k in ((200, 40), (1, 200))]
-    model = sr.Sequential(layers[0], sr.Activation("relu"), layers[1])
+    model = random_relu_network(0, 40, 200)
     yield "ReLU network", model, Box(-np.ones((1, 40)), np.ones((1, 40)))
 
 
 def _branches(name, jobs):
-    """On the claim that the first output stays above the least that an attack finds, less 1%."""
     model, box = next(rest for each, *rest in _hard_sets() if each == name)
-    graph = model.graph(box.lower.shape)
-
-    def above(level):
-        prop = sr.Property(np.eye(1, graph.output.size), np.array([-level]), np.zeros(1, int))
-        return Query(graph, box, prop, lambda _: False)
-
-    attack = Attack(Findings(above(0.0), Settings()))
-    for _ in range(8):
-        attack.round(40, Deadline())
-    query = above(attack.best[0] - 0.01 * abs(attack.best[0]))
+    query = near_the_least(model, box.lower, box.upper, 0.01)
     decide(query, Settings(timeout=2))  # compiles
     start = time.perf_counter()
     outcome = decide(query, Settings(timeout=TIMEOUT, jobs=jobs))
@@ -109,4 +119,4 @@ def workers(samples):
 
 
 if __name__ == "__main__":
-    common.run_sections(__doc__, halving, workers)
+    common.run_sections(__doc__, bisection, workers)
