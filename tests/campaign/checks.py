@@ -17,7 +17,9 @@ from starreach.engines.decide import decide
 from starreach.engines.domains import deeppoly as backward
 from starreach.engines.domains import star_lp as lp
 from starreach.engines.domains.deeppoly.analysis import DeepPoly
+from starreach.engines.domains.zonotope import ellipsoidal_reduction
 from starreach.engines.domains.zonotope.clauses import Clauses
+from starreach.engines.domains.zonotope.order_reduction import live_ops, slots_of
 from starreach.engines.domains.zonotope.passes import Pass, generator_types
 from starreach.engines.problem import Problem, program_for
 from starreach.engines.query import Query
@@ -107,6 +109,40 @@ def star_pass(case):
     case.oracle.refute("star: an affine form", off_form, program)
     _ranges(case, "star", program, run.state.values)
     return True
+
+
+def support(run, slots, directions, ignored=()):
+    """The support function of these values about their centres, in long doubles."""
+    rows = directions @ run.rows(slots).astype(np.longdouble)
+    rows[:, list(ignored)] = 0
+    total = np.abs(directions).astype(np.longdouble) @ run.state.values["error"][slots]
+    for start, stop, order, _ in run.balls:
+        total += np.linalg.norm(rows[:, start:stop], 2 if order == 2 else np.inf, axis=1)
+        rows[:, start:stop] = 0
+    return total + np.abs(rows).sum(axis=1)
+
+
+def ellipsoidal_pass(case):
+    """An ellipsoidal order reduction is tried before every operation. It must lose no point."""
+    program, reduced = lower(case.graph, logits=case.logits), False
+    options = {"dtype": generator_types(program)[0], "arithmetic": case.settings.arithmetic}
+    run = Pass(program, case.inputs.box, **options)
+    for i in range(len(program.ops)):
+        if not run.run(i):
+            return False if reduced else None
+        slots, symbols = slots_of(run.packed, live_ops(run.packed, run.state)), run.columns
+        directions = np.vstack([np.eye(len(slots)), case.rng.normal(size=(8, len(slots)))])
+        before = support(run, slots, directions)
+        with heuristics(ellipsoid_period=0):
+            ellipsoidal_reduction.reduce_to_ellipsoid(run.packed, run.state)
+        if run.columns < symbols:
+            reduced = True
+            after = support(run, slots, directions)
+            if (after < before * (1 - 64 * np.finfo(np.longdouble).eps)).any():
+                raise Escape("an ellipsoid does not hold the noise symbols that it replaces")
+    if run.run():
+        _ranges(case, "ellipsoids", program, run.state.values)
+    return not run.failed if reduced else None
 
 
 def deeppoly_pass(case):
@@ -338,6 +374,7 @@ BOX_CHECKS = {
     "decide auto": (partial(decided, "auto"), 0.025),
     "optimised slopes": (optimised_slopes, 0.1),
     "decide deep": (partial(as_if_deep, partial(decided, "star")), 0.1),
+    "ellipsoidal pass": (ellipsoidal_pass, 0.2),
 }
 STAR_CHECKS = {
     "reach interval": (partial(reached, "interval"), 0.02),
