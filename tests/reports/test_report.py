@@ -132,7 +132,11 @@ def test_a_digest_is_shown_only_where_it_tells_lines_apart():
 def test_the_page_says_what_was_asked(report):
     page = report.to_html()
     assert "The goal is that the class stays the same" in page
-    assert page.lower().index("every value") < page.index("Not covered") < page.index("<table")
+    assert (
+        page.lower().index("each value moves by up to")
+        < page.index("Not covered")
+        < page.index("<table")
+    )
 
 
 def test_a_plot_of_loud_audio_saturates_as_verify_does():

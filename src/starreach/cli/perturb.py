@@ -55,6 +55,13 @@ def _listed(kinds: Any) -> str:
     return f"{', '.join(others)} and {last}" if others else str(last)
 
 
+def _defined(kind: str) -> str:
+    """Return the line of `--help` that defines a kind, with the unit of its ε."""
+    about = KINDS[kind].description
+    size = "eps" if about.unit in ("", "%") else f"eps {about.unit}"
+    return f"{kind:<11} {about.definition.replace('ε', size)}{' (SNR -eps)' * about.snr}"
+
+
 def add_perturbations(
     parser: argparse.ArgumentParser, eps_help: str = _EPS_HELP, required: bool = True
 ) -> None:
@@ -63,8 +70,7 @@ def add_perturbations(
     many = {"nargs": "+", "action": "extend"}
     add("--perturb", type=_chain, metavar="KIND", required=required, help=_PERTURB_HELP, **many)
     add("--eps", metavar="E", help=eps_help, **many)
-    lines = (f"{name:<11} {kind.description.definition}" for name, kind in KINDS.items())
-    section(parser, _KINDS_TITLE).description = "\n".join(lines).replace("ε", "eps")
+    section(parser, _KINDS_TITLE).description = "\n".join(map(_defined, KINDS))
     for name, takers in _flags().items():
         parsing = dict(next(iter(takers.values())).parsing)
         add(f"--{name}", **parsing | {"help": f"for {_listed(takers)}: {parsing['help']}"})
