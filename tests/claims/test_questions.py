@@ -94,6 +94,13 @@ def test_names_in_sorted_order_are_refused_if_another_fits_much_better(samples):
     assert sr.verify(*given, classes=names, samples=samples).cells[0].certified_accuracy == 100
 
 
+def test_a_class_that_must_not_fire_is_not_found_by_a_wrong_order():
+    given = sr.Dense(np.eye(3)), sr.Dataset(np.eye(3), ["yes", "no", "quiet"]), sr.Linf(0.1)
+    with pytest.raises(sr.InputError, match='`classes="yes,no,quiet"`'):
+        sr.verify(*given, never="yes")
+    assert verdicts(*given, never=0) == ["misclassified", "verified", "verified"]
+
+
 def test_a_weak_model_with_its_classes_in_another_order_is_noticed():
     random, order = np.random.default_rng(0), np.array([2, 0, 3, 1, 5, 4])
     labels = random.integers(6, size=600)

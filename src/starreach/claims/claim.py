@@ -14,21 +14,12 @@ from typing import Any, Self
 from starreach.base.errors import InputError
 from starreach.base.text import one_line
 from starreach.engines.settings import Settings
+from starreach.model.layout import Layout
 from starreach.perturbations import Perturbation
 
-_AXES = {"b": "batch", "t": "time", "f": "feature", "1": "a unit axis"}
 #: More time or more workers change no finished row, and each row records its own timeout.
 _EFFORT = ("timeout", "jobs")
 _MOST_NAMES = 12
-
-
-def input_axes(layout: str) -> str:
-    """Spell out a layout.
-
-    >>> input_axes("bt")
-    'batch, time'
-    """
-    return ", ".join(_AXES.get(letter, letter) for letter in layout)
 
 
 def recorded_settings(settings: Settings) -> dict[str, Any]:
@@ -142,7 +133,7 @@ class Claim:
     conversions: list[str] = _fact("conversion of the data", "\n".join, empty=list)
     sample_rate: int | None = _fact("sample rate", "The sample rate is {} Hz.")
     layout: str | None = _fact(
-        "layout", lambda v: f"The model has the input axes: {input_axes(v)}."
+        "layout", lambda v: f"The model has the input axes: {Layout(v).words}."
     )
     #: The label of each output. None where no labels are compared.
     classes: list[str] | None = _fact("order of classes", _classes)
@@ -266,7 +257,7 @@ def model_facts(provenance: Mapping[str, Any], digest: str) -> dict[str, Any]:
         inputs |= {name + where: source for name, source in file["fixed_inputs"].items()}
         for name, state in file["states"].items():
             inputs[name + where] = (state["first"] or {"value": 0.0}) | {"state": True}
-    runtimes = dict.fromkeys(f"{file['runtime']} {file['runtime_version']}" for file in files)
+    runtimes = dict.fromkeys(map(_runtime, files))
     return {
         "model_sha256": " and ".join(file["sha256"] for file in files) or digest,
         "runtime": " and ".join(runtimes) or None,
@@ -276,6 +267,11 @@ def model_facts(provenance: Mapping[str, Any], digest: str) -> dict[str, Any]:
         "outputs": files[-1]["outputs"] if files else [],
         "model_digest": digest,
     }
+
+
+def _runtime(file: Mapping[str, Any]) -> str:
+    entries = ", ".join(f"{k}={v}" for k, v in sorted(file.get("session_config", {}).items()))
+    return f"{file['runtime']} {file['runtime_version']}" + (f" with {entries}" if entries else "")
 
 
 def set_facts(perturbations: Iterable[Perturbation], *, sized: bool) -> dict[str, dict[str, Any]]:

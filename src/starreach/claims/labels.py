@@ -42,6 +42,8 @@ class Labelling:
         self.remarks: list[str] = []
         self.warnings: list[str] = []
         self.labels = self._map_labels(stated)
+        #: The match that gave the classes their names, also where the goal uses only those.
+        self._match = self.labels
         self.names = self.labels.names if self.labels else self._names(stated)
 
     def of(self, i: int, steps: int) -> Ints | None:
@@ -95,7 +97,8 @@ class Labelling:
             return tuple(stated)
         if data.labels is not None:
             with suppress(InputError):  # Clips that must not fire often have a label of their own.
-                return map_labels(data, classes).names
+                self._match = map_labels(data, classes)
+                return self._match.names
         return tuple(map(str, range(classes)))
 
     def output(self, option: str, name: object) -> int:
@@ -119,22 +122,31 @@ class Labelling:
             "outputs"
         )
 
-    def _confusion(self, answers: Mapping[int, Ints]) -> Ints:
+    def _doubtful(self) -> LabelMap | None:
+        """Return the match, if the goal rests on it and the data allows another."""
+        options, match = self._options, self._match
+        named = [name for name in (options.never, options.score) if name is not None]
+        rests = self.labels is not None or any(not str(name).isdecimal() for name in named)
+        return match if match and match.doubt and rests else None
+
+    def _confusion(self, match: LabelMap, answers: Mapping[int, Ints]) -> Ints:
         """Count the decisions by their label (rows) and by the model's answer (columns)."""
         counts = np.zeros((self._classes, self._classes), np.int64)
         for i, answer in answers.items():
             with suppress(InputError):
-                if (labels := self.of(i, len(answer))) is not None:
-                    np.add.at(counts, (labels[answer >= 0], answer[answer >= 0]), 1)
+                if (labels := self.of(i, len(answer))) is None:
+                    labels = np.full(len(answer), match.labels[i])
+                np.add.at(counts, (labels[answer >= 0], answer[answer >= 0]), 1)
         return counts
 
     def further_evidence(self, answers: Mapping[int, Ints]) -> list[int]:
         """Return other samples to run for `check_order`. Right answers alone need no more."""
-        if self.labels is None or self.labels.doubt is None:
+        if not (match := self._doubtful()):
             return []
-        if (counts := self._confusion(answers)).trace() == counts.sum():
+        if (counts := self._confusion(match, answers)).trace() == counts.sum():
             return []
-        groups = np.zeros(len(self._data)) if self._options.every_step else self.labels.labels
+        by_step = self._options.every_step and self.labels is not None
+        groups = np.zeros(len(self._data)) if by_step else match.labels
         firsts = (np.flatnonzero(groups == k)[:_EVIDENCE_PER_CLASS] for k in np.unique(groups))
         return [i for first in firsts for i in first.tolist() if i not in answers]
 
@@ -144,10 +156,10 @@ class Labelling:
         Args:
             answers: By sample, the output that the model chooses at each step without noise.
         """
-        if self.labels is None or self.labels.doubt is None:
+        if not (match := self._doubtful()):
             return
-        counts = self._confusion(answers)
-        if self.labels.doubt == "order":
+        counts = self._confusion(match, answers)
+        if match.doubt == "order":
             better = _best_order(counts)
         else:  # No label is 0 or the highest, so they may as well count from 1.
             better = np.roll(np.arange(self._classes), 1)
@@ -159,11 +171,11 @@ class Labelling:
         if gained < 2 * lost + 2 or not convincing:
             return
         order = ",".join(self.names[k] for k in np.argsort(better))
-        if self.labels.doubt == "start":
+        if match.doubt == "start":
             order = f"1..{self._classes}"
         right = counts.trace()
         raise InputError(
-            f"with the labels {self.labels.reason}, {right} of the model's {counts.sum()} answers "
+            f"with the labels {match.reason}, {right} of the model's {counts.sum()} answers "
             f"are right, and in another order {right + gained - lost}; list them in the order of "
             f'the outputs, as in `classes="{order}"`'
         )

@@ -127,6 +127,7 @@ class Options:
 
     @property
     def classifies(self) -> bool:
+        """Whether the goal is about classes."""
         return self.tolerance is None and self.prop is None
 
     @property

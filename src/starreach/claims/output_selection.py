@@ -1,4 +1,9 @@
-"""Which of the model's outputs a goal is about."""
+"""Output selection: which of the model's outputs a goal is about.
+
+An output may have an axis of steps and an axis of classes, and a file does not say which is which.
+Where the input's length is free, the axis of steps is the one that grows with it. Otherwise the
+graph's wiring tells: each step reads another part of the input, or applies the same weights again.
+"""
 
 from dataclasses import replace
 
@@ -7,7 +12,7 @@ import numpy as np
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError
 from starreach.claims.options import Options
-from starreach.ir.nodes import Graph, Linear, Vector
+from starreach.ir.nodes import Graph, Linear
 from starreach.layers.stream import Stream
 from starreach.model.arranged import Arranged
 from starreach.model.axes import depths
@@ -16,7 +21,7 @@ from starreach.model.layout import Layout
 
 
 def ends_in_stream(model: Model) -> bool:
-    """Its output's first axis then counts windows, even if there is only one."""
+    """Tell whether the output's first axis counts windows, even if there is only one."""
     if isinstance(model, Sequential | Arranged):
         return ends_in_stream(model.models[-1] if isinstance(model, Sequential) else model.model)
     return isinstance(model, Stream)
@@ -25,7 +30,18 @@ def ends_in_stream(model: Model) -> bool:
 def find_step_axis(
     model: Model, graph: Graph, x: Array, layout: Layout, options: Options
 ) -> int | None:
-    """The axis of the output that counts steps, if it has one. x is a sample."""
+    """Return the axis of the output that counts steps, if it has one.
+
+    Args:
+        model: The model, good for shapes.
+        graph: Its graph for one sample.
+        x: A sample, [time, feature] or [samples].
+        layout: The axes of the model's input.
+        options: The goal, which says whether the user expects steps.
+
+    Raises:
+        InputError: The outputs may be steps as well as classes.
+    """
     if "t" not in layout.axes:
         return None
     shape = model.replay(layout.to_model(x), logits=False).shape
@@ -37,7 +53,7 @@ def find_step_axis(
 
 
 def find_frame_axis(graph: Graph, layout: Layout) -> int | None:
-    """The axis of a stream's output that counts steps within a window, if it has one."""
+    """Return the axis of a stream's output that counts steps within a window, if it has one."""
     last = replace(graph, output=graph.output[-1:], logits=graph.logits[-1:])
     axes = [k for k, size in enumerate(last.output.shape) if size > 1]
     # A softmax names classes, and so do scores that are only passed on.
@@ -49,7 +65,10 @@ def find_frame_axis(graph: Graph, layout: Layout) -> int | None:
 
 
 def _wired_step_axis(graph: Graph, x: Array, layout: Layout, options: Options) -> int | None:
-    """For a fixed length. Sizes say little, as there may be as many classes as input steps."""
+    """Find the axis of steps of a model with a fixed length, from its wiring.
+
+    Sizes say little, since there may be as many classes as input steps.
+    """
     shape, time = graph.output.shape, layout.axes.index("t")
     axes = [k for k, size in enumerate(shape) if size > 1]
     asked = options.output_step is not None or options.every_step
@@ -84,35 +103,30 @@ def _wired_step_axis(graph: Graph, x: Array, layout: Layout, options: Options) -
 
 
 def _ends(graph: Graph, axis: int) -> list[Ints]:
+    """Return the slots of the logits at the first and at the last index of this axis."""
     return [graph.logits.take(index, axis).ravel() for index in (0, -1)]
 
 
 def _follows_time(graph: Graph, axis: int, time: int) -> bool:
-    """Whether the two ends of this axis read the input's steps differently."""
+    """Tell whether the two ends of this axis read the input's steps differently."""
     first, last = (np.moveaxis(depths(graph, end), time, 0) for end in _ends(graph, axis))
     return any(a.max() != b.max() for a, b in zip(first, last, strict=True))
 
 
 def _repeats_weights(graph: Graph, axis: int, time: int) -> bool | None:
-    """Whether the two ends of this axis are one row of the last weights, applied at two places.
+    """Tell whether the two ends of this axis apply one row of the last weights at two places.
 
     Both are followed back through the operands in which they differ, past sums and pools. None
     means that their ways part before any weights are met.
     """
-    starts = np.cumsum([graph.input_size, *(node.size for node in graph.nodes)])
 
     def origin(slot: int) -> tuple[Ints, Floats | None]:
-        """A value's operands, and its row of weights if it has one that does more than pool."""
-        at = int(np.searchsorted(starts, slot, "right")) - 1
-        node, own = graph.nodes[at], slot - starts[at]
-        if isinstance(node, Vector):
-            r, c = divmod(own, node.shape[1])
-            return np.append(node.left[r], node.right[:, c : c + 1]), None
-        if not isinstance(node, Linear):
-            return node.x[..., own].ravel(), None
-        place, row = divmod(own, len(node.weight))
-        pools = len(node.weight) == 1 and np.ptp(node.weight) == 0
-        return node.x[place], None if pools else node.weight[row]
+        """Return a value's operands, and its row of weights if that does more than pool."""
+        at = int(graph.owners(slot))
+        node, own = graph.nodes[at], slot - graph.starts[at]
+        if not isinstance(node, Linear) or (len(node.weight) == 1 and np.ptp(node.weight) == 0):
+            return node.operands_of(own), None
+        return node.operands_of(own), node.weight[own % len(node.weight)]
 
     ends = [int(end[0]) for end in _ends(graph, axis)]
     while min(ends) >= graph.input_size:
@@ -131,7 +145,13 @@ def _repeats_weights(graph: Graph, axis: int, time: int) -> bool | None:
 
 
 def selected_values(shape: tuple[int, ...], step_axis: int | None, step: int | None) -> Ints:
-    """The flat positions of the whole output or of one step's, with no unit axis."""
+    """Return the flat positions of the whole output or of one step's, with no unit axis.
+
+    Args:
+        shape: That of the model's output.
+        step_axis: Its axis of steps, if it has one.
+        step: The step to select, or None for all.
+    """
     positions: Ints = np.arange(int(np.prod(shape))).reshape(shape)
     if step is None:
         return positions.squeeze()
@@ -147,9 +167,14 @@ def selected_values(shape: tuple[int, ...], step_axis: int | None, step: int | N
 def selected_scores(
     shape: tuple[int, ...], step_axis: int | None, options: Options, frame_axis: int | None = None
 ) -> Ints:
-    """The flat positions of a classifier's scores, as [steps, scores].
+    """Return the flat positions of a classifier's scores, as [steps, scores].
 
-    With a `frame_axis`, the steps are those of each window of a stream in turn.
+    Args:
+        shape: That of the model's output.
+        step_axis: Its axis of steps, if it has one.
+        options: They choose one step or all.
+        frame_axis: For a stream, the axis of steps within a window. The steps are then those of
+            each window in turn.
     """
     if frame_axis is not None:
         frames = np.moveaxis(np.arange(int(np.prod(shape))).reshape(shape), frame_axis, 1)

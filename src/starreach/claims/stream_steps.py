@@ -23,7 +23,7 @@ _STEP = "the model hands its states back, so it is one step of a stream"
 
 
 def stream_advice(model: Model, samples: Sequence[Shape]) -> str:
-    """How a message about samples that do not fit ends, if a stream may be what is meant."""
+    """Return the end of a message about samples that do not fit, if a stream may be meant."""
     if model.carries_state:
         return f"; {_STEP}: to run it over whole clips, {_HOW}"
     window = _usual_length(model)
@@ -37,7 +37,7 @@ def stream_advice(model: Model, samples: Sequence[Shape]) -> str:
 
 
 def _usual_length(model: Model) -> int | None:
-    """That of a fixed time axis or, behind a front end, the second that keyword spotters take."""
+    """Return the model's fixed length or, behind a front end, a keyword spotter's one second."""
     if model.input_shape is None:
         return model.sample_rate
     for axes in model.layouts()[:1]:
@@ -89,7 +89,10 @@ def _has_fixed_window(model: Model, layout: Layout, x: Array) -> bool:
 
 
 def _reads_states(model: Model, graph: Graph) -> bool:
-    """A convolution's cache is forgotten along a long clip, just as it is in a stream."""
+    """Tell whether the answer depends on the first states.
+
+    A convolution's cache does not: it is forgotten along a long clip, just as it is in a stream.
+    """
     x = probe(graph.input_shape)
     try:
         first = model.initial_states(x.shape)

@@ -1,4 +1,4 @@
-"""What "robust" means for a sample. Those that are about classes are in decisions.py.
+"""Goals, which say what "robust" means for a sample. Those about classes are in decisions.py.
 
 A goal has two sides that share no code: a `Property` for the engines to prove, and a judgement of
 the deployed model's real output. `expected` is what it holds one sample to, such as the centre of
@@ -19,6 +19,8 @@ from starreach.solvers.matrices import sparse
 
 
 class Goal(Protocol):
+    """What must hold of the model's output on the whole set around a sample."""
+
     @property
     def logits(self) -> bool:
         """Whether the property is about the values before a trailing softmax or sigmoid."""
@@ -26,10 +28,11 @@ class Goal(Protocol):
     def check(self, graph: Graph, watched: Ints) -> None:
         """Refuse a graph whose outputs do not mean what the property takes them for."""
 
-    def prop(self, expected: Any, watched: Ints, outputs: int) -> Property: ...
+    def prop(self, expected: Any, watched: Ints, outputs: int) -> Property:
+        """Return a property of all `outputs` values that implies the goal for one sample."""
 
     def broken(self, expected: Any, y: Floats) -> bool:
-        """Whether y, the watched values of a real output, is a wrong answer. It holds no NaN."""
+        """Tell whether y, the selected values of a real output with no NaN, is a wrong answer."""
 
 
 def differences(
@@ -47,6 +50,8 @@ def differences(
 
 
 class _OnOutputs:
+    """A goal about the outputs as they are, after any softmax or sigmoid."""
+
     logits = False
 
     def check(self, graph: Graph, watched: Ints) -> None:
@@ -55,7 +60,12 @@ class _OnOutputs:
 
 @dataclass(frozen=True, eq=False)
 class Within(_OnOutputs):
-    """`tolerance` is one number, or one for each output of a step."""
+    """The goal of a regression: each output stays near its clean value or its target.
+
+    Attributes:
+        tolerance: One number, or one for each output of a step.
+        around: "output" or "target".
+    """
 
     tolerance: Floats
     around: str
@@ -83,7 +93,7 @@ class Within(_OnOutputs):
             ) from None
 
     def limits(self, centre: Floats) -> tuple[Floats, Floats]:
-        """The flattened ends of the tolerance around `centre`, which has the output's shape."""
+        """Return the flat ends of the tolerance around `centre`, which has the output's shape."""
         return centre.ravel() - self._each(centre), centre.ravel() + self._each(centre)
 
     def prop(self, expected: Floats, watched: Ints, outputs: int) -> Property:
@@ -97,6 +107,8 @@ class Within(_OnOutputs):
 
 @dataclass(frozen=True, eq=False)
 class Holds(_OnOutputs):
+    """The goal that a user's `Property` holds. Making one checks that property."""
+
     given: Property
 
     def __post_init__(self) -> None:

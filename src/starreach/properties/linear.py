@@ -1,4 +1,4 @@
-"""Properties of a model's outputs."""
+"""`Property`, the form in which every goal reaches the engines. Users may state their own."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,15 +15,21 @@ MOST_DENSE = 1024
 
 @dataclass(frozen=True, eq=False)
 class Property:
-    """Every clause must hold; a clause holds when one of its atoms does.
+    """Linear inequalities on a model's output, in conjunctive normal form.
 
-    Atom i says weight[i] @ y + bias[i] > 0 of the flattened output y, and belongs to clause
-    clause[i]. Clauses are numbered from 0 with no gaps, and their atoms are adjacent.
-    `weight` is a numpy array or a scipy.sparse.csr_array.
+    Every clause must hold, and a clause holds when one of its atoms does. Atom i says
+    weight[i] @ y + bias[i] > 0 of the flattened output y.
 
-    >>> either_above_1 = Property(np.eye(2), np.array([-1.0, -1.0]), np.array([0, 0]))
-    >>> either_above_1.margin(np.array([3.0, 0.0]))
-    2.0
+    Args:
+        weight: [atoms, outputs], as a numpy array or a scipy.sparse.csr_array.
+        bias: [atoms].
+        clause: [atoms], the clause of each atom. Clauses are numbered from 0 with no gaps, and the
+            atoms of one are adjacent.
+
+    Example:
+        >>> either_above_1 = Property(np.eye(2), np.array([-1.0, -1.0]), np.array([0, 0]))
+        >>> either_above_1.margin(np.array([3.0, 0.0]))
+        2.0
     """
 
     weight: Matrix
@@ -34,7 +40,7 @@ class Property:
     def from_entries(
         cls, atoms: Ints, outputs: Ints, values: Floats, width: int, bias: Floats, clause: Ints
     ) -> "Property":
-        """The property of `width` outputs whose weight[atoms[j], outputs[j]] is values[j]."""
+        """Make the property of `width` outputs whose weight[atoms[j], outputs[j]] is values[j]."""
         if width > MOST_DENSE:
             weight = sparse().csr_array((values, (atoms, outputs)), (len(bias), width))
         else:
@@ -56,13 +62,13 @@ class Property:
         return int(self.clause[-1]) + 1
 
     def at_outputs(self, positions: Ints, width: int) -> "Property":
-        """The same property, about these positions of `width` outputs."""
+        """Return the same property, about these positions of `width` outputs."""
         atoms, outputs, values = self.entries
         return self.from_entries(atoms, positions[outputs], values, width, self.bias, self.clause)
 
     @classmethod
     def classified_as(cls, label: int, outputs: int) -> "Property":
-        """The label's logit beats every rival's. A single logit z means the logits (0, z)."""
+        """Make the property that the label's logit beats all others. One logit z means (0, z)."""
         if outputs == 1:
             return cls(np.array([[1.0 if label else -1.0]]), np.zeros(1), np.arange(1))
         atoms, rivals = np.arange(outputs - 1), np.delete(np.arange(outputs), label)
@@ -73,23 +79,23 @@ class Property:
 
     @classmethod
     def between(cls, lower: ArrayLike, upper: ArrayLike) -> "Property":
-        """Every output lies strictly between its two limits."""
+        """Make the property that every output lies strictly between its two limits."""
         low, high = np.broadcast_arrays(np.asarray(lower, float), np.asarray(upper, float))
         n, bias = low.size, np.concatenate([-low.ravel(), high.ravel()])
         atoms = np.arange(2 * n)
         return cls.from_entries(atoms, atoms % n, np.repeat([1.0, -1.0], n), n, bias, atoms)
 
     def clause_margins(self, atoms: Floats) -> Floats:
-        """Each clause's best atom. Lower bounds on the atoms give lower bounds on the clauses."""
+        """Turn values or lower bounds of the atoms [..., atoms] into those of the clauses."""
         starts = np.searchsorted(self.clause, np.arange(self.clause_count))
         return np.maximum.reduceat(atoms, starts, axis=-1)
 
     def margin(self, y: Array) -> float:
-        """Positive exactly where the property holds; for a classifier, label minus best rival."""
+        """Return the least clause at the output y. It is positive exactly if the property holds."""
         return float(self.clause_margins(self.weight @ y.ravel() + self.bias).min())
 
     def only(self, clauses: Bools) -> "Property":
-        """The property made of the marked clauses, of which there must be one or more."""
+        """Return the property made of the marked clauses, of which there must be one or more."""
         kept = clauses[self.clause]
         renumbered = (np.cumsum(clauses) - 1)[self.clause[kept]]
         return Property(self.weight[np.flatnonzero(kept)], self.bias[kept], renumbered)
