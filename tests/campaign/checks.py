@@ -4,7 +4,6 @@ or None if it does not suit the case.
 
 from dataclasses import replace
 from functools import partial, reduce
-from unittest.mock import patch
 
 import numpy as np
 
@@ -20,11 +19,10 @@ from starreach.engines.domains.deeppoly.analysis import DeepPoly
 from starreach.engines.domains.zonotope import ellipsoidal_reduction
 from starreach.engines.domains.zonotope.clauses import Clauses
 from starreach.engines.domains.zonotope.order_reduction import live_ops, slots_of
-from starreach.engines.domains.zonotope.passes import Pass, generator_types
+from starreach.engines.domains.zonotope.passes import ZonotopePass, generator_types
 from starreach.engines.problem import Problem, program_for
 from starreach.engines.query import Query
 from starreach.engines.reach import reach
-from starreach.ir import depths
 from starreach.ir.lowering import lower
 from starreach.ir.nodes import Binary, Unary
 from starreach.ir.packed import OpKind
@@ -52,7 +50,7 @@ def _ranges(case, name, program, values):
 
 def interval_pass(case):
     program = lower(case.graph, logits=case.logits)
-    run = Pass(program, case.inputs.box, arithmetic=case.settings.arithmetic, variables=False)
+    run = ZonotopePass(program, case.inputs.box, arithmetic=case.settings.arithmetic, symbols=False)
     if run.run():
         _ranges(case, "intervals", program, run.state.values)
     return not run.failed
@@ -72,7 +70,7 @@ def star_pass(case):
     """Each value must be its affine form at one α for the whole pass, which is solved for."""
     program = lower(case.graph, logits=case.logits)
     options = {"dtype": generator_types(program)[0], "arithmetic": case.settings.arithmetic}
-    run, first = Pass(program, case.inputs.box, **options), program.first
+    run, first = ZonotopePass(program, case.inputs.box, **options), program.first
     count = first[-1]
     generators, forms = np.zeros((count, 2 * count)), run.state.values.copy()
     reductions = case.draw.chance(0.3)
@@ -126,7 +124,7 @@ def ellipsoidal_pass(case):
     """An ellipsoidal order reduction is tried before every operation. It must lose no point."""
     program, reduced = lower(case.graph, logits=case.logits), False
     options = {"dtype": generator_types(program)[0], "arithmetic": case.settings.arithmetic}
-    run = Pass(program, case.inputs.box, **options)
+    run = ZonotopePass(program, case.inputs.box, **options)
     for i in range(len(program.ops)):
         if not run.run(i):
             return False if reduced else None
@@ -187,7 +185,7 @@ def cut_pass(case):
     """One branch, under random cuts through the points. Its bounds hold for those inside."""
     program, draw = lower(case.graph, logits=case.logits), case.draw
     options = {"dtype": generator_types(program)[0], "arithmetic": case.settings.arithmetic}
-    run = Pass(
+    run = ZonotopePass(
         program,
         case.inputs.box,
         keep_preactivations=True,
@@ -293,7 +291,7 @@ def optimised_slopes(case):
 def as_if_deep(check, case):
     """A small network takes the way of a deep, wide one, and its layers are judged early."""
     with (
-        patch.multiple(depths, DEEP=0, VAST=-1, LAYER_STEPS=1e-9),
+        heuristics(deep_min_layers=0, deep_min_symbols=-1, deep_layer_steps=1e-9),
         heuristics(triage_trials=case.draw.count(1, 8)),
     ):
         return check(case)

@@ -47,7 +47,7 @@ def band_errors_escape():
     program, rng, escapes = with_levels(lower(graph)), np.random.default_rng(0), False
     for scale, radius in itertools.product([0.0, 0.01, 0.3], [0.001, 0.003, 0.03]):
         centre, alpha = scale * rng.normal(size=N), np.sign(WAVES) * (1 - 1e-9)
-        run = passes.Pass(program, Box(centre - radius, centre + radius))
+        run = passes.ZonotopePass(program, Box(centre - radius, centre + radius))
         assert run.run()
         slots, origins = run.packed.outputs, run.state.origins[: run.columns]
         inputs = np.flatnonzero(origins >= 0)
@@ -100,17 +100,17 @@ def short(order):
 )
 def test_a_spoilt_dual_norm_in_the_zonotope_is_caught(monkeypatch, fault):
     """The kernels take each dual norm of these generators, by this order."""
-    build = passes.Pass.__init__
+    build = passes.ZonotopePass.__init__
 
     def faulty(self, *arguments, **options):
         build(self, *arguments, **options)
         fault(self.state.sources)
 
-    monkeypatch.setattr(passes.Pass, "__init__", faulty)
+    monkeypatch.setattr(passes.ZonotopePass, "__init__", faulty)
     assert_caught(monkeypatch, DISTURBED, "disturbed, star")
 
 
 def test_a_dual_norm_at_90_percent_in_a_front_end_is_caught(monkeypatch):
-    reach = Norm.reach
-    monkeypatch.setattr(Norm, "reach", lambda *arguments: 0.9 * reach(*arguments))
+    reach = Norm.support
+    monkeypatch.setattr(Norm, "support", lambda *arguments: 0.9 * reach(*arguments))
     assert_caught(monkeypatch, DISTURBED, "disturbed, star")

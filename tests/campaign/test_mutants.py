@@ -69,7 +69,7 @@ def spoil_star(patch, function, sides):
 
     def spoil(state, op):
         preactivations = state.preactivations[op["elements"] :][: op["size"]]
-        proved = planes.strip(function, preactivations, op["p"], op["q"])
+        proved = planes.parallel(function, preactivations, op["p"], op["q"])
         faulty, values = cut(proved, sides), state.values[op["first"] :][: op["size"]]
         raised, lowered = faulty.low - proved.low, proved.high - faulty.high
         # A narrow gate is bounded by Taylor's theorem, not by this strip.
@@ -91,7 +91,9 @@ def spoil_star(patch, function, sides):
 
     patch.setattr(passes, "run", stepwise)
     patch.setattr(
-        passes.Pass, "__init__", partialmethod(passes.Pass.__init__, keep_preactivations=True)
+        passes.ZonotopePass,
+        "__init__",
+        partialmethod(passes.ZonotopePass.__init__, keep_preactivations=True),
     )
 
 
@@ -104,9 +106,11 @@ def spoil_deeppoly(patch, function, sides):
 
 
 def spoil_lp(patch, function, sides):
-    strip = planes.strip
+    strip = planes.parallel
     patch.setattr(
-        planes, "strip", lambda f, *rest: cut(strip(f, *rest), sides if f is function else (0, 0))
+        planes,
+        "parallel",
+        lambda f, *rest: cut(strip(f, *rest), sides if f is function else (0, 0)),
     )
 
 
@@ -189,23 +193,23 @@ def test_a_cut_that_is_1_percent_too_deep_is_caught(monkeypatch):
 
 
 def test_a_float32_proof_over_the_reals_is_caught(monkeypatch):
-    build = passes.Pass.__init__
+    build = passes.ZonotopePass.__init__
 
     def faulty(*arguments, **options):
         build(*arguments, **options | {"arithmetic": "real"})
 
-    monkeypatch.setattr(passes.Pass, "__init__", faulty)
+    monkeypatch.setattr(passes.ZonotopePass, "__init__", faulty)
     assert_caught(monkeypatch, range(1000), "decide star")
 
 
 def test_generators_whose_rounding_is_not_paid_for_are_caught(monkeypatch):
-    build = passes.Pass.__init__
+    build = passes.ZonotopePass.__init__
 
     def faulty(self, *arguments, **options):
         build(self, *arguments, **options)
         self.state.control["unit"] = 0.0
 
-    monkeypatch.setattr(passes.Pass, "__init__", faulty)
+    monkeypatch.setattr(passes.ZonotopePass, "__init__", faulty)
     assert_caught(monkeypatch, range(1000), "star pass")
 
 

@@ -8,7 +8,7 @@ from starreach.base.clock import Deadline
 from starreach.engines.branching.input_splitting import InputSplitting
 from starreach.engines.branching.strategy import doublings_left
 from starreach.engines.decide import decide
-from starreach.engines.domains.zonotope.passes import Pass
+from starreach.engines.domains.zonotope.passes import ZonotopePass
 from starreach.engines.parameterisation import composed
 from starreach.engines.problem import Problem
 from starreach.engines.query import Query
@@ -37,7 +37,7 @@ def test_each_output_is_its_form_at_the_parameters_and_their_products(k, noise, 
     graph = log_bands()
     inputs = few(graph, k, 0.1 / k, noise)
     front = composed(lower(graph), inputs, "real")
-    forward = Pass(front.program, front.box, dtype=dtype)
+    forward = ZonotopePass(front.program, front.box, dtype=dtype)
     assert forward.run()
     rows, v = forward.rows(forward.packed.outputs), forward.state.values[forward.packed.outputs]
     theta, x = drawn(inputs)

@@ -57,15 +57,15 @@ def test_a_comparison_at_every_step(as_index, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:the data has no labels")
-def test_a_sketch_saves_the_full_pass_only_where_it_proves(monkeypatch):
-    # The state turns and never fades, so folding a column into its errors loses much.
+def test_a_low_order_pass_saves_the_full_pass_only_where_it_proves(monkeypatch):
+    # The state turns and never fades, so boxing a noise symbol loses much.
     turn = np.linalg.qr(RNG.normal(size=(8, 8)))[0]
     rnn = sr.RNN(1e-4 * RNG.normal(size=(8, 40)), turn)
-    data, caps, make = sr.Dataset([RNG.normal(size=(120, 40))]), [], zonotope.Pass
+    data, caps, make = sr.Dataset([RNG.normal(size=(120, 40))]), [], zonotope.ZonotopePass
     monkeypatch.setitem(vars(HEURISTICS), "low_order_symbols", 300)
-    monkeypatch.setitem(vars(HEURISTICS), "max_symbols", 300)
+    monkeypatch.setitem(vars(HEURISTICS), "low_order_min_symbols", 900)
     monkeypatch.setattr(
-        zonotope, "Pass", lambda *a, **k: caps.append(k.get("max_columns")) or make(*a, **k)
+        zonotope, "ZonotopePass", lambda *a, **k: caps.append(k.get("max_columns")) or make(*a, **k)
     )
     x = data.sequences[0]
     low, high = sr.reach(rnn, sr.Star.from_bounds(x - 1e-3, x + 1e-3), method="star").bounds()

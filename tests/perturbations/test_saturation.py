@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import starreach as sr
-from starreach.engines.domains.zonotope.passes import Pass
+from starreach.engines.domains.zonotope.passes import ZonotopePass
 from starreach.engines.parameterisation import composed
 from starreach.ir.lowering import lower
 from starreach.sets.box import Box
@@ -94,7 +94,7 @@ def test_the_program_at_each_point_is_the_model_on_the_clipped_audio(stages, ari
     member, linear = (members(kind.bound([x], None, level), x)[-1] for level in (1, np.inf))
     inputs, plain = (m.inputs(lambda y: y.reshape(graph.input_shape)) for m in (member, linear))
     program = composed(lower(graph), inputs, arithmetic).program
-    whole = Pass(program, inputs.parameters, arithmetic=arithmetic)
+    whole = ZonotopePass(program, inputs.parameters, arithmetic=arithmetic)
     assert whole.run()
     everywhere, clipped = whole.state.values[whole.packed.outputs][: graph.output.size], 0
     for theta in rng.uniform(
@@ -108,7 +108,7 @@ def test_the_program_at_each_point_is_the_model_on_the_clipped_audio(stages, ari
         assert np.allclose(inputs.offset.centre + inputs.moved(theta), y, 0, 1e-12)
         moved = inputs.saturated_graph().evaluate(inputs.coefficients(theta))
         assert np.allclose(inputs.offset.centre + moved, y, 0, 1e-12)
-        here = Pass(program, Box(theta, theta), arithmetic=arithmetic)
+        here = ZonotopePass(program, Box(theta, theta), arithmetic=arithmetic)
         assert here.run()
         near, true = here.state.values[here.packed.outputs][: graph.output.size], graph.evaluate(y)
         for v in (everywhere, near):

@@ -12,8 +12,8 @@ from starreach.ir.lowering import lower
 from starreach.ir.nodes import Vector
 from starreach.ir.tensor import Builder
 from starreach.relaxations.functions import Fn
+from starreach.relaxations.vectors import OperandSet
 from starreach.relaxations.vectors.levels import Levels
-from starreach.relaxations.vectors.spread import Spread
 
 N, BINS = 44, 23
 ANGLES = 2 * np.pi * np.outer(np.arange(BINS), np.arange(N)) / N
@@ -75,7 +75,7 @@ def test_the_errors_keep_to_their_budget(name, order):
             centre - reach - 1e-15 * scale,
             centre + reach + 1e-15 * scale,
         )
-        spread = Spread(*(a[None] for a in facts), lambda r=rows, b=balls: (r, b), order < 3)
+        spread = OperandSet(*(a[None] for a in facts), lambda r=rows, b=balls: (r, b), order < 3)
         y, function = FUNCTIONS[name][1]((x @ DFT.T) ** 2).astype(np.longdouble), whole
         if share == 0.3:  # as in a branch
             ends = np.quantile(y[:, 1].astype(float), [0.1, 0.8]) + np.array([-1e-12, 1e-12])

@@ -47,8 +47,8 @@ def test_a_parabola_encloses_its_function(function, p):
 
 
 @pytest.mark.parametrize(("function", "middle"), [(Fn.LOG, 1.0), (Fn.LEAKY_RELU, 0.0)], ids=repr)
-def test_a_parabola_errs_far_less_than_a_strip(function, middle):
+def test_a_parabola_errs_far_less_than_parallel_planes(function, middle):
     low, high = middle - 0.1, middle + 0.1
-    strip = planes.strip(function, planes.box_bounds([low], [high]))
+    relaxation = planes.parallel(function, planes.box_bounds([low], [high]))
     fit = parabola(int(function), middle, low, high, 0.0, 0.0, 0.0, 0.0, 0.0)
-    assert fit.error < 0.3 * (strip.high - strip.low)[0] / 2
+    assert fit.error < 0.3 * (relaxation.high - relaxation.low)[0] / 2

@@ -72,7 +72,7 @@ def exact(function, x, y, p, q):
 
 
 def all_relaxations(rng, function, bounds, p, q):
-    narrow = planes.strip(function, bounds, p, q)
+    narrow = planes.parallel(function, bounds, p, q)
     a, b = (slope + rng.normal(size=len(bounds)) * 0.05 for slope in narrow[:2])
     zero = np.zeros(len(bounds))
     return [
@@ -109,8 +109,8 @@ def test_relaxations_contain_the_function_at_its_worst_points(function, p, q, ex
 @each_function
 def test_relaxations_are_close_to_the_sampled_residual(function, p, q):
     many = random_bounds(np.random.default_rng(1), function, 200, extreme=False)
-    for bounds, *strip in zip(many, *planes.strip(function, many, p, q), strict=True):
-        a, b, low, high = strip
+    for bounds, *relaxation in zip(many, *planes.parallel(function, many, p, q), strict=True):
+        a, b, low, high = relaxation
         x, y = grid(bounds, function)
         g = evaluate(function, x, y, p, q) - a * x - b * y
         assert low <= g.min()
@@ -135,8 +135,8 @@ def test_the_derivative_is_that_of_the_values(function, p, q):
 @pytest.mark.parametrize("code", [-1, max(Fn) + 1, max(Fn2) + 1])
 def test_a_code_with_no_entry_gets_no_bound(code):
     bounds = planes.box_bounds(1.0, 2.0, 1.0, 2.0)
-    for strip in (planes.strip(code, bounds), *planes.planes(code, bounds)):
-        assert (strip.low[0], strip.high[0]) == (-np.inf, np.inf)
+    for relaxation in (planes.parallel(code, bounds), *planes.planes(code, bounds)):
+        assert (relaxation.low[0], relaxation.high[0]) == (-np.inf, np.inf)
 
 
 @pytest.mark.parametrize(("low", "high"), [(0.1, 3), (-3, -0.1), (0, 0), (-0.1, -0.1), (-2, 2)])
@@ -144,9 +144,9 @@ def test_a_step_takes_both_values_within_its_tolerance(low, high):
     bounds, x = planes.box_bounds(low, high), np.clip([-0.1, 0.1], low, high)
     assert np.array(planes.image(Fn.STEP, bounds, 0.1)).ravel().tolist() == [0, 1]
     for a in (-2.0, 0.3):
-        strip, g = planes.residual(Fn.STEP, bounds, a, 0.0, 0.1), np.r_[-a * x, 1 - a * x]
-        assert strip.low <= g.min()
-        assert g.max() <= strip.high
+        relaxation, g = planes.residual(Fn.STEP, bounds, a, 0.0, 0.1), np.r_[-a * x, 1 - a * x]
+        assert relaxation.low <= g.min()
+        assert g.max() <= relaxation.high
     assert np.ptp(planes.image(Fn.STEP, bounds, 0.0)) == (low <= 0 < high)
 
 
@@ -163,8 +163,8 @@ def test_a_magnitude_is_exact_along_a_ray_and_a_chord_along_a_line():
             bounds[:, cut] = (
                 bounds[0, KX] * x + sign * bounds[0, KY] * y + np.array([-1e-14, 1e-14])
             )
-        strip = planes.strip(Fn2.HYPOT, bounds)
-        assert strip.high - strip.low == pytest.approx([width], abs=1e-10)
+        relaxation = planes.parallel(Fn2.HYPOT, bounds)
+        assert relaxation.high - relaxation.low == pytest.approx([width], abs=1e-10)
 
 
 @pytest.mark.parametrize("function", [Fn2.GATE, Fn2.GATE_TANH], ids=repr)
@@ -179,10 +179,12 @@ def test_narrow_gates_are_enclosed_as_tightly_as_by_bisection(function):
     cuts = rng.uniform(0.5, 2.2, (4, count))
     cuts[:2, ::4] = cuts[2:, 1::4] = 1e-3
     many[:, SL:] = np.array([p + q, p + q, p - q, p - q]).T + cuts.T * [-1, 1, -1, 1]
-    strip = planes.strip(function, many)
-    bisected = planes.residual(function, many, strip.a, strip.b)
-    assert (strip.high - strip.low <= 1.005 * (bisected.high - bisected.low) + 1e-10).all()
-    for bounds, a, b, low, high in zip(many, *strip, strict=True):
+    relaxation = planes.parallel(function, many)
+    bisected = planes.residual(function, many, relaxation.a, relaxation.b)
+    assert (
+        relaxation.high - relaxation.low <= 1.005 * (bisected.high - bisected.low) + 1e-10
+    ).all()
+    for bounds, a, b, low, high in zip(many, *relaxation, strict=True):
         x, y = grid(bounds, function)
         g = apply2(function, x, y) - a * x - b * y
         assert low <= g.min(), bounds
@@ -192,12 +194,12 @@ def test_narrow_gates_are_enclosed_as_tightly_as_by_bisection(function):
 def test_the_extreme_inside_a_gate_is_found():
     """On this box the largest residual is at no edge."""
     bounds = planes.box_bounds(1.0, 3.5, 0.5, 2.5)
-    strip = planes.residual(Fn2.GATE_TANH, bounds, 0.08, 0.15)
+    relaxation = planes.residual(Fn2.GATE_TANH, bounds, 0.08, 0.15)
     x, y = grid(bounds[0], Fn2.GATE_TANH)
     g = apply2(Fn2.GATE_TANH, x, y) - 0.08 * x - 0.15 * y
     assert 1.0 < x[g.argmax()] < 3.5
     assert 0.5 < y[g.argmax()] < 2.5
-    assert g.max() <= strip.high[0] <= g.max() + 1e-4
+    assert g.max() <= relaxation.high[0] <= g.max() + 1e-4
 
 
 @pytest.mark.parametrize(
@@ -205,8 +207,8 @@ def test_the_extreme_inside_a_gate_is_found():
     [(Fn.LOG, 0, 1), (Fn.SQRT, -1e-300, 1), (Fn.RECIPROCAL, -1, 1), (Fn.EXP, 0, 800)],
 )
 def test_undefined_or_overflowing_functions_give_no_bound(function, low, high):
-    strip = planes.strip(function, planes.box_bounds(low, high))
-    assert (strip.low[0], strip.high[0]) == (-np.inf, np.inf)
+    relaxation = planes.parallel(function, planes.box_bounds(low, high))
+    assert (relaxation.low[0], relaxation.high[0]) == (-np.inf, np.inf)
 
 
 def test_separate_planes_are_near_the_best_where_they_lean():

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from starreach.relaxations.balls import ball_norm, ball_saving
-from starreach.relaxations.vectors import ellipsoids
+from starreach.relaxations.vectors import OperandSet, ellipsoids
 from starreach.relaxations.vectors.norm import Normalisation
 from starreach.relaxations.vectors.product import MatrixProduct
 from starreach.relaxations.vectors.softmax import MASKED, Mixture, Softmax
-from starreach.relaxations.vectors.spread import Spread
 from tests.campaign.oracle import LONG, VECTOR
 
 COLUMNS, BALLS = 9, np.array([[2, 5, 2, 0], [6, 8, 2, 0]])
@@ -37,7 +36,7 @@ def spread(rng, shape, size, dtype, centre=2.0):
     error = rng.random(shape) * size * rng.choice([0, 0.1])
     radius = np.abs(rows).sum(axis=2, dtype=float) * (1 + 1e-12)
     reach = radius + error + 1e-15 * np.abs(centre)
-    return Spread(centre, error, radius, centre - reach, centre + reach, lambda: (rows, BALLS))
+    return OperandSet(centre, error, radius, centre - reach, centre + reach, lambda: (rows, BALLS))
 
 
 def values(rng, operand, alpha):
@@ -116,7 +115,9 @@ def test_a_norm_s_remainder_holds_a_whole_disc_and_is_near_it(size):
     rows, centre = size / 2 * rng.normal(size=(50, 3, 2)), rng.normal(size=(50, 3))
     centre /= np.linalg.norm(centre, axis=1, keepdims=True)
     radius, function = np.abs(rows).sum(axis=2) * (1 + 1e-12), Normalisation(1.0, 1e-3, 64)
-    x = Spread(centre, 0 * centre, radius, centre - radius, centre + radius, lambda: (rows, balls))
+    x = OperandSet(
+        centre, 0 * centre, radius, centre - radius, centre + radius, lambda: (rows, balls)
+    )
     with np.errstate(all="ignore"):
         linear = function.linearise(x, None, 0.0, 0.0)
     alpha = np.vstack([circle * share for share in (0, 0.5, 0.8, 1)])
@@ -129,7 +130,7 @@ def test_a_norm_s_remainder_holds_a_whole_disc_and_is_near_it(size):
 def exactly(centre):
     zeros, rows = np.zeros(np.shape(centre)), np.zeros((*np.shape(centre), 0))
     centre = np.array(centre)
-    return Spread(centre, zeros, zeros, centre, centre, lambda: (rows, BALLS[:0]))
+    return OperandSet(centre, zeros, zeros, centre, centre, lambda: (rows, BALLS[:0]))
 
 
 @np.errstate(all="ignore")

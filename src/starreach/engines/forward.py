@@ -7,8 +7,7 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
-from starreach.engines.domains.zonotope.outputs import OutputPass
-from starreach.engines.domains.zonotope.passes import attempts
+from starreach.engines.domains.zonotope.passes import OutputPass, attempts
 from starreach.ir.ops import Program
 from starreach.sets.box import Box
 
@@ -34,7 +33,7 @@ def star_ranges(
 ) -> Ranges:
     deadline = deadline or Deadline()
     for dtype, star in attempts(program, variables):
-        forward = OutputPass(program, sources, dtype=dtype, arithmetic=arithmetic, variables=star)
+        forward = OutputPass(program, sources, dtype=dtype, arithmetic=arithmetic, symbols=star)
         deque(forward.outputs(deadline), 0)  # taking an output's row narrows its interval
         if forward.finished:
             return Ranges(*(forward.state.values[name].copy() for name in Ranges._fields))

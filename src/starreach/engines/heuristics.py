@@ -62,6 +62,8 @@ class Heuristics:
     budget_weight: float = 2.0
     #: A sequence of more steps than this may first be tried with a low-order pass.
     low_order_min_steps: int = 64
+    #: It must also be able to make more noise symbols than this.
+    low_order_min_symbols: int = 72_000
     #: A low-order pass keeps at most this many noise symbols.
     low_order_symbols: int = 3000
     #: Order reduction waits until wide blocks have cost this many multiplications for each entry
@@ -86,6 +88,14 @@ class Heuristics:
     substitution_batch: int = 192
     #: Pre-activation bounds that are this narrow are not tightened by back-substitution.
     substitution_min_width: float = 1e-5
+    #: DeepPoly spends this share of its time on pre-activation bounds, and the rest on finishing.
+    tightening_share: float = 0.7
+    #: A deep, wide network has at least this many non-linear layers.
+    deep_min_layers: int = 8
+    #: Its layers, times the values that may get a noise symbol, are over this.
+    deep_min_symbols: int = 2_500_000
+    #: It loads inputs at least this often for each layer. A recurrent network does so less often.
+    deep_layer_steps: float = 4
     #: In a deep, wide network, a smooth function counts as unstable from this width on.
     triage_smooth_width: float = 0.01
     #: Once this share of a layer is unstable all of it is tightened, which helps later intervals.
@@ -108,6 +118,8 @@ class Heuristics:
     slope_hope: float = 4.0
     #: The recent gain is that of this many steps.
     slope_recent_steps: int = 4
+    #: A ReLU network with more inputs, neurons and atoms than this is not laid out as one matrix.
+    relu_max_neurons: int = 2_500
 
     # Stars with constraints, and reachable sets
 

@@ -15,9 +15,9 @@ from starreach.base import clock
 from starreach.base.clock import Deadline
 from starreach.engines.attack import Attack
 from starreach.engines.domains import AbstractDomain, zonotope
+from starreach.engines.domains.deep_networks import is_deep_and_wide
 from starreach.engines.findings import Findings
 from starreach.engines.heuristics import HEURISTICS
-from starreach.ir.depths import is_deep_and_wide
 from starreach.ir.packing import pack
 
 if TYPE_CHECKING:
@@ -169,7 +169,7 @@ def _is_large_relu_network(work: SharedWork) -> bool:
     if _is_smooth(work) or work.skips_zonotope or problem.has_few_parameters:
         return False
     rows = len(problem.free) + pack(problem.program).elementwise_count
-    return bool(rows > load("domains.relu.network").MAX_ROWS)
+    return bool(rows > HEURISTICS.relu_max_neurons)
 
 
 def _needs_deeppoly(work: SharedWork) -> bool:

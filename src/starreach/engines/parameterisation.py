@@ -17,7 +17,7 @@ from starreach.base.arrays import Bools, Floats, Ints
 from starreach.base.errors import UnsupportedError
 from starreach.base.rounding import TINY, down, gamma, up
 from starreach.engines.amplitudes import Amplitudes, amplitudes
-from starreach.engines.domains.zonotope.passes import LIMITS, Pass
+from starreach.engines.domains.zonotope.passes import LIMITS, ZonotopePass
 from starreach.engines.domains.zonotope.state import SOURCE
 from starreach.engines.forward import star_ranges
 from starreach.engines.heuristics import HEURISTICS
@@ -212,7 +212,7 @@ def _precomputed(
     sources["centre"], sources["error"] = centre, error * (1 + gamma(4))
     reach = (np.abs(rows).sum(axis=1) + sources["error"]) * (1 + gamma(m))
     sources["lower"], sources["upper"] = down(centre - reach), up(centre + reach)
-    forward = Pass(prefix, sources, arithmetic=arithmetic, variables=False, source_rows=rows)
+    forward = ZonotopePass(prefix, sources, arithmetic=arithmetic, symbols=False, source_rows=rows)
     generators = forward.rows(prefix.outputs) if forward.run() else rows
     if forward.failed:
         raise UnsupportedError("the model overflows on this set of inputs; lower eps")
@@ -327,7 +327,7 @@ def _with_ball(given: Parameterisation, ball: Ball) -> Parameterisation:
         if isinstance(op, Affine) and old.slack is not None:
             writer.allow(old.slack[own])
         slot[own] = noise = writer.copy(op, slot)
-        if isinstance(op, Load) and i >= old.front:
+        if isinstance(op, Load) and i >= old.parameter_ops:
             if given.runs > 1:
                 noise, ones = writer.add(Load(op.positions + size)), np.ones(op.size)
                 slot[own] = writer.affine([(ones, slot[own].copy()), (ones, noise)], 0 * ones)
@@ -345,7 +345,7 @@ def _with_ball(given: Parameterisation, ball: Ball) -> Parameterisation:
             weight = np.vstack([np.pad(dense(atoms.weight), ((0, 0), (0, len(sizes)))), weight])
             bias = np.r_[atoms.bias, bias]
         atoms = Property(weight, bias, np.zeros(len(bias), np.int64))
-    program = writer.program(given.box.lower.shape, outputs, old.front)
+    program = writer.program(given.box.lower.shape, outputs, old.parameter_ops)
     return given._replace(program=program, constraints=atoms)
 
 

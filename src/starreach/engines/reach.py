@@ -15,15 +15,14 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.errors import InputError
 from starreach.base.rounding import down, up
-from starreach.engines.domains.zonotope.outputs import OutputPass
-from starreach.engines.domains.zonotope.passes import Pass
+from starreach.engines.domains.deep_networks import is_deep_and_wide
+from starreach.engines.domains.zonotope.passes import OutputPass, ZonotopePass
 from starreach.engines.domains.zonotope.state import FRESH, SOURCE
 from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.methods import load
 from starreach.engines.parameterisation import MAX_COEFFICIENTS, composed
 from starreach.engines.problem import program_for
 from starreach.engines.settings import Settings
-from starreach.ir.depths import is_deep_and_wide
 from starreach.ir.levels import with_levels
 from starreach.ir.nodes import Graph, Repeat
 from starreach.ir.ops import Affine, Load, Program
@@ -149,7 +148,7 @@ def _zonotope(program: Program, parts: Enclosure, arithmetic: str) -> Enclosure 
 
 def _interval(program: Program, box: Box, arithmetic: str) -> Enclosure:
     """Return the box that interval arithmetic gives."""
-    result = Pass(program, box, arithmetic=arithmetic, variables=False)
+    result = ZonotopePass(program, box, arithmetic=arithmetic, symbols=False)
     if not result.run():
         unbounded = np.full(program.outputs.size, np.inf)
         return Enclosure.of(Forms.constant(np.zeros(len(unbounded)), unbounded), Predicate())

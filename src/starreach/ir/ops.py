@@ -89,7 +89,7 @@ class Program:
     first: Ints
     outputs: Ints
     #: How many operations at the start work on a set's parameters, which every step then reads.
-    front: int = 0
+    parameter_ops: int = 0
     #: For each slot of an `Affine`: how far its true value may be from the formula's.
     slack: Floats | None = None
 
@@ -113,7 +113,7 @@ class Program:
 
         Args:
             ops: A replacement for each operation, with as many results. Loads are always kept. The
-                program must have no `front` or `slack`, as it has none after lowering.
+                program must have no `parameter_ops` or `slack`, as it has none after lowering.
         """
         steps = [(self.first[i], op.size, reads(op)) for i, op in enumerate(ops)]
         loads = (i for i, op in enumerate(ops) if isinstance(op, Load))
@@ -172,11 +172,13 @@ class ProgramWriter:
         used = tuple((np.ascontiguousarray(weight), x) for weight, x in terms if weight.any())
         return self.add(Affine(used, bias, np.abs(bias)))
 
-    def program(self, input_shape: tuple[int, ...], outputs: Ints, front: int = 0) -> Program:
+    def program(
+        self, input_shape: tuple[int, ...], outputs: Ints, parameter_ops: int = 0
+    ) -> Program:
         """Return the finished program. The arguments are its fields."""
         slack = np.zeros(self.size) if self._slack else None
         for start, values in self._slack:
             assert slack is not None
             slack[start : start + len(values)] = values
         ops, sources, first = tuple(self.ops), tuple(self._sources), np.array(self._first)
-        return Program(input_shape, ops, sources, first, np.asarray(outputs), front, slack)
+        return Program(input_shape, ops, sources, first, np.asarray(outputs), parameter_ops, slack)

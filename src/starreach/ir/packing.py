@@ -183,7 +183,7 @@ def _pack(program: Program) -> Packed:
     ops["last_use"] = last_use
     # A time step starts where new inputs are loaded, or are made from the parameters.
     enters = loads.copy()
-    enters[readers[owner[used] < program.front]] = True
+    enters[readers[owner[used] < program.parameter_ops]] = True
     ops["step"] = np.cumsum(enters & ~np.r_[False, enters[:-1]])
     if program.slack is not None:
         slots["slack"] = program.slack

@@ -36,8 +36,31 @@ from starreach.relaxations.unary import VALUE_ERROR, finite_or_all
 #: A path has a row for each corner, anticlockwise, so corner k + 4 is opposite corner k.
 CORNERS = 8
 X, Y = range(2)
+#: The most points at which the edges are evaluated.
+MAX_POINTS = 48
+# Columns of the workspace after X and Y: a point's factors and residual, and a queue of segments.
+S, T, G, START, END = range(2, 7)
+WORKSPACE = (2 * MAX_POINTS, CORNERS)
+
+# Tuning values, which cannot affect soundness.
+#: Edges are bisected until the bound is within this share of the residual's sampled width.
+TOLERANCE = 0.004
+#: Nor is an edge bisected for less than this.
+NEGLIGIBLE = 1e-12
+
+# Rounding constants, which docs/rounding.md counts.
 #: Relative to the scaled operands' size. Tightening the sides takes under 64 roundings of it.
 PAD = 512 * UNIT
+#: A second derivative is a polynomial in S and T, which magnifies their errors to 250 roundings.
+BEND_ERROR = 16 * VALUE_ERROR
+#: ψ and the ends of its root's bracket err by under 40 roundings, so this factor covers them.
+BRACKET = 1.0 + 1e-12
+#: The root's x and y are under 400 in size, so this covers their logarithms' errors.
+PLACE_ERROR = 1e-9
+#: The largest |σ″| and |tanh″|, rounded up.
+SIGMOID_BEND, TANH_BEND = 0.09622504487, 0.76980035892
+#: σ″ is extreme where σ = ½ ± SIGMOID_TURN, and tanh″ where tanh = ±TANH_TURN.
+SIGMOID_TURN, TANH_TURN = math.sqrt(1 / 12), math.sqrt(1 / 3)
 
 
 @kernel
@@ -166,26 +189,6 @@ def convex_slopes_and_image(
     # The box's nearest point keeps a small norm away from 0, where the path's error would not.
     nearest = tangent(f, max(xl, -xu, 0.0), max(yl, -yu, 0.0))[0]
     return a, b, max(lower, nearest * (1 - VALUE_ERROR) - TINY, 0.0), upper
-
-
-#: Edges are bisected until the bound is within this share of the residual's sampled width.
-TOLERANCE = 0.004
-MAX_POINTS = 48
-#: Nor is an edge bisected for less than this.
-NEGLIGIBLE = 1e-12
-#: A second derivative is a polynomial in S and T, which magnifies their errors to 250 roundings.
-BEND_ERROR = 16 * VALUE_ERROR
-#: ψ and the ends of its root's bracket err by under 40 roundings, so this factor covers them.
-BRACKET = 1.0 + 1e-12
-#: The root's x and y are under 400 in size, so this covers their logarithms' errors.
-PLACE_ERROR = 1e-9
-#: The largest |σ″| and |tanh″|, rounded up.
-SIGMOID_BEND, TANH_BEND = 0.09622504487, 0.76980035892
-#: σ″ is extreme where σ = ½ ± SIGMOID_TURN, and tanh″ where tanh = ±TANH_TURN.
-SIGMOID_TURN, TANH_TURN = math.sqrt(1 / 12), math.sqrt(1 / 3)
-# Columns of the workspace after X and Y: a point's factors and residual, and a queue of segments.
-S, T, G, START, END = range(2, 7)
-WORKSPACE = (2 * MAX_POINTS, CORNERS)
 
 
 @kernel

@@ -30,6 +30,8 @@ MAX_STEP = 0.6
 #: Edges are cut into parts until the parabolas' error is within this share of the planes' gap.
 TOLERANCE = 0.0002
 MAX_PARTS = 6
+
+# Error constants, which docs/rounding.md counts.
 #: A parabola through −1, 0 and 1 errs by |t³ − t|/6 ≤ 0.06416 times the third derivative.
 PARABOLA_ERROR = 0.0642
 #: The addition formulas take the errors of σ and tanh at the centre to 290 roundings in all.

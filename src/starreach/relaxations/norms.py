@@ -26,7 +26,7 @@ class Norm(NamedTuple):
     order: int
     radius: float
 
-    def reach(self, weights: Floats) -> Floats:
+    def support(self, weights: Floats) -> Floats:
         """Bound the support function, the greatest weights·δ, by the dual norm."""
         dual = length(weights, 2 if self.order == 2 else np.inf)
         return np.asarray(self.radius * dual * (1 + gamma(1)) + TINY)

@@ -1,7 +1,7 @@
 """A function as a parabola around a point, with a remainder of the third order.
 
 With few parameters the square term can be written in their products, which all values share, where
-a strip would make it an error of each value's own. docs/relaxations.md has the derivations.
+parallel planes would make it an error of each value's own. docs/parameters.md has the derivation.
 """
 
 import math

@@ -6,7 +6,7 @@ results have n entries, and hold over the reals, rounding included. Where the fu
 or overflows, they are infinite and never NaN.
 
 Example:
-    >>> relu = strip(Fn.LEAKY_RELU, box_bounds([-1.0], [3.0]))
+    >>> relu = parallel(Fn.LEAKY_RELU, box_bounds([-1.0], [3.0]))
     >>> float(relu.a[0]), round(float(relu.high[0]), 9)
     (0.75, 0.75)
 """
@@ -92,7 +92,9 @@ def _parallel(function: Fn | Fn2, bounds: Floats, p: float, q: float) -> Floats:
     return out
 
 
-def strip(function: Fn | Fn2, bounds: Floats, p: float = 0.0, q: float = 0.0) -> LinearRelaxation:
+def parallel(
+    function: Fn | Fn2, bounds: Floats, p: float = 0.0, q: float = 0.0
+) -> LinearRelaxation:
     """Relax each element between parallel planes, as a zonotope needs."""
     return LinearRelaxation(*_parallel(function, bounds, p, q)[:4])
 

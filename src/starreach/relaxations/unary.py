@@ -15,10 +15,13 @@ from starreach.relaxations import lookup
 from starreach.relaxations.functions import Family
 from starreach.relaxations.lookup import slope, value
 
-#: Covers two library calls and the arithmetic around them, relative to the terms' magnitudes.
+# Rounding constants, which docs/rounding.md counts.
+#: The error of two library calls and the arithmetic around them, relative to the terms' sizes.
 VALUE_ERROR = 8 * LIBM
 #: The same for a derivative. exp(−x²) is the worst: it magnifies the rounding of x² up to 745-fold.
 SLOPE_ERROR = 2.0**-40
+
+# Tuning values, which cannot affect soundness.
 #: A range this narrow, beside its offset, has a chord whose slope is mostly rounding.
 SHORT_CHORD = 1e-7
 #: The search for a touching point ends within this share of the slopes' range, or gives up.

@@ -67,7 +67,7 @@ def preactivation_bounds(function: Fn | Fn2, operands: Sequence[Enclosure]) -> F
 def gaps(function: Fn | Fn2, operands: Sequence[Enclosure], p: float, q: float) -> Floats:
     """Return how wide each unit's relaxation is over the operands' box, or 0 for only rounding."""
     box = box_bounds(*(b for x in operands for b in (x.lower, x.upper)))
-    relaxation = _planes().strip(function, box, p, q)
+    relaxation = _planes().parallel(function, box, p, q)
     with np.errstate(all="ignore"):
         width = relaxation.high - relaxation.low
         return np.where(width > NEGLIGIBLE * _size(operands), width, 0.0)
@@ -162,7 +162,7 @@ def relax(
     """
     planes = _planes()
     bounds = preactivation_bounds(function, operands) if bounds is None else bounds
-    base = planes.strip(function, bounds, p, q)
+    base = planes.parallel(function, bounds, p, q)
     middle = base.low / 2 + base.high / 2
     forms = operands[0].forms.mapped(base.a, middle)
     predicate = operands[0].predicate & operands[-1].predicate

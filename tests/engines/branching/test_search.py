@@ -9,7 +9,7 @@ from starreach.engines.branching.hyperplanes.splitting import HyperplaneSplittin
 from starreach.engines.branching.input_splitting import InputSplitting
 from starreach.engines.branching.strategy import Frontier
 from starreach.engines.decide import decide
-from starreach.engines.domains.zonotope.passes import Pass
+from starreach.engines.domains.zonotope.passes import ZonotopePass
 from starreach.engines.findings import Findings
 from starreach.engines.settings import METHODS, Settings
 from starreach.ir.lowering import lower
@@ -100,7 +100,7 @@ def test_ranges_under_cuts_hold_and_are_near_the_lp(dtype):
     rng = np.random.default_rng(0)
     weight = rng.normal(size=(20, 4)) @ rng.normal(size=(4, 60)) + rng.normal(size=(20, 60)) / 4
     box = Box(-np.ones(60), np.ones(60))
-    forward = Pass(lower(traced((60,), lambda x: x.linear(weight))), box, dtype=dtype)
+    forward = ZonotopePass(lower(traced((60,), lambda x: x.linear(weight))), box, dtype=dtype)
     assert forward.run()
     slots, normals, slabs = forward.packed.outputs, rng.normal(size=(3, 20)), None
     for normal in normals:

@@ -22,7 +22,7 @@ from starreach.engines.domains.zonotope import ellipsoidal_reduction
 from starreach.engines.domains.zonotope.clauses import Clauses
 from starreach.engines.domains.zonotope.driver import run
 from starreach.engines.domains.zonotope.passes import (
-    Pass,
+    ZonotopePass,
     generator_types,
     problem_sources,
 )
@@ -55,7 +55,9 @@ class _Workspace:
         sources = problem_sources(problem)
         sources["order"][positions] = 0  # A parameter that is split leaves any ball.
         reduces = problem.has_few_parameters and ellipsoidal_reduction.pays(clauses.packed)
-        forward = self._forward = (ellipsoidal_reduction.EllipsoidalPass if reduces else Pass)(
+        forward = self._forward = (
+            ellipsoidal_reduction.EllipsoidalPass if reduces else ZonotopePass
+        )(
             program,
             sources,
             dtype=generator_types(program)[0],

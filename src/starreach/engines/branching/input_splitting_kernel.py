@@ -15,9 +15,8 @@ import numpy as np
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.engines.branching.scores import attribute_op, attribute_products, attribute_row
 from starreach.engines.domains.zonotope.margins import BEST, ClauseTable, bound_clause
-from starreach.engines.domains.zonotope.rows import add_scaled, clear, copy, norm
+from starreach.engines.domains.zonotope.rows import add_scaled, clear, copy, extent, norm
 from starreach.engines.domains.zonotope.state import DONE, FAILED, FRESH, State
-from starreach.engines.domains.zonotope.tiles import extent
 from starreach.ir.packed import OpKind, Packed
 from starreach.jit.compiler import kernel
 from starreach.jit.linking import call_at

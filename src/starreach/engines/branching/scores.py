@@ -6,9 +6,8 @@ This is only a heuristic, since any split is sound.
 """
 
 from starreach.base.arrays import Floats, Ints
-from starreach.engines.domains.zonotope.rows import add_scaled, clear, norm
+from starreach.engines.domains.zonotope.rows import add_scaled, clear, entry, norm, row_at, tiles_at
 from starreach.engines.domains.zonotope.state import FRESH, State
-from starreach.engines.domains.zonotope.tiles import entry, row_at, tiles_at
 from starreach.ir.packed import OpKind, Packed
 from starreach.jit.compiler import kernel
 

@@ -17,8 +17,7 @@ from starreach.base.rounding import TINY, gamma
 from starreach.jit.compiler import summing_kernel
 from starreach.relaxations.functions import FLOAT32_MAX
 from starreach.relaxations.norms import Norm, diagonal_majorant, length, spectral_norm
-from starreach.relaxations.vectors import Linearisation, VectorFunction
-from starreach.relaxations.vectors.spread import Spread
+from starreach.relaxations.vectors import Linearisation, OperandSet, VectorFunction
 
 #: Where noise may take a band's amplitude under this share, its least value is searched for.
 QUIET = 0.4
@@ -80,7 +79,9 @@ class Bands(VectorFunction):
     def width(self, terms: int, columns: int) -> int:
         return len(self.gain)
 
-    def linearise(self, x: Spread, y: Spread | None, unit: float, tiny: float) -> Linearisation:
+    def linearise(
+        self, x: OperandSet, y: OperandSet | None, unit: float, tiny: float
+    ) -> Linearisation:
         return energy_relaxation(self, Frame(*x.parted()), unit, tiny)
 
 
@@ -98,7 +99,7 @@ class Frame(NamedTuple):
 
     def support(self, weights: Floats) -> Floats:
         """Bound weights @ δ from above, but for the rounding of a sum."""
-        return np.abs(weights) @ self.radius + (self.ball.reach(weights) if self.ball else 0.0)
+        return np.abs(weights) @ self.radius + (self.ball.support(weights) if self.ball else 0.0)
 
 
 class EnergyTerms(NamedTuple):
@@ -229,7 +230,7 @@ def energy_terms(
     eta = drift(executed)
     gradient, linear = np.empty((len(gain), len(s))), np.empty(len(gain))
     _gradient(gain, z, bands.matrix, r, gradient, linear)
-    linear = (linear + ball.reach(gradient) if ball else linear) * (1 + exact)
+    linear = (linear + ball.support(gradient) if ball else linear) * (1 + exact)
     # ‖z + Mδ‖ is at least its component along z.
     least = amplitude - np.fmin(rho, linear / (2 * amplitude)) - 2 * eta
     quiet = (least < QUIET * amplitude) & (amplitude > 2 * eta) & search

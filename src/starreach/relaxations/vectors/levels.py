@@ -19,9 +19,8 @@ from starreach.base.arrays import Array, Floats
 from starreach.base.rounding import LIBM, TINY, UNIT, gamma
 from starreach.jit.compiler import kernel, summing_kernel
 from starreach.relaxations.functions import ACTIVATION
-from starreach.relaxations.vectors import Linearisation, VectorFunction
+from starreach.relaxations.vectors import Linearisation, OperandSet, VectorFunction
 from starreach.relaxations.vectors.energy import Bands, EnergyTerms, Frame, energy_terms
-from starreach.relaxations.vectors.spread import Spread
 
 BAND = np.dtype(
     [
@@ -37,6 +36,8 @@ BAND = np.dtype(
         ("slack", "f8"),  # as in a Linearisation
     ]
 )
+
+# Tuning values, which cannot affect soundness.
 #: The shares of a logarithm's own slope that are tried, besides none.
 SLOPES = (1.0, 0.65, 0.35, 0.12)
 #: Linear parts add like the sides of a right angle, so they count for this much against an error.
@@ -47,8 +48,14 @@ PEAK = 1.15
 TRIED_LEVELS, FALL = 12, 0.6
 #: Errors under this share of the linear parts are not worth a budget's columns.
 NEGLIGIBLE = 0.03
+
+# Rounding constants, which docs/norms.md counts.
 #: Each bound is a sum of a few terms, and each term is a few operations and at most one call.
 ROUNDING = 8 * LIBM
+#: Adding the floor is charged as an affine operation is: twice its term and 128 spare roundings.
+FLOOR_ROUNDINGS = 264
+#: No number here goes through more operations than this on its way to being a bound.
+GROW = 1 + gamma(8)
 
 
 class Fit(NamedTuple):
@@ -160,12 +167,6 @@ def share_errors(bands: Array, logarithm: bool, worst: float, fits: Floats) -> N
         fits[j, 0], fits[j, 1], fits[j, 2], fits[j, 3] = _best(bands[j], chosen, logarithm)[0]
 
 
-#: Adding the floor is charged as an affine operation is: twice its term and 128 spare roundings.
-FLOOR_ROUNDINGS = 264
-#: No number here goes through more operations than this on its way to being a bound.
-GROW = 1 + gamma(8)
-
-
 @kernel
 def _describe(
     terms: EnergyTerms,
@@ -256,7 +257,9 @@ class Levels(VectorFunction):
             band["least"], band["most"] = ends.clip(band["least"], band["most"])
 
     @np.errstate(all="ignore")
-    def linearise(self, x: Spread, y: Spread | None, unit: float, tiny: float) -> Linearisation:
+    def linearise(
+        self, x: OperandSet, y: OperandSet | None, unit: float, tiny: float
+    ) -> Linearisation:
         frame, count, logarithm = Frame(*x.parted()), len(self._added), self.logarithm
         terms = energy_terms(self.bands, frame, unit, tiny, search=logarithm)
         bands, fits, out = np.empty(count, BAND), np.empty((count, 4)), np.empty((5, count))

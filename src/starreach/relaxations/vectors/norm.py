@@ -12,12 +12,12 @@ from starreach.base.rounding import TINY
 from starreach.relaxations.functions import FLOAT32_MAX
 from starreach.relaxations.vectors import (
     Linearisation,
+    OperandSet,
     VectorFunction,
     about_centre,
     ellipsoids,
     rounding,
 )
-from starreach.relaxations.vectors.spread import Spread
 
 #: The model's steps scale a partial sum of the squares by at most this, either way.
 MAX_GROWTH = 1e6
@@ -72,7 +72,7 @@ class Normalisation(VectorFunction):
         value = upper / np.sqrt(self.weight * (upper**2 + rest) + self.epsilon)
         return np.asarray(value + exact * np.abs(value) + TINY)
 
-    def _execution_error(self, x: Spread, size: Floats, unit: float, tiny: float) -> Floats:
+    def _execution_error(self, x: OperandSet, size: Floats, unit: float, tiny: float) -> Floats:
         """Bound the model's rounding. All terms are positive, so it is relative to the result."""
         if not unit:
             return np.zeros_like(size)
@@ -83,7 +83,7 @@ class Normalisation(VectorFunction):
         lost = tiny * MAX_GAIN * (1 + x.size + self.epsilon**-0.5)  # in a product with a gain
         return np.where(safe, relative * size + lost, np.inf)
 
-    def _growth(self, x: Spread, unit: float, tiny: float) -> Floats:
+    def _growth(self, x: OperandSet, unit: float, tiny: float) -> Floats:
         """Bound the share by which the results may grow if the mean's square is subtracted."""
         loose, ones = rounding(x.terms + self.roundings) + 2 * self.roundings * unit, x.size**0
         total = np.abs(x.centre.sum(axis=1, keepdims=True)) + x.support(ones[:, None])
@@ -94,7 +94,9 @@ class Normalisation(VectorFunction):
         share = 2 * square / (np.maximum(least / 2 - 2 * square, 0) + self.epsilon)
         return np.asarray(np.minimum(share / 2, np.sqrt(share)))  # ≥ √(1 + share) − 1
 
-    def linearise(self, x: Spread, y: Spread | None, unit: float, tiny: float) -> Linearisation:
+    def linearise(
+        self, x: OperandSet, y: OperandSet | None, unit: float, tiny: float
+    ) -> Linearisation:
         """Relax the function as a part of a unit vector, with epsilon as one more coordinate.
 
         With u the centre's direction and σ its length, the row is σ·((1 + t)·u + h), where h is at

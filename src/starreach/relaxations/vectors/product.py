@@ -9,12 +9,12 @@ from starreach.base.rounding import TINY
 from starreach.relaxations.functions import FLOAT32_MAX
 from starreach.relaxations.vectors import (
     Linearisation,
+    OperandSet,
     Primitive,
     about_centre,
     ellipsoids,
     rounding,
 )
-from starreach.relaxations.vectors.spread import Spread
 
 #: Past this many terms, an ellipsoid around a row would cost too much.
 MAX_SHAPE = 512
@@ -41,7 +41,9 @@ class MatrixProduct(Primitive):
     def pullback(self, x: Floats, y: Floats, adjoint: Floats) -> tuple[Floats, Floats]:
         return adjoint @ y.mT, x.mT @ adjoint
 
-    def linearise(self, x: Spread, y: Spread | None, unit: float, tiny: float) -> Linearisation:
+    def linearise(
+        self, x: OperandSet, y: OperandSet | None, unit: float, tiny: float
+    ) -> Linearisation:
         assert y is not None
         exact, mass = rounding(x.terms), x.size @ y.size
         error = x.deviation @ y.deviation * (1 + exact)

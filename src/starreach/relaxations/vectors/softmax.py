@@ -14,6 +14,7 @@ from starreach.base.rounding import TINY
 from starreach.relaxations.functions import ACTIVATION
 from starreach.relaxations.vectors import (
     Linearisation,
+    OperandSet,
     Primitive,
     VectorFunction,
     about_centre,
@@ -21,7 +22,6 @@ from starreach.relaxations.vectors import (
     rounding,
 )
 from starreach.relaxations.vectors.product import execution_error
-from starreach.relaxations.vectors.spread import Spread
 
 #: The score that stands for −∞ in a mask. A row with it must have one that is far above it.
 MASKED, LEAST_SCORE = -1e30, -1e25
@@ -65,7 +65,7 @@ class _SoftmaxWeights(NamedTuple):
     upper: Floats
 
 
-def _weights(x: Spread) -> _SoftmaxWeights:
+def _weights(x: OperandSet) -> _SoftmaxWeights:
     """Relax the weights of each row of scores x.
 
     With p the weights at the centre and δ the deviations, πⱼ = pⱼ·ζ·exp(uⱼ), where uⱼ = δⱼ − p·δ
@@ -107,7 +107,7 @@ def _weights(x: Spread) -> _SoftmaxWeights:
     )
 
 
-def _execution_error(x: Spread, unit: float) -> Floats:
+def _execution_error(x: OperandSet, unit: float) -> Floats:
     """Bound the model's error in each weight: that of exp, of x − max x and of the sum."""
     return np.full(x.centre.shape, (ACTIVATION + 4) * (x.terms + 5) * unit)
 
@@ -148,7 +148,9 @@ class Softmax(Primitive):
         p = softmax(x)
         return p * (adjoint - (p * adjoint).sum(axis=-1, keepdims=True)), y
 
-    def linearise(self, x: Spread, y: Spread | None, unit: float, tiny: float) -> Linearisation:
+    def linearise(
+        self, x: OperandSet, y: OperandSet | None, unit: float, tiny: float
+    ) -> Linearisation:
         weights = _weights(x)
         centre, gradient, shapes, error = _mean_of(weights, np.eye(x.terms))
         return about_centre(
@@ -170,7 +172,9 @@ class Mixture(VectorFunction):
 
     has_shapes = True
 
-    def linearise(self, x: Spread, y: Spread | None, unit: float, tiny: float) -> Linearisation:
+    def linearise(
+        self, x: OperandSet, y: OperandSet | None, unit: float, tiny: float
+    ) -> Linearisation:
         assert y is not None
         weights = _weights(x)
         centre, gradient, shapes, error = _mean_of(weights, y.centre)

@@ -12,7 +12,7 @@ from starreach.engines.branching.hyperplanes.duals import Slabs, tighten
 from starreach.engines.branching.hyperplanes.passes import CutPass
 from starreach.engines.branching.hyperplanes.slabs import BandCut, column_metric, supports
 from starreach.engines.domains.zonotope.order_reduction import live_ops, slots_of
-from starreach.engines.domains.zonotope.passes import Pass
+from starreach.engines.domains.zonotope.passes import ZonotopePass
 from starreach.engines.domains.zonotope.state import FRESH, VALUE
 from starreach.engines.heuristics import HEURISTICS
 from starreach.relaxations.balls import STOP
@@ -79,7 +79,7 @@ def _error_by_step(walk: CutPass, mass: Array, ops: Ints) -> Floats:
     return np.bincount(stretch, mass, len(ops) + 1)[1:].astype(np.float64)
 
 
-def _band_cuts(forward: Pass, rows: Array) -> tuple[BandCut, ...]:
+def _band_cuts(forward: ZonotopePass, rows: Array) -> tuple[BandCut, ...]:
     """Return the two halves of the band whose error most widens these rows, if it dominates."""
     ops, values, columns = forward.packed.ops, forward.state.values, rows.shape[1]
     is_levels = (ops["budget"] > 0) & (np.arange(len(ops)) < forward.op)

@@ -20,7 +20,7 @@ from starreach.engines.branching.hyperplanes.slabs import (
     supports,
     with_cut,
 )
-from starreach.engines.domains.zonotope.passes import Pass
+from starreach.engines.domains.zonotope.passes import ZonotopePass
 from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.packed import OpKind
 from starreach.properties.linear import Property
@@ -37,7 +37,9 @@ class SplitTarget(NamedTuple):
 class CutPass:
     """A pass that can be forked, so that both halves of a branch share the steps before the cut."""
 
-    def __init__(self, forward: Pass, cuts: tuple[StateCut, ...], deadline: Deadline) -> None:
+    def __init__(
+        self, forward: ZonotopePass, cuts: tuple[StateCut, ...], deadline: Deadline
+    ) -> None:
         self.forward, self._cuts, self._deadline = forward, cuts, deadline
         forward.state.control["reduce_at"] = HEURISTICS.max_symbols
         self.slabs: Slabs | None = None

@@ -11,7 +11,7 @@ import numpy as np
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.rounding import TINY, gamma
 from starreach.engines.branching.hyperplanes.duals import Slabs, tighten
-from starreach.engines.domains.zonotope.passes import Pass
+from starreach.engines.domains.zonotope.passes import ZonotopePass
 from starreach.engines.domains.zonotope.state import VALUE
 from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.nodes import Vector
@@ -34,7 +34,7 @@ class StateCut:
 class BandCut(StateCut):
     """A cut on one log band energy, a result of the operation before `op`."""
 
-    def impose(self, forward: Pass) -> None:
+    def impose(self, forward: ZonotopePass) -> None:
         """Make the pass relax that operation within the cut's limits."""
         i = self.op - 1
         op = forward.replaced.get(i, forward.program.ops[i])
@@ -70,7 +70,7 @@ def column_metric(rows: Array, balls: Ints) -> Array:
 
 
 @np.errstate(all="ignore")
-def project(forward: Pass, slots: Ints, weight: Floats, rows: Array) -> tuple[Array, Array]:
+def project(forward: ZonotopePass, slots: Ints, weight: Floats, rows: Array) -> tuple[Array, Array]:
     """Write linear functions of the pass's values in its noise symbols.
 
     Args:
@@ -94,7 +94,7 @@ def project(forward: Pass, slots: Ints, weight: Floats, rows: Array) -> tuple[Ar
     return generators, out
 
 
-def with_cut(slabs: Slabs | None, forward: Pass, cut: StateCut) -> Slabs | None:
+def with_cut(slabs: Slabs | None, forward: ZonotopePass, cut: StateCut) -> Slabs | None:
     """Add a cut to the slabs. Only the latest are kept, since forgetting one is sound."""
     rows = forward.rows(cut.slots)
     (normal,), (v,) = project(forward, cut.slots, cut.weight[None], rows)
@@ -120,7 +120,12 @@ def with_cut(slabs: Slabs | None, forward: Pass, cut: StateCut) -> Slabs | None:
 
 
 def narrow(
-    slabs: Slabs, forward: Pass, rows: Array, values: Array, slots: Ints, preactivations: Floats
+    slabs: Slabs,
+    forward: ZonotopePass,
+    rows: Array,
+    values: Array,
+    slots: Ints,
+    preactivations: Floats,
 ) -> None:
     """Tighten pre-activation bounds under the slabs, as `duals.tighten` does.
 
@@ -134,7 +139,9 @@ def narrow(
         raise EmptyBranch
 
 
-def ranges(slabs: Slabs | None, forward: Pass, slots: Ints, weight: Floats, rows: Array) -> Floats:
+def ranges(
+    slabs: Slabs | None, forward: ZonotopePass, slots: Ints, weight: Floats, rows: Array
+) -> Floats:
     """Bound weight @ value[slots] under the slabs. The result has the shape [k, 2]."""
     generators, v = project(forward, slots, weight, rows)
     reach = (v["error"] + supports(generators, forward.balls)) * (1 + gamma(2)) + gamma(2) * np.abs(

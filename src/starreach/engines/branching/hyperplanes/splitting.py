@@ -15,7 +15,7 @@ from starreach.engines.branching.hyperplanes.passes import CutPass
 from starreach.engines.branching.hyperplanes.slabs import EmptyBranch, StateCut, ranges
 from starreach.engines.branching.strategy import Branch, Progress
 from starreach.engines.domains.zonotope.clauses import Clauses
-from starreach.engines.domains.zonotope.passes import Pass, generator_types, problem_sources
+from starreach.engines.domains.zonotope.passes import ZonotopePass, generator_types, problem_sources
 from starreach.engines.domains.zonotope.state import FRESH
 from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.problem import Problem
@@ -49,7 +49,7 @@ class HyperplaneSplitting:
 
     def _pass(self, part: _CutBox, deadline: Deadline) -> CutPass:
         program = self._problem.program
-        forward = Pass(
+        forward = ZonotopePass(
             program,
             problem_sources(self._problem, part.box),
             dtype=generator_types(program)[0],

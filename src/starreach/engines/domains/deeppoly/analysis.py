@@ -17,15 +17,15 @@ import numpy as np
 from starreach.base.arrays import Bools, Floats, Ints, runs
 from starreach.base.clock import Deadline
 from starreach.base.rounding import TINY, down, gamma
+from starreach.engines.domains.deep_networks import Triage, straddles
 from starreach.engines.domains.deeppoly.substitution import (
     Linearisations,
     RelaxedProgram,
     Rounding,
     substitute,
 )
-from starreach.engines.domains.deeppoly.triage import Triage, straddles
 from starreach.engines.domains.zonotope.clauses import Clauses
-from starreach.engines.domains.zonotope.passes import Pass, problem_sources
+from starreach.engines.domains.zonotope.passes import ZonotopePass, problem_sources
 from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.problem import Problem
 from starreach.ir.nodes import Binary, Unary
@@ -77,12 +77,12 @@ class DeepPoly:
         settings = self._settings = problem.settings
         self.prop, self._clauses = problem.prop, Clauses(problem.program, problem.prop)
         self._sources = problem_sources(problem)
-        self.forward = Pass(
+        self.forward = ZonotopePass(
             problem.program,
             self._sources,
             dtype=dtype,
             arithmetic=settings.arithmetic,
-            variables=settings.uses_star,
+            symbols=settings.uses_star,
             keep_preactivations=True,
             clauses=self._clauses,
         )

@@ -7,6 +7,7 @@ import numpy as np
 from starreach.base.arrays import Floats, Ints
 from starreach.base.rounding import TINY, gamma
 from starreach.engines.domains.star_lp.walk import Values, Walk, parameters
+from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.nodes import Binary, Unary
 from starreach.properties.linear import Property
 from starreach.relaxations.functions import Fn, Fn2
@@ -15,7 +16,6 @@ from starreach.sets.forms import Forms, positions
 from starreach.sets.predicate import Predicate
 from starreach.solvers.matrices import dense
 
-MAX_ROWS = 2_500
 #: The functions that `_NeuronWriter.apply` can write as ReLU neurons.
 _WRITTEN_AS_RELUS = (Fn.LEAKY_RELU, Fn.CLIP, Fn2.MAXIMUM)
 
@@ -93,7 +93,7 @@ def network_of(walk: Walk, prop: Property) -> tuple[ReluNetwork, Ints, Floats] |
     """
     rows, source = _NeuronWriter(), walk.source
     free = np.flatnonzero(source.lower < source.upper)
-    if len(free) > MAX_ROWS:
+    if len(free) > HEURISTICS.relu_max_neurons:
         return None
     pinned = Enclosure.point(np.where(source.lower < source.upper, 0.0, source.lower))
     inputs = (rows.declare(source, free) + pinned).within(source.lower, source.upper)
@@ -108,7 +108,7 @@ def network_of(walk: Walk, prop: Property) -> tuple[ReluNetwork, Ints, Floats] |
         else:
             result = walk.linear(i, values, inputs)
         values = walk.store(values, i, result.within(*(b[slots] for b in walk.ranges[:2])))
-        if rows.count + len(prop.bias) > MAX_ROWS:
+        if rows.count + len(prop.bias) > HEURISTICS.relu_max_neurons:
             return None
     atoms = walk.output(values, Predicate()).mapped(prop.weight) + Enclosure.point(prop.bias)
     rows.declare(atoms, np.arange(len(atoms)))

@@ -5,13 +5,12 @@ import numpy as np
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.ir.nodes import Vector
 from starreach.relaxations.balls import FIELDS
-from starreach.relaxations.vectors import Linearisation
-from starreach.relaxations.vectors.spread import Spread
+from starreach.relaxations.vectors import Linearisation, OperandSet
 from starreach.sets.enclosure import Enclosure
 from starreach.solvers.matrices import dense
 
 
-def _spread(operands: Enclosure, places: Ints) -> Spread:
+def _operand(operands: Enclosure, places: Ints) -> OperandSet:
     forms = operands.forms
 
     def gather() -> tuple[Array, Ints]:
@@ -19,7 +18,7 @@ def _spread(operands: Enclosure, places: Ints) -> Spread:
 
     facts = forms.centre, forms.error, forms.spread, operands.lower, operands.upper
     centre, error, radius, lower, upper = (fact[places] for fact in facts)
-    return Spread(centre, error, radius, lower, upper, gather)
+    return OperandSet(centre, error, radius, lower, upper, gather)
 
 
 def _matrix(linear: Linearisation, places: Vector) -> Floats:
@@ -37,8 +36,8 @@ def _matrix(linear: Linearisation, places: Vector) -> Floats:
 def linearised(op: Vector, operands: Enclosure) -> Enclosure:
     """The operation's formula, on the values of op.x in C order."""
     places = Vector(op.function, np.arange(op.x.size).reshape(op.x.shape), op.columns)
-    y = _spread(operands, places.right) if op.columns else None
-    linear = op.function.linearise(_spread(operands, places.left), y, 0.0, 0.0)
+    y = _operand(operands, places.right) if op.columns else None
+    linear = op.function.linearise(_operand(operands, places.left), y, 0.0, 0.0)
     low, high = linear.remainder_box()
     rest = Enclosure.box(np.fmax(low, -np.inf).ravel(), np.fmin(high, np.inf).ravel())
     total = operands.mapped(_matrix(linear, places)) + rest

@@ -18,7 +18,7 @@ import numpy as np
 from starreach.base.clock import Deadline
 from starreach.engines.domains import Bounds
 from starreach.engines.domains.zonotope.clauses import Clauses
-from starreach.engines.domains.zonotope.passes import Pass, attempts, problem_sources
+from starreach.engines.domains.zonotope.passes import ZonotopePass, attempts, problem_sources
 from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.problem import Problem
 from starreach.ir.packed import Packed
@@ -33,7 +33,11 @@ def bound(problem: Problem, deadline: Deadline) -> Bounds:
     program, settings = problem.program, problem.settings
     clauses = Clauses(program, problem.prop)
     new_pass = partial(
-        Pass, program, problem_sources(problem), arithmetic=settings.arithmetic, clauses=clauses
+        ZonotopePass,
+        program,
+        problem_sources(problem),
+        arithmetic=settings.arithmetic,
+        clauses=clauses,
     )
     tries = attempts(program, settings.uses_star)
     first_lower = lower = np.full(problem.prop.clause_count, -np.inf)
@@ -44,8 +48,8 @@ def bound(problem: Problem, deadline: Deadline) -> Bounds:
         first_lower = first.lower
         if first_lower.min() > 0:
             return first
-    for dtype, variables in tries:
-        forward = new_pass(dtype=dtype, variables=variables)
+    for dtype, symbols in tries:
+        forward = new_pass(dtype=dtype, symbols=symbols)
         forward.finish(deadline, clauses.end)
         lower = np.maximum(lower, forward.lower)
         if lower.min() > -np.inf or deadline.passed:
@@ -63,11 +67,11 @@ def _suits_low_order(packed: Packed) -> bool:
     steps, columns = packed.ops["step"][-1], packed.slots["shared"].sum()
     return bool(
         steps > HEURISTICS.low_order_min_steps
-        and 3 * HEURISTICS.max_symbols < columns < steps * HEURISTICS.low_order_symbols / 3
+        and HEURISTICS.low_order_min_symbols < columns < steps * HEURISTICS.low_order_symbols / 3
     )
 
 
-def _low_order_pass(forward: Pass, clauses: Clauses, deadline: Deadline) -> Bounds:
+def _low_order_pass(forward: ZonotopePass, clauses: Clauses, deadline: Deadline) -> Bounds:
     """Run until a clause is seen to stay unproved, which calls for the full pass anyway."""
     for stop in np.linspace(0, clauses.end, 17, dtype=int)[1:].tolist():
         if not forward.finish(deadline, stop):

@@ -9,23 +9,26 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.rounding import TINY, UNIT
-from starreach.engines.domains.zonotope.rows import clear, copy, is_dead
-from starreach.engines.domains.zonotope.state import State
-from starreach.engines.domains.zonotope.tiles import (
+from starreach.engines.domains.zonotope.rows import (
     add_row,
+    clear,
+    copy,
     extent,
+    is_dead,
     locate,
     position,
     row_at,
     tiles_at,
     union,
 )
+from starreach.engines.domains.zonotope.state import State
 from starreach.ir.packed import Packed
 from starreach.jit.blas import add_product
 from starreach.jit.compiler import kernel, summing_kernel
 from starreach.jit.simd import PANEL, TILE, add_panel
 
-#: Roundings allowed beyond one for each term: the coefficients' own error and merged biases.
+#: The roundings that are paid beyond one for each term, for the coefficients' own error and for
+#: merged biases (docs/rounding.md).
 SPARE = 128
 # The scratch table has three groups of rows: facts of a term's operands, the term's sums of those,
 # and the totals over the terms.
@@ -185,6 +188,7 @@ def affine(program: Packed, state: State, i: int) -> None:
             v.lower = max(v.lower, floor * (1 - exact), 0.0)
 
 
+# The next three tuning values are compiled into the kernels, and cannot affect soundness.
 #: Operands that lie in a row in one block go to BLAS in place if there are this many.
 SHORTEST_RUN = 8
 #: Other operands are copied together, this many at a time.

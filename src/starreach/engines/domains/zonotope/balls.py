@@ -9,9 +9,8 @@ import numpy as np
 
 from starreach.base.arrays import Array, Ints
 from starreach.base.rounding import TINY, UNIT
-from starreach.engines.domains.zonotope.rows import norm, settle
+from starreach.engines.domains.zonotope.rows import norm, row_at, settle, tiles_at
 from starreach.engines.domains.zonotope.state import FRESH, PENDING, State
-from starreach.engines.domains.zonotope.tiles import row_at, tiles_at
 from starreach.ir.packed import Packed
 from starreach.jit.compiler import kernel
 from starreach.jit.simd import TILE
@@ -22,7 +21,7 @@ from starreach.relaxations.balls import ORDER, SHARED, START, STOP, ball_norm, b
 def has_balls(program: Packed, state: State, i: int) -> bool:
     """Tell whether operation i, whose block has its width, may make a ball for each row."""
     op = program.ops[i]
-    return bool((op.balls or op.budget) and state.control[0].variables and state.blocks[i].width)
+    return bool((op.balls or op.budget) and state.control[0].symbols and state.blocks[i].width)
 
 
 @kernel

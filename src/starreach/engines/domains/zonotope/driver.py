@@ -19,12 +19,18 @@ from starreach.engines.domains.zonotope.balls import (
 from starreach.engines.domains.zonotope.elementwise import apply_elementwise
 from starreach.engines.domains.zonotope.monomials import MAX_SQUARED
 from starreach.engines.domains.zonotope.rows import (
+    add_columns,
     clear,
     copy,
+    extent,
     is_dead,
+    locate,
     reserve,
+    row_at,
     set_radius,
     settle,
+    tiles_at,
+    union,
 )
 from starreach.engines.domains.zonotope.state import (
     DONE,
@@ -36,14 +42,6 @@ from starreach.engines.domains.zonotope.state import (
     REDUCE,
     VECTOR,
     State,
-)
-from starreach.engines.domains.zonotope.tiles import (
-    add_columns,
-    extent,
-    locate,
-    row_at,
-    tiles_at,
-    union,
 )
 from starreach.ir.packed import OpKind, Packed
 from starreach.jit.compiler import kernel
@@ -69,7 +67,7 @@ def _shape(program: Packed, state: State, i: int) -> None:
     elif control.columns:
         x = program.reads[op.reads : op.reads + op.read_count]
         count = union(program, state, x, True, state.scratch.tiles)
-        for slot in x[: len(x) if i >= control.front else 0]:
+        for slot in x[: len(x) if i >= control.parameter_ops else 0]:
             v, owner = state.values[slot], program.slots[slot].owner
             earliest = min(earliest, state.blocks[owner].earliest)
             if v.own != 0 and v.own_column >= control.head:
@@ -135,7 +133,7 @@ def _load(program: Packed, state: State, i: int) -> None:
         row = state.arena[row_at(block, r)]
         clear(row)
         copy(row, state.source_rows[position])
-    if i == 0 and control.front:  # a set's parameters
+    if i == 0 and control.parameter_ops:  # a set's parameters
         k = control.squared = control.columns if control.columns <= MAX_SQUARED else 0
         for _ in range(k * (k + 1) // 2):
             state.origins[control.columns] = FRESH
@@ -161,7 +159,7 @@ def _finish(program: Packed, state: State, i: int) -> bool:
             0.0 if flat else v.radius if op.kind == OpKind.ELEMENTWISE else PENDING,
         )
         scale, largest = max(scale, min(abs(v.lower), abs(v.upper))), max(largest, v.error)
-    wanted = control.variables and largest > share * scale
+    wanted = control.symbols and largest > share * scale
     for slot in range(op.first, op.first + op.size):
         v = values[slot]
         least = share * scale + 256 * control.unit * (v.upper - v.lower) + 1e-30
@@ -236,7 +234,7 @@ def run(program: Packed, state: State, stop: int, measure: bool) -> int:
         if op.kind != OpKind.LOAD and not _finish(program, state, i):
             return FAILED
         control.op += 1
-        if control.op == control.front:
+        if control.op == control.parameter_ops:
             control.head = control.columns
     return DONE
 

@@ -12,14 +12,18 @@ from starreach.base.rounding import TINY, UNIT
 from starreach.engines.domains.zonotope.balls import held_balls
 from starreach.engines.domains.zonotope.monomials import GAIN, add_products, second_order
 from starreach.engines.domains.zonotope.rows import (
+    add_row,
     clear,
     combine,
     diagonal_norms,
+    extent,
     inflation,
+    position,
+    row_at,
     settle,
+    tiles_at,
 )
 from starreach.engines.domains.zonotope.state import PENDING, State
-from starreach.engines.domains.zonotope.tiles import add_row, extent, position, row_at, tiles_at
 from starreach.ir.packed import Packed
 from starreach.jit.compiler import kernel
 from starreach.relaxations import lookup
@@ -31,7 +35,8 @@ from starreach.relaxations.narrow_gates import taylor_relaxation
 from starreach.relaxations.parabolas import NO_PARABOLA, has_parabola
 from starreach.relaxations.polygon import XL, XU, YL, YU, PreActivationBounds
 
-#: Below this half-width, Taylor's bound on a gate is as good as the polygon's.
+#: Below this half-width, Taylor's bound on a gate is as good as the octagon's. It must stay
+#: under ½, which `taylor_relaxation` needs.
 NARROW = 1e-4
 
 

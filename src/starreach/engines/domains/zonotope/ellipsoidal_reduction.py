@@ -13,9 +13,9 @@ import numpy as np
 from starreach.base.arrays import Array, Bools, Ints
 from starreach.base.rounding import gamma
 from starreach.engines.domains.zonotope.order_reduction import block_of, live_ops, slots_of
-from starreach.engines.domains.zonotope.passes import Pass
+from starreach.engines.domains.zonotope.passes import ZonotopePass
+from starreach.engines.domains.zonotope.rows import extent
 from starreach.engines.domains.zonotope.state import FRESH, NO_COLUMN, PENDING, REDUCE, State
-from starreach.engines.domains.zonotope.tiles import extent
 from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.packed import Packed
 from starreach.jit.simd import TILE
@@ -30,7 +30,7 @@ def pays(program: Packed) -> bool:
     )
 
 
-class EllipsoidalPass(Pass):
+class EllipsoidalPass(ZonotopePass):
     """A pass that reduces its order to ellipsoids: a little looser, at a constant cost a step."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -101,7 +101,7 @@ def reduce_to_ellipsoid(program: Packed, state: State) -> bool:
     if (
         n > HEURISTICS.ellipsoid_max_values
         or balls[:, SHARED].any()
-        or control["op"] < control["front"]
+        or control["op"] < control["parameter_ops"]
     ):
         return False
     enough = control["head"] + (1 + HEURISTICS.ellipsoid_period) * n

@@ -15,14 +15,22 @@ import numpy as np
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.rounding import TINY, UNIT
 from starreach.engines.domains.zonotope.balls import narrow, support
-from starreach.engines.domains.zonotope.rows import clear, combine, copy, settle
+from starreach.engines.domains.zonotope.rows import (
+    add_columns,
+    clear,
+    combine,
+    copy,
+    row_at,
+    settle,
+    tiles_at,
+)
 from starreach.engines.domains.zonotope.state import FRESH, PENDING, State
-from starreach.engines.domains.zonotope.tiles import add_columns, row_at, tiles_at
 from starreach.ir.packed import Packed
 from starreach.jit.compiler import kernel, summing_kernel
 from starreach.jit.structs import by_address
 
-#: Steps towards a better mean, and halvings in each. The weights stay exact, and sum to 1.
+#: The steps towards a better combination, and the bisections in each. These are not free to tune:
+#: the weights must stay exact in float64, and `_atom` pays for the steps (docs/rounding.md).
 MIX_STEPS, HALVINGS = 4, 20
 #: A clause with more atoms is bounded by its best one alone.
 MAX_MIXED = 64
@@ -105,10 +113,10 @@ def bound_clause(
     clear(best)
     for a in range(first, last):
         offset, least = _atom(program, state, table, a, tried)
-        star = offset - support(state, tried)
+        least_of_plane = offset - support(state, tried)
         bound = max(bound, least)
-        if star > plane:
-            plane, base = star, offset
+        if least_of_plane > plane:
+            plane, base = least_of_plane, offset
             copy(best, tried)
     bound = max(bound, plane) if state.control[0].balls else bound
     mixed = 1 < last - first <= MAX_MIXED and math.isfinite(plane)

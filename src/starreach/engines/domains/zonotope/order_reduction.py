@@ -10,8 +10,8 @@ import numpy as np
 
 from starreach.base.arrays import Array, Bools, Floats, Ints, runs
 from starreach.base.rounding import TINY, gamma
+from starreach.engines.domains.zonotope.rows import extent
 from starreach.engines.domains.zonotope.state import NO_COLUMN, State
-from starreach.engines.domains.zonotope.tiles import extent
 from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.packed import Packed
 from starreach.jit.compiler import summing_kernel
@@ -150,7 +150,7 @@ def reduce_order(program: Packed, state: State, max_columns: int | None = None) 
     control, values, widths = state.control[0], state.values, state.blocks["width"]
     columns, i, everything = control["columns"], control["op"], np.ones(control["columns"], bool)
     control["reduce_at"] = columns + HEURISTICS.reduction_period
-    if i < control["front"]:  # the head is not complete
+    if i < control["parameter_ops"]:  # the head is not complete
         return everything
     ops = live_ops(program, state)
     slots = slots_of(program, ops)

@@ -5,8 +5,9 @@ what the compiled loop pauses for.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from copy import copy
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,7 +16,7 @@ from starreach.base.arrays import Array, Bools, Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.rounding import TINY, UNIT, up
 from starreach.engines.domains.zonotope.affine import GATHERED
-from starreach.engines.domains.zonotope.clauses import Clauses
+from starreach.engines.domains.zonotope.clauses import Clauses, released
 from starreach.engines.domains.zonotope.driver import copy_rows, run
 from starreach.engines.domains.zonotope.margins import BEST, bound_group
 from starreach.engines.domains.zonotope.order_reduction import first_period, reduce_order
@@ -104,7 +105,7 @@ def generator_types(program: Program) -> list[type[np.floating]]:
     )
 
 
-class Pass:
+class ZonotopePass:
     """One forward pass of a zonotope through a program.
 
     Args:
@@ -112,7 +113,7 @@ class Pass:
         sources: The set of inputs, as a box or as a SOURCE record for each input.
         dtype: The type of the generators. Centres and errors are always float64.
         arithmetic: "real", or "float32" to cover the rounding of a model that runs in float32.
-        variables: Whether to use noise symbols. Without them, this is interval arithmetic.
+        symbols: Whether to use noise symbols. Without them, this is interval arithmetic.
         keep_preactivations: Whether to keep every elementwise function's pre-activation bounds.
         source_rows: Further generators of the inputs, [input, noise symbol].
         clauses: A property. Each clause is bounded as soon as its outputs are there.
@@ -134,7 +135,7 @@ class Pass:
         *,
         dtype: type[np.floating] = np.float64,
         arithmetic: str = "real",
-        variables: bool = True,
+        symbols: bool = True,
         keep_preactivations: bool = False,
         source_rows: Floats | None = None,
         clauses: Clauses | None = None,
@@ -151,7 +152,7 @@ class Pass:
         self.limits = LIMITS[dtype]
         if isinstance(sources, Box):
             sources = box_sources(sources.lower, sources.upper)
-        if not variables:
+        if not symbols:
             sources = sources.copy()
             sources["error"], sources["own"] = up(sources["error"] + np.abs(sources["own"])), 0
         if dtype is np.float32 and program not in _single_weights:
@@ -163,8 +164,11 @@ class Pass:
         control = np.zeros(1, CONTROL)
         record = control[0]
         record["columns"] = record["head"] = columns
-        record["front"], record["reduce_at"] = program.front, columns + first_period(packed)
-        record["measured"], record["reduced"], record["variables"] = -1, -1, variables
+        record["parameter_ops"], record["reduce_at"] = (
+            program.parameter_ops,
+            columns + first_period(packed),
+        )
+        record["measured"], record["reduced"], record["symbols"] = -1, -1, symbols
         record["keep_preactivations"] = keep_preactivations
         record["payback"] = HEURISTICS.reduction_payback
         record["crowded"] = HEURISTICS.reduction_max_entries
@@ -295,7 +299,7 @@ class Pass:
                 return False
         return self.run(stop)
 
-    def fork(self) -> "Pass":
+    def fork(self) -> "ZonotopePass":
         """Return an independent copy. The pass must not be paused at a measured operation."""
         twin, state, ops = copy(self), self.state, self.packed.ops
         live = state.live[: state.control["live"][0]]
@@ -343,10 +347,48 @@ class Pass:
         return np.asarray(work[BEST])
 
 
-def attempts(program: Program, variables: bool) -> list[tuple[type[np.floating], bool]]:
+def attempts(program: Program, symbols: bool) -> list[tuple[type[np.floating], bool]]:
     """List the passes to try until one does not overflow.
 
     Each is the type of its generators, and whether it has noise symbols.
     """
-    tries = [(dtype, variables) for dtype in generator_types(program)]
-    return [*tries, (np.float64, False)] if variables else tries
+    tries = [(dtype, symbols) for dtype in generator_types(program)]
+    return [*tries, (np.float64, False)] if symbols else tries
+
+
+class OutputPass(ZonotopePass):
+    """A pass for `reach`, whose memory does not grow with the number of outputs."""
+
+    def __init__(self, program: Program, sources: Array | Box, **options: Any) -> None:
+        packed = pack(program)
+        #: The outputs' slots, each once and in order.
+        self.slots = np.unique(packed.outputs)
+        self._owners = packed.slots["owner"][self.slots]
+        self.finished = False
+        self._names, self._named = np.empty(0, np.int64), 0
+        packed = released(packed, self.slots, self._owners)
+        super().__init__(program, sources, packed=packed, **options)
+
+    def names(self) -> Ints:
+        """Return a number for each noise symbol that stays with it through order reduction."""
+        new = np.arange(self.columns - len(self._names))
+        return np.concatenate([self._names, self._named + new])
+
+    def _reduce(self) -> Bools:
+        names = self.names()
+        self._named += len(names) - len(self._names)
+        kept = super()._reduce()
+        self._names = names[kept]
+        return kept
+
+    def outputs(self, deadline: Deadline) -> Iterator[tuple[Ints, Array]]:
+        """Yield the slots and the generators of each operation's outputs, in order.
+
+        Unless the pass is `finished` afterwards, what was yielded is incomplete.
+        """
+        owners, starts = np.unique(self._owners, return_index=True)
+        for owner, slots in zip(owners.tolist(), np.split(self.slots, starts[1:]), strict=True):
+            if not self.finish(deadline, owner + 1):
+                return
+            yield slots, self.rows(slots)
+        self.finished = self.finish(deadline)

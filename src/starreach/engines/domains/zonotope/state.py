@@ -64,7 +64,7 @@ CONTROL = np.dtype(
         ("columns", np.int64),  # the number of noise symbols
         ("balls", np.int64),  # entries of State.balls in use
         ("head", np.int64),  # columns in the head
-        ("front", np.int64),  # the head ends with the columns of this many operations
+        ("parameter_ops", np.int64),  # the head ends with the columns of this many operations
         ("squared", np.int64),  # how many of the first columns have their products in `monomials`
         ("live", np.int64),  # entries of State.live in use
         ("needed", np.int64),  # the arena size that the next operation needs
@@ -76,7 +76,7 @@ CONTROL = np.dtype(
         ("sweep", np.int64),  # `Heuristics.reduction_sweep`
         # The operation whose pre-activation bounds, or whose vector results, are filled in already.
         ("measured", np.int64),
-        ("variables", np.bool_),  # whether there are noise symbols; without, values are intervals
+        ("symbols", np.bool_),  # whether there are noise symbols; without, values are intervals
         ("keep_preactivations", np.bool_),
         ("unit", "f8"),  # unit roundoff and underflow of the generators
         ("tiny", "f8"),

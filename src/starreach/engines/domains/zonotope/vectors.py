@@ -12,17 +12,15 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.rounding import gamma
 from starreach.engines.domains.zonotope.affine import add_own
 from starreach.engines.domains.zonotope.balls import add_balls, held_balls, trim
-from starreach.engines.domains.zonotope.rows import clear
+from starreach.engines.domains.zonotope.rows import add_row, clear, position, row_at, tiles_at
 from starreach.engines.domains.zonotope.state import State
-from starreach.engines.domains.zonotope.tiles import add_row, position, row_at, tiles_at
 from starreach.ir.nodes import Vector
 from starreach.ir.packed import Packed
 from starreach.jit.blas import add_product
 from starreach.jit.compiler import kernel
 from starreach.jit.simd import TILE
 from starreach.relaxations.balls import SHARED
-from starreach.relaxations.vectors import Linearisation, ellipsoids
-from starreach.relaxations.vectors.spread import Spread
+from starreach.relaxations.vectors import Linearisation, OperandSet, ellipsoids
 
 
 @kernel
@@ -40,7 +38,7 @@ def _gather(program: Packed, state: State, i: int, slots: Ints, out: Array) -> i
     return held_balls(state, arena[tiles_at(state.blocks[i], program.ops[i].size)])
 
 
-def _spread(program: Packed, state: State, i: int, slots: Ints) -> Spread:
+def _operand(program: Packed, state: State, i: int, slots: Ints) -> OperandSet:
     """Describe the values in a matrix of slots as an operand of vector operation i."""
     v, control = state.values.take(slots), state.control[0]
     lower, upper, radius = v["lower"], v["upper"], v["radius"]
@@ -58,10 +56,10 @@ def _spread(program: Packed, state: State, i: int, slots: Ints) -> Spread:
         return rows.reshape(*slots.shape, rows.shape[1]), state.scratch.balls[:count].copy()
 
     shared = bool(state.balls[: control["balls"], SHARED].any())
-    return Spread(centre, error, radius, lower, upper, gather, shared)
+    return OperandSet(centre, error, radius, lower, upper, gather, shared)
 
 
-def _map_rows(block: Array, linear: Linearisation, x: Spread, y: Spread | None) -> None:
+def _map_rows(block: Array, linear: Linearisation, x: OperandSet, y: OperandSet | None) -> None:
     """Write the linear part of the operands' generators to the block [row, result, column]."""
     np.matmul(
         linear.gradient.astype(block.dtype), x.generators[0][..., : block.shape[2]], out=block
@@ -72,7 +70,7 @@ def _map_rows(block: Array, linear: Linearisation, x: Spread, y: Spread | None) 
         add_product(block.reshape(-1), n, mixing, x.terms, rows, n, len(block), n, x.terms, False)
 
 
-def _ball(block: Array, at: int, linear: Linearisation, x: Spread, error: Floats) -> Floats:
+def _ball(block: Array, at: int, linear: Linearisation, x: OperandSet, error: Floats) -> Floats:
     """Write each row's ellipsoid to its columns, from `at` on, and return the errors that are left.
 
     The ellipsoid takes in what its operands' errors become. Of it and the box of the other errors,
@@ -99,24 +97,24 @@ def apply_vector(program: Packed, state: State, op: Vector) -> Linearisation:
     control = state.control[0]
     i, unit, tiny = control["op"], control["unit"], control["tiny"]
     record, width = program.ops[i], state.blocks["width"][i]
-    x = _spread(program, state, i, op.left)
-    y = _spread(program, state, i, op.right) if op.columns else None
+    x = _operand(program, state, i, op.left)
+    y = _operand(program, state, i, op.right) if op.columns else None
     linear = op.function.linearise(x, y, control["model_unit"], control["model_tiny"])
     sizes, terms = linear.magnitudes(), 2 * x.terms + 8
     exact, rounded = gamma(terms), 1.1 * terms * unit if terms * unit < 0.05 else np.inf
     underflow = tiny * (width + 1)
 
-    def carried_error(v: Spread) -> Floats:
+    def carried_error(v: OperandSet) -> Floats:
         """A value's error, and its share in the rounding of a result's centre and row."""
         return np.asarray(v.error + exact * np.abs(v.centre) + rounded * v.radius + underflow)
 
-    balls = bool(record["balls"] and control["variables"] and width)
+    balls = bool(record["balls"] and control["symbols"] and width)
     error = sizes.of(carried_error, replace(x, error=0 * x.error) if balls else x, y)
     error += (linear.high - linear.low) / 2 + exact * (np.abs(linear.low) + np.abs(linear.high))
     error += 2 * (terms * underflow + tiny * (x.radius.sum() + (y.radius.sum() if y else 0)))
     error *= 1 + exact
     sharing = np.empty(0, np.int64)
-    if record["budget"] and control["variables"] and width:
+    if record["budget"] and control["symbols"] and width:
         sharing = sharing if linear.budget is None else np.flatnonzero(linear.budget)
         width = trim(state, op.size, len(sharing))
     block = state.arena[state.blocks["offset"][i] :][: op.size * width].reshape(*op.shape, width)

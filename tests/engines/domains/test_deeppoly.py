@@ -10,12 +10,11 @@ from starreach.base.clock import Deadline
 from starreach.engines import methods
 from starreach.engines.branching.relu_splitting_deeppoly import DeepPolyReluSplitting
 from starreach.engines.decide import decide
-from starreach.engines.domains import deeppoly as backward
-from starreach.engines.domains.relu import network
+from starreach.engines.domains import deeppoly
+from starreach.engines.domains.deep_networks import is_deep_and_wide
 from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.reach import reach
 from starreach.engines.settings import Settings
-from starreach.ir import depths
 from starreach.ir.lowering import lower
 from starreach.properties.linear import Property
 from starreach.relaxations.functions import Fn
@@ -45,7 +44,7 @@ def crowded(monkeypatch):
     """A small network, a pass with far too few columns for it, and the gradient's widths."""
     monkeypatch.setitem(vars(HEURISTICS), "reduction_period", 16)
     monkeypatch.setitem(vars(HEURISTICS), "max_symbols", 16)
-    monkeypatch.setattr(depths, "LAYER_STEPS", 1)
+    monkeypatch.setitem(vars(HEURISTICS), "deep_layer_steps", 1)
     graph = traced((LAYERS + 8, CHANNELS), convolutions)
     box = around(graph, 1e-4)
     steps = 1e-7 * np.eye(graph.input_size).reshape(-1, *graph.input_shape)
@@ -53,11 +52,11 @@ def crowded(monkeypatch):
     return graph, box, 2e-4 * np.abs(slopes).sum(axis=0)
 
 
-def test_reach_keeps_its_grip_where_generators_do_not_fit(crowded, monkeypatch):
+def test_reach_stays_tight_where_generators_do_not_fit(crowded, monkeypatch):
     graph, box, widths = crowded
     star = Star.from_bounds(box.lower, box.upper)
     assert np.median(np.ptp(reach(graph, star, Settings("star")).bounds(), axis=0) / widths) > 20
-    monkeypatch.setattr(depths, "VAST", 1000)
+    monkeypatch.setitem(vars(HEURISTICS), "deep_min_symbols", 1000)
     low, high = reach(graph, star, Settings("star", timeout=1000)).bounds()
     y = graph.evaluate(points(box))
     assert ((low <= y) & (y <= high)).all()
@@ -65,23 +64,23 @@ def test_reach_keeps_its_grip_where_generators_do_not_fit(crowded, monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["star", "deeppoly", "auto"])
-def test_a_deep_network_is_proved_backward(crowded, monkeypatch, method):
+def test_a_deep_network_is_proved_by_back_substitution(crowded, monkeypatch, method):
     graph, box, widths = crowded
     ask = above(graph, box, graph.evaluate(box.centre)[0] - widths[0])
     assert decide(ask, Settings("star")).verdict == "unknown"
-    monkeypatch.setattr(depths, "VAST", 1000)
+    monkeypatch.setitem(vars(HEURISTICS), "deep_min_symbols", 1000)
     assert 0 < decide(ask, Settings(method, timeout=1000)).margin_lower < 0.51 * widths[0]
 
 
 def test_a_recurrent_network_is_not_deep_and_wide(monkeypatch):
-    monkeypatch.setattr(depths, "VAST", 10)
-    assert not depths.is_deep_and_wide(lower(lstm(steps=40)))
+    monkeypatch.setitem(vars(HEURISTICS), "deep_min_symbols", 10)
+    assert not is_deep_and_wide(lower(lstm(steps=40)))
 
 
 def test_slopes_gain_on_an_lstm_and_auto_names_the_stage():
     graph = lstm(steps=8, units=8, gain=2)
     box = around(graph, 0.06)
-    analysis = backward.analyse(problem(above(graph, box, 0)), Deadline())
+    analysis = deeppoly.analyse(problem(above(graph, box, 0)), Deadline())
     plain, sampled = analysis.bound(Deadline(), 0)[0], graph.evaluate(points(box))[:, 0].min()
     level = plain + 0.01 * (sampled - plain)
     assert level < explored(DeepPolyReluSplitting(analysis, 0, level), 1, 1)[0] < sampled
@@ -99,7 +98,7 @@ def test_splits_come_near_the_least_value_of_a_relu_layer(monkeypatch):
         sign = 1 - 2 * on
         found = linprog((on * out) @ weight, sign[:, None] * weight, -sign * bias, bounds=(-1, 1))
         truth = min(truth, found.fun + (on * out) @ bias) if found.success else truth
-    monkeypatch.setattr(network, "MAX_ROWS", 0)
+    monkeypatch.setitem(vars(HEURISTICS), "relu_max_neurons", 0)
     close, over = above(graph, box, 1.1 * truth), above(graph, box, truth + 1e-6)
     outcome = decide(close, Settings(timeout=1000))
     assert (outcome.verdict, outcome.stage) == ("verified", "slopes")

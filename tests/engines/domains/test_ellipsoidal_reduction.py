@@ -8,7 +8,7 @@ from starreach.engines.domains.zonotope.ellipsoidal_reduction import (
     reduce_to_ellipsoid,
 )
 from starreach.engines.domains.zonotope.order_reduction import live_ops, slots_of
-from starreach.engines.domains.zonotope.passes import Pass
+from starreach.engines.domains.zonotope.passes import ZonotopePass
 from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.lowering import lower
 from starreach.sets.box import Box
@@ -21,21 +21,21 @@ def two_inputs(graph):
 
 
 def support(forward, slots, directions):
-    """Each direction's slopes on the two inputs, and its reach over all else."""
+    """Each direction's slopes on the two inputs, and its support function over all else."""
     rows = directions @ forward.rows(slots).astype(np.float64)
     is_input = forward.state.origins[: forward.columns] >= 0
-    slopes, reach = rows[:, is_input], np.abs(directions) @ forward.state.values["error"][slots]
+    slopes, total = rows[:, is_input], np.abs(directions) @ forward.state.values["error"][slots]
     rows[:, is_input] = 0
     for start, stop, *_ in forward.balls:
-        reach += np.linalg.norm(rows[:, start:stop], axis=1)
+        total += np.linalg.norm(rows[:, start:stop], axis=1)
         rows[:, start:stop] = 0
-    return slopes, reach + np.abs(rows).sum(axis=1)
+    return slopes, total + np.abs(rows).sum(axis=1)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_the_new_rows_reach_as_far_in_every_direction(dtype):
+def test_the_ellipsoid_has_no_less_support_in_every_direction(dtype):
     graph, rng, ratios = lstm(steps=16), np.random.default_rng(0), []
-    forward = Pass(lower(graph), two_inputs(graph), dtype=dtype)
+    forward = ZonotopePass(lower(graph), two_inputs(graph), dtype=dtype)
     for i in np.flatnonzero(forward.packed.ops["dense"]).tolist():
         assert forward.run(i)
         slots, columns = (
@@ -54,11 +54,11 @@ def test_the_new_rows_reach_as_far_in_every_direction(dtype):
     assert max(ratios) < 1.25
 
 
-def test_a_gathering_pass_holds_every_output(monkeypatch):
+def test_an_ellipsoidal_pass_holds_every_output(monkeypatch):
     monkeypatch.setitem(vars(HEURISTICS), "ellipsoid_first", 16)
     graph = lstm(steps=40)
     box, program = two_inputs(graph), lower(graph)
-    forward, plain = EllipsoidalPass(program, box), Pass(program, box)
+    forward, plain = EllipsoidalPass(program, box), ZonotopePass(program, box)
     assert forward.run()
     assert plain.run()
     assert len(forward.balls) == 1

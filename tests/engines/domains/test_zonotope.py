@@ -3,7 +3,7 @@ import pytest
 
 from starreach.engines.decide import decide
 from starreach.engines.domains.zonotope.clauses import Clauses
-from starreach.engines.domains.zonotope.passes import Pass
+from starreach.engines.domains.zonotope.passes import ZonotopePass
 from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.reach import reach
 from starreach.engines.settings import METHODS, Settings
@@ -83,7 +83,7 @@ def test_methods_are_ordered_by_tightness():
     assert depths[2] < width(graph, box, "deeppoly", transformers="dac")
 
 
-def test_the_output_shares_the_inputs_variables():
+def test_the_output_shares_the_inputs_noise_symbols():
     weight = np.array([[2.0, 1.0], [0.0, 3.0]])
     box = Star.from_bounds([0.0, 1.0], [1.0, 2.0])
     for x in (box, box.affine_map([[1.0, 1.0], [1.0, -2.0]])):
@@ -92,33 +92,35 @@ def test_the_output_shares_the_inputs_variables():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_folding_keeps_long_sequences_small_and_sound(dtype, monkeypatch):
+def test_order_reduction_keeps_long_sequences_small_and_sound(dtype, monkeypatch):
     graph = lstm(steps=300, units=8)
     box, prop = around(graph, 0.02), Property.between(np.zeros(3), np.zeros(3))
     clauses = Clauses(lower(graph), prop)
-    passes = [Pass(lower(graph), box, dtype=dtype, clauses=clauses) for _ in range(3)]
+    passes = [ZonotopePass(lower(graph), box, dtype=dtype, clauses=clauses) for _ in range(3)]
     passes[0].state.control["reduce_at"] = 10**6
     assert passes[0].run()
     assert passes[1].run()
     monkeypatch.setitem(vars(HEURISTICS), "max_symbols", 40)
     assert passes[2].run()
-    whole, folded, forced = (result.lower for result in passes)
+    whole, reduced, forced = (result.lower for result in passes)
     assert passes[2].columns < 200 < passes[1].columns < passes[0].columns / 2
-    np.testing.assert_allclose(folded, whole, atol=1e-4)
-    assert (np.maximum(folded, forced) <= (graph.evaluate(points(box, 50)) @ prop.weight.T)).all()
+    np.testing.assert_allclose(reduced, whole, atol=1e-4)
+    assert (np.maximum(reduced, forced) <= (graph.evaluate(points(box, 50)) @ prop.weight.T)).all()
 
 
 @pytest.mark.parametrize("loudness", [0.0, 1e-3, 1.0])
 def test_the_band_energy_bound_holds_and_beats_squaring_bin_by_bin(loudness):
     bands = next(op.bands for op in lower(log_bands()).ops if isinstance(op, Energy))
     s = loudness * np.random.default_rng(0).normal(size=17)
-    strip = energy_relaxation(bands, Frame(s, np.full(len(s), 0.01)))
+    relaxation = energy_relaxation(bands, Frame(s, np.full(len(s), 0.01)))
     x = s + 0.01 * (2 * (np.arange(2**17)[:, None] >> np.arange(17) & 1) - 1.0)
     x = np.vstack([x, s])
     energy = (x @ bands.matrix.T) ** 2 @ bands.gain.T
-    rest = energy - x @ strip.gradient[0].T
-    assert ((strip.lower <= energy) & (energy <= strip.upper)).all()
-    assert ((strip.low <= rest) & (rest <= strip.high)).all()
-    assert (strip.high - strip.low < 1.5 * np.ptp(rest, axis=0)).all()
-    assert (strip.high - strip.low < bands.gain @ (0.01 * bands.magnitudes.sum(axis=1)) ** 2).all()
-    assert (strip.lower == 0).all() == (loudness < 0.01)
+    rest = energy - x @ relaxation.gradient[0].T
+    assert ((relaxation.lower <= energy) & (energy <= relaxation.upper)).all()
+    assert ((relaxation.low <= rest) & (rest <= relaxation.high)).all()
+    assert (relaxation.high - relaxation.low < 1.5 * np.ptp(rest, axis=0)).all()
+    assert (
+        relaxation.high - relaxation.low < bands.gain @ (0.01 * bands.magnitudes.sum(axis=1)) ** 2
+    ).all()
+    assert (relaxation.lower == 0).all() == (loudness < 0.01)

@@ -1,4 +1,7 @@
-"""Chooses the pre-activation bounds of a deep, wide network that are worth a back-substitution.
+"""Deep, wide networks: how to tell one, and which of its bounds are worth a back-substitution.
+
+Such a network makes more noise symbols than a zonotope can keep, so DeepPoly must tighten its
+pre-activation bounds, and cannot afford to tighten them all.
 
 An element is *unstable* if its bounds hold a kink or, for a smooth function, are wide. Bounds are
 sound whether they are tightened or not, so these rules decide only time and tightness.
@@ -7,14 +10,21 @@ docs/convolutions.md describes them.
 
 from collections import defaultdict
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from starreach.base.arrays import Bools, Floats, Ints
 from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.nodes import Binary, Unary
+from starreach.ir.ops import Program
+from starreach.ir.packed import OpKind, Packed
+from starreach.ir.packing import pack
+from starreach.jit.compiler import allocating_kernel
 from starreach.relaxations.functions import is_piecewise_linear, kinks
 from starreach.relaxations.polygon import DL, DU, KX, KY, XL, XU, YL, YU
+
+_depths: WeakKeyDictionary[Program, Ints] = WeakKeyDictionary()
 
 
 def straddles(op: Unary | Binary, preactivations: Floats) -> Bools | None:
@@ -92,3 +102,32 @@ class Triage:
             or layer.left_open > HEURISTICS.triage_unstable_share * layer.seen
         )
         layer.dropped = futile and layer.tried >= HEURISTICS.triage_trials
+
+
+@allocating_kernel
+def _fill_depths(packed: Packed, depths: Ints) -> None:
+    for i in range(len(depths)):
+        op = packed.ops[i]
+        for slot in packed.reads[op.reads : op.reads + op.read_count * (op.kind != OpKind.LOAD)]:
+            depths[i] = max(depths[i], depths[packed.slots[slot].owner])
+        depths[i] += op.kind == OpKind.ELEMENTWISE or op.kind == OpKind.VECTOR
+
+
+def depths(program: Program) -> Ints:
+    """Return, for each operation, the most non-linear ones on a path to it, itself included."""
+    if program not in _depths:
+        _fill_depths(pack(program), found := np.zeros(len(program.ops), np.int64))
+        _depths[program] = found
+    return _depths[program]
+
+
+def is_deep_and_wide(program: Program) -> bool:
+    """Tell whether a program's layers make more noise symbols than a zonotope can keep."""
+    packed = pack(program)
+    shared, steps = np.count_nonzero(packed.slots["shared"]), packed.ops["step"][-1] + 1
+    many, layer_steps = HEURISTICS.deep_min_symbols, HEURISTICS.deep_layer_steps
+    if shared * steps <= many * layer_steps:
+        return False
+    depth = depths(program).max()
+    deep = HEURISTICS.deep_min_layers <= depth <= steps / layer_steps
+    return bool(deep and shared * depth > many)
