@@ -72,7 +72,7 @@ from .sets.star import StarUnion as StarUnion
 from .studies.vnnlib import VnnlibResult as VnnlibResult
 from .studies.vnnlib import verify_vnnlib as verify_vnnlib
 from .training.harden import harden as harden
-from .training.plans import Hardening as Hardening
+from .training.records import Hardening as Hardening
 
 __version__: str
 from .perturbations import L1 as L1

@@ -9,14 +9,15 @@ torch = pytest.importorskip("torch")
 
 import starreach as sr  # noqa: E402
 from starreach.claims.options import split_options  # noqa: E402
+from starreach.ir.nodes import Graph, Vector  # noqa: E402
 from starreach.relaxations.functions import Fn, Fn2, apply, apply2  # noqa: E402
+from starreach.relaxations.vectors.softmax import Softmax  # noqa: E402
 from starreach.studies.study import Study  # noqa: E402
-from starreach.training import steps  # noqa: E402
-from starreach.training.batches import Batch  # noqa: E402
-from starreach.training.examples import AudioExamples  # noqa: E402
-from starreach.training.export import untrained  # noqa: E402
-from starreach.training.losses import TangentLoss  # noqa: E402
+from starreach.training import operations  # noqa: E402
+from starreach.training.network import TorchCoefficients, TorchNetwork  # noqa: E402
 from starreach.training.recipes import RECIPES  # noqa: E402
+from starreach.training.train import AudioExamples, untrained  # noqa: E402
+from starreach.training.trainer import TangentLoss, TrainingBatch  # noqa: E402
 from starreach.training.training_set import TrainingSet  # noqa: E402
 
 #: A model for each way of storing or using weights, and the trained-looking tensors that must stay.
@@ -37,27 +38,27 @@ ZOO = {
 DESIGN = RECIPES["dac_fsdd"].front_end
 
 
-def lessons(model, sequences, perturbation, labels=None, **options):
+def training_set(model, sequences, perturbation, labels=None, **options):
     options = split_options(options or {"tolerance": 1.0})
     study = Study(model, sr.Dataset(sequences, labels), [perturbation], *options)
-    return TrainingSet(study, perturbation, [], torch.device("cpu"))
+    return TrainingSet(study, study.perturbations[0], [], torch.device("cpu"))
 
 
-def batch(course, position=0):
-    return Batch([course.item(position, np.random.default_rng(0))])
+def batch(samples, position=0):
+    return TrainingBatch([samples.item(position, np.random.default_rng(0))])
 
 
-def check_other_weights(course, inputs):
-    old = course.weights.values
+def check_other_weights(samples, inputs):
+    old = samples.weights.values
     change = 0.3 * old * np.random.default_rng(0).normal(size=len(old))
-    course.parameters.set(course.parameters.tensor(change))
-    given, changed = course.weights.model, course.weights.model_with(old + change)
+    samples.coefficients.set(samples.coefficients.tensor(change))
+    given, changed = samples.weights.model, samples.weights.model_with(old + change)
     for i, x in enumerate(inputs):
-        expected, one = changed.replay(x, False).ravel(), batch(course, i)
+        expected, one = changed.replay(x, False).ravel(), batch(samples, i)
         assert np.abs(expected - given.replay(x, False).ravel()).max() > 1e-3
         np.testing.assert_allclose(one.network(one.clean).ravel(), expected, atol=2e-5)
-        strained, _ = one.network.strained(one.clean, one.radius())
-        np.testing.assert_allclose(strained.ravel(), expected, atol=2e-5)
+        output, _ = one.network.with_width_penalty(one.clean, one.radius())
+        np.testing.assert_allclose(output.ravel(), expected, atol=2e-5)
 
 
 @pytest.mark.parametrize("name", ZOO)
@@ -67,15 +68,15 @@ def test_the_zoo_follows_its_weights_and_keeps_its_front_ends(evidence, name):
     axes = model.layouts()[0]
     own = "".join(axis for axis in "tf" if axis in axes)
     sequences = [np.einsum(f"{axes.replace('1', 'u')}->{own}", x) for x in inputs]
-    course = lessons(model, sequences, sr.Linf(1e-3), tolerance=1.0, layout=axes)
-    check_other_weights(course, inputs)
+    samples = training_set(model, sequences, sr.Linf(1e-3), tolerance=1.0, layout=axes)
+    check_other_weights(samples, inputs)
     varied = {
         tensor.name
         for tensor in onnx.load(path).graph.initializer
         if tensor.data_type == onnx.TensorProto.FLOAT
         and len(np.unique(numpy_helper.to_array(tensor))) > 2
     }
-    assert varied - {tensor.name for tensor in course.weights.tensors} == ZOO[name]
+    assert varied - {tensor.name for tensor in samples.weights.tensors} == ZOO[name]
 
 
 def dense_model(nodes, **arrays):
@@ -102,10 +103,10 @@ def test_copies_stay_tied_and_zeros_masks_and_weights_used_otherwise_stay_fixed(
     ]
     model = dense_model(nodes, w=w, copy=w, v=v, bias=bias, mask=np.array([1, 0, 1, 1]))
     inputs = rng.normal(size=(2, 1, 4)).astype("f4")
-    course = lessons(model, inputs[:, 0], sr.Linf(0.1))
-    assert [tensor.name for tensor in course.weights.tensors] == ["w", "bias"]
-    check_other_weights(course, inputs)
-    file = onnx.load_model_from_string(course.weights.file(2 * course.weights.values))
+    samples = training_set(model, inputs[:, 0], sr.Linf(0.1))
+    assert [tensor.name for tensor in samples.weights.tensors] == ["w", "bias"]
+    check_other_weights(samples, inputs)
+    file = onnx.load_model_from_string(samples.weights.file(2 * samples.weights.values))
     new = {tensor.name: numpy_helper.to_array(tensor) for tensor in file.graph.initializer}
     for name, expected in {"w": 2 * w, "copy": 2 * w, "v": v}.items():
         np.testing.assert_array_equal(new[name], expected.astype("f4"))
@@ -119,9 +120,9 @@ def test_on_a_linear_model_the_tangent_is_the_verifiers_bound(perturbation):
     model = dense_model([("MatMul", "x w", "y")], w=rng.normal(size=(4, 4)))
     x = rng.normal(size=(1, 1, 4))
     prop = sr.Property(np.array([[1.0, -1.0, 0.0, 2.0]]), np.array([50.0]), np.array([0]))
-    course = lessons(model, x, perturbation, prop=prop)
+    samples = training_set(model, x, perturbation, prop=prop)
     with torch.no_grad():
-        margins = TangentLoss()(batch(course))
+        margins = TangentLoss()(batch(samples))
     [row] = sr.verify(model, sr.Dataset(x), perturbation, prop=prop, method="star").rows
     assert margins.worst.item() == pytest.approx(row.margin_lower, abs=1e-4)
     assert margins.worst.item() < margins.clean.item() - 0.01
@@ -131,11 +132,36 @@ def test_every_function_has_the_graphs_values():
     x, y = np.linspace(0.05, 3.3, 12), np.linspace(-2, 2, 12)
     for function in Fn:
         at = x if function in (Fn.LOG, Fn.SQRT) else x - 1.7
-        found = steps.UNARY_FUNCTIONS[function](torch.tensor(at), 0.6, 1.0)
+        found = operations.UNARY_FUNCTIONS[function](torch.tensor(at), 0.6, 1.0)
         np.testing.assert_allclose(found, apply(function, at, 0.6, 1.0), atol=1e-12)
     for function in Fn2:
-        found = steps.BINARY_FUNCTIONS[function](torch.tensor(x), torch.tensor(y))
+        found = operations.BINARY_FUNCTIONS[function](torch.tensor(x), torch.tensor(y))
         np.testing.assert_allclose(found, apply2(function, x, y), atol=1e-12)
+
+
+def test_a_function_that_pytorch_lacks_gets_its_slope_from_the_table():
+    x = torch.linspace(-2, 2, 9, requires_grad=True)
+    operations.UNARY_FUNCTIONS[Fn.SIN](x, 0.0, 0.0).sum().backward()
+    np.testing.assert_allclose(x.grad, x.detach().cos(), atol=1e-6)
+
+
+def test_an_unknown_vector_operation_is_refused():
+    class Sorting(Softmax):
+        pass
+
+    graph = Graph((3,), (Vector(Sorting(), np.arange(3)[None]),), ("",), *[np.arange(3, 6)] * 2)
+    with pytest.raises(sr.UnsupportedError, match="Sorting is not supported"):
+        TorchNetwork(graph, {}, TorchCoefficients(0, torch.device("cpu")))
+
+
+def test_training_sees_the_clipped_audio():
+    model, x = dense_model([("MatMul", "x w", "y")], w=np.eye(4) + 0.1), np.array([0.9, 0.1, 0, 0])
+    item = training_set(model, [x], sr.Gain(20 * np.log10(2)), tolerance=1.0, sample_rate=8).item(
+        0, np.random.default_rng(0)
+    )
+    np.testing.assert_allclose(
+        item.directions[:2, 0], [(1 - 0.45) / 2, (0.2 - 0.05) / 2], atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("radius", [0, 0.01, 0.5])
@@ -143,7 +169,7 @@ def test_intervals_are_under_every_sampled_margin_and_exact_on_a_point(radius):
     model = sr.load_model(untrained(RECIPES["vowels_cnn_lstm"], np.ones(3), np.ones(3), "abcd"))
     rng = np.random.default_rng(0)
     x = rng.normal(size=(1, 3, 3))
-    one = batch(lessons(model, x, sr.Linf(radius), [0], classes="0..3"))
+    one = batch(training_set(model, x, sr.Linf(radius), [0], classes="0..3"))
     bound = one.network.lower_bounds(one.centre, one.box, one.weight, one.bias).numpy()
     for _ in range(20):
         logits = model.replay(x + radius * np.sign(rng.normal(size=x.shape)))
@@ -175,7 +201,7 @@ def test_sets_reach_the_network_through_the_front_end():
     model = sr.load_model(untrained(RECIPES["dac_fsdd"], np.zeros(10), np.ones(10), "ab", DESIGN))
     x = np.random.default_rng(0).normal(size=700)
     louder, noisy, energy = (
-        lessons(model, [x], kind).item(0, np.random.default_rng(0))
+        training_set(model, [x], kind).item(0, np.random.default_rng(0))
         for kind in (sr.Gain(1), sr.Decibel(-60), sr.SNR(-40))
     )
     np.testing.assert_allclose(louder.clean, sr.MFCC(**vars(DESIGN))(x).ravel(), atol=1e-4)

@@ -3,6 +3,7 @@ from itertools import count
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 pytest.importorskip("torch")
@@ -156,8 +157,93 @@ def test_quantised_weights_and_models_that_are_no_file_are_refused(tmp_path):
         "{ w = DequantizeLinear(q, s) \n y = MatMul(x, w) }"
     )
     data, out = sr.Dataset(np.eye(2), [0, 1]), tmp_path / "hard.onnx"
-    with pytest.warns(match="8 bits"), pytest.raises(sr.UnsupportedError, match="'q' is quantised"):
+    quantised = sr.load_model(quantised, session_config={"session.disable_quant_qdq": "1"})
+    with pytest.raises(sr.UnsupportedError, match="'q' is quantised"):
         sr.harden(quantised, data, NOISE, out=out)
     with pytest.raises(sr.InputError, match="give an ONNX file"):
         sr.harden(sr.Dense(np.eye(2)), data, NOISE, out=out)
     assert not out.exists()
+
+
+@pytest.fixture
+def small(tmp_path):
+    """A tanh network, with 300 points that it labels itself."""
+    rng, header = np.random.default_rng(0), '<ir_version: 8, opset_import: ["": 17]>'
+    model = onnx.parser.parse_model(
+        header
+        + "g (float[1,4] x) => (float[1,2] y) { h = Gemm(x, w, b) t = Tanh(h) y = Gemm(t, v) }"
+    )
+    for name, shape in ("w", (4, 8)), ("b", 8), ("v", (8, 2)):
+        weight = rng.normal(size=shape).astype("f")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+    onnx.save(model, path := tmp_path / "small.onnx")
+    x = rng.normal(size=(300, 4)).astype("f")
+    return path, x, answers(path, x), tmp_path / "hard.onnx"
+
+
+def answers(path, x):
+    session = onnxruntime.InferenceSession(path)
+    return np.array([session.run(None, {"x": each[None]})[0].argmax() for each in x])
+
+
+def test_the_test_split_is_never_trained_on_unasked(small, tmp_path, capsys):
+    path, x, y, out = small
+    x[7, 1] = np.nan
+    np.savez(
+        both := tmp_path / "both.npz",
+        x_train=x[:100],
+        y_train=y[:100],
+        x_test=x[100:],
+        y_test=y[100:],
+    )
+    np.savez(test := tmp_path / "test.npz", x_test=x[100:], y_test=y[100:])
+    for data, cause in (both, "NaN"), (test, "no train split, only test"):
+        with pytest.raises(sr.InputError, match=cause):
+            sr.harden(path, data, NOISE, out=out, steps=2)
+        assert command(path, data, out, "--steps", 2) == 2
+        assert cause in capsys.readouterr().err
+    assert not out.exists()
+    assert command(path, test, out, "--steps", 2, "--split", "test") == 0
+
+
+@pytest.mark.filterwarnings("ignore:the data has no labels")
+@pytest.mark.parametrize("labelled", [True, False])
+def test_the_written_weights_keep_to_max_drop(small, labelled):
+    path, x, y, out = small
+    data = sr.Dataset(x, y if labelled else None)
+    result = sr.harden(path, data, sr.Linf(1), out=out, steps=150)
+    right = answers(out, x) == y
+    assert right.mean() >= 0.97
+    assert right[list(result.validation)].mean() >= 0.97
+    free = sr.harden(path, data, sr.Linf(1), out=out, steps=150, max_drop=100)
+    assert free.best_step
+    assert (answers(out, x) == y).mean() < 0.97
+
+
+def test_an_earlier_result_is_not_replaced_by_unhardened_weights(task):
+    path, data, out = task
+    assert sr.harden(path, data, NOISE, out=out, steps=20).best_step
+    earlier = out.read_bytes()
+    for idle in {"minutes": 1e-9}, {"steps": 1, "learning_rate": 1e-9}:
+        result = sr.harden(path, data, NOISE, out=out, **idle)
+        assert (result.written, out.read_bytes()) == (False, earlier)
+        assert "left the earlier result" in str(result)
+
+
+def test_only_a_file_that_harden_wrote_is_replaced(small, tmp_path):
+    path, x, y, out = small
+    data, other = sr.Dataset(x[:20], y[:20]), shutil.copy(path, tmp_path / "other.onnx")
+    sr.harden(path, data, NOISE, out=out, steps=2)
+    onnx.save(onnx.load(out), derived := tmp_path / "derived.onnx")
+    for source, target in (
+        (onnx.load(path), path),
+        (path, other),
+        (path, derived),
+        (onnx.load(out), out),
+    ):
+        before = target.read_bytes()
+        with pytest.raises(sr.InputError, match="never overwritten"):
+            sr.harden(source, data, NOISE, out=target, steps=2)
+        assert target.read_bytes() == before
+    onnx.checker.check_model(out)
+    assert onnx.load(out).ir_version == 8

@@ -1,7 +1,6 @@
 import pytest
 
-from starreach.training.recipes import RECIPES
-from starreach.training.schedule import Schedule
+from starreach.training.recipes import RECIPES, Schedule
 
 
 def test_the_default_is_appendix_g():

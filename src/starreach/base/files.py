@@ -85,7 +85,7 @@ def check_replaceable(
         return
     for source in inputs:
         if isinstance(source, str | Path) and os.path.exists(source) and path.samefile(source):
-            raise InputError(f"{path} is an input, and would be replaced; choose another name")
+            raise InputError(f"{path} is an input, which is never overwritten; choose another name")
     if not os.access(path, os.W_OK):
         raise InputError(f"{path} is read-only; choose another name")
     try:

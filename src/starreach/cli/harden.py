@@ -1,4 +1,4 @@
-"""starreach harden"""
+"""`starreach harden`: the flags of `training.harden`, on top of those that `verify` reads."""
 
 import argparse
 import sys
@@ -14,7 +14,7 @@ TRAINING = {
     "minutes": (float, "M", "the time budget, checks included (default: 10)"),
     "steps": (int, "N", "the most steps (default: 100 epochs, and at least 1000)"),
     "validation": (float, "SHARE", "of the samples, kept out of training (default: 0.1)"),
-    "max_drop": (float, "POINTS", "of training accuracy, before the set is shrunk (default: 3)"),
+    "max_drop": (float, "POINTS", "the most accuracy that the new weights may lose (default: 3)"),
     "batch_size": (int, "N", "(default: 16)"),
     "learning_rate": (float, "R", "as a share of each tensor's size (default: 0.03)"),
     "seed": (int, "N", "(default: 0)"),
@@ -39,12 +39,13 @@ def run(arguments: argparse.Namespace) -> int:
     from starreach.training.harden import check_destination, harden, training_split
 
     given = vars(arguments)
-    files = [given.get(name) for name in ("data", "labels", "front_end", "basis")]
-    files += [*given.get("noise", ()), *(text.partition("=")[2] for text in given.get("input", ()))]
-    check_destination(arguments.out, arguments.model, files)
-    model, data = training_split(
-        lambda split: shared.inputs(argparse.Namespace(**{"split": split} | given))
-    )
+    check_destination(arguments.out, arguments.model, [arguments.data])
+    if "split" in given:
+        model, data = shared.inputs(arguments)
+    else:
+        model, data = training_split(
+            lambda split: shared.inputs(argparse.Namespace(**given, split=split))
+        )
     options = shared.options(arguments) | {k: given[k] for k in (*TRAINING, "fix") if k in given}
     try:
         result = harden(model, data, perturbation, progress=True, **options)

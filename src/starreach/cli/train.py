@@ -50,11 +50,11 @@ def run(arguments: argparse.Namespace) -> int:
     check_replaceable(out, "a model that starreach trained", _is_trained, inputs)
     if find_spec("torch") is None:
         raise InputError("training needs PyTorch: install starreach with its `train` extra")
-    from starreach.training.train import Score, train
+    from starreach.training.train import EpochScore, train
 
     reached = []
 
-    def report(epoch: int, score: Score) -> None:
+    def report(epoch: int, score: EpochScore) -> None:
         reached.append(score.db)
         print(f"epoch {epoch}/{recipe.epochs}: {score}", flush=True)
 
@@ -83,8 +83,7 @@ def _is_trained(path: Path) -> bool:
 
 def _recipe(arguments: argparse.Namespace) -> Recipe:
     """Return the named recipe, with what the flags change in it."""
-    from starreach.training.recipes import RECIPES
-    from starreach.training.schedule import Schedule
+    from starreach.training.recipes import RECIPES, Schedule
 
     recipe = RECIPES[arguments.recipe]
     defence = recipe.defence

@@ -1,25 +1,32 @@
-"""`harden`: what it takes, and what it refuses before any work."""
+"""`harden`: what it takes, and what it refuses before any training.
+
+This module needs no PyTorch. The run itself is in `fine_tuning`.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
+import onnx
+
 from starreach.base import clock
 from starreach.base.errors import InputError
-from starreach.claims import input_preparation as feeding
+from starreach.base.files import check_replaceable, head
+from starreach.claims.input_preparation import data_for
 from starreach.claims.options import split_options
+from starreach.datasets.options import NoSuchSplitError
 from starreach.importers import load_model
 from starreach.importers.onnx.file import external_files
 from starreach.perturbations import Perturbation
 from starreach.perturbations.asking import listed
 from starreach.studies.study import Study
-from starreach.training.plans import Hardening, Plan
-from starreach.training.weights import onnx_parts
+from starreach.training.records import SIGNATURE, Hardening, HardeningSettings
+from starreach.training.weights import onnx_part
 
 Loaded = TypeVar("Loaded")
+_KIND = "a model that harden wrote, so it is never overwritten"
 
 
 def harden(
@@ -38,27 +45,47 @@ def harden(
     seed: int = 0,
     **options: Any,
 ) -> Hardening:
-    """Fine-tune a model to be provable under a perturbation, and write it to the ONNX file `out`.
+    """Fine-tunes a model until it is provable under a perturbation, and writes it as ONNX.
 
-    The file has the same graph with new weights. It needs PyTorch. After Ctrl-C it returns, with
-    the best weights so far in `out`.
+    The file has the same graph with new weights. Hardening needs PyTorch. After Ctrl-C it returns,
+    with the best weights so far in `out`.
 
-    minutes: the time budget, checks included.
-    steps: the most steps to take. None is 100 epochs, and at least 1,000.
-    validation: the share of the samples that is not trained on, and chooses the weights.
-    max_drop: the set is shrunk while training accuracy is this many points under the model's own.
-    learning_rate: as a share of each tensor's size.
-    fix: names of tensors to leave as they are, with * for any text.
-    options: those of `verify`, such as `threshold` or `progress`. The method is "star" by default.
+    Args:
+        model: An ONNX file, or a model that holds one, as `load_model` gives.
+        data: A `Dataset`, or what `load_dataset` takes. Of data with splits, only the training
+            split is used.
+        perturbation: One set at one ε, or one chain.
+        out: The file to write. Only an earlier result of `harden` is replaced, and never by
+            unhardened weights that do worse.
+        minutes: The time budget, checks included.
+        steps: The most steps to take. By default that is 100 epochs, and at least 1,000.
+        validation: The share of the samples that is not trained on, and chooses the weights.
+        max_drop: The most points of accuracy that the written weights may lose, on the training
+            samples and on the validation samples.
+        batch_size: The samples in a step.
+        learning_rate: As a share of each tensor's size.
+        fix: The names of tensors to leave as they are, with * for any text.
+        seed: It fixes the validation samples and the order of training.
+        **options: Those of `verify`, such as `threshold` or `progress`. The method is "star" by
+            default.
 
-    >>> import starreach as sr
-    >>> model, data = sr.case_studies.model_path("vowels_lstm"), sr.case_studies.vowels("train")
-    >>> result = sr.harden(model, data, sr.MFAI(0.1), out="hard.onnx")  # doctest: +SKIP
-    >>> result.after.certified_accuracy > result.before.certified_accuracy  # doctest: +SKIP
-    True
+    Returns:
+        The accuracy and certified accuracy before and after, and what was written.
+
+    Raises:
+        InputError: The model has no weights to train, the data has a test split but no training
+            split, or writing `out` would lose a file.
+
+    Example:
+        >>> import starreach as sr
+        >>> model = sr.case_studies.model_path("vowels_lstm")
+        >>> data = sr.case_studies.vowels("train")
+        >>> result = sr.harden(model, data, sr.MFAI(0.1), out="hard.onnx")  # doctest: +SKIP
+        >>> result.after.certified_accuracy > result.before.certified_accuracy  # doctest: +SKIP
+        True
     """
-    start = clock.now_with_set_up()
-    plan = Plan(
+    start, out = clock.now_with_set_up(), Path(out)
+    settings = HardeningSettings(
         minutes=minutes,
         steps=steps,
         validation=validation,
@@ -68,45 +95,61 @@ def harden(
         fix=[fix] if isinstance(fix, str) else list(fix),
         seed=seed,
     )
-    perturbation, *others = listed(perturbation)
-    if others:
+    if len(perturbations := listed(perturbation)) > 1:
         raise InputError("harden takes one perturbation at one eps; chain kinds to have them all")
     options = {"method": "star"} | options
-    reading, settings = split_options(options)
-    check_destination(Path(out), model, [data])
+    reading, method = split_options(options)
     model = load_model(model)
+    check_destination(out, (source := onnx_part(model)).path, [data])
     extras = model.for_data(None).sample_inputs
-    data = training_split(lambda split: feeding.data_for(data, reading, extras, split))
-    study = Study(model, data, [perturbation], reading, settings)
+    data = training_split(lambda split: data_for(data, reading, extras, split))
+    study = Study(model, data, perturbations, reading, method)
 
-    from starreach.training.tuning import Tuning
+    from starreach.training.fine_tuning import FineTuning
 
-    return Tuning(study, perturbation, plan, options, Path(out), start).run()
+    def is_earlier_result(path: Path) -> bool:
+        if not head(path).startswith(SIGNATURE):
+            return False
+        # A model that came as a proto has no path, and may have been read from this very file.
+        if source.path is None and onnx.load(path, "protobuf") == onnx.load_from_string(
+            source.content
+        ):
+            raise InputError(f"{path} is an input, which is never overwritten; choose another name")
+        return True
+
+    run = FineTuning(study, study.perturbations[0], settings, options, out, start)
+    check_replaceable(out, _KIND, is_earlier_result)
+    return run.run()
 
 
 def training_split(load: Callable[[str | None], Loaded]) -> Loaded:
-    """Data that has splits would give its test split by default."""
-    with suppress(InputError):
+    """Loads the training split, or all of data that has no splits. The default would be the test.
+
+    Args:
+        load: Loads the split of this name.
+    """
+    try:
         return load("train")
+    except NoSuchSplitError as error:
+        if error.splits:
+            raise InputError(
+                f"the data has no train split, only {' and '.join(error.splits)}; give training "
+                "data, or choose a split yourself with `split=` when you load it"
+            ) from None
     return load(None)
 
 
-def check_destination(out: Path, model: object, others: Iterable[object]) -> None:
-    """`out` must be a file that can be made, and no input. `others` may be paths."""
+def check_destination(out: Path, model: str | Path | None, others: Iterable[object]) -> None:
+    """Refuses an `out` that cannot be written or is an input, before anything is loaded.
+
+    Args:
+        out: The file to write.
+        model: The model's file, whose external data is an input too.
+        others: The other inputs. Those that are not paths are passed over.
+    """
     if find_spec("torch") is None:
         raise InputError("hardening needs PyTorch: install starreach with its `train` extra")
-    if out.is_dir() or not os.access(out.parent, os.W_OK) or not out.parent.is_dir():
-        raise InputError(f"{out}: `out=` must name a file in a folder that can be written to")
-    if not out.exists():
-        return
-    models = _paths([model, *(part.path for part in onnx_parts(model))])
-    paths = [*models, *(file for path in models for file in external_files(path)), *_paths(others)]
-    if any(path.exists() and out.samefile(path) for path in paths):
-        raise InputError(f"{out} is an input, which is never overwritten; give another `out=`")
-    # Loaded data, and the clips that a folder or a list names, do not come as paths.
-    if out.suffix.lower() != ".onnx" and out.stat().st_size:
-        raise InputError(f"{out} is no .onnx file, so it is never overwritten; give another `out=`")
-
-
-def _paths(values: Iterable[object]) -> list[Path]:
-    return [Path(each) for each in values if isinstance(each, str | os.PathLike)]
+    files = [model, *external_files(Path(model))] if model and out.exists() else []
+    check_replaceable(out, _KIND, lambda path: True, [*files, *others])
+    if not os.access(out.parent, os.W_OK):
+        raise InputError(f"cannot write {out}: its folder is read-only")

@@ -1,4 +1,8 @@
-"""The tensors of an ONNX file that may be weights, and the same model with other values in them."""
+"""The tensors of an ONNX file that may be weights, and the same model with other values in them.
+
+`candidates` chooses tensors by how they look and how they are used. A `WeightVector` joins some of
+them into the one vector that the trainer changes, and writes such a vector back into the file.
+"""
 
 from collections.abc import Iterator, Sequence
 from copy import copy, deepcopy
@@ -23,7 +27,7 @@ STATISTICS = {"BatchNormalization": (3, 4), "Sub": (1,), "Div": (1,)}
 
 
 @dataclass(frozen=True, eq=False)
-class Weight:
+class WeightTensor:
     """A stored tensor, with any exact copies. Its zeros stay zeros, as a pruned model needs."""
 
     name: str
@@ -36,10 +40,10 @@ class Weight:
         return np.asarray(self.array[self.array != 0], np.float64)
 
 
-class Weights:
+class WeightVector:
     """Some weights of a model, whose values are joined into one vector."""
 
-    def __init__(self, model: Model, tensors: Sequence[Weight]) -> None:
+    def __init__(self, model: Model, tensors: Sequence[WeightTensor]) -> None:
         self.model, self.tensors = model, tuple(tensors)
         parts = [tensor.values for tensor in tensors]
         self.values = np.concatenate([np.empty(0), *parts])
@@ -47,12 +51,12 @@ class Weights:
         self.owners: Ints = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
 
     def sizes(self) -> Floats:
-        """For each value, the root mean square of its tensor."""
+        """Returns, for each value, the root mean square of its tensor."""
         squares = np.bincount(self.owners, self.values**2) / np.bincount(self.owners)
         return np.asarray(np.sqrt(squares)[self.owners])
 
     def groups(self) -> Ints:
-        """[3, value]: a number for its tensor, and for its place along the longest two axes."""
+        """Numbers each value's tensor, and its places along the longest two axes, as [3, value]."""
         found, count = [], 0
         for tensor in self.tensors:
             array = tensor.array[None, None]
@@ -64,7 +68,7 @@ class Weights:
         return np.hstack(found)
 
     def file(self, values: Array) -> bytes:
-        """The ONNX file with these values. Only the tensors' data differs from the original."""
+        """Returns the ONNX file with these values. Only the tensors' data is not the original's."""
         proto = onnx.load_model_from_string(onnx_part(self.model).content)
         stored = [tensor for _, tensor in _stored(proto)]
         for k, weight in enumerate(self.tensors):
@@ -78,15 +82,20 @@ class Weights:
         return content
 
     def model_with(self, values: Array, *, checked: bool = True) -> Model:
-        """The model with these values, inside the same front end or stream."""
+        """Returns the model with these values, inside the same front end or stream."""
+        return self.model_in(self.file(values), checked=checked)
+
+    def model_in(self, content: bytes, *, checked: bool = True) -> Model:
+        """Does the same for a file with the same graph. Unless `checked`, no runtime loads it."""
         old = onnx_part(self.model)
-        new = copy(old)  # which keeps the choices of inputs and outputs, and no cache
-        new.content, new.has_runtime = self.file(values), checked
+        new = copy(old)  # This keeps the choices of inputs and outputs, and no cache.
+        new.content, new.has_runtime = content, checked
         return deepcopy(self.model, {id(old): new})
 
 
 def onnx_part(model: Model) -> OnnxModel:
-    found = list({id(part): part for part in onnx_parts(model)}.values())
+    """Returns the one ONNX file inside a model, such as the network behind a front end."""
+    found = [part for part in model.submodels() if isinstance(part, OnnxModel)]
     if len(found) != 1:
         raise InputError(
             f"hardening writes one ONNX file, but the model is made from {len(found) or 'none'}; "
@@ -95,20 +104,12 @@ def onnx_part(model: Model) -> OnnxModel:
     return found[0]
 
 
-def onnx_parts(value: object) -> Iterator[OnnxModel]:
-    if isinstance(value, OnnxModel):
-        yield value
-    elif isinstance(value, Model | list | tuple):
-        for part in value.__getstate__().values() if isinstance(value, Model) else value:
-            yield from onnx_parts(part)
-
-
 def _graphs(proto: onnx.ModelProto) -> Iterator[Any]:
     return (graph for owner in (proto.graph, *proto.functions) for graph in graphs(owner))
 
 
 def _stored(proto: onnx.ModelProto) -> Iterator[tuple[str, TensorProto]]:
-    """Initializers and `Constant` nodes, in subgraphs and functions too."""
+    """Yields initializers and `Constant` nodes, in subgraphs and functions too."""
     for graph in _graphs(proto):
         yield from ((tensor.name, tensor) for tensor in getattr(graph, "initializer", ()))
         for node in graph.node:
@@ -116,8 +117,12 @@ def _stored(proto: onnx.ModelProto) -> Iterator[tuple[str, TensorProto]]:
                 yield from ((node.output[0], a.t) for a in node.attribute if a.HasField("t"))
 
 
-def candidates(model: Model) -> list[Weight]:
-    """The tensors that look trained."""
+def candidates(model: Model) -> list[WeightTensor]:
+    """Lists the tensors that look trained.
+
+    Raises:
+        UnsupportedError: The model has quantised weights.
+    """
     proto = onnx.load_model_from_string(onnx_part(model).content)
     nodes = [node for graph in _graphs(proto) for node in graph.node]
     _refuse_quantised(proto, nodes)
@@ -141,7 +146,7 @@ def candidates(model: Model) -> list[Weight]:
         ):
             biases.update(inputs)
 
-    found: dict[Any, Weight] = {}
+    found: dict[Any, WeightTensor] = {}
     for place, (name, tensor) in enumerate(_stored(proto)):
         if tensor.data_type not in FLOATS or name in statistics:
             continue
@@ -149,12 +154,12 @@ def candidates(model: Model) -> list[Weight]:
         if _looks_trained(array, name in biases):
             first = found.get(key := (array.dtype, array.shape, array.tobytes()))
             places = (*first.places, place) if first else (place,)
-            found[key] = Weight(first.name if first else name, places, array)
+            found[key] = WeightTensor(first.name if first else name, places, array)
     return list(found.values())
 
 
 def _looks_trained(array: Array, is_bias: bool) -> bool:
-    """Training leaves no round numbers, which masks, scales and tables of sines are full of."""
+    """Tells weights from masks, scales and tables of sines, which are full of round numbers."""
     if not (array.any() and np.isfinite(array).all()) or (array.size == 1 and not is_bias):
         return False
     wide = array.astype(np.float64)

@@ -1,31 +1,43 @@
-"""Each kind of node in PyTorch: its value, and its range over intervals. Nothing here is a proof.
+"""Each kind of node of a graph in PyTorch: its value, and about its range over intervals.
 
-Tensors are [slots, batch].
+`network.TorchNetwork` runs these in order. Tensors have the axes [slots, batch]. The ranges only
+steer training, so they ignore rounding and need not enclose.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from starreach.relaxations.functions import Fn, Fn2
+from starreach.relaxations.functions import Fn, Fn2, apply
+from starreach.relaxations.planes import derivative
 
 #: Keeps a root or a logarithm, and its gradient, finite where a range leaves its domain.
 TINY = 1e-20
-#: Its exponential can still be squared in float32.
+#: The exponential of this can still be squared in float32.
 LARGEST_EXPONENT = 30.0
 
 
 def _stairs(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor, float, float], Tensor]:
-    """Rounding passes the gradient straight through."""
+    """Makes a rounding function pass the gradient straight through."""
     return lambda x, p, q: x + (function(x) - x).detach()
 
 
-UNARY_FUNCTIONS: dict[Fn, Callable[..., Tensor]] = {
+def _from_table(function: Fn, x: Tensor, p: float, q: float) -> Tensor:
+    """Takes a function's value and slope from the engines' table. Its curvature is left out."""
+    at = x.numpy(force=True).astype(np.float64)
+    value, slope = (x.new_tensor(f(function, at, p, q)) for f in (apply, derivative))
+    return value + slope * (x - x.detach())
+
+
+#: Each function of the engines' table. Those that models commonly have get PyTorch's own.
+UNARY_FUNCTIONS: dict[Fn, Callable[..., Tensor]] = {f: partial(_from_table, f) for f in Fn} | {
     Fn.LEAKY_RELU: lambda x, p, q: functional.leaky_relu(x, p),
     Fn.CLIP: lambda x, p, q: x.clamp(p, q),
     Fn.SIGMOID: lambda x, p, q: x.sigmoid(),
@@ -38,12 +50,9 @@ UNARY_FUNCTIONS: dict[Fn, Callable[..., Tensor]] = {
     Fn.SOFTPLUS: lambda x, p, q: functional.softplus(x),
     Fn.ELU: lambda x, p, q: functional.elu(x, p),
     Fn.ERF: lambda x, p, q: x.erf(),
-    Fn.SOFTSIGN: lambda x, p, q: x / (1 + x.abs()),
     Fn.STEP: lambda x, p, q: (x > 0).to(x.dtype),
     Fn.FLOOR: _stairs(torch.floor),
     Fn.ROUND: _stairs(torch.round),
-    Fn.SIN: lambda x, p, q: x.sin(),
-    Fn.COS: lambda x, p, q: x.cos(),
     Fn.GELU: lambda x, p, q: x * (1 + (p * x).erf()) / 2,
     Fn.GELU_TANH: lambda x, p, q: functional.gelu(x, approximate="tanh"),
 }
@@ -55,29 +64,31 @@ BINARY_FUNCTIONS: dict[Fn2, Callable[[Tensor, Tensor], Tensor]] = {
     Fn2.HYPOT: lambda x, y: (x.square() + y.square() + TINY).sqrt(),
 }
 
-#: Those whose relaxation is as good at any scale.
+#: The functions whose relaxation is as good at any scale.
 SCALE_FREE = Fn.LEAKY_RELU, Fn.CLIP, Fn2.MAXIMUM
 
 Operands = Sequence[Tensor]
 
 
-class Step(Protocol):
+class Operation(Protocol):
+    """One node. `xs` are its operands, and `radii` the half-widths of intervals around them."""
+
     def value(self, xs: Operands) -> Tensor: ...
 
     def radius(self, xs: Operands, radii: Operands) -> Tensor:
-        """Half the width of the result, where each operand is within its radius of x."""
+        """Returns half the width of the result."""
 
-    def strain(self, xs: Operands, radii: Operands) -> Operands:
-        """For each operand of a non-linear function, the width that its relaxation must span."""
+    def relaxed_widths(self, xs: Operands, radii: Operands) -> Operands:
+        """Returns, for each operand of a non-linear function, what its relaxation must span."""
 
 
 def relative(x: Tensor, radius: Tensor) -> Tensor:
-    """The radius in units of the values' own size, which scaling a layer does not change."""
+    """Divides a radius by the values' own size, so that scaling a layer does not change it."""
     return radius * (x.square().mean(0) + TINY).rsqrt()
 
 
 class Coefficients:
-    """An array that steps read, which its owner sets anew whenever the weights change."""
+    """An array that operations read, which its owner sets anew whenever the weights change."""
 
     def __init__(self, value: Tensor) -> None:
         self.set(value)
@@ -86,20 +97,20 @@ class Coefficients:
         self.value, self.size = value, value.abs()
 
 
-class Affine:
-    def strain(self, xs: Operands, radii: Operands) -> Operands:
+class _AffineOperation:
+    def relaxed_widths(self, xs: Operands, radii: Operands) -> Operands:
         return ()
 
 
 def _product(matrix: Tensor, x: Tensor) -> Tensor:
-    """The matrix times each run of slots."""
+    """Multiplies each run of slots by the matrix."""
     if len(x) == matrix.shape[1]:
         return torch.mm(matrix, x)
     return torch.matmul(matrix, torch.unflatten(x, 0, (-1, matrix.shape[1]))).flatten(0, 1)
 
 
 @dataclass(frozen=True)
-class Matrix(Affine):
+class Matrix(_AffineOperation):
     weight: Coefficients
 
     def value(self, xs: Operands) -> Tensor:
@@ -120,7 +131,7 @@ def _combined(scales: Sequence[Tensor | None], xs: Operands, total: Tensor | Non
 
 
 @dataclass(frozen=True)
-class Terms(Affine):
+class Terms(_AffineOperation):
     """A sum of one term or more. A scale of None is 1, and a bias of None is 0."""
 
     scales: tuple[Coefficients | None, ...]
@@ -135,8 +146,8 @@ class Terms(Affine):
 
 
 @dataclass(frozen=True)
-class Constant(Affine):
-    """It reads one slot, for the size of the batch alone."""
+class Constant(_AffineOperation):
+    """A bias alone. It reads one slot, only to learn the size of the batch."""
 
     bias: Coefficients
 
@@ -149,7 +160,7 @@ class Constant(Affine):
 
 @cache
 def _signs(variables: int, device: torch.device) -> list[Tensor]:
-    """The ends and the middle of one range, or the corners of two, along leading axes."""
+    """Returns the ends and the middle of one range, or the corners of two, along leading axes."""
     if variables == 1:
         return [torch.linspace(-1, 1, 3, device=device).view(3, 1, 1)]
     ends = torch.linspace(-1, 1, 2, device=device)
@@ -165,7 +176,7 @@ class Elementwise:
         return self.function(*xs)
 
     def interval(self, xs: Operands, radii: Operands) -> tuple[Tensor, Tensor]:
-        """The middle and the radius. They are exact for ReLUs, gates and all that is monotone."""
+        """Returns a middle and a radius, which are exact for gates and monotone functions."""
         points = map(torch.addcmul, xs, radii, _signs(len(xs), xs[0].device))
         values = self.function(*points).flatten(0, -3)
         low = values.amin(0)
@@ -175,5 +186,72 @@ class Elementwise:
     def radius(self, xs: Operands, radii: Operands) -> Tensor:
         return self.interval(xs, radii)[1]
 
-    def strain(self, xs: Operands, radii: Operands) -> Operands:
+    def relaxed_widths(self, xs: Operands, radii: Operands) -> Operands:
         return list(map(relative, xs, radii)) if self.scale_free else radii
+
+
+@dataclass(frozen=True)
+class _VectorOperation(ABC):
+    """An operation on matrices [batch, row, column], whose widths are `columns`."""
+
+    columns: tuple[int, ...]
+
+    @abstractmethod
+    def _value(self, xs: Operands) -> Tensor: ...
+
+    @abstractmethod
+    def _radius(self, xs: Operands, radii: Operands) -> Tensor: ...
+
+    def _matrices(self, xs: Operands) -> Operands:
+        return [torch.unflatten(x.T, 1, (-1, n)) for x, n in zip(xs, self.columns, strict=False)]
+
+    def value(self, xs: Operands) -> Tensor:
+        return self._value(self._matrices(xs)).flatten(1).T
+
+    def radius(self, xs: Operands, radii: Operands) -> Tensor:
+        return self._radius(self._matrices(xs), self._matrices(radii)).flatten(1).T
+
+    def relaxed_widths(self, xs: Operands, radii: Operands) -> Operands:
+        return radii
+
+
+class Product(_VectorOperation):
+    def _value(self, xs: Operands) -> Tensor:
+        return xs[0] @ xs[1]
+
+    def _radius(self, xs: Operands, radii: Operands) -> Tensor:
+        return radii[0] @ (xs[1].abs() + radii[1]) + xs[0].abs() @ radii[1]
+
+
+class Attention(_VectorOperation):
+    """The product softmax(x) @ y, or the softmax alone."""
+
+    def _value(self, xs: Operands) -> Tensor:
+        weights = xs[0].softmax(-1)
+        return weights @ xs[1] if len(xs) > 1 else weights
+
+    def _radius(self, xs: Operands, radii: Operands) -> Tensor:
+        weights = xs[0].softmax(-1)
+        moves = weights * radii[0].tanh()  # However far the scores go, the weights sum to 1.
+        return moves @ xs[1].abs() + weights @ radii[1] if len(xs) > 1 else moves
+
+
+@dataclass(frozen=True)
+class UnitPower(_VectorOperation):
+    """The normalisation x / √(weight·Σx² + epsilon)."""
+
+    weight: float
+    epsilon: float
+
+    def _gain(self, x: Tensor) -> Tensor:
+        return torch.rsqrt(self.weight * x.square().sum(-1, True) + self.epsilon)
+
+    def _value(self, xs: Operands) -> Tensor:
+        return xs[0] * self._gain(xs[0])
+
+    def _radius(self, xs: Operands, radii: Operands) -> Tensor:
+        scaled = radii[0] * self._gain(xs[0])
+        return torch.div(scaled, 1 + scaled * self.weight**0.5)  # No result is past 1/√weight.
+
+    def relaxed_widths(self, xs: Operands, radii: Operands) -> Operands:
+        return [relative(xs[0], radii[0])]
