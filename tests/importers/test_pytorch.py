@@ -265,3 +265,36 @@ def test_the_module_itself_is_what_runs_also_in_a_worker(scripted, monkeypatch):
     monkeypatch.delattr("starreach.importers.onnx.runtime.Runtime.__call__")
     np.testing.assert_array_equal(model.replay(x.numpy()), module(x).detach())
     assert model.provenance()["files"][0]["runtime"] == "PyTorch"
+
+
+class Step(nn.Module):
+    def __init__(self, cell):
+        super().__init__()
+        self.cell, self.fc = cell, nn.Linear(4, 2)
+
+    def forward(self, x, *states):
+        new = self.cell(x, states if len(states) == 2 else states[0])
+        new = new[1] if isinstance(self.cell, nn.RNNBase) else new
+        new = new if isinstance(new, tuple) else (new,)
+        return self.fc(new[0].reshape(-1, 4)[-1:]), *new
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("cell", "shapes", "names"),
+    [
+        (nn.LSTM(3, 4, 2, batch_first=True), [(1, 1, 3), (2, 1, 4), (2, 1, 4)], {}),
+        (nn.GRU(3, 4, 2), [(1, 1, 3), (2, 1, 4)], {}),
+        (nn.LSTMCell(3, 4), [(1, 3), (1, 4), (1, 4)], {}),
+        # This cell is written out, so only its names show the state.
+        (nn.GRUCell(3, 4), [(1, 3), (1, 4)], {"input": ["x", "h"], "output": ["y", "h_out"]}),
+    ],
+)
+def test_the_usual_exports_of_a_step_show_their_states(cell, shapes, names, tmp_path):
+    step, path, clip = Step(cell), tmp_path / "step.onnx", torch.randn(3, 3)
+    x, *states = map(torch.zeros, shapes)
+    names = {f"{side}_names": each for side, each in names.items()}
+    torch.onnx.export(step, (x, *states), path, dynamo=False, **names)
+    for row, found in zip(clip, sr.Stream(sr.load_model(path), 1).evaluate(clip), strict=True):
+        y, *states = step(row.reshape(x.shape), *states)
+        np.testing.assert_allclose(found, y.detach()[0], atol=1e-6)

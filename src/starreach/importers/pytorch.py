@@ -6,6 +6,7 @@ cross-check, which compares each proof with the module.
 
 import copy
 import io
+import logging
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -231,7 +232,7 @@ def _export(module: torch.nn.Module, x: Array, free: Sequence[int]) -> onnx.Mode
                 break
             return onnx.load_model_from_string(file.getvalue())
     try:
-        with warnings.catch_warnings(action="ignore"), data_as_detach():
+        with warnings.catch_warnings(action="ignore"), data_as_detach(), _quiet_log():
             program: Any = torch.onnx.export(
                 module, (_tensor(module, x),), dynamo=True, verbose=False
             )
@@ -254,6 +255,18 @@ def _silenced() -> Iterator[None]:
             yield
         finally:
             os.dup2(saved.fileno(), 1)
+
+
+@contextmanager
+def _quiet_log() -> Iterator[None]:
+    """Hide the exporter's notices about optional packages, such as torchvision."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
 
 
 def _froze_a_value(warning: warnings.WarningMessage) -> bool:
