@@ -217,3 +217,18 @@ def test_saving_replaces_only_a_file_of_stars(tmp_path):
 def test_bad_operands(operation, other, cause):
     with pytest.raises(InputError, match=cause):
         operation(Star.from_bounds([-1, -1], [1, 1]), other)
+
+
+@pytest.mark.parametrize(("n", "m"), [(4, 4), (6, 3), (3, 6)])
+def test_membership_agrees_with_cvxpy_near_the_boundary(n, m):
+    import cvxpy as cp
+
+    rng = np.random.default_rng(n)
+    V, row = rng.normal(size=(n, m)), rng.normal(size=(1, m))
+    star, alpha = Star(np.zeros(m), np.eye(m)).intersect(row, 0.2).affine_map(V), cp.Variable(m)
+    answers = []
+    for point in rng.uniform(-1.2, 1.2, (20, m)) @ V.T + 1e-3 * np.eye(20, n):
+        gap = cp.Minimize(cp.norm(V @ alpha - point, "inf"))
+        answers.append(cp.Problem(gap, [cp.abs(alpha) <= 1, row @ alpha <= 0.2]).solve() < 1e-6)
+        assert (point in star) == answers[-1]
+    assert len(set(answers)) == 2

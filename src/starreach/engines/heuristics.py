@@ -125,6 +125,10 @@ class Heuristics:
 
     #: Of a smooth function's units, the widest that make up this share of its error get LP ranges.
     lp_range_share: float = 0.5
+    #: They get none once the constraints hold this many numbers, as DeepPoly's are nearly as good.
+    lp_range_entries: int = 50_000
+    #: LPs for pre-activation bounds may take this share of the time that is left.
+    lp_range_time: float = 0.6
     #: With this many multiplications, `reach` keeps a box's generators in float32.
     reach_float32_work: int = 50_000_000
     #: `auto` goes on to DeepPoly if the input's variables make up less of the outputs' width.

@@ -230,7 +230,7 @@ def _one_star(graph: Graph, source: Enclosure, settings: Settings, deadline: Dea
     """Return one star around the image of another, by any method but `exact-star`."""
     source = source.settled(settings.solver, deadline.share(0.5))
     result, layers, own = _forward(graph, source, settings), 1, (graph, source)
-    remembers = settings.arithmetic == "real" and settings.method in ("auto", "star", "deeppoly")
+    remembers = settings.arithmetic == "real" and settings.method != "interval"
     origin, weights = source.origin, _weights(graph) if remembers else ()
     if remembers and origin and origin.layers < HEURISTICS.reach_max_layers and origin.is_current:
         graph, source = _chained(origin, graph), origin.source
@@ -246,7 +246,11 @@ def _one_star(graph: Graph, source: Enclosure, settings: Settings, deadline: Dea
         result = _deeppoly(program, source, result, settings, deadline)
     if settings.method == "star-lp":
         star_lp = load("domains.star_lp")
-        walk = star_lp.walk_from(program_for(own[0], False, settings), own[1], settings, deadline)
+        # Constraints carry over to the next layer, but DeepPoly's bounds for smooth functions do
+        # not.
+        direct = program_for(own[0], False, settings)
+        inputs = (direct, own[1]) if direct.is_piecewise_linear() else (program, source)
+        walk = star_lp.walk_from(*inputs, settings, deadline)
         result = star_lp.enclose(walk, deadline).output.within(result.lower, result.upper)
     if remembers:
         origin = Origin(source, graph, np.arange(len(result)), layers, weights)
@@ -270,7 +274,7 @@ def _pieces(
 
     if walk.overflowed:
         return [root(walk, deadline).output], False
-    if program.is_piecewise_linear(walk.moving):
+    if not walk.is_smooth:
         found: tuple[list[Enclosure], bool] = unions.linear_pieces(
             walk,
             [walk.source] if len(members) == 1 else members,

@@ -78,7 +78,8 @@ class StarSet(ABC):
         """Apply a function to each choice of one member from every set that can occur together."""
         unions = {id(s._splitting): s for s in sets if s._splitting is not None}
         if not unions:
-            return sets[0]._with([function(*[s.members[0] for s in sets])], shape)
+            member = function(*[s.members[0] for s in sets])
+            return cast(StarSet, sets[0]._assembled([member], shape, True, None))
         keys = list(range(len(sets))) if independent else [id(s._splitting) for s in sets]
         counts = {key: len(s.members) for key, s in zip(keys, sets, strict=True)}
         members, operands = [], [s._uncut() for s in sets]
@@ -351,8 +352,7 @@ class StarSet(ABC):
         point = numbers(x, "the point")
         if point.size != self.size:
             raise InputError(f"the point has shape {point.shape}, but the star has {self.shape}")
-        flat = point.ravel()
-        return not all(member.within(flat, flat).is_empty(solver) for member in self.members)
+        return any(member.may_contain(point.ravel(), solver) for member in self.members)
 
     __contains__ = contains
 

@@ -26,6 +26,8 @@ from starreach.solvers.matrices import Matrix
 
 #: An interval that is within this fraction of a form's size from its bounds cuts nothing off.
 SLIVER = 1e-12
+#: A point that a set misses by under this fraction of its width may count as inside.
+NEAR = 1e-10
 
 
 class Origin(NamedTuple):
@@ -179,10 +181,14 @@ class Enclosure:
         ends = -self.upper, -self.lower
         return Enclosure(-self.forms, self.predicate, *ends, self.tight, self.implied)
 
+    def _sides(self) -> Floats:
+        """Return minus the lower bounds and then the upper ones, which are all rounded upward."""
+        return np.concatenate((-self.lower, self.upper))
+
     def plus(self, other: Enclosure, *, disjoint: bool = False) -> Enclosure:
         """Return the sum, in which a shared variable takes one value. See `Forms.plus`."""
         n, forms = len(self), self.forms.plus(other.forms, disjoint=disjoint)
-        ends = add_up(*(np.concatenate((-x.lower, x.upper)) for x in (self, other)))
+        ends = add_up(self._sides(), other._sides())
         predicate, implied = self.predicate & other.predicate, self.implied and other.implied
         return self.of(forms, predicate, 0.0 - ends[:n], ends[n:], implied=implied)
 
@@ -198,8 +204,7 @@ class Enclosure:
 
     def widened(self, slack: Floats) -> Enclosure:
         """Return every point within `slack` of this set."""
-        n, ends = len(self), np.concatenate((-self.lower, self.upper))
-        ends = add_up(ends, np.concatenate((slack, slack)))
+        n, ends = len(self), add_up(self._sides(), np.concatenate((slack, slack)))
         forms = self.forms.widened(slack)
         return self.of(forms, self.predicate, 0.0 - ends[:n], ends[n:], implied=self.implied)
 
@@ -283,7 +288,9 @@ class Enclosure:
         optimiser = Optimiser(self.forms, self.predicate, solver)
         for start in range(0, len(units), optimiser.batch):
             at = sides[start : start + optimiser.batch], units[start : start + optimiser.batch]
-            least[at], _ = optimiser.minimise_all(at[1], 1.0 - 2 * at[0], deadline, wanted[at])
+            least[at], _ = optimiser.minimise_all(
+                at[1], np.where(at[0], -1.0, 1.0), deadline, wanted[at]
+            )
             if least.max() == np.inf or deadline.passed:
                 break
         return self.within(least[0], -least[1], implied=True)
@@ -303,3 +310,37 @@ class Enclosure:
             return True
         predicate = self.explicit().predicate
         return bool(predicate.groups) and Optimiser(self.forms, predicate, solver).lp.is_empty()
+
+    @np.errstate(all="ignore")
+    def may_contain(self, point: Floats, solver: str = "highs") -> bool:
+        """Return False only with a proof that the point is outside.
+
+        The least-squares α settles most points. Either it meets the predicate, or what it breaks
+        gives a direction in which to look for a separating plane. The rest take a whole LP.
+        """
+        if self.predicate.is_impossible or (point < self.lower).any() or (point > self.upper).any():
+            return False
+        forms, offset = self.forms, point - self.forms.centre
+        generators, m = forms.generators, len(forms.variables)
+        if isinstance(generators, np.ndarray) and 0 < m <= len(self) and forms.size.max() < 1e100:
+            variables, matrix, limit = self.predicate.over(forms.variables)
+            if len(variables) == m:
+                normal = generators.T @ generators
+                normal.flat[:: m + 1] += UNIT * normal.trace() + TINY  # It may be singular.
+                alpha = np.linalg.solve(normal, offset @ generators)
+                rows = np.vstack([matrices.dense(matrix), np.diag(np.sign(alpha))])
+                excess = (rows @ alpha - np.r_[limit, np.ones(m)]) / (
+                    np.abs(rows).sum(axis=1) + TINY
+                )
+                direction = offset - generators @ alpha
+                if (
+                    excess.max() <= 0
+                    and (np.abs(direction) <= NEAR * forms.spread + forms.error).all()
+                ):
+                    return True
+                if excess.max() > 0:
+                    direction = generators @ np.linalg.solve(normal, rows[excess.argmax()])
+                height = (self + Enclosure.point(-point)).mapped(direction[None])
+                if height.tightened(np.arange(1), solver).upper[0] < 0:
+                    return False
+        return not self.within(point, point).is_empty(solver)

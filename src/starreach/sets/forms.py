@@ -35,8 +35,8 @@ def fresh(count: int) -> Variables:
 
 def renamed(variables: Variables, key: bytes) -> Variables:
     """Return other variables, one for each of these. The same 20 random bytes give the same."""
-    words = np.frombuffer(variables.tobytes(), np.uint32).reshape(-1, 5)
-    return (words ^ np.frombuffer(key, np.uint32)).view(IDENTITY).ravel()
+    old, mask = int.from_bytes(variables.tobytes()), int.from_bytes(key * len(variables))
+    return np.frombuffer((old ^ mask).to_bytes(variables.nbytes), IDENTITY)
 
 
 def positions(wanted: Variables, among: Variables) -> Ints:

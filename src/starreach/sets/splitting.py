@@ -111,7 +111,7 @@ class Piecewise:
         # Hyperplane h has two sides. Side 2h says that its unit is above the bend, and side 2h + 1
         # that it is below. A side holds on a whole piece if `least`, a bound on its cost, is
         # at least its target.
-        units, signs = units.repeat(2), 1.0 - 2 * (np.arange(2 * len(units)) % 2)
+        units, signs = units.repeat(2), np.where(np.arange(2 * len(units)) % 2, -1.0, 1.0)
         levels = signs * bends[crossed].repeat(2)
         optimiser = Optimiser(x.forms, x.predicate, solver)
         costs, offsets = optimiser.objectives(units, signs)

@@ -24,7 +24,7 @@ from starreach.solvers.matrices import dense
 def _assembled(
     members: Sequence[Enclosure], shape: tuple[int, ...], exact: bool, splitting: object
 ) -> Star | StarUnion:
-    made: Star | StarUnion = object.__new__(Star if splitting is None else StarUnion)
+    made = object.__new__(Star) if splitting is None else object.__new__(StarUnion)
     made.members, made.shape = tuple(members), shape
     if splitting is not None:
         made.exact, made._splitting = exact, splitting

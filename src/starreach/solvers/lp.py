@@ -101,7 +101,7 @@ class LinearProgram:
         else:
             child._matrix = sparse().vstack([self._matrix, sparse().csr_array(row[None])], "csr")
         child._limit = np.concatenate((self._limit, (limit,)))
-        child._size = np.concatenate((self._size, (max(np.abs(row) @ self._unit, TINY),)))
+        child._size = np.concatenate((self._size, (max(float(np.abs(row) @ self._unit), TINY),)))
         self._forget()
         return child
 
@@ -184,7 +184,7 @@ class LinearProgram:
         multipliers, points = np.zeros((count, len(self._limit))), np.zeros(costs.shape)
         status = np.zeros(count, np.int64)
         given = self._matrix, self._limit, self._lower, self._upper, costs, enough
-        arrays = [np.require(array, np.float64, "CW") for array in given]
+        arrays = [np.require(array, np.float64, ("C", "W")) for array in given]
         while done < count and (left := deadline.left) > 0:
             budget = left * WORK_PER_SECOND
             done = simplex.solve(*arrays, sides_only, done, budget, multipliers, points, status)

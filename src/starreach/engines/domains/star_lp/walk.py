@@ -86,6 +86,7 @@ class Walk:
         self, program: Program, source: Enclosure, settings: Settings, deadline: Deadline
     ) -> None:
         self.program, self.source, self.solver = program, source, settings.solver
+        self.settings = settings
         box = Box(source.lower, source.upper)
         self.ranges = star_ranges(program, box, settings.arithmetic, deadline=deadline)
         self._plans: dict[bytes, tuple[list[tuple[int, Ints]], Ints]] = {}
@@ -98,6 +99,7 @@ class Walk:
             moving[i] = moved.any()
         self._last_use[self._owners(program.outputs.ravel())] = len(program.ops)
         self.moving: list[int] = np.flatnonzero(moving).tolist()
+        self.is_smooth = not program.is_piecewise_linear(self.moving)
         #: For each non-linear operation, about how many variables it adds.
         self.errors = {
             i: self._bent(op)
@@ -178,6 +180,8 @@ class Walk:
     ) -> list[Enclosure]:
         """Get LP ranges for the units whose relaxation is widest, as far as time allows."""
         if deadline.passed or not operands[0].predicate.groups:
+            return operands
+        if self.is_smooth and operands[0].predicate.entries > HEURISTICS.lp_range_entries:
             return operands
         gap = gaps(op.function, operands, *parameters(op))
         units = np.argsort(-gap, kind="stable")[: np.count_nonzero(gap)]
