@@ -18,7 +18,7 @@ from starreach.ir.nodes import Graph
 from starreach.layers.activations import elu
 from starreach.properties import decisions
 from starreach.properties.output_kind import OutputKind
-from starreach.studies import cross_check, vnnlib
+from starreach.studies import cross_check
 from tests.campaign import disturbances
 from tests.campaign.files import blocks, goals, models, trial
 from tests.campaign.files.runner import run
@@ -129,7 +129,6 @@ def assert_found(patch, mutant, first):
     """Some file must get a false verdict, and must get it because of the fault."""
     patch.setattr(cross_check.CrossCheck, "confirm", lambda _, proof: proof)
     patch.setattr(cross_check, "CLEARANCE", 0)
-    patch.setattr(vnnlib._Question, "_second_opinion", lambda *_: vnnlib.VnnlibResult("unsat", 0))
     patch.setattr(disturbances, "CHAINS", 0)
     patch.setattr(models, "REMOTES", 1)
     patch.setattr(models, "AUDIO", 0)

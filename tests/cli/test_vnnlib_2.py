@@ -205,7 +205,7 @@ def in_some_case(specification, x, y):
 
     return any(
         case.is_unsafe(point, y)
-        and all(total(term) == point(at[name]) for name, term in case.ties.items())
+        and all(total(term) == point(at[name]) for name, term in case.eliminated.items())
         and all(total(k.term) < 0 if k.strict else total(k.term) <= 0 for k in case.limits.values())
         for case in specification.cases
     )

@@ -102,10 +102,12 @@ def test_a_float32_proof_covers_the_cast_of_the_input(tmp_path, limits):
         "(declare-const X_0 Real)(declare-const Y_0 Real)"
         f"(assert {limits})(assert (>= Y_0 0.100000001))"
     )
-    assert sr.verify_vnnlib(model, prop, method="interval", arithmetic="float32").answer != "unsat"
+    answer = "unknown" if "1e300" in limits else "sat"
+    assert sr.verify_vnnlib(model, prop, method="interval", arithmetic="float32").answer == answer
     if "1e300" not in limits:
-        assert sr.verify_vnnlib(model, prop).answer == "unsat"
-        assert sr.verify_vnnlib(model, prop, arithmetic="float32").answer == "sat"
+        # The file as it runs is unsafe, and that outranks a proof over the reals.
+        for arithmetic in ("real", "float32"):
+            assert sr.verify_vnnlib(model, prop, arithmetic=arithmetic).answer == "sat"
 
 
 def test_a_rounded_coefficient_is_paid_for_at_the_float32_output(run, monkeypatch):
@@ -138,8 +140,10 @@ def test_a_float32_proof_covers_the_casts_of_constrained_inputs(tmp_path, relati
         f"{DECLARED}(assert (<= 0 X_0 1))(assert (<= 0 X_1 2))"
         f"(assert ({relation} X_1 (+ X_0 0.1)))(assert (>= Y_0 1.10000001))"
     )
-    assert sr.verify_vnnlib(model, prop).answer == "unsat"
-    assert sr.verify_vnnlib(model, prop, arithmetic="float32", timeout=0.3).answer != "unsat"
+    answer = "sat" if relation == "=" else "unknown"
+    assert sr.verify_vnnlib(model, prop, method="star", arithmetic="float32").answer == answer
+    prop.write_text(prop.read_text().replace("1.10000001", "1.1001"))
+    assert sr.verify_vnnlib(model, prop, arithmetic="float32").answer == "unsat"
 
 
 @pytest.mark.parametrize(("samples", "limit", "answer"), [(1, 4.1, "unsat"), (3, 4.1, "sat")])
@@ -178,8 +182,13 @@ def test_outputs_are_numbered_in_order(tmp_path, outputs, limit, options, answer
 class Misread(sr.Model):
     """Traced as x₀ + x₁, but deployed as `deployed` of that."""
 
+    has_runtime = True
+
     def __init__(self, deployed):
         self.deployed = deployed
+
+    def _check(self, *_):
+        """Leave it to the cross-check to notice."""
 
     def build(self, x):
         return x.linear(np.ones((1, 2)))
@@ -248,6 +257,23 @@ def test_an_error_leaves_no_earlier_answer(run, tmp_path):
     assert out.read_text() == "unsat\n"
     assert run("(assert", "--out", out)[0] == 2
     assert out.read_text() == ""
+
+
+@pytest.mark.parametrize("content", [b"\x08\x09:onnx", b"unsatisfied customers\n"])
+def test_the_result_replaces_no_file_of_another_kind(run, tmp_path, content):
+    (out := tmp_path / "other").write_bytes(content)
+    status, _, err = run(SQUARE, "--out", out)
+    assert (status, out.read_bytes()) == (2, content)
+    assert "is not the result of a VNN-LIB query" in err
+    out.unlink()
+    assert [run(SQUARE, "--out", out)[0] for _ in range(2)] == [0, 0]
+
+
+def test_a_witness_must_hold_after_its_cast(run):
+    """As written, X_0 = 0.1 is less than the output at its float32, which equals that float32."""
+    pinned = "(assert (= X_0 0.1))(assert (= X_1 0))"
+    assert run(pinned + "(assert (> Y_0 X_0))")[:2] == (0, "unknown\n")
+    assert run(pinned + "(assert (>= Y_0 X_0))")[1].startswith("sat\n")
 
 
 def test_undecided_answers(run):

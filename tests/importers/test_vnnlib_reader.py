@@ -87,9 +87,9 @@ def test_cases_mean_what_the_formula_means(trees, space):
             if case.is_unsafe(point, y):
                 assert all(value(tree, moved) for tree in trees)
             if moved == values and case.is_unsafe(point, y):
-                found, free = True, [name not in case.ties for name in ("X_0", "X_1")]
+                found, free = True, [name not in case.eliminated for name in ("X_0", "X_1")]
                 assert box.contains(x * free)
-                assert prop.margin(np.r_[y, [float(values[n]) for n in case.watched]]) <= 1e-15
+                assert prop.margin(np.r_[y, [float(values[n]) for n in case.constrained]]) <= 1e-15
         assert found == all(value(tree, values) for tree in trees)
 
 

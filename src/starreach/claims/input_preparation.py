@@ -7,7 +7,6 @@ the layout, and choose the samples. `VerificationProblem` calls them in that ord
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -23,8 +22,6 @@ from starreach.layers.mfcc import MFCC
 from starreach.model.base import Model, Sequential
 from starreach.model.layout import Layout, resolve_layout
 from starreach.perturbations import Perturbation
-
-load_steps = partial(load_dataset, every_step=True)
 
 
 def data_for(

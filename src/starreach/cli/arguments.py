@@ -115,6 +115,10 @@ def add_inputs(parser: argparse.ArgumentParser, split: str = "test") -> None:
     add("--labels", metavar="FILE", help="the labels or targets, if they are not in DATA")
     splits = ("train", "validation", "test", "all")
     add("--split", choices=splits, help=f"the part of data that has splits (default: {split})")
+    add("--id", metavar="COLUMN", help="a table's column that names each row's sample")
+    add("--time", metavar="COLUMN", help="a table's column that orders the steps")
+    add("--label", metavar="COLUMN", help="a table's column of classes, or none")
+    add("--target", metavar="COLUMN", help="a table's column of a regression's targets")
     add("--features", metavar="LIST", help="a table's feature columns, in the model's order")
     add_model_choices(parser)
     add_stream(parser)
@@ -201,18 +205,19 @@ def streamed(model: "Model", arguments: argparse.Namespace, layout: str | None =
 
 def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:
     """Load the model, with any front end and stream around it, and the data."""
-    from starreach.claims.input_preparation import load_steps
     from starreach.datasets import load_dataset
     from starreach.importers import load_model
 
     given = vars(arguments)
     model = load_model(arguments.model, **model_choices(arguments))
-    data = (load_steps if "every_step" in given else load_dataset)(
+    data = load_dataset(
         arguments.data,
         given.get("labels"),
-        split=given.get("split"),
+        every_step="every_step" in given,
         regression="tolerance" in given or given.get("plot") == "tube",
-        features=given.get("features"),
+        **{
+            name: given.get(name) for name in ("split", "id", "time", "label", "target", "features")
+        },
         extras=model.for_data(None).sample_inputs,
     )
     if "front_end" in given:

@@ -1,6 +1,10 @@
-"""Decide a VNN-LIB property of a model."""
+"""Decides a VNN-LIB query, and writes its result in VNN-COMP's format.
 
-from collections import deque
+`importers.vnnlib` reads the file into cases, each a box of inputs with its unsafe outputs. It is
+satisfiable if any case is. The cases share the time as the members of any union do, and each goes
+to the engines through the runtime cross-check.
+"""
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from importlib import import_module
@@ -14,40 +18,45 @@ from starreach.base import clock
 from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.engines.decide import decide
+from starreach.base.options import check_names
 from starreach.engines.forward import star_ranges
 from starreach.engines.problem import program_for
-from starreach.engines.query import Query
+from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
 from starreach.importers import load_model, vnnlib
+from starreach.importers.vnnlib.binding import ModelBinding
 from starreach.importers.vnnlib.cases import UnsafeCase
-from starreach.importers.vnnlib.declarations import Network
+from starreach.importers.vnnlib.declarations import NetworkDeclaration
 from starreach.importers.vnnlib.joining import join
-from starreach.importers.vnnlib.posing import Poser
 from starreach.ir.nodes import Graph
 from starreach.ir.signs import exact_ranges
-from starreach.model.agreement import NO_CHECK, disagreements
 from starreach.model.base import Model
 from starreach.model.tracer import UndecidedError
 from starreach.perturbations.inputs import InputSet
+from starreach.studies.cross_check import CrossCheck, Execution
 from starreach.studies.undecided import find_counterexample
+from starreach.studies.unions import decide_union
 
-#: Seconds.
-SHORTEST_TURN = 0.2
 #: Where no proof is possible, the attack ends early enough for the answer to be "unknown".
 UNDECIDED_SHARE = 0.8
 
 
 @dataclass(frozen=True, eq=False)
 class VnnlibResult:
-    """`answer` is "unsat" (proved safe), "sat", "unknown" or "timeout".
+    """The answer to a VNN-LIB query. `str` gives the text of VNN-COMP's result file.
 
-    With "sat", `x` is an unsafe input and `y` the deployed model's output there. For version 2.0
-    those are flat, and `assignment` has each declared tensor by name, with its type in `types`.
-    `note` says why a proof was not accepted. `str` gives VNN-COMP's result file.
+    Attributes:
+        answer: "unsat" (proved safe), "sat", "unknown" or "timeout".
+        seconds: The time that the query took.
+        x: With "sat", an unsafe input. It is flat for version 2.0.
+        y: With "sat", the deployed model's output there. It is flat for version 2.0.
+        note: Why a proof was not accepted.
+        assignment: With "sat" in version 2.0, each declared tensor by name.
+        types: The declared type of each of those tensors.
 
-    >>> print(VnnlibResult("unsat", seconds=0.1))
-    unsat
+    Example:
+        >>> print(VnnlibResult("unsat", seconds=0.1))
+        unsat
     """
 
     answer: str
@@ -79,8 +88,8 @@ def _decimal(value: float) -> str:
     return np.format_float_positional(float(value), trim="0")
 
 
-def _assigned(result: VnnlibResult, networks: list[Network]) -> VnnlibResult:
-    """With the flat inputs and outputs dealt out to the declared tensors."""
+def _assigned(result: VnnlibResult, networks: list[NetworkDeclaration]) -> VnnlibResult:
+    """Divide a witness's flat inputs and outputs among the declared tensors."""
     if result.x is None or result.y is None:
         return result
     x, y, assignment, types = iter(result.x), iter(result.y), {}, {}
@@ -93,53 +102,96 @@ def _assigned(result: VnnlibResult, networks: list[Network]) -> VnnlibResult:
     return replace(result, assignment=assignment, types=types)
 
 
-class _Question:
-    """One case about one model."""
+class _CaseQuery:
+    """One case of a file, asked of one model.
+
+    Attributes:
+        extended: The model as the engines see it, with the case's equations before it and its
+            constrained inputs after its outputs.
+        box: The inputs of `extended`.
+    """
 
     def __init__(
-        self, poser: Poser, case: UnsafeCase, whole: vnnlib.Specification, settings: Settings
+        self, binding: ModelBinding, case: UnsafeCase, whole: vnnlib.VnnlibFile, settings: Settings
     ) -> None:
-        self.whole = whole
-        self.model, self.case, self.settings = poser.model, case, settings
-        self.posed, self.box = poser(case)
-        self.covered = poser.dtype
+        self.model, self.case, self.whole, self.settings = binding.model, case, whole, settings
+        self.extended, self.box = binding.for_case(case)
+        self.covered = binding.dtype
 
-    def answer(self, deadline: Deadline) -> VnnlibResult:
+    def decide(self, seconds: float) -> Outcome:
+        """Prove the case safe, or find a point of `box` for which `witness` gives a result."""
+        deadline = Deadline(seconds)
         try:
-            graph = self.posed.graph(self.box.lower.shape, self.box)
+            graph = self.extended.graph(self.box.lower.shape, self.box)
         except UndecidedError as error:
-            return self._refutation(deadline) or VnnlibResult("unknown", 0.0, note=str(error))
-        return self._settle(graph, deadline)
+            return self._refute(deadline) or Outcome(note=str(error))
+        return self._decide_on(graph, deadline)
 
-    def _refutation(self, deadline: Deadline) -> VnnlibResult | None:
-        def if_sat(result: VnnlibResult) -> VnnlibResult | None:
-            return result if result.answer == "sat" else None
-
-        return find_counterexample(
-            InputSet(self.box),
-            np.float64,
-            deadline.left * UNDECIDED_SHARE,
-            replay=lambda x, _: if_sat(self._replayed(x)),
-            graph_at=self.posed.graph_at,
-            attack=lambda graph, seconds: if_sat(self._settle(graph, Deadline(seconds))),
-        )
-
-    def _replayed(self, near: Array) -> VnnlibResult:
-        """The deployed model at a point of the case's inputs: "sat" if that is unsafe."""
+    def witness(self, near: Array) -> VnnlibResult | None:
+        """Run the deployed model at the case's nearest input, and give a result if it is unsafe."""
         point = self.case.point(near, self.model.dtype)
         x = point.x.reshape(self.box.lower.shape)
         with np.errstate(over="ignore"):
             cast = x.astype(self.model.dtype)
             y = self.model.replay(cast, False).astype(np.float64)
         x = cast.astype(np.float64) if self.whole.is_typed else x
-        is_sat = self.case.is_unsafe(point, y.ravel()) and self.whole.confirms(x, y)
-        return VnnlibResult("sat" if is_sat else "unknown", 0.0, x, y)
+        is_sat = self.case.is_unsafe(point, y.ravel(), cast.ravel()) and self.whole.confirms(x, y)
+        return VnnlibResult("sat", 0.0, x, y) if is_sat else None
 
-    def _sizes(self) -> Floats:
-        """Bounds on the outputs' magnitudes, if the rounding of a coefficient must be paid for."""
+    def _refute(self, deadline: Deadline) -> Outcome | None:
+        """Search for a counterexample where no single graph computes the model on the box."""
+
+        def attack(graph: Graph, seconds: float) -> Outcome | None:
+            outcome = self._decide_on(graph, Deadline(seconds))
+            return None if outcome.counterexample is None else outcome
+
+        return find_counterexample(
+            InputSet(self.box),
+            np.float64,
+            deadline.left * UNDECIDED_SHARE,
+            replay=lambda x, _: Outcome(counterexample=x) if self.witness(x) else None,
+            graph_at=self.extended.graph_at,
+            attack=attack,
+        )
+
+    def _decide_on(self, graph: Graph, deadline: Deadline) -> Outcome:
+        case = self.case
+        if any(atom.strict for clause in case.clauses for atom in clause):
+            # Engines prove a margin above 0, which an output that touches a strict limit lacks.
+            real = self.settings.arithmetic == "real"
+            case = case.possible(*exact_ranges(graph, self.box.lower, self.box.upper, real))
+        sizes = self._output_sizes(graph) if case.clauses else np.zeros(graph.output.size)
+        prop = (case if case.clauses else replace(case, clauses=[()])).safe(sizes, self.covered)
+        query = Query(
+            graph, self.box, prop, lambda x: self.witness(x) is not None, np.float64, logits=False
+        )
+        check = CrossCheck(
+            query,
+            lambda points: [self._execute(near, graph) for near in points],
+            has_runtime=self.model.has_runtime,
+        )
+        if not case.clauses:
+            return check.confirm(Outcome(margin_lower=1.0))
+        if not (left := deadline.left):
+            return Outcome(timed_out=True)
+        return check.decide(replace(self.settings, timeout=left))
+
+    def _execute(self, near: Array, graph: Graph) -> Execution:
+        """Run the deployed model for the cross-check, and lay the result out as `extended` does."""
+        case, shape = self.case, self.box.lower.shape
+        with np.errstate(over="ignore"):
+            x = case.point(near, self.model.dtype).x.astype(self.model.dtype)
+        run = self.model.run(x.reshape(shape))
+        constrained = x[[case.variables.inputs[name] for name in case.constrained]]
+        output = np.concatenate([run.output.ravel(), constrained]).reshape(graph.output.shape)
+        x[[case.variables.inputs[name] for name in case.eliminated]] = 0
+        return Execution(x.reshape(shape), output, run.logits)
+
+    def _output_sizes(self, graph: Graph) -> Floats:
+        """Bound the outputs' magnitudes, if the rounding of a coefficient must be paid for."""
         if not self.case.is_rounded:
-            return np.zeros(self.graph.output.size)
-        program = program_for(self.graph, False, self.settings)
+            return np.zeros(graph.output.size)
+        program = program_for(graph, False, self.settings)
         ranges = star_ranges(program, self.box, self.settings.arithmetic, variables=False)
         clock.check()
         sizes = np.maximum(-ranges.lower, ranges.upper)[program.outputs.ravel()]
@@ -149,93 +201,48 @@ class _Question:
             )
         return np.asarray(sizes)
 
-    def _open_part(self) -> UnsafeCase:
-        """Engines prove a margin above 0, which an output that touches a strict limit lacks."""
-        if not any(atom.strict for clause in self.case.clauses for atom in clause):
-            return self.case
-        real = self.settings.arithmetic == "real"
-        ranges = exact_ranges(self.graph, self.box.lower, self.box.upper, real)
-        return self.case.possible(*ranges)
 
-    def _second_opinion(self, weakest: Floats | None) -> VnnlibResult:
-        """Tries a proof against the model's own file, at the centre and two opposite corners."""
-        box, case, dtype = self.box, self.case, self.model.dtype
-        up = np.random.default_rng(0).random(box.lower.shape) < 0.5
-        corner = np.where(up, box.upper, box.lower) if weakest is None else weakest
-        tied, watched = ([case.variables.inputs[n] for n in ns] for ns in (case.ties, case.watched))
-        points, outputs, logits = [], [], []
-        for near in (box.centre, corner, np.where(corner > box.centre, box.lower, box.upper)):
-            point = case.point(near, dtype)
-            with np.errstate(over="ignore"):
-                x = point.x.astype(dtype)
-            y, z, *_ = self.model.run(x.reshape(box.lower.shape))
-            # A proof over the reals says nothing of a cast that leaves the limits.
-            is_inside = (x == point.x).all() and case.is_unsafe(point, y.ravel())
-            if is_inside and (result := self._replayed(near)).answer == "sat":
-                return result
-            outputs.append(np.concatenate([y.ravel(), x[watched]]).reshape(self.graph.output.shape))
-            logits.append(z)
-            x[tied] = 0
-            points.append(x)
-        reasons = disagreements(self.graph, np.array(points), outputs, logits)
-        # An output may overflow at a corner of a vast box, but some point must confirm the graph.
-        doubt = next((r for r in reasons if r not in ("", NO_CHECK)), min(reasons))
-        return VnnlibResult("unknown" if doubt else "unsat", 0.0, note=doubt)
+def _decide_cases(model: Model, whole: vnnlib.VnnlibFile, settings: Settings) -> VnnlibResult:
+    if not (cases := whole.cases):
+        return VnnlibResult("unsat", 0.0)
+    covered = np.float32 if settings.arithmetic == "float32" else np.float64
+    binding = ModelBinding(model, cases[0], covered)
+    witnesses: list[VnnlibResult] = []
 
-    def _settle(self, graph: Graph, deadline: Deadline) -> VnnlibResult:
-        self.graph = graph
-        if not (case := self._open_part()).clauses:
-            return self._second_opinion(None)
-
-        def violates(x: Array) -> bool:
-            return self._replayed(x).answer == "sat"
-
-        prop = case.safe(self._sizes(), self.covered)
-        query = Query(self.graph, self.box, prop, violates, np.float64, logits=False)
-        if not (left := deadline.left):
-            return VnnlibResult("timeout", 0.0)
-        outcome = decide(query, replace(self.settings, timeout=left))
-        if outcome.counterexample is not None:
-            return self._replayed(outcome.counterexample)
-        if outcome.verdict == "verified":
-            return self._second_opinion(outcome.weakest)
-        return VnnlibResult("timeout" if outcome.timed_out or deadline.passed else "unknown", 0.0)
-
-
-def _settle_all(
-    model: Model, specification: vnnlib.Specification, settings: Settings
-) -> VnnlibResult:
-    """Each case gets an equal share of the time left, and another turn if that has since grown."""
-    verdict, whole = VnnlibResult("unsat", 0.0), Deadline()
-    if not (cases := specification.cases):
-        return verdict
-    poser = Poser(model, cases[0], np.float32 if settings.arithmetic == "float32" else np.float64)
-    waiting = deque((case, 0.0) for case in cases)
-    while waiting:
+    def replay(case: UnsafeCase) -> Outcome | None:
+        """Try the centre and two corners, which may be unsafe only through the model's rounding."""
         clock.check()
-        share = max(whole.left / len(waiting), min(whole.left, SHORTEST_TURN))
-        case, spent = waiting.popleft()
-        if share <= spent:
-            verdict = VnnlibResult("timeout", 0.0)
-            continue
-        result = _Question(poser, case, specification, settings).answer(Deadline(share))
-        if result.answer == "sat":
-            return result
-        if result.answer == "timeout":
-            waiting.append((case, share))
-        elif result.answer == "unknown" and verdict.answer == "unsat":
-            verdict = result
-    return verdict
+        query = _CaseQuery(binding, case, whole, settings)
+        for near in (query.box.centre, query.box.lower, query.box.upper):
+            if found := query.witness(near):
+                witnesses.append(found)
+                return Outcome(counterexample=near)
+        return None
+
+    def decide(case: UnsafeCase, seconds: float) -> Outcome:
+        clock.check()
+        query = _CaseQuery(binding, case, whole, settings)
+        outcome = query.decide(seconds)
+        if outcome.counterexample is not None and (found := query.witness(outcome.counterexample)):
+            witnesses.append(found)
+        return outcome
+
+    outcome = decide_union(lambda: cases, len(cases), decide, Deadline().left, replay=replay)
+    if witnesses:
+        return witnesses[0]
+    if outcome.verdict == "verified":
+        return VnnlibResult("unsat", 0.0)
+    return VnnlibResult("timeout" if outcome.timed_out else "unknown", 0.0, note=outcome.note)
 
 
-def _settle_file(
-    model: Any, whole: vnnlib.Specification, settings: Settings, choices: dict[str, Any]
+def _decide_file(
+    model: Any, whole: vnnlib.VnnlibFile, settings: Settings, choices: dict[str, Any]
 ) -> VnnlibResult:
     others: Mapping[str, Any] = choices.pop("networks") or {}
     if whole.query is None:
         if others or model is None:
             raise InputError("this is VNN-LIB 1.0, which has one model and no names for networks")
-        return _settle_all(load_model(model, **choices), whole, settings)
+        return _decide_cases(load_model(model, **choices), whole, settings)
     if chosen := [name for name, choice in choices.items() if choice is not None]:
         raise InputError(f"VNN-LIB 2.0 declares every input and output; leave out `{chosen[0]}=`")
     networks = whole.query.networks
@@ -245,40 +252,43 @@ def _settle_file(
         others = {first: model, **others}
     if whole.is_typed:
         settings = replace(settings, arithmetic="float32")
-    return _assigned(_settle_all(join(networks, others), whole, settings), networks)
+    return _assigned(_decide_cases(join(networks, others), whole, settings), networks)
 
 
 def verify_vnnlib(model: Any, prop: str | PathLike[str], **options: Any) -> VnnlibResult:
-    """Is there an input that meets every assertion of the VNN-LIB file `prop`?
+    """Decide whether some input meets every assertion of a VNN-LIB file.
 
-    `model` is a `Model` or anything that `load_model` takes. The options are `method`, `timeout`,
-    `jobs` and the others of `verify`'s methods, and `load_model`'s `inputs`, `output` and `states`.
-    The timeout covers reading both files.
+    In version 2.0 a proof covers the rounding of the declared types, unless `arithmetic="real"` is
+    given.
 
-    In version 2.0, `model` is the first network and those declared equal to it. `networks` gives
-    any others by name, or all of them if `model` is None. The proof covers the rounding of the
-    declared types, unless `arithmetic="real"` is given.
+    Args:
+        model: A `Model`, or anything that `load_model` takes. In version 2.0 it is the first
+            network and those declared equal to it, or None if `networks` gives them all.
+        prop: The file.
+        **options: `method`, `timeout`, `jobs` and the other options of `verify`'s methods;
+            `load_model`'s `inputs`, `output` and `states`; and `networks`, which maps the names of
+            further networks to their models. The time-out covers reading the files.
 
-    >>> import pathlib, tempfile, starreach as sr
-    >>> with tempfile.TemporaryDirectory() as folder:
-    ...     path = pathlib.Path(folder, "p.vnnlib")
-    ...     _ = path.write_text('''(declare-const X_0 Real) (declare-const Y_0 Real)
-    ...                            (assert (<= 0 X_0 1)) (assert (>= Y_0 2.5))''')
-    ...     print(sr.verify_vnnlib(sr.Dense([[2.0]]), path))
-    unsat
+    Example:
+        >>> import pathlib, tempfile, starreach as sr
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "p.vnnlib")
+        ...     _ = path.write_text('''(declare-const X_0 Real) (declare-const Y_0 Real)
+        ...                            (assert (<= 0 X_0 1)) (assert (>= Y_0 2.5))''')
+        ...     print(sr.verify_vnnlib(sr.Dense([[2.0]]), path))
+        unsat
     """
     choices = {name: options.pop(name, None) for name in ("inputs", "output", "states", "networks")}
     if not isinstance(choices["networks"], Mapping | None):
         raise InputError("networks must be a dictionary, with the networks' names as keys")
-    if unknown := options.keys() - vars(Settings()):
-        raise InputError(f"verify_vnnlib has no option {min(unknown)!r}")
+    check_names(options, Settings)
     settings = Settings(**options)
     import_module("starreach.importers.onnx.model")  # start-up is not part of the time
     began = clock.now_with_set_up()
     try:
         with clock.limit(settings.timeout):
             whole = vnnlib.read(prop, as_real=options.get("arithmetic") == "real")
-            result = _settle_file(model, whole, settings, choices)
+            result = _decide_file(model, whole, settings, choices)
     except TimeoutError:
         result = VnnlibResult("timeout", 0.0)
     return replace(result, seconds=clock.now_with_set_up() - began)

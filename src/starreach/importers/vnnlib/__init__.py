@@ -1,4 +1,9 @@
-"""VNN-LIB 2.0, and 1.0 as VNN-COMP uses it (docs/vnnlib.md). A file describes the unsafe case."""
+"""Reads VNN-LIB 2.0, and 1.0 as VNN-COMP uses it, into the cases that `studies.vnnlib` decides.
+
+A file describes what is unsafe. Its assertions are multiplied out (`formulas`, or `typed` where
+they round), simplified (`constraints`) and grouped by their box of inputs (`cases`). `binding` and
+`joining` then match the variables with the models. docs/vnnlib.md describes the language.
+"""
 
 import gzip
 import re
@@ -11,12 +16,18 @@ from typing import NamedTuple
 
 from starreach.base.arrays import Floats
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.importers.vnnlib.cases import UnsafeCase, Variables
-from starreach.importers.vnnlib.conjunctions import Conjunction
-from starreach.importers.vnnlib.declarations import Declaration, Query, read_query
-from starreach.importers.vnnlib.formulas import Formula, Reader, all_of, check_size
-from starreach.importers.vnnlib.linear import Comparison
-from starreach.importers.vnnlib.syntax import Bracket, commands, line_at
+from starreach.importers.vnnlib.cases import UnsafeCase, VariablePositions
+from starreach.importers.vnnlib.constraints import Comparison, Conjunction
+from starreach.importers.vnnlib.declarations import DeclaredQuery, TensorDeclaration, read_query
+from starreach.importers.vnnlib.formulas import (
+    Bracket,
+    Formula,
+    FormulaReader,
+    all_of,
+    check_size,
+    commands,
+    line_at,
+)
 from starreach.importers.vnnlib.typed import TypedReader, holds
 
 MAX_CHARACTERS = 2**27
@@ -26,18 +37,18 @@ _ENDINGS = ("check-sat", "exit")
 _IGNORED = ("set-logic", "set-info", "set-option", "get-model", "get-value", "get-info", "echo")
 
 
-class Specification(NamedTuple):
-    """Satisfiable if any of its cases is."""
+class VnnlibFile(NamedTuple):
+    """A file that was read. It is satisfiable if any of its cases is."""
 
-    variables: Variables
+    variables: VariablePositions
     cases: list[UnsafeCase]
     #: A file of version 2.0.
-    query: Query | None = None
+    query: DeclaredQuery | None = None
     #: Whether its assertions round. The cases are then a little wider than they are.
     is_typed: bool = False
 
     def confirms(self, x: Floats, y: Floats) -> bool:
-        """Whether these flat inputs and outputs, which meet some case, meet the assertions."""
+        """Tell whether flat inputs and outputs that meet some case meet the typed assertions."""
         if self.query is None or not self.is_typed:
             return True
         names, types = chain(self.variables.inputs, self.variables.outputs), self.query.types
@@ -45,8 +56,8 @@ class Specification(NamedTuple):
         return all(holds(assertion, values, types) for assertion in self.query.assertions)
 
 
-def _obey(command: Bracket, reader: Reader, declared: set[str]) -> Formula | None:
-    """Gives the formula of an assertion."""
+def _obey(command: Bracket, reader: FormulaReader, declared: set[str]) -> Formula | None:
+    """Carry out a command of version 1.0, and return its formula if it is an assertion."""
     match command:
         case ["assert", expression]:
             return reader.formula(expression)
@@ -79,7 +90,7 @@ def _obey(command: Bracket, reader: Reader, declared: set[str]) -> Formula | Non
 
 
 def _numbered(declared: set[str], letter: str) -> tuple[dict[str, int], tuple[int, ...]]:
-    """The position of each name in row-major order, and the shape that the names fill."""
+    """Return the position of each name in row-major order, and the shape that the names fill."""
     indices = [tuple(map(int, name.split("_")[1:])) for name in declared if name[0] == letter]
     if len(set(map(len, indices))) > 1:
         raise InputError(f"give every {letter} the same number of indices")
@@ -92,22 +103,22 @@ def _numbered(declared: set[str], letter: str) -> tuple[dict[str, int], tuple[in
     return positions, shape
 
 
-def _cases(variables: Variables, shared: Conjunction, choices: Formula) -> list[UnsafeCase]:
-    """Choices with the same limits and ties become the clauses of one case."""
+def _cases(variables: VariablePositions, shared: Conjunction, choices: Formula) -> list[UnsafeCase]:
+    """Group the disjuncts `choices` into cases, one for each set of bounds and equations."""
     missing = [key for key in product(variables.inputs, (-1, 1)) if key not in shared.own]
     cases: dict[object, UnsafeCase] = {}
     for choice in choices:
         whole = Conjunction(choice, shared)
         whole.close(missing)
         if not whole.is_false:
-            case = UnsafeCase(variables, whole.limits, whole.ties)
-            case = cases.setdefault((frozenset(whole.own.values()), case.tie_key), case)
+            case = UnsafeCase(variables, whole.limits, whole.eliminated)
+            case = cases.setdefault((frozenset(whole.own.values()), case.elimination_key), case)
             case.add(tuple(whole.atoms))
     return list(cases.values())
 
 
 class _Assertions:
-    """What every case shares, usually the whole box, is kept once."""
+    """The assertions so far. What every case shares, usually the whole box, is kept once."""
 
     def __init__(self) -> None:
         self.always: list[Comparison] = []
@@ -119,14 +130,14 @@ class _Assertions:
         else:
             self.choices = all_of([self.choices, formula])
 
-    def cases(self, variables: Variables) -> list[UnsafeCase]:
+    def cases(self, variables: VariablePositions) -> list[UnsafeCase]:
         shared = Conjunction(self.always)
         check_size(len(self.choices), len(self.choices) * len(shared.atoms))
         return _cases(variables, shared, self.choices)
 
 
-def _version_1(text: str) -> Specification:
-    reader, declared, ending, assertions = Reader(), set[str](), None, _Assertions()
+def _version_1(text: str) -> VnnlibFile:
+    reader, declared, ending, assertions = FormulaReader(), set[str](), None, _Assertions()
     for position, command in commands(text):
         try:
             formula = _obey(command, reader, declared)
@@ -139,16 +150,16 @@ def _version_1(text: str) -> Specification:
         except InputError as error:
             raise type(error)(f"{line_at(text, position)}: {error}") from None
     (inputs, shape), (outputs, _) = _numbered(declared, "X"), _numbered(declared, "Y")
-    variables = Variables(inputs, outputs, shape)
-    return Specification(variables, assertions.cases(variables))
+    variables = VariablePositions(inputs, outputs, shape)
+    return VnnlibFile(variables, assertions.cases(variables))
 
 
-def _positions(letter: str, tensors: Iterable[Declaration]) -> dict[str, int]:
+def _positions(letter: str, tensors: Iterable[TensorDeclaration]) -> dict[str, int]:
     elements = chain.from_iterable(tensor.elements() for tensor in tensors)
     return {f"{letter}:{element}": k for k, element in enumerate(elements)}
 
 
-def _version_2(text: str, as_real: bool) -> Specification:
+def _version_2(text: str, as_real: bool) -> VnnlibFile:
     query = read_query(text)
     inputs = _positions("X", chain(*(network.inputs for network in query.networks)))
     outputs = _positions("Y", chain(*(network.results for network in query.networks)))
@@ -158,25 +169,32 @@ def _version_2(text: str, as_real: bool) -> Specification:
         raise UnsupportedError(
             f"{half[0]} is float16, whose rounding no proof covers; declare the type real"
         )
-    reader, assertions = TypedReader(types) if is_typed else Reader(), _Assertions()
+    reader, assertions = TypedReader(types) if is_typed else FormulaReader(), _Assertions()
     reader.names = {name: {name: Fraction(1)} for name in chain(inputs, outputs)}
     for number, expression in enumerate(query.assertions, 1):
         try:
             assertions.add(reader.formula(expression))
         except InputError as error:
             raise type(error)(f"assertion {number}: {error}") from None
-    variables = Variables(inputs, outputs, (len(inputs),))
-    return Specification(variables, assertions.cases(variables), query, is_typed)
+    variables = VariablePositions(inputs, outputs, (len(inputs),))
+    return VnnlibFile(variables, assertions.cases(variables), query, is_typed)
 
 
-def parse(text: str, as_real: bool = False) -> Specification:
-    """Raises TimeoutError at the end of an enclosing `clock.limit`.
+def parse(text: str, as_real: bool = False) -> VnnlibFile:
+    """Read the text of a VNN-LIB file of either version.
 
-    With `as_real`, the assertions of version 2.0 are exact whatever their declared types.
+    Args:
+        text: The text.
+        as_real: Whether assertions of version 2.0 are exact, whatever their declared types.
 
-    >>> len(parse('''(declare-const X_0 Real) (declare-const Y_0 Real)
-    ...              (assert (or (<= 0 X_0 1) (<= 2 X_0 3))) (assert (>= Y_0 5))''').cases)
-    2
+    Raises:
+        InputError: The text is malformed, or is past a limit.
+        TimeoutError: An enclosing `clock.limit` has ended.
+
+    Example:
+        >>> len(parse('''(declare-const X_0 Real) (declare-const Y_0 Real)
+        ...              (assert (or (<= 0 X_0 1) (<= 2 X_0 3))) (assert (>= Y_0 5))''').cases)
+        2
     """
     match next(commands(text), None):
         case _, ["vnnlib-version", *_]:
@@ -184,8 +202,8 @@ def parse(text: str, as_real: bool = False) -> Specification:
     return _version_1(text)
 
 
-def read(path: str | PathLike[str], as_real: bool = False) -> Specification:
-    """A file whose name ends in .gz is decompressed."""
+def read(path: str | PathLike[str], as_real: bool = False) -> VnnlibFile:
+    """Read a file as `parse` reads a text. One whose name ends in .gz is decompressed."""
     opener = gzip.open if fspath(path).lower().endswith(".gz") else open
     try:
         with opener(path, "rt", encoding="utf-8-sig") as file:

@@ -1,4 +1,8 @@
-"""One set of inputs with its unsafe outputs, and its translation to floats."""
+"""One case of a VNN-LIB file: a set of inputs with its unsafe outputs.
+
+The case is exact, and the engines work in floats. So it rounds outward to give them a box and a
+property, and it rounds inward and checks exactly to give a witness.
+"""
 
 import math
 import sys
@@ -12,12 +16,12 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import UnsupportedError
-from starreach.importers.vnnlib.conjunctions import Side
-from starreach.importers.vnnlib.linear import (
+from starreach.importers.vnnlib.constraints import (
     MAX_MAGNITUDE,
     ONE,
     Inequality,
-    Limit,
+    InputBound,
+    Side,
     Term,
     below,
     is_magnitude,
@@ -28,13 +32,13 @@ from starreach.sets.box import Box
 
 #: A cast to float32 moves x by at most CAST·|x| + FLUSH: half an ulp, or all of a subnormal.
 CAST, FLUSH = Fraction(1, 2**24), Fraction(1, 2**126)
-#: A witness gives up at most this many of its last bits to make its tied inputs exact.
+#: A witness gives up at most this many of its last bits to make its equations exact.
 SPARE_BITS = 12
 #: VNN-COMP's checker lets a comparison of inputs alone fail by this much after their cast.
 INPUT_TOLERANCE = Fraction(1, 10_000)
 
 
-class Variables(NamedTuple):
+class VariablePositions(NamedTuple):
     """The position of each input and each output, by name and in order."""
 
     inputs: dict[str, int]
@@ -44,7 +48,7 @@ class Variables(NamedTuple):
 
 
 class ExactPoint(NamedTuple):
-    """Flat inputs within a case's limits and ties. `exact` has those that `x` only rounds."""
+    """Flat inputs that meet a case's bounds and equations. `exact` has those that `x` rounds."""
 
     x: Floats
     exact: dict[int, Fraction]
@@ -55,27 +59,27 @@ class ExactPoint(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class UnsafeCase:
-    """Inputs within `limits` and `ties` are unsafe where all the atoms of any one clause hold.
+    """Inputs that meet the bounds and equations are unsafe where all atoms of some clause hold.
 
-    Engines see the model's outputs followed by the inputs in `watched`, so an atom on inputs is
-    like any other. In their box, a tied input stands for its distance from its term.
+    Engines see the model's outputs followed by the `constrained` inputs, so an atom on inputs is
+    like any other. In their box, an eliminated input stands for its distance from its term.
     """
 
-    variables: Variables
-    limits: Mapping[Side, Limit]
-    ties: Mapping[str, Term]
+    variables: VariablePositions
+    limits: Mapping[Side, InputBound]
+    eliminated: Mapping[str, Term]
     clauses: list[tuple[Inequality, ...]] = field(default_factory=list)
-    watched: list[str] = field(default_factory=list)
+    constrained: list[str] = field(default_factory=list)
 
     def add(self, clause: tuple[Inequality, ...]) -> None:
-        """All clauses come before any other use."""
+        """Add a clause. All must be added before the case is used in any other way."""
         self.clauses.append(clause)
         if inputs := {name for atom in clause for name, _ in atom.coefficients if name[0] == "X"}:
-            self.watched[:] = sorted(inputs.union(self.watched))
+            self.constrained[:] = sorted(inputs.union(self.constrained))
 
     @property
-    def tie_key(self) -> object:
-        return frozenset((name, frozenset(term.items())) for name, term in self.ties.items())
+    def elimination_key(self) -> object:
+        return frozenset((name, frozenset(term.items())) for name, term in self.eliminated.items())
 
     @cached_property
     def _names(self) -> set[str]:
@@ -85,16 +89,16 @@ class UnsafeCase:
     @cached_property
     def columns(self) -> Mapping[str, int]:
         outputs = self.variables.outputs
-        if not self.watched:
+        if not self.constrained:
             return outputs
-        return outputs | {name: k for k, name in enumerate(self.watched, len(outputs))}
+        return outputs | {name: k for k, name in enumerate(self.constrained, len(outputs))}
 
     @cached_property
     def _ends(self) -> tuple[Floats, Floats]:
-        """−lower and upper in two rows, rounded outward, and the same rounded inward."""
-        zero = Limit(ONE, 1, Fraction(0), False)
+        """The negated lower bounds and the upper ones, [2, inputs], rounded outward and inward."""
+        zero = InputBound(ONE, 1, Fraction(0), False)
         limits = [
-            zero if name in self.ties else self.limits[name, side]
+            zero if name in self.eliminated else self.limits[name, side]
             for side in (-1, 1)
             for name in self.variables.inputs
         ]
@@ -105,18 +109,18 @@ class UnsafeCase:
     def _size(self, name: str) -> Fraction:
         return max(self.limits[name, -1].value, self.limits[name, 1].value)
 
-    def _reach(self, term: Term) -> Fraction:
-        """The most that the magnitudes of the term's addends can sum to."""
+    def _largest_sum(self, term: Term) -> Fraction:
+        """Bound the sum of the magnitudes of the term's addends."""
         return sum((abs(c) * (self._size(n) if n else 1) for n, c in term.items()), Fraction(0))
 
     def _cast_error(self, term: Term) -> Fraction:
-        """How far the term moves when each of its inputs is cast to float32."""
-        return CAST * self._reach(term) + FLUSH * sum(map(abs, term.values()))
+        """Bound how far the term moves when each of its inputs is cast to float32."""
+        return CAST * self._largest_sum(term) + FLUSH * sum(map(abs, term.values()))
 
     def box(self, shape: tuple[int, ...], dtype: type[np.floating] = np.float64) -> Box:
-        """Rounded outward, so that a proof covers the decimals as written, and cast to `dtype`."""
+        """Return a box that holds the decimals as written, and their casts to `dtype`."""
         outer, most = self._ends[0].copy(), np.finfo(dtype).max
-        for name, term in self.ties.items():
+        for name, term in self.eliminated.items():
             if any(abs(c) < sys.float_info.min for c in term.values()):
                 raise UnsupportedError(f"the equation for {name} is past the range of float64")
             if dtype is np.float32 and not is_copy(term):
@@ -126,7 +130,7 @@ class UnsafeCase:
         return Box(-outer[0].reshape(shape), outer[1].reshape(shape))
 
     def point(self, near: Array, dtype: type[np.floating]) -> ExactPoint:
-        """A point near this one of the box, of values of this type wherever the case allows one.
+        """Move a point of the box into the case, with values of `dtype` wherever it allows one.
 
         An input whose limits hold none, such as one pinned to 0.1, gets their midpoint.
         """
@@ -141,14 +145,14 @@ class UnsafeCase:
             for i in np.flatnonzero(lower > upper).tolist():
                 low, high = (self.limits[names[i], side].value for side in (-1, 1))
                 point.x[i] = point.exact[i] = (high - low) / 2
-        return self._on_ties(point, lower, upper, dtype) if self.ties else point
+        return self._on_equations(point, lower, upper, dtype) if self.eliminated else point
 
-    def _on_ties(
+    def _on_equations(
         self, point: ExactPoint, lower: Floats, upper: Floats, dtype: type[np.floating]
     ) -> ExactPoint:
-        """Rounds the terms' inputs to ever coarser grids, until each term's value has this type."""
-        at, terms = self.variables.inputs, self.ties.values()
-        tied = [at[name] for name in self.ties]
+        """Round the terms' inputs to ever coarser grids, until each term's value has `dtype`."""
+        at, terms = self.variables.inputs, self.eliminated.values()
+        tied = [at[name] for name in self.eliminated]
         moved = [at[name] for name in {name for term in terms for name in term} - {ONE}]
 
         def completed(x: Floats) -> tuple[ExactPoint, bool]:
@@ -185,19 +189,26 @@ class UnsafeCase:
         return any(n[:2] == "|Y" or (n[0] == "Y" and below(c) != c) for n, c in pairs)
 
     def _most(self, name: str, sizes: Floats) -> Fraction:
-        """A bound on a variable's magnitude."""
+        """Bound a variable's magnitude, given `sizes`, which bound those of the outputs."""
         if name in self.variables.outputs:
             size = Fraction(sizes[self.variables.outputs[name]])
         else:
-            size = self._reach(self.ties[name]) if name in self.ties else self._size(name)
+            size = (
+                self._largest_sum(self.eliminated[name])
+                if name in self.eliminated
+                else self._size(name)
+            )
         if size > MAX_MAGNITUDE:
             raise UnsupportedError("an assertion's arithmetic may overflow; declare the type real")
         return size
 
     def safe(self, sizes: Floats, dtype: type[np.floating] = np.float64) -> Property:
-        """A property that implies safety while each |y[j]| ≤ sizes[j]: some atom of each fails.
+        """Return a property which implies that some atom of each clause fails.
 
-        The atoms are about the inputs as written, and engines see their casts to `dtype`.
+        Args:
+            sizes: A bound on the magnitude of each output, which pays for rounded coefficients.
+            dtype: The type to which the engines see the inputs cast. The atoms are about the
+                inputs as written.
         """
         never = Inequality((), Fraction(-1), False)
         atoms = [(k, atom) for k, clause in enumerate(self.clauses) for atom in clause or [never]]
@@ -218,7 +229,7 @@ class UnsafeCase:
         return Property(weight, bias, np.array([k for k, _ in atoms]))
 
     def possible(self, lower: Floats, upper: Floats) -> "UnsafeCase":
-        """Without the clauses that have an atom which fails for all columns within these ranges."""
+        """Drop the clauses with an atom that fails wherever the columns are in these ranges."""
 
         def may_hold(atom: Inequality) -> bool:
             if is_magnitude(atom.coefficients[-1][0]):
@@ -255,7 +266,7 @@ class UnsafeCase:
         if cast is not None and point.exact:  # Any other input already has the model's type.
             rounded = ExactPoint(cast.astype(np.float64), {})
             readings.append((values_at(rounded), INPUT_TOLERANCE))
-            for name, term in self.ties.items():
+            for name, term in self.eliminated.items():
                 value = sum(c * (rounded(inputs[n]) if n else 1) for n, c in term.items())
                 if term.keys() - {ONE} and abs(value - rounded(inputs[name])) > INPUT_TOLERANCE:
                     return False

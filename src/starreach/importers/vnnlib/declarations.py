@@ -1,4 +1,7 @@
-"""VNN-LIB 2.0 text, read by the standard's own `vnnlib` package."""
+"""The declarations and assertions of VNN-LIB 2.0, parsed by the standard's `vnnlib` package.
+
+The package also checks the types. Its syntax tree becomes the expressions that `formulas` reads.
+"""
 
 import json
 import re
@@ -9,7 +12,7 @@ from typing import Any, NamedTuple
 
 from starreach.base import clock
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.importers.vnnlib.syntax import Expression, commands, line_at
+from starreach.importers.vnnlib.formulas import Expression, commands, line_at
 from starreach.model.shapes import Shape
 
 #: The elements of all the declared tensors together.
@@ -26,7 +29,7 @@ _OPERATORS = {
 _MISREAD = re.compile(r'"(?:[^"\\]|\\.)*"|;[^\n]*|(\[(?:[\s0-9,]|;[^\n]*)*+[-.])')
 
 
-class Declaration(NamedTuple):
+class TensorDeclaration(NamedTuple):
     """A tensor. A hidden one has the name of the `node` output that it stands for."""
 
     name: str
@@ -39,27 +42,27 @@ class Declaration(NamedTuple):
         return [_element(self.name, index) for index in product(*map(range, self.shape))]
 
 
-class Network(NamedTuple):
+class NetworkDeclaration(NamedTuple):
     name: str
     #: The network whose model this one has: itself, unless it is declared `equal-to` another.
     source: str
-    inputs: list[Declaration]
-    hidden: list[Declaration]
-    outputs: list[Declaration]
+    inputs: list[TensorDeclaration]
+    hidden: list[TensorDeclaration]
+    outputs: list[TensorDeclaration]
 
     @property
-    def results(self) -> list[Declaration]:
+    def results(self) -> list[TensorDeclaration]:
         return [*self.hidden, *self.outputs]
 
     @property
-    def tensors(self) -> list[Declaration]:
+    def tensors(self) -> list[TensorDeclaration]:
         return [*self.inputs, *self.results]
 
 
-class Query(NamedTuple):
-    """In `assertions`, an input's element is "X:A[0,1]", and any other "Y:B[2]"."""
+class DeclaredQuery(NamedTuple):
+    """A whole query. Its assertions call an input's element "X:A[0,1]", and others "Y:B[2]"."""
 
-    networks: list[Network]
+    networks: list[NetworkDeclaration]
     assertions: list[Expression]
 
     @property
@@ -96,7 +99,7 @@ def _parsed(text: str) -> Any:
 
 
 def _complaint(report: str) -> str:
-    """The first error in the package's report, which is JSON unless the syntax is wrong."""
+    """Return the first error in the package's report, which is JSON unless the syntax is wrong."""
     if not report.startswith("{"):
         return f"the vnnlib package refuses it: {report[:200]}"
     first = json.loads(report)["errors"][0]
@@ -107,7 +110,7 @@ def _complaint(report: str) -> str:
     )
 
 
-def _declaration(definition: Any) -> Declaration:
+def _declaration(definition: Any) -> TensorDeclaration:
     # Its `dtype` is the same for `Real` and for a misspelt type.
     spelling = str(definition).split()[2]
     if spelling not in TYPES:
@@ -115,17 +118,19 @@ def _declaration(definition: Any) -> Declaration:
             f"{definition.name} has the type {spelling[:40]}; only real and float types are read"
         )
     node = definition.onnx_name and re.sub(r'\\(["\\])', r"\1", definition.onnx_name[1:-1])
-    return Declaration(definition.name, TYPES[spelling], tuple(definition.shape), node)
+    return TensorDeclaration(definition.name, TYPES[spelling], tuple(definition.shape), node)
 
 
-def _network(network: Any) -> Network:
+def _network(network: Any) -> NetworkDeclaration:
     parts = network.inputs, network.hidden, network.outputs
     inputs, hidden, outputs = ([_declaration(each) for each in part] for part in parts)
-    return Network(network.name, network.equal_to or network.name, inputs, hidden, outputs)
+    return NetworkDeclaration(
+        network.name, network.equal_to or network.name, inputs, hidden, outputs
+    )
 
 
-def _check(query: Query) -> None:
-    """The standard's rules that the package does not enforce, and our limit."""
+def _check(query: DeclaredQuery) -> None:
+    """Enforce the standard's rules that the package does not, and the limit on the size."""
     names = [network.name for network in query.networks]
     if len(set(names)) < len(names):
         raise InputError(f"two networks have the name {max(names, key=names.count)}; rename one")
@@ -136,7 +141,7 @@ def _check(query: Query) -> None:
 
 
 def _expression(node: Any, inputs: set[str]) -> Expression:
-    """Numbers stay as they are written, since the package's own values are rounded."""
+    """Convert a node of the package's tree. Numbers stay as text, since its values are rounded."""
     if (kind := type(node).__name__) == "Var":
         return ("X:" if node.name in inputs else "Y:") + _element(node.name, node.indices)
     if kind not in _OPERATORS:
@@ -145,9 +150,9 @@ def _expression(node: Any, inputs: set[str]) -> Expression:
     return [_OPERATORS[kind], *(_expression(child, inputs) for child in node.children())]
 
 
-def read_query(text: str) -> Query:
+def read_query(text: str) -> DeclaredQuery:
     parsed = _parsed(text)
-    query = Query([_network(network) for network in parsed.networks], [])
+    query = DeclaredQuery([_network(network) for network in parsed.networks], [])
     _check(query)
     inputs = {tensor.name for network in query.networks for tensor in network.inputs}
     query.assertions.extend(_expression(each.expr, inputs) for each in parsed.assertions)

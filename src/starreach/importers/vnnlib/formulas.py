@@ -1,7 +1,11 @@
-"""Formulas, multiplied out into an `or` of `and`s of linear comparisons."""
+"""The S-expressions of a VNN-LIB file, and their formulas in disjunctive normal form.
+
+`commands` splits a text into expressions. `FormulaReader` multiplies an expression out into an `or`
+of `and`s of the linear comparisons of `constraints`.
+"""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from fractions import Fraction
 from itertools import chain, combinations, pairwise, product
@@ -10,8 +14,22 @@ from typing import TypeAlias
 
 from starreach.base import clock
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.importers.vnnlib.linear import ONE, Comparison, Limit, Term, combined, comparison
-from starreach.importers.vnnlib.syntax import Bracket, Expression
+from starreach.importers.vnnlib.constraints import (
+    ONE,
+    Comparison,
+    InputBound,
+    Term,
+    combined,
+    comparison,
+)
+
+MAX_NESTING = 100
+
+#: A list of nothing but words is a tuple, so that it can be looked up when it comes again.
+Expression: TypeAlias = "str | list[Expression] | tuple[str, ...]"
+Bracket: TypeAlias = "list[Expression] | tuple[str, ...]"
+
+_TOKEN = re.compile(r'\(([^();"|]+)\)|;[^\n]*|[()]|"[^"]*"|\|[^|]*\||[^\s();]+')
 
 #: Limits on a formula once it is multiplied out.
 MAX_DISJUNCTS = 100_000
@@ -34,6 +52,51 @@ _RELATIONS = {
 Formula: TypeAlias = list[tuple[Comparison, ...]]
 
 
+def line_at(text: str, position: int) -> str:
+    line = text.count("\n", 0, position) + 1
+    return f"line {line}"
+
+
+def commands(text: str) -> Iterator[tuple[int, Bracket]]:
+    """Yield each top-level list, with the position at which it starts."""
+    stack: list[list[Expression]] = []
+    flat: dict[str, tuple[str, ...]] = {}
+    start = 0
+    for count, match in enumerate(_TOKEN.finditer(text)):
+        if count % 1024 == 0:
+            clock.check()
+        if not stack:
+            start = match.start()
+        finished: Bracket
+        if words := match[1]:
+            finished = flat.get(words) or flat.setdefault(words, tuple(words.split()))
+        elif (token := match[0]) == "(":
+            stack.append([])
+            if len(stack) > MAX_NESTING:
+                raise UnsupportedError(
+                    f"{line_at(text, start)}: brackets nest past the limit of {MAX_NESTING}; "
+                    "flatten them"
+                )
+            continue
+        elif token[0] == ";":
+            continue
+        elif not stack:
+            raise InputError(f"{line_at(text, start)}: {token[:40]!r} stands outside any bracket")
+        elif token == ")":
+            finished = stack.pop()
+        else:
+            stack[-1].append(token.strip("|"))
+            continue
+        if stack:
+            stack[-1].append(finished)
+        else:
+            yield start, finished
+    if stack:
+        raise InputError(
+            f"{line_at(text, start)}: this bracket is never closed; is the file cut short?"
+        )
+
+
 def check_size(disjuncts: int, atoms: int) -> None:
     if disjuncts > MAX_DISJUNCTS or atoms > MAX_ATOMS:
         raise UnsupportedError(
@@ -43,6 +106,7 @@ def check_size(disjuncts: int, atoms: int) -> None:
 
 
 def all_of(parts: Sequence[Formula]) -> Formula:
+    """Multiply out the conjunction of some formulas."""
     if len(parts) == 1:
         return parts[0]
     if (count := prod(map(len, parts))) > 1:
@@ -61,15 +125,16 @@ def _head(expression: Bracket) -> tuple[str, Sequence[Expression]]:
     return expression[0], expression[1:]
 
 
-class Reader:
+class FormulaReader:
     """Reads expressions. `names` holds the term behind each variable and each defined constant."""
 
     def __init__(self) -> None:
         self.names: dict[str, Term] = {}
         self._known: dict[tuple[tuple[str, ...], bool], Formula] = {}
-        self._limits: dict[object, Limit] = {}
+        self._limits: dict[object, InputBound] = {}
 
     def term(self, expression: Expression) -> Term:
+        """Read an arithmetic expression as a linear term."""
         if isinstance(expression, str):
             if expression in self.names:
                 return self.names[expression]
@@ -106,13 +171,13 @@ class Reader:
         clock.check()
         if isinstance(result, bool):
             return [()] if result else []
-        if isinstance(result, Limit):  # equal limits are one object, so boxes compare quickly
+        if isinstance(result, InputBound):  # equal limits are one object, so boxes compare quickly
             key = result.key, result.value.as_integer_ratio(), result.strict
             result = self._limits.setdefault(key, result)
         return [(result,)]
 
     def formula(self, expression: Expression, positive: bool = True) -> Formula:
-        """The expression multiplied out, or its negation unless `positive`."""
+        """Multiply out an expression, or its negation unless `positive`."""
         if isinstance(expression, list):
             return self._compound(expression, positive)
         if isinstance(expression, tuple):

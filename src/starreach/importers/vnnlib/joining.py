@@ -18,7 +18,7 @@ from starreach.importers.onnx.file import read_onnx
 from starreach.importers.onnx.inputs import FLOATS
 from starreach.importers.onnx.protos import Port, input_ports
 from starreach.importers.onnx.runtime import Runtime
-from starreach.importers.vnnlib.declarations import Declaration, Network
+from starreach.importers.vnnlib.declarations import NetworkDeclaration, TensorDeclaration
 from starreach.ir.tensor import Tensor
 from starreach.model.agreement import probe
 from starreach.model.base import Model, RunResult
@@ -27,17 +27,17 @@ from starreach.model.shapes import Declared, Shape, conform, show
 _FLAT = "all the declared inputs"
 
 
-class _Part(NamedTuple):
+class _NetworkModel(NamedTuple):
     """A model from a network's inputs, in this shape, to its hidden values and outputs."""
 
     model: Model
     shape: Shape
 
 
-class Joined(Model):
-    """Each network's inputs in turn, to each network's hidden values and outputs in turn."""
+class JoinedNetworks(Model):
+    """A model from each network's inputs in turn to each one's hidden values and outputs."""
 
-    def __init__(self, parts: list[_Part]) -> None:
+    def __init__(self, parts: list[_NetworkModel]) -> None:
         self.parts = parts
         self.input_shape = (sum(prod(part.shape) for part in parts),)
         # Every model can take a value of the narrowest type.
@@ -69,8 +69,8 @@ class Joined(Model):
         return RunResult(y, y, narrowed=any(run.narrowed for run in runs))
 
 
-def _fitted(tensor: Declaration, shape: Declared | None, dtype: Any, where: str) -> Shape:
-    """The model's shape for a declared tensor, which may differ in unit axes, or be flat."""
+def _fitted(tensor: TensorDeclaration, shape: Declared | None, dtype: Any, where: str) -> Shape:
+    """Return the model's shape for a declared tensor, which may differ in unit axes, or be flat."""
     if tensor.type not in ("real", found := np.dtype(dtype).name):
         raise InputError(f"{tensor.name} is declared {tensor.type}, but {where} is {found}")
     long = tuple(n for n in tensor.shape if n != 1)
@@ -85,13 +85,13 @@ def _fitted(tensor: Declaration, shape: Declared | None, dtype: Any, where: str)
     )
 
 
-def _check_count(kind: str, declared: list[Declaration], count: int) -> None:
+def _check_count(kind: str, declared: list[TensorDeclaration], count: int) -> None:
     if len(declared) != count:
         raise InputError(f"{len(declared)} {kind}s are declared, but the model has {count}")
 
 
-def _input_shapes(graph: onnx.GraphProto, network: Network) -> dict[Port, Shape]:
-    """Inputs that have a stored value are either all declared, and so free, or all weights."""
+def _input_shapes(graph: onnx.GraphProto, network: NetworkDeclaration) -> dict[Port, Shape]:
+    """Return each input's shape. Those with a stored value are all free, or all weights."""
     if len(input_ports(graph)) < len(network.inputs) == len(graph.input):
         free = {value.name for value in graph.input}
         for k in reversed(range(len(graph.initializer))):
@@ -110,8 +110,10 @@ def _input_shapes(graph: onnx.GraphProto, network: Network) -> dict[Port, Shape]
     }
 
 
-def _show_results(proto: onnx.ModelProto, network: Network, shapes: dict[Port, Shape]) -> list[str]:
-    """Makes the hidden values outputs too, and checks them all. Gives their names."""
+def _show_results(
+    proto: onnx.ModelProto, network: NetworkDeclaration, shapes: dict[Port, Shape]
+) -> list[str]:
+    """Make the hidden values outputs too, check all outputs, and return their names."""
     graph = proto.graph
     _check_count("output", network.outputs, len(graph.output))
     computed = {name for node in graph.node for name in node.output}
@@ -133,7 +135,7 @@ def _show_results(proto: onnx.ModelProto, network: Network, shapes: dict[Port, S
 
 
 def _merge_inputs(graph: onnx.GraphProto, shapes: dict[Port, Shape]) -> Shape:
-    """Gives the graph one flat input, from which the others are gathered."""
+    """Give the graph one flat input, from which the others are gathered."""
     size, names = 0, {port.name for port in shapes}
     for port, shape in shapes.items():
         where = f"{_FLAT}: {port.name}"
@@ -149,32 +151,32 @@ def _merge_inputs(graph: onnx.GraphProto, shapes: dict[Port, Shape]) -> Shape:
     return (size,)
 
 
-def _from_onnx(proto: onnx.ModelProto, network: Network) -> _Part:
+def _from_onnx(proto: onnx.ModelProto, network: NetworkDeclaration) -> _NetworkModel:
     shapes = _input_shapes(proto.graph, network)
     names = _show_results(proto, network, shapes)
     (shape, *others) = shapes.values()
     shape = _merge_inputs(proto.graph, shapes) if others or not shape else shape
-    return _Part(load_model(proto, probe(shape), output=names).unbatched(), shape)
+    return _NetworkModel(load_model(proto, probe(shape), output=names).unbatched(), shape)
 
 
-def _from_model(model: Model, network: Network) -> _Part:
+def _from_model(model: Model, network: NetworkDeclaration) -> _NetworkModel:
     if len(network.tensors) > 2:
         raise UnsupportedError("hidden nodes and further inputs or outputs need the ONNX file")
     shape = _fitted(network.inputs[0], model.input_shape, model.dtype, "the model's input")
     output = model.graph_at(probe(shape)).output
     _fitted(network.outputs[0], output.shape, model.dtype, "the model's output")
-    return _Part(model, shape)
+    return _NetworkModel(model, shape)
 
 
 @contextmanager
-def _naming(network: Network) -> Iterator[None]:
+def _naming(network: NetworkDeclaration) -> Iterator[None]:
     try:
         yield
     except InputError as error:
         raise type(error)(f"network {network.name}: {error}") from error
 
 
-def _check_sources(networks: list[Network], sources: Mapping[str, Any]) -> None:
+def _check_sources(networks: list[NetworkDeclaration], sources: Mapping[str, Any]) -> None:
     names = [network.name for network in networks]
     if unknown := sources.keys() - names:
         raise InputError(f"no network is named {min(unknown)!r}; the query has {', '.join(names)}")
@@ -188,10 +190,10 @@ def _check_sources(networks: list[Network], sources: Mapping[str, Any]) -> None:
             raise InputError(f"network {name} is declared equal-to {source}; give it no model")
 
 
-def join(networks: list[Network], sources: Mapping[str, Any]) -> Joined:
-    """`sources` has a `Model`, an ONNX file or its proto for each network's name."""
+def join(networks: list[NetworkDeclaration], sources: Mapping[str, Any]) -> JoinedNetworks:
+    """Join the networks, for each of whose names `sources` has a `Model`, ONNX file or proto."""
     _check_sources(networks, sources)
-    made: dict[object, _Part] = {}
+    made: dict[object, _NetworkModel] = {}
     parts = []
     for network in networks:
         source = sources[network.source]
@@ -206,4 +208,4 @@ def join(networks: list[Network], sources: Mapping[str, Any]) -> Joined:
             else:
                 made[key] = _from_model(load_model(source), network)
         parts.append(made[key])
-    return Joined(parts)
+    return JoinedNetworks(parts)

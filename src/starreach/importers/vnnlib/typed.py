@@ -1,4 +1,9 @@
-"""Assertions whose constants and arithmetic have a floating-point type (docs/vnnlib.md)."""
+"""Assertions of VNN-LIB 2.0 whose constants and arithmetic have a floating-point type.
+
+For a proof, `TypedReader` widens each comparison by a bound on its rounding (Higham, Accuracy and
+Stability of Numerical Algorithms, SIAM, 2002, chapter 3). For a witness, `holds` evaluates it in
+the type itself.
+"""
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,17 +16,16 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from starreach.base.errors import UnsupportedError
-from starreach.importers.vnnlib.formulas import Formula, Reader
-from starreach.importers.vnnlib.linear import (
+from starreach.importers.vnnlib.constraints import (
     MAX_MAGNITUDE,
     ONE,
-    Limit,
+    InputBound,
     Term,
     combined,
     comparison,
     magnitude,
 )
-from starreach.importers.vnnlib.syntax import Expression
+from starreach.importers.vnnlib.formulas import Expression, Formula, FormulaReader
 
 #: np.float32 or np.float64.
 Float: TypeAlias = Any
@@ -42,7 +46,7 @@ def _exact(value: Any) -> Fraction:
 
 @lru_cache(maxsize=2**12)
 def nearest(text: str, dtype: Float) -> Any:
-    """The decimal in this type, rounded once: going through float64 could round it twice."""
+    """Round a decimal to `dtype` once, where going through float64 could round it twice."""
     value = Fraction(Decimal(text))
     if abs(value) >= _exact(np.finfo(dtype).max):
         raise UnsupportedError(f"the number {text[:40]} is past the range of {dtype.__name__}")
@@ -53,7 +57,7 @@ def nearest(text: str, dtype: Float) -> Any:
 
 
 def _gain(factors: Iterable[Fraction]) -> Fraction:
-    """The most that a product of some of the factors can be."""
+    """Return the most that a product of some of the factors can be."""
     return prod((factor for factor in factors if factor > 1), start=Fraction(1))
 
 
@@ -66,14 +70,14 @@ def _words(expression: Expression) -> Iterator[str]:
 
 
 def _type_of(sides: Sequence[Expression], types: Mapping[str, str]) -> Float | None:
-    """The package has checked that a comparison's variables share one type."""
+    """Return the type that a comparison's variables share, as the package has checked."""
     for word in (word for side in sides for word in _words(side) if word[1:2] == ":"):
         return np.dtype(types[word[2:].partition("[")[0]]).type
     return None
 
 
 def holds(formula: Expression, values: Mapping[str, float], types: Mapping[str, str]) -> bool:
-    """Evaluated as the standard does, in the variables' own type and from left to right."""
+    """Evaluate a formula as the standard does, in its variables' type and from left to right."""
     head, parts = formula[0], formula[1:]
     if head in ("and", "or"):
         return (all if head == "and" else any)(holds(part, values, types) for part in parts)
@@ -103,7 +107,7 @@ class _Rounded(NamedTuple):
         return combined([(1, own), (1, self.error)])
 
 
-class TypedReader(Reader):
+class TypedReader(FormulaReader):
     """Widens each comparison, so that it holds wherever the exact or the rounded one does."""
 
     def __init__(self, types: Mapping[str, str]) -> None:
@@ -111,7 +115,7 @@ class TypedReader(Reader):
         self.types = types
 
     def _rounded(self, expression: Expression, dtype: Float, is_free: bool = False) -> _Rounded:
-        """With `is_free`, the outermost operation is taken as exact."""
+        """Bound an expression's rounding. With `is_free`, its outermost operation is exact."""
         term = self.term(expression)
         if isinstance(expression, str):
             if expression in self.names:
@@ -136,7 +140,10 @@ class TypedReader(Reader):
         return _Rounded(term, error, Fraction(growth))
 
     def _side(self, own: Expression, other: Expression, dtype: Float, strict: bool) -> _Rounded:
-        """Rounding is monotone, so against a constant c the last one costs at most a step of c."""
+        """Bound the rounding of the side `own` of a comparison with `other`.
+
+        Rounding is monotone, so against a constant c the last one costs at most a step of c.
+        """
         is_binary = not isinstance(own, str) and len(own) == 3
         if not (is_binary and isinstance(other, str) and other not in self.names):
             return self._rounded(own, dtype)
@@ -154,7 +161,9 @@ class TypedReader(Reader):
         left, right = self._side(a, b, dtype, strict), self._side(b, a, dtype, strict)
         exact = combined([(side, left.term), (-side, right.term)])
         result = comparison(combined([(1, exact), (-1, left.error), (-1, right.error)]), strict)
-        if isinstance(result, Limit) and isinstance(written := comparison(exact, strict), Limit):
+        if isinstance(result, InputBound) and isinstance(
+            written := comparison(exact, strict), InputBound
+        ):
             result.inner = written.inner  # A witness keeps to the decimals too, where it can.
         return self._formula_of(result)
 

@@ -1,4 +1,8 @@
-"""A model as a case's variables see it."""
+"""Matches a file's numbered variables with a model's input shape and outputs.
+
+A file of version 1.0 only counts its inputs and outputs. `ModelBinding` finds what they stand for,
+and extends the model so that a case's constraints between inputs become part of the graph.
+"""
 
 from collections.abc import Iterator
 from math import prod
@@ -8,7 +12,7 @@ import numpy as np
 
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.importers.vnnlib.cases import UnsafeCase, is_copy
-from starreach.importers.vnnlib.linear import ONE, Term, below
+from starreach.importers.vnnlib.constraints import ONE, Term, below
 from starreach.ir.nodes import Graph
 from starreach.ir.tensor import Tensor
 from starreach.model.axes import couples
@@ -18,11 +22,15 @@ from starreach.model.tracer import UndecidedError
 from starreach.sets.box import Box
 
 
-class _Posed(Model):
-    """Computes the tied inputs first, and puts the watched ones after the model's outputs."""
+class _ExtendedModel(Model):
+    """A model that computes its eliminated inputs, and adds the constrained ones to its outputs."""
 
     def __init__(self, model: Model, case: UnsafeCase) -> None:
-        self.model, self.ties, self.watched = model, dict(case.ties), case.watched
+        self.model, self.eliminated, self.constrained = (
+            model,
+            dict(case.eliminated),
+            case.constrained,
+        )
         self.positions = case.variables.inputs
 
     def _value(self, x: Tensor, name: str, term: Term) -> Tensor:
@@ -37,15 +45,15 @@ class _Posed(Model):
     def build(self, x: Tensor) -> Tensor:
         flat = x.reshape(-1)
         slots = flat.slots.copy()
-        for name, term in self.ties.items():
+        for name, term in self.eliminated.items():
             slots[self.positions[name]] = self._value(flat, name, term).slots
         y = self.model.build(Tensor(x.builder, slots.reshape(x.shape)))
-        watched = slots[[self.positions[name] for name in self.watched]]
-        return Tensor(x.builder, np.concatenate([y.slots.ravel(), watched]))
+        constrained = slots[[self.positions[name] for name in self.constrained]]
+        return Tensor(x.builder, np.concatenate([y.slots.ravel(), constrained]))
 
 
 def _shapes(model: Model, inputs: int) -> Iterator[Shape]:
-    """Free axes have length 1, but for one. The inputs may fill a fixed batch, or one sample."""
+    """Yield the shapes of this many inputs, as a batch or one sample, with one long free axis."""
     one = (None,) if model.input_shape is None else model.input_shape
     for declared in (getattr(model, "declared", None) or one, one):
         base = tuple(n if isinstance(n, int) else 1 for n in declared)
@@ -59,14 +67,14 @@ def _squeezed(shape: Shape) -> Shape:
 
 
 def _some_graph(model: Model, box: Box) -> Graph:
-    """One that shows the model's shapes."""
+    """Trace the model on the box, or at its centre if need be, to learn its shapes."""
     try:
         return model.graph(box.lower.shape, box)
     except UndecidedError:
         return model.graph_at(box.centre)
 
 
-class _Reading(NamedTuple):
+class _Candidate(NamedTuple):
     """What a file's variables could stand for. It has no graph if starreach cannot verify it."""
 
     model: Model
@@ -74,10 +82,10 @@ class _Reading(NamedTuple):
     graph: Graph | UnsupportedError
 
 
-def _readings(
+def _candidates(
     model: Model, case: UnsafeCase, declared: Declared, dtype: type[np.floating]
-) -> Iterator[_Reading]:
-    """Those with the file's numbers of inputs and outputs: of the first output, then of all."""
+) -> Iterator[_Candidate]:
+    """Yield the candidates of the file's sizes, with the first output and then with all."""
     inputs, outputs, named = case.variables
     shapes = list(dict.fromkeys(_shapes(model, len(inputs))))
     if len(named) > 1:
@@ -103,7 +111,7 @@ def _readings(
                 continue
             if isinstance(graph, UnsupportedError) or (size := graph.output.size) == len(outputs):
                 problem = None
-                yield _Reading(choice, shape, graph)
+                yield _Candidate(choice, shape, graph)
             elif problem:
                 problem = InputError(f"the property has {len(outputs)} outputs, the model {size}")
         if problem is None and len(shapes) == 1:
@@ -112,8 +120,8 @@ def _readings(
         raise problem
 
 
-def _meant(readings: list[_Reading], declared: Declared) -> _Reading:
-    """A whole batch comes before one sample, and a sequence before a batch of single steps."""
+def _choose(readings: list[_Candidate], declared: Declared) -> _Candidate:
+    """Choose a whole batch before one sample, and a sequence before a batch of single steps."""
     readings = [r for r in readings if fits(r.shape, declared)] or readings
     free = [k for k, n in enumerate(declared) if not isinstance(n, int)]
     sequences = {
@@ -135,17 +143,20 @@ def _meant(readings: list[_Reading], declared: Declared) -> _Reading:
     return next(iter(sequences.values()), readings[0])
 
 
-class Poser:
+class ModelBinding:
     """Finds the input shape and the outputs that a file's variables stand for, from one case."""
 
     def __init__(self, model: Model, case: UnsafeCase, dtype: type[np.floating]) -> None:
-        self.dtype, self._posed = dtype, dict[object, Model]()
+        self.dtype, self._extended = dtype, dict[object, Model]()
         declared = getattr(model, "declared", None) or model.input_shape or ()
-        self.model, self.shape, _ = _meant(list(_readings(model, case, declared, dtype)), declared)
+        self.model, self.shape, _ = _choose(
+            list(_candidates(model, case, declared, dtype)), declared
+        )
 
-    def __call__(self, case: UnsafeCase) -> tuple[Model, Box]:
+    def for_case(self, case: UnsafeCase) -> tuple[Model, Box]:
+        """Return the model that the engines see for a case, and the box of its inputs."""
         model, box = self.model, case.box(self.shape, self.dtype)
-        if case.ties or case.watched:
-            key = case.tie_key, *case.watched
-            model = self._posed.setdefault(key, _Posed(model, case))
+        if case.eliminated or case.constrained:
+            key = case.elimination_key, *case.constrained
+            model = self._extended.setdefault(key, _ExtendedModel(model, case))
         return model, box
