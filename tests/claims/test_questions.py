@@ -169,7 +169,7 @@ def test_a_regression_has_an_error_and_no_accuracy_unless_it_is_held_to_its_targ
     always_95 = sr.Sequential(sr.Activation("tanh"), sr.Dense([[47.5, 47.5]]))
     report = sr.verify(always_95, data, sr.Linf(1), tolerance=10)
     assert report.cells[0].pr == 100
-    assert np.isnan(report.cells[0].certified_accuracy)
+    assert report.cells[0].certified_accuracy is None
     error = "mean absolute value 42.5, the RMS 52.2 and the maximum 85."
     assert any(line.endswith(error) for line in report.manifest["remarks"])
     held = sr.verify(always_95, data, sr.Linf(1), tolerance=10, around="target")

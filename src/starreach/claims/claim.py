@@ -251,7 +251,7 @@ def claim_lines(claimed: Iterable[str], not_covered: Iterable[str]) -> list[str]
 
 def model_facts(provenance: Mapping[str, Any], digest: str) -> dict[str, Any]:
     """Return the fields of a `Claim` for a model with this `provenance()` and `digest()`."""
-    files, inputs = provenance["files"], {}
+    files, inputs = provenance["files"], dict[str, Any]()
     for number, file in enumerate(files, 1):
         where = f" of file {number}" if len(files) > 1 else ""
         inputs |= {name + where: source for name, source in file["fixed_inputs"].items()}

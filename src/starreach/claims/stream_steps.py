@@ -85,7 +85,7 @@ def _has_fixed_window(model: Model, layout: Layout, x: Array) -> bool:
         outputs = [model.replay(layout.to_model(np.concatenate([first, end]))) for end in ends]
     except InputError:
         return True
-    return np.array_equal(*outputs)
+    return np.array_equal(outputs[0], outputs[1])
 
 
 def _reads_states(model: Model, graph: Graph) -> bool:
