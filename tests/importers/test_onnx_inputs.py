@@ -310,3 +310,12 @@ def test_the_wiring_shows_a_state_inside_a_branch_and_across_layers():
     ports = {"inputs": {"a": [2, 1, 3]}, "outputs": {"y": [1, 1, 1], "b": [2, 1, 3]}}
     loaded = sr.load_model(model(nodes, [1, 1, 3], constants, **ports))
     assert (loaded.inputs.states, loaded.unstated_states) == ({"a": "b"}, ("a",))
+
+
+def test_a_gate_alone_makes_no_state():
+    """A speaker is blended with the data by a gate, which a cell would do with a candidate."""
+    nodes = [node("Add", "x speaker", "sum"), node("Sigmoid", "sum", "z"), node("Tanh", "x", "t")]
+    nodes += [node("Mul", "z speaker", "kept"), node("Sub", "one z", "rest")]
+    nodes += [node("Mul", "rest t", "new"), node("Add", "kept new", "e"), node("ReduceSum", "e")]
+    ports = {"inputs": {"speaker": [1, 2]}, "outputs": {"y": [1, 1], "e": [1, 2]}}
+    assert sr.load_model(model(nodes, [1, 2], {"one": 1.0}, **ports)).sample_inputs == ("speaker",)

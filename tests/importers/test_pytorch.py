@@ -280,21 +280,21 @@ class Step(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("dynamo", [False, True])
 @pytest.mark.parametrize(
-    ("cell", "shapes", "names"),
+    ("cell", "shapes"),
     [
-        (nn.LSTM(3, 4, 2, batch_first=True), [(1, 1, 3), (2, 1, 4), (2, 1, 4)], {}),
-        (nn.GRU(3, 4, 2), [(1, 1, 3), (2, 1, 4)], {}),
-        (nn.LSTMCell(3, 4), [(1, 3), (1, 4), (1, 4)], {}),
-        # This cell is written out, so only its names show the state.
-        (nn.GRUCell(3, 4), [(1, 3), (1, 4)], {"input": ["x", "h"], "output": ["y", "h_out"]}),
+        (nn.LSTM(3, 4, 2, batch_first=True), [(1, 1, 3), (2, 1, 4), (2, 1, 4)]),
+        (nn.GRU(3, 4, 2), [(1, 1, 3), (2, 1, 4)]),
+        (nn.LSTMCell(3, 4), [(1, 3), (1, 4), (1, 4)]),
+        (nn.GRUCell(3, 4), [(1, 3), (1, 4)]),
     ],
 )
-def test_the_usual_exports_of_a_step_show_their_states(cell, shapes, names, tmp_path):
+def test_the_usual_exports_of_a_step_show_their_states(cell, shapes, dynamo, tmp_path):
+    pytest.importorskip("onnxscript")
     step, path, clip = Step(cell), tmp_path / "step.onnx", torch.randn(3, 3)
     x, *states = map(torch.zeros, shapes)
-    names = {f"{side}_names": each for side, each in names.items()}
-    torch.onnx.export(step, (x, *states), path, dynamo=False, **names)
+    torch.onnx.export(step, (x, *states), path, dynamo=dynamo)
     for row, found in zip(clip, sr.Stream(sr.load_model(path), 1).evaluate(clip), strict=True):
         y, *states = step(row.reshape(x.shape), *states)
         np.testing.assert_allclose(found, y.detach()[0], atol=1e-6)

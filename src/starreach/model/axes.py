@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from starreach.base.arrays import Bools, Ints
+from starreach.base.arrays import Array, Bools, Ints
 from starreach.ir.nodes import Binary, Graph, Linear, Node, Sum, Unary, Vector
 
 #: Inference asks about the same few slots of a graph several times.
@@ -27,10 +27,10 @@ def depths(graph: Graph, slots: Ints) -> Ints:
 
 
 def _depths(graph: Graph, slots: Ints) -> Ints:
-    depth = np.full(graph.starts[-1], -1, np.int32)
+    depth: Array = np.full(graph.starts[-1], -1, np.int32)
     depth[slots] = 0
 
-    def pass_back(node: Node, by_operand: Ints) -> None:
+    def pass_back(node: Node, by_operand: Array) -> None:
         np.maximum.at(depth, node.x.ravel(), by_operand)
 
     def linear(node: Linear, own: slice) -> None:
@@ -47,8 +47,8 @@ def _depths(graph: Graph, slots: Ints) -> Ints:
         # This is always a copy. Given a view of `depth`, `at` would copy all of it for each node.
         pass_back(node, depth[None, own].repeat(node.x.size // node.size, axis=0).ravel())
 
-    rules = {Linear: linear, Vector: vector, **dict.fromkeys([Sum, Unary, Binary], elementwise)}
-    graph.traverse(rules, backward=True)
+    others = dict.fromkeys([Sum, Unary, Binary], elementwise)
+    graph.traverse({Linear: linear, Vector: vector, **others}, backward=True)
     return depth[: graph.input_size].reshape(graph.input_shape).copy()
 
 

@@ -7,6 +7,7 @@ too. The file must show a state by its wiring or by its names, and otherwise the
 
 import re
 from collections.abc import Collection, Mapping, Sequence
+from itertools import permutations
 from typing import TypeAlias
 
 from starreach.importers.onnx.parsed import Body, Node
@@ -35,9 +36,9 @@ def shown_states(
 ) -> dict[str, str]:
     """Pair each input that the file shows to be a state with its next value.
 
-    The wiring shows a state if the input starts an LSTM, GRU, RNN, Loop or Scan, and the final
-    value of that state is an output. The names show one if they call it a state and differ only in
-    its role, as `h0` and `hn` or `cache_in` and `cache_out` do.
+    The wiring shows a state if the input starts an LSTM, GRU, RNN, Loop or Scan, or a cell that is
+    written out, and the final value of that state is an output. The names show one if they call it
+    a state and differ only in its role, as `h0` and `hn` or `cache_in` and `cache_out` do.
 
     Args:
         inputs: The file's inputs, without its weights.
@@ -54,8 +55,8 @@ def shown_states(
         # A file's only output is its answer, unless a first value says that it is a cell's.
         if len(outputs) == 1 and state.name not in given:
             continue
-        # The data may start a loop too, and it usually comes first.
-        updates = {"LSTM", "GRU", "RNN", *(() if state is inputs[0] else ("Loop", "Scan"))}
+        # The data may start a loop, and enters a cell's gates as h does. It usually comes first.
+        updates = {"LSTM", "GRU", "RNN", *(() if state is inputs[0] else ("Loop", "Scan", "cell"))}
         wired = [
             output.name
             for output, held in zip(outputs, origins, strict=True)
@@ -74,7 +75,7 @@ def shown_states(
 
 def _origins(body: Body, outer: Mapping[str, Origins]) -> list[Origins]:
     """Follow the inputs to each output, through moves of data and the states of recurrent nodes."""
-    held = dict(outer)
+    held, cells = dict(outer), _WrittenCells()
 
     def of(*names: str) -> Origins:
         return frozenset().union(*(held.get(name, ()) for name in names))
@@ -87,7 +88,65 @@ def _origins(body: Body, outer: Mapping[str, Origins]) -> list[Origins]:
             held.update(dict.fromkeys(filter(None, node.outputs), of(*moved)))
         for start, end in _carried(node):
             held[end] = frozenset((name, node.op) for name, _ in of(start))
+        if starts := cells.add(node):
+            held[node.outputs[0]] = frozenset((name, "cell") for name, _ in of(*starts))
     return [of(name) for name in body.outputs]
+
+
+class _WrittenCells:
+    """Recognises LSTM and GRU cells that are written out, as PyTorch exports `nn.LSTMCell`."""
+
+    def __init__(self) -> None:
+        self._makers: dict[str, Node] = {}
+        self._lstm_memories: set[Node | None] = set()
+
+    def add(self, node: Node) -> set[str]:
+        """Take the next node. If it gives a state's next value, return the values it may follow."""
+        self._makers.update(dict.fromkeys(node.outputs, node))
+        for gate, value in self._gated(node):
+            tanh = self._maker(value, "Tanh")
+            if tanh and self._maker(tanh.inputs[0], "Add") in self._lstm_memories:
+                return self._summands(gate)  # h′ = σ(W·x + R·h)·tanh(c′)
+        for kept, new in permutations(node.inputs, 2) if node.op == "Add" else ():
+            gated = self._gated(self._maker(new, "Mul"))
+            candidate = next(filter(None, (self._maker(v, "Tanh") for _, v in gated)), None)
+            candidate = candidate or self._maker(new, "Tanh")
+            for gate, value in self._gated(self._maker(kept, "Mul")) if candidate else ():
+                state = sub.inputs[0] if (sub := self._maker(value, "Sub")) else value
+                if self._maker(state, "Tanh"):
+                    continue
+                if state not in self._summands(gate) and gated:
+                    self._lstm_memories.add(node)
+                    return {state}  # c′ = f·c + i·tanh(·)
+                if state in self._summands(gate) & self._summands(candidate):
+                    return {state}  # h′ = z·h + (1 − z)·n, or n + z·(h − n)
+        return set()
+
+    def _maker(self, name: str, *ops: str) -> Node | None:
+        node = self._makers.get(name)
+        return node if node and node.op in ops else None
+
+    def _gated(self, product: Node | None) -> list[tuple[Node, str]]:
+        """If the node is σ·v or (1 − σ)·v, list the sigmoid's node with v."""
+        found = []
+        for gate, value in (
+            permutations(product.inputs, 2) if product and product.op == "Mul" else ()
+        ):
+            name = sub.inputs[1] if (sub := self._maker(gate, "Sub")) else gate
+            if sigmoid := self._maker(name, "Sigmoid", "HardSigmoid"):
+                found.append((sigmoid, value))
+        return found
+
+    def _summands(self, activation: Node | None) -> set[str]:
+        """Collect the values that reach an activation without passing through another one."""
+        found, waiting = set(), list(activation.inputs if activation else ())
+        while waiting:
+            if (name := waiting.pop()) not in found:
+                found.add(name)
+                node = self._makers.get(name)
+                if node and (moved_inputs(node) or node.op in ("Add", "Mul", "MatMul", "Gemm")):
+                    waiting += node.inputs
+        return found
 
 
 def moved_inputs(node: Node) -> list[str]:
