@@ -248,8 +248,8 @@ def edited(module, old="", new="", **imported):
 RELU_FAULTS = {
     "the chord's offset": ("total -= factor * l", "total -= 0.9 * factor * l"),
     "a slope above 1": ("min(moved, 1.0) if", "min(moved, 1.5) if"),
-    "a multiplier's sign": ("moved * np.sign(push) > TINY", "abs(moved) > TINY"),
-    "a box shrunk too far": ("room / abs(c[i]) * (1 + 8 * UNIT)", "room / abs(c[i]) * 0.9"),
+    "a multiplier's sign": ("moved * np.sign(beta) > TINY", "abs(moved) > TINY"),
+    "a box contracted too far": ("room / abs(c[i]) * (1 + 8 * UNIT)", "room / abs(c[i]) * 0.9"),
     "a mix that loses weight": ("mix[j] -= moved", "mix[j] -= 2 * moved"),
     "no rounding term": ("factor * bias[j] - abs(factor) * error[j]", "factor * bias[j]"),
 }
@@ -268,10 +268,10 @@ def test_a_spoilt_relu_bound_is_caught(monkeypatch, cases_with, fault):
 def test_a_turned_plane_that_keeps_its_offsets_is_caught(monkeypatch):
     turn = slopes._turn
 
-    def faulty(packed, preactivations, strips, *rest):
-        before = strips.copy()
-        turn(packed, preactivations, strips, *rest)
-        strips[..., 2:] = before[..., 2:]
+    def faulty(packed, preactivations, relaxations, *rest):
+        before = relaxations.copy()
+        turn(packed, preactivations, relaxations, *rest)
+        relaxations[..., 2:] = before[..., 2:]
 
     monkeypatch.setattr(slopes, "_turn", faulty)
     assert_caught(monkeypatch, range(1000), "optimised slopes")
