@@ -215,9 +215,12 @@ def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:
         given.get("labels"),
         every_step="every_step" in given,
         regression="tolerance" in given or given.get("plot") == "tube",
-        **{
-            name: given.get(name) for name in ("split", "id", "time", "label", "target", "features")
-        },
+        split=given.get("split"),
+        id=given.get("id"),
+        time=given.get("time"),
+        label=given.get("label"),
+        target=given.get("target"),
+        features=given.get("features"),
         extras=model.for_data(None).sample_inputs,
     )
     if "front_end" in given:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
+from typing import Any
 
 import numpy as np
 
@@ -124,13 +125,13 @@ def _parsed(texts: list[str]) -> list[tuple[Array, Array]]:
     """
     import pandas as pd
 
-    def dates(**how: object) -> "pd.Index[pd.Timestamp]":
-        return pd.to_datetime(texts, utc=True, errors="coerce", **how)  # type: ignore[call-overload,no-any-return]
+    def dates(**how: Any) -> Any:
+        return pd.to_datetime(texts, utc=True, errors="coerce", **how)
 
-    def durations() -> "pd.Index[pd.Timedelta]":
+    def durations() -> Any:
         # Given letters after a clock time, such as PM, pandas would drop them.
-        kept = [None if re.search(r":.*[^\d:.]", cell) else cell for cell in texts]
-        return pd.to_timedelta(kept, errors="coerce")  # type: ignore[arg-type]
+        kept = ["" if re.search(r":.*[^\d:.]", cell) else cell for cell in texts]
+        return pd.to_timedelta(kept, errors="coerce")
 
     guess = pd.tseries.api.guess_datetime_format
     formats = {guess(texts[0], dayfirst=dayfirst) or "ISO8601" for dayfirst in (False, True)}
@@ -144,7 +145,7 @@ def _parsed(texts: list[str]) -> list[tuple[Array, Array]]:
     readings = [(np.zeros(len(texts)), np.ones(len(texts), bool))]
     for attempt in attempts:
         with suppress(ValueError, OverflowError):
-            readings = [(each.as_unit("ns").asi8, each.isna()) for each in attempt()]  # type: ignore[no-untyped-call]
+            readings = [(each.as_unit("ns").asi8, each.isna()) for each in attempt()]
         if not all(unread.any() for _, unread in readings):
             break
     return readings
