@@ -11,12 +11,13 @@ import starreach as sr
 
 SPEECH, VOWELS = map(sr.case_studies.model_path, ("fsdd_defended", "vowels_lstm"))
 CLIPS, SPEAKERS = sr.case_studies.synthetic_digits(1), sr.case_studies.vowels()
+KINDS = sr.SFSI, sr.SFAI, sr.MFSI, sr.MFAI
 BASS_AND_TREBLE = sr.Equaliser(6, edges=[1000])
 
 
 @cache
 def sweep():
-    asked = [kind(eps) for kind in (sr.SFAI, sr.MFAI) for eps in (0.01, 0.05, 0.1, 0.2, 0.5)]
+    asked = [kind(eps) for kind in KINDS for eps in (0.01, 0.05, 0.1, 0.2, 0.5)]
     return sr.verify(VOWELS, SPEAKERS, asked, samples=slice(None, None, 40), timeout=0.25)
 
 

@@ -161,14 +161,13 @@ class Comparison:
         return list(filter(_has_any_proof, self.only_before))
 
     def claims(self) -> list[str]:
-        """Return the lines of both claims. A sentence that only one of them has says which."""
+        """Return the lines of both claims, starting with the sentences in which they differ."""
         old, new = self.before.claim, self.after.claim
 
         def merged(before: list[str], after: list[str]) -> Iterator[str]:
-            for line in dict.fromkeys(before + after):
-                yield {(True, False): "before: ", (False, True): "after: "}.get(
-                    (line in before, line in after), ""
-                ) + line
+            yield from (f"before: {line}" for line in before if line not in after)
+            yield from (f"after:  {line}" for line in after if line not in before)
+            yield from (line for line in before if line in after)
 
         return claim_lines(
             merged(old.sentences(), new.sentences()), merged(old.not_covered(), new.not_covered())
