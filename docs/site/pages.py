@@ -18,24 +18,27 @@ PAGES = {
 }
 _EXPORTS = "claim counterexample in_words notes table to_frame to_csv to_markdown to_latex to_html"
 _PLOTS = "plot_pr plot_counterexample plot_spectrograms"
-_SET = "affine_map intersect within reshape split_relu bounds is_empty contains sample plot"
+_SET = (
+    "c V C d concatenate affine_map minkowski_sum intersect convex_hull within reshape transpose "
+    "project relu leaky_relu clip sigmoid tanh maximum split_relu split_clip bounds is_empty "
+    "contains sample vertices volume polygon plot to_cvxpy save load"
+)
 #: The members that are public. A class's others serve the package itself.
 MEMBERS = {
     "case_studies": "model_path vowels noise synthetic_digits",
     "speech": "fsdd speech_commands",
     "Dataset": "subset",
-    "Model": "__call__ reach build",
+    "Model": "__call__ evaluate reach layers build",
     "MFCC": "before from_toml",
     "Stream": "starts",
-    "Perturbation": "then box at scaled disturb combinations",
+    "Perturbation": "then box star at scaled disturb combinations",
     "Sample": "along_time",
     "Signal": "of plus take filter noisy labelled",
     "Property": "between",
     "Report": f"cells summary {_EXPORTS} {_PLOTS} plot_runtime plot_steps",
     "Radii": f"{_EXPORTS} {_PLOTS}",
-    "Star": f"from_bounds concatenate minkowski_sum {_SET} relu leaky_relu clip sigmoid tanh "
-    "maximum split_clip polygon to_cvxpy save load",
-    "StarUnion": f"{_SET} save load",
+    "Star": f"from_bounds {_SET}",
+    "StarUnion": _SET,
 }
 _LINK = re.compile(r"(!?)\[([^\]]*)\]\((?!\w+:|#)([^)]+)\)")
 
