@@ -90,12 +90,12 @@ def test_the_speech_commands_preset_on_a_folder_for_each_class(tmp_path):
 )
 def test_bad_input_gets_one_line_and_keeps_the_old_file(tmp_path, capsys, words, audio, cause):
     out = tmp_path / "m.onnx"
-    out.write_text("old")
+    out.write_bytes(old := case_studies.model_path("vowels_lstm").read_bytes())
     data = ["--data", tones(tmp_path, **audio)] if audio else []
     assert train(out, *words, *data) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert cause in line
-    assert out.read_text() == "old"
+    assert out.read_bytes() == old
 
 
 @pytest.mark.parametrize(("features", "label", "cause"), [(3, 1, "[3]"), (2, 2, "the label 2")])
