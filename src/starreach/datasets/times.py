@@ -6,7 +6,7 @@ column, and is refused only if the readings give different orders.
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
@@ -136,7 +136,7 @@ def _parsed(texts: list[str]) -> list[tuple[Array, Array]]:
     guess = pd.tseries.api.guess_datetime_format
     formats = {guess(texts[0], dayfirst=dayfirst) or "ISO8601" for dayfirst in (False, True)}
     formats = {each for each in formats if not re.match(r"%Y.?%d", each)}  # nobody writes that
-    attempts = (
+    attempts: tuple[Callable[[], list[Any]], ...] = (
         lambda: [dates(format="ISO8601")],
         lambda: [durations()],
         lambda: [dates(format=each) for each in sorted(formats)],
