@@ -294,7 +294,10 @@ def test_a_spoilt_split_of_a_kink_is_caught(monkeypatch, cases_with, fault):
 
 
 LP_FAULTS = {
-    "rows 1% too tight": ("weights @ limit", "weights @ (limit - 0.01 * self._size[rows])"),
+    "rows 1% too tight": (
+        "1) - weights @ limit",
+        "1) - weights @ (limit - 0.01 * self._size[rows])",
+    ),
     "no reduced costs": ("value = least.sum(axis=1) -", "value = -"),
     "rounding the wrong way": ("down(value - error)", "value + error"),
 }
