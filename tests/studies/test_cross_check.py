@@ -99,9 +99,9 @@ def test_a_margin_within_the_rounding_error_is_no_proof(tmp_path, method):
 
 
 def test_poor_conditioning_excuses_no_gap(tmp_path):
-    # The file gives multiples of 1/8, and so 0 for the inputs under 1/16.
-    model, data = cancelling(tmp_path, 2**20), sr.Dataset([[0.3]], [0])
-    (row,) = sr.verify(model, data, sr.Linf(0.2), method="star").rows
+    # The file gives multiples of 1e-3, which is far more than a well-conditioned model may err.
+    model, data = cancelling(tmp_path, 2**13), sr.Dataset([[0.3]], [0])
+    (row,) = sr.verify(model, data, sr.Linf(0.295), method="star").rows
     assert (row.verdict, row.note) == ("unknown", TOO_NARROW)
 
 
@@ -120,6 +120,10 @@ def test_a_search_is_asked_for_the_clearance_and_asked_again_for_more(tmp_path, 
     assert 0 < asked[0] < CLEARANCE * 2.0**-15 < asked[1] <= row.margin_lower
 
 
+#: Keeps onnxruntime from rounding the activations of a layer with quantised weights.
+AS_FLOATS = "session.disable_quant_qdq", "1"
+
+
 def tanh_classifier(path, quantised=False):
     rng = np.random.default_rng(0)
     nodes = [("MatMul", "x w", "g", {}), ("Tanh", "g", "h", {}), ("MatMul", "h v", "z", {})]
@@ -135,7 +139,10 @@ def tanh_classifier(path, quantised=False):
             proto.graph.initializer.extend(numpy_helper.from_array(a, n) for n, a in arrays.items())
             proto.graph.node.insert(0, onnx.helper.make_node("DequantizeLinear", arrays, [name]))
         onnx.save(proto, path)
-    session = onnxruntime.InferenceSession(path)
+    options = onnxruntime.SessionOptions()
+    if quantised:
+        options.add_session_config_entry(*AS_FLOATS)
+    session = onnxruntime.InferenceSession(path, options)
     x = rng.normal(size=(6, 12)).astype(np.float32)
 
     def deployed(point):
@@ -165,9 +172,11 @@ def test_a_fine_radius_stops_short_of_the_rounding_error(tmp_path):
         assert (row.verdict, flips(row, data, deployed, 1e-6)) == ("unknown", 0)
 
 
-def test_a_radius_holds_for_quantised_weights_in_a_default_session(tmp_path):
+def test_quantised_weights_are_proved_only_for_a_session_in_which_that_holds(tmp_path):
     data, deployed = tanh_classifier(path := tmp_path / "m.onnx", quantised=True)
-    radii = sr.radius(path, data, sr.Bias(0.5, features=[0]), timeout=0.5, **OF_FEATURES)
-    for row in radii.rows:
-        assert row.verdict != "misclassified"
-        assert not row.has_proof or flips(row, data, deployed, 0.1) == 0
+    bias = sr.Bias(0.5, features=[0])
+    with pytest.raises(sr.InputError, match="rounds the activations too.*session_config="):
+        sr.radius(path, data, bias, **OF_FEATURES)
+    model = sr.load_model(path, session_config=dict([AS_FLOATS]))
+    rows = sr.radius(model, data, bias, **OF_FEATURES).rows
+    assert [(row.proved > 0, flips(row, data, deployed, 0.1)) for row in rows] == [(True, 0)] * 6
