@@ -175,7 +175,7 @@ def test_a_fine_radius_stops_short_of_the_rounding_error(tmp_path):
 def test_quantised_weights_are_proved_only_for_a_session_in_which_that_holds(tmp_path):
     data, deployed = tanh_classifier(path := tmp_path / "m.onnx", quantised=True)
     bias = sr.Bias(0.5, features=[0])
-    with pytest.raises(sr.InputError, match="rounds the activations too.*session_config="):
+    with pytest.raises(sr.InputError, match=r"rounds the activations too.*session_config="):
         sr.radius(path, data, bias, **OF_FEATURES)
     model = sr.load_model(path, session_config=dict([AS_FLOATS]))
     rows = sr.radius(model, data, bias, **OF_FEATURES).rows
