@@ -79,17 +79,17 @@ def test_sigmoids_that_saturate_to_a_tie_are_not_verified(tmp_path):
     assert sr.verify(model, data, sr.Linf(8), method="star").rows[0].verdict == "unknown"
 
 
-def cancelling(tmp_path, offset):
-    """The logits (x + offset − offset, 0), whose first has the rounding error of the offset."""
+def cancelling(tmp_path):
+    """The logits (x + 1000 − 1000, 0), whose first has the rounding error of 1000."""
     nodes = [("Add", "x big", "a", {}), ("Abs", "a", "b", {}), ("Sub", "b big", "c", {})]
     nodes.append(("MatMul", "c w", "y", {}))
-    return save_onnx(tmp_path / "m.onnx", nodes, (1, 1), big=offset, w=[[1, 0]])
+    return save_onnx(tmp_path / "m.onnx", nodes, (1, 1), big=1000, w=[[1, 0]])
 
 
 @pytest.mark.parametrize("method", ["auto", "star", "deeppoly", "exact-star"])
 def test_a_margin_within_the_rounding_error_is_no_proof(tmp_path, method):
     # In float32, 1000 + x has steps of 6e-5.
-    model, data = cancelling(tmp_path, 1000), sr.Dataset([[0.3]], [0])
+    model, data = cancelling(tmp_path), sr.Dataset([[0.3]], [0])
     wide, narrow = (
         sr.verify(model, data, sr.Linf(0.3 - margin), method=method, timeout=1).rows[0]
         for margin in (0.01, 1e-4)
@@ -100,14 +100,17 @@ def test_a_margin_within_the_rounding_error_is_no_proof(tmp_path, method):
 
 def test_poor_conditioning_excuses_no_gap(tmp_path):
     # The file gives multiples of 1e-3, which is far more than a well-conditioned model may err.
-    model, data = cancelling(tmp_path, 2**13), sr.Dataset([[0.3]], [0])
+    nodes = [("Mul", "x big", "m", {}), ("Add", "m x", "a", {}), ("Abs", "a", "b", {})]
+    nodes += [("Sub", "b m", "c", {}), ("MatMul", "c w", "y", {})]
+    model = save_onnx(tmp_path / "m.onnx", nodes, (1, 1), big=2**15, w=[[1, 0]])
+    data = sr.Dataset([[0.3]], [0])
     (row,) = sr.verify(model, data, sr.Linf(0.295), method="star").rows
     assert (row.verdict, row.note) == ("unknown", TOO_NARROW)
 
 
 def test_a_search_is_asked_for_the_clearance_and_asked_again_for_more(tmp_path, monkeypatch):
     """The engine here stops as soon as it is above what it was asked for, as a search does."""
-    model, asked = sr.load_model(cancelling(tmp_path, 1000)), []
+    model, asked = sr.load_model(cancelling(tmp_path)), []
     weakest = np.array([[1 + 2.0**-15]])  # The sample and the corners round exactly; this does not.
 
     def search(query, _):

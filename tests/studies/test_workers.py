@@ -1,11 +1,14 @@
+import pickle
 import time
 
+import numpy as np
 import pytest
 from threadpoolctl import threadpool_info
 
 import starreach as sr
 from starreach.engines import decide
 from starreach.engines.query import Outcome
+from starreach.studies.sweep import Sweep
 from tests.studies.models import Faulty, first_wins, pairs
 
 DATA = pairs(2, 3, 0.5, -1, 4, 5)
@@ -92,3 +95,17 @@ def test_a_cluster_with_no_workers_left_says_so(monkeypatch):
         with pytest.raises(sr.InputError, match="no workers left; start some"):
             pool.check()
         pool.close()
+
+
+def test_a_task_travels_without_its_recording(monkeypatch):
+    sizes, real = [], Sweep.step
+
+    def step(task, context):
+        sizes.append(len(pickle.dumps(task)))
+        return real(task, context)
+
+    monkeypatch.setattr(Sweep, "step", step)
+    fan, data = np.cos(np.arange(100_000)), sr.Dataset([[0.5, 0.1]], [0], sample_rate=8000)
+    report = sr.verify(first_wins(), data, [sr.Mix(-40, fan), sr.Mix(-30, fan)], method="star")
+    assert [row.verdict for row in report.rows] == ["verified"] * 2
+    assert max(sizes) < fan.nbytes / 100

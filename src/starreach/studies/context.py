@@ -5,7 +5,7 @@ union, traces the model for each, and decides each through the runtime cross-che
 """
 
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -31,6 +31,7 @@ from starreach.perturbations.inputs import InputSet
 from starreach.perturbations.signal import Signal
 from starreach.properties.decisions import NONE, Decision
 from starreach.properties.goals import Goal
+from starreach.results.rows import Key
 from starreach.sets.box import Box
 from starreach.studies.cross_check import CrossCheck, Execution
 from starreach.studies.undecided import find_counterexample
@@ -66,6 +67,9 @@ class Context:
     class_names: tuple[str, ...] = ()
     #: For a model with a user's own code, the digest by which a worker checks its copy.
     trace: TraceDigest | None = None
+    #: The sets, by the key of their rows less the sample. Tasks hold only these keys, since they
+    #: travel with every call, and a set may hold a long recording.
+    perturbations: Mapping[Key, Perturbation] = field(default_factory=dict)
     #: The model is taken not to change while this object is in use.
     run: object = field(default_factory=object)
 

@@ -16,7 +16,7 @@ from starreach.claims.cases import Case
 from starreach.engines.query import Outcome
 from starreach.perturbations import Perturbation, Sample
 from starreach.perturbations.signal import Signal
-from starreach.results.rows import RadiusRow, Result
+from starreach.results.rows import Key, RadiusRow, Result
 from starreach.studies.context import Context, describe
 
 #: The range of levels that is searched.
@@ -240,7 +240,7 @@ def is_too_coarse(row: RadiusRow, perturbation: Perturbation, precision: float |
 class RadiusSearch:
     """The task of one sample, which closes a bracket for one perturbation in each step."""
 
-    def __init__(self, case: Case, guesses: list[Perturbation], precision: float) -> None:
+    def __init__(self, case: Case, guesses: list[Key], precision: float) -> None:
         self._case, self._guesses, self._precision = case, list(guesses), precision
 
     @property
@@ -248,7 +248,7 @@ class RadiusSearch:
         return not self._guesses
 
     def step(self, context: Context) -> list[Result[RadiusRow]]:
-        case, guess, start = self._case, self._guesses.pop(0), clock.now()
+        case, guess, start = self._case, context.perturbations[self._guesses.pop(0)], clock.now()
         row = RadiusRow(
             **case.identity(guess, context.settings),
             verdict=case.verdict or "unknown",
@@ -277,5 +277,6 @@ class RadiusSearch:
         return [Result(row, bracket.refutation.counterexample, context.layout.to_model(case.x))]
 
     def fail(self, context: Context, message: str) -> list[Result[RadiusRow]]:
-        identity = self._case.identity(self._guesses.pop(0), context.settings)
+        guess = context.perturbations[self._guesses.pop(0)]
+        identity = self._case.identity(guess, context.settings)
         return [Result(RadiusRow(**identity, verdict="error", note=message))]

@@ -32,7 +32,7 @@ def run_study(
     claim: Claim,
     kind: type[AnyRow],
     asked: Mapping[Any, Perturbation],
-    make_task: Callable[[Case, list[Perturbation]], Task],
+    make_task: Callable[[Case, list[Key]], Task],
 ) -> tuple[list[AnyRow], dict[str, Any], Path | None, dict[Key, Result[AnyRow]]]:
     """Give every sample a row for each perturbation.
 
@@ -41,7 +41,7 @@ def run_study(
         claim: What the rows are about. A folder with another claim is refused.
         kind: The class of the rows.
         asked: The perturbations, by the key of their rows less the sample.
-        make_task: Makes the task for one sample and the perturbations that it still lacks.
+        make_task: Makes the task for one sample and the keys in `asked` that it still lacks.
 
     Returns:
         The arguments of a report: the rows that were asked for, the manifest, the folder, and the
@@ -70,9 +70,9 @@ def run_study(
         plans = [
             (case, todo)
             for case in sorted(study.cases, key=lambda case: -case.x.size)
-            if (todo := [p for rest, p in asked.items() if (case.sample, *rest) in left])
+            if (todo := [rest for rest in asked if (case.sample, *rest) in left])
         ]
-        for result in stack.enter_context(closing(_results(study, plans, make_task))):
+        for result in stack.enter_context(closing(_results(study, asked, plans, make_task))):
             key: Key = result.row.key
             if (old := rows.get(key)) is not None:
                 replaces = folder and result.counterexample is not None and folder.has_lost(old)
@@ -125,11 +125,12 @@ def _borne_out(folder: Folder[AnyRow], context: Context, case: Case, row: AnyRow
 
 def _results(
     study: Study,
-    plans: list[tuple[Case, list[Perturbation]]],
-    make_task: Callable[[Case, list[Perturbation]], Task],
+    asked: Mapping[Key, Perturbation],
+    plans: list[tuple[Case, list[Key]]],
+    make_task: Callable[[Case, list[Key]], Task],
 ) -> Generator[Result[Any]]:
     """Run each sample's task where the options say, and yield the results as they finish."""
-    options, context = study.options, study.context
+    options, context = study.options, replace(study.context, perturbations=asked)
     for case, todo in plans:
         if case.verdict is not None:  # Its rows need no engine, so no worker is started for them.
             settled = make_task(case, todo)

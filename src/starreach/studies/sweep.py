@@ -14,7 +14,7 @@ from starreach.claims.cases import Case
 from starreach.engines.query import Outcome
 from starreach.perturbations import Perturbation
 from starreach.perturbations.signal import Signal
-from starreach.results.rows import COUNTEREXAMPLE_AT, PROOF_AT, STEP_LETTERS, Result, Row
+from starreach.results.rows import COUNTEREXAMPLE_AT, PROOF_AT, STEP_LETTERS, Key, Result, Row
 from starreach.studies.context import Context
 
 
@@ -33,13 +33,13 @@ class Sweep:
 
     _each_step = False
 
-    def __init__(self, case: Case, perturbations: list[Perturbation]) -> None:
+    def __init__(self, case: Case, keys: list[Key]) -> None:
         self._case = case
-        ordered = sorted(perturbations, key=lambda p: (p.name, p.options, p.eps))
-        self._families = [list(f) for _, f in groupby(ordered, lambda p: (p.name, p.options))]
+        #: The keys in `Context.perturbations` that are left. Each ends in its ε.
+        self._families = [list(f) for _, f in groupby(sorted(keys), lambda key: key[:-1])]
         self._turn = 0
         #: This family's unknown rows, which a later answer may yet settle.
-        self._open: list[tuple[Perturbation, Row]] = []
+        self._open: list[Row] = []
 
     @property
     def done(self) -> bool:
@@ -47,7 +47,7 @@ class Sweep:
 
     def step(self, context: Context) -> list[Result[Row]]:
         """Answer the next query, and give its row with any others that the answer settles."""
-        asked, case = self._next(), self._case
+        asked, case = self._next(context), self._case
         if case.verdict is None:
             outcome = context.ask(case, asked, context.settings, each_step=self._each_step)
         else:
@@ -56,15 +56,18 @@ class Sweep:
 
     def fail(self, context: Context, message: str) -> list[Result[Row]]:
         """Give the next query up, with an error row."""
-        return self._record(context, self._next(), Outcome(note=message, fixed_verdict="error"))
+        return self._record(
+            context, self._next(context), Outcome(note=message, fixed_verdict="error")
+        )
 
-    def _next(self) -> Perturbation:
-        return self._families[0].pop(self._choose(len(self._families[0])))
+    def _next(self, context: Context) -> Perturbation:
+        family = self._families[0]
+        return context.perturbations[family.pop(self._choose(len(family)))]
 
     def _record(self, context: Context, asked: Perturbation, outcome: Outcome) -> list[Result[Row]]:
         results = [self._result(context, asked, outcome)]
         if results[0].row.verdict == "unknown":
-            self._open.append((asked, results[0].row))
+            self._open.append(results[0].row)
         results += self._implied(context, asked, outcome)
         self._turn += 1
         if not self._families[0]:
@@ -83,7 +86,8 @@ class Sweep:
         """Give the rows at other ε that follow from this outcome."""
         case, found = self._case, outcome.counterexample
 
-        def covered(other: Perturbation) -> bool:
+        def covered(key: Key) -> bool:
+            other = context.perturbations[key]
             # The sets themselves are compared, so that no verdict rests on how they grow with ε.
             if (other.eps > asked.eps) != (found is not None):
                 return False
@@ -104,12 +108,12 @@ class Sweep:
         else:
             return []
         results = []
-        for other in list(filter(covered, self._families[0])):
-            self._families[0].remove(other)
-            results.append(self._result(context, other, implied))
-        for other, row in [pair for pair in self._open if covered(pair[0])]:
-            self._open.remove((other, row))
-            result = self._result(context, other, implied)
+        for key in list(filter(covered, self._families[0])):
+            self._families[0].remove(key)
+            results.append(self._result(context, context.perturbations[key], implied))
+        for row in [row for row in self._open if covered(row.key[1:])]:
+            self._open.remove(row)
+            result = self._result(context, context.perturbations[row.key[1:]], implied)
             results.append(result._replace(row=replace(result.row, seconds=row.seconds)))
         return results
 
@@ -144,7 +148,7 @@ class Bisection(Sweep):
         if outcome.verdict != "unknown":
             return self._settle(context, asked, outcome)
         family, skipped = self._families[0], Outcome(note="not tried: see a smaller eps")
-        larger = [other for other in family if other.eps > asked.eps]
+        larger = [context.perturbations[key] for key in family if key[-1] > asked.eps]
         del family[len(family) - len(larger) :]
         return [self._result(context, other, skipped) for other in larger]
 
