@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import product
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, cast
+from typing import Any, Self, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,9 +24,6 @@ from starreach.sets import geometry, intervals, nonlinear, storage
 from starreach.sets.enclosure import Enclosure
 from starreach.sets.predicate import Predicate
 from starreach.sets.splitting import Piecewise
-
-if TYPE_CHECKING:
-    from starreach.sets.star import Star, StarUnion
 
 Operand: TypeAlias = "StarSet | ArrayLike"
 
@@ -74,12 +71,12 @@ class StarSet(ABC):
         *,
         exact: bool = True,
         independent: bool = False,
-    ) -> StarSet:
+    ) -> Any:
         """Apply a function to each choice of one member from every set that can occur together."""
         unions = {id(s._splitting): s for s in sets if s._splitting is not None}
         if not unions:
             member = function(*[s.members[0] for s in sets])
-            return cast(StarSet, sets[0]._assembled([member], shape, True, None))
+            return sets[0]._assembled([member], shape, True, None)
         keys = list(range(len(sets))) if independent else [id(s._splitting) for s in sets]
         counts = {key: len(s.members) for key, s in zip(keys, sets, strict=True)}
         members, operands = [], [s._uncut() for s in sets]
@@ -92,7 +89,7 @@ class StarSet(ABC):
         if independent or len(unions) > 1:
             members, splitting = [x for x in members if not x.is_empty()] or members[:1], object()
         exact &= all(s.exact for s in sets)
-        return cast(StarSet, sets[0]._assembled(members, shape, exact, splitting))
+        return sets[0]._assembled(members, shape, exact, splitting)
 
     @property
     def size(self) -> int:
@@ -118,7 +115,7 @@ class StarSet(ABC):
         return self._move(lambda positions: positions[index])
 
     @staticmethod
-    def concatenate(stars: Sequence[StarSet], axis: int = 0) -> StarSet:
+    def concatenate(stars: Sequence[StarSet], axis: int = 0) -> Any:
         """Join the sets along an axis. Shared variables stay shared."""
         tops = np.cumsum([0, *(star.size for star in stars)])
         blocks = [t + np.arange(s.size).reshape(s.shape) for t, s in zip(tops, stars, strict=False)]
@@ -132,7 +129,7 @@ class StarSet(ABC):
 
     def _binary(
         self, function: Callable[[Enclosure, Enclosure], Enclosure], other: Operand, **how: bool
-    ) -> StarSet:
+    ) -> Any:
         """Apply a function of two flat sets, after broadcasting as in numpy."""
         if not isinstance(other, StarSet):
             point = numbers(other, "the operand")
@@ -158,17 +155,17 @@ class StarSet(ABC):
     def __neg__(self) -> Self:
         return self._with([-x for x in self.members])
 
-    def __add__(self, other: Operand) -> StarSet:
+    def __add__(self, other: Operand) -> Any:
         """Return {x(α) + y(α)}: a variable that both sets have takes the same value in both."""
         return self._binary(Enclosure.plus, other)
 
-    def __sub__(self, other: Operand) -> StarSet:
+    def __sub__(self, other: Operand) -> Any:
         return self._binary(lambda x, y: x + -y, other)
 
-    def __rsub__(self, other: ArrayLike) -> StarSet:
+    def __rsub__(self, other: ArrayLike) -> Any:
         return -self + other
 
-    def minkowski_sum(self, other: Operand) -> StarSet:
+    def minkowski_sum(self, other: Operand) -> Any:
         """Return {x + y : x ∈ self, y ∈ other}, with x and y independent whatever they share."""
         return self._binary(
             lambda x, y: x.plus(y.renamed(), disjoint=True), other, independent=True
@@ -191,7 +188,7 @@ class StarSet(ABC):
         low, high = (side.ravel() for side in broadcast(*sides, shape=self.shape))
         return self._with([x.within(low, high) for x in self.members])
 
-    def _peer(self, other: object) -> StarSet:
+    def _peer(self, other: object) -> Any:
         """Check that the other operand of an operation on whole sets is a set like this one."""
         if not isinstance(other, StarSet):
             raise InputError("the other set must be a Star or a StarUnion")
@@ -199,16 +196,16 @@ class StarSet(ABC):
             raise InputError(f"the sets have the shapes {self.shape} and {other.shape}")
         return other
 
-    def __and__(self, other: StarSet) -> StarSet:
+    def __and__(self, other: StarSet) -> Any:
         """Return the points that lie in both sets, over the variables of the first."""
         return self._binary(Enclosure.intersection, self._peer(other), independent=True)
 
-    def __or__(self, other: StarSet) -> StarUnion:
+    def __or__(self, other: StarSet) -> Any:
         """Return the union of the two sets."""
         members, exact = self.members + self._peer(other).members, self.exact and other.exact
-        return cast("StarUnion", self._assembled(members, self.shape, exact, object()))
+        return self._assembled(members, self.shape, exact, object())
 
-    def convex_hull(self, *others: StarSet) -> Star:
+    def convex_hull(self, *others: StarSet) -> Any:
         """Return the convex hull of this set and the others, over new variables.
 
         It is exact up to rounding (Balas, "Disjunctive programming", 1979).
@@ -216,23 +213,23 @@ class StarSet(ABC):
         members = [x for s in (self, *map(self._peer, others)) for x in s.members]
         members = [x for x in members if not x.predicate.is_impossible] or members[:1]
         hull = Enclosure.convex_hull(members) if len(members) > 1 else members[0]
-        return cast("Star", self._assembled([hull], self.shape, True, None))
+        return self._assembled([hull], self.shape, True, None)
 
     # Non-linear functions, each enclosed by one star for each member
 
-    def __mul__(self, other: Operand) -> StarSet:
+    def __mul__(self, other: Operand) -> Any:
         """Return the Hadamard product. That of two sets is enclosed by McCormick's planes."""
         if isinstance(other, StarSet):
             return self._binary(nonlinear.product, other, exact=False)
         return self._binary(lambda x, y: x.mapped(y.forms.centre), other)
 
-    def __truediv__(self, other: Operand) -> StarSet:
+    def __truediv__(self, other: Operand) -> Any:
         """Divide coordinate by coordinate. A divisor that may be 0 is refused."""
         if isinstance(other, StarSet):
             return self * other**-1
         return self._binary(lambda x, y: nonlinear.divided(x, y.forms.centre), other)
 
-    def __rtruediv__(self, other: ArrayLike) -> StarSet:
+    def __rtruediv__(self, other: ArrayLike) -> Any:
         return self**-1 * other
 
     def __pow__(self, exponent: float) -> Self:
@@ -273,7 +270,7 @@ class StarSet(ABC):
         """Enclose tanh(x)."""
         return self._image(Fn.TANH).within(-1.0, 1.0)
 
-    def maximum(self, other: Operand) -> StarSet:
+    def maximum(self, other: Operand) -> Any:
         """Enclose max(x, y), coordinate by coordinate."""
 
         def larger(x: Enclosure, y: Enclosure) -> Enclosure:
@@ -283,7 +280,7 @@ class StarSet(ABC):
 
     # Exact images under piecewise-linear functions
 
-    def split_relu(self, slope: float = 0.0, *, max_stars: int = 10_000) -> StarUnion:
+    def split_relu(self, slope: float = 0.0, *, max_stars: int = 10_000) -> Any:
         """Return the exact image under a ReLU, with a star for each pattern of signs.
 
         Args:
@@ -299,11 +296,11 @@ class StarSet(ABC):
 
     def split_clip(
         self, low: float = -np.inf, high: float = np.inf, *, max_stars: int = 10_000
-    ) -> StarUnion:
+    ) -> Any:
         """Return the exact image under min(max(x, low), high), as `split_relu` does."""
         return self._split(Fn.CLIP, *_limits(low, high), max_stars)
 
-    def _split(self, function: Fn, p: float, q: float, max_stars: int) -> StarUnion:
+    def _split(self, function: Fn, p: float, q: float, max_stars: int) -> Any:
         if max_stars < 1:
             raise InputError(f"max_stars must be at least 1, not {max_stars}")
         members: list[Enclosure] = []
@@ -315,7 +312,7 @@ class StarSet(ABC):
             members += pieces
             exact &= linear
         members = members or [self.members[0].given(Predicate.impossible())]
-        return cast("StarUnion", self._assembled(members, self.shape, exact, object()))
+        return self._assembled(members, self.shape, exact, object())
 
     # Questions
 
