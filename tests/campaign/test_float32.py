@@ -18,14 +18,16 @@ def classifier(nodes, constants):
 
 #: Each network, its input and the radius. Over the reals z stays positive.
 FRAGILE = {
-    # z = x − 0.5, but next to 2²⁴ the floats are 2 apart.
+    # z = x − 0.5, but next to 2²⁴ the floats are 2 apart. That number is computed from x, since
+    # even a proof over the reals allows for a constant that absorbs.
     "absorption": (
         classifier(
             [
-                *(node("Add", "x big", "a"), node("Relu", "a", "b")),
-                *(node("Sub", "b big", "c"), node("Sub", "c half", "z")),
+                *(node("Sub", "x two", "s"), node("Relu", "s", "r"), node("Sub", "one r", "u")),
+                *(node("Mul", "u big", "m"), node("Add", "x m", "a"), node("Relu", "a", "b")),
+                *(node("Sub", "b m", "c"), node("Sub", "c half", "z")),
             ],
-            {"big": 2.0**24, "half": 0.5},
+            {"big": 2.0**24, "half": 0.5, "one": 1.0, "two": 2.0},
         ),
         1.25,
         0.5,
