@@ -60,7 +60,7 @@ def check_files(options):
     print(
         f"\n{total.files:,} files, {total.seconds:.0f} s of CPU: "
         f"{len(total.false)} false verdicts, "
-        f"{len(total.stopped)} proofs stopped by the second opinion, {len(total.crashes)} crashes, "
+        f"{len(total.stopped)} proofs stopped by the cross-check, {len(total.crashes)} crashes, "
         f"{len(total.refusals):,} questions refused"
     )
     return total
