@@ -9,9 +9,8 @@ import numpy as np
 from starreach.ir.nodes import Binary, Graph, Linear, Sum, Unary, Vector
 from starreach.ir.ops import Affine, Energy, Load
 from starreach.relaxations.functions import Fn, Fn2
+from starreach.relaxations.vectors.attention import MatrixProduct, Mixture, Softmax
 from starreach.relaxations.vectors.norm import Normalisation
-from starreach.relaxations.vectors.product import MatrixProduct
-from starreach.relaxations.vectors.softmax import Mixture, Softmax
 
 mp = mpmath.mp.clone()
 mp.prec = 4096

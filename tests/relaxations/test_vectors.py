@@ -5,9 +5,8 @@ import pytest
 
 from starreach.relaxations.balls import ball_norm, ball_saving
 from starreach.relaxations.vectors import OperandSet, ellipsoids
+from starreach.relaxations.vectors.attention import MASKED, MatrixProduct, Mixture, Softmax
 from starreach.relaxations.vectors.norm import Normalisation
-from starreach.relaxations.vectors.product import MatrixProduct
-from starreach.relaxations.vectors.softmax import MASKED, Mixture, Softmax
 from tests.campaign.oracle import LONG, VECTOR
 
 COLUMNS, BALLS = 9, np.array([[2, 5, 2, 0], [6, 8, 2, 0]])

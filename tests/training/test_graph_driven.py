@@ -11,7 +11,7 @@ import starreach as sr  # noqa: E402
 from starreach.claims.options import split_options  # noqa: E402
 from starreach.ir.nodes import Graph, Vector  # noqa: E402
 from starreach.relaxations.functions import Fn, Fn2, apply, apply2  # noqa: E402
-from starreach.relaxations.vectors.softmax import Softmax  # noqa: E402
+from starreach.relaxations.vectors.attention import Softmax  # noqa: E402
 from starreach.studies.study import Study  # noqa: E402
 from starreach.training import operations  # noqa: E402
 from starreach.training.network import TorchCoefficients, TorchNetwork  # noqa: E402

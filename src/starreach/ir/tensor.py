@@ -27,8 +27,7 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError, TooLargeError
 from starreach.ir.nodes import Binary, Graph, Linear, Node, Repeat, Sum, Unary, Vector
 from starreach.relaxations.functions import Fn, Fn2
-from starreach.relaxations.vectors.product import MatrixProduct
-from starreach.relaxations.vectors.softmax import MASKED, Softmax
+from starreach.relaxations.vectors.attention import MASKED, MatrixProduct, Softmax
 
 MAX_SLOTS = 50_000_000
 MAX_NODES = 500_000

@@ -15,9 +15,8 @@ from starreach.ir.draft import Draft
 from starreach.ir.gates import argument
 from starreach.ir.nodes import Binary, Graph, Linear, Node, Sum, Unary, Vector
 from starreach.relaxations.functions import Fn, Fn2
+from starreach.relaxations.vectors.attention import MAX_SHAPE, MatrixProduct, Mixture, Softmax
 from starreach.relaxations.vectors.norm import MAX_GAIN, MAX_GROWTH, Normalisation
-from starreach.relaxations.vectors.product import MAX_SHAPE, MatrixProduct
-from starreach.relaxations.vectors.softmax import Mixture, Softmax
 
 MAX_DEPTH = 100
 #: A norm has at most this many nodes between its sum of squares and its root.

@@ -18,9 +18,8 @@ from starreach.ir.draft import Draft
 from starreach.ir.gates import fuse_gates
 from starreach.ir.nodes import Binary, Graph, Linear, Node, Sum, Unary, Vector, rule_for
 from starreach.ir.vectors import fuse_vectors
+from starreach.relaxations.vectors.attention import MatrixProduct, Mixture, Softmax
 from starreach.relaxations.vectors.norm import Normalisation
-from starreach.relaxations.vectors.product import MatrixProduct
-from starreach.relaxations.vectors.softmax import Mixture, Softmax
 from starreach.training import operations
 from starreach.training.operations import Coefficients, Operands, Operation
 from starreach.training.weight_map import WeightMap, coefficients

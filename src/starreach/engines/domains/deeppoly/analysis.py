@@ -157,18 +157,13 @@ class DeepPoly:
         packed, opaque, count = self._packed, self.opaque(), len(starts) - 1
         height, parts = kept_rows.max(initial=-1) + 1, []
         bounds, form = np.full(count, -np.inf), np.repeat(np.arange(count), np.diff(starts))
-        edges = (
-            np.linspace(0, count, -(-count // HEURISTICS.substitution_batch) + 1)
-            .astype(int)
-            .tolist()
-        )
+        batch = HEURISTICS.substitution_batch
+        edges = np.linspace(0, count, -(-count // batch) + 1).astype(int).tolist()
         for first, last in pairwise(edges):
             if first and deadline.passed:
                 break
             part, size = slice(starts[first], starts[last]), last - first
-            forms = self._forms[: len(self._forms) // HEURISTICS.substitution_batch * size].reshape(
-                -1, size
-            )
+            forms = self._forms[: len(self._forms) // batch * size].reshape(-1, size)
             np.add.at(forms, (packed.homes[slots[part]], form[part] - first), weights[part])
             bounds[first:last] = -self._underflow
             out = bounds[first:last]
@@ -249,10 +244,8 @@ class DeepPoly:
         """Choose which of operation i's pre-activation bounds can gain, and tighten those."""
         preactivations = self.forward.preactivations(i)
         if self._triage is None:
-            wide = (
-                preactivations[:, [XU, YU]] - preactivations[:, [XL, YL]]
-                > HEURISTICS.substitution_min_width
-            )
+            widths = preactivations[:, [XU, YU]] - preactivations[:, [XL, YL]]
+            wide = widths > HEURISTICS.substitution_min_width
             if (chosen := straddles(op, preactivations)) is not None:
                 wide &= chosen[:, None]
             self._tighten(op, preactivations, wide, deadline)

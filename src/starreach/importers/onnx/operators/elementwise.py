@@ -14,7 +14,7 @@ from starreach.ir.tensor import MAX_ATTENDED, SHORT_SUM, Tensor
 from starreach.layers.activations import FUNCTIONS, clip, elu, hard_sigmoid, leaky_relu, selu
 from starreach.model.tracer import deployed_in
 from starreach.relaxations.functions import Fn
-from starreach.relaxations.vectors.softmax import SWALLOWED
+from starreach.relaxations.vectors.attention import SWALLOWED
 
 MAX_POWER = 16
 

@@ -1,6 +1,6 @@
-"""Softmax along each row, alone or as the weights of a mean of values, which is attention.
+"""The vector functions of attention: a product of two matrices, softmax, and softmax times values.
 
-Both are relaxed about the weights at the centre, so that what the scores have in common cancels.
+Softmax is relaxed about the weights at the centre, so that what the scores have in common cancels.
 docs/attention.md derives each step.
 """
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.rounding import TINY
-from starreach.relaxations.functions import ACTIVATION
+from starreach.relaxations.functions import ACTIVATION, FLOAT32_MAX
 from starreach.relaxations.vectors import (
     Linearisation,
     OperandSet,
@@ -21,8 +21,9 @@ from starreach.relaxations.vectors import (
     ellipsoids,
     rounding,
 )
-from starreach.relaxations.vectors.product import execution_error
 
+#: Past this many terms, an ellipsoid around a row would cost too much.
+MAX_SHAPE = 512
 #: The score that stands for −∞ in a mask. A row with it must have one that is far above it.
 MASKED, LEAST_SCORE = -1e30, -1e25
 #: A row of scores under this is all masked. In float32 such a mask swallows the scores.
@@ -31,6 +32,53 @@ SWALLOWED = -1e5
 NEGLIGIBLE = 80.0
 #: Past this deviation of a score, only ranges are used. Under it, no weight can underflow.
 MAX_DEVIATION = 100.0
+
+
+def _product_error(mass: Floats, terms: int, unit: float, tiny: float) -> Floats:
+    """Bound the model's rounding in sums of products whose magnitudes add up to `mass`.
+
+    A runtime may fold a scale into either side, and may add the `terms` in any order.
+    """
+    if not unit:
+        return np.zeros_like(mass)
+    relative = 2 * (terms + 32) * unit if terms * unit < 0.05 else np.inf
+    return np.where(mass < FLOAT32_MAX, relative * mass + 2 * terms * tiny, np.inf)
+
+
+@dataclass(frozen=True)
+class MatrixProduct(Primitive):
+    """The product x @ y. If a and b are the deviations from the centres, the remainder is a @ b."""
+
+    def value(self, x: Floats, y: Floats) -> Floats:
+        return np.asarray(x @ y)
+
+    def pullback(self, x: Floats, y: Floats, adjoint: Floats) -> tuple[Floats, Floats]:
+        return adjoint @ y.mT, x.mT @ adjoint
+
+    def linearise(
+        self, x: OperandSet, y: OperandSet | None, unit: float, tiny: float
+    ) -> Linearisation:
+        assert y is not None
+        exact, mass = rounding(x.terms), x.size @ y.size
+        error = x.deviation @ y.deviation * (1 + exact)
+        if 1 < x.terms <= MAX_SHAPE:
+            error = np.fmin(error, ellipsoids.largest_products(x.shapes(), y.transposed().shapes()))
+        (a, da), (b, db) = (((v.lower + v.upper) / 2, (v.upper - v.lower) / 2) for v in (x, y))
+        middle = a @ b
+        half = (
+            np.abs(a) @ db + da @ y.size + exact * mass + TINY * (1 + x.size.max() + y.size.max())
+        )
+        return about_centre(
+            x,
+            y,
+            centre=x.centre @ y.centre,
+            gradient=np.broadcast_to(y.centre.T, (len(x.centre), *y.centre.T.shape)),
+            mixing=x.centre,
+            error=error,
+            lower=middle - half,
+            upper=middle + half,
+            slack=_product_error(mass, x.terms, unit, tiny),
+        )
 
 
 def softmax(x: Floats) -> Floats:
@@ -107,7 +155,7 @@ def _weights(x: OperandSet) -> _SoftmaxWeights:
     )
 
 
-def _execution_error(x: OperandSet, unit: float) -> Floats:
+def _softmax_error(x: OperandSet, unit: float) -> Floats:
     """Bound the model's error in each weight: that of exp, of x − max x and of the sum."""
     return np.full(x.centre.shape, (ACTIVATION + 4) * (x.terms + 5) * unit)
 
@@ -162,7 +210,7 @@ class Softmax(Primitive):
             error=error,
             lower=weights.lower,
             upper=weights.upper,
-            slack=_execution_error(x, unit),
+            slack=_softmax_error(x, unit),
         )
 
 
@@ -182,7 +230,7 @@ class Mixture(VectorFunction):
         middle, half = (weights.lower + weights.upper) / 2, (weights.upper - weights.lower) / 2
         half += rounding(1) * weights.upper
         # A kernel may divide by the sum last, so its partial sums reach Σ|y|.
-        spoilt = _execution_error(x, unit) @ y.size
+        spoilt = _softmax_error(x, unit) @ y.size
         mass = np.broadcast_to(2 * y.size.sum(axis=0), spoilt.shape)
         return about_centre(
             x,
@@ -194,5 +242,5 @@ class Mixture(VectorFunction):
             error=error,
             lower=-_greatest_mean(weights, -y.lower),
             upper=_greatest_mean(weights, y.upper),
-            slack=spoilt + execution_error(mass, x.terms, unit, tiny),
+            slack=spoilt + _product_error(mass, x.terms, unit, tiny),
         )
