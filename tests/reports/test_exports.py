@@ -13,6 +13,7 @@ from starreach.cli import main
 from starreach.reports.cells import percent_text
 from starreach.reports.figures import is_plot, rendered
 from starreach.reports.tables import Table
+from starreach.training.records import SIGNATURE
 from tests.studies.models import first_wins, mean_classifier, pairs
 
 THEIRS = {
@@ -73,6 +74,7 @@ def test_only_our_own_plots_are_recognised(suffix):
         "table run --out kept.tex",
         "plot ranges m.onnx d.npz --perturb linf:1 --out kept.png",
         "train vowels_lstm --out m.onnx",
+        "train vowels_lstm --out hardened.onnx",
         "reproduce fmas --quick --out .",
         "demo --out kept.md",
     ],
@@ -83,6 +85,8 @@ def test_no_command_replaces_a_users_file(line, capsys):
     sr.verify(first_wins(), pairs(1), sr.Linf(0.5), out="run")
     for name in ("kept.html", "kept.md", "kept.tex", "kept.png", "fmas.md"):
         Path(name).write_text("my work")
+    bundled = sr.case_studies.model_path("vowels_lstm").read_bytes()
+    Path("hardened.onnx").write_bytes(SIGNATURE + bundled)
     before = {path: path.read_bytes() for path in Path().glob("*.*")}
     assert main(line.split()) == 2
     assert len(capsys.readouterr().err.splitlines()) == 1

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from starreach.base.errors import InputError
-from starreach.base.files import check_replaceable
+from starreach.base.files import check_replaceable, head
 from starreach.cli.terminal import say
 
 if TYPE_CHECKING:
@@ -73,6 +73,10 @@ def _is_trained(path: Path) -> bool:
     import onnx
     from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
+    from starreach.training.records import SIGNATURE
+
+    if head(path).startswith(SIGNATURE):  # It was hardened afterwards.
+        return False
     try:
         model = onnx.load(path, "protobuf", load_external_data=False)
     except DecodeError:
