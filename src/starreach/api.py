@@ -14,8 +14,7 @@ from starreach.base.options import lists_options
 from starreach.claims.options import Options, split_options
 from starreach.engines.settings import Settings
 from starreach.importers import load_model
-from starreach.perturbations import Perturbation
-from starreach.perturbations.asking import first_guesses, listed
+from starreach.perturbations import Perturbation, first_guesses, listed
 from starreach.reports.report import Radii, Report
 from starreach.results.rows import RadiusRow, Row
 from starreach.sets.algebra import StarSet

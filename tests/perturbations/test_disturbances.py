@@ -223,6 +223,7 @@ def test_kinds_of_your_own_chain_like_any_other():
         (lambda: sr.Mix(-20, np.r_[np.zeros(30), 1], 0).box(CLIP), "silent for the clip's 24"),
         (lambda: sr.Hum(-20, 4001).box(CLIP, 8000), "above half the sample rate"),
         (lambda: sr.Hum(-20, []), "numbers above 0"),
+        (lambda: sr.Echo(-20, 0.03).box(CLIP, 8000), "in milliseconds"),
         (lambda: next(sr.Hum(-20).signals(sr.Sample(CLIP))), "needs the clips' sample rate"),
         (lambda: sr.Equaliser(3, [500, 5000]).box(CLIP, 8000), "above half the sample rate"),
         (lambda: sr.Bias(1).then(sr.Gain(3)).box(SERIES), "gain disturbs audio"),

@@ -4,7 +4,8 @@ A band's weighted spectrum is Z·(α, 1) + N·δ, where δ is any box noise. Wit
 
     ‖R·(α, 1) + QᵀN·δ‖² + (what N·δ has outside the span of Q)²,
 
-so it has m + 1 components, and one more with noise. docs/parameters.md has the derivation.
+so it has m + 1 components, and one more with noise. The input parameterisation writes frames
+in this way. docs/parameters.md has the derivation.
 """
 
 from collections import defaultdict
@@ -17,12 +18,10 @@ from starreach.base import clock
 from starreach.base.arrays import Floats, Ints
 from starreach.base.errors import UnsupportedError
 from starreach.base.rounding import TINY, gamma
+from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.ops import Energy
 from starreach.relaxations.norms import Norm
 from starreach.relaxations.vectors.energy import Bands, execution_error
-
-#: Frames are factorised together while their samples and spectra hold this many numbers.
-BATCH = 2_000_000
 
 
 class Amplitudes(NamedTuple):
@@ -35,7 +34,7 @@ class Amplitudes(NamedTuple):
 
 
 def _norm(x: Floats) -> Floats:
-    """An upper bound on the length of each band's vector, which lies along the last axis."""
+    """Returns an upper bound on the length of each band's vector, which lies along the last axis."""
     return np.asarray(np.sqrt((x * x).sum(axis=-1) + TINY) * (1 + gamma(x.shape[-1])))
 
 
@@ -49,7 +48,7 @@ def _factorised(
     tiny: float,
     ball: Norm | None,
 ) -> list[Amplitudes]:
-    """For frames [frame, sample, (α, 1)], with each sample's error and radius of noise."""
+    """Factorises frames [frame, sample, (α, 1)], with each sample's error and noise radius."""
     (count, _, m), gain = forms.shape, bands.gain
     # Each band keeps its own bins, padded with others whose gain is 0.
     width = int(np.count_nonzero(gain, axis=1).max(initial=1))
@@ -97,9 +96,13 @@ def amplitudes(
     limits: tuple[float, float],
     ball: Norm | None = None,
 ) -> dict[Energy, Amplitudes]:
-    """`samples` gives slots' rows (α, 1), errors and radii of noise. `limits` are the model's.
+    """Factorises the band energies of each frame.
 
-    Each radius includes that of the `ball`, in which that part of the noise lies.
+    Args:
+        frames: The operations, whose operands are all linear in α.
+        samples: Gives, for some slots, their rows (α, 1), their errors and their radii of noise.
+        limits: The unit roundoff and the least number of the model's arithmetic, or zeros.
+        ball: The ball in which a part of the noise lies. Each radius of noise includes its radius.
     """
     groups: dict[Bands, list[Energy]] = defaultdict(list)
     found: dict[Energy, Amplitudes] = {}
@@ -107,7 +110,8 @@ def amplitudes(
         groups[frame.bands].append(frame)
     for bands, group in groups.items():
         forms = samples(group[0].x)[0]
-        step = max(BATCH // (forms.shape[1] * (len(forms) + bands.gain.size)), 1)
+        each = forms.shape[1] * (len(forms) + bands.gain.size)
+        step = max(HEURISTICS.frame_batch_values // each, 1)
         for start in range(0, len(group), step):
             clock.check()
             part = group[start : start + step]

@@ -44,6 +44,13 @@ class Heuristics:
 
     # The input parameterisation
 
+    #: The model's linear prefix is precomputed for a set with up to this many coefficients.
+    max_precomputed_coefficients: int = 32
+    #: Box noise whose norm is under this share of a ball's radius is added to that radius.
+    absorbed_box_noise: float = 1e-3
+    #: Frames are factorised together while their samples and spectra hold this many numbers.
+    frame_batch_values: int = 2_000_000
+
     # The zonotope
 
     #: Programs with this many multiplications use float32 generators, which are twice as fast.

@@ -32,10 +32,6 @@ from starreach.sets.ball import Ball
 from starreach.sets.box import Box
 from starreach.solvers.matrices import dense
 
-#: With more coefficients than this, precomputing would cost more than it saves.
-MAX_COEFFICIENTS = 32
-#: Box noise whose norm is under this share of a ball's radius is added to that radius.
-ABSORBED = 1e-3
 #: What messages call the operations that come before the model's own.
 _SOURCE = "the set of inputs"
 
@@ -307,7 +303,7 @@ def _over_ball(
     if not k and np.any(inputs.error):
         reach = up(reach + 2 * np.broadcast_to(inputs.error, inputs.shape).ravel())
     low, high, runs = [boxed.box.lower[:k]], [boxed.box.upper[:k]], 1
-    if (extra := float(length(reach, order))) <= ABSORBED * radius:
+    if (extra := float(length(reach, order))) <= HEURISTICS.absorbed_box_noise * radius:
         norm = ball.norm.plus(Norm(order, extra)) if extra else ball.norm
     else:
         low, high = [*low, down(centre - reach)], [*high, up(centre + reach)]
@@ -362,7 +358,7 @@ def _over_box(program: Program, inputs: InputSet, arithmetic: str) -> Parameteri
     extra, constraints = np.empty(0, np.int64), None
     if inputs.balls or inputs.limits is not None:
         extra, constraints = _input_constraints(writer, inputs, phi.theta, program.outputs.size)
-    head, few = len(writer.ops), len(phi.alpha) <= MAX_COEFFICIENTS
+    head, few = len(writer.ops), len(phi.alpha) <= HEURISTICS.max_precomputed_coefficients
     clipped, reach = np.zeros(len(centre), np.bool_), np.maximum(-low, high)
     if inputs.saturation is not None:
         clipped[inputs.saturation.positions] = True

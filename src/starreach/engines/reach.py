@@ -20,7 +20,7 @@ from starreach.engines.domains.zonotope.passes import OutputPass, ZonotopePass
 from starreach.engines.domains.zonotope.state import FRESH, SOURCE
 from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.methods import load
-from starreach.engines.parameterisation import MAX_COEFFICIENTS, composed
+from starreach.engines.parameterisation import composed
 from starreach.engines.problem import program_for
 from starreach.engines.settings import Settings
 from starreach.ir.levels import with_levels
@@ -135,7 +135,7 @@ def _zonotope(program: Program, parts: Enclosure, arithmetic: str) -> Enclosure 
     )
     if not rows.size and single and (found := plain(np.float32)):
         return found
-    if 0 < rows.shape[1] <= MAX_COEFFICIENTS and pack(program).gradient_size:
+    if 0 < rows.shape[1] <= HEURISTICS.max_precomputed_coefficients and pack(program).gradient_size:
         # A band's energy is a quadratic in these few variables, which a frame's box would hide.
         with suppress(InputError):
             forward, origins = _by_parameters(program, sources, rows, arithmetic)

@@ -1,4 +1,8 @@
-"""Disturbances that people can hear. Each has a few parameters, however long the clip is."""
+"""Disturbances that people can hear. Each has a few parameters, however long the clip is.
+
+These kinds are linear in the signal. Their descriptions are marked `audio`, so the signal saturates
+at full scale after the last of them in a chain.
+"""
 
 import math
 import os
@@ -22,7 +26,7 @@ from starreach.perturbations.description import Description, Flag, amplitude, in
 from starreach.perturbations.identity import content_digest, digest
 from starreach.perturbations.signal import Parameter, Phasor, Signal
 
-#: A million times the amplitude, which no recording spans.
+#: The largest ε in decibels: a million times the amplitude, which no recording spans.
 _LOUDEST = 120.0
 #: The most stretches of a recording that `mix` tries by default.
 MOST_STRETCHES = 8
@@ -55,13 +59,13 @@ def _listed(values: Any, separator: str = ",") -> str:
 
 
 def _rms(x: Floats) -> float:
-    """To a relative gamma(x.size + 8). Dividing by the peak first keeps the squares in range."""
+    """Returns the RMS to a relative gamma(x.size + 8). Scaling first keeps the squares in range."""
     peak = float(np.abs(x).max())
     return peak * math.sqrt(np.mean(np.square(x / peak))) if peak else 0.0
 
 
 def _rate(kind: Perturbation, sample: Sample, hertz: Sequence[float] = ()) -> int | None:
-    """None only where a box that holds at every rate is wanted."""
+    """Returns the sample rate, or None where a box that holds at every rate is wanted."""
     if sample.rate is None and not sample.any_rate:
         raise InputError(f"{kind.name} needs the clips' sample rate; give `sample_rate=`")
     if sample.rate is not None and 2 * max(hertz, default=0) > sample.rate:
@@ -77,6 +81,7 @@ def _peak(signal: Signal) -> Floats:
 
 
 def _within(signal: Signal, radius: Floats | float) -> Signal:
+    """Adds box noise in place of a disturbance whose shape depends on an unknown sample rate."""
     radius = radius * (1 + gamma(signal.low.size + 16))
     return signal.noisy(-radius, radius)
 
@@ -87,8 +92,9 @@ class Gain(Perturbation):
 
     Like every audio kind it saturates at full scale, which is ±1 for clips within that range.
 
-    >>> Gain(20).box([0.05, 0.5, -1.0]).upper.round(9).tolist()
-    [0.5, 1.0, -0.1]
+    Example:
+        >>> Gain(20).box([0.05, 0.5, -1.0]).upper.round(9).tolist()
+        [0.5, 1.0, -0.1]
     """
 
     name = "gain"
@@ -314,8 +320,9 @@ class Hum(Perturbation):
 
     `hz` is one frequency or several. ε = −20 is hum down to 20 dB SNR.
 
-    >>> Hum(-20, hz=[50, 150]).options
-    'hz=50,150'
+    Example:
+        >>> Hum(-20, hz=[50, 150]).options
+        'hz=50,150'
     """
 
     name = "hum"
@@ -365,8 +372,9 @@ class Equaliser(Perturbation):
 
     `edges` are in Hz, and each belongs to the band above it.
 
-    >>> Equaliser(20, [2]).box([0.05, 0.05, 0.05, 0.05], sample_rate=4).upper.round(6).tolist()
-    [0.5, 0.5, 0.5, 0.5]
+    Example:
+        >>> Equaliser(20, [2]).box([0.05, 0.05, 0.05, 0.05], sample_rate=4).upper.round(6).tolist()
+        [0.5, 0.5, 0.5, 0.5]
     """
 
     name = "eq"
@@ -417,8 +425,9 @@ class Echo(Perturbation):
 
     `delays` are in milliseconds, and are rounded to whole samples.
 
-    >>> Echo(-20, [1]).box([1.0, 0.0, 0.0], sample_rate=2000).upper.round(9).tolist()
-    [1.0, 0.0, 0.1]
+    Example:
+        >>> Echo(-20, [1]).box([1.0, 0.0, 0.0], sample_rate=2000).upper.round(9).tolist()
+        [1.0, 0.0, 0.1]
     """
 
     name = "echo"
@@ -449,7 +458,12 @@ class Echo(Perturbation):
 
         def echo(delay: float) -> Signal:
             steps = len(sample.x)
-            delayed = signal.take(np.arange(steps) - round(min(delay * rate / 1000, steps)))
+            if not (lag := round(min(delay * rate / 1000, steps))):
+                raise InputError(
+                    f"an echo after {delay:g} ms is under one sample at {rate} Hz; the delays are "
+                    "in milliseconds"
+                )
+            delayed = signal.take(np.arange(steps) - lag)
             level = Parameter(f"echo {delay:g} ms", -most, most, unit="dB", shown=in_decibels)
             return delayed.times(level)
 

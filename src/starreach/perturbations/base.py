@@ -365,10 +365,6 @@ class Perturbation(ABC):
         return f"with {' and '.join(shown)}" if shown else ""
 
 
-def described(kind: Perturbation | type[Perturbation]) -> Description:
-    return kind.description
-
-
 def _recorded(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return list(map(_recorded, value))

@@ -1,6 +1,11 @@
-"""Faults that sensors have: a wrong offset or scale, and steps that come late or not at all."""
+"""Faults that sensors have: a wrong offset or scale, and steps that come late or not at all.
+
+The first kinds have one parameter for each feature. `Shift` and `Drop` are finite, so their sets
+are unions with one member for each case.
+"""
 
 import math
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,8 +18,8 @@ from starreach.base.arrays import Floats
 from starreach.base.errors import InputError
 from starreach.base.rounding import UNIT
 from starreach.perturbations.base import MOST_COMBINATIONS, Perturbation, Sample
-from starreach.perturbations.boxes import FEATURE, only
 from starreach.perturbations.description import Description
+from starreach.perturbations.noise import FEATURE, only
 from starreach.perturbations.signal import Parameter, Signal
 
 _FEATURES = replace(FEATURE, keywords=lambda positions: {"features": positions})
@@ -47,11 +52,12 @@ class _PerFeature(Perturbation):
         return {"features": listed and f"features={listed}"}
 
     def _step(self, sample: Sample) -> Floats:
-        """The values that count as features."""
+        """Returns the values that count as features."""
         return sample.x if sample.tabular else np.asarray(sample.x[0])
 
+    @abstractmethod
     def _direction(self, signal: Signal, sample: Sample, mask: Floats) -> Signal:
-        raise NotImplementedError
+        """Returns what a parameter multiplies, for the feature that is 1 in `mask`."""
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         count, shape = self._step(sample).size, self._step(sample).shape
@@ -73,8 +79,9 @@ class Bias(_PerFeature):
 
     `features` lists the positions of those that move, from 0. By default all do.
 
-    >>> Bias(0.5, features=[1]).box([[1, 8], [3, 8]]).upper.round(9).tolist()
-    [[1.0, 8.5], [3.0, 8.5]]
+    Example:
+        >>> Bias(0.5, features=[1]).box([[1, 8], [3, 8]]).upper.round(9).tolist()
+        [[1.0, 8.5], [3.0, 8.5]]
     """
 
     name = "bias"
@@ -91,8 +98,9 @@ class Scale(_PerFeature):
 
     `features` lists the positions of those that move, from 0. By default all do.
 
-    >>> Scale(0.5).box([[1, 8], [-2, 8]]).upper.round(9).tolist()
-    [[1.5, 12.0], [-1.0, 12.0]]
+    Example:
+        >>> Scale(0.5).box([[1, 8], [-2, 8]]).upper.round(9).tolist()
+        [[1.5, 12.0], [-1.0, 12.0]]
     """
 
     name = "scale"
@@ -112,8 +120,9 @@ class Drift(_PerFeature):
 
     `features` lists the positions of those that move, from 0. By default all do.
 
-    >>> Drift(1).box([[0], [0], [0]]).upper.round(9).tolist()
-    [[0.0], [0.5], [1.0]]
+    Example:
+        >>> Drift(1).box([[0], [0], [0]]).upper.round(9).tolist()
+        [[0.0], [0.5], [1.0]]
     """
 
     name = "drift"
@@ -122,7 +131,7 @@ class Drift(_PerFeature):
     )
 
     def _step(self, sample: Sample) -> Floats:
-        return np.asarray(sample.x[0])  # a drift needs time, so a row's one axis is that
+        return np.asarray(sample.x[0])  # A drift needs time, so a row's one axis is that.
 
     def _direction(self, signal: Signal, sample: Sample, mask: Floats) -> Signal:
         steps = len(sample.x)
@@ -138,8 +147,9 @@ class Shift(Perturbation):
     sample rate or an audio kind in the chain. A [time, channel] sample with a rate may be either,
     so both are in its set.
 
-    >>> Shift(1).box([[1], [2], [4]]).lower.tolist()
-    [[1.0], [1.0], [2.0]]
+    Example:
+        >>> Shift(1).box([[1], [2], [4]]).lower.tolist()
+        [[1.0], [1.0], [2.0]]
     """
 
     name = "shift"
@@ -155,7 +165,7 @@ class Shift(Perturbation):
 
     @staticmethod
     def _zero_fills(sample: Sample) -> dict[bool, str]:
-        """Whether the gap gets zeros, and the words that tell two ways apart."""
+        """Lists whether the gap gets zeros, with the words that tell two ways apart."""
         if sample.x.ndim > 1 and sample.is_audio:
             return {True: ", with zeros", False: ", repeating the end"}
         return {sample.is_audio and not sample.series: ""}
@@ -177,8 +187,9 @@ class Shift(Perturbation):
 class Drop(Perturbation):
     """Up to ε steps after the first are lost, and each repeats the last one kept.
 
-    >>> Drop(1).box([[1], [2], [4]]).lower.tolist()
-    [[1.0], [1.0], [2.0]]
+    Example:
+        >>> Drop(1).box([[1], [2], [4]]).lower.tolist()
+        [[1.0], [1.0], [2.0]]
     """
 
     name = "drop"

@@ -169,9 +169,9 @@ class FineTuning:
         self._most = settings.steps or max(EPOCHS * each, LEAST_STEPS)
         self._step = self._checked_step = 0
         self._has_earlier_result = out.is_file() and out.stat().st_size > 0
-        measured = tuple(self._training[:MOST_MEASURED]), tuple(self._validation)
+        self._measured = [*self._training[:MOST_MEASURED], *self._validation], self._validation
         #: The accuracy of the model's own weights on each group of samples, in percent.
-        self._own_accuracies = {at: training_set.accuracy(study.model, at) for at in measured}
+        self._own_accuracies = [training_set.accuracy(study.model, at) for at in self._measured]
         #: The share of the training samples that are right: at first, and in the latest steps.
         self._own_accuracy = self._accuracy = float(
             np.mean([training_set.cases[i].verdict is None for i in self._training])
@@ -266,7 +266,7 @@ class FineTuning:
             self._resize(tally, rate, done - last)
             if checked < int(done * checks) < checks:
                 checked = int(done * checks)
-                self._check()
+                self._check(late=done >= 0.5)
 
     def _resize(self, tally: Tally, rate: float, advance: float) -> None:
         """Grows the set towards its full size, or shrinks it while it costs too much accuracy.
@@ -293,10 +293,18 @@ class FineTuning:
         proofs = max(standing.proved, partly) + HELD_WORTH * self._held(1.0)
         return standing.right / standing.samples + proofs / standing.checked
 
-    def _drop(self, model: Model) -> float:
-        """Returns the points of accuracy that a model has lost, on whichever samples lost more."""
-        own = self._own_accuracies.items()
-        return max(accuracy - self._set.accuracy(model, positions) for positions, accuracy in own)
+    def _excessive_drop(self, model: Model) -> float:
+        """Returns the points of accuracy that a model has lost if they are too many, or else 0.
+
+        On the samples as a whole, the limit is `max_drop` exactly. The validation samples alone
+        also get two standard errors, as they may be so few that one of them is worth more.
+        """
+        limit, count = self._settings.max_drop, len(self._validation)
+        errors = 0.0, 2 * math.sqrt(limit * (100 - limit) / count)
+        for positions, own, error in zip(self._measured, self._own_accuracies, errors, strict=True):
+            if (drop := own - self._set.accuracy(model, positions)) > limit + error + 1e-9:
+                return drop
+        return 0.0
 
     def _may_replace(self, standing: Standing) -> bool:
         """Whether to give up any earlier result for weights of this standing.
@@ -317,8 +325,12 @@ class FineTuning:
             return False
         return earlier.proved <= standing.proved and earlier.right <= standing.right
 
-    def _check(self) -> None:
-        """Verifies the latest weights, writes them if they are the best, and adapts the loss."""
+    def _check(self, late: bool = True) -> None:
+        """Verifies the latest weights, writes them if they are the best, and adapts the loss.
+
+        Args:
+            late: The run is past its middle, so lost accuracy will not come back by itself.
+        """
         if self._step == self._checked_step:
             return
         values, share = self._trainer.values, self._loss.share
@@ -327,12 +339,12 @@ class FineTuning:
         except InputError as error:  # The weights may be past the range of float16, for example.
             self._say(f"step {self._step}: these weights cannot be verified: {error}")
             return
-        score, drop, outcome = self._score(standing, share * proved), self._drop(model), ""
+        score, outcome = self._score(standing, share * proved), ""
         # Later weights have seen more, so they win where so few samples cannot tell two apart.
         better = score > self._best.score - bool(self._best.step) * 0.5 / standing.checked**0.5
-        if drop > self._settings.max_drop + 1e-9:
+        if drop := self._excessive_drop(model):
             outcome = f", not saved: accuracy is down by {drop:.1f} points"
-            self._aimed_drop /= 2
+            self._aimed_drop /= 2 if late else 1
         elif (better or score == self._best.score) and self._may_replace(standing):
             self._write(values)
             self._best = _BestWeights(max(score, self._best.score), self._step, standing)

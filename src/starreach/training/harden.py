@@ -19,8 +19,7 @@ from starreach.claims.options import split_options
 from starreach.datasets.options import NoSuchSplitError
 from starreach.importers import load_model
 from starreach.importers.onnx.file import external_files
-from starreach.perturbations import Perturbation
-from starreach.perturbations.asking import listed
+from starreach.perturbations import Perturbation, listed
 from starreach.studies.study import Study
 from starreach.training.records import SIGNATURE, Hardening, HardeningSettings
 from starreach.training.weights import onnx_part
@@ -60,8 +59,7 @@ def harden(
         minutes: The time budget, checks included.
         steps: The most steps to take. By default that is 100 epochs, and at least 1,000.
         validation: The share of the samples that is not trained on, and chooses the weights.
-        max_drop: The most points of accuracy that the written weights may lose, on the training
-            samples and on the validation samples.
+        max_drop: The most points of accuracy that the written weights may lose on the data.
         batch_size: The samples in a step.
         learning_rate: As a share of each tensor's size.
         fix: The names of tensors to leave as they are, with * for any text.

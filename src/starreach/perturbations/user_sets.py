@@ -1,4 +1,7 @@
-"""Sets of your own with few dimensions: directions, or a star."""
+"""Sets that the user gives as data: a box, some directions, or a star.
+
+Each has a flag that reads it from a file, and enters `options` by a digest of its content.
+"""
 
 from __future__ import annotations
 
@@ -9,17 +12,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from starreach.base.arrays import Floats
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.base.reading import read_arrays
 from starreach.base.rounding import gamma
 from starreach.perturbations.base import Perturbation, Sample
-from starreach.perturbations.boxes import RELATIVE
 from starreach.perturbations.description import Description, Flag
 from starreach.perturbations.identity import digest
+from starreach.perturbations.noise import BoxKind
 from starreach.perturbations.signal import MOST_VALUES, Parameter, Signal
+from starreach.sets.box import Box
 
 if TYPE_CHECKING:
     from starreach.sets.star import Star
+
+
+def _read_box(path: str) -> dict[str, Any]:
+    return dict(zip(("lower", "upper"), read_arrays(path, "lower", "upper"), strict=True))
 
 
 def _read_basis(path: str) -> dict[str, Any]:
@@ -32,6 +41,10 @@ def _read_star(path: str) -> dict[str, Any]:
     return {"star": Star.load(path)}
 
 
+_RELATIVE = Flag("relative", {"action": "store_true", "help": "it holds offsets from the sample"})
+_BOX = Flag(
+    "box", {"metavar": "FILE.npz", "help": "the arrays lower and upper"}, _read_box, required=True
+)
 _BASIS = Flag(
     "basis",
     {"metavar": "FILE.npy", "help": "[directions, *the sample's shape]"},
@@ -42,11 +55,69 @@ _STAR = Flag("star", {"metavar": "FILE.npz", "help": "from Star.save"}, _read_st
 
 
 @dataclass(frozen=True, eq=False)
+class UserBox(BoxKind):
+    """Your own bounds, which broadcast against the sample and must contain it.
+
+    With `relative`, they are offsets from the sample. An ε other than 1 scales the box about the
+    sample.
+
+    Example:
+        >>> UserBox([0, -1], [2, 0], relative=True).box([[5, 5]]).upper.tolist()
+        [[7.0, 5.0]]
+    """
+
+    name = "box"
+    description = Description(
+        definition="the sample lies anywhere in the given box, scaled by ε",
+        axis="ε (scale of the box)",
+        guess=1.0,
+        default=1.0,
+        flags=(_BOX, _RELATIVE),
+    )
+    lower: ArrayLike
+    upper: ArrayLike
+    _: KW_ONLY
+    relative: bool = False
+    eps: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        try:
+            ends = np.array(np.broadcast_arrays(self.lower, self.upper), np.float64)
+        except ValueError as error:
+            raise InputError(f"the box's bounds must be numbers of one shape: {error}") from None
+        box = Box(*ends)
+        object.__setattr__(self, "lower", box.lower)
+        object.__setattr__(self, "upper", box.upper)
+
+    @cached_property
+    def _worded(self) -> dict[str, str]:
+        ends = np.array([self.lower, self.upper])
+        both = f"{'offsets' if self.relative else 'bounds'}={digest(ends)}"
+        return {"lower": both, "upper": "", "relative": ""}
+
+    def _sides(self, x: Floats) -> tuple[Floats, Floats]:
+        try:
+            lower, upper = (np.broadcast_to(end, x.shape) for end in (self.lower, self.upper))
+        except ValueError:
+            raise InputError(
+                f"the box has shape {np.shape(self.lower)}, but the sample has shape {x.shape}"
+            ) from None
+        origin = 0.0 if self.relative else x
+        if (lower > origin).any() or (upper < origin).any():
+            raise InputError("the box does not contain the sample; widen it")
+        if self.eps == 1 and not self.relative:
+            return lower, upper
+        return x + self.eps * (lower - origin), x + self.eps * (upper - origin)
+
+
+@dataclass(frozen=True, eq=False)
 class Directions(Perturbation):
     """x + Σ aᵢ·basis[i], with |aᵢ| ≤ ε. Each basis[i] has the sample's shape.
 
-    >>> Directions(0.5, [[1, -2]]).box([3, 3]).upper.round(9).tolist()
-    [3.5, 4.0]
+    Example:
+        >>> Directions(0.5, [[1, -2]]).box([3, 3]).upper.round(9).tolist()
+        [3.5, 4.0]
     """
 
     name = "directions"
@@ -96,9 +167,10 @@ class UserStar(Perturbation):
 
     With `relative` it holds offsets from each sample. An ε other than 1 scales it about the sample.
 
-    >>> from starreach import Star
-    >>> UserStar(Star([0, 0], [[1], [-2]]), relative=True).box([3, 3]).upper.round(9).tolist()
-    [4.0, 5.0]
+    Example:
+        >>> from starreach import Star
+        >>> UserStar(Star([0, 0], [[1], [-2]]), relative=True).box([3, 3]).upper.round(9).tolist()
+        [4.0, 5.0]
     """
 
     name = "star"
@@ -107,7 +179,7 @@ class UserStar(Perturbation):
         axis="ε (scale of the star)",
         guess=1.0,
         default=1.0,
-        flags=(_STAR, RELATIVE),
+        flags=(_STAR, _RELATIVE),
     )
     star: Star
     _: KW_ONLY
@@ -122,7 +194,7 @@ class UserStar(Perturbation):
             raise InputError(f"UserStar takes a Star, not {type(self.star).__name__}")
 
     def _arrays(self) -> tuple[Any, ...]:
-        """c, V, the error, C and d of {c + Vα ± error : Cα ≤ d, |α| ≤ 1}. V is sparse."""
+        """Returns c, V, the error, C and d of {c + Vα ± error : Cα ≤ d, |α| ≤ 1}."""
         from starreach.solvers.matrices import dense, sparse
 
         parts = self.star.parts.explicit()
@@ -151,7 +223,7 @@ class UserStar(Perturbation):
                 f"the star has the shape {list(star.shape)}, but the sample has {list(shape)}"
             )
         origin = np.zeros(star.shape) if self.relative else sample.x.reshape(star.shape)
-        slack = np.abs(origin) * 2.0**-23  # the sample was rounded to the model's type
+        slack = np.abs(origin) * 2.0**-23  # The sample was rounded to the model's type.
         if star.within(origin - slack, origin + slack).is_empty():
             raise InputError("the star does not contain the sample; widen it, or choose `samples=`")
         centre, columns, error, matrix, limit = self._arrays()

@@ -1,28 +1,29 @@
-"""The kinds under which each value moves by itself, so that the set is a box.
+"""Noise of any shape: the kinds whose set is a box, or a ball of some norm.
 
-The ends of a box are rounded to the nearest float64, so it holds every floating-point input of the
-real set.
+These sets have a degree of freedom for every value, so they are proved only at far lower levels
+than sets with few parameters. The sides of a box are rounded to the nearest float64, so it holds
+every floating-point input of the real set. SFSI, SFAI, MFSI and MFAI are those of Pal and Johnson,
+"Formal Verification of Long Short-Term Memory based Audio Classifiers: A Star based Approach",
+FMAS 2023.
 """
 
 import math
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cached_property
 from numbers import Integral
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError
-from starreach.base.reading import read_arrays
-from starreach.base.rounding import gamma
+from starreach.base.rounding import gamma, up
 from starreach.perturbations.base import Perturbation, Sample
-from starreach.perturbations.description import Description, Flag
-from starreach.perturbations.identity import digest
+from starreach.perturbations.description import Description, Flag, amplitude
 from starreach.perturbations.signal import Signal
+from starreach.relaxations.norms import Norm, length
 from starreach.sets.box import Box
 
 
@@ -30,10 +31,6 @@ def _one_feature(positions: list[int]) -> dict[str, int]:
     if len(positions) != 1:
         raise InputError("sfsi and sfai move a single feature; give one `feature=`")
     return {"feature": positions[0]}
-
-
-def _read_box(path: str) -> dict[str, Any]:
-    return dict(zip(("lower", "upper"), read_arrays(path, "lower", "upper"), strict=True))
 
 
 def positions(text: str) -> list[int]:
@@ -45,19 +42,15 @@ FEATURE = Flag(
     {"type": positions, "metavar": "F", "help": "from 0, as in 2 or 0,3 (default: first, or all)"},
     _one_feature,
 )
-RELATIVE = Flag("relative", {"action": "store_true", "help": "it holds offsets from the sample"})
 _STEP = Flag("step", {"type": int, "metavar": "T", "help": "from 0 (default: -1, the last)"})
 _CLIP = Flag(
     "clip", {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH"), "help": "limits on the values"}
-)
-_BOX = Flag(
-    "box", {"metavar": "FILE.npz", "help": "the arrays lower and upper"}, _read_box, required=True
 )
 _OF_MEAN = Description(axis="ε (share of the mean)", unit="%", guess=0.1, by_feature=True)
 
 
 def only(index: int | None, size: int, what: str) -> slice:
-    """The one position `index` of an axis, or all of them for None."""
+    """Selects the one position `index` of an axis, or all of them for None."""
     if index is None:
         return slice(None)
     if not isinstance(index, Integral) or not -size <= index < size:
@@ -68,6 +61,14 @@ def only(index: int | None, size: int, what: str) -> slice:
 def _about_mean(
     x: Floats, eps: float, feature: int | None, step: int | None
 ) -> tuple[Floats, Floats]:
+    """Returns the sides of a box in which values move by ε·|their feature's mean over time|.
+
+    Args:
+        x: The sample, [time, feature].
+        eps: The share of the mean.
+        feature: The one feature that moves, or None for all.
+        step: The one step that moves, or None for all.
+    """
     table = x.reshape(len(x), -1)
     steps, features = only(step, len(table), "step"), only(feature, table.shape[1], "feature")
     radius = np.zeros_like(table)
@@ -75,7 +76,7 @@ def _about_mean(
     return x - radius.reshape(x.shape), x + radius.reshape(x.shape)
 
 
-class _BoxKind(Perturbation):
+class BoxKind(Perturbation):
     """A kind whose set is a box, and so is given by its two sides."""
 
     @abstractmethod
@@ -88,13 +89,14 @@ class _BoxKind(Perturbation):
 
 
 @dataclass(frozen=True)
-class SFSI(_BoxKind):
+class SFSI(BoxKind):
     """Single feature, single instance: one value moves by ε·|its feature's mean over time|.
 
     `feature` and `step` count from 0, or if negative from the end. ε is a fraction: 0.5 is 50%.
 
-    >>> SFSI(0.5).box([[1, 8], [3, 8]]).upper.tolist()
-    [[1.0, 8.0], [4.0, 8.0]]
+    Example:
+        >>> SFSI(0.5).box([[1, 8], [3, 8]]).upper.tolist()
+        [[1.0, 8.0], [4.0, 8.0]]
     """
 
     name = "sfsi"
@@ -114,13 +116,14 @@ class SFSI(_BoxKind):
 
 
 @dataclass(frozen=True)
-class SFAI(_BoxKind):
+class SFAI(BoxKind):
     """Single feature, all instances: one feature moves by ε·|its mean over time| at every step.
 
     `feature` counts from 0, or if negative from the end. ε is a fraction: 0.5 is 50%.
 
-    >>> SFAI(0.5, feature=1).box([[1, 8], [3, 8]]).upper.tolist()
-    [[1.0, 12.0], [3.0, 12.0]]
+    Example:
+        >>> SFAI(0.5, feature=1).box([[1, 8], [3, 8]]).upper.tolist()
+        [[1.0, 12.0], [3.0, 12.0]]
     """
 
     name = "sfai"
@@ -139,13 +142,14 @@ class SFAI(_BoxKind):
 
 
 @dataclass(frozen=True)
-class MFSI(_BoxKind):
+class MFSI(BoxKind):
     """Multi-feature, single instance: at one step, each feature moves by ε·|its mean over time|.
 
     `step` counts from 0, or if negative from the end. ε is a fraction: 0.5 is 50%.
 
-    >>> MFSI(0.5).box([[1, 8], [3, 8]]).upper.tolist()
-    [[1.0, 8.0], [4.0, 12.0]]
+    Example:
+        >>> MFSI(0.5).box([[1, 8], [3, 8]]).upper.tolist()
+        [[1.0, 8.0], [4.0, 12.0]]
     """
 
     name = "mfsi"
@@ -164,13 +168,14 @@ class MFSI(_BoxKind):
 
 
 @dataclass(frozen=True)
-class MFAI(_BoxKind):
+class MFAI(BoxKind):
     """Multi-feature, all instances: every value moves by ε·|its feature's mean over time|.
 
     ε is a fraction: 0.5 is 50%.
 
-    >>> MFAI(0.5).box([[1, 8], [3, 8]]).upper.tolist()
-    [[2.0, 12.0], [4.0, 12.0]]
+    Example:
+        >>> MFAI(0.5).box([[1, 8], [3, 8]]).upper.tolist()
+        [[2.0, 12.0], [4.0, 12.0]]
     """
 
     name = "mfai"
@@ -186,7 +191,9 @@ class MFAI(_BoxKind):
 
 
 @dataclass(frozen=True)
-class _Ball(_BoxKind):
+class _UniformBox(BoxKind):
+    """Every value moves by one radius, within any limits `clip`."""
+
     eps: float
     _: KW_ONLY
     clip: tuple[float, float] | None = None
@@ -199,7 +206,7 @@ class _Ball(_BoxKind):
             object.__setattr__(self, "clip", (float(self.clip[0]), float(self.clip[1])))
 
     def radius(self, x: Array) -> float:
-        """How far each value of the sample x may move."""
+        """Returns how far each value of the sample x may move."""
         return self.eps
 
     def _sides(self, x: Floats) -> tuple[Floats, Floats]:
@@ -215,20 +222,21 @@ class _Ball(_BoxKind):
         return np.clip(low, x - radius, x), np.clip(high, x, x + radius)
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal | Iterable[Signal]:
-        redefined = type(self).box is not _BoxKind.box
+        redefined = type(self).box is not BoxKind.box
         if signal is sample.clean or self.clip is None or redefined:
             return super().disturb(signal, sample)
-        self.box(sample.x)  # refuses a sample outside the limits
-        radius = self.radius(sample.x) * (1 + gamma(64))  # 10^(ε/20) errs by a few dozen UNIT
+        self.box(sample.x)  # This refuses a sample outside the limits.
+        radius = self.radius(sample.x) * (1 + gamma(64))  # 10^(ε/20) errs by a few dozen UNIT.
         return signal.noisy(-radius, radius, name=f"{self.name} noise", clip=self.clip)
 
 
 @dataclass(frozen=True)
-class Linf(_Ball):
+class Linf(_UniformBox):
     """Every value moves by at most ε, and stays within `clip` = (low, high) if that is given.
 
-    >>> Linf(0.25, clip=(0, 1)).box([0.5, 1.0]).upper.tolist()
-    [0.75, 1.0]
+    Example:
+        >>> Linf(0.25, clip=(0, 1)).box([0.5, 1.0]).upper.tolist()
+        [0.75, 1.0]
     """
 
     name = "linf"
@@ -236,13 +244,14 @@ class Linf(_Ball):
 
 
 @dataclass(frozen=True)
-class Decibel(_Ball):
+class Decibel(_UniformBox):
     """Every value moves by at most max|x|·10^(ε/20): noise ε decibels from the clip's peak.
 
     Values stay within `clip` = (low, high), if that is given.
 
-    >>> Decibel(-20).box([0.0, -0.5]).upper.tolist()
-    [0.05, -0.45]
+    Example:
+        >>> Decibel(-20).box([0.0, -0.5]).upper.tolist()
+        [0.05, -0.45]
     """
 
     name = "db"
@@ -267,57 +276,85 @@ class Decibel(_Ball):
         return float(np.abs(x).max()) * math.pow(10.0, self.eps / 20)
 
 
-@dataclass(frozen=True, eq=False)
-class UserBox(_BoxKind):
-    """Your own bounds, which broadcast against the sample and must contain it.
+@dataclass(frozen=True)
+class _NormBall(Perturbation):
+    """One norm bounds the noise of the whole sample."""
 
-    With `relative`, they are offsets from the sample. An ε other than 1 scales the box about the
-    sample.
+    order: ClassVar[int] = 2
+    eps: float
 
-    >>> UserBox([0, -1], [2, 0], relative=True).box([[5, 5]]).upper.tolist()
-    [[7.0, 5.0]]
+    def radius(self, x: Floats) -> float:
+        """Returns the norm of the noise on the sample x, rounded up."""
+        return self.eps
+
+    def disturb(self, signal: Signal, sample: Sample) -> Signal:
+        return signal.within(Norm(self.order, self.radius(sample.x)), name=f"{self.name} noise")
+
+
+@dataclass(frozen=True)
+class L2(_NormBall):
+    """x + δ, with ‖δ‖₂ ≤ ε over the whole sample.
+
+    Example:
+        >>> L2(0.25).box([0.5, 1.0]).upper.round(9).tolist()
+        [0.75, 1.25]
     """
 
-    name = "box"
+    name = "l2"
     description = Description(
-        definition="the sample lies anywhere in the given box, scaled by ε",
-        axis="ε (scale of the box)",
-        guess=1.0,
-        default=1.0,
-        flags=(_BOX, RELATIVE),
+        title="L2",
+        definition="any noise with a 2-norm of up to ε is added",
+        axis="ε (2-norm)",
+        guess=0.1,
     )
-    lower: ArrayLike
-    upper: ArrayLike
-    _: KW_ONLY
-    relative: bool = False
-    eps: float = 1.0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        try:
-            ends = np.array(np.broadcast_arrays(self.lower, self.upper), np.float64)
-        except ValueError as error:
-            raise InputError(f"the box's bounds must be numbers of one shape: {error}") from None
-        box = Box(*ends)
-        object.__setattr__(self, "lower", box.lower)
-        object.__setattr__(self, "upper", box.upper)
 
-    @cached_property
-    def _worded(self) -> dict[str, str]:
-        ends = np.array([self.lower, self.upper])
-        both = f"{'offsets' if self.relative else 'bounds'}={digest(ends)}"
-        return {"lower": both, "upper": "", "relative": ""}
+@dataclass(frozen=True)
+class L1(_NormBall):
+    """x + δ, with ‖δ‖₁ ≤ ε over the whole sample.
 
-    def _sides(self, x: Floats) -> tuple[Floats, Floats]:
-        try:
-            lower, upper = (np.broadcast_to(end, x.shape) for end in (self.lower, self.upper))
-        except ValueError:
+    Example:
+        >>> L1(0.25).box([0.5, 1.0]).lower.round(9).tolist()
+        [0.25, 0.75]
+    """
+
+    name = "l1"
+    description = Description(
+        title="L1",
+        definition="any noise with a 1-norm of up to ε is added",
+        axis="ε (1-norm)",
+        guess=0.3,
+    )
+    order = 1
+
+
+@dataclass(frozen=True)
+class SNR(_NormBall):
+    """x + δ, with ‖δ‖₂ ≤ ‖x‖₂·10^(ε/20): any noise at all, down to a signal-to-noise ratio of −ε.
+
+    Example:
+        >>> SNR(-20).box([3.0, 4.0]).upper.round(9).tolist()
+        [3.5, 4.5]
+    """
+
+    name = "snr"
+    description = Description(
+        title="SNR",
+        definition="noise of any shape is added at up to ε",
+        axis="ε (dB from the clip's level)",
+        unit="dB",
+        level=True,
+        snr=True,
+        highest=0.0,
+        guess=-60.0,
+    )
+
+    def _check_eps(self) -> None:
+        if self.eps > 0:
             raise InputError(
-                f"the box has shape {np.shape(self.lower)}, but the sample has shape {x.shape}"
-            ) from None
-        origin = 0.0 if self.relative else x
-        if (lower > origin).any() or (upper < origin).any():
-            raise InputError("the box does not contain the sample; widen it")
-        if self.eps == 1 and not self.relative:
-            return lower, upper
-        return x + self.eps * (lower - origin), x + self.eps * (upper - origin)
+                f"eps of snr is {self.eps:g}, louder than the sample; eps is the noise's level, so "
+                f"an SNR of {self.eps:g} dB is {-self.eps:g}"
+            )
+
+    def radius(self, x: Floats) -> float:
+        return float(up(length(x.ravel(), 2) * amplitude(self.eps)[1])) if x.any() else 0.0
