@@ -211,10 +211,10 @@ def test_the_test_split_is_never_trained_on_unasked(small, tmp_path, capsys):
 def test_the_written_weights_keep_to_max_drop(small, labelled):
     path, x, y, out = small
     data = sr.Dataset(x, y if labelled else None)
-    result = sr.harden(path, data, sr.Linf(1), out=out, steps=150)
-    assert result.best_step
+    result = sr.harden(path, data, sr.Linf(0.3), out=out, steps=150)
+    assert result.after.proved > result.before.proved
     assert (answers(out, x) == y).mean() >= 0.97
-    free = sr.harden(path, data, sr.Linf(1), out=out, steps=150, max_drop=100)
+    free = sr.harden(path, data, sr.Linf(0.3), out=out, steps=150, max_drop=100)
     assert free.best_step
     assert (answers(out, x) == y).mean() < 0.97
 

@@ -48,7 +48,7 @@ def _factorised(
     tiny: float,
     ball: Norm | None,
 ) -> list[Amplitudes]:
-    """Factorises frames [frame, sample, (α, 1)], with each sample's error and noise radius."""
+    """Factorises frames [frame, sample, (α, 1)], with each sample's error and noise."""
     (count, _, m), gain = forms.shape, bands.gain
     # Each band keeps its own bins, padded with others whose gain is 0.
     width = int(np.count_nonzero(gain, axis=1).max(initial=1))

@@ -103,6 +103,8 @@ EPOCHS, LEAST_STEPS = 100, 1000
 MOST_VALIDATION, MOST_MEASURED = 256, 2048
 #: Training aims at this share of `max_drop`, since weights that pass all of it are of no use.
 AIMED_DROP = 0.7
+#: How often the line back from weights that lose too much is halved.
+BISECTIONS = 4
 #: At most this many checks follow the first. They take at most this share of the budget.
 CHECKS, CHECKING = 10, 0.3
 #: The first check takes as many samples as fit in this share of the budget.
@@ -133,6 +135,7 @@ class _BestWeights(NamedTuple):
     score: float
     step: int
     standing: Standing
+    values: Floats
 
 
 class FineTuning:
@@ -168,6 +171,7 @@ class FineTuning:
         each = math.ceil(len(self._training) / settings.batch_size)
         self._most = settings.steps or max(EPOCHS * each, LEAST_STEPS)
         self._step = self._checked_step = 0
+        self._last_is_too_lossy = False
         self._has_earlier_result = out.is_file() and out.stat().st_size > 0
         self._measured = [*self._training[:MOST_MEASURED], *self._validation], self._validation
         #: The accuracy of the model's own weights on each group of samples, in percent.
@@ -212,7 +216,7 @@ class FineTuning:
         with one_thread():
             self._probe = self._items(self._validation[: before.checked])
             self._loss = self._first_loss()
-            self._best = _BestWeights(self._score(before), 0, before)
+            self._best = _BestWeights(self._score(before), 0, before, weights.values)
             try:
                 self._train()
             except KeyboardInterrupt:
@@ -220,6 +224,7 @@ class FineTuning:
                 self._say("interrupted: checking the latest weights; Ctrl-C again skips that")
             try:
                 self._check()
+                self._interpolate()
             except KeyboardInterrupt:
                 interrupted = True
         if not (self._best.step or self._has_earlier_result):
@@ -300,9 +305,9 @@ class FineTuning:
         also get two standard errors, as they may be so few that one of them is worth more.
         """
         limit, count = self._settings.max_drop, len(self._validation)
-        errors = 0.0, 2 * math.sqrt(limit * (100 - limit) / count)
-        for positions, own, error in zip(self._measured, self._own_accuracies, errors, strict=True):
-            if (drop := own - self._set.accuracy(model, positions)) > limit + error + 1e-9:
+        slacks = 0.0, 2 * math.sqrt(limit * (100 - limit) / count)
+        for positions, own, slack in zip(self._measured, self._own_accuracies, slacks, strict=True):
+            if (drop := own - self._set.accuracy(model, positions)) > limit + slack + 1e-9:
                 return drop
         return 0.0
 
@@ -334,6 +339,7 @@ class FineTuning:
         if self._step == self._checked_step:
             return
         values, share = self._trainer.values, self._loss.share
+        self._last_is_too_lossy = False
         try:
             standing, proved = self._checker(model := self._set.weights.model_with(values), share)
         except InputError as error:  # The weights may be past the range of float16, for example.
@@ -342,12 +348,13 @@ class FineTuning:
         score, outcome = self._score(standing, share * proved), ""
         # Later weights have seen more, so they win where so few samples cannot tell two apart.
         better = score > self._best.score - bool(self._best.step) * 0.5 / standing.checked**0.5
-        if drop := self._excessive_drop(model):
+        self._last_is_too_lossy = bool(drop := self._excessive_drop(model))
+        if drop:
             outcome = f", not saved: accuracy is down by {drop:.1f} points"
             self._aimed_drop /= 2 if late else 1
         elif (better or score == self._best.score) and self._may_replace(standing):
             self._write(values)
-            self._best = _BestWeights(max(score, self._best.score), self._step, standing)
+            self._best = _BestWeights(max(score, self._best.score), self._step, standing, values)
             outcome = ", saved"
         self._checked_step = self._step
         factor = STRENGTH_STEP ** (1 if proved < ENOUGH_PROVED * self._held(share) else -0.5)
@@ -358,6 +365,27 @@ class FineTuning:
             f"step {self._step}, {minutes}:{seconds:02}, training on {share:.0%} of the set: "
             f"{standing}{outcome}"
         )
+
+    def _interpolate(self) -> None:
+        """Looks between the best weights and the last, if those have lost too much accuracy.
+
+        Bisection finds the point nearest to the last weights that keeps to `max_drop`. Weights on
+        that line trade the two models' merits smoothly (Wortsman et al., "Robust Fine-Tuning of
+        Zero-Shot Models", CVPR 2022).
+        """
+        if not self._last_is_too_lossy:
+            return
+        best, weights, share = self._best, self._set.weights, 0.0
+        change = self._trainer.values - best.values
+        for step in 0.5 ** np.arange(1, 1 + BISECTIONS):
+            trial = weights.model_with(best.values + (share + step) * change)
+            share += 0.0 if self._excessive_drop(trial) else step
+        values = best.values + share * change
+        standing, _ = self._checker(weights.model_with(values))
+        if standing.proved > best.standing.proved:
+            self._write(values)
+            self._best = best._replace(step=self._step, standing=standing, values=values)
+            self._say(f"{share:.0%} of the way to the last weights: {standing}, saved")
 
     def _write(self, values: Floats) -> None:
         write_atomically(self._out, [SIGNATURE, self._set.weights.file(values)])
