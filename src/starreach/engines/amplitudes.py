@@ -34,7 +34,7 @@ class Amplitudes(NamedTuple):
 
 
 def _norm(x: Floats) -> Floats:
-    """Returns an upper bound on the length of each band's vector, which lies along the last axis."""
+    """Bounds the length of each band's vector, which lies along the last axis, from above."""
     return np.asarray(np.sqrt((x * x).sum(axis=-1) + TINY) * (1 + gamma(x.shape[-1])))
 
 

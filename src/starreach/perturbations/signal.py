@@ -271,8 +271,8 @@ class Signal:
     def _has_noise(self) -> bool:
         return bool(self.sources) or not self.exact
 
-    def _with(self, **changes: Any) -> Signal:
-        return replace(self, **{"given": None, "peak": math.inf} | changes)
+    def _with(self, peak: float = math.inf, **changes: Any) -> Signal:
+        return replace(self, given=None, peak=peak, **changes)
 
     def _stretched(self, factor: float) -> Norm | None:
         return self.ball and self.ball.times(factor)
@@ -672,8 +672,8 @@ class Signal:
             at = order.ravel()[positions]
             centre = before.get((), zero).ravel()[at]
             saturation = Saturation(level, positions, centre, basis(before, at))
-        slack, fixed = zero if parameters else error, {(): self.terms.get((), zero)}
-        offset = hull
+        slack, offset = zero if parameters else error, hull
+        fixed: dict[Monomial, Floats] = {(): self.terms.get((), zero)}
         if parameters or self.ball:
             offset = _bounds(fixed, -_add(-self.low, slack), _add(self.high, slack))
         ball = self.ball and Ball(arranged(offset), self.ball)
