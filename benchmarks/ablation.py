@@ -26,6 +26,7 @@ from search import near_the_least, random_network, random_relu_network
 import starreach as sr
 from starreach.base import clock
 from starreach.engines import decide as engine
+from starreach.engines.branching import selection
 from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.methods import METHODS
 from starreach.engines.settings import Settings
@@ -156,23 +157,18 @@ ABLATIONS = {
     "The long attack": ("CDEF", without("attack", 0.1)),
     "Attacks inside branches": ("ABCDEF", tuned(branch_attack_share=0)),
     "Forecasts": ("CDEG", tuned(forecast_power=0)),
-    "The limit on early forecasts": ("CDE", tuned(forecast_patience=inf)),
     "Domain contraction": ("ABCG", tuned(contraction_floor=inf)),
     "The generator's part of the score": ("ABC", tuned(generator_weight=0)),
     "Skipping blown-up passes": ("ABCDE", tuned(blow_up_share=inf)),
     "Finishing some blown-up passes": ("ABC", tuned(blow_up_probes=inf)),
     "The rank of skipped passes": ("ABCDE", tuned(skipped_deficit=0)),
-    "No input splitting for a spread gradient": ("DE", tuned(least_gradient_share=0)),
-    "Hyperplane splitting": ("CDE", tuned(no_hyperplanes=inf)),
-    "No hyperplanes for few parameters": ("AB", tuned(no_hyperplanes=0)),
+    "Hyperplane splitting": ("CDE", patch.object(selection, "_hyperplane_splitting", lambda _: [])),
     "Splitting later than the last cut": ("CDE", tuned(earlier_split_worth=(1, 1))),
     "Equal weight for each step's error": ("CDE", tuned(step_error_power=1)),
     "Earlier cuts behind a front end": ("E", tuned(front_end_error_share=0.2)),
-    "Bisecting a dominant input": ("CDE", tuned(dominant_input_share=inf)),
     "Splitting a band": ("E", tuned(dominant_band_share=inf)),
     "Optimising α and β": ("G", tuned(ascent_steps=(1, 1))),
     "Random points in ReLU branches": ("G", tuned(random_points=0)),
-    "Large boxes first": ("G", tuned(volume_weight=0)),
 }
 
 
@@ -231,6 +227,6 @@ def main():
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "the clean accuracy")  # It is that of a single sample.
+    warnings.filterwarnings("ignore", "the clean accuracy|the data has no labels")
     with patch.object(clock, "time", SimpleNamespace(perf_counter=time.process_time)):
         main()

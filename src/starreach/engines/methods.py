@@ -150,9 +150,13 @@ def _is_smooth(work: SharedWork) -> bool:
     return not work.findings.problem.is_piecewise_linear
 
 
+def _is_near_few(work: SharedWork) -> bool:
+    return len(work.findings.problem.free) <= 2 * HEURISTICS.few_parameters
+
+
 def _branches_early(work: SharedWork) -> bool:
     """Whether branching may well end before DeepPoly and the long attack would."""
-    return _is_smooth(work) and len(work.findings.problem.free) <= HEURISTICS.early_branching
+    return _is_smooth(work) and _is_near_few(work)
 
 
 def _has_many_parameters(work: SharedWork) -> bool:
@@ -166,7 +170,7 @@ def _suits_deeppoly(work: SharedWork) -> bool:
 def _is_large_relu_network(work: SharedWork) -> bool:
     """On a smaller one, compiled ReLU splitting does what DeepPoly and its slopes would, faster."""
     problem = work.findings.problem
-    if _is_smooth(work) or work.skips_zonotope or problem.has_few_parameters:
+    if _is_smooth(work) or work.skips_zonotope or _is_near_few(work):
         return False
     rows = len(problem.free) + pack(problem.program).elementwise_count
     return bool(rows > HEURISTICS.relu_max_neurons)

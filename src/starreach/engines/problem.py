@@ -23,8 +23,6 @@ from starreach.sets.box import Box
 
 #: A range under this share of the widest is the rounding of a fixed value, not worth splitting.
 SLIVER = 1e-9
-#: A ball of up to this many values is also a guard, so that halving them closes in on it.
-MAX_GUARDED = 8
 
 
 def program_for(graph: Graph, logits: bool, settings: Settings, *, levels: bool = False) -> Program:

@@ -192,7 +192,7 @@ class InputSplitting:
 
 
 def input_splitting_for(problem: Problem, attack: Attack, scale: float) -> list[BranchingStrategy]:
-    """Return the strategy, unless so many parameters matter that bisecting some is of no use."""
+    """Return the strategy, on the parameters that move the margin most, if any can be split."""
     free, few = problem.free, HEURISTICS.few_parameters
     if problem.has_large_ball:
         free = free[free < problem.in_ball.start]
@@ -202,7 +202,5 @@ def input_splitting_for(problem: Problem, attack: Attack, scale: float) -> list[
     total = effect.sum()
     share = effect / total if 0 < total < np.inf else np.full(len(free), 1 / len(free))
     chosen = np.sort(np.argsort(-share, kind="stable")[: HEURISTICS.max_split_parameters])
-    if share[chosen].sum() < HEURISTICS.least_gradient_share:
-        return []
     # 1 / Σ share² counts the parameters that matter.
     return [InputSplitting(problem, free[chosen], scale, min(few * float(share @ share), 1.0) ** 2)]

@@ -82,12 +82,8 @@ class ReluSplitting:
 
     def _branch(self, table: Floats) -> Branch:
         bounds = table[BOUND, : len(self._network.clauses) - 1]
-        if not self._splits_inputs:
-            return Branch(bounds, table)
-        # Low margins go first, but so do large boxes: a plateau must not starve the rest.
-        log_volume = np.log((table[UPPER] - table[LOWER])[: len(self._free)] + TINY).sum()
-        rank = np.log(abs(table[BOUND, -1]) + TINY) - HEURISTICS.volume_weight * log_volume
-        return Branch(bounds, table, rank=rank)
+        # The box with the lowest margin that has been seen goes first.
+        return Branch(bounds, table, rank=abs(table[BOUND, -1]) if self._splits_inputs else None)
 
     def explore(self, stack: list[Branch], seconds: float, deadline: Deadline) -> Progress:
         pause, count, candidates = Deadline(min(seconds, deadline.left)), 0, []
@@ -126,10 +122,11 @@ def compiled_strategies(walk: Walk, problem: Problem) -> list[BranchingStrategy]
     plain = walk.moving and program.is_piecewise_linear(walk.moving)
     if not plain or problem.settings.max_stars or (built := network_of(walk, problem.prop)) is None:
         return []
-    ratio = max(len(problem.free), 1) / HEURISTICS.relu_few
+    # The two strategies start with equal shares just past the limit of few parameters.
+    ratio = max(len(problem.free), 1) / (HEURISTICS.few_parameters + 1)
     strategies: list[BranchingStrategy] = [
         ReluSplitting(*built, problem.box, False, min(ratio**8, 1.0))
     ]
-    if len(problem.free) <= HEURISTICS.relu_max and _can_tighten(built[0]):
+    if len(problem.free) <= HEURISTICS.max_split_parameters and _can_tighten(built[0]):
         strategies.append(ReluSplitting(*built, problem.box, True, min(ratio**-2, 1.0)))
     return strategies

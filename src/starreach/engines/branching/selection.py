@@ -11,7 +11,6 @@ from starreach.engines.attack import Attack
 from starreach.engines.branching.driver import BranchAndBound
 from starreach.engines.branching.strategy import BranchingStrategy
 from starreach.engines.findings import Findings
-from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.problem import Problem
 
 
@@ -33,7 +32,7 @@ def _input_splitting(problem: Problem, attack: Attack, scale: float) -> list[Bra
 
 
 def _hyperplane_splitting(problem: Problem) -> list[BranchingStrategy]:
-    if len(problem.free) <= HEURISTICS.no_hyperplanes:
+    if problem.has_few_parameters:
         return []
     with clock.paused():
         from starreach.engines.branching.hyperplanes.splitting import HyperplaneSplitting

@@ -192,5 +192,4 @@ class Frontier:
             deficits = np.array([entry[2] for entry in self._heap])
             each = 1000 * self.seconds / self.count
             left = doublings_left(self._root, deficits, self.count)
-            left = min(left, HEURISTICS.forecast_patience * math.log2(2 * self.count))
             self.forecast = math.log2(2 + each * 2**left)

@@ -125,18 +125,16 @@ def choose_split(walk: CutPass, widths: Floats, last_cut: int) -> SplitChoice:
     if not inputs.any():
         return widest
     ops, columns = np.array([mark for mark in walk.marks if mark[1] <= len(mass)]).reshape(-1, 2).T
-    inputs *= walk.forward.state.sources["order"][origins.clip(0)] == 0  # No ball is split.
-    dominant = HEURISTICS.dominant_input_share * np.where(origins <= FRESH, 0, mass).sum()
-    if inputs.max() > dominant or not len(ops):
+    if not len(ops):
+        inputs *= walk.forward.state.sources["order"][origins.clip(0)] == 0  # No ball is split.
         return SplitChoice(int(origins[inputs.argmax()]))
     # Cut right after a matrix product, where the step's new inputs have joined the state.
     _, first = np.unique(np.cumsum(walk.forward.packed.ops["dense"])[ops], return_index=True)
     ops, columns = ops[first], columns[first]
     _, ends = _prefix_ranges(_main_direction(rows, balls, slabs), columns, balls, slabs)
     width = np.maximum(ends[:, 1] - ends[:, 0], 1e-30)
-    steps = _error_by_step(walk, mass, ops) ** HEURISTICS.step_error_power / np.maximum.accumulate(
-        width
-    )
+    errors = _error_by_step(walk, mass, ops) ** HEURISTICS.step_error_power
+    steps = errors / np.maximum.accumulate(width)
     gain = width * np.cumsum(steps[::-1])[::-1]
     worth = np.select([ops < last_cut, ops == last_cut], HEURISTICS.earlier_split_worth, 1.0)
     k = np.argmax(gain * worth)

@@ -1,6 +1,7 @@
 """The strategy of hyperplane splitting. A branch is a box of parameters and a list of cuts.
 
-Where one input or one band of a front end causes much of the error, it bisects that instead.
+Where one band of a front end causes much of the error, it splits that band's energy instead. Where
+there is no state to cut, it bisects an input.
 """
 
 from collections.abc import Iterator
@@ -39,12 +40,13 @@ class _CutBox(NamedTuple):
 class HyperplaneSplitting:
     """A `BranchingStrategy` for recurrent networks under many parameters."""
 
+    prior = 1.0
+
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         self._clauses = Clauses(problem.program, problem.prop, early=False)
         packed = self._clauses.packed
         self.needs_processes = bool(packed.work[-1] < HEURISTICS.light_operation * len(packed.ops))
-        self.prior = min((len(problem.free) / HEURISTICS.few_parameters) ** 4, 1.0)
         self.branch_bytes = 17 * problem.box.lower.size + 8 * problem.prop.clause_count + 30_000
 
     def _pass(self, part: _CutBox, deadline: Deadline) -> CutPass:
