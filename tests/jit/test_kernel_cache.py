@@ -12,7 +12,7 @@ from numba.core import config
 
 import starreach
 from starreach.jit import cache as kernel_cache
-from starreach.jit import sources, store
+from starreach.jit import notice, sources, store
 
 
 @pytest.fixture
@@ -201,3 +201,39 @@ def test_checkouts_that_run_at_once_compile_once_for_each_distinct_source(tmp_pa
         runs.append(subprocess.Popen(command, env=os.environ | variables, stdout=subprocess.PIPE))
     printed = sorted(run.communicate()[0].decode().strip() for run in runs)
     assert printed == ["2 False", "2 True", "3 True"]
+
+
+NOTICED = """
+import multiprocessing, sys
+from starreach.jit import notice
+
+def compile_a_kernel(seconds):
+    notice.NOTICEABLE_SECONDS = seconds
+    from starreach.relaxations.balls import ball_norm
+    import numpy as np
+    ball_norm(np.ones(2), np.zeros((0, 4), np.int64))
+
+if __name__ == "__main__":
+    context, seconds = multiprocessing.get_context("spawn"), float(sys.argv[1])
+    workers = [context.Process(target=compile_a_kernel, args=[seconds]) for _ in range(2)]
+    for worker in workers:
+        worker.start()
+    compile_a_kernel(seconds)
+    for worker in workers:
+        worker.join()
+"""
+
+
+def test_a_run_with_workers_says_once_that_it_compiles_and_the_next_says_nothing(tmp_path):
+    (script := tmp_path / "script.py").write_text(NOTICED)
+    variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    for expected in ([notice.TEXT], []):
+        run = subprocess.run([sys.executable, script, "0"], env=variables, capture_output=True)
+        assert run.stderr.decode().splitlines() == expected
+
+
+def test_a_short_compilation_goes_unmentioned(folder, monkeypatch, caplog):
+    monkeypatch.setattr(notice, "NOTICEABLE_SECONDS", 1e6)
+    monkeypatch.setattr(notice, "_shown", False)
+    assert compilations() == 1
+    assert not caplog.records

@@ -89,6 +89,12 @@ def _without_exceptions(name: str) -> Any:
 _MATH = SimpleNamespace(**{name: _without_exceptions(name) for name in dir(math) if name[0] != "_"})
 
 
+def _is_formula(function: FunctionType) -> bool:
+    """Whether numba would compile this plain function, as it does the helpers of a table."""
+    package, _, rest = function.__module__.partition(".")
+    return package == "starreach" and not rest.startswith("jit.")
+
+
 class _Globals(dict[str, Any]):
     """A module's global names as a kernel sees them. Like numba, it reads each on first use."""
 
@@ -101,7 +107,7 @@ class _Globals(dict[str, Any]):
         value = self._names[name] if name in self._names else getattr(builtins, name)
         if isinstance(value, FunctionType) and hasattr(value, "inside_kernels"):
             value = value.inside_kernels
-        elif isinstance(value, FunctionType) and value.__globals__ is self._names:
+        elif isinstance(value, FunctionType) and _is_formula(value):
             value = _translated(value)
         self[name] = _MATH if value is math else _as_in_a_kernel(value)
         return self[name]
