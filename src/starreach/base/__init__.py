@@ -1,4 +1,4 @@
-"""What every other folder needs: types, errors, rounding, compilation and the clock."""
+"""What every other folder needs: array types, errors, rounding, the clock, options and files."""
 
 import time
 

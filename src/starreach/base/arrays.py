@@ -1,4 +1,4 @@
-"""Names for array types."""
+"""Short names for the types of numpy arrays, which every signature uses."""
 
 from typing import Any, TypeAlias
 
@@ -12,6 +12,6 @@ Array: TypeAlias = NDArray[Any]
 
 
 def runs(starts: Ints, lengths: Ints) -> Ints:
-    """The whole numbers of several ranges, end to end."""
+    """Concatenate the ranges that have these starts and lengths."""
     offsets = np.repeat(starts - np.cumsum(lengths) + lengths, lengths)
     return np.asarray(offsets + np.arange(len(offsets)))

@@ -56,10 +56,12 @@ def paused() -> Iterator[None]:
 
 
 def now() -> float:
+    """Read this thread's query clock, in seconds."""
     return _query.now()
 
 
 def now_with_set_up() -> float:
+    """Read the clock that leaves out compilation alone."""
     return _whole.now()
 
 
@@ -74,7 +76,7 @@ def limit(seconds: float) -> Iterator[None]:
 
 
 def check() -> None:
-    """Long loops of set-up call this."""
+    """Raise `TimeoutError` if the enclosing `limit` has passed. Long loops of set-up call this."""
     if _whole.now() >= _whole.end:
         raise TimeoutError("the time is up")
 
@@ -94,5 +96,5 @@ class Deadline:
         return self.left <= 0
 
     def share(self, fraction: float) -> "Deadline":
-        """An earlier deadline, which takes this fraction of the time left."""
+        """Return an earlier deadline, which takes this fraction of the time left."""
         return Deadline(self.left * fraction)

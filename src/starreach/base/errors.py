@@ -8,22 +8,24 @@ A message names an option as Python spells it, in backticks: "give `output_step=
 class InputError(ValueError):
     """A file, an array or an option cannot be used. The message is one line and names the cause.
 
-    >>> import starreach as sr
-    >>> sr.Linf(-1)
-    Traceback (most recent call last):
-    starreach.base.errors.InputError: eps of linf is negative (-1); give 0 or more
+    Example:
+        >>> import starreach as sr
+        >>> sr.Linf(-1)
+        Traceback (most recent call last):
+        starreach.base.errors.InputError: eps of linf is negative (-1); give 0 or more
     """
 
 
 class UnsupportedError(InputError):
     """The input is valid, but is past a stated limit or uses something without a sound bound.
 
-    >>> import numpy as np, starreach as sr
-    >>> try:
-    ...     sr.Drop(3).box(np.zeros((1000, 1)))
-    ... except sr.UnsupportedError as error:
-    ...     print(error)
-    drop at eps 3 has more combinations on 1000 steps than the limit of 100,000; lower eps
+    Example:
+        >>> import numpy as np, starreach as sr
+        >>> try:
+        ...     sr.Drop(3).box(np.zeros((1000, 1)))
+        ... except sr.UnsupportedError as error:
+        ...     print(error)
+        drop at eps 3 has more combinations on 1000 steps than the limit of 100,000; lower eps
     """
 
 

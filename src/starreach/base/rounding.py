@@ -1,4 +1,7 @@
-"""Constants of the float64 error analysis (docs/rounding.md)."""
+"""The constants of the float64 error analysis, which docs/rounding.md derives.
+
+Soundness rests on these, unlike the tuning values in `engines.heuristics`.
+"""
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,18 +17,19 @@ LIBM = 16 * UNIT
 
 
 def gamma(n: int) -> float:
-    """A bound on the error of a sum of n products, in any order, relative to Σ|products|.
+    """Bound the error of a sum of n products, in any order, relative to Σ|products|.
 
-    It is twice Higham's γₙ ≈ n·UNIT, so it also covers the rounding of the bound itself.
+    It is twice Higham's γₙ ≈ n·UNIT, so it also covers the rounding of the bound itself. See
+    Higham, "Accuracy and Stability of Numerical Algorithms", SIAM, 2002, section 3.1.
     """
     return 2 * (n + 2) * UNIT
 
 
 def down(x: ArrayLike) -> Floats:
-    """A lower bound on the exact result of the one operation that gave x."""
+    """Return a lower bound on the exact result of the one operation that gave x."""
     return np.asarray(np.nextafter(np.asarray(x, np.float64), -np.inf))
 
 
 def up(x: ArrayLike) -> Floats:
-    """An upper bound on the exact result of the one operation that gave x."""
+    """Return an upper bound on the exact result of the one operation that gave x."""
     return np.asarray(np.nextafter(np.asarray(x, np.float64), np.inf))
