@@ -39,7 +39,7 @@ def test_the_printed_accuracy_is_the_exported_models(tmp_path, capsys):
 
 
 def test_provable_training_makes_intervals_succeed_where_they_failed(tmp_path, capsys):
-    from starreach.engines.forward import star_ranges
+    from starreach.engines.domains.zonotope.ranges import star_ranges
     from starreach.ir.lowering import lower
     from starreach.perturbations import Decibel
 
@@ -48,7 +48,7 @@ def test_provable_training_makes_intervals_succeed_where_they_failed(tmp_path, c
         assert train(tmp_path / name, *common, *words) == 0
         box = Decibel(-42).box(soundfile.read(tmp_path / "0_a_0.wav")[0][None])
         program = lower(load_model(tmp_path / name).graph((1, 900)), logits=False)
-        ranges, (label, *rivals) = star_ranges(program, box, variables=False), program.outputs[0]
+        ranges, (label, *rivals) = star_ranges(program, box, symbols=False), program.outputs[0]
         return ranges.lower[label] > ranges.upper[rivals].max()
 
     tones(tmp_path)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.engines.forward import star_ranges
+from starreach.engines.domains.zonotope.ranges import star_ranges
 from starreach.ir.lowering import lower
 from starreach.sets.box import Box
 from tests.importers.oracles import model, node, run

@@ -7,7 +7,7 @@ import pytest
 import starreach as sr
 from starreach.base import clock
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.engines.forward import star_ranges
+from starreach.engines.domains.zonotope.ranges import star_ranges
 from starreach.ir.concrete import Evaluator
 from starreach.ir.lowering import lower
 from starreach.ir.nodes import Unary

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from starreach.engines.forward import star_ranges
+from starreach.engines.domains.zonotope.ranges import star_ranges
 from starreach.ir.lowering import lower
 from starreach.ir.repeats import TracedStep
 from starreach.relaxations.functions import Fn

@@ -32,15 +32,12 @@ class Heuristics:
     # The number of parameters
 
     #: Up to this many free parameters, input splitting is the main tool. It bisects them all, and
-    #: a norm ball around them is kept as an input constraint. With more, `auto` also runs DeepPoly
-    #: and a long attack, and hyperplane and ReLU splitting start with as much time.
+    #: a norm ball around them is kept as an input constraint. With more, `auto` also runs DeepPoly,
+    #: a long attack and hyperplane splitting, and ReLU splitting starts with the most time. Up to
+    #: twice as many, it tries branching before DeepPoly.
     few_parameters: int = 8
     #: Input splitting bisects at most this many parameters.
     max_split_parameters: int = 64
-    early_branching: int = 16
-    no_hyperplanes: int = 4
-    relu_few: int = 9
-    relu_max: int = 48
 
     # The input parameterisation
 
@@ -171,9 +168,6 @@ class Heuristics:
     forecast_power: float = 5
     #: Each strategy keeps this share of the best one's time, since a forecast can be wrong.
     least_strategy_share: float = 0.04
-    #: The work left is never forecast above this power of the work done, since the first splits
-    #: often gain nothing.
-    forecast_patience: float = 4
     #: Forecasts and bounds are renewed whenever the time spent has grown by this factor.
     review_factor: float = 1.15
     #: Each strategy starts as if it had run for this many seconds, so that the likeliest go first.
@@ -196,8 +190,6 @@ class Heuristics:
 
     # Input splitting
 
-    #: The parameters that can be split must account for this share of the margin's gradient.
-    least_gradient_share: float = 0.3
     #: In the branching score, a parameter's own generator has this weight beside the errors that
     #: it causes. A split does not shrink that term in the worse half, but may close the other.
     generator_weight: float = 0.1
@@ -221,8 +213,6 @@ class Heuristics:
     step_error_power: float = 0.05
     #: A split before the branch's latest one, and one at the same step, count for these shares.
     earlier_split_worth: tuple[float, float] = (0.3, 0.85)
-    #: An input is bisected instead if it makes up this share of what the inputs contribute.
-    dominant_input_share: float = 0.3
     #: A band of a front end is split instead if its error is this share of the front end's.
     dominant_band_share: float = 0.1
     #: A pass keeps only this many of the latest constraints.
@@ -240,9 +230,6 @@ class Heuristics:
     ascent_steps: tuple[int, int] = (6, 12)
     #: It evaluates this many random points for each branch.
     random_points: int = 3
-    #: In the order of its boxes, log volume has this weight beside log margin, so that a plateau
-    #: does not starve the rest.
-    volume_weight: float = 0.3
     #: One call of its kernel does about this many weights times branches.
     relu_call_work: int = 1_000_000
     #: It tightens all pre-activation bounds only up to this many multiplications, as that cannot

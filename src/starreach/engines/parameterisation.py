@@ -18,8 +18,8 @@ from starreach.base.errors import UnsupportedError
 from starreach.base.rounding import TINY, down, gamma, up
 from starreach.engines.amplitudes import Amplitudes, amplitudes
 from starreach.engines.domains.zonotope.passes import LIMITS, ZonotopePass
+from starreach.engines.domains.zonotope.ranges import star_ranges
 from starreach.engines.domains.zonotope.state import SOURCE
-from starreach.engines.forward import star_ranges
 from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.lowering import lower
 from starreach.ir.nodes import Unary
@@ -155,7 +155,7 @@ def _coefficients(writer: ProgramWriter, inputs: InputSet) -> _Coefficients:
         for op, start in zip(phi.ops, phi.first, strict=False):
             result = theta[op.positions] if isinstance(op, Load) else writer.copy(op, slot)
             slot[start : start + op.size] = result
-        ranges = star_ranges(phi, box, variables=False)
+        ranges = star_ranges(phi, box, symbols=False)
         values, low, high = slot[outputs], ranges.lower[outputs], ranges.upper[outputs]
     middle = low / 2 + high / 2
     reach = np.maximum(up(np.maximum(high - middle, middle - low)), 1e-6 * np.abs(middle) + 1e-30)

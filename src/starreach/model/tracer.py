@@ -131,12 +131,12 @@ class Tracer(Builder):
             value = np.asarray(self._evaluate(self.box.lower)[x.slots])
             yield value, value
         else:
-            from starreach.engines.forward import star_ranges
+            from starreach.engines.domains.zonotope.ranges import star_ranges
 
             # A comparison must come out the same way over the reals and in the deployed model.
             program = lower(self.finish(x), logits=False)
             for variables in (False, True):
-                ranges = star_ranges(program, self.box, "float32", variables=variables)
+                ranges = star_ranges(program, self.box, "float32", symbols=variables)
                 yield ranges.lower[program.outputs], ranges.upper[program.outputs]
 
     def _affords_bound(self) -> bool:

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from starreach.base.arrays import Floats
 from starreach.datasets import Dataset, case_studies
-from starreach.engines.forward import star_ranges
+from starreach.engines.domains.zonotope.ranges import star_ranges
 from starreach.importers import load_model
 from starreach.ir.lowering import lower
 from starreach.ir.nodes import Binary, Unary

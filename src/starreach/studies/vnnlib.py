@@ -19,7 +19,7 @@ from starreach.base.arrays import Array, Floats
 from starreach.base.clock import Deadline
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.base.options import check_names
-from starreach.engines.forward import star_ranges
+from starreach.engines.domains.zonotope.ranges import star_ranges
 from starreach.engines.problem import program_for
 from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
@@ -192,7 +192,7 @@ class _CaseQuery:
         if not self.case.is_rounded:
             return np.zeros(graph.output.size)
         program = program_for(graph, False, self.settings)
-        ranges = star_ranges(program, self.box, self.settings.arithmetic, variables=False)
+        ranges = star_ranges(program, self.box, self.settings.arithmetic, symbols=False)
         clock.check()
         sizes = np.maximum(-ranges.lower, ranges.upper)[program.outputs.ravel()]
         if not sizes.max() < 1e290:

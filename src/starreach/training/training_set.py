@@ -18,7 +18,7 @@ from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError
 from starreach.claims.cases import Case
 from starreach.engines.domains.zonotope.passes import problem_sources
-from starreach.engines.forward import star_ranges
+from starreach.engines.domains.zonotope.ranges import star_ranges
 from starreach.engines.parameterisation import composed
 from starreach.engines.problem import Problem
 from starreach.engines.settings import Settings

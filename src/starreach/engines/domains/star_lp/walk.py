@@ -16,7 +16,7 @@ from starreach.base import clock
 from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.engines.domains.star_lp.vectors import linearised
-from starreach.engines.forward import star_ranges
+from starreach.engines.domains.zonotope.ranges import star_ranges
 from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.settings import Settings
 from starreach.ir.nodes import Binary, Unary, Vector

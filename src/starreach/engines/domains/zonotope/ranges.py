@@ -1,4 +1,7 @@
-"""Ranges from one pass, for the engines and importers that build on them."""
+"""The range of every value of a program, from one pass of the zonotope.
+
+Tracing, training, the input parameterisation and `star_lp` all start from these ranges.
+"""
 
 from collections import deque
 from typing import NamedTuple
@@ -28,13 +31,24 @@ def star_ranges(
     sources: Array | Box,
     arithmetic: str = "real",
     *,
-    variables: bool = True,
+    symbols: bool = True,
     deadline: Deadline | None = None,
 ) -> Ranges:
+    """Bound every slot of a program.
+
+    Args:
+        program: The program to run.
+        sources: The box of its inputs, or their SOURCE records.
+        arithmetic: "real", or "float32" to cover the rounding of a float32 execution too.
+        symbols: Whether to keep noise symbols. Without them this is interval arithmetic.
+        deadline: When to give up.
+    """
     deadline = deadline or Deadline()
-    for dtype, star in attempts(program, variables):
-        forward = OutputPass(program, sources, dtype=dtype, arithmetic=arithmetic, symbols=star)
-        deque(forward.outputs(deadline), 0)  # taking an output's row narrows its interval
+    for dtype, has_symbols in attempts(program, symbols):
+        forward = OutputPass(
+            program, sources, dtype=dtype, arithmetic=arithmetic, symbols=has_symbols
+        )
+        deque(forward.outputs(deadline), 0)  # Taking an output's row narrows its interval.
         if forward.finished:
             return Ranges(*(forward.state.values[name].copy() for name in Ranges._fields))
         if deadline.passed:
