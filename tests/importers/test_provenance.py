@@ -10,7 +10,7 @@ import onnxruntime
 
 import starreach as sr
 from tests.importers.oracles import model, node, save
-from tests.layers.test_stream import lstm_step
+from tests.model.test_stream import lstm_step
 
 
 def sha256(path):

@@ -16,9 +16,10 @@ from starreach.base.arrays import Floats
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.ir.tensor import Tensor
 from starreach.layers.mfcc_presets import choose
-from starreach.layers.windows import Window, patches, zero_filled
-from starreach.model.arranged import Arranged
+from starreach.layers.windows import Window, patches
 from starreach.model.base import Model, Sequential, real_array
+from starreach.model.shapes import zero_filled
+from starreach.model.wrappers import Arranged
 from starreach.relaxations.functions import Fn
 
 TOML_VERSION = 2

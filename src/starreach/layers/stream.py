@@ -14,26 +14,31 @@ from starreach.base.arrays import Array, Ints
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.ir.repeats import StepFunction, TracedStep
 from starreach.ir.tensor import Tensor
-from starreach.layers.windows import check_size, zero_filled
 from starreach.model.base import Model, RunResult
 from starreach.model.layout import Layout, resolve_layout
-from starreach.model.shapes import Shape, show
+from starreach.model.shapes import Shape, check_size, show, zero_filled
 from starreach.model.tracer import Tracer
-from starreach.model.wrapper import Wrapper
+from starreach.model.wrappers import Wrapper
 
 
 class Stream(Wrapper):
-    """`step`, run on each window of a clip: [samples] or [time, feature] to [windows, outputs].
+    """A model run on each window of a clip: [samples] or [time, feature] to [windows, outputs].
 
-    `pad` zeros go before the clip. A window starts every `hop` samples or time steps, by default
-    where the last one ended, and only whole windows count. Each window gets the states that the
-    last one left; without states this is a sliding window. `layout` names the axes of the step's
-    input, where they cannot be inferred.
+    Each window gets the states that the last one left, so without states this is a sliding window.
+    Only whole windows count. Lengths count samples, or time steps.
 
-    >>> from starreach.layers.dense import Dense
-    >>> Stream(Dense([[1.0, 1.0, 1.0]]), window=3, hop=2, pad=1)([1.0, 2.0, 3.0, 4.0, 5.0])
-    array([[3.],
-           [9.]])
+    Args:
+        step: The model that takes one window.
+        window: The length of a window.
+        hop: The distance from one window's start to the next. It is `window` by default.
+        pad: The number of zeros before the clip.
+        layout: The axes of the step's input, where they cannot be inferred.
+
+    Example:
+        >>> from starreach.layers.dense import Dense
+        >>> Stream(Dense([[1.0, 1.0, 1.0]]), window=3, hop=2, pad=1)([1.0, 2.0, 3.0, 4.0, 5.0])
+        array([[3.],
+               [9.]])
     """
 
     def __init__(
@@ -58,7 +63,7 @@ class Stream(Wrapper):
         self.sample_rate, self.class_names = step.sample_rate, step.class_names
 
     def starts(self, length: int) -> Ints:
-        """Where each window starts in a clip of this length; a negative start is in the padding."""
+        """List where each window starts in a clip of this length. The padding is before 0."""
         if length + self.pad < self.window:
             padding = f" after `pad={self.pad}`" if self.pad else ""
             raise InputError(
@@ -67,11 +72,11 @@ class Stream(Wrapper):
         return np.arange(-self.pad, length - self.window + 1, min(self.hop, length + self.pad))
 
     def _cache(self) -> dict[Any, Any]:
-        """What is known of the step. It goes with the stored graphs, when a weight changes."""
+        """Return the cache of facts about the step, which is emptied when a weight changes."""
         return self._traces.of(self).facts
 
     def _layout(self, features: Shape) -> Layout:
-        """How a window goes into the step. `features` is () for a waveform."""
+        """Find how a window goes into the step. `features` is () for a waveform."""
         if (key := ("layout", features)) not in (cache := self._cache()):
             shapes = [(self.window, *features)]
             try:
@@ -82,7 +87,7 @@ class Stream(Wrapper):
         return layout
 
     def _clip(self, x: Array) -> Array:
-        """x as [samples] or [time, feature], without a batch axis of 1."""
+        """Return x as [samples] or [time, feature], without a batch axis of 1."""
         if x.ndim == 3 and len(x) == 1:
             return np.asarray(x[0])
         if x.ndim == 2 and len(x) == 1:
@@ -94,7 +99,7 @@ class Stream(Wrapper):
         return x
 
     def _takes_one_step(self, features: Shape) -> bool:
-        """Whether [1, n] is a sequence of one step. It is a waveform wherever it can be."""
+        """Tell whether [1, n] is a sequence of one step. It is a waveform wherever it can be."""
         if self.window <= 1 + self.pad:
             for reading in ((), features):
                 with suppress(InputError):
@@ -103,7 +108,7 @@ class Stream(Wrapper):
         return False
 
     def _windows(self, x: Array, padding: int) -> Array:
-        """The clip's windows on a first axis, each in the shape of the step's input."""
+        """Stack the clip's windows on a first axis, each in the shape of the step's input."""
         clip = self._clip(x)
         starts, features = self.starts(len(clip)), clip.shape[1:]
         check_size([len(starts), self.window, *features])
@@ -148,7 +153,7 @@ class Stream(Wrapper):
         return builder.stack(rows)
 
     def _traced(self, step: StepFunction, shapes: tuple[Shape, ...]) -> TracedStep | None:
-        """The step's graph for every window, or None if that depends on the window's values."""
+        """Trace the step once for all windows, or return None if its graph depends on values."""
         if shapes not in (cache := self._cache()):
             try:
                 cache[shapes] = TracedStep.trace(step, shapes, lambda shape: Tracer(shape, None))
@@ -185,5 +190,5 @@ def _count(name: str, value: object, least: int) -> int:
 
 
 def _row(y: Array) -> Array:
-    """A window's outputs, without their unit axes."""
+    """Drop the unit axes of a window's outputs."""
     return np.atleast_1d(np.squeeze(y))

@@ -3,16 +3,16 @@
 Tensors here are [..., *space, channels], so that one position's values are adjacent.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
-from starreach.base.errors import InputError, TooLargeError
-from starreach.ir.tensor import MAX_SLOTS, Tensor
+from starreach.base.errors import InputError
+from starreach.ir.tensor import Tensor
+from starreach.model.shapes import check_size, zero_filled
 
 #: A group that reads at most this many values is a sum of scaled terms, not a matrix of its own.
 NARROW_GROUP = 32
@@ -61,15 +61,6 @@ class Window:
         return np.asarray(starts[:, None] + np.arange(self.size) * self.dilation)
 
 
-def check_size(shape: Iterable[Any]) -> None:
-    """Refuse a tensor past the limit before any memory is spent on it."""
-    if (size := prod(map(int, shape))) > MAX_SLOTS:
-        raise TooLargeError(
-            f"a tensor of {size:,} values is past the limit of {MAX_SLOTS:,}; use a smaller model "
-            "or shorter sequences"
-        )
-
-
 def patches(slots: Ints, windows: Sequence[Window]) -> Ints:
     """Gather the slots under each window.
 
@@ -95,13 +86,6 @@ def patches(slots: Ints, windows: Sequence[Window]) -> Ints:
         index.append(np.where((at >= 0) & (at < n), at, n).reshape(shape))
     under: Ints = padded[(..., *index, slice(None))]
     return under.reshape(*lead, *counts, -1, channels)
-
-
-def zero_filled(x: Tensor, slots: Ints) -> Tensor:
-    """Return these slots of x's graph, with a constant 0 in place of each −1."""
-    if (slots < 0).any():
-        slots = np.where(slots < 0, x.builder.tensor(0.0).slots, slots)
-    return Tensor(x.builder, slots)
 
 
 def kernel_matrix(weight: Array) -> Floats:

@@ -1,11 +1,15 @@
-"""Shapes as models declare them, with free axes, and how an array is fitted to one."""
+"""Shapes as models declare them, with free axes, and the fitting and padding of tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import combinations
 from math import prod
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from starreach.base.errors import InputError
+import numpy as np
+
+from starreach.base.arrays import Ints
+from starreach.base.errors import InputError, TooLargeError
+from starreach.ir.tensor import MAX_SLOTS, Tensor
 
 Shape: TypeAlias = tuple[int, ...]
 #: A shape as a model states it, with None or a name for a free axis.
@@ -50,3 +54,19 @@ def conform(shape: Shape, declared: Declared | None) -> Shape:
         if fits(tuple(sizes), declared):
             return tuple(sizes)
     raise InputError(f"the model takes an input of shape {show(declared)}, not {show(given)}")
+
+
+def check_size(shape: Iterable[Any]) -> None:
+    """Refuse a tensor past the limit before any memory is spent on it."""
+    if (size := prod(map(int, shape))) > MAX_SLOTS:
+        raise TooLargeError(
+            f"a tensor of {size:,} values is past the limit of {MAX_SLOTS:,}; use a smaller model "
+            "or shorter sequences"
+        )
+
+
+def zero_filled(x: Tensor, slots: Ints) -> Tensor:
+    """Return these slots of x's graph, with a constant 0 in place of each −1."""
+    if (slots < 0).any():
+        slots = np.where(slots < 0, x.builder.tensor(0.0).slots, slots)
+    return Tensor(x.builder, slots)

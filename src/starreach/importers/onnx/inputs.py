@@ -22,8 +22,7 @@ from starreach.importers.onnx.parsed import Body
 from starreach.importers.onnx.parsed_file import ParsedFile
 from starreach.importers.onnx.protos import PASSING, Port, input_ports
 from starreach.importers.onnx.states import INITIAL_STATES, moved_inputs, shown_states
-from starreach.layers.windows import check_size
-from starreach.model.shapes import Declared, Shape, conform, fits, show
+from starreach.model.shapes import Declared, Shape, check_size, conform, fits, show
 
 FLOATS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.FLOAT, onnx.TensorProto.DOUBLE)
 BYTES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from starreach.base.errors import UnsupportedError
 from starreach.importers.onnx.parsed import Node
 from starreach.ir.tensor import MAX_SLOTS
-from starreach.layers.windows import check_size
+from starreach.model.shapes import check_size
 
 #: Iterations of all `Loop` and `Scan` nodes together, in one trace.
 MAX_TRIPS = 50_000

@@ -25,11 +25,10 @@ from starreach.importers.onnx.runtime import runtime_version
 from starreach.importers.onnx.walker import Walker
 from starreach.ir.nodes import Graph
 from starreach.ir.tensor import Tensor
-from starreach.layers.windows import check_size
 from starreach.model.agreement import probe
 from starreach.model.axes import batch_axis
 from starreach.model.base import Model, RunResult, real_array
-from starreach.model.shapes import Shape, conform, fits, show, trial_lengths
+from starreach.model.shapes import Shape, check_size, conform, fits, show, trial_lengths
 from starreach.model.tracer import Tracer, deployed_in
 
 #: One output's name, or several, or `...` for all. Several are flattened and joined.

@@ -16,7 +16,7 @@ from starreach.base import clock
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
 from starreach.importers.onnx.protos import STANDARD, opset
-from starreach.layers.windows import check_size
+from starreach.model.shapes import check_size
 
 CARRYING_SCORES = (
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),

@@ -12,7 +12,7 @@ from starreach.importers.onnx.operators.logic import as_operand
 from starreach.importers.onnx.operators.masks import Undecided, choose, computed, decided
 from starreach.importers.onnx.registry import ANY, Call, operator
 from starreach.ir.tensor import Tensor
-from starreach.layers.windows import check_size
+from starreach.model.shapes import check_size
 
 #: These take an undecided mask as it is.
 CARRYING = ("If", "Loop", "SequenceConstruct", "SequenceInsert")

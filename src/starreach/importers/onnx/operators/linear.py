@@ -10,7 +10,7 @@ from starreach.base.errors import UnsupportedError
 from starreach.importers.onnx.operators.elementwise import scaled, shifted
 from starreach.importers.onnx.registry import ANY, Call, operator
 from starreach.ir.tensor import SHORT_SUM, Tensor
-from starreach.layers.windows import check_size
+from starreach.model.shapes import check_size
 
 
 def _matrices(weight: Array, transposed: bool, factor: float = 1.0) -> Floats:

@@ -13,7 +13,7 @@ from starreach.importers.onnx.operators.elementwise import is_mask, masked
 from starreach.importers.onnx.protos import SELECTING
 from starreach.importers.onnx.registry import ANY, Call, axes_of, operator
 from starreach.ir.tensor import SHORT_SUM, Operand, Tensor
-from starreach.layers.windows import check_size, zero_filled
+from starreach.model.shapes import check_size, zero_filled
 
 JOINS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "add": Tensor.__add__,

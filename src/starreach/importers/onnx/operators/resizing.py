@@ -10,7 +10,7 @@ from starreach.base.arrays import Array, Ints
 from starreach.base.errors import UnsupportedError
 from starreach.importers.onnx.registry import Call, operator
 from starreach.ir.tensor import Tensor
-from starreach.layers.windows import check_size
+from starreach.model.shapes import check_size
 
 HALF = Fraction(1, 2)
 #: Where output i of m lies among n inputs, for a scale s.

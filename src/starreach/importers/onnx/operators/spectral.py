@@ -8,7 +8,8 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import UnsupportedError
 from starreach.importers.onnx.registry import Call, operator
 from starreach.ir.tensor import Tensor
-from starreach.layers.windows import Window, check_size, patches
+from starreach.layers.windows import Window, patches
+from starreach.model.shapes import check_size
 
 
 def _sine(quarters: Ints, n: int) -> Floats:

@@ -11,6 +11,7 @@ from starreach.importers.onnx.registry import Call, operator
 from starreach.ir.tensor import Tensor
 from starreach.layers import windows
 from starreach.layers.windows import Window
+from starreach.model.shapes import check_size
 
 
 def _channels_last(x: Tensor) -> Tensor:
@@ -69,7 +70,7 @@ def _conv_transpose(call: Call, x: Tensor, weight: Array, bias: Array | None = N
             asked = call.get("output_shape")
             length = asked[k - len(weight.shape[2:])] if asked else n * window.stride
             before = _halves(max(full - length, 0), mode)[0]
-        windows.check_size([slots.size // n, length + window.span])
+        check_size([slots.size // n, length + window.span])
         source, off = np.divmod(np.arange(1 - window.span, length) + before, window.stride)
         real = (off == 0) & (source >= 0) & (source < n)
         spread = np.moveaxis(slots, 1 + k, -1)[..., np.where(real, source, 0)]

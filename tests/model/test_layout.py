@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import starreach as sr
-from starreach.model.arranged import Arranged
 from starreach.model.layout import Layout, resolve_layout
+from starreach.model.wrappers import Arranged
 from tests.importers.oracles import model, node, recurrent_weights
 
 RNG = np.random.default_rng(0)

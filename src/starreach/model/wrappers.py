@@ -1,6 +1,7 @@
-"""A model in any layout, placed after a layer that gives [time, feature]."""
+"""Models that change only how another one is fed."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,34 @@ from starreach.ir.tensor import Tensor
 from starreach.model.base import Model, RunResult
 from starreach.model.layout import Layout, resolve_layout
 from starreach.model.shapes import Shape, show
-from starreach.model.wrapper import Wrapper
+
+
+class Wrapper(Model):
+    """A model that takes the other inputs that `model` takes, and whose outputs mean the same."""
+
+    model: Model
+
+    @property
+    def picks_class(self) -> bool:
+        return self.model.picks_class
+
+    @property
+    def sample_inputs(self) -> tuple[str, ...]:
+        return self.model.sample_inputs
+
+    def for_data(self, names: Collection[str] | None) -> Model:
+        return self._around(self.model.for_data(names))
+
+    def given(self, arrays: Mapping[str, Array] | None) -> Model:
+        return self._around(self.model.given(arrays))
+
+    def _around(self, model: Model) -> Model:
+        """Return this wrapper around another version of its model."""
+        if model is self.model:
+            return self
+        other = copy(self)
+        other.model = model
+        return other
 
 
 class Arranged(Wrapper):
