@@ -215,9 +215,12 @@ def test_a_step_may_skip_most_of_a_clip_only_if_it_forgets_its_states(cached):
     ports = {"inputs": {"s": [1, 2]}, "outputs": {"y": [1, 2], "s_out": [1, 2]}}
     last = {"last": [-2, -1] if cached else [-3, -1]}
     step = sr.load_model(model(nodes, [1, None], last, **ports), states={"s": "s_out"})
-    warned = pytest.warns(UserWarning, match="first chunk")
-    with warned if cached else pytest.raises(sr.InputError, match="of length 20 it reads only 1"):
-        sr.verify(step, sr.Dataset([np.arange(20.0)]), sr.Linf(0.01), method="star")
+    data = sr.Dataset([np.arange(20.0)])
+    if cached:
+        assert sr.verify(step, data, sr.Linf(0.01), method="star").rows[0].verdict == "verified"
+    else:
+        with pytest.raises(sr.InputError, match="of length 20 it reads only 1"):
+            sr.verify(step, data, sr.Linf(0.01), method="star")
 
 
 @pytest.mark.filterwarnings("ignore:the data has no labels")
