@@ -29,9 +29,9 @@ from .layers.recurrent import GRU as GRU
 from .layers.recurrent import LSTM as LSTM
 from .layers.recurrent import RNN as RNN
 from .layers.recurrent import Bidirectional as Bidirectional
-from .layers.stream import Stream as Stream
 from .model.base import Model as Model
 from .model.base import Sequential as Sequential
+from .model.stream import Stream as Stream
 from .perturbations import MFAI as MFAI
 from .perturbations import MFSI as MFSI
 from .perturbations import SFAI as SFAI

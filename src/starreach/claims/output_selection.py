@@ -13,10 +13,10 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError
 from starreach.claims.options import Options
 from starreach.ir.nodes import Graph, Linear
-from starreach.layers.stream import Stream
 from starreach.model.axes import depths
 from starreach.model.base import Model, Sequential
 from starreach.model.layout import Layout
+from starreach.model.stream import Stream
 from starreach.model.wrappers import Arranged
 
 

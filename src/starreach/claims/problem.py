@@ -26,9 +26,9 @@ from starreach.claims.stream_steps import check_stream_step
 from starreach.engines.settings import Settings
 from starreach.importers import load_model
 from starreach.ir.nodes import Graph
-from starreach.layers.stream import Stream
 from starreach.model.base import Model
 from starreach.model.layout import runs_along_features
+from starreach.model.stream import Stream
 from starreach.model.trace_cache import graph_digest, snapshot, unchanging
 from starreach.perturbations import Perturbation
 

@@ -198,7 +198,7 @@ def streamed(model: "Model", arguments: argparse.Namespace, layout: str | None =
         return model
     if "window" not in lengths:
         raise InputError(f"--{min(lengths)} needs --window")
-    from starreach.layers.stream import Stream
+    from starreach.model.stream import Stream
 
     return Stream(model, **lengths, layout=layout)
 

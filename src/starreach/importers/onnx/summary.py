@@ -13,11 +13,11 @@ from starreach.importers.onnx.operators import unsupported
 from starreach.importers.onnx.parsed import Body, Node
 from starreach.importers.onnx.parsed_file import ParsedFile, Tail
 from starreach.importers.onnx.protos import RESHAPING, SELECTING, Port, input_ports
-from starreach.layers.stream import Stream
 from starreach.model.agreement import probe
 from starreach.model.base import Model
 from starreach.model.layout import Layout
 from starreach.model.shapes import show
+from starreach.model.stream import Stream
 
 PLUMBING = (*RESHAPING, *SELECTING, "Identity", "Cast", "Concat", "Split", "Dropout", "Shape")
 SHOWN = (
