@@ -104,7 +104,10 @@ def reach(steps):
 #: A call, and the smaller of its two sizes.
 GROWTH = {
     "LSTM classifier, steps": (lambda n: on_lstm(n, False, 9, timeout=100), 80),
-    "the same with `every_step`": (lambda n: on_lstm(n, True, 1, every_step=True, timeout=100), 80),
+    "the same with `every_step`": (
+        lambda n: on_lstm(n, True, 1, every_step=True, threshold=0, timeout=100),
+        80,
+    ),
     "regression, steps of 12 outputs": (lambda n: on_lstm(n, True, 12, tolerance=0.1), 50),
     "regression, outputs at 50 steps": (lambda n: on_lstm(50, True, n, tolerance=0.1), 12),
     "`reach` by DeepPoly, steps of 20 outputs": (reach, 200),

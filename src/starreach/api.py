@@ -11,7 +11,7 @@ from typing import Any
 
 from starreach.base.errors import InputError
 from starreach.base.options import lists_options
-from starreach.claims.options import Options, split_options
+from starreach.claims.options import VerifyOptions, split_options
 from starreach.engines.settings import Settings
 from starreach.importers import load_model
 from starreach.perturbations import Perturbation, first_guesses, listed
@@ -25,7 +25,7 @@ from starreach.studies.study import Study
 from starreach.studies.sweep import StepSweep, Sweep
 
 
-@lists_options(Settings, Options)
+@lists_options(Settings, VerifyOptions)
 def verify(
     model: Any,
     data: Any,
@@ -67,7 +67,7 @@ def swept(
     return Report(*run_study(study, study.claim("verify"), Row, asked, sweep))
 
 
-@lists_options(Settings, Options)
+@lists_options(Settings, VerifyOptions)
 def radius(
     model: Any,
     data: Any,

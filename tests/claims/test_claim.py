@@ -132,3 +132,9 @@ def test_full_scale_reaches_the_set_and_its_rows(function):
     assert [bool(row.becomes) for row in rows] == [False, True, True]
     with pytest.raises(sr.InputError, match="`full_scale=` is for the audio kinds"):
         function(*given[:2], sr.Linf(0.1), full_scale=1)
+
+
+def test_a_session_configuration_is_part_of_the_runtime():
+    proto, entries = model([node("Relu", "x")], [1, 2]), {"session.disable_quant_qdq": "1"}
+    plain, other = (claim_of(sr.load_model(proto, session_config=c), DATA) for c in (None, entries))
+    assert other.runtime == f"{plain.runtime} with session.disable_quant_qdq=1"

@@ -53,3 +53,12 @@ def test_behind_a_front_end_only_clips_that_lack_a_frame_are_padded(tmp_path, le
     report = sr.verify(front.before(sr.load_model(path)), clips, sr.Gain(0.1), tolerance=100)
     assert [row.verdict for row in report.rows] == ["verified"] * 2
     assert ["to 256 samples" in line for line in report.claim.conversions] == [True] * padded
+
+
+def test_a_rate_that_is_given_as_an_input_is_the_models(tmp_path):
+    nodes = [node("Div", "x sr", "d"), node("MatMul", "d w")]
+    proto = model(nodes, [1, 800], {"w": np.eye(800, 2)}, inputs={"sr": []})
+    given = sr.load_model(proto, inputs={"sr": 8000}), tone(tmp_path / "a.wav", 16000), sr.Gain(1)
+    assert sr.verify(*given, tolerance=1).claim.sample_rate == 8000
+    with pytest.raises(sr.InputError, match="8000 Hz, not 16000 Hz"):
+        sr.verify(*given, tolerance=1, sample_rate=16000)

@@ -14,7 +14,7 @@ import numpy as np
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.claims.options import Options
+from starreach.claims.options import VerifyOptions
 from starreach.claims.stream_steps import stream_advice
 from starreach.datasets import Dataset, load_dataset
 from starreach.datasets.audio import fit_audio
@@ -23,9 +23,12 @@ from starreach.model.base import Model, Sequential
 from starreach.model.layout import Layout, resolve_layout
 from starreach.perturbations import Perturbation
 
+#: What a model calls an input that takes the sample rate. Silero VAD has one.
+_RATE_INPUTS = ("sr", "sample_rate", "sampling_rate")
+
 
 def data_for(
-    source: Any, options: Options, extras: tuple[str, ...], split: str | None = None
+    source: Any, options: VerifyOptions, extras: tuple[str, ...], split: str | None = None
 ) -> Dataset:
     """Read the data, with its answers as the labels or the targets that the goal needs.
 
@@ -52,13 +55,24 @@ def data_for(
     return data
 
 
-def fitted(model: Model, data: Dataset, options: Options) -> tuple[Dataset, int | None]:
+def stated_rate(model: Model, data: Dataset) -> int | None:
+    """Return the rate that the model states or, for clips, that it is given as an input."""
+    if model.sample_rate or data.sample_rate is None:
+        return model.sample_rate
+    for file in model.provenance()["files"]:
+        for name, source in file["fixed_inputs"].items():
+            if name.casefold() in _RATE_INPUTS and source.get("value", 0) >= 1:
+                return int(source["value"])
+    return None
+
+
+def fitted(model: Model, data: Dataset, options: VerifyOptions) -> tuple[Dataset, int | None]:
     """Resample, mix down and pad any clips to what the model takes.
 
     Returns:
         The data, whose `conversions` say what was done, and its sample rate if it is audio.
     """
-    stated, given = model.sample_rate, options.sample_rate
+    stated, given = stated_rate(model, data), options.sample_rate
     if given is not None and not (isinstance(given, Real) and given > 0 and given % 1 == 0):
         raise InputError(f"the sample rate must be a whole number above 0, not {given}")
     if stated and given and stated != given:
@@ -90,7 +104,7 @@ def _fixed_length(model: Model, lengths: list[int]) -> int | None:
         wanted, step = math.prod(sizes) // features, front.design.frame_step
         length = max(lengths) + (wanted - frames) * step
         if front.graph((max(min(lengths), length - step),)).output.shape[0] < wanted:
-            return length
+            return int(length)
     return None
 
 

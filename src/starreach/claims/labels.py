@@ -11,7 +11,7 @@ import numpy as np
 
 from starreach.base.arrays import Floats, Ints
 from starreach.base.errors import InputError
-from starreach.claims.options import Options
+from starreach.claims.options import VerifyOptions
 from starreach.datasets import Dataset, LabelMap, map_labels
 from starreach.datasets.labels import listed_classes
 
@@ -36,7 +36,7 @@ class Labelling:
     """
 
     def __init__(
-        self, data: Dataset, scores: int, stated: Sequence[str] | None, options: Options
+        self, data: Dataset, scores: int, stated: Sequence[str] | None, options: VerifyOptions
     ) -> None:
         self._data, self._classes, self._options = data, max(scores, 2), options
         self.remarks: list[str] = []

@@ -46,7 +46,7 @@ def _positions(text: str) -> slice | list[int]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class VerifyOptions:
     """How to read the model and the data, what to prove of them, and how to run."""
 
     out: str | os.PathLike[str] | None = _running(
@@ -148,12 +148,12 @@ class Options:
 
 
 #: Every option of `verify` and `radius`. `jobs` is that of the whole run, not of one query.
-DECLARED = declared(Settings, Options)
+DECLARED = declared(Settings, VerifyOptions)
 
 
-def split_options(given: Mapping[str, Any]) -> tuple[Options, Settings]:
+def split_options(given: Mapping[str, Any]) -> tuple[VerifyOptions, Settings]:
     """Check the keywords of a call, and share them between the two records."""
-    check_names(given, Settings, Options)
-    own = declared(Options)
-    options = Options(**{name: value for name, value in given.items() if name in own})
+    check_names(given, Settings, VerifyOptions)
+    own = declared(VerifyOptions)
+    options = VerifyOptions(**{name: value for name, value in given.items() if name in own})
     return options, Settings(**{name: value for name, value in given.items() if name not in own})

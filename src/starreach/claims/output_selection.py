@@ -11,7 +11,7 @@ import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError
-from starreach.claims.options import Options
+from starreach.claims.options import VerifyOptions
 from starreach.ir.nodes import Graph, Linear
 from starreach.model.axes import depths
 from starreach.model.base import Model, Sequential
@@ -28,7 +28,7 @@ def ends_in_stream(model: Model) -> bool:
 
 
 def find_step_axis(
-    model: Model, graph: Graph, x: Array, layout: Layout, options: Options
+    model: Model, graph: Graph, x: Array, layout: Layout, options: VerifyOptions
 ) -> int | None:
     """Return the axis of the output that counts steps, if it has one.
 
@@ -64,7 +64,7 @@ def find_frame_axis(graph: Graph, layout: Layout) -> int | None:
     return found[0] if len(found) == 1 else None
 
 
-def _wired_step_axis(graph: Graph, x: Array, layout: Layout, options: Options) -> int | None:
+def _wired_step_axis(graph: Graph, x: Array, layout: Layout, options: VerifyOptions) -> int | None:
     """Find the axis of steps of a model with a fixed length, from its wiring.
 
     Sizes say little, since there may be as many classes as input steps.
@@ -165,7 +165,10 @@ def selected_values(shape: tuple[int, ...], step_axis: int | None, step: int | N
 
 
 def selected_scores(
-    shape: tuple[int, ...], step_axis: int | None, options: Options, frame_axis: int | None = None
+    shape: tuple[int, ...],
+    step_axis: int | None,
+    options: VerifyOptions,
+    frame_axis: int | None = None,
 ) -> Ints:
     """Return the flat positions of a classifier's scores, as [steps, scores].
 

@@ -19,7 +19,7 @@ from starreach.claims import input_preparation
 from starreach.claims.cases import Case
 from starreach.claims.claim import Claim, model_facts, recorded_settings, set_facts
 from starreach.claims.input_preparation import naming
-from starreach.claims.options import Options
+from starreach.claims.options import VerifyOptions
 from starreach.claims.output_selection import ends_in_stream, find_frame_axis, find_step_axis
 from starreach.claims.specification import ClassSpecification, ValueSpecification
 from starreach.claims.stream_steps import check_stream_step
@@ -67,7 +67,7 @@ class VerificationProblem:
         model: Any,
         data: Any,
         perturbations: Iterable[Perturbation],
-        options: Options,
+        options: VerifyOptions,
         settings: Settings,
     ) -> None:
         self.options, self.settings = options, settings
@@ -150,7 +150,7 @@ class VerificationProblem:
         """Stop if the clips' own rate is all that says which rate the model expects."""
         data = self.data
         is_audio = data.recordings is not None or data.sequences[0].ndim == 1
-        stated = self.model.sample_rate or self.options.sample_rate
+        stated = input_preparation.stated_rate(self.model, data) or self.options.sample_rate
         if (rate := data.sample_rate) and is_audio and not stated:
             raise InputError(
                 f"the model states no sample rate, and {why}; give the rate that it was trained "

@@ -13,7 +13,7 @@ import numpy as np
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError
 from starreach.claims.labels import Labelling
-from starreach.claims.options import Options
+from starreach.claims.options import VerifyOptions
 from starreach.claims.output_selection import selected_scores, selected_values
 from starreach.datasets import Dataset
 from starreach.engines.settings import Settings
@@ -56,7 +56,7 @@ class ValueSpecification:
     threshold = None
     decided_names: tuple[str, ...] = ()
 
-    def __init__(self, data: Dataset, step_axis: int | None, options: Options) -> None:
+    def __init__(self, data: Dataset, step_axis: int | None, options: VerifyOptions) -> None:
         self._data, self._step_axis, self._step = data, step_axis, options.output_step
         self.goal: Goal
         if options.prop is not None:
@@ -139,7 +139,7 @@ class ClassSpecification:
         graph: Graph,
         data: Dataset,
         step_axis: int | None,
-        options: Options,
+        options: VerifyOptions,
         settings: Settings,
         *,
         frame_axis: int | None = None,
