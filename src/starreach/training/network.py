@@ -194,7 +194,8 @@ class TorchNetwork:
             scales = (None if one else array(node.scale, k) for k, one in enumerate(ones))
             return operations.Terms(tuple(scales), array(node.bias) if node.bias.any() else None)
 
-        rules = _WITHOUT_WEIGHTS | {Linear: matrix, Sum: terms}
+        rules: dict[Any, Callable[[Any], Operation]] = {Linear: matrix, Sum: terms}
+        rules |= _WITHOUT_WEIGHTS
         self._operations = [rule_for(rules, node)(node) for node in nodes]
         self._arrays = list(dict.fromkeys(made.values()))
         #: How many values one sample computes.
