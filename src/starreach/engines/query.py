@@ -56,6 +56,9 @@ class Outcome:
         clause_refuted: For a query with `broken`, whether each clause was refuted, [clauses].
         counterexamples: Each input that refuted a further clause.
         branches: How many branches were bounded by branch and bound.
+        proved_share: A lower bound on the share of the parameters' range on which the property is
+            proved, in the units that a counterexample shows. It is read only of an open query.
+        draws: How many random points of the set the deployed model ran without a failure.
         note: Why the query was refused or its proof not accepted, or else a remark on the method.
         member: The member of a perturbation's union that holds the counterexample.
         seconds: The time that the query took.
@@ -72,6 +75,8 @@ class Outcome:
     clause_refuted: Bools | None = None
     counterexamples: tuple[Array, ...] = ()
     branches: int = 0
+    proved_share: float = 0.0
+    draws: int = 0
     note: str = ""
     member: Signal | None = None
     seconds: float = 0.0

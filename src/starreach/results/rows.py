@@ -101,8 +101,13 @@ class Row(BaseRow):
     steps_falsified: int | None = None
     steps_unknown: int | None = None
     steps: str = ""
+    #: Only an `unknown` row has these two, which grade its answer.
+    proved_share: float | None = None
+    draws: int | None = None
 
     def __post_init__(self) -> None:
+        for name in ("proved_share", "draws") if self.verdict != "unknown" else ():
+            object.__setattr__(self, name, None)
         for verdict in ("verified", "falsified", "unknown"):
             count = self.steps.count(STEP_LETTERS[verdict]) if self.steps else None
             object.__setattr__(self, f"steps_{verdict}", count)
@@ -120,10 +125,13 @@ class Row(BaseRow):
         return self.verdict == "unknown" or bool(self.steps_unknown)
 
     def unproved(self) -> Self:
-        return replace(self, margin_lower=-math.inf)
+        return replace(self, margin_lower=-math.inf, proved_share=None)
 
     def after(self, old: Self) -> Self:
         row = replace(self, margin_lower=max(self.margin_lower, old.margin_lower))
+        for name in ("proved_share", "draws"):  # Draws are seeded, so they do not add up.
+            if (value := getattr(old, name)) is not None:
+                row = replace(row, **{name: max(value, getattr(self, name) or value)})
         if old.verdict == "falsified" and self.verdict != "falsified":
             row = replace(row, verdict=old.verdict, stage=old.stage, **old._refutation())
         pairs = zip_longest(self.steps, old.steps, fillvalue="u")

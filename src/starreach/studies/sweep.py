@@ -128,6 +128,8 @@ class Sweep:
             margin_lower=float(outcome.margin_lower),
             seconds=round(outcome.seconds, 6),
             stage=outcome.stage,
+            proved_share=outcome.proved_share,
+            draws=outcome.draws,
             note=context.note(case, perturbation, outcome.note or case.note(perturbation)),
             **context.finding(case, outcome),
         )

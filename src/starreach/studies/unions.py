@@ -4,7 +4,8 @@ A perturbation's set may be a union, such as every shift of a sample, and so may
 of a VNN-LIB file. The union is proved if every member is, and refuted if any is.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import TypeVar
@@ -12,6 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from starreach.base.clock import Deadline
+from starreach.base.rounding import gamma
 from starreach.engines.query import Outcome
 
 Member = TypeVar("Member")
@@ -20,6 +22,8 @@ Member = TypeVar("Member")
 REPLAY_SHARE = 0.5
 #: A member's first turn gets at least this share of the time, since many need next to none.
 LEAST_SHARE = 1 / 16
+#: Members that were never reached are counted for at most this share of the time.
+COUNT_SHARE = 0.02
 
 
 def decide_union(
@@ -46,7 +50,7 @@ def decide_union(
 
     Returns:
         The outcome of the first member with a counterexample, or else of the weakest one, with
-        bounds that hold for the whole union.
+        bounds that hold for the whole union. In the proved share, all members weigh the same.
     """
     deadline = Deadline(timeout)
     replays = deadline.share(REPLAY_SHARE)
@@ -61,10 +65,11 @@ def decide_union(
     waiting: dict[int, float] = {}
     least, count = timeout * LEAST_SHARE, max(count, 1)
     while count:
-        for i, member in enumerate(members()):
+        for i, member in enumerate(later := iter(members())):
             is_new, left = i == len(outcomes), deadline.left
             if is_new and i and not left:
-                return _joined([Outcome(timed_out=True), *outcomes], each_clause)
+                total = i + 1 + _count(later, Deadline(COUNT_SHARE * timeout))
+                return _joined([Outcome(timed_out=True), *outcomes], each_clause, total)
             if not (is_new or i in waiting):
                 continue
             seconds, count = min(left, max(left / max(count, 1), least)), count - 1
@@ -73,20 +78,40 @@ def decide_union(
             outcome = replace(decide(member, max(seconds, 1e-3)), weakest=None)
             if outcome.counterexample is not None and not each_clause:
                 return replace(outcome, margin_lower=-np.inf, clause_lower=None)
-            outcomes[i : i + 1] = [outcome]
+            outcomes[i : i + 1] = [outcome if is_new else _after(outcome, outcomes[i])]
             if outcome.timed_out and outcome.verdict == "unknown":
                 waiting[i] = seconds
         least, count = 2 * least, len(waiting)
-    return _joined(outcomes, each_clause)
+    return _joined(outcomes, each_clause, len(outcomes))
 
 
-def _joined(outcomes: Sequence[Outcome], each_clause: bool) -> Outcome:
+def _count(members: Iterator[object], deadline: Deadline) -> float:
+    """Count the members that are left, or return infinity if that takes too long."""
+    count = 0
+    for _ in members:
+        if deadline.passed:
+            return math.inf
+        count += 1
+    return count
+
+
+def _after(outcome: Outcome, earlier: Outcome) -> Outcome:
+    """Keep the grade of a member's earlier turn if it was better. Both drew the same points."""
+    share = max(outcome.proved_share, earlier.proved_share)
+    return replace(outcome, proved_share=share, draws=max(outcome.draws, earlier.draws))
+
+
+def _joined(outcomes: Sequence[Outcome], each_clause: bool, total: float) -> Outcome:
+    """Join the outcomes of some members of a union that has `total` in all."""
+    shares = [1.0 if each.verdict == "verified" else each.proved_share for each in outcomes]
     weakest = min(outcomes, key=lambda outcome: (outcome.margin_lower, not outcome.note))
     found = next((o for o in outcomes if o.counterexample is not None), weakest)
     joined = replace(
         found,
         margin_lower=weakest.margin_lower,
         timed_out=any(outcome.timed_out for outcome in outcomes),
+        proved_share=math.fsum(shares) / total * (1 - gamma(4)),
+        draws=sum(outcome.draws for outcome in outcomes),
         clause_lower=None,
         clause_refuted=None,
     )
