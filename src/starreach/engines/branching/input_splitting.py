@@ -16,7 +16,11 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.engines.attack import Attack
 from starreach.engines.branching import input_splitting_kernel as kernel
-from starreach.engines.branching.input_splitting_kernel import Bisection, BranchStack, Checkpoint
+from starreach.engines.branching.input_splitting_kernel import (
+    BranchStack,
+    Checkpoint,
+    InputSplitter,
+)
 from starreach.engines.branching.strategy import Branch, BranchingStrategy, Progress
 from starreach.engines.domains.zonotope import ellipsoidal_reduction
 from starreach.engines.domains.zonotope.clauses import Clauses
@@ -71,7 +75,7 @@ class _Workspace:
         # What no parameter reaches is run once, but no clause may go by unseen.
         self.failed = not forward.run(int(min(loaded_at[positions].min(), table.ready.min())))
         now = Checkpoint.of(forward.state, k, count)
-        self._bisection = Bisection(
+        self._splitter = InputSplitter(
             run=address_of(run, forward.packed, forward.state, 0, False),
             cursor=np.zeros(1, kernel.CURSOR),
             stack=BranchStack(
@@ -100,25 +104,25 @@ class _Workspace:
         )
         self._seconds_each = CALL_SECONDS
         if not self.failed:
-            kernel.restore(forward.packed.ops, self._bisection.root, now)
+            kernel.restore(forward.packed.ops, self._splitter.root, now)
 
     def _grow(self) -> None:
         """Follow the pass to its larger arena."""
-        bisection, arena = self._bisection, self._forward.state.arena
+        splitter, arena = self._splitter, self._forward.state.arena
         root, fork = (
             saved._replace(arena=np.concatenate([saved.arena, arena[len(saved.arena) :]]))
-            for saved in (bisection.root, bisection.fork)
+            for saved in (splitter.root, splitter.fork)
         )
-        self._bisection = bisection._replace(
-            now=bisection.now._replace(arena=arena), root=root, fork=fork
+        self._splitter = splitter._replace(
+            now=splitter.now._replace(arena=arena), root=root, fork=fork
         )
 
     def explore(self, branches: list[Branch], seconds: float, deadline: Deadline) -> Progress:
         forward, began = self._forward, clock.now()
         cursor, stack, closed = (
-            self._bisection.cursor[0],
-            self._bisection.stack,
-            self._bisection.closed,
+            self._splitter.cursor[0],
+            self._splitter.stack,
+            self._splitter.closed,
         )
         for at, branch in enumerate(branches):
             (stack.branches[at], stack.sides[at]), stack.bounds[at] = branch.content, branch.lower
@@ -128,14 +132,14 @@ class _Workspace:
         status = kernel.PAUSED
         while status != DONE and not deadline.passed:
             cursor["work"] = HEURISTICS.deadline_stride
-            status = kernel.explore(forward.packed, forward.state, self._bisection)
+            status = kernel.explore(forward.packed, forward.state, self._splitter)
             if status not in (DONE, kernel.PAUSED):
                 forward.serve(status)
             if status == FULL:
                 self._grow()
         count, candidate = int(cursor["count"]), self._centre.copy()
         self._seconds_each = max((clock.now() - began) / max(count, 1), 1e-6)
-        candidate[self._bisection.positions] = self._bisection.candidate
+        candidate[self._splitter.positions] = self._splitter.candidate
         rows = zip(*(table[: cursor["height"]] for table in stack), strict=True)
         still = [
             Branch(

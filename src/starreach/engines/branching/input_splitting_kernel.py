@@ -117,7 +117,7 @@ class BranchStack(NamedTuple):
 
 
 @by_address
-class Bisection(NamedTuple):
+class InputSplitter(NamedTuple):
     """All that `explore` works on, besides the zonotope's own state."""
 
     run: int  # the address of the zonotope's kernel for this state
@@ -175,7 +175,7 @@ def _find_columns(origins: Ints, start: int, stop: int, positions: Ints, columns
 
 
 @kernel
-def _note_open_part(h: Bisection, row: Floats, plane: float) -> None:
+def _note_open_part(h: InputSplitter, row: Floats, plane: float) -> None:
     """Widen each parameter's tally to hold the part of the box where a clause may be open.
 
     The clause is above a plane with the generators `row`, whose least value is `plane`.
@@ -191,7 +191,7 @@ def _note_open_part(h: Bisection, row: Floats, plane: float) -> None:
 
 @kernel
 def _add_scores(
-    program: Packed, state: State, h: Bisection, clause: int, row: Floats, plane: float
+    program: Packed, state: State, h: InputSplitter, clause: int, row: Floats, plane: float
 ) -> None:
     """Share out what an open clause's plane lacks among the parameters, and note its corner."""
     notes, cursor, table, scores = h.now.notes[0], h.cursor[0], h.own_clauses, h.scores
@@ -218,7 +218,7 @@ def _add_scores(
 
 
 @kernel
-def _bound_clause(program: Packed, state: State, h: Bisection, clause: int) -> None:
+def _bound_clause(program: Packed, state: State, h: InputSplitter, clause: int) -> None:
     """Bound a clause. If it stays open, note where it is open and what to split."""
     h.now.found[clause], plane = bound_clause(program, state, h.clauses, clause, h.rows)
     if h.now.found[clause] > 0:
@@ -233,7 +233,7 @@ def _bound_clause(program: Packed, state: State, h: Bisection, clause: int) -> N
 
 
 @kernel
-def _has_blown_up(program: Packed, state: State, i: int, h: Bisection) -> bool:
+def _has_blown_up(program: Packed, state: State, i: int, h: InputSplitter) -> bool:
     """Take note of operation i, and say whether the bounds have blown up in two steps in a row."""
     op, block, notes = program.ops[i], state.blocks[i], h.now.notes[0]
     if op.kind != OpKind.ELEMENTWISE or not block.width:
@@ -261,7 +261,7 @@ def _gains(before: Floats, found: Floats, share: float) -> bool:
 
 
 @kernel
-def _conclude(sources: Array, h: Bisection, at: int, skipped: float) -> None:
+def _conclude(sources: Array, h: InputSplitter, at: int, skipped: float) -> None:
     """Give a branch the bounds of its pass, contract it to what is open, and choose its split."""
     branch, sides, bounds = h.stack.branches[at], h.stack.sides[at], h.stack.bounds[at]
     branch.choice, branch.skipped, least = NONE, skipped, math.inf
@@ -314,7 +314,7 @@ def _replace_top(stack: BranchStack, top: int, count: int, closed: Floats) -> in
 
 
 @kernel
-def explore(program: Packed, state: State, h: Bisection) -> int:
+def explore(program: Packed, state: State, h: InputSplitter) -> int:
     """Split and bound the branches on the stack, up to the cursor's budget.
 
     A branch stays on top of the stack until both its halves are bounded.

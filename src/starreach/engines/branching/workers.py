@@ -34,7 +34,7 @@ def _prepare_worker() -> None:
         import_module(f"{__package__}.{strategy}")
 
 
-class _ProcessPool(Executor):
+class _SearchProcesses(Executor):
     """A pool of our own, since loky's shared one would break the caller's `joblib.Parallel`.
 
     A thread starts the processes, because Ctrl-C could stop the main thread halfway through that.
@@ -57,7 +57,7 @@ class _ProcessPool(Executor):
         self._starter.submit(self._pool.shutdown, kill_workers=True).result()
 
 
-_kept: dict[int, _ProcessPool] = {}
+_kept: dict[int, _SearchProcesses] = {}
 
 
 class WorkerPools(ExitStack):
@@ -81,7 +81,7 @@ class WorkerPools(ExitStack):
     @property
     def processes(self) -> Executor:
         if self._jobs not in _kept:
-            _kept[self._jobs] = _ProcessPool(self._jobs)
+            _kept[self._jobs] = _SearchProcesses(self._jobs)
         return _kept[self._jobs]
 
     def has_processes(self) -> bool:
