@@ -62,22 +62,17 @@ def test_a_star_through_band_energies_is_seen_by_its_variables():
 
 
 @pytest.mark.parametrize("method", [m for m in METHODS if m not in ("interval", "deeppoly")])
-@pytest.mark.parametrize(
-    ("constraint", "top"),
-    [({"balls": ((0, 1),)}, 1.6), ({"limits": Limits(np.ones((1, 2)), np.ones(1))}, 1.01)],
-    ids=["disc", "half-plane"],
-)
-def test_a_constraint_proves_what_its_box_does_not(method, constraint, top):
+def test_a_constraint_proves_what_its_box_does_not(method):
     graph, square = traced((2,), lambda x: x.linear(np.ones((1, 2)))), Box(-np.ones(2), np.ones(2))
-    inputs = InputSet(Box(np.zeros(2), np.zeros(2)), square, np.eye(2), **constraint)
+    limits = Limits(np.ones((1, 2)), np.ones(1))
+    inputs = InputSet(Box(np.zeros(2), np.zeros(2)), square, np.eye(2), limits=limits)
 
     def under(level):
         prop = Property(-np.ones((1, 1)), np.array([level]), np.zeros(1, int))
         query = Query(graph, inputs, prop, lambda x: x.sum() >= level, np.float64)
         return decide(query, Settings(method, timeout=5))
 
-    if method == "auto" or "limits" in constraint:
-        assert under(top).verdict == "verified"
+    assert under(1.01).verdict == "verified"
     assert under(0.99).margin_lower <= -0.01
     assert method != "auto" or under(0.99).counterexample.sum() >= 0.99
 

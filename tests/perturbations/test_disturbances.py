@@ -41,7 +41,10 @@ def members(perturbation, x):
 
 def distance(inputs, y):
     """How far y is from the set, with each coefficient free over its range at θ's corners."""
-    ends = np.array(list(itertools.product(*zip(*vars(inputs.parameters).values(), strict=True))))
+    sides = list(zip(*vars(inputs.parameters).values(), strict=True))
+    for _, phase in inputs.phasors:
+        sides[phase] = np.linspace(*sides[phase], 5)
+    ends = np.array(list(itertools.product(*sides)))
     coefficients = np.array([inputs.coefficients(theta) for theta in ends])
     basis = inputs.basis.reshape(coefficients.shape[1], y.size).T
     rows = np.c_[np.r_[basis, -basis], -np.ones(2 * y.size)]
@@ -84,12 +87,14 @@ def test_any_two_kinds_chain_in_any_order(x, stages):
 
 def test_a_chain_gives_the_exact_point_for_its_parameters():
     (member,) = members(sr.Mix(-10, FAN).then(sr.Gain(6)).then(sr.Hum(-20, 400)), CLIP)
-    inputs, theta = member.inputs(), np.array([0.25, 0.55, 0.6, -0.8])
+    inputs, theta = member.inputs(), np.array([0.25, 0.55, 0.1, 2 * np.pi + np.arctan2(-0.8, 0.6)])
     fan = np.resize(FAN, 24) / d.rms(np.resize(FAN, 24)) * d.rms(CLIP)
     angle = 2 * np.pi * 400 * np.arange(24) / d.RATE + np.arctan2(-0.8, 0.6)
     expected = 0.55 * (CLIP + 0.25 * fan) + 0.1 * np.sqrt(2) * d.rms(CLIP) * np.sin(angle)
     assert np.allclose(inputs.point(theta, inputs.offset.centre, float), expected, 0, 1e-12)
-    assert inputs.balls == ((2, 3),)
+    assert inputs.phasors == ((2, 3),)
+    assert inputs.limits is None
+    assert np.isfinite(inputs.knees).tolist() == [True, True, True, False]
     assert member.words(theta) == (
         "mix -12.04 dB, gain -5.19 dB, hum 400 Hz -20.0 dB at a phase of 307 degrees"
     )
@@ -131,7 +136,7 @@ def test_the_error_covers_the_rounding_of_the_basis(steps):
     for kind, exact in ((sr.Hum(-20, 3999), tone), (sr.Equaliser(7, [1000]), louder)):
         (member,) = members(kind, x)
         inputs = member.inputs()
-        first = 1 if kind.name == "eq" else mp.mpf(1) / 10 / member.units[0]
+        first = 1 if kind.name == "eq" else mp.mpf(1) / 10
         assert first <= inputs.parameters.upper[0]
         gaps = [abs(x[t] + first * mp.mpf(inputs.basis[0, t]) - exact[t]) for t in range(steps)]
         assert max(gaps) > 0
@@ -247,6 +252,9 @@ def test_what_lies_beyond_a_smaller_set_is_covered_by_slabs():
     for theta in np.random.default_rng(4).uniform(whole.lower, whole.upper, (500, 3)):
         assert sum(box.contains(theta) for box in (known, *slabs)) == 1
     assert outer.beyond(inner, 3) == [outer]
-    for other in (sr.Hum(-10), sr.Gain(1).then(sr.Linf(0.1)), sr.Linf(0.1).then(sr.Gain(2))):
+    (outer,), (inner,) = members(sr.Hum(-20), CLIP), members(sr.Hum(-40), CLIP)
+    (ring,) = [part.inputs().parameters for part in outer.beyond(inner, 4)]
+    assert np.allclose([ring.lower, ring.upper], [[0.01, 0], [0.1, 2 * np.pi]])
+    for other in (sr.Gain(1).then(sr.Linf(0.1)), sr.Linf(0.1).then(sr.Gain(2))):
         (outer,), (inner,) = members(other, CLIP), members(other.scaled(0.5), CLIP)
         assert outer.beyond(inner, 99) == [outer]

@@ -43,8 +43,10 @@ class Findings:
         prop, width = query.prop, whole.program.outputs.size
         if whole.constraints is not None:
             prop = prop.at_outputs(np.arange(program.outputs.size), width)
+        knees = np.full(whole.box.lower.size, np.inf)
+        knees[: whole.parameters] = inputs.knees
         self.problem = self.unguarded = Problem(
-            whole.program, whole.box, prop, settings, whole.ball
+            whole.program, whole.box, prop, settings, whole.ball, None, inputs.phasors, knees
         )
         if whole.constraints is not None:
             self.problem = self.unguarded.guarded(whole.constraints)

@@ -166,22 +166,6 @@ def _coefficients(writer: ProgramWriter, inputs: InputSet) -> _Coefficients:
     return _Coefficients(theta, alpha, middle, radius)
 
 
-def _input_constraints(
-    writer: ProgramWriter, inputs: InputSet, theta: Ints, outputs: int
-) -> tuple[Ints, Property]:
-    """Returns slots to put after the model's `outputs`, and atoms that say θ is outside the set."""
-    k = len(theta)
-    weight, bias = np.zeros((len(inputs.balls), 2 * k)), np.full(len(inputs.balls), -1.0)
-    for row, ball in zip(weight, inputs.balls, strict=True):
-        row[k + np.array(ball)] = 1.0
-    if inputs.limits is not None:
-        weight = np.vstack([weight, np.pad(inputs.limits.matrix, ((0, 0), (0, k)))])
-        bias = np.concatenate([bias, -inputs.limits.bound])
-    slots = np.concatenate([theta, writer.add(Unary(Fn.SQUARE, theta)) if inputs.balls else theta])
-    atoms = Property(weight, bias, np.zeros(len(bias), np.int64))
-    return slots, atoms.at_outputs(outputs + np.arange(2 * k), outputs + 2 * k)
-
-
 @np.errstate(all="ignore")
 def _precomputed(
     prefix: Program, inputs: InputSet, phi: _Coefficients, noise: Floats, arithmetic: str
@@ -356,8 +340,10 @@ def _over_box(program: Program, inputs: InputSet, arithmetic: str) -> Parameteri
     writer = ProgramWriter(_SOURCE)
     phi = _coefficients(writer, inputs)
     extra, constraints = np.empty(0, np.int64), None
-    if inputs.balls or inputs.limits is not None:
-        extra, constraints = _input_constraints(writer, inputs, phi.theta, program.outputs.size)
+    if inputs.limits is not None:  # θ follows the model's outputs, for the atoms that break them.
+        (matrix, bound), extra, n = inputs.limits, phi.theta, program.outputs.size
+        constraints = Property(matrix, -bound, np.zeros(len(bound), np.int64))
+        constraints = constraints.at_outputs(n + np.arange(k), n + k)
     head, few = len(writer.ops), len(phi.alpha) <= HEURISTICS.max_precomputed_coefficients
     clipped, reach = np.zeros(len(centre), np.bool_), np.maximum(-low, high)
     if inputs.saturation is not None:

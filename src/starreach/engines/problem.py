@@ -59,6 +59,9 @@ class Problem:
     ball: Ball | None = None
     #: If `prop` includes input constraints, this is the property without them.
     own_prop: Property | None = None
+    #: These two are as in an `InputSet`, but `knees` also covers any noise.
+    phasors: tuple[tuple[int, int], ...] = ()
+    knees: Floats | float = np.inf
 
     @property
     def in_ball(self) -> slice:

@@ -28,6 +28,9 @@ from starreach.perturbations.signal import Parameter, Phasor, Signal
 
 #: The largest ε in decibels: a million times the amplitude, which no recording spans.
 _LOUDEST = 120.0
+#: An added sound is split on a logarithmic scale down to this share of the clip's level, as it
+#: drowns the clip's quiet frames long before it is heard.
+QUIET = 3e-4
 #: The most stretches of a recording that `mix` tries by default.
 MOST_STRETCHES = 8
 _FACTOR = Description(axis="ε (dB either way)", unit="dB", highest=_LOUDEST, guess=3.0, audio=True)
@@ -103,7 +106,8 @@ class Gain(Perturbation):
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         low, high = amplitude(-self.eps)[0], amplitude(self.eps)[1]
-        return signal.times(Parameter("gain", low, high, unit="dB", shown=in_decibels))
+        gain = Parameter("gain", low, high, unit="dB", shown=in_decibels, knee=low / 16)
+        return signal.times(gain)
 
 
 @dataclass(frozen=True, eq=False)
@@ -304,7 +308,7 @@ class Mix(Perturbation):
         def added(recording: Recording, part: Floats) -> Signal:
             name = "mix" if len(self.noise) == 1 else f"mix of {recording.name}"
             noise = sample.along_time(part / _rms(part) * rms)
-            level = Parameter(name, 0.0, most, unit="dB", shown=in_decibels)
+            level = Parameter(name, 0.0, most, unit="dB", shown=in_decibels, knee=QUIET)
             return Signal.of(noise, 3 * gamma(sample.x.size + 8) * noise).times(level)
 
         for place, parts in cases:
@@ -354,7 +358,7 @@ class Hum(Perturbation):
             # sin(u + φ) = cos φ·sin u + sin φ·cos u
             angle = sample.along_time(2 * np.pi * hertz / rate * np.arange(len(sample.x)))
             error = peak * (8 * UNIT * angle + LIBM + gamma(sample.x.size + 16))
-            phasor = Phasor.up_to(f"hum {hertz:g} Hz", most)
+            phasor = Phasor.up_to(f"hum {hertz:g} Hz", most, QUIET)
             waves = Signal.of(peak * np.sin(angle), error).times(phasor.cos)
             waves += Signal.of(peak * np.cos(angle), error).times(phasor.sin)
             return replace(waves, causes=(phasor, *waves.causes))

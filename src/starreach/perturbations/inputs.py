@@ -60,7 +60,9 @@ class InputSet:
         coefficient_graph: The function φ. None is the identity.
         error: How far each value of a true input may be from the formula, whose data was rounded.
         limits: Linear constraints on θ.
-        balls: Groups of parameters whose squares sum to at most 1, as a sine's and a cosine's do.
+        phasors: The positions in θ of each amplitude a ≥ 0 and its phase φ. The coefficients
+            depend on them only through a·cos φ and a·sin φ.
+        knees: The `knee` of each parameter, beyond which it is split on a logarithmic scale.
         realise: Where `offset` only encloses the noise, this maps (θ, δ) to a nearby true input.
         ball: Where the noise shares a norm, the δ that are allowed. `offset` is the box around it.
         saturation: The values that can reach full scale, if there are any.
@@ -72,7 +74,8 @@ class InputSet:
     coefficient_graph: Graph | None = None
     error: Floats | float = 0.0
     limits: Limits | None = None
-    balls: tuple[tuple[int, ...], ...] = ()
+    phasors: tuple[tuple[int, int], ...] = ()
+    knees: Floats | float = np.inf
     realise: Callable[[Floats, Floats], Floats] | None = None
     ball: Ball | None = None
     saturation: Saturation | None = None
@@ -117,10 +120,8 @@ class InputSet:
         return builder.finish(Tensor(builder, slots.reshape(self.shape)))
 
     def allowed(self, theta: Floats) -> Floats | None:
-        """Returns parameters near θ that meet every constraint, or None if a linear one fails."""
+        """Returns parameters near θ in their ranges, or None if a constraint fails there."""
         theta = np.clip(theta, self.parameters.lower, self.parameters.upper)
-        for ball in map(list, self.balls):
-            theta[ball] /= max(float(np.linalg.norm(theta[ball])) * (1 + 1e-12), 1.0)
         if self.limits is not None and (self.limits.matrix @ theta > self.limits.bound).any():
             return None
         return theta if self.parameters.contains(theta) else None
@@ -148,21 +149,29 @@ class InputSet:
 
 
 @lru_cache(maxsize=64)
-def monomial_graph(count: int, monomials: tuple[tuple[int, ...], ...]) -> Graph:
-    """Returns the graph from parameters to products of them, for a chain in which they multiply.
+def coefficient_graph(
+    count: int, monomials: tuple[tuple[int, ...], ...], phasors: tuple[tuple[int, int], ...]
+) -> Graph:
+    """Returns the graph from parameters to products of them, for a phasor or a chain.
 
     Samples share the graph, so it is lowered only once.
 
     Args:
         count: The number of parameters.
         monomials: For each product, the sorted indices of its factors.
+        phasors: As in an `InputSet`. The factors at these indices are a·cos φ and a·sin φ.
     """
     builder = Builder((count,))
     builder.source = "the perturbation"
-    slots: dict[tuple[int, ...], int] = {(i,): slot for i, slot in enumerate(builder.input.slots)}
+    factors = builder.input.slots.copy()
+    if phasors:
+        amplitudes, phases = map(list, zip(*phasors, strict=True))
+        for places, wave in ((amplitudes, Fn.COS), (phases, Fn.SIN)):
+            factors[places] = (builder.input[amplitudes] * builder.input[phases].apply(wave)).slots
+    slots: dict[tuple[int, ...], int] = {(i,): slot for i, slot in enumerate(factors)}
     for degree in range(2, max(map(len, monomials)) + 1):
         wanted = sorted({monomial[:degree] for monomial in monomials if len(monomial) >= degree})
         left = Tensor(builder, np.array([slots[monomial[:-1]] for monomial in wanted]))
-        product = left * builder.input[[monomial[-1] for monomial in wanted]]
+        product = left * Tensor(builder, factors[[monomial[-1] for monomial in wanted]])
         slots.update(zip(wanted, product.slots, strict=True))
     return builder.finish(Tensor(builder, np.array([slots[m] for m in monomials])))

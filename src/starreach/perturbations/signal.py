@@ -51,7 +51,9 @@ Monomial: TypeAlias = tuple["Parameter", ...]
 class Parameter:
     """Any one number from `low` to `high`. It multiplies a signal or an array.
 
-    In a counterexample it reads as its name, `shown(value)` and its unit.
+    In a counterexample it reads as its name, `shown(value)` and its unit. A parameter that spans
+    decades states a `knee`. Branch and bound then divides its range on a scale that is linear up
+    to that magnitude and logarithmic beyond it. The knee affects only how fast a proof is found.
 
     Example:
         >>> Parameter("gain", 0.5, 2, unit="dB", shown=in_decibels).text(0.55)
@@ -63,6 +65,7 @@ class Parameter:
     high: float
     unit: str = field(default="", kw_only=True)
     shown: Callable[[float], float] = field(default=float, kw_only=True)
+    knee: float = field(default=math.inf, kw_only=True)
     #: Parameters are listed in the order in which they were made.
     serial: int = field(default_factory=count().__next__, init=False, repr=False)
 
@@ -71,6 +74,8 @@ class Parameter:
     def __post_init__(self) -> None:
         if not -math.inf < self.low <= self.high < math.inf:
             raise InputError(f"the range of {self.name} is {self.low:g} to {self.high:g}")
+        if not self.knee > 0:
+            raise InputError(f"the knee of {self.name} must be above 0, not {self.knee:g}")
 
     @property
     def size(self) -> float:
@@ -95,22 +100,26 @@ class Parameter:
 
 @dataclass(frozen=True, eq=False)
 class Phasor:
-    """The pair (a·cos φ, a·sin φ), for any phase φ and any amplitude a up to their `high`."""
+    """An amplitude a and any phase φ. A signal's terms are multiples of a·cos φ and a·sin φ."""
 
     name: str
+    amplitude: Parameter
+    phase: Parameter
     cos: Parameter
     sin: Parameter
 
     @classmethod
-    def up_to(cls, name: str, most: float) -> Phasor:
-        parts = (Parameter(f"{name}, a·{part} φ", -most, most) for part in ("cos", "sin"))
-        return cls(name, *parts)
+    def up_to(cls, name: str, most: float, knee: float = math.inf) -> Phasor:
+        return cls(
+            name,
+            Parameter(name, 0.0, most, unit="dB", shown=in_decibels, knee=knee),
+            Parameter(f"{name} phase", 0, float(up(math.tau)), unit="degrees", shown=math.degrees),
+            *(Parameter(f"{name}, a·{part} φ", -most, most) for part in ("cos", "sin")),
+        )
 
     def words(self, values: Values) -> str:
-        if not (z := complex(values[self.cos], values[self.sin])):
-            return f"no {self.name}"
-        level, phase = in_decibels(abs(z)), round(float(np.angle(z, deg=True))) % 360
-        return f"{self.name} {number_text(level)} dB at a phase of {phase} degrees"
+        level, phase = self.amplitude.words(values), round(math.degrees(values[self.phase])) % 360
+        return f"{level} at a phase of {phase} degrees" if values[self.amplitude] else level
 
 
 @dataclass(frozen=True, eq=False)
@@ -249,13 +258,32 @@ class Signal:
 
     @cached_property
     def parameters(self) -> list[Parameter]:
-        """The open parameters, in the order of θ."""
+        """The open parameters, in the order of θ. A phasor has its amplitude and its phase."""
+        polar = {p.cos: p.amplitude for p in self._phasors}
+        polar |= {p.sin: p.phase for p in self._phasors}
+        return [polar.get(factor, factor) for factor in self._factors]
+
+    @cached_property
+    def _factors(self) -> list[Parameter]:
+        """What the monomials are products of, in the order of `parameters`."""
         found = self._paired | {cause for cause in self.causes if isinstance(cause, Parameter)}
         return sorted(found, key=lambda parameter: parameter.serial)
 
     @property
+    def _phasors(self) -> list[Phasor]:
+        return [cause for cause in self.causes if isinstance(cause, Phasor)]
+
+    @property
     def _paired(self) -> set[Parameter]:
-        return {p for c in self.causes if isinstance(c, Phasor) for p in (c.cos, c.sin)}
+        return {part for phasor in self._phasors for part in (phasor.cos, phasor.sin)}
+
+    def _values(self, theta: ArrayLike) -> dict[Any, Any]:
+        """Returns the value of each parameter and of each factor at θ."""
+        values = dict(zip(self.parameters, np.asarray(theta), strict=True))
+        for each in self._phasors:
+            size, angle = values[each.amplitude], values[each.phase]
+            values |= {each.cos: size * math.cos(angle), each.sin: size * math.sin(angle)}
+        return values
 
     @property
     def outline(self) -> list[str]:
@@ -534,8 +562,7 @@ class Signal:
 
     def words(self, theta: ArrayLike = ()) -> str:
         """Says what the θ of `inputs` does, as in "gain -5.2 dB"."""
-        values = dict(zip(self.parameters, np.asarray(theta) * self.units, strict=True))
-        paired = self._paired
+        values, paired = self._values(theta), self._paired
         phrases = [cause.words(values) for cause in self.causes if cause not in paired]
         if len(phrases) > MOST_WORDS:
             phrases[MOST_WORDS:] = [f"and {len(phrases) - MOST_WORDS} more"]
@@ -578,7 +605,7 @@ class Signal:
         """Whether the other has the same formula and limits, over ranges that are no wider."""
         if self.outline != other.outline or self.window is not None:
             return False
-        twin = dict(zip(self.parameters, other.parameters, strict=True))
+        twin = dict(zip(self._factors, other._factors, strict=True))
 
         def as_others(terms: Mapping[Monomial, Floats]) -> dict[Monomial, Floats]:
             return {tuple(twin[p] for p in monomial): term for monomial, term in terms.items()}
@@ -615,8 +642,7 @@ class Signal:
         """
         same_noise = np.array_equal([self.low, self.high], [inner.low, inner.high])
         same_noise &= self.ball == inner.ball
-        # A phasor's range is a disc, so the corners of the inner box were never proved.
-        if self._paired or not (same_noise and self._extends(inner)):
+        if not (same_noise and self._extends(inner)):
             return [self]
         # Peel a slab off each side of each range in turn, until the inner box is left.
         low, high, goal, windows = self._ranges.lower, self._ranges.upper, inner._ranges, []
@@ -631,19 +657,13 @@ class Signal:
             return [self]
         return [replace(self, window=window) for window in windows]
 
-    @cached_property
-    def units(self) -> Floats:
-        """What θ = 1 means for each parameter: engines see a phasor in the unit disc."""
-        paired = self._paired
-        return np.array([p.high if p in paired else 1.0 for p in self.parameters])
-
     def inputs(self, arrange: Callable[[Array], Array] = np.asarray) -> InputSet:
-        """Returns the set for an engine. Its θ, times `units`, are the parameters' values.
+        """Returns the set for an engine. Its θ are the values of `parameters`.
 
         Args:
             arrange: Moves an array of the sample's shape into the model's input shape.
         """
-        from starreach.perturbations.inputs import InputSet, Limits, Saturation, monomial_graph
+        from starreach.perturbations.inputs import InputSet, Limits, Saturation, coefficient_graph
 
         def arranged(box: Box) -> Box:
             return Box(arrange(box.lower), arrange(box.upper))
@@ -651,22 +671,22 @@ class Signal:
         hull = self.box()  # This refuses an infinite set.
         if self.is_box:
             return InputSet(arranged(hull))
-        parameters, units, zero = self.parameters, self.units, np.zeros(self.shape)
-        index = {parameter: i for i, parameter in enumerate(parameters)}
+        parameters, zero = self.parameters, np.zeros(self.shape)
+        index = {factor: i for i, factor in enumerate(self._factors)}
+        phasors = tuple((index[each.cos], index[each.sin]) for each in self._phasors)
         keys = {tuple(map(index.__getitem__, m)): m for m in self.terms if m}
         if linear := all(len(key) == 1 for key in keys):
-            keys = {(i,): (parameter,) for parameter, i in index.items()}
-        monomials = tuple(sorted(keys))
+            keys = {(i,): (factor,) for factor, i in index.items()}
+        monomials, graph = tuple(sorted(keys)), None
+        if phasors or not linear:
+            graph = coefficient_graph(len(index), monomials, phasors)
         order = arrange(np.arange(zero.size).reshape(self.shape))
 
         def basis(terms: Mapping[Monomial, Floats], at: Ints) -> Floats:
-            rows = [terms.get(keys[m], zero).ravel()[at] * units[list(m)].prod() for m in monomials]
+            rows = [terms.get(keys[m], zero).ravel()[at] for m in monomials]
             return np.reshape(rows, (len(monomials), *at.shape))
 
         (level, before), error, saturation = self.saturation or (math.inf, {}), self.error, None
-        if (units != 1).any():
-            size = _magnitude(self.terms) + _magnitude(before)
-            error = _padded(error + gamma(max(map(len, monomials))) * size)
         if before:
             positions = np.flatnonzero(arrange(_past(level, _bounds(before, zero, zero))))
             at = order.ravel()[positions]
@@ -685,18 +705,19 @@ class Signal:
         def realise(theta: Floats, delta: Floats) -> Floats:
             x = np.empty(self.shape)
             x.ravel()[order] = delta
-            return arrange(self._point(theta * units, x, offset))
+            return arrange(self._point(theta, x, offset))
 
         # The formula would miss full scale by a rounding, which `value` does not.
         by_formula = (self.exact and parameters and math.isinf(self.peak)) or self._is_plain
         return InputSet(
             ball.hull if ball else arranged(offset),
-            self.window or Box(self._ranges.lower / units, self._ranges.upper / units),
+            self.window or self._ranges,
             basis(self.terms, order),
-            coefficient_graph=None if linear else monomial_graph(len(index), monomials),
+            coefficient_graph=graph,
             error=arrange(error) if parameters and error.any() else 0.0,
             limits=limits,
-            balls=tuple((index[c.cos], index[c.sin]) for c in self.causes if isinstance(c, Phasor)),
+            phasors=phasors,
+            knees=np.array([parameter.knee for parameter in parameters]),
             realise=None if by_formula else realise,
             ball=ball,
             saturation=saturation if before and len(positions) else None,
@@ -706,7 +727,7 @@ class Signal:
         """Returns a true point, whose sources of noise lean as δ does within the offset."""
         width = offset.upper - offset.lower
         share = np.divide(delta - offset.lower, width, np.full(self.shape, 0.5), where=width > 0)
-        values: dict[Any, Any] = dict(zip(self.parameters, theta, strict=True))
+        values = self._values(theta)
         beyond = delta - np.clip(delta, offset.lower, offset.upper)
         direction = beyond / (self.ball.radius if self.ball else 1.0)
         for source, where in self.sources.items():

@@ -76,7 +76,7 @@ def inputs_of(query: Query) -> InputSet:
 
 
 def _star(inputs: InputSet, settings: Settings) -> Star:
-    """Return a star around the input set. A disc of parameters becomes its square."""
+    """Return a star around the input set."""
     star = Star.from_bounds(inputs.offset.lower, inputs.offset.upper)
     if not len(inputs.basis):
         return star

@@ -62,9 +62,6 @@ def _halves(box: Box, axis: int, scale: Scale) -> Iterator[Box]:
 
 
 def _meets(box: Box, inputs: InputSet) -> bool:
-    nearest = np.clip(0.0, box.lower, box.upper)
-    if any(np.linalg.norm(nearest[list(ball)]) > 1 for ball in inputs.balls):
-        return False
     if inputs.limits is None:
         return True
     matrix, bound = inputs.limits

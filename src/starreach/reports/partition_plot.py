@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
-from matplotlib.patches import Circle, Patch
+from matplotlib.patches import Patch
 from matplotlib.path import Path
 
 from starreach.base.arrays import Floats
@@ -45,15 +45,15 @@ def _counterexamples(query: Query, scales: list[Scale], count: int) -> Iterator[
                 yield theta
 
 
-def _scale(parameter: Parameter, unit: float) -> tuple[Scale, str]:
+def _scale(parameter: Parameter) -> tuple[Scale, str]:
     """Return the map from θ to its place on the axis, and the axis's label."""
     shown, name = parameter.shown, parameter.name
     if not np.isfinite(shown(parameter.low / 2 + parameter.high / 2)):
-        return lambda theta: theta * unit, f"{name} (amplitude)"
+        return float, f"{name} (amplitude)"
     floor = shown(parameter.low)
     floor = floor if np.isfinite(floor) else shown(parameter.high) - LEVELS_SHOWN
     label = f"{name} ({parameter.unit})" if parameter.unit else name
-    return lambda theta: max(shown(theta * unit), floor), label
+    return lambda theta: max(shown(theta), floor), label
 
 
 def _members(members: Iterator[Signal], name: str) -> list[Signal]:
@@ -101,7 +101,7 @@ def plot_parts(
     members = _members(case.members(study.perturbations[0]), perturbation.name)
     queries = [study.context.query(case, member) for member in members]
     first, rows = members[0], len(members)
-    scales = [_scale(p, unit) for p, unit in zip(first.parameters, first.units, strict=True)]
+    scales = list(map(_scale, first.parameters))
 
     def place(theta: Floats, row: int, side: float) -> list[float]:
         """`side` runs from −1 to 1 across an axis that no parameter takes."""
@@ -135,11 +135,6 @@ def plot_parts(
     ax.margins(0)
     ax.autoscale_view()
     ax.grid(False)
-    if inputs_of(queries[0]).balls:
-        disc = Circle((0, 0), first.units[0], transform=ax.transData)
-        for drawn in (*ax.collections, *ax.lines):
-            drawn.set_clip_path(disc)
-        ax.set_aspect("equal")
     ax.set(**{f"{xy}label": plain(label) for xy, (_, label) in zip("xy", scales, strict=False)})
     if len(scales) < 2:
         names = [plain(", ".join(member.labels)) for member in members] if rows > 1 else []

@@ -211,7 +211,7 @@ class Bracket:
             theta = point = None
             if member is not None:
                 inputs = member.inputs(arrange)
-                theta = inputs.allowed(outcome.parameters * wide.units / member.units)
+                theta = inputs.allowed(outcome.parameters)
                 point = None if theta is None else inputs.point(theta, delta, found.dtype)
             if point is not None and violates(point):
                 self.refuted = level

@@ -65,6 +65,9 @@ def _item_fields(front: Graph | None, inputs: InputSet, clean: Array) -> dict[st
     moves = np.zeros((1, *inputs.shape))
     if count:
         thetas = middle + signs * (inputs.parameters.upper - middle)
+        for a, phase in inputs.phasors:  # Its two directions are the sine and the cosine.
+            z = inputs.parameters.upper[a] * (signs[:, a] + 1j * signs[:, phase])
+            thetas[:, a], thetas[:, phase] = np.abs(z), np.angle(z)
         moves = inputs.moved(thetas)
     points = np.concatenate([clean[None], inputs.offset.centre + moves])
     values = (points if front is None else front.evaluate(points)).reshape(len(points), -1)

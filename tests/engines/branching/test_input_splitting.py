@@ -7,7 +7,7 @@ import pytest
 
 from starreach.base.clock import Deadline
 from starreach.engines.branching.input_splitting import InputSplitting
-from starreach.perturbations.inputs import InputSet
+from starreach.perturbations.inputs import InputSet, Limits
 from starreach.properties.linear import Property
 from starreach.sets.box import Box
 from tests.engines.branching.test_search import above
@@ -20,10 +20,10 @@ def first_choice(posed):
 
 
 def test_the_score_comes_from_the_property_and_not_from_an_input_constraint():
-    """Parameters 0 and 1 lie in a disc and hardly matter. The bound is far below the disc's."""
+    """Parameters 0 and 1 lie in a half-plane and hardly matter. The bound is far below its atom."""
     graph = traced((3,), lambda x: x.tanh().linear(np.array([[0.1, 0.1, 1000.0]])))
     origin, cube = Box(np.zeros(3), np.zeros(3)), Box(-np.ones(3), np.ones(3))
-    inputs = InputSet(origin, cube, np.eye(3), balls=((0, 1),))
+    inputs = InputSet(origin, cube, np.eye(3), limits=Limits(np.array([[1.0, 1, 0]]), np.ones(1)))
     posed = problem(query(graph, inputs, Property.classified_as(1, 1)))
     assert first_choice(posed) == 2
     assert first_choice(replace(posed, own_prop=None)) < 2
