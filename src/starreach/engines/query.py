@@ -30,6 +30,7 @@ class Query:
         logits: Whether the property is about the values before a trailing softmax or sigmoid.
         broken: Says which clauses the deployed model breaks on one input. With it, every clause
             gets an answer of its own, and a counterexample to one does not end the query.
+        failing: Does what `violates` does, for inputs that are stacked on a first axis, in batches.
     """
 
     graph: Graph
@@ -39,6 +40,11 @@ class Query:
     dtype: type[np.floating] = np.float32
     logits: bool = True
     broken: Callable[[Array], Bools] | None = None
+    failing: Callable[[Array], Bools] | None = None
+
+    def fails(self, points: Array) -> Bools:
+        """Tell at which of the points [points, *input shape] the deployed model fails."""
+        return self.failing(points) if self.failing else np.array([*map(self.violates, points)])
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 
 from starreach.base import clock
-from starreach.base.arrays import Array, Bools, Floats
+from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.base.text import one_line
 from starreach.claims.cases import Case
@@ -34,6 +34,7 @@ from starreach.properties.goals import Goal
 from starreach.results.rows import Key
 from starreach.sets.box import Box
 from starreach.studies.cross_check import CrossCheck, Execution
+from starreach.studies.replays import Replayer
 from starreach.studies.undecided import find_counterexample
 from starreach.studies.unions import decide_union
 
@@ -86,26 +87,18 @@ class Context:
             return True
         return graph_digest(self.model.given(None).graph_at(self.trace.x)) == self.trace.digest
 
-    def output(self, case: Case, x: Array) -> Floats:
-        """The watched values of the deployed model's output, for x in its shape and type."""
-        with unchanging(self.run):
-            y = self.model_for(case).replay(x, logits=False)
-        return np.asarray(y, np.float64).ravel()[case.watched]
+    def replayer(self, case: Case) -> Replayer:
+        return Replayer(self.model_for(case), self.goal, case, self.run)
 
     def violates(self, case: Case) -> Callable[[Array], bool]:
         """Whether the deployed model answers wrongly on an input in its own shape and type."""
-
-        def violates(x: Array) -> bool:
-            y = self.output(case, x)
-            return not np.isnan(y).any() and self.goal.broken(case.expected, y)
-
-        return violates
+        return self.replayer(case).violates
 
     def becomes(self, case: Case, x: Array) -> str:
         """The class that a counterexample gets, at the first step that it changes."""
         if not isinstance(self.goal, Decision):
             return ""
-        y = self.output(case, x)
+        y = self.replayer(case).output(x)
         step = self.goal.wrong_steps(case.expected, y).argmax()
         decided = self.goal.decide(y.reshape(-1, self.goal.scores))[step]
         name = "no class" if decided == NONE else one_line(self.class_names[decided])
@@ -142,7 +135,10 @@ class Context:
         with clock.paused():
             self.goal.check(graph, case.watched)
         prop, dtype = self.goal.prop(case.expected, case.watched, case.outputs), case.x.dtype.type
-        return Query(graph, inputs, prop, self.violates(case), dtype, self.goal.logits)
+        replayer, logits = self.replayer(case), self.goal.logits
+        return Query(
+            graph, inputs, prop, replayer.violates, dtype, logits, failing=replayer.failing
+        )
 
     def _hull(self, member: Signal) -> Box:
         hull = member.box()
@@ -210,7 +206,8 @@ class Context:
         else:
             if each_step:
                 steps = goal.clause_steps(case.expected)
-                query = replace(query, broken=lambda x: self._wrong_steps(case, x)[steps])
+                wrong_steps = self.replayer(case).wrong_steps
+                query = replace(query, broken=lambda x: wrong_steps(x)[steps])
             sample = self.layout.to_model(case.x)
             outcome = CrossCheck(
                 query,
@@ -241,10 +238,6 @@ class Context:
         proved = goal.step_margins(case.expected, lower) > 0
         return bool((goal.wrong_steps(case.expected, watched) & proved).any())
 
-    def _wrong_steps(self, case: Case, x: Array) -> Bools:
-        y = self.output(case, x)
-        return cast(Decision, self.goal).wrong_steps(case.expected, y) & ~np.isnan(y).any()
-
     def _by_step(self, case: Case, outcome: Outcome) -> Outcome:
         """Turn the outcome's entries for each clause into entries for each step."""
         goal, lower = cast(Decision, self.goal), outcome.clause_lower
@@ -252,7 +245,7 @@ class Context:
         if outcome.clause_refuted is not None:
             refuted[goal.clause_steps(case.expected)[outcome.clause_refuted]] = True
         if outcome.counterexample is not None:
-            refuted |= self._wrong_steps(case, outcome.counterexample)
+            refuted |= self.replayer(case).wrong_steps(outcome.counterexample)
         margins = None if lower is None else goal.step_margins(case.expected, lower)
         return replace(outcome, clause_lower=margins, clause_refuted=refuted)
 
