@@ -27,6 +27,7 @@ from starreach.ir.levels import with_levels
 from starreach.ir.nodes import Graph, Repeat
 from starreach.ir.ops import Affine, Load, Program
 from starreach.ir.packing import pack
+from starreach.ir.tensor import Builder
 from starreach.perturbations.inputs import InputSet
 from starreach.sets.algebra import StarSet
 from starreach.sets.box import Box
@@ -208,11 +209,10 @@ def _weights(graph: Graph) -> tuple[tuple[Array, int], ...]:
     return tuple((array, hash(array.tobytes())) for array in arrays.values())
 
 
-def _chained(origin: Origin, graph: Graph) -> Graph:
-    """Return the graph that computes `graph` of the outputs that `origin` names."""
-    first: Graph = origin.graph
+def _chained(first: Graph, rows: Ints, graph: Graph) -> Graph:
+    """Return the graph that computes `graph` of these rows of the first one's flat output."""
     own = np.arange(first.starts[-1], first.starts[-1] + graph.starts[-1] - graph.input_size)
-    slot = np.concatenate([first.output.ravel()[origin.rows], own])
+    slot = np.concatenate([first.output.ravel()[rows], own])
     repeats = (Repeat(r.step, r.first + len(first.nodes), slot[r.x]) for r in graph.repeats)
     return replace(
         graph,
@@ -226,6 +226,37 @@ def _chained(origin: Origin, graph: Graph) -> Graph:
     )
 
 
+def side_by_side(*parts: Enclosure) -> Enclosure:
+    """Join the coordinates of several sets, and keep what each remembers of its origin.
+
+    The joint origin runs their graphs side by side, on their sources together. Sets that are parts
+    of one result, as an LSTM's h and c are, share a single copy of its graph.
+    """
+    joined = Enclosure.stack(parts)
+    origins = [x.origin if x.origin and x.origin.is_current else None for x in parts]
+    distinct = {(id(o.source), id(o.graph)): o for o in origins if o}
+    if not distinct:
+        return joined
+    plain = [x for x, origin in zip(parts, origins, strict=True) if not origin]
+    source = Enclosure.stack([*(origin.source for origin in distinct.values()), *plain])
+    graph, outputs, top = Builder((len(source),)).finish(np.empty(0)), {}, 0
+    for key, origin in distinct.items():
+        rows, top = top + np.arange(len(origin.source)), top + len(origin.source)
+        graph = _chained(replace(graph, output=rows), np.arange(len(rows)), origin.graph)
+        outputs[key] = graph.output.ravel()
+    slots = []
+    for x, own in zip(parts, origins, strict=True):
+        slots.append(
+            outputs[id(own.source), id(own.graph)][own.rows] if own else top + np.arange(len(x))
+        )
+        top += 0 if own else len(x)
+    output = np.concatenate(slots)
+    graph = replace(graph, output=output, logits=output, head=None, rows=None)
+    layers = sum(origin.layers for origin in distinct.values())
+    weights = tuple(pair for origin in distinct.values() for pair in origin.weights)
+    return replace(joined, origin=Origin(source, graph, np.arange(len(output)), layers, weights))
+
+
 def _one_star(graph: Graph, source: Enclosure, settings: Settings, deadline: Deadline) -> Enclosure:
     """Return one star around the image of another, by any method but `exact-star`."""
     source = source.settled(settings.solver, deadline.share(0.5))
@@ -233,7 +264,7 @@ def _one_star(graph: Graph, source: Enclosure, settings: Settings, deadline: Dea
     remembers = settings.arithmetic == "real" and settings.method != "interval"
     origin, weights = source.origin, _weights(graph) if remembers else ()
     if remembers and origin and origin.layers < HEURISTICS.reach_max_layers and origin.is_current:
-        graph, source = _chained(origin, graph), origin.source
+        graph, source = _chained(origin.graph, origin.rows, graph), origin.source
         layers, weights = origin.layers + 1, origin.weights + weights
     program = program_for(graph, False, settings)
     if layers > 1 and pack(program).gradient_size:

@@ -89,5 +89,8 @@ class Activation(Model):
             key: float(real_array(value, key, 0)) for key, value in parameters.items()
         }
 
+    def _summary(self) -> list[str]:
+        return [repr(self.name), *(f"{key}={value:g}" for key, value in self.parameters.items())]
+
     def build(self, x: Tensor) -> Tensor:
         return FUNCTIONS[self.name](x, **self.parameters)

@@ -60,6 +60,9 @@ class SelfAttention(Model):
         self.heads, self.causal = int(heads), causal
         self.mask = None if mask is None else np.asarray(mask)
 
+    def _summary(self) -> list[str]:
+        return [*super()._summary(), *self._changed_options(heads=1, causal=False)]
+
     def _bias(self, shape: tuple[int, ...]) -> Array:
         bias = np.zeros(()) if self.mask is None else self.mask
         bias = np.where(bias, 0.0, -np.inf) if bias.dtype == bool else bias

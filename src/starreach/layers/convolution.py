@@ -32,6 +32,15 @@ class _Sliding(Model):
         self.window = replace(plain, before=before, after=after)
         self.same = padding == "same"
 
+    def _summary(self) -> list[str]:
+        window = self.window
+        padding = "same" if self.same else (window.before, window.after)
+        shown = {"stride": window.stride, "dilation": window.dilation, "padding": padding}
+        return [
+            f"size={window.size}",
+            *(f"{k}={v!r}" for k, v in shown.items() if v not in (1, (0, 0))),
+        ]
+
     def _windows(self, x: Tensor) -> list[Window]:
         total = self.window.same_padding(_steps(x))
         same = replace(self.window, before=total // 2, after=total - total // 2)
@@ -72,6 +81,14 @@ class Conv1D(_Sliding):
             raise InputError(f"{groups} groups do not divide {len(kernel)} outputs")
         self.matrix, self.groups = kernel_matrix(kernel), groups
         self.bias = bias_vector(bias, "bias", len(kernel))
+
+    def _summary(self) -> list[str]:
+        features = self.matrix.shape[-1] // self.window.size * self.groups
+        return [
+            f"{features} → {len(self.matrix)}",
+            *super()._summary(),
+            *self._changed_options(groups=1),
+        ]
 
     def build(self, x: Tensor) -> Tensor:
         y = convolve(x, self.matrix, self._windows(x), self.groups)

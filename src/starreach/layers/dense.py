@@ -24,6 +24,9 @@ class Dense(Model):
         self.weight = real_array(weight, "weight", 2)
         self.bias = bias_vector(bias, "bias", len(self.weight))
 
+    def _summary(self) -> list[str]:
+        return [f"{self.weight.shape[1]} → {len(self.weight)}"]
+
     def build(self, x: Tensor) -> Tensor:
         return x.linear(self.weight, self.bias)
 

@@ -108,6 +108,11 @@ class MFCC(Model):
             )
         return Sequential(self, Arranged(model, layout))
 
+    def _summary(self) -> list[str]:
+        design = self.design
+        frames = f"frames of {design.frame_length} every {design.frame_step}"
+        return [f"{self.sample_rate} Hz → {self.features}", frames]
+
     def _add_provenance(self, record: dict[str, Any]) -> None:
         settings = vars(self.design) | {"mean": self.mean, "deviation": self.deviation}
         record["front_end"] = {name: np.asarray(value).tolist() for name, value in settings.items()}

@@ -1,5 +1,6 @@
 """Recurrent layers. They take [..., time, features], and weights as PyTorch stores them."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from numpy.typing import ArrayLike
@@ -9,11 +10,12 @@ from starreach.ir.tensor import Tensor
 from starreach.layers import cells
 from starreach.layers.activations import Activation
 from starreach.layers.dense import bias_vector
-from starreach.model.base import Model, real_array
+from starreach.layers.states import Stateful
+from starreach.model.base import real_array
 
 
-class Recurrent(Model):
-    """The base class of `LSTM`, `GRU` and `RNN`. States start at zero.
+class Recurrent(Stateful):
+    """The base class of `LSTM`, `GRU` and `RNN`.
 
     Args:
         weight: The matrix W on the input, [gates · units, features].
@@ -58,7 +60,33 @@ class Recurrent(Model):
             Activation(f) if isinstance(f, str) else f for f in (activation, gate_activation)
         )
 
-    def build(self, x: Tensor) -> Tensor:
+    def _summary(self) -> list[str]:
+        sizes = f"{self.weight.shape[1]} → {self.recurrence.shape[1]}"
+        options = self._changed_options(sequences=False, reverse=False, reset_after=True)
+        functions = (
+            ("activation", self.activation, "tanh"),
+            ("gate_activation", self.gate_activation, "sigmoid"),
+        )
+        return [
+            sizes,
+            *options,
+            *(f"{key}={f!r}" for key, f, name in functions if repr(f) != repr(Activation(name))),
+        ]
+
+    def flat_states(self, states: Any) -> list[tuple[Any, int]]:
+        units = self.recurrence.shape[1]
+        if states is None:
+            return [(None, units)] * self.states
+        if self.states == 1:
+            return [
+                (states[0] if isinstance(states, tuple) and len(states) == 1 else states, units)
+            ]
+        return [(part, units) for part in _pair(states, "(h, c)", self)]
+
+    def nested_states(self, flat: Iterator[Any]) -> Any:
+        return next(flat) if self.states == 1 else (next(flat), next(flat))
+
+    def unroll(self, x: Tensor, states: cells.State) -> tuple[Tensor, tuple[Tensor, ...]]:
         features = self.weight.shape[1]
         if x.ndim < 2 or x.shape[-1] != features:
             raise InputError(
@@ -73,16 +101,17 @@ class Recurrent(Model):
         }[self.gates]
         weights = self.weight, self.recurrence, self.bias, self.recurrent_bias
         cell = cells.RecurrentCell(*weights, functions, reset_after=self.reset_after)
-        every, final = cells.unroll(step, cell, x, (None,) * self.states, reverse=self.reverse)
-        return every if self.sequences else Tensor(x.builder, final[0].slots)
+        every, final = cells.unroll(step, cell, x, states, reverse=self.reverse)
+        return every if self.sequences else Tensor(x.builder, final[0].slots), final
 
 
 class LSTM(Recurrent):
     """c′ = σ(f)·c + σ(i)·tanh(g) and h′ = σ(o)·tanh(c′), with (i, f, g, o) = W·x + b + R·h + b′.
 
     `weight` is W, [4·units, features], and `recurrence` is R, [4·units, units], as in PyTorch.
-    `bias` is b and `recurrent_bias` is b′. States start at zero. The output is the last h, or with
-    `sequences` every h. With `reverse` the steps are read from the end. `activation` replaces tanh,
+    `bias` is b and `recurrent_bias` is b′. The output is the last h, or with
+    `sequences` every h. States start at zero, unless `reach` or a call is given `initial`.
+    With `reverse` the steps are read from the end. `activation` replaces tanh,
     and `gate_activation` replaces σ. Stack layers with `Sequential` and `sequences=True`.
 
     Example:
@@ -124,7 +153,7 @@ class RNN(Recurrent):
     gates = 1
 
 
-class Bidirectional(Model):
+class Bidirectional(Stateful):
     """Two recurrent layers side by side, the second made with `reverse=True`.
 
     Example:
@@ -142,5 +171,25 @@ class Bidirectional(Model):
             )
         self.forward, self.backward = forward, backward
 
+    def flat_states(self, states: Any) -> list[tuple[Any, int]]:
+        first, second = (
+            (None, None) if states is None else _pair(states, "(forward, backward)", self)
+        )
+        return self.forward.flat_states(first) + self.backward.flat_states(second)
+
+    def nested_states(self, flat: Iterator[Any]) -> Any:
+        return self.forward.nested_states(flat), self.backward.nested_states(flat)
+
+    def unroll(self, x: Tensor, states: cells.State) -> tuple[Tensor, tuple[Tensor, ...]]:
+        y, first = self.forward.unroll(x, states[: self.forward.states])
+        z, second = self.backward.unroll(x, states[self.forward.states :])
+        return x.builder.concatenate([y, z], -1), first + second
+
     def build(self, x: Tensor) -> Tensor:
         return x.builder.concatenate([self.forward.build(x), self.backward.build(x)], -1)
+
+
+def _pair(states: Any, spelling: str, layer: Stateful) -> Sequence[Any]:
+    if not isinstance(states, tuple | list) or len(states) != 2:
+        raise InputError(f"{type(layer).__name__} takes its states as a pair, initial={spelling}")
+    return states

@@ -8,12 +8,14 @@ runtime cross-check use. Each new graph is compared with `run` before it is kept
 from __future__ import annotations
 
 import hashlib
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
 from functools import cached_property
+from textwrap import indent
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -83,6 +85,57 @@ class Model(ABC):
     @abstractmethod
     def build(self, x: Tensor) -> Tensor:
         """Write the model's mathematics on a symbolic input, and return its output."""
+
+    @property
+    def layers(self) -> Sequence[Model]:
+        """The models that compute this one when they are applied in turn.
+
+        A loaded model is cut wherever one tensor carries everything. A single layer gives itself.
+
+        Example:
+            >>> import starreach as sr
+            >>> model = sr.load_model(sr.case_studies.model_path("vowels_lstm"))
+            >>> model.layers
+            (LSTM(12 → 100), Dense(100 → 9))
+        """
+        layers: Sequence[Model] = (
+            vars(self)["layers"] if "layers" in vars(self) else self.as_layers()
+        )
+        return layers
+
+    @layers.setter
+    def layers(self, value: Sequence[Model]) -> None:
+        if is_ours(self):
+            raise AttributeError("the layers cannot be replaced; make a Sequential of new ones")
+        vars(self)["layers"] = value  # A user's subclass may keep its parts under this name.
+
+    def as_layers(self) -> tuple[Model, ...]:
+        """Cut the model into its `layers`."""
+        return (self,)
+
+    def __getitem__(self, index: int | slice) -> Model:
+        """Return one of the layers, or a `Sequential` of a slice of them."""
+        layers = self.as_layers()
+        if not isinstance(index, slice):
+            return layers[index]
+        if not (chosen := layers[index]):
+            raise InputError(f"the slice holds none of the model's {len(layers)} layers")
+        return Sequential(*chosen)
+
+    # With this, and with no __len__, neither Python nor numpy takes a model for a sequence.
+    __iter__ = None
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(self._summary())})"
+
+    def _summary(self) -> list[str]:
+        """List what `repr` shows in brackets. By default that is the models inside this one."""
+        return [repr(part) for part in public(self).values() if isinstance(part, Model)]
+
+    def _changed_options(self, **defaults: object) -> list[str]:
+        """Spell out those of these attributes that are not at their defaults."""
+        values = {name: getattr(self, name) for name in defaults}
+        return [f"{name}={value!r}" for name, value in values.items() if value != defaults[name]]
 
     def graph(self, shape: Sequence[int], box: Box | None = None) -> Graph:
         """Unroll the model at an input shape.
@@ -368,6 +421,12 @@ class Sequential(Model):
     def build(self, x: Tensor) -> Tensor:
         return self.step(x, {})[0]
 
+    def as_layers(self) -> tuple[Model, ...]:
+        return self.models
+
+    def __repr__(self) -> str:
+        return listing(self)
+
     @property
     def carries_state(self) -> bool:
         return any(model.carries_state for model in self.models)
@@ -423,6 +482,12 @@ class Sequential(Model):
         return other
 
 
+def listing(model: Model, heading: str = "") -> str:
+    """Show a model with each of its layers on a line, after the index that chooses it."""
+    lines = [heading] * bool(heading) + [f"{k}: {x!r}" for k, x in enumerate(model.as_layers())]
+    return "\n".join([f"{type(model).__name__}(", *(indent(line, "  ") for line in lines), ")"])
+
+
 def _numbered(states: Mapping[str, Any], position: int) -> dict[str, Any]:
     """Rename a layer's states, so that no other layer's have the same names."""
     return {f"{position}/{name}": value for name, value in states.items()}
@@ -436,6 +501,9 @@ def _own(states: Mapping[str, Any], position: int) -> dict[str, Any]:
 def real_array(values: ArrayLike, name: str, ndim: int | None = None) -> Floats:
     """Copy what a user passed as `name` into a float64 array, which must be finite."""
     try:
+        if "torch" in sys.modules and isinstance(values, sys.modules["torch"].Tensor):
+            tensor = cast(Any, values).detach().cpu()
+            values = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
         array = np.asarray(values).astype(np.float64, order="C", casting="same_kind")
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{name} must be an array of real numbers") from error

@@ -62,6 +62,9 @@ class Stream(Wrapper):
         self.dtype, self.has_runtime = step.dtype, step.has_runtime
         self.sample_rate, self.class_names = step.sample_rate, step.class_names
 
+    def _summary(self) -> list[str]:
+        return [repr(self.model), *self._changed_options(window=0, hop=self.window, pad=0)]
+
     def starts(self, length: int) -> Ints:
         """List where each window starts in a clip of this length. The padding is before 0."""
         if length + self.pad < self.window:

@@ -7,6 +7,8 @@ import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 from types import EllipsisType
 from typing import Any, NamedTuple, Self
 
@@ -15,8 +17,10 @@ import onnx
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, TooLargeError, UnsupportedError
+from starreach.importers.onnx.cuts import Piece, cut
 from starreach.importers.onnx.file import fingerprint, naming_damage
 from starreach.importers.onnx.inputs import listed, read_inputs
+from starreach.importers.onnx.layer import OnnxLayer
 from starreach.importers.onnx.operators import unsupported
 from starreach.importers.onnx.operators.masks import computed, undecided_error
 from starreach.importers.onnx.parsed import Body
@@ -24,10 +28,10 @@ from starreach.importers.onnx.parsed_file import ParsedFile
 from starreach.importers.onnx.runtime import runtime_version
 from starreach.importers.onnx.walker import Walker
 from starreach.ir.nodes import Graph
-from starreach.ir.tensor import Tensor
+from starreach.ir.tensor import Builder, Tensor
 from starreach.model.agreement import probe
 from starreach.model.axes import batch_axis
-from starreach.model.base import Model, RunResult, real_array
+from starreach.model.base import Model, RunResult, listing, real_array
 from starreach.model.shapes import Shape, check_size, conform, fits, show, trial_lengths
 from starreach.model.tracer import Tracer, deployed_in
 
@@ -41,6 +45,11 @@ class FixedBatch(NamedTuple):
     size: int
     input_axis: int
     output_axis: int
+
+    @property
+    def first_row(self) -> tuple[slice, ...]:
+        """The index of the first sample's part of the output."""
+        return (*[slice(None)] * self.output_axis, slice(1))
 
 
 class OnnxModel(Model):
@@ -121,8 +130,33 @@ class OnnxModel(Model):
     def _changed(self, **attributes: Any) -> Self:
         """Return a changed copy, which shares the parsed file and its sessions but no graph."""
         other = copy(self)  # This goes through __getstate__, which drops the caches.
-        vars(other).update(attributes, _loaded=self._file)
+        vars(other).update(attributes, _loaded=self._file, _cuts=self._cuts)
         return other
+
+    @cached_property
+    def _cuts(self) -> dict[tuple[str, ...], list[Piece]]:
+        return {}
+
+    @property
+    def pieces(self) -> list[Piece]:
+        """The parts of the graph that `layers` stand for."""
+        if self.outputs not in self._cuts:
+            self._cuts[self.outputs] = cut(
+                self._file.flat, self._file.body(self.outputs), self.inputs
+            )
+        return self._cuts[self.outputs]
+
+    def as_layers(self) -> tuple[Model, ...]:
+        return self._layers
+
+    @cached_property
+    def _layers(self) -> tuple[Model, ...]:
+        return tuple(OnnxLayer(self, position) for position in range(len(self.pieces)))
+
+    def __repr__(self) -> str:
+        source = [repr(Path(self.path).name)] if self.path else []
+        shape = [f"input={show(self.input_shape)}"] if self.input_shape else []
+        return listing(self, ", ".join(source + shape))
 
     @property
     def sample_inputs(self) -> tuple[str, ...]:
@@ -151,11 +185,14 @@ class OnnxModel(Model):
         if self.batch is None or (self.declared and fits(x.shape, self.declared)):
             return x.reshape(conform(x.shape, self.declared)), (...,)
         one = x.reshape(conform(x.shape, self.input_shape))
-        first = (*[slice(None)] * self.batch.output_axis, slice(1))
-        return one.repeat(self.batch.size, self.batch.input_axis), first
+        return one.repeat(self.batch.size, self.batch.input_axis), self.batch.first_row
 
-    def _others(self, shape: Shape) -> dict[str, Array]:
-        return self.inputs.values(shape, self.batch.size if self.batch else (*shape, 1)[0])
+    def _others(self, shape: Shape, names: Collection[str] | None = None) -> dict[str, Array]:
+        """Return the values of the inputs besides the data, or of those among `names`."""
+        inputs = self.inputs
+        if names is not None:
+            inputs = replace(inputs, others={n: p for n, p in inputs.others.items() if n in names})
+        return inputs.values(shape, self.batch.size if self.batch else (*shape, 1)[0])
 
     @property
     def carries_state(self) -> bool:
@@ -178,6 +215,14 @@ class OnnxModel(Model):
         body = self._file.body((*self.outputs, *(self.inputs.states[name] for name in states)))
         feeds = {**self._others(slots.shape), **states}
         feeds[self.inputs.data.name] = Tensor(builder, slots)
+        y, new = self._walk(builder, body, feeds, len(self.outputs))
+        carried = {name: Tensor(builder, s.slots) for name, s in zip(states, new, strict=True)}
+        return self._with_head(y[first]), carried
+
+    def _walk(
+        self, builder: Builder, body: Body, feeds: Mapping[str, Any], count: int
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Trace a part of the file. Return its first `count` outputs, joined, and the others."""
         _check_fed(body, feeds)
         walker = Walker(builder, self.dtype, self._file.prepared)
         with deployed_in(builder, self.dtype):
@@ -186,21 +231,20 @@ class OnnxModel(Model):
             if isinstance(value, list):
                 raise UnsupportedError(f"the output {name!r} is a sequence, not a tensor; stack it")
         results = [builder.tensor(computed(value)) for value in values]
-        ys, new = results[: len(self.outputs)], results[len(self.outputs) :]
-        for name, scores in zip(self.outputs, ys, strict=True):
+        ys, new = results[:count], results[count:]
+        for name, scores in zip(body.outputs, ys, strict=False):
             if name in self._file.class_axes:
                 _check_class_axis(name, scores.shape, self._file.class_axes[name])
         y = ys[0] if len(ys) == 1 else builder.concatenate([part.reshape(-1) for part in ys])
         if not y.slots.size:
             raise InputError(
                 f"the model's output is empty, with the shape {show(y.shape)}, at input shape "
-                f"{show(slots.shape)}"
+                f"{show(builder.input.shape)}"
             )
         # The side of a choice that is not taken may be a logarithm of a negative number.
         if walker.left_open and isinstance(builder, Tracer) and not builder.seems_defined(y):
             raise undecided_error(walker.left_open)
-        carried = {name: Tensor(builder, s.slots) for name, s in zip(states, new, strict=True)}
-        return self._with_head(y[first]), carried
+        return y, new
 
     def _with_head(self, y: Tensor) -> Tensor:
         """Mark y's trailing activation only if onnxruntime can be asked for the same logits."""
