@@ -30,5 +30,7 @@ def decide(query: Query, settings: Settings, stages: Sequence[Stage] = ()) -> Ou
         if stage.suits(work):
             findings.stage = stage.name or settings.method
             stage.run(work, deadline.share(stage.share))
+    if work.search is not None and not findings.settled:
+        work.search.measure()
     note = METHODS[settings.method].enclosure if findings.problem.ball and not stages else ""
     return replace(findings.outcome(deadline.passed), note=note)

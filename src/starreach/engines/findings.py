@@ -4,24 +4,31 @@
 counterexamples in the deployed model, and ends as the query's `Outcome`.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from starreach.base.arrays import Array, Bools, Floats
+from starreach.base.clock import Deadline
 from starreach.engines.domains import Bounds
 from starreach.engines.parameterisation import composed
 from starreach.engines.problem import Problem, program_for
 from starreach.engines.query import Outcome, Query
+from starreach.engines.sampling import Sampler
 from starreach.engines.settings import Settings
 from starreach.ir.lowering import lower
 from starreach.ir.ops import Program
+from starreach.perturbations.distribution import Mass
 from starreach.perturbations.inputs import InputSet
 from starreach.sets.box import Box
 
+#: The stage of a counterexample that is a corner or a random draw.
+SAMPLING = "sampling"
+
 
 class Findings:
-    """The best bound on each clause, and any counterexample. Only `replay` can add one of those.
+    """The best bound on each clause, and any counterexample. Only a replay can add one of those.
 
     Attributes:
         problem: The query, lowered.
@@ -31,6 +38,8 @@ class Findings:
         per_clause: Whether each clause gets a verdict of its own, as the steps of a stream may.
         stage: The name of the stage that ran last.
         branches: How many branches have been bounded.
+        proved_share: A lower bound on the share of the set on which every clause is proved.
+        sampler: What runs corners and random draws, if the set has a distribution.
     """
 
     def __init__(self, query: Query, settings: Settings) -> None:
@@ -53,7 +62,8 @@ class Findings:
         self.lower = np.full(prop.clause_count, -np.inf)
         self.refuted = np.zeros(prop.clause_count, np.bool_)
         self.per_clause = query.broken is not None
-        self.stage, self.branches = "", 0
+        self.stage, self.branches, self.proved_share = "", 0, 0.0
+        self.sampler = query.distribution and Sampler(query.distribution, query.dtype, query.fails)
         self._own_lower = self.lower.copy()
         self._corner: Array | None = None
         self._found: Outcome | None = None
@@ -94,10 +104,26 @@ class Findings:
 
     def replay(self, point: Floats) -> bool:
         """Run the deployed model at these parameters. Say whether that refuted a new clause."""
+        x, theta = self._input(point, self._query.dtype)
+        return x is not None and self._replay_input(x, theta)
+
+    def sample(self, deadline: Deadline, most: float = math.inf) -> None:
+        """Run further corners and draws of the set, up to the first that fails."""
+        if self.sampler and (point := next(self.sampler.failures(deadline, most), None)):
+            stage, self.stage = self.stage, SAMPLING
+            self._replay_input(point.x, point.theta)
+            self.stage = stage
+
+    def mass(self, box: Box) -> Mass:
+        """Bound the share of the set that lies in a box of the problem's parameters."""
+        if (distribution := self._query.distribution) is None:
+            return Mass(0.0, 1.0)
+        theta, delta = zip(*map(self._composed.split, (box.lower, box.upper)), strict=True)
+        has_noise = len(box.lower) > len(theta[0]) and self.problem.ball is None
+        return distribution.mass(Box(*theta), Box(*delta) if has_noise else None)
+
+    def _replay_input(self, x: Array, theta: Floats | None) -> bool:
         query = self._query
-        x, theta = self._input(point, query.dtype)
-        if x is None:
-            return False
         if query.broken is None:
             new = query.violates(x)
         else:
@@ -125,4 +151,6 @@ class Findings:
             clause_refuted=self.refuted,
             counterexamples=tuple(self._counterexamples),
             branches=self.branches,
+            proved_share=self.proved_share,
+            draws=self.sampler.draws if self.sampler else 0,
         )

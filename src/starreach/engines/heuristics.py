@@ -145,6 +145,23 @@ class Heuristics:
     #: Exact splitting gets this share of the time. The rest is for a cover of its open branches.
     reach_splitting_share: float = 0.85
 
+    # Sampling
+
+    #: This many corners and draws are run before the first attack.
+    first_samples: int = 32
+    #: At most this many corners of a set are run.
+    sampled_corners: int = 96
+    #: Batches grow from the first to the second of these numbers of points.
+    sampling_batch: tuple[int, int] = (8, 512)
+    #: A batch is smaller if its inputs would together have more values than this.
+    sampling_values: int = 2**22
+    #: This share of the time of branch and bound goes to further points.
+    branch_sampling_share: float = 0.04
+    #: No more points are drawn for a query once this many have been.
+    max_draws: int = 20_000
+    #: The estimate of a probability gets about this share of the time.
+    estimate_share: float = 0.2
+
     # The attack
 
     #: This many points descend together.
@@ -170,6 +187,9 @@ class Heuristics:
     least_strategy_share: float = 0.04
     #: Forecasts and bounds are renewed whenever the time spent has grown by this factor.
     review_factor: float = 1.15
+    #: After this share of the time-out, a search that is not forecast to finish splits its largest
+    #: branches first.
+    largest_first_after: float = 0.25
     #: Each strategy starts as if it had run for this many seconds, so that the likeliest go first.
     head_start: float = 0.01
     #: A branch with no finite bound has this deficit.

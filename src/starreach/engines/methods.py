@@ -16,7 +16,7 @@ from starreach.base.clock import Deadline
 from starreach.engines.attack import Attack
 from starreach.engines.domains import AbstractDomain, zonotope
 from starreach.engines.domains.deep_networks import is_deep_and_wide
-from starreach.engines.findings import Findings
+from starreach.engines.findings import SAMPLING, Findings
 from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.packing import pack
 
@@ -131,6 +131,10 @@ def _attack(work: SharedWork, deadline: Deadline, steps: int, batches: int = 1) 
             break
 
 
+def _sample(work: SharedWork, deadline: Deadline) -> None:
+    work.findings.sample(deadline, HEURISTICS.first_samples)
+
+
 def _first_attack(work: SharedWork, deadline: Deadline) -> None:
     _attack(work, deadline, HEURISTICS.first_attack_steps)
 
@@ -200,6 +204,7 @@ METHODS = {
     "auto": Method(
         (
             Stage("star", _zonotope, suits=lambda work: not work.skips_zonotope),
+            Stage(SAMPLING, _sample, 0.1, lambda work: work.findings.sampler is not None),
             Stage("attack", _first_attack),
             Stage("deeppoly", _deeppoly, suits=lambda work: work.skips_zonotope),
             Stage("branch-and-bound", _branch, 0.1, _branches_early),

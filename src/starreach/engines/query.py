@@ -11,6 +11,7 @@ import numpy as np
 
 from starreach.base.arrays import Array, Bools, Floats
 from starreach.ir.nodes import Graph
+from starreach.perturbations.distribution import Distribution
 from starreach.perturbations.inputs import InputSet
 from starreach.perturbations.signal import Signal
 from starreach.properties.linear import Property
@@ -31,6 +32,8 @@ class Query:
         broken: Says which clauses the deployed model breaks on one input. With it, every clause
             gets an answer of its own, and a counterexample to one does not end the query.
         failing: Does what `violates` does, for inputs that are stacked on a first axis, in batches.
+        distribution: The distribution on `inputs`. Without one, no points are drawn and no share of
+            the set is measured.
     """
 
     graph: Graph
@@ -41,6 +44,7 @@ class Query:
     logits: bool = True
     broken: Callable[[Array], Bools] | None = None
     failing: Callable[[Array], Bools] | None = None
+    distribution: Distribution | None = None
 
     def fails(self, points: Array) -> Bools:
         """Tell at which of the points [points, *input shape] the deployed model fails."""

@@ -27,6 +27,7 @@ from starreach.model.layout import Layout
 from starreach.model.trace_cache import graph_digest, is_ours, unchanging
 from starreach.model.tracer import UndecidedError
 from starreach.perturbations import Perturbation
+from starreach.perturbations.distribution import Distribution
 from starreach.perturbations.inputs import InputSet
 from starreach.perturbations.signal import Signal
 from starreach.properties.decisions import NONE, Decision
@@ -129,7 +130,7 @@ class Context:
                     "in attributes, not in globals, or use one job"
                 )
             graph = self.model_for(case).graph(inputs.shape, self._hull(member))
-        return self._query(case, inputs, graph)
+        return replace(self._query(case, inputs, graph), distribution=Distribution(member, inputs))
 
     def _query(self, case: Case, inputs: InputSet, graph: Graph) -> Query:
         with clock.paused():

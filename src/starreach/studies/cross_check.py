@@ -27,6 +27,7 @@ from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
 from starreach.model.agreement import NO_CHECK, disagreements, rounding_allowance
 from starreach.perturbations.inputs import InputSet
+from starreach.properties.linear import Property
 from starreach.sets.box import Box
 
 if TYPE_CHECKING:
@@ -118,8 +119,7 @@ class CrossCheck:
             clear the rounding error. Its note says why a proof was not accepted.
         """
         deadline = clock.Deadline(settings.timeout)
-        # A float32 proof bounds the rounding error itself.
-        factor = CLEARANCE if self._has_runtime and settings.arithmetic == "real" else 0
+        factor = self._factor(settings)
         if factor and not stages and settings.method not in _ONE_PASS:
             self._observe(self._first_probes)
         each = self._query.broken is not None
@@ -140,7 +140,24 @@ class CrossCheck:
         lower = np.where(asked.any(), down(lower + self._least(asked)), lower)
         lower = np.where(cleared, lower, np.minimum(lower, 0.0))
         note = TOO_NARROW if proved.all() and not cleared.all() else outcome.note
+        if outcome.proved_share and (proved.all() or (not cleared.all() and self.doubt())):
+            outcome = replace(outcome, proved_share=0.0)
         return replace(outcome, margin_lower=float(lower.min()), clause_lower=lower, note=note)
+
+    def doubt(self) -> str:
+        """Say why the graph cannot stand for the deployed model on this set, if it cannot."""
+        if not self._seen:
+            self._observe(self._first_probes)
+        return self._doubt
+
+    def with_clearance(self, prop: Property, settings: Settings) -> Property:
+        """Return a property of the same values that holds only with room for their rounding."""
+        self._observe([*([] if self._seen else self._first_probes), self._weakest(None)])
+        return _lowered(prop, self._factor(settings) * self._atom_errors(prop))
+
+    def _factor(self, settings: Settings) -> int:
+        """A float32 proof bounds the rounding error itself, and so needs no clearance."""
+        return CLEARANCE if self._has_runtime and settings.arithmetic == "real" else 0
 
     def confirm(self, proof: Outcome) -> Outcome:
         """Run the deployed model at the probe points, and compare it with a proof.
@@ -150,7 +167,7 @@ class CrossCheck:
             counterexample that the check met.
         """
         self._observe([*([] if self._seen else self._first_probes), self._weakest(proof.weakest)])
-        rejected = replace(proof, margin_lower=-np.inf, clause_lower=None)
+        rejected = replace(proof, margin_lower=-np.inf, clause_lower=None, proved_share=0.0)
         lower = np.array([proof.margin_lower]) if proof.clause_lower is None else proof.clause_lower
         wrong = [
             probe
@@ -172,8 +189,7 @@ class CrossCheck:
 
         query, prop = self._query, self._query.prop
         if asked.any():
-            bias = np.where(asked > 0, down(prop.bias - asked), prop.bias)
-            query = replace(query, prop=replace(prop, bias=bias))
+            query = replace(query, prop=_lowered(prop, asked))
         outcome = decide(query, settings, stages) if stages else decide(query, settings)
         lower = outcome.clause_lower
         lower = np.full(prop.clause_count, outcome.margin_lower) if lower is None else lower
@@ -181,11 +197,12 @@ class CrossCheck:
             raise ArithmeticError(f"stage {outcome.stage} gave a bound of NaN")
         return outcome, lower
 
-    def _atom_errors(self) -> Floats:
-        """How far the measured gaps can move each atom of the property."""
-        atoms, outputs, weights = self._query.prop.entries
+    def _atom_errors(self, prop: Property | None = None) -> Floats:
+        """How far the measured gaps can move each atom of a property, by default the query's."""
+        prop = prop or self._query.prop
+        atoms, outputs, weights = prop.entries
         moves = np.abs(weights) * self._error[outputs]
-        return np.bincount(atoms, moves, len(self._query.prop.bias)).astype(np.float64)
+        return np.bincount(atoms, moves, len(prop.bias)).astype(np.float64)
 
     def _least(self, atoms: Floats) -> Floats:
         """The least of each clause's values, since any of its atoms may be the one that holds."""
@@ -257,6 +274,11 @@ class CrossCheck:
     def _rounded(self, x: Floats) -> _Probe:
         with np.errstate(over="ignore"):
             return _Probe(x.reshape(self._inputs.shape).astype(self._query.dtype), None)
+
+
+def _lowered(prop: Property, by: Floats) -> Property:
+    """The property that each atom exceeds its entry of `by`."""
+    return replace(prop, bias=np.where(by > 0, down(prop.bias - by), prop.bias))
 
 
 def _real_values(query: Query, points: Array) -> Floats:

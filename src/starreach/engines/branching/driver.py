@@ -2,9 +2,11 @@
 
 It runs several branching strategies side by side, in turns. Each covers the whole set, and a clause
 that one has proved is done for all. Most of the time goes to the strategy that, by what its splits
-have gained so far, will finish first. A share goes to attacks inside the weakest branches.
+have gained so far, will finish first. A share goes to attacks inside the weakest branches, and
+another to random draws. A search that is not forecast to finish turns to its largest branches.
 """
 
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
 
 import numpy as np
@@ -33,7 +35,7 @@ class BranchAndBound:
     Args:
         findings: What is known of the query. The search raises its bounds.
         strategies: The ways to split the set.
-        attack: The attack to run inside open branches.
+        attack: The attack to run inside open branches. Without one, no counterexample is sought.
         scale: An estimate of the true margin's size.
         jobs: How many workers may explore at once.
     """
@@ -42,27 +44,36 @@ class BranchAndBound:
         self,
         findings: Findings,
         strategies: list[BranchingStrategy],
-        attack: Attack,
+        attack: Attack | None,
         scale: float = 1.0,
         jobs: int = 1,
     ) -> None:
         self._findings, self._attack, self._jobs = findings, attack, jobs
+        mass = findings.mass if findings.sampler else None
         self._frontiers = [
-            Frontier(each, len(findings.lower), scale, findings.per_clause) for each in strategies
+            Frontier(each, len(findings.lower), scale, findings.per_clause, mass)
+            for each in strategies
         ]
         self._running: dict[Future[tuple[Progress, float]], tuple[Frontier, list[Branch]]] = {}
         self._in_processes: set[Frontier] = set()
+        self._sampling = HEURISTICS.head_start / 4
         self._seconds, self._attacking, self._next_review = 0.0, HEURISTICS.head_start / 4, 0.0
 
-    def run(self, deadline: Deadline) -> None:
-        """Search until the query is settled, every strategy has ended or the time is up."""
+    def run(self, deadline: Deadline, is_enough: Callable[[], bool] = lambda: False) -> None:
+        """Search until the query is settled, every strategy has ended or the time is up.
+
+        Args:
+            deadline: When to pause.
+            is_enough: Says when to pause sooner.
+        """
         findings = self._findings
         with WorkerPools(self._jobs) as pools:
-            while self._frontiers and not (findings.settled or deadline.passed):
+            while self._frontiers and not (findings.settled or deadline.passed or is_enough()):
                 frontier = self._choose() if len(self._running) < self._jobs else None
                 if frontier is None:
                     self._collect(pools)
                     continue
+                self._sample(deadline)
                 self._attack_weakest(frontier, deadline)
                 if not findings.settled:
                     self._give_turn(frontier, pools, deadline)
@@ -70,6 +81,22 @@ class BranchAndBound:
                 self._collect(pools)
         for frontier in self._frontiers:
             self._publish(frontier)
+
+    def measure(self) -> None:
+        """Add to the findings the share of the set that the best strategy has proved."""
+        for frontier in self._frontiers:
+            self._measure(frontier)
+
+    def _measure(self, frontier: Frontier) -> None:
+        findings = self._findings
+        findings.proved_share = max(findings.proved_share, frontier.proved_share(findings.lower))
+
+    def _will_not_finish(self) -> bool:
+        """Whether, after a fair try, no strategy is forecast to end within the time-out."""
+        timeout, spent = self._findings.problem.settings.timeout, self._seconds / self._jobs
+        soonest = min((f.forecast for f in self._frontiers if f.forecast), default=0.0)
+        is_late = 2**soonest / 1000 / self._jobs > timeout - spent
+        return is_late and spent > HEURISTICS.largest_first_after * timeout
 
     def _shares(self) -> list[float]:
         """Return each strategy's share of the time, relative to the most promising one's."""
@@ -150,25 +177,40 @@ class BranchAndBound:
                 findings.replay(candidate)
         if frontier.finished:
             self._publish(frontier)
+            self._measure(frontier)
             self._frontiers.remove(frontier)
         elif self._seconds > self._next_review:
             self._next_review = HEURISTICS.review_factor * self._seconds
             for each in self._frontiers:
                 each.renew_forecast()
                 self._publish(each)
+            for each in self._frontiers if self._will_not_finish() else ():
+                each.turn_to_largest()
 
     def _publish(self, frontier: Frontier) -> None:
         """Add a strategy's bounds to the findings. Its branches do not bound a refuted clause."""
         findings = self._findings
         findings.add(Bounds(np.where(findings.refuted, -np.inf, frontier.lower())))
 
+    def _sample(self, deadline: Deadline) -> None:
+        """Draw points in bursts that are long enough for large batches."""
+        findings, allowed = self._findings, HEURISTICS.branch_sampling_share * self._seconds
+        if self._attack is None or not (sampler := findings.sampler) or findings.refuted.any():
+            return
+        due = allowed / self._jobs - self._sampling
+        if due > self._sampling / 4 and sampler.draws < HEURISTICS.max_draws:
+            began = clock.now()
+            findings.sample(Deadline(min(due, deadline.left)), HEURISTICS.max_draws - sampler.draws)
+            self._sampling += clock.now() - began
+
     def _attack_weakest(self, frontier: Frontier, deadline: Deadline) -> None:
-        findings, branch = self._findings, frontier.top
+        findings, began = self._findings, clock.now()
         allowed = HEURISTICS.branch_attack_share * self._seconds / self._jobs
-        if branch is None or self._attacking > allowed:
+        if self._attack is None or self._attacking > allowed or findings.settled:
+            return
+        if (branch := frontier.top) is None:
             return
         clauses = np.flatnonzero((branch.lower <= 0) & findings.open)
         if len(clauses) and (start := frontier.strategy.attack_start(branch)) is not None:
-            began = clock.now()
             self._attack.from_point(*start, clauses, deadline)
-            self._attacking += clock.now() - began
+        self._attacking += clock.now() - began

@@ -118,6 +118,7 @@ class _Workspace:
         )
 
     def explore(self, branches: list[Branch], seconds: float, deadline: Deadline) -> Progress:
+        """Go depth first for about `seconds`, and through at least one split."""
         forward, began = self._forward, clock.now()
         cursor, stack, closed = (
             self._splitter.cursor[0],
@@ -128,7 +129,7 @@ class _Workspace:
             (stack.branches[at], stack.sides[at]), stack.bounds[at] = branch.content, branch.lower
         closed[:], cursor["phase"], cursor["height"] = np.inf, kernel.IDLE, len(branches)
         cursor["count"], cursor["blown_up"], cursor["estimate"] = 0, 0, 0.0
-        cursor["budget"] = max(max(seconds, CALL_SECONDS) // self._seconds_each, 1)
+        cursor["budget"] = max(seconds // self._seconds_each, 1)
         status = kernel.PAUSED
         while status != DONE and not deadline.passed:
             cursor["work"] = HEURISTICS.deadline_stride
@@ -151,7 +152,7 @@ class _Workspace:
 
 
 class InputSplitting:
-    """A `BranchingStrategy` that bisects parameters.
+    """A `BoxSplitting` strategy that bisects parameters.
 
     Args:
         problem: The problem to split.
@@ -174,9 +175,15 @@ class InputSplitting:
         box, sides = self._problem.box, np.zeros(len(self._positions), kernel.SIDE)
         sides["lower"], sides["upper"] = box.lower[self._positions], box.upper[self._positions]
         whole = _StackEntry(np.array((kernel.NONE, 0.0), kernel.BRANCH), sides)
-        return self.explore([Branch(lower, whole)], 0.0, deadline)
+        return self.split(Branch(lower, whole), deadline)
 
     def explore(self, stack: list[Branch], seconds: float, deadline: Deadline) -> Progress:
+        return self._explore(stack, max(seconds, CALL_SECONDS), deadline)
+
+    def split(self, branch: Branch, deadline: Deadline) -> Progress:
+        return self._explore([branch], 0.0, deadline)
+
+    def _explore(self, stack: list[Branch], seconds: float, deadline: Deadline) -> Progress:
         try:
             workspace = self._idle.get_nowait()
         except Empty:
@@ -187,12 +194,16 @@ class InputSplitting:
         self._idle.put(workspace)
         return progress
 
-    def attack_start(self, branch: Branch) -> tuple[Floats, Box]:
+    def box_around(self, branch: Branch) -> Box:
         sides, whole = branch.content.sides, self._problem.box
-        low, high, corner = whole.lower.copy(), whole.upper.copy(), np.zeros(len(whole.lower))
-        for row, name in ((low, "lower"), (high, "upper"), (corner, "corner")):
-            row[self._positions] = sides[name]
-        return low / 2 + high / 2 + corner * (high / 2 - low / 2), Box(low, high)
+        low, high = whole.lower.copy(), whole.upper.copy()
+        low[self._positions], high[self._positions] = sides["lower"], sides["upper"]
+        return Box(low, high)
+
+    def attack_start(self, branch: Branch) -> tuple[Floats, Box]:
+        box, corner = self.box_around(branch), np.zeros(len(self._problem.box.lower))
+        corner[self._positions] = branch.content.sides["corner"]
+        return box.centre + corner * (box.upper / 2 - box.lower / 2), box
 
 
 def input_splitting_for(problem: Problem, attack: Attack, scale: float) -> list[BranchingStrategy]:

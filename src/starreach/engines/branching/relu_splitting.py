@@ -56,7 +56,7 @@ class ReluSplitting:
     ) -> None:
         self._network, self._free, self._ranges = network, free, ranges
         self._splits_inputs, self.prior = splits_inputs, prior
-        self._centre = box.centre.ravel()
+        self._box, self._centre = box, box.centre.ravel()
         self._low, self._high = box.lower.ravel()[free], box.upper.ravel()[free]
         self._rng = np.random.default_rng(0)
         self._budget = max(HEURISTICS.relu_call_work // max(_weight_count(network), 2000), 1)
@@ -79,6 +79,13 @@ class ReluSplitting:
 
     def attack_start(self, branch: Branch) -> None:
         """The kernel tries points of its own in place of an attack."""
+
+    def box_around(self, branch: Branch) -> Box | None:
+        if not self._splits_inputs:
+            return None
+        low, high, inputs = self._box.lower.copy(), self._box.upper.copy(), len(self._free)
+        low[self._free], high[self._free] = branch.content[[LOWER, UPPER], :inputs]
+        return Box(low, high)
 
     def _branch(self, table: Floats) -> Branch:
         bounds = table[BOUND, : len(self._network.clauses) - 1]
