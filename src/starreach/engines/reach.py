@@ -354,3 +354,22 @@ def reach(graph: Graph, star: StarSet, settings: Settings) -> Star | StarUnion:
     return (
         StarUnion(stars, exact=exact) if is_union or settings.method == "exact-star" else stars[0]
     )
+
+
+def star_around(inputs: InputSet) -> Star:
+    """Return a star around a set of inputs. It is that set itself where the set is a polytope."""
+    star = Star.from_bounds(inputs.offset.lower, inputs.offset.upper)
+    if not len(inputs.basis):
+        return star
+    moving: Any = Star.from_bounds(inputs.parameters.lower, inputs.parameters.upper)
+    if inputs.limits is not None:
+        moving = moving.intersect(*inputs.limits)
+    if inputs.coefficient_graph is not None:
+        moving = reach(inputs.coefficient_graph, moving, Settings(method="star"))
+    if inputs.saturation is None:
+        moving = moving.affine_map(inputs.basis.reshape(len(inputs.basis), -1).T)
+    else:
+        moving = reach(inputs.saturated_graph(), moving, Settings(method="star"))
+    star += moving.reshape(inputs.shape)
+    error = np.broadcast_to(inputs.error, inputs.shape).ravel()
+    return Star.from_parts(star.parts.widened(error), inputs.shape)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -161,7 +161,7 @@ class Directions(Perturbation):
         )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class UserStar(Perturbation):
     """Your own `Star`, in the sample's shape or flat, which must contain the sample.
 
@@ -181,28 +181,34 @@ class UserStar(Perturbation):
         default=1.0,
         flags=(_STAR, _RELATIVE),
     )
-    star: Star
-    _: KW_ONLY
-    relative: bool = False
-    eps: float = 1.0
+    #: The argument `star`, whose name is that of a method of every kind.
+    given: Star
+    relative: bool
+    eps: float
 
-    def __post_init__(self) -> None:
+    def __init__(self, star: Star, *, relative: bool = False, eps: float = 1.0) -> None:
         from starreach.sets.star import Star
 
-        super().__post_init__()
-        if not isinstance(self.star, Star):
-            raise InputError(f"UserStar takes a Star, not {type(self.star).__name__}")
+        if not isinstance(star, Star):
+            raise InputError(f"UserStar takes a Star, not {type(star).__name__}")
+        vars(self).update(given=star, relative=relative, eps=eps)
+        self.__post_init__()
+
+    def at(self, eps: float) -> Self:
+        other = type(self)(self.given, relative=self.relative, eps=eps)
+        vars(other)["_binding"] = self._binding
+        return other
 
     def _arrays(self) -> tuple[Any, ...]:
         """Returns c, V, the error, C and d of {c + Vα ± error : Cα ≤ d, |α| ≤ 1}."""
         from starreach.solvers.matrices import dense, sparse
 
-        parts = self.star.parts.explicit()
+        parts = self.given.parts.explicit()
         variables, matrix, limit = parts.predicate.over(parts.forms.variables)
         if len(limit) * len(variables) > MOST_VALUES:
             raise UnsupportedError(f"the star's constraints are past {MOST_VALUES:,} values")
         columns = sparse().csc_array(parts.forms.generators, copy=True)
-        columns.resize(self.star.size, len(variables))
+        columns.resize(self.given.size, len(variables))
         return parts.forms.centre, columns, parts.forms.error, dense(matrix), limit
 
     @cached_property
@@ -210,13 +216,13 @@ class UserStar(Perturbation):
         centre, columns, *rest = self._arrays()
         where = (columns.indices.astype(float), columns.indptr.astype(float))
         content = digest(centre, columns.data, *where, *rest)
-        return {"star": f"{'offsets' if self.relative else 'set'}={content}", "relative": ""}
+        return {"given": f"{'offsets' if self.relative else 'set'}={content}", "relative": ""}
 
     def _record(self) -> dict[str, Any]:
         return {"kind": self.name, "star": self._own_options(), "relative": self.relative}
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
-        star, shape = self.star, sample.x.shape
+        star, shape = self.given, sample.x.shape
         sizes = [n for n in star.shape if n != 1]
         if star.size != sample.x.size or (len(sizes) > 1 and sizes != [n for n in shape if n != 1]):
             raise InputError(

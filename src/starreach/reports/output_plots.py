@@ -20,8 +20,7 @@ from starreach.base.errors import InputError, UnsupportedError
 from starreach.claims.cases import Case
 from starreach.claims.options import split_options
 from starreach.engines.query import Query
-from starreach.engines.reach import reach
-from starreach.engines.settings import Settings
+from starreach.engines.reach import reach, star_around
 from starreach.ir.concrete import Evaluator
 from starreach.ir.lowering import lower
 from starreach.ir.nodes import Graph
@@ -75,28 +74,9 @@ def inputs_of(query: Query) -> InputSet:
     return InputSet(query.inputs) if isinstance(query.inputs, Box) else query.inputs
 
 
-def _star(inputs: InputSet, settings: Settings) -> Star:
-    """Return a star around the input set."""
-    star = Star.from_bounds(inputs.offset.lower, inputs.offset.upper)
-    if not len(inputs.basis):
-        return star
-    moving: Any = Star.from_bounds(inputs.parameters.lower, inputs.parameters.upper)
-    if inputs.limits is not None:
-        moving = moving.intersect(*inputs.limits)
-    if inputs.coefficient_graph is not None:
-        moving = reach(inputs.coefficient_graph, moving, replace(settings, method="star"))
-    if inputs.saturation is None:
-        moving = moving.affine_map(inputs.basis.reshape(len(inputs.basis), -1).T)
-    else:
-        moving = reach(inputs.saturated_graph(), moving, replace(settings, method="star"))
-    star += moving.reshape(inputs.shape)
-    error = np.broadcast_to(inputs.error, inputs.shape).ravel()
-    return Star.from_parts(star.parts.widened(error), inputs.shape)
-
-
 def _reach(study: Study, queries: list[Query]) -> Star | StarUnion:
     settings, graphs = study.context.settings, {query.graph: _graph(query) for query in queries}
-    sets = [reach(graphs[q.graph], _star(inputs_of(q), settings), settings) for q in queries]
+    sets = [reach(graphs[q.graph], star_around(inputs_of(q)), settings) for q in queries]
     if len(sets) == 1:
         return sets[0]
     return StarUnion(
