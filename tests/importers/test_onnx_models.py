@@ -23,7 +23,7 @@ def classifier(shape=("time", 1, 3), inputs="x W R B", constants=None, **options
 
 def refused(proto, words, error=sr.UnsupportedError):
     with pytest.raises(error, match=words) as caught:
-        sr.load_model(proto)
+        sr.load_model(proto).check()
     assert "\n" not in str(caught.value)
 
 

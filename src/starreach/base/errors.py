@@ -31,3 +31,11 @@ class UnsupportedError(InputError):
 
 class TooLargeError(UnsupportedError):
     """A model is past a limit at this input shape. A shorter input may be within it."""
+
+
+class NoBoundError(UnsupportedError):
+    """A model runs in its runtime, but has no graph that could be bounded."""
+
+
+class MismatchError(UnsupportedError):
+    """A runtime does not compute a file as it is written, so no verdict could be about both."""

@@ -1,4 +1,4 @@
-"""Readers of other tools' formats: ONNX models, PyTorch modules and VNN-LIB properties."""
+"""Readers of other tools' formats: ONNX and TFLite models, PyTorch modules and VNN-LIB properties."""
 
 from __future__ import annotations
 
@@ -23,15 +23,16 @@ def load_model(
     states: Mapping[str, str] | None = None,
     session_config: Mapping[str, str] | None = None,
 ) -> Model:
-    """Load a model from an ONNX file or a PyTorch module.
+    """Load a model from an ONNX file, a TFLite file or a PyTorch module.
 
     The model is checked against its runtime at the example's shape, or at one that it accepts, and
-    again at each new shape.
+    again at each new shape. A file that runs but has no bound, such as a quantised one, loads all
+    the same, and is refused only where a graph is needed.
 
     Args:
-        source: The path of an ONNX file, an `onnx.ModelProto`, or a `torch.nn.Module`.
+        source: The path of an ONNX or TFLite file, an `onnx.ModelProto`, or a `torch.nn.Module`.
         example: An input of the model. A PyTorch module needs one.
-        inputs: For each other input of an ONNX file, a number, an array, or the name of the data's
+        inputs: For each other input of a file, a number, an array, or the name of the data's
             array to take for each sample. For a state, this is its first value.
         output: The name of the output to verify. A list, or `...` for all, gives several outputs,
             flattened and joined.
@@ -42,7 +43,7 @@ def load_model(
 
     Raises:
         InputError: The file cannot be read, or a choice does not fit it.
-        UnsupportedError: The model cannot be verified. The message names the node.
+        UnsupportedError: The model can be neither bounded nor run. The message names the node.
 
     Example:
         >>> import numpy as np, starreach as sr
@@ -54,11 +55,16 @@ def load_model(
 
     from starreach.importers.onnx.file import read_with_hashes
     from starreach.importers.onnx.model import OnnxModel
+    from starreach.importers.tflite.file import is_tflite
+    from starreach.importers.tflite.model import load_tflite
     from starreach.model.base import Model
 
     if not all(isinstance(choice, Mapping | None) for choice in (inputs, states, session_config)):
         raise InputError("inputs, states and session_config must be dictionaries")
-    if isinstance(source, str | os.PathLike):
+    model: OnnxModel
+    if isinstance(source, str | os.PathLike) and is_tflite(source):
+        model = load_tflite(source, session_config, inputs=inputs, output=output, states=states)
+    elif isinstance(source, str | os.PathLike):
         proto, hashes = read_with_hashes(source)
         model = OnnxModel(proto, inputs, output, states, session_config)
         model.path, model.as_read = os.path.realpath(source), (model.content, hashes)
@@ -66,7 +72,7 @@ def load_model(
         model = OnnxModel(source, inputs, output, states, session_config)
     elif inputs or states or session_config or output not in (None, ...):
         raise InputError(
-            "inputs, states, an output and a session can be chosen only as an ONNX file is loaded"
+            "inputs, states, an output and a session can be chosen only as a file is loaded"
         )
     elif isinstance(source, Model):
         return source.with_all_outputs() if output is ... else source
@@ -74,10 +80,11 @@ def load_model(
         from starreach.importers.pytorch import from_module
 
         model, example = from_module(source, example)
+        model.check(example)
+        return model
     else:
         raise InputError(
             f"cannot load a model from a {type(source).__name__}; pass the path of an ONNX file "
-            "or a torch.nn.Module"
+            "or a TFLite file, or a torch.nn.Module"
         )
-    model.check(example)
-    return model
+    return model.checked(example)

@@ -7,7 +7,7 @@ import numpy as np
 
 from starreach.base import clock
 from starreach.base.arrays import Array, Floats
-from starreach.base.errors import UnsupportedError
+from starreach.base.errors import MismatchError
 from starreach.ir.nodes import Graph
 
 #: Two results agree within this many machine epsilons of the largest output: 1.2e-4, or 1.6e-2 in
@@ -17,7 +17,7 @@ EPSILONS = {2: 16, 4: 1024, 8: 2**39}
 CONDITIONING = 64
 #: Points are evaluated together, up to this many values.
 MAX_VALUES = 2**22
-NO_CHECK = "the model gives NaN or infinity there, so it cannot be compared with onnxruntime"
+NO_CHECK = "the model gives NaN or infinity there, so it cannot be compared with its runtime"
 
 
 def probe(shape: tuple[int, ...]) -> Floats:
@@ -39,7 +39,7 @@ def check_agreement(graph: Graph, x: Array, output: Array, logits: Array) -> boo
     """
     (found,) = _compare(graph, x[None], [output], [logits])
     if found.difference:
-        raise UnsupportedError(_message(graph, found.difference))
+        raise MismatchError(_message(graph, found.difference))
     return found.complete
 
 

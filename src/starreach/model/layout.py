@@ -19,7 +19,7 @@ from starreach.base.errors import InputError, UnsupportedError
 from starreach.ir.nodes import Graph
 from starreach.model.agreement import probe
 from starreach.model.axes import couples, first_read, time_axis
-from starreach.model.shapes import Declared, Shape, show, trial_lengths
+from starreach.model.shapes import Declared, Shape, is_flattened, show, trial_lengths
 
 AXIS_NAMES = {
     "f": "features",
@@ -37,6 +37,8 @@ class Traceable(Protocol):
     def graph_at(self, x: Array) -> Graph: ...
 
     def unbatched(self) -> Traceable: ...
+
+    def __call__(self, x: Array) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -120,30 +122,31 @@ def _resolve(model: Traceable, samples: list[Shape], layout: str | None) -> Layo
     declared, rank, sample = model.input_shape, len(samples[0]), samples[len(samples) // 2]
     if layout is not None:
         chosen = Layout(layout.strip().lower())
-        if problem := _misfit(chosen, samples, declared):
+        flat = chosen.axes == "btf" and all(is_flattened(each, declared) for each in samples)
+        if not flat and (problem := _misfit(chosen, samples, declared)):
             raise InputError(problem)
         return chosen
     single = all(each[1:] in ((), (1,)) for each in samples)
     if declared is None:
         # Layers take [..., time, feature], and a front end takes [..., samples].
         names = ["bt", "btf"] if rank == 1 else ["btf", "bt"][: 1 + single]
-        return next(iter(_traced(model, [Layout(name) for name in names], sample, first=True)))
+        try:
+            return next(iter(_traced(model, [Layout(n) for n in names], sample, first=True)))
+        except UnsupportedError as error:
+            return _by_running(model, [Layout(name) for name in names], sample, error)[0][0]
     letters = "t" if single else "f" if samples[-1][0] == 1 else "tf"
     fitting = [c for c in _candidates(declared, letters) if not _misfit(c, samples, declared)]
-    graphs = _traced(model, fitting, sample)
+    try:
+        graphs = _traced(model, fitting, sample)
+    except UnsupportedError as error:
+        return _only(_by_running(model, fitting, sample, error), sample, declared)
     sensible = {each: graph for each, graph in graphs.items() if _sensible(each, graph, declared)}
     if not sensible:
         raise InputError(_no_fit(model, samples, list(graphs)))
     best = _finalists(sensible, declared)
-    # Layouts that give the same function are no choice at all.
-    outputs = (graphs[each].evaluate(each.to_model(probe(sample))).ravel() for each in best)
-    if len(best) > 1 and not all(
-        np.allclose(y, other, rtol=1e-9, atol=0, equal_nan=True) for y, other in pairwise(outputs)
-    ):
-        raise InputError(
-            f"samples of shape {show(sample)} fit the model's input {show(declared)} in several "
-            f"ways; choose with {' or '.join(map(_option, best))}"
-        )
+    if len(best) > 1:
+        outputs = [(each, graphs[each].evaluate(each.to_model(probe(sample)))) for each in best]
+        _only(outputs, sample, declared)
     if single and isinstance(declared[axis := best[0].axes.index("t")], int):
         own = [each for each in model_layouts(model) if each.axes[axis] == "f"]
         if own and "t" in own[0].axes:  # The steps would be taken for one step's features.
@@ -151,6 +154,30 @@ def _resolve(model: Traceable, samples: list[Shape], layout: str | None) -> Layo
         if own and rank == 1:
             return own[0]
     return best[0]
+
+
+def _only(outputs: list[tuple[Layout, Array]], sample: Shape, declared: Declared) -> Layout:
+    """Return the first layout if all gave the same output, since they are then no choice at all."""
+    for (_, y), (_, other) in pairwise(outputs):
+        if not np.allclose(y.ravel(), other.ravel(), rtol=1e-9, atol=0, equal_nan=True):
+            raise InputError(
+                f"samples of shape {show(sample)} fit the model's input {show(declared)} in "
+                f"several ways; choose with {' or '.join(_option(each) for each, _ in outputs)}"
+            )
+    return outputs[0][0]
+
+
+def _by_running(
+    model: Traceable, layouts: list[Layout], sample: Shape, refusal: UnsupportedError
+) -> list[tuple[Layout, Array]]:
+    """Run a model that has no graph in each layout, and keep those with the fewest outputs."""
+    outputs = []
+    for layout in layouts:
+        with suppress(InputError):
+            outputs.append((layout, model(layout.to_model(probe(sample)))))
+    if not outputs:
+        raise refusal
+    return [(layout, y) for layout, y in outputs if y.size == min(y.size for _, y in outputs)]
 
 
 def _option(layout: Layout) -> str:
@@ -223,6 +250,8 @@ def _no_fit(model: Traceable, samples: list[Shape], rejected: list[Layout]) -> s
         f"the model's input {show(model.input_shape or ())} does not fit the data, whose samples "
         f"have the shape {names} = {show(samples[0])}"
     )
+    if all(is_flattened(sample, model.input_shape) for sample in samples):
+        return f'{problem}; if it takes them flattened, step after step, give `layout="btf"`'
     for layout in model_layouts(model)[:1]:
         with suppress(InputError):
             problem = _misfit(layout, samples, model.input_shape) or problem

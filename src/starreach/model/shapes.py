@@ -36,8 +36,16 @@ def fits(shape: Shape, declared: Declared) -> bool:
     )
 
 
+def is_flattened(sequence: Shape, declared: Declared | None) -> bool:
+    """Tell whether a model takes all the values of [time, feature] along one axis."""
+    long = [n for n in declared or () if isinstance(n, int) and n > 1]
+    return len(sequence) == 2 and min(sequence) > 1 and long == [prod(sequence)]
+
+
 def conform(shape: Shape, declared: Declared | None) -> Shape:
     """Fit a shape to a declared one, by adding unit axes or dropping leading ones.
+
+    One sequence [1, time, feature] also fits a model that takes it flattened, step after step.
 
     Raises:
         InputError: No such change makes it fit.
@@ -45,6 +53,8 @@ def conform(shape: Shape, declared: Declared | None) -> Shape:
     if declared is None:
         return shape
     given = shape
+    if shape[:1] == (1,) and is_flattened(shape[1:], declared) and not fits(shape, declared):
+        return tuple(n if isinstance(n, int) else 1 for n in declared)
     while len(shape) > len(declared) and shape[0] == 1:
         shape = shape[1:]
     for units in combinations(range(len(declared)), max(len(declared) - len(shape), 0)):

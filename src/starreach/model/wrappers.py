@@ -11,7 +11,7 @@ from starreach.base.errors import InputError
 from starreach.ir.tensor import Tensor
 from starreach.model.base import Model, RunResult
 from starreach.model.layout import Layout, resolve_layout
-from starreach.model.shapes import Shape, show
+from starreach.model.shapes import Shape, is_flattened, show
 
 
 class Wrapper(Model):
@@ -45,7 +45,8 @@ class Wrapper(Model):
 class Arranged(Wrapper):
     """A model in any layout, made to take one sequence [time, feature] or [1, time, feature].
 
-    It lets a model follow a front end in a `Sequential`. The layout is inferred unless given.
+    It lets a model follow a front end in a `Sequential`. The layout is inferred unless given. A
+    model with one long axis takes the sequence flattened, step after step.
     """
 
     def __init__(self, model: Model, layout: str | None = None) -> None:
@@ -61,7 +62,9 @@ class Arranged(Wrapper):
         key = (len(sequence) == 1, x.shape[-1])
         known: dict[tuple[bool, int], Layout] = vars(self).setdefault("_layouts", {})
         if key not in known:
-            known[key] = resolve_layout(self.model.given(None), [sequence.shape], self.layout)
+            layout = "btf" if is_flattened(sequence.shape, self.model.input_shape) else None
+            model = self.model.given(None)
+            known[key] = resolve_layout(model, [sequence.shape], self.layout or layout)
         return known[key].to_model(sequence)
 
     def build(self, x: Tensor) -> Tensor:

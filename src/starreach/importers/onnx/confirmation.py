@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.errors import InputError, MismatchError
 from starreach.importers.onnx.file import MISFITS
 from starreach.importers.onnx.limits import check_constant
 from starreach.importers.onnx.parsed import Node
@@ -80,7 +80,7 @@ def confirm(
         graph, outputs = builder.finish(Tensor(builder, y.slots)), [run[k] for run in theirs]
         if set(disagreements(graph, points, outputs, outputs)) - {"", NO_CHECK}:
             options = ", ".join(doubts(node))
-            raise UnsupportedError(
+            raise MismatchError(
                 f"onnxruntime and the ONNX standard disagree on it, with {options}; "
                 "export it with other options, such as explicit padding"
             )

@@ -33,7 +33,7 @@ CONVERSION_ERRORS = (
 EXPORT_FIRST = {
     **dict.fromkeys([".pt", ".pth", ".pt2", ".ckpt", ".safetensors"], "torch.onnx.export"),
     **dict.fromkeys([".keras", ".h5", ".hdf5"], 'model.export(path, format="onnx")'),
-    **dict.fromkeys([".pb", ".tflite"], "tf2onnx"),
+    ".pb": "tf2onnx",
     ".mat": "exportONNXNetwork",
 }
 #: What numpy and onnx raise on a node that is malformed, or does not fit its inputs.
@@ -82,14 +82,10 @@ def read_with_hashes(source: str | os.PathLike[str]) -> tuple[onnx.ModelProto, d
     """
     path = Path(source)
     try:
-        content = _read_bytes(path)
+        content = read_bytes(path)
         zipped = path.suffix.lower() == ".gz"
         sha256 = _sha256(path) if zipped else hashlib.sha256(content).hexdigest()
         model = onnx.load_model_from_string(content)
-    except TimeoutError:
-        raise
-    except OSError as error:
-        raise InputError(f"cannot read the model {path}: {error.strerror}") from error
     except DecodeError:
         model = onnx.ModelProto()
     if not model.graph.output:
@@ -105,8 +101,8 @@ def read_with_hashes(source: str | os.PathLike[str]) -> tuple[onnx.ModelProto, d
 def external_files(path: Path) -> list[Path]:
     """List the files that hold a model's weights. A model that cannot be read has none."""
     try:
-        model = onnx.load_model_from_string(_read_bytes(path))
-    except (OSError, DecodeError):
+        model = onnx.load_model_from_string(read_bytes(path))
+    except (InputError, DecodeError):
         return []
     return [path.parent / name for name in _external_names(model)]
 
@@ -147,7 +143,17 @@ def fingerprint(content: bytes) -> str:
     return hashlib.sha256(model.SerializeToString()).hexdigest()
 
 
-def _read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path) -> bytes:
+    """Read a model's file, which may be gzipped, unless it is past the limit."""
+    try:
+        return _unzipped(path)
+    except TimeoutError:
+        raise
+    except OSError as error:
+        raise InputError(f"cannot read the model {path}: {error.strerror}") from error
+
+
+def _unzipped(path: Path) -> bytes:
     _check_bytes(path, path.stat().st_size)
     if path.suffix.lower() != ".gz":
         return path.read_bytes()

@@ -21,6 +21,7 @@ from starreach.importers.onnx.operators.recurrent import CELLS
 from starreach.importers.onnx.parsed import Body
 from starreach.importers.onnx.parsed_file import ParsedFile
 from starreach.importers.onnx.protos import PASSING, Port, input_ports
+from starreach.importers.onnx.quantisation import input_quantiser
 from starreach.importers.onnx.states import INITIAL_STATES, moved_inputs, shown_states
 from starreach.model.shapes import Declared, Shape, check_size, conform, fits, show
 
@@ -185,7 +186,8 @@ def read_inputs(
     cells = (node for node in body.nodes if node.op in CELLS)
     starts = _moved_from(body, {n for node in cells for n in node.inputs[INITIAL_STATES[node.op]]})
     data = min(free, key=lambda port: (_is_switch(port), port.name in starts))
-    _check_type(data, body)
+    if data.kind not in BYTES or not input_quantiser(file.flat.graph, data.name, data.dtype):
+        _check_type(data, body)
     rest = [port for port in free if port is not data]
     lengths = _lengths(body, data, rest)
     extra = [port for port in rest if port.name in body.used_inputs and port.name not in lengths]
@@ -231,7 +233,7 @@ def _check_type(data: Port, body: Body) -> None:
         return
     readers = [f", read by {node.label}," for node in body.nodes if data.name in node.inputs]
     if data.kind in BYTES or any("Quant" in reader for reader in readers):
-        advice = "its activations are quantised, so export the float model"
+        advice = "the file gives it no single scale, so export the model with a float input"
     elif data.kind in (onnx.TensorProto.INT32, onnx.TensorProto.INT64):
         advice = "for integer tokens, export the part after the embedding"
     else:

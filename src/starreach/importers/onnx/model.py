@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy, deepcopy
 from dataclasses import replace
 from functools import cached_property
+from math import prod
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, NamedTuple, Self
@@ -16,15 +17,23 @@ import numpy as np
 import onnx
 
 from starreach.base.arrays import Array
-from starreach.base.errors import InputError, TooLargeError, UnsupportedError
+from starreach.base.errors import (
+    InputError,
+    MismatchError,
+    NoBoundError,
+    TooLargeError,
+    UnsupportedError,
+)
 from starreach.importers.onnx.cuts import Piece, cut
 from starreach.importers.onnx.file import fingerprint, naming_damage
 from starreach.importers.onnx.inputs import listed, read_inputs
 from starreach.importers.onnx.layer import OnnxLayer
-from starreach.importers.onnx.operators import unsupported
+from starreach.importers.onnx.operators import QUANTISED, RANDOM, unsupported
 from starreach.importers.onnx.operators.masks import computed, undecided_error
 from starreach.importers.onnx.parsed import Body
 from starreach.importers.onnx.parsed_file import ParsedFile
+from starreach.importers.onnx.protos import nodes
+from starreach.importers.onnx.quantisation import input_quantiser, same_steps
 from starreach.importers.onnx.runtime import runtime_version
 from starreach.importers.onnx.walker import Walker
 from starreach.ir.nodes import Graph
@@ -32,6 +41,7 @@ from starreach.ir.tensor import Builder, Tensor
 from starreach.model.agreement import probe
 from starreach.model.axes import batch_axis
 from starreach.model.base import Model, RunResult, listing, real_array
+from starreach.model.runtimes import Quantiser, RuntimeModel
 from starreach.model.shapes import Shape, check_size, conform, fits, show, trial_lengths
 from starreach.model.tracer import Tracer, deployed_in
 
@@ -52,7 +62,7 @@ class FixedBatch(NamedTuple):
         return (*[slice(None)] * self.output_axis, slice(1))
 
 
-class OnnxModel(Model):
+class OnnxModel(RuntimeModel):
     """Some outputs of an ONNX graph, by default the first, as a function of its data input.
 
     The arguments after the file are those of `load_model`.
@@ -65,7 +75,8 @@ class OnnxModel(Model):
         outputs: The names of the outputs that are verified.
     """
 
-    has_runtime = True
+    #: How the application rounds an integer input; see `Quantiser`.
+    rounding = "nearest"
     #: The file that it was read from, if any. It is no part of the digest.
     path: str | None = None
     #: The `content` that was read from there, and the hashes of the files that held it.
@@ -87,10 +98,12 @@ class OnnxModel(Model):
         self._chosen([new for name, new in self.named_states.items() if new != name] or None)
         self.inputs = read_inputs(self._file, self.outputs, inputs or {}, self.named_states)
         if lines := unsupported(self._file.body(self.outputs), {self.inputs.data.name}):
-            raise UnsupportedError(lines[0])
+            self.no_bound = lines[0]
         self.input_shape = self.declared = self.inputs.data.shape
         self.batch: FixedBatch | None = None
-        self.dtype = self.inputs.data.dtype.type
+        self.dtype = (
+            self.inputs.data.dtype.type if self.inputs.data.dtype.kind == "f" else np.float32
+        )
         self._read_metadata({entry.key: entry.value for entry in proto.metadata_props})
 
     def _chosen(self, output: Outputs) -> tuple[str, ...]:
@@ -211,6 +224,7 @@ class OnnxModel(Model):
         return self.step(x, {})[0]
 
     def step(self, x: Tensor, states: Mapping[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
+        self._require_graph()
         builder, (slots, first) = x.builder, self._filled(x.slots)
         body = self._file.body((*self.outputs, *(self.inputs.states[name] for name in states)))
         feeds = {**self._others(slots.shape), **states}
@@ -245,6 +259,10 @@ class OnnxModel(Model):
         if walker.left_open and isinstance(builder, Tracer) and not builder.seems_defined(y):
             raise undecided_error(walker.left_open)
         return y, new
+
+    def _require_graph(self) -> None:
+        if self.no_bound:
+            raise NoBoundError(f'{self.no_bound}; `method="test"` runs the model with no bounds')
 
     def _with_head(self, y: Tensor) -> Tensor:
         """Mark y's trailing activation only if onnxruntime can be asked for the same logits."""
@@ -281,7 +299,67 @@ class OnnxModel(Model):
         self, feeds: Mapping[str, Array], carried: tuple[str, ...]
     ) -> tuple[list[Array], Array | None]:
         """Call the runtime for the outputs followed by the `carried` ones, and for any logits."""
-        return self._file.run(self.outputs, carried, feeds)
+        if not self.no_bound:
+            return self._file.run(self.outputs, carried, feeds)
+        if self.takes_codes:
+            name = self.inputs.data.name
+            feeds = {**feeds, name: self._known_quantiser(feeds[name])}
+        return self._file.session((*self.outputs, *carried), self.kernels)(feeds), None
+
+    @property
+    def takes_codes(self) -> bool:
+        """Whether the file's input is an integer, which the application quantises."""
+        return self.inputs.data.dtype.kind != "f"
+
+    @property
+    def quantiser(self) -> Quantiser | None:
+        if "_quantiser" not in vars(self):
+            data = self.inputs.data
+            found = input_quantiser(self._file.flat.graph, data.name, data.dtype)
+            for kernels in self.kernel_sets if found and not self.takes_codes else ():
+                # The optimiser may drop or merge quantisers, and floats then get further.
+                runs = self._file.session(self.outputs, kernels).optimised().graph
+                if found and not same_steps(found, input_quantiser(runs, data.name, data.dtype)):
+                    found = None
+            self._quantiser = found and replace(found, rounding=self.rounding)
+        return self._quantiser
+
+    @property
+    def _known_quantiser(self) -> Quantiser:
+        if (quantiser := self.quantiser) is None:
+            raise UnsupportedError("the model's input is not statically quantised")
+        return quantiser
+
+    def _code_rows(self, codes: Array, kernels: str | None) -> Array:
+        """Check the arguments of `run_codes`, and give each row the shape of the file's input."""
+        if kernels not in (None, *self.kernel_sets):
+            raise InputError(f"the model's kernel sets are {listed(self.kernel_sets)}")
+        if codes.dtype != self._known_quantiser.dtype or not len(codes):
+            raise InputError(f"the codes must be rows of type {self._known_quantiser.dtype}")
+        fixed = tuple(n if isinstance(n, int) else 1 for n in self.declared or ())
+        flat = codes.shape[1:] == (prod(fixed),)
+        shape = fixed if flat else conform(codes.shape[1:], self.declared)
+        return np.ascontiguousarray(codes).reshape(len(codes), *shape)
+
+    def run_codes(self, codes: Array, kernels: str | None = None, *, carry: bool = False) -> Array:
+        rows, states = self._code_rows(codes, kernels), self.inputs.states if carry else {}
+        session = self._file.session((*self.outputs, *states.values()), kernels or self.kernels)
+        feeds, name, count = self._others(rows.shape[1:]), self.inputs.data.name, len(self.outputs)
+        ys = []
+        for row in rows if self.takes_codes else self._known_quantiser.values(rows):
+            feeds[name] = row
+            values = session(feeds)
+            feeds.update(zip(states, values[count:], strict=True))
+            ys.append(values[0] if count == 1 else np.concatenate(values[:count], axis=None))
+        return np.stack(ys)
+
+    def with_runtime(self, kernels: str | None = None, rounding: str | None = None) -> Self:
+        if kernels not in (None, *self.kernel_sets):
+            raise InputError(f"for this file, `kernels=` must be among {listed(self.kernel_sets)}")
+        if rounding not in (None, self.rounding) and not self.takes_codes:
+            raise InputError("`input_rounding=` is for a file whose input is an integer")
+        chosen = (kernels,) if kernels else self.kernel_sets
+        return self._changed(kernel_sets=chosen, rounding=rounding or self.rounding)
 
     def _add_provenance(self, record: dict[str, Any]) -> None:
         if self.as_read and self.as_read[0] == self.content:
@@ -304,7 +382,7 @@ class OnnxModel(Model):
 
     def digest(self) -> str:
         """Hash the file, and each choice of inputs and outputs that is not the default."""
-        inputs, digest = self.inputs, fingerprint(self.content)
+        inputs, digest = self.inputs, self._fingerprint()
         arrays = {**inputs.fixed, **{f"data {k}": v for k, v in (inputs.arrays or {}).items()}}
         choices = [
             sorted((k, str(v.dtype), v.shape, v.tobytes().hex()) for k, v in arrays.items()),
@@ -316,6 +394,39 @@ class OnnxModel(Model):
             return digest
         return hashlib.sha256(json.dumps([digest, *choices]).encode()).hexdigest()
 
+    def _fingerprint(self) -> str:
+        return fingerprint(self.content)
+
+    def checked(self, example: Any = None) -> Self:
+        """Return the model after `check`, or with no graph if it has no bound but can be run."""
+        try:
+            self.check(example)
+        except MismatchError:
+            raise
+        except UnsupportedError as error:
+            if isinstance(error, TooLargeError) and example is not None:
+                raise
+            reason = self.no_bound or str(error)
+            try:
+                return self._without_graph(reason)
+            except InputError:
+                raise (UnsupportedError(reason) if self.no_bound else error) from None
+        return self
+
+    def _without_graph(self, reason: str) -> Self:
+        """Return the model that only runs, if onnxruntime loads it and it has one answer."""
+        kinds = set()
+        for node in nodes(self._file.flat):
+            trains = node.op_type == "Dropout" and any(node.input[2:])
+            if trains or node.op_type.startswith(RANDOM):
+                raise UnsupportedError(reason)
+            kinds.add(node.op_type)
+        quantised = any(word in kind for kind in kinds for word in QUANTISED)
+        sets = ("optimised", "reference") if quantised else self.kernel_sets
+        for kernels in sets:
+            self._file.session(self.outputs, kernels)
+        return self._changed(no_bound=reason, kernel_sets=sets)
+
     def check(self, example: Any = None) -> Shape | None:
         """Trace the model, and so compare it with onnxruntime.
 
@@ -325,6 +436,7 @@ class OnnxModel(Model):
         Returns:
             The shape that was traced, or None if none of those was accepted.
         """
+        self._require_graph()
         given = [] if example is None else [real_array(example, "the example")]
         if given and self.declared and not fits(given[0].shape, self.declared):
             self.check()  # The example may be one sample of a fixed batch.

@@ -18,7 +18,7 @@ from starreach.importers.onnx.file import normalised
 from starreach.importers.onnx.parsed import Body, Node, parse_model
 from starreach.importers.onnx.protos import PASSING, STANDARD, Port, opset, reads, subgraphs
 from starreach.importers.onnx.registry import WeightCache
-from starreach.importers.onnx.runtime import Runtime
+from starreach.importers.onnx.runtime import AS_WRITTEN, Runtime
 
 Names = tuple[str, ...]
 HEADS = ("Softmax", "LogSoftmax", "Sigmoid")
@@ -122,7 +122,7 @@ class ParsedFile:
     """
 
     def __init__(self, content: bytes, config: Mapping[str, str] | None = None) -> None:
-        self._config = config
+        self._config = dict(config or {})
         with clock.paused():
             self.original = onnx.load_model_from_string(content)
             #: For each output that was an `ArgMax` and is now its scores, the axis of the classes.
@@ -134,7 +134,7 @@ class ParsedFile:
         self.prepared = WeightCache()
         self._bodies: dict[Names, Body] = {}
         self._tails: dict[Names, Tail | None] = {}
-        self._runtimes: dict[tuple[Names, Names], list[Runtime]] = {}
+        self._runtimes: dict[tuple[Names, Names, str], list[Runtime]] = {}
 
     def body(self, outputs: Names) -> Body:
         """Return the part of the graph that these outputs need."""
@@ -153,9 +153,16 @@ class ParsedFile:
     def narrowed(self) -> bool:
         return any(runtime.narrowed for each in self._runtimes.values() for runtime in each)
 
+    def session(self, outputs: Names, kernels: str) -> Runtime:
+        """Return the session of a model with no graph, as it is deployed or as it is written."""
+        if (key := (outputs, (), kernels)) not in self._runtimes:
+            config = self._config | (AS_WRITTEN if kernels == "reference" else {})
+            self._runtimes[key] = [Runtime(self.original, outputs, (), config, for_graph=False)]
+        return self._runtimes[key][0]
+
     def runtimes(self, outputs: Names, states: Names) -> list[Runtime]:
         """Return sessions whose results, in turn, are the outputs, the states and any logits."""
-        if (outputs, states) not in self._runtimes:
+        if (key := (outputs, states, "")) not in self._runtimes:
             wanted, tail = [*outputs, *states], self.tail(outputs)
             extra = tail.for_logits() if tail else []
             logits = [node.output[0] for node in extra[-1:]]
@@ -166,8 +173,8 @@ class ParsedFile:
                     Runtime(self.original, wanted, (), self._config),
                     Runtime(self.flat, logits, extra, self._config),
                 ]
-            self._runtimes[outputs, states] = made
-        return self._runtimes[outputs, states]
+            self._runtimes[key] = made
+        return self._runtimes[key]
 
     def _can_add(self, extra: list[onnx.NodeProto]) -> bool:
         """Tell whether the original can take these nodes. It cannot name a function's values."""

@@ -1,8 +1,10 @@
 """The deployed model: the user's own file, run by onnxruntime's default session.
 
-Our options change threads, logs and memory, and none changes what is computed. A file that the
-session would not compute as it is written is refused, since a proof could cover only one of the
-two. A valid file that onnxruntime cannot load is rewritten into an equivalent that it can.
+Our options change threads, logs and memory, and none changes what is computed. A quantised file
+is often not computed as it is written: the optimiser fuses its nodes into integer kernels, which
+round otherwise, and which saturate on x86 without VNNI. Such a file gets no graph, and is run in a
+second session too, with `AS_WRITTEN`. A valid file that onnxruntime cannot load is rewritten into
+an equivalent that it can.
 """
 
 import os
@@ -27,6 +29,8 @@ from starreach.ir.tensor import MAX_SLOTS
 
 #: Without this limit onnxruntime would fold a huge constant, even in a branch that never runs.
 MEMORY_GUARD = {"optimization.constant_folding_max_output_size_in_bytes": str(MAX_SLOTS)}
+#: These leave quantised nodes unfused, and keep integer products from saturating.
+AS_WRITTEN = {"session.disable_quant_qdq": "1", "session.x64quantprecision": "1"}
 #: These occur in the names of the operators that quantise, or that compute on quantised values.
 QUANTISED = ("Quant", "quant", "Integer", "QLinear", "QGemm", "QAttention", "NBits")
 
@@ -39,6 +43,7 @@ class Runtime:
         outputs: The names of the values to compute.
         extra: Nodes to append, which compute values that the file has no name for.
         config: The session configuration entries that the user deploys with.
+        for_graph: Whether the session stands for a graph, and so must not quantise activations.
 
     Attributes:
         narrowed: Whether a float64 model runs in float32, which still checks the import.
@@ -55,6 +60,7 @@ class Runtime:
         outputs: Sequence[str],
         extra: Sequence[onnx.NodeProto] = (),
         config: Mapping[str, str] | None = None,
+        for_graph: bool = True,
     ) -> None:
         self._outputs, self._config, self.narrowed = list(outputs), dict(config or {}), False
         self._model = _pruned(model, outputs, extra)
@@ -69,8 +75,12 @@ class Runtime:
                     self._session = _session(self._model, self._config)
                 except UnsupportedError:
                     self._narrow()
-            if self._inputs:
+            if self._inputs and for_graph:
                 _check_activations_stay_floats(self._model, self._config)
+
+    def optimised(self) -> onnx.ModelProto:
+        """Return the graph that the session runs, after its optimiser."""
+        return _optimised(self._model, self._config)
 
     def _narrow(self) -> None:
         self._model = normalised(self._model)
@@ -165,10 +175,7 @@ def _check_activations_stay_floats(model: onnx.ModelProto, config: Mapping[str, 
     written = {node.op_type for node in nodes(model)}
     if "DequantizeLinear" not in written:
         return
-    with TemporaryDirectory() as folder:
-        _session(model, config, save_as=(path := os.path.join(folder, "optimised.onnx")))
-        optimised = onnx.load_model(path, load_external_data=False)
-    for node in (node for node in nodes(optimised) if node.op_type not in written):
+    for node in (node for node in nodes(_optimised(model, config)) if node.op_type not in written):
         # MatMulNBits leaves its activations in float32 at accuracy levels 0 and 1.
         level = max((a.i for a in node.attribute if a.name == "accuracy_level"), default=0)
         if level > 1 if "NBits" in node.op_type else any(w in node.op_type for w in QUANTISED):
@@ -178,6 +185,12 @@ def _check_activations_stay_floats(model: onnx.ModelProto, config: Mapping[str, 
                 "as floats, or deploy with this option and give it here too: "
                 '`session_config={"session.disable_quant_qdq": "1"}`'
             )
+
+
+def _optimised(model: onnx.ModelProto, config: Mapping[str, str]) -> onnx.ModelProto:
+    with TemporaryDirectory() as folder, clock.paused():
+        _session(model, config, save_as=(path := os.path.join(folder, "optimised.onnx")))
+        return onnx.load_model(path, load_external_data=False)
 
 
 def _session(model: onnx.ModelProto, config: Mapping[str, str], save_as: str = "") -> Any:

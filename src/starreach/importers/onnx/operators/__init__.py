@@ -20,7 +20,7 @@ from starreach.importers.onnx.parsed import Body
 from starreach.importers.onnx.registry import OPERATORS
 from starreach.importers.onnx.runtime import QUANTISED
 
-__all__ = ["OPERATORS", "QUANTISED", "refusal", "unsupported"]
+__all__ = ["OPERATORS", "QUANTISED", "RANDOM", "refusal", "unsupported"]
 
 RANDOM = ("Random", "Bernoulli", "Multinomial")
 ADVICE = {
@@ -44,11 +44,8 @@ def refusal(op: str, variable: bool) -> str | None:
         return "is random, so the model has no one answer; export it in evaluation mode"
     if any(word in op for word in QUANTISED) and (variable or "." in op):
         if "NBits" in op:
-            return "is a quantised kernel of onnxruntime's own; export the float model"
-        return (
-            "the model's activations are quantised, and only quantised weights are supported; "
-            "export the float model, before quantisation"
-        )
+            return "is a quantised kernel of onnxruntime's own"
+        return "the model's activations are quantised"
     if "." in op:
         return "is not a standard ONNX operator; export with standard operators and no optimiser"
     if variable:

@@ -1,0 +1,160 @@
+"""A TFLite file as a `Model`: its translation to ONNX gives the graph, and LiteRT runs it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from starreach.base.arrays import Array
+from starreach.base.errors import InputError, UnsupportedError
+from starreach.importers.onnx.file import naming_damage
+from starreach.importers.onnx.model import OnnxModel, Outputs
+from starreach.importers.tflite.file import TensorInfo, TfliteFile, read_tflite
+from starreach.importers.tflite.runtime import litert, naming_litert, working_kernel_sets
+from starreach.importers.tflite.translation import NEXT, interface
+from starreach.model.runtimes import Quantiser
+
+
+class TfliteModel(OnnxModel):
+    """Some outputs of a TFLite file, by default the first, as a function of its data input.
+
+    The model takes and gives real values. It quantises them for an integer input, and dequantises
+    an integer output, with the scale and the zero point that the file states.
+
+    Args:
+        flatbuffer: The file.
+        name: What messages call it.
+        inputs: As for `load_model`.
+        output: As for `load_model`.
+        states: As for `load_model`. The file's own variables are states already.
+
+    Attributes:
+        flatbuffer: The file. `content` is its translation, or only its inputs and outputs.
+    """
+
+    @naming_damage()
+    def __init__(
+        self,
+        flatbuffer: bytes,
+        name: str = "the model",
+        inputs: Mapping[str, Any] | None = None,
+        output: Outputs = None,
+        states: Mapping[str, str] | None = None,
+    ) -> None:
+        working = working_kernel_sets(flatbuffer, name)
+        self.flatbuffer = flatbuffer
+        file, first, pairs = self.tflite, {}, {}
+        for state in file.states:
+            key, values = file.main.tensors[state.before].name, np.unique(state.initial)
+            first[key], pairs[key] = values[0] if len(values) == 1 else state.initial, key + NEXT
+        proto, no_bound = interface(file), "the model is quantised"
+        super().__init__(proto, {**first, **(inputs or {})}, output, {**pairs, **(states or {})})
+        self.kernel_sets, self.no_bound = working, no_bound
+
+    @property
+    def tflite(self) -> TfliteFile:
+        """The parsed flatbuffer, with its interpreters."""
+        if "_tflite" not in vars(self):
+            self._tflite = TfliteFile(self.flatbuffer)
+        return self._tflite
+
+    def _changed(self, **attributes: Any) -> Self:
+        return super()._changed(_tflite=self.tflite, **attributes)
+
+    @property
+    def _ports(self) -> dict[str, tuple[int, TensorInfo]]:
+        """For each input and output, the index of its tensor, and how its values are encoded."""
+        if "_named" not in vars(self):
+            file, tensors = self.tflite, self.tflite.main.tensors
+            named = {tensors[k].name: (k, tensors[k]) for k in file.main.inputs + file.outputs}
+            for before, after, _ in file.states:
+                named[tensors[before].name] = before, tensors[before]
+                named[tensors[before].name + NEXT] = after, tensors[before]
+            index, data = named[self.inputs.data.name]
+            if data.quantiser:
+                quantiser = replace(data.quantiser, rounding=self.rounding)
+                named[data.name] = index, data._replace(quantiser=quantiser)
+            self._named = named
+        return self._named
+
+    @property
+    def takes_codes(self) -> bool:
+        return self._ports[self.inputs.data.name][1].quantiser is not None
+
+    @property
+    def quantiser(self) -> Quantiser | None:
+        index, data = self._ports[self.inputs.data.name]
+        return data.quantiser or self.tflite.main.quantiser_behind(index)
+
+    def _execute(
+        self, feeds: Mapping[str, Array], carried: tuple[str, ...]
+    ) -> tuple[list[Array], Array | None]:
+        wanted = [self._ports[name] for name in (*self.outputs, *carried)]
+        held = self.tflite.interpreter(self.kernels)(self._encoded(feeds), [k for k, _ in wanted])
+        return [info.decoded(x) for (_, info), x in zip(wanted, held, strict=True)], None
+
+    def _encoded(self, feeds: Mapping[str, Array]) -> dict[int, Array]:
+        ports = self._ports
+        return {ports[name][0]: ports[name][1].encoded(x) for name, x in feeds.items()}
+
+    def run_codes(self, codes: Array, kernels: str | None = None, *, carry: bool = False) -> Array:
+        rows, ports = self._code_rows(codes, kernels), self._ports
+        if not self.takes_codes:
+            rows = self._known_quantiser.values(rows)
+        data, others = ports[self.inputs.data.name][0], self._encoded(self._others(rows.shape[1:]))
+        outputs = [ports[name] for name in self.outputs]
+        carried = [(ports[a], ports[b]) for a, b in self.inputs.states.items()] if carry else []
+        interpreter = self.tflite.interpreter(kernels or self.kernels)
+        shapes = [y.shape for y in interpreter({data: rows[0], **others}, [k for k, _ in outputs])]
+        results = [
+            np.empty((len(rows), *shape), info.dtype)
+            for shape, (_, info) in zip(shapes, outputs, strict=True)
+        ]
+        net = interpreter.net
+        set_tensor, invoke, get_tensor = net.set_tensor, net.invoke, net.get_tensor
+        with naming_litert():
+            for k, row in enumerate(rows):
+                set_tensor(data, row)
+                for index, value in others.items():
+                    set_tensor(index, value)
+                invoke()
+                for result, (index, _) in zip(results, outputs, strict=False):
+                    result[k] = get_tensor(index)
+                for (old, takes), (new, gives) in carried:
+                    value = get_tensor(new)
+                    others[old] = value if takes is gives else takes.encoded(gives.decoded(value))
+        ys = [info.decoded(y) for y, (_, info) in zip(results, outputs, strict=True)]
+        return ys[0] if len(ys) == 1 else np.hstack([y.reshape(len(y), -1) for y in ys])
+
+    def with_all_outputs(self) -> OnnxModel:
+        names = tuple(dict.fromkeys(self.tflite.main.tensors[k].name for k in self.tflite.outputs))
+        return self if names == self.outputs else self.unbatched()._changed(outputs=names)
+
+    def _add_provenance(self, record: dict[str, Any]) -> None:
+        super()._add_provenance(record)
+        own = {"format": "tflite", "source": "file" if self.path else "memory"}
+        own |= {"sha256": hashlib.sha256(self.flatbuffer).hexdigest()}
+        record["files"][-1] |= own | {"runtime": "LiteRT", "runtime_version": litert().__version__}
+
+    def _fingerprint(self) -> str:
+        return hashlib.sha256(self.flatbuffer).hexdigest()
+
+    def _without_graph(self, reason: str) -> Self:
+        operations = self.tflite.main.operations
+        if random := [op.kind for op in operations if op.kind.startswith(("RANDOM", "MULTINOM"))]:
+            raise UnsupportedError(f"{random[0]} is random, so the model has no one answer")
+        return self._changed(no_bound=reason)
+
+
+def load_tflite(path: Any, session_config: Any = None, **choices: Any) -> TfliteModel:
+    """Read a file. The arguments are those of `load_model`."""
+    if session_config:
+        raise InputError("`session_config=` is for ONNX files; for LiteRT, give `kernels=`")
+    model = TfliteModel(read_tflite(path), str(path), **choices)
+    model.path = os.path.realpath(path)
+    return model
