@@ -255,7 +255,7 @@ def test_quantised_activations_are_refused():
     nodes = [node("QuantizeLinear", "x scale", "q"), node("DequantizeLinear", "q scale")]
     refused(model(nodes, [2], {"scale": 0.1}), "activations are quantised")
     bytes_in = model([node("DequantizeLinear", "x scale")], ([2], np.int8), {"scale": 0.1})
-    refused(bytes_in, "activations are quantised.*`method=\"test\"`")
+    refused(bytes_in, 'activations are quantised.*`method="test"`')
 
 
 def test_a_constant_sum_that_cancels_is_bounded_by_its_real_and_its_deployed_value():

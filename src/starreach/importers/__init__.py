@@ -1,4 +1,4 @@
-"""Readers of other tools' formats: ONNX and TFLite models, PyTorch modules and VNN-LIB properties."""
+"""Readers of other tools' formats: ONNX, TFLite, PyTorch and VNN-LIB."""
 
 from __future__ import annotations
 

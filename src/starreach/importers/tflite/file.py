@@ -28,9 +28,11 @@ from starreach.model.shapes import Declared
 
 #: A flatbuffer has its schema's identifier after the offset of its root.
 IDENTIFIER = b"TFL3"
-#: These keep every element, and only move it.
-RESHAPING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE")
-_MOVES = (*RESHAPING, "STRIDED_SLICE", "SLICE", "PAD", "GATHER", "UNPACK")
+#: Quantising after one of these is the same as quantising before it.
+_MOVES = (
+    *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE"),
+    *("STRIDED_SLICE", "SLICE", "PAD", "GATHER", "UNPACK"),
+)
 _RESOURCES = ("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
 _NUMBERS = "bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
 _COMPARED_STEPS = 8
@@ -154,6 +156,16 @@ class Subgraph:
             raise UnsupportedError(f"the tensor {info.name!r} is sparse")
         data = self._model.buffers[tensor.buffer].data
         return np.frombuffer(data, info.dtype.newbyteorder("<")).reshape(info.shape)
+
+    def dequantised(self, index: int) -> Array:
+        """Return stored weights, of float16 or an integer type, in float32."""
+        held, stated = self.constant(index), self._raw.tensors[index].quantization
+        if held.dtype.kind == "f":
+            return held.astype(np.float32)
+        along = [-1 if axis == stated.quantizedDimension else 1 for axis in range(held.ndim)]
+        shape = along if len(stated.scale) > 1 else ()
+        steps = held.astype(np.float32) - np.reshape(stated.zeroPoint, shape).astype(np.float32)
+        return np.asarray(steps * np.reshape(stated.scale, shape), np.float32)
 
     def quantiser_behind(self, index: int) -> Quantiser | None:
         """Return the one quantiser that every use of a float tensor goes through, if any."""

@@ -5,19 +5,32 @@ from __future__ import annotations
 import hashlib
 import os
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from onnx import TensorProto
+from onnx.helper import make_tensor_value_info
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.importers.onnx.file import naming_damage
 from starreach.importers.onnx.model import OnnxModel, Outputs
+from starreach.importers.onnx.runtime import Runtime
 from starreach.importers.tflite.file import TensorInfo, TfliteFile, read_tflite
 from starreach.importers.tflite.runtime import litert, naming_litert, working_kernel_sets
-from starreach.importers.tflite.translation import NEXT, interface
+from starreach.importers.tflite.translation import NEXT, interface, translated
 from starreach.model.runtimes import Quantiser
+
+
+class _Logits(NamedTuple):
+    """The tensor that goes into a trailing activation."""
+
+    tensor: int
+    name: str
+    #: Applies the softmax's factor and any moves that follow the activation, if there are some.
+    arrange: Runtime | None
 
 
 class TfliteModel(OnnxModel):
@@ -34,7 +47,9 @@ class TfliteModel(OnnxModel):
         states: As for `load_model`. The file's own variables are states already.
 
     Attributes:
-        flatbuffer: The file. `content` is its translation, or only its inputs and outputs.
+        flatbuffer: The file.
+        translation: Its ONNX form, or only its inputs and outputs. A copy whose `content` differs,
+            as hardening makes, is an ONNX file like any other.
     """
 
     @naming_damage()
@@ -52,9 +67,13 @@ class TfliteModel(OnnxModel):
         for state in file.states:
             key, values = file.main.tensors[state.before].name, np.unique(state.initial)
             first[key], pairs[key] = values[0] if len(values) == 1 else state.initial, key + NEXT
-        proto, no_bound = interface(file), "the model is quantised"
+        try:
+            proto, no_bound = translated(file), ""
+        except UnsupportedError as error:
+            proto, no_bound = interface(file), str(error)
         super().__init__(proto, {**first, **(inputs or {})}, output, {**pairs, **(states or {})})
-        self.kernel_sets, self.no_bound = working, no_bound
+        self.kernel_sets, self.no_bound = working, no_bound or self.no_bound
+        self.translation = self.content
 
     @property
     def tflite(self) -> TfliteFile:
@@ -94,9 +113,35 @@ class TfliteModel(OnnxModel):
     def _execute(
         self, feeds: Mapping[str, Array], carried: tuple[str, ...]
     ) -> tuple[list[Array], Array | None]:
-        wanted = [self._ports[name] for name in (*self.outputs, *carried)]
-        held = self.tflite.interpreter(self.kernels)(self._encoded(feeds), [k for k, _ in wanted])
-        return [info.decoded(x) for (_, info), x in zip(wanted, held, strict=True)], None
+        if self.content != self.translation:
+            return super()._execute(feeds, carried)
+        wanted, logits = [self._ports[name] for name in (*self.outputs, *carried)], self._logits
+        indices = [k for k, _ in wanted] + ([logits.tensor] if logits else [])
+        interpreter = self.tflite.interpreter(self.kernels, logits.tensor if logits else None)
+        held = interpreter(self._encoded(feeds), indices)
+        values = [info.decoded(x) for (_, info), x in zip(wanted, held, strict=False)]
+        if logits and logits.arrange:
+            return values, logits.arrange({**feeds, logits.name: held[-1]})[0]
+        return values, held[-1] if logits else None
+
+    @property
+    def _logits(self) -> _Logits | None:
+        """Where LiteRT holds the input of a trailing softmax or sigmoid, if there is one."""
+        if self.no_bound or (tail := self._file.tail(self.outputs)) is None:
+            return None
+        if "_found_logits" not in vars(self):
+            main = self.tflite.main
+            makers = {main.tensors[k].name: op for op in main.operations for k in op.outputs}
+            index = makers[tail.head.outputs[0]].inputs[0]
+            name, arrange = main.tensors[index].name, None
+            if tail.after or tail.head.inputs[0] != name:
+                rest, extra = deepcopy(self._file.flat), tail.for_logits()
+                for k in [k for k, node in enumerate(rest.graph.node) if name in node.output]:
+                    del rest.graph.node[k]
+                    rest.graph.input.append(make_tensor_value_info(name, TensorProto.FLOAT, None))
+                arrange = Runtime(rest, extra[-1].output[:1], extra)
+            self._found_logits = _Logits(index, name, arrange)
+        return self._found_logits
 
     def _encoded(self, feeds: Mapping[str, Array]) -> dict[int, Array]:
         ports = self._ports
@@ -137,11 +182,15 @@ class TfliteModel(OnnxModel):
 
     def _add_provenance(self, record: dict[str, Any]) -> None:
         super()._add_provenance(record)
+        if self.content != self.translation:
+            return
         own = {"format": "tflite", "source": "file" if self.path else "memory"}
         own |= {"sha256": hashlib.sha256(self.flatbuffer).hexdigest()}
         record["files"][-1] |= own | {"runtime": "LiteRT", "runtime_version": litert().__version__}
 
     def _fingerprint(self) -> str:
+        if self.content != self.translation:
+            return super()._fingerprint()
         return hashlib.sha256(self.flatbuffer).hexdigest()
 
     def _without_graph(self, reason: str) -> Self:
