@@ -49,6 +49,7 @@ from .perturbations import Hum as Hum
 from .perturbations import Linf as Linf
 from .perturbations import Mix as Mix
 from .perturbations import Perturbation as Perturbation
+from .perturbations import Reverb as Reverb
 from .perturbations import Sample as Sample
 from .perturbations import Scale as Scale
 from .perturbations import Shift as Shift

@@ -125,6 +125,16 @@ def echo(dice, x, size):
     return sr.Echo(_decibels(size), delays), len(lags), move
 
 
+def reverb(dice, x, size):
+    taps = dice.rng.normal(size=dice.pick([2, 7, 2 * len(x)]))
+
+    def move(y, t):
+        wet, clean = (np.convolve(each, taps)[: len(x)] for each in (y, x))
+        return y + size * (t[0] + 1) / 2 * wet * _rms(x) / (_rms(clean) or 1)
+
+    return sr.Reverb(_decibels(size), taps), 1, move
+
+
 def _by_feature(kind, change):
     def stage(dice, x, size):
         features = dice.pick([None, None, [dice.count(0, x.shape[1] - 1)]])
@@ -178,9 +188,10 @@ def star(dice, x, size):
 _BOTH = {linf: 6, shift: 0.5, directions: 1, star: 0.7, l2: 1.5, l1: 1.5, snr: 1}
 SERIES = _BOTH | {fmas: 2, bias: 1, scale: 1, drift: 1, drop: 0.5}
 AUDIO = _BOTH | {linf: 1, decibel: 1, gain: 2, mix: 2, hum: 2, equaliser: 2, echo: 2}
+AUDIO |= {reverb: 2}
 CHAINS = 0.2
 #: The signal saturates after the last of these kinds.
-AUDIBLE = "gain", "mix", "hum", "eq", "echo"
+AUDIBLE = "gain", "mix", "hum", "eq", "echo", "reverb"
 
 
 @dataclass(frozen=True)

@@ -311,10 +311,10 @@ def test_a_spoilt_lp_certificate_is_caught(monkeypatch, cases_with, fault):
 
 
 @pytest.mark.parametrize(
-    "kind", ["Gain", "Mix", "Hum", "Equaliser", "Echo", "Bias", "Scale", "Drift", "Directions"]
+    "kind", ["Gain", "Mix", "Hum", "Equaliser", "Echo", "Reverb", "Bias", "Scale", "Drift", "Directions"]
 )
 def test_a_set_at_90_percent_is_caught(monkeypatch, kind):
-    make, is_level = getattr(sr, kind), kind in ("Mix", "Hum", "Echo")
+    make, is_level = getattr(sr, kind), kind in ("Mix", "Hum", "Echo", "Reverb")
 
     def smaller(eps, *arguments, **options):
         return make(eps - 0.9 if is_level else 0.9 * eps, *arguments, **options)

@@ -9,7 +9,7 @@ import numpy as np
 import starreach as sr
 
 RATE = 8000
-AUDIBLE = "gain", "mix", "hum", "eq", "echo"
+AUDIBLE = "gain", "mix", "hum", "eq", "echo", "reverb"
 
 
 def between(rng, low, high, size=None):
@@ -74,6 +74,15 @@ def echo(eps, *delays):
         return y + between(rng, -1, 1, len(delays)) * 10 ** (eps / 20) @ late
 
     return sr.Echo(eps, delays), draw
+
+
+def reverb(eps, *responses):
+    def draw(y, x, rng):
+        h = responses[rng.integers(len(responses))]
+        wet, clean = (np.convolve(each, h)[: len(x)] for each in (y, x))
+        return y + between(rng, 0, 10 ** (eps / 20)) * wet * rms(x) / rms(clean)
+
+    return sr.Reverb(eps, list(responses)), draw
 
 
 def _each_feature(rng, eps, x, features):

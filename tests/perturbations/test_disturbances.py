@@ -29,7 +29,7 @@ def shared_stages(x):
 
 AUDIO = [
     *(d.gain(6), d.mix(-10, FAN, RAIN), d.hum(-10, 50, 900), d.eq(3, 1000, 2500)),
-    *(d.echo(-10, 0.5, 1.1), d.decibel(-40), *shared_stages(CLIP)),
+    *(d.echo(-10, 0.5, 1.1), d.reverb(-6, FAN[:9], RAIN), d.decibel(-40), *shared_stages(CLIP)),
 ]
 SENSORS = [d.bias(0.1), d.scale(0.2, [0, 2]), d.drift(0.1), *shared_stages(SERIES)]
 SINGLES = [(CLIP, stage) for stage in AUDIO] + [(SERIES, stage) for stage in SENSORS]

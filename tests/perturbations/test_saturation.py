@@ -17,6 +17,7 @@ from tests.perturbations import definitions as d
 RNG = np.random.default_rng(0)
 LOUD, FAN = RNG.uniform(-0.95, 0.95, 24), RNG.normal(size=50)
 HEARD = [d.gain(6), d.mix(-6, FAN), d.hum(-6, 900), d.eq(4, 2000), d.echo(-6, 0.5)]
+HEARD.append(d.reverb(-6, FAN[:7]))
 OTHERS = [d.decibel(-30), d.shift(1), d.scale(0.2), d.bias(0.1), d.linf(0.2, clip=(-1, 1))]
 
 

@@ -4,21 +4,25 @@ soundfile (libsndfile) decodes and soxr resamples. libsndfile quietly gives what
 that was cut short, so the second half of this module compares each file with its own header.
 """
 
+import mmap
 import os
 import re
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from starreach.base import spool
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
 from starreach.base.reading import MAX_BYTES, check_size, reading
 
 SUFFIXES = [".wav", ".flac", ".aiff", ".aif", ".ogg", ".mp3", ".opus", ".oga", ".aifc", ".au"]
 SUFFIXES += [".caf", ".sph", ".w64", ".rf64", ".wave"]
-_BLOCK = 2**20
+#: A long recording is spooled, so only this share of its size counts towards the limit on data.
+_SPOOLED_SHARE = 1 / 32
 _UNKNOWN_FRAMES = 2**63 - 1
 #: A writer to a pipe cannot know the length, and claims about 2 or 4 GiB.
 _UNKNOWN_LENGTH = 0x7F000000
@@ -65,7 +69,10 @@ class Audio:
 
     def mono(self) -> "Audio":
         """Mix down to the mean of the channels, as librosa does."""
-        return self if self.channels == 1 else replace(self, samples=self.samples.mean(axis=1))
+        if self.channels == 1:
+            return self
+        means = (block.mean(axis=1) for block in spool.blocks(self.samples))
+        return replace(self, samples=spool.spooled(means))
 
     def resampled(self, rate: int) -> "Audio":
         """Resample at soxr's high quality, which is librosa's default.
@@ -76,15 +83,25 @@ class Audio:
             return self
         import soxr
 
-        check_size(self.samples.nbytes * rate // self.rate, MAX_BYTES)
-        samples = soxr.resample(self.samples, self.rate, rate, quality="HQ")
-        if np.abs(self.samples).max(initial=0) <= 1:
-            samples = samples.clip(-1, 1)
+        check_size(counted_size(self.samples.nbytes * rate // self.rate), MAX_BYTES)
+        most = 1 if spool.peak(self.samples) <= 1 else np.inf
+        stream = soxr.ResampleStream(self.rate, rate, self.channels, self.samples.dtype, "HQ")
+
+        def parts() -> Iterator[Array]:
+            yield from map(stream.resample_chunk, spool.blocks(self.samples))
+            yield stream.resample_chunk(self.samples[:0], last=True)
+
+        samples = spool.spooled(part.clip(-most, most) for part in parts())
         return replace(self, samples=samples, rate=rate)
 
 
+def counted_size(size: int) -> int:
+    """Return what a recording of this many bytes counts for in the limit on a data set's size."""
+    return max(min(size, spool.MOST_IN_MEMORY), int(size * _SPOOLED_SHARE))
+
+
 def read_audio(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES, used: int = 0) -> Audio:
-    """Read an audio file whole, at its own rate and with its own channels.
+    """Read an audio file, at its own rate and with its own channels. A long one is spooled.
 
     Args:
         path: The file, in any format that libsndfile reads.
@@ -100,20 +117,23 @@ def read_audio(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES, used: i
         def seekable(self) -> bool:
             return False  # soundfile would seek after each read, which fails at an unknown length
 
+    def decoded(file: Any) -> Iterator[Array]:
+        dtype, size = np.dtype("float64" if file.subtype in ("PCM_32", "DOUBLE") else "float32"), 0
+        if file.frames != _UNKNOWN_FRAMES:
+            check_size(used + counted_size(file.frames * file.channels * dtype.itemsize), max_bytes)
+        while True:
+            yield (block := file.read(min(file.frames, spool.BLOCK // file.channels), dtype.name))
+            check_size(used + counted_size(size := size + block.nbytes), max_bytes)
+            if not len(block):
+                return
+
     with reading(path) as path:
         try:
             with Forward(os.fsencode(path) if os.name == "posix" else path) as file:
-                dtype = np.dtype("float64" if file.subtype in ("PCM_32", "DOUBLE") else "float32")
-                if file.frames != _UNKNOWN_FRAMES:
-                    check_size(used + file.frames * file.channels * dtype.itemsize, max_bytes)
-                blocks: list[Array] = []
-                while not blocks or len(blocks[-1]):
-                    frames = min(file.frames, _BLOCK // file.channels)
-                    blocks.append(file.read(frames, dtype=dtype.name))
-                    used += blocks[-1].nbytes
-                    check_size(used, max_bytes)
-                samples = np.concatenate(blocks)
-                if not _is_whole(path.read_bytes(), file, len(samples)):
+                samples = spool.spooled(decoded(file))
+                with path.open("rb") as raw:
+                    content = mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ)
+                if not _is_whole(content, file, len(samples)):
                     raise InputError(f"{path} is damaged: only a part of it can be read")
                 step = 2.0 ** (1 - _BITS[file.subtype]) if file.subtype in _BITS else 0.0
                 return Audio(samples, file.samplerate, step)
@@ -122,7 +142,7 @@ def read_audio(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES, used: i
             raise InputError(f"{path} is damaged, empty or not audio ({cause})") from error
 
 
-def _is_whole(content: bytes, file: Any, samples: int) -> bool:
+def _is_whole(content: mmap.mmap, file: Any, samples: int) -> bool:
     """Tell whether the `samples` that were read from the `SoundFile` are all of it."""
     if file.format == "OGG":
         return _ogg_ends(content)
@@ -135,7 +155,7 @@ def _is_whole(content: bytes, file: Any, samples: int) -> bool:
     return not (samples < file.frames < _UNKNOWN_LENGTH or len(content) - start < size)
 
 
-def _stated_extent(content: bytes) -> tuple[int, int]:
+def _stated_extent(content: mmap.mmap) -> tuple[int, int]:
     """Return the offset and the size in bytes of the samples, or zeros if no header states them."""
     magic, start, size = content[:4], 0, 0
     if magic in (b".snd", b"dns."):  # AU
@@ -154,19 +174,19 @@ def _stated_extent(content: bytes) -> tuple[int, int]:
     return (start, size) if size < _UNKNOWN_LENGTH else (0, 0)
 
 
-def _ogg_ends(content: bytes) -> bool:
+def _ogg_ends(content: mmap.mmap) -> bool:
     """Tell whether the last page is whole and has the end-of-stream flag (RFC 3533, section 6)."""
     at, ended = 0, False
-    while content.startswith(b"OggS", at) and at + 27 <= len(content):
+    while content[at : at + 4] == b"OggS" and at + 27 <= len(content):
         ended = bool(content[at + 5] & 4)
         body = at + 27 + content[at + 26]
         at = body + sum(content[at + 27 : body])
     return ended and at <= len(content)
 
 
-def _mp3_is_whole(content: bytes, file: Any, samples: int) -> bool:
+def _mp3_is_whole(content: mmap.mmap, file: Any, samples: int) -> bool:
     at = 0
-    if content.startswith(b"ID3"):  # a tag, whose size is in four digits of seven bits
+    if content[:3] == b"ID3":  # a tag, whose size is in four digits of seven bits
         at = 10 + sum(digit << 7 * k for k, digit in enumerate(content[9:5:-1]))
     if not (first := _LAYER_3.search(content, at)):
         return True

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from starreach.base import spool
 from starreach.base.arrays import Array, Floats
-from starreach.base.audio import SUFFIXES, Audio, read_audio
+from starreach.base.audio import SUFFIXES, Audio, counted_size, read_audio
 from starreach.base.errors import InputError
 from starreach.base.files import write_atomically
 from starreach.datasets.dataset import Dataset, class_name
@@ -54,9 +55,9 @@ def read_clips(
         clips.append(whole if segments is None else _segment(whole, name, *segments[i]))
         if segments is not None:
             names[i] += f" from {segments[i, 0]:g} s"
-        options.check_size(size := size + clips[-1].samples.nbytes)
+        options.check_size(size := size + counted_size(clips[-1].samples.nbytes))
     rate, mono = max(clip.rate for clip in clips), len({clip.channels for clip in clips}) > 1
-    options.check_size(sum(clip.samples.nbytes * rate // clip.rate for clip in clips))
+    options.check_size(sum(counted_size(clip.samples.nbytes * rate // clip.rate) for clip in clips))
     return Dataset(
         [(clip.mono() if mono else clip).resampled(rate).samples for clip in clips],
         **answers,
@@ -76,7 +77,8 @@ def _segment(whole: Audio, name: str, start: float, end: float) -> Audio:
             "these times in seconds, or remove their columns to read every file whole"
         )
     first, last = round(start * whole.rate), round(min(end, duration) * whole.rate)
-    return replace(whole, samples=whole.samples[first:last].copy())
+    parts = map(np.copy, spool.blocks(whole.samples[first:last]))
+    return replace(whole, samples=spool.spooled(parts))
 
 
 def fit_audio(

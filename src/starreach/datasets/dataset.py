@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from starreach.base import spool
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.audio import Audio
 from starreach.base.errors import InputError
@@ -157,7 +158,9 @@ class Dataset:
             repr((len(self), labels, self.class_names, self.sample_rate)).encode()
         )
         for values in self.sequences + (self.targets or []):
-            content.update(repr(values.shape).encode() + values.astype("<f8").tobytes())
+            content.update(repr(values.shape).encode())
+            for block in spool.blocks(values):
+                content.update(block.astype("<f8").tobytes())
         for name in sorted(extras):
             for values in self.extras[name]:
                 content.update(repr((name, values.shape)).encode() + values.astype("<f8").tobytes())
@@ -185,7 +188,7 @@ def numbers(values: Any, what: str) -> Array:
         raise InputError(f"{what} has rows of different lengths") from error
     if array.dtype.kind not in "biuf":
         raise InputError(f"{what} must hold real numbers, not values of type {array.dtype}")
-    if not np.isfinite(array).all():
+    if not all(np.isfinite(block).all() for block in spool.blocks(array)):
         at = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0].tolist()
         kind = "NaN" if np.isnan(np.atleast_1d(array)[tuple(at)]) else "an infinite value"
         raise InputError(f"{what} has {kind} at {at}; fill or remove missing values")

@@ -12,7 +12,7 @@ from inspect import signature
 from typing import Any
 
 from starreach.base.errors import InputError
-from starreach.perturbations.audio import Echo, Equaliser, Gain, Hum, Mix
+from starreach.perturbations.audio import Echo, Equaliser, Gain, Hum, Mix, Reverb
 from starreach.perturbations.base import Chain, Perturbation, Sample
 from starreach.perturbations.description import Description
 from starreach.perturbations.noise import L1, L2, MFAI, MFSI, SFAI, SFSI, SNR, Decibel, Linf
@@ -42,6 +42,7 @@ __all__ = [
     "Linf",
     "Mix",
     "Perturbation",
+    "Reverb",
     "Sample",
     "Scale",
     "Shift",
@@ -58,7 +59,7 @@ KINDS: dict[str, type[Perturbation]] = {
     for kind in (
         *(SFSI, SFAI, MFSI, MFAI, Linf, Decibel, UserBox),
         *(L2, L1, SNR),
-        *(Gain, Mix, Hum, Equaliser, Echo),
+        *(Gain, Mix, Hum, Equaliser, Echo, Reverb),
         *(Bias, Scale, Drift, Shift, Drop, Directions, UserStar),
     )
 }

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from starreach.base import spool
 from starreach.base.arrays import Floats
 from starreach.base.audio import Audio, read_audio
 from starreach.base.errors import InputError
@@ -24,7 +25,8 @@ from starreach.base.rounding import LIBM, UNIT, down, gamma, up
 from starreach.perturbations.base import Perturbation, Sample
 from starreach.perturbations.description import Description, Flag, amplitude, in_decibels
 from starreach.perturbations.identity import content_digest, digest
-from starreach.perturbations.signal import Parameter, Phasor, Signal
+from starreach.perturbations.signal import Parameter, Phasor, Signal, fft_length, filter_error
+from starreach.perturbations.whole import WholeSample, rms
 
 #: The largest ε in decibels: a million times the amplitude, which no recording spans.
 _LOUDEST = 120.0
@@ -59,12 +61,6 @@ def _positive(given: Any, what: str) -> tuple[float, ...]:
 
 def _listed(values: Any, separator: str = ",") -> str:
     return separator.join(repr(value).removesuffix(".0") for value in values)
-
-
-def _rms(x: Floats) -> float:
-    """Returns the RMS to a relative gamma(x.size + 8). Scaling first keeps the squares in range."""
-    peak = float(np.abs(x).max())
-    return peak * math.sqrt(np.mean(np.square(x / peak))) if peak else 0.0
 
 
 def _rate(kind: Perturbation, sample: Sample, hertz: Sequence[float] = ()) -> int | None:
@@ -104,6 +100,9 @@ class Gain(Perturbation):
     description = replace(_FACTOR, definition="the clip is louder or quieter by up to ε")
     eps: float
 
+    def overlap(self, rate: int | None) -> tuple[int, int] | None:
+        return 0, 0
+
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         low, high = amplitude(-self.eps)[0], amplitude(self.eps)[1]
         gain = Parameter("gain", low, high, unit="dB", shown=in_decibels, knee=low / 16)
@@ -112,7 +111,7 @@ class Gain(Perturbation):
 
 @dataclass(frozen=True, eq=False)
 class Recording:
-    """A background for `Mix`, which is read, hashed and resampled once for all clips and every ε.
+    """A background or an impulse response. It is read, hashed and resampled once for all clips.
 
     Attributes:
         name: The file's name, or what messages call an array.
@@ -126,29 +125,40 @@ class Recording:
     _resampled: dict[int, Floats] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def read(cls, source: Any, name: str) -> "Recording":
+    def listed(cls, given: Any, what: str) -> tuple["Recording", ...]:
+        """Reads one file or array, or a list of them. Messages call each `what`."""
+        if not isinstance(given, list | tuple) or all(
+            isinstance(v, int | float | np.number) for v in given
+        ):
+            given = [given]
+        names = ["recording"] if len(given) == 1 else [f"recording {i}" for i in range(len(given))]
+        return tuple(map(partial(cls.read, what=what), given, names))
+
+    @classmethod
+    def read(cls, source: Any, name: str, what: str) -> "Recording":
         """Reads an audio file, whose channels are mixed down, or takes an array called `name`."""
         if isinstance(source, Recording):
             return source
         rate = None
         if isinstance(source, str | os.PathLike):
             if not (path := Path(source)).is_file():
-                raise InputError(f"there is no noise file {path}")
+                raise InputError(f"there is no {what} file {path}")
             audio = read_audio(path).mono()
             source, rate, name = audio.samples, audio.rate, path.name
         try:
-            samples = np.atleast_1d(np.asarray(source).astype(float, casting="same_kind").squeeze())
+            given = spool.blocks(np.atleast_1d(np.asarray(source).squeeze()))
+            samples = spool.spooled(block.astype(float, casting="same_kind") for block in given)
         except (TypeError, ValueError):
-            raise InputError(f"the noise {name} must be an audio file or real numbers") from None
+            raise InputError(f"the {what} {name} must be an audio file or real numbers") from None
         if samples.ndim > 1 and samples.size:
             raise InputError(
-                f"the noise {name} has {min(samples.shape)} channels; give mono recordings, "
+                f"the {what} {name} has {min(samples.shape)} channels; give mono recordings, "
                 "several as a list"
             )
-        if not np.isfinite(samples).all():
-            raise InputError(f"the noise {name} holds a NaN or an infinite value")
-        if not samples.any():
-            raise InputError(f"the noise {name} is silent, so it has no level to scale")
+        if not math.isfinite(peak := spool.peak(samples)):
+            raise InputError(f"the {what} {name} holds a NaN or an infinite value")
+        if not peak:
+            raise InputError(f"the {what} {name} is silent, so it has no level to scale")
         return cls(name, samples, rate)
 
     @cached_property
@@ -162,6 +172,25 @@ class Recording:
         if rate not in self._resampled:
             self._resampled[rate] = Audio(self.samples, self.rate).resampled(rate).samples
         return self._resampled[rate]
+
+
+def _content(field: str, recordings: Sequence[Recording]) -> str:
+    """Words a field of recordings for a row's options: the first files' names, and a digest."""
+    files = ",".join(recording.name for recording in recordings[:3] if recording.rate)
+    return f"{field}={files}{'@' if files else ''}{digest(*(r.samples for r in recordings))}"
+
+
+def _names(recordings: Sequence[Recording], conjunction: str) -> str:
+    names = conjunction.join(r.name if r.rate else f"the {r.name}" for r in recordings)
+    return names + " (in mono, at the clips' rate)" * any(r.rate for r in recordings)
+
+
+def _looped(track: Floats, start: int, steps: int) -> Floats:
+    """Returns so many samples of a track that goes on from its start whenever it ends."""
+    start %= len(track)
+    head = spool.excerpt(track, start, start + steps)
+    rest = steps - len(head)
+    return np.concatenate([head, np.resize(spool.excerpt(track, 0, rest), rest)]) if rest else head
 
 
 def _read_offsets(words: list[str]) -> dict[str, Any]:
@@ -215,13 +244,7 @@ class Mix(Perturbation):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        given = self.noise
-        if not isinstance(given, list | tuple) or all(
-            isinstance(v, int | float | np.number) for v in given
-        ):
-            given = [given]
-        names = ["recording"] if len(given) == 1 else [f"recording {i}" for i in range(len(given))]
-        object.__setattr__(self, "noise", tuple(map(Recording.read, given, names)))
+        object.__setattr__(self, "noise", Recording.listed(self.noise, "noise"))
         if self.offsets is None or (isinstance(self.offsets, str) and self.offsets == "all"):
             return
         seconds = _numbers(self.offsets)
@@ -233,11 +256,9 @@ class Mix(Perturbation):
 
     @cached_property
     def _worded(self) -> dict[str, str]:
-        content = digest(*(recording.samples for recording in self.noise))
-        files = ",".join(recording.name for recording in self.noise[:3] if recording.rate)
         starts = _listed(self.offsets) if isinstance(self.offsets, tuple) else self.offsets
         return {
-            "noise": f"noise={files}{'@' if files else ''}{content}",
+            "noise": _content("noise", self.noise),
             "offsets": f"offsets={starts}" if starts else "",
         }
 
@@ -247,9 +268,10 @@ class Mix(Perturbation):
             where = f"{_listed(self.offsets, ' or ')} s into"
         elif self.offsets:
             where = "as many stretches as cover"
-        files = any(recording.rate for recording in self.noise)
-        names = " and ".join(r.name if r.rate else f"the {r.name}" for r in self.noise)
-        return f"from {where} {names}" + " (in mono, at the clips' rate)" * files
+        return f"from {where} {_names(self.noise, ' and ')}"
+
+    def overlap(self, rate: int | None) -> tuple[int, int] | None:
+        return 0, 0
 
     def _prepare(self, rate: int | None, series: bool) -> str:
         for recording in self.noise:
@@ -272,23 +294,29 @@ class Mix(Perturbation):
             )
         return np.repeat(starts[:, None], len(lengths), axis=1)
 
-    def _stretches(self, sample: Sample) -> list[tuple[str, list[Floats]]]:
-        """Lists each case that is not silent: where it starts, and its part of each recording."""
+    def _tracks(self, sample: Sample) -> tuple[list[Floats], int | None]:
         rate = sample.rate or next((r.rate for r in self.noise if r.rate), None)
-        tracks, steps = [recording.at_rate(rate) for recording in self.noise], len(sample.x)
+        return [recording.at_rate(rate) for recording in self.noise], rate
 
-        def cut(track: Floats, start: int) -> Floats:
-            if start + steps <= len(track):
-                return track[start : start + steps]
-            return track[(start + np.arange(steps)) % len(track)]
+    def _stretches(self, sample: Sample) -> list[tuple[str, list[int], list[float]]]:
+        """Lists each case that is not silent: its place, and each recording's start and RMS."""
+        name = "mix", self.offsets, *(recording.sha256 for recording in self.noise)
+        return sample.whole.measured(name, partial(self._measure_stretches, sample))
+
+    def _measure_stretches(self, sample: Sample) -> list[tuple[str, list[int], list[float]]]:
+        (tracks, rate), steps = self._tracks(sample), sample.whole.length
+
+        def level(track: Floats, start: int) -> float:
+            firsts = range(0, steps, spool.BLOCK)
+            return rms(_looped(track, start + k, min(spool.BLOCK, steps - k)) for k in firsts)
 
         cases = []
         for starts in self._starts([*map(len, tracks)], steps, rate).astype(int).tolist():
-            if any(map(np.any, parts := [*map(cut, tracks, starts)])):
+            if any(levels := [*map(level, tracks, starts)]):
                 places = (f"{s / rate:.6g} s" if rate else f"sample {s}" for s in starts)
-                cases.append((" and ".join(dict.fromkeys(places)), parts))
+                cases.append((" and ".join(dict.fromkeys(places)), starts, levels))
         for i, recording in enumerate(self.noise):
-            if not any(parts[i].any() for _, parts in cases):
+            if not any(levels[i] for *_, levels in cases):
                 raise InputError(
                     f"the noise {recording.name} is silent for the clip's {steps} samples in every "
                     'stretch that is tried; choose others with `offsets=`, such as "all"'
@@ -303,17 +331,18 @@ class Mix(Perturbation):
         return f"the background is tried at {count} stretch{'es' * (count > 1)}"
 
     def disturb(self, signal: Signal, sample: Sample) -> Iterator[Signal]:
-        most, rms, cases = amplitude(self.eps)[1], _rms(sample.x), self._stretches(sample)
+        most, whole, cases = amplitude(self.eps)[1], sample.whole, self._stretches(sample)
 
-        def added(recording: Recording, part: Floats) -> Signal:
+        def added(recording: Recording, track: Floats, start: int, own_rms: float) -> Signal:
             name = "mix" if len(self.noise) == 1 else f"mix of {recording.name}"
-            noise = sample.along_time(part / _rms(part) * rms)
+            part = _looped(track, start + sample.start, len(sample.x))
+            noise = sample.along_time(part / own_rms * whole.rms)
             level = Parameter(name, 0.0, most, unit="dB", shown=in_decibels, knee=QUIET)
-            return Signal.of(noise, 3 * gamma(sample.x.size + 8) * noise).times(level)
+            return Signal.of(noise, 3 * gamma(whole.size + 8) * noise).times(level)
 
-        for place, parts in cases:
-            pairs = zip(self.noise, parts, strict=True)
-            mixed = signal.plus(added(recording, part) for recording, part in pairs if part.any())
+        for place, starts, levels in cases:
+            each = zip(self.noise, self._tracks(sample)[0], starts, levels, strict=True)
+            mixed = signal.plus(added(*one) for one in each if one[-1])
             at_start = len(cases) == 1 and place in ("0 s", "sample 0")
             yield mixed if at_start else mixed.labelled(f"noise from {place}")
 
@@ -349,15 +378,18 @@ class Hum(Perturbation):
     def _details(self) -> str:
         return f"at {_listed(self.hz, ' and ')} Hz"
 
+    def overlap(self, rate: int | None) -> tuple[int, int] | None:
+        return 0, 0
+
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
-        most, peak = amplitude(self.eps)[1], math.sqrt(2) * _rms(sample.x)
+        most, peak = amplitude(self.eps)[1], math.sqrt(2) * sample.whole.rms
         if (rate := _rate(self, sample, self.hz)) is None:
             return _within(signal, len(self.hz) * most * peak)
 
         def tone(hertz: float) -> Signal:
             # sin(u + φ) = cos φ·sin u + sin φ·cos u
-            angle = sample.along_time(2 * np.pi * hertz / rate * np.arange(len(sample.x)))
-            error = peak * (8 * UNIT * angle + LIBM + gamma(sample.x.size + 16))
+            angle = sample.along_time(2 * np.pi * hertz / rate * sample.steps)
+            error = peak * (8 * UNIT * angle + LIBM + gamma(sample.whole.size + 16))
             phasor = Phasor.up_to(f"hum {hertz:g} Hz", most, QUIET)
             waves = Signal.of(peak * np.sin(angle), error).times(phasor.cos)
             waves += Signal.of(peak * np.cos(angle), error).times(phasor.sin)
@@ -455,6 +487,9 @@ class Echo(Perturbation):
     def _details(self) -> str:
         return f"after {_listed(self.delays, ' and ')} ms"
 
+    def overlap(self, rate: int | None) -> tuple[int, int] | None:
+        return (math.ceil(np.max(self.delays) * rate / 1000), 0) if rate else None
+
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         most, delays = amplitude(self.eps)[1], np.asarray(self.delays).tolist()
         if (rate := _rate(self, sample)) is None:
@@ -472,3 +507,96 @@ class Echo(Perturbation):
             return delayed.times(level)
 
         return signal.plus(map(echo, delays))
+
+
+@dataclass(frozen=True, eq=False)
+class Reverb(Perturbation):
+    """x + a·w, with 0 ≤ a ≤ 10^(ε/20): a room's reverberation, at up to ε from the clip's level.
+
+    w is x convolved with an impulse response, cut to the clip and scaled to the clip's RMS. The set
+    has one case for each response. In a chain, it is the signal so far that is convolved, and the
+    scale stays that of the clean clip.
+
+    Attributes:
+        eps: The level of the reverberation, in decibels from that of the clip.
+        response: An audio file or an array, or a list of them.
+
+    Example:
+        >>> Reverb(-20, [0.0, 3.0]).box([0.5, 0.0, 0.0]).upper.round(6).tolist()
+        [0.5, 0.05, 0.0]
+    """
+
+    name = "reverb"
+    description = replace(
+        _ADDED,
+        definition="a room's reverberation is added at up to ε",
+        snr=False,
+        flags=(_list_flag("response", "FILE", "the rooms' impulse responses"),),
+    )
+    eps: float
+    response: Any
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "response", Recording.listed(self.response, "impulse response"))
+
+    @cached_property
+    def _worded(self) -> dict[str, str]:
+        return {"response": _content("response", self.response)}
+
+    def _details(self) -> str:
+        return f"with the impulse response of {_names(self.response, ' or ')}"
+
+    def _prepare(self, rate: int | None, series: bool) -> str:
+        self.overlap(rate)  # Workers then get the resampled responses.
+        return ""
+
+    def overlap(self, rate: int | None) -> tuple[int, int] | None:
+        return max(len(response.at_rate(rate)) for response in self.response) - 1, 0
+
+    def combinations(self, sample: Sample) -> int:
+        return len(self.response)
+
+    def disturb(self, signal: Signal, sample: Sample) -> Iterator[Signal]:
+        whole, cases = sample.whole, []
+        for response in self.response:
+            taps = response.at_rate(sample.rate)[: whole.length]
+            measure = partial(_reverb_scale, whole, taps, response.name)
+            cases.append((response, taps, *whole.measured(("reverb", response.sha256), measure)))
+        for response, taps, scale, error in cases:
+            wet = signal.convolved(taps) * scale
+            wet = replace(wet, error=wet.error + error * _peak(wet))
+            name = "reverb" if len(cases) == 1 else f"reverb of {response.name}"
+            most = amplitude(self.eps)[1]
+            yield signal + wet.times(
+                Parameter(name, 0.0, most, unit="dB", shown=in_decibels, knee=QUIET)
+            )
+
+
+def _reverb_scale(whole: WholeSample, taps: Floats, name: str) -> tuple[float, float]:
+    """Returns RMS(x) / RMS(x convolved with the taps), and a bound on its relative error.
+
+    The convolution is by overlap-save. A block is no shorter than its overlap, so each sample is
+    in at most two, and the whole error has a 2-norm under 2·slack times that of x.
+
+    Raises:
+        InputError: Within the sample, the convolution is lost in its own rounding.
+    """
+    if not whole.rms:
+        return 0.0, 0.0
+    steps = min(max(len(taps), spool.BLOCK // 8), whole.length)
+    length = fft_length(steps + len(taps), len(taps))
+    factors = np.fft.rfft(taps, length)
+
+    def block(start: int) -> Floats:
+        first = max(start - len(taps), 0)
+        x = whole.excerpt(first, start + steps).astype(np.float64).T
+        return np.fft.irfft(np.fft.rfft(x, length) * factors)[..., start - first : x.shape[-1]]
+
+    wet = rms(map(block, range(0, whole.length, steps)))
+    if not wet > 1000 * (lost := 2 * filter_error(factors, length) * whole.rms):
+        raise InputError(
+            f"the impulse response {name} adds nothing before the clip ends; cut the silence from "
+            "its start"
+        )
+    return whole.rms / wet, 2 * lost / wet + 4 * gamma(whole.size + 8)

@@ -19,14 +19,17 @@ from os import PathLike
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import ArrayLike
 
-from starreach.base.arrays import Array, Floats
+from starreach.base import spool
+from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.base.rounding import down, gamma, up
 from starreach.perturbations.description import Description
 from starreach.perturbations.identity import content_digest, digest
 from starreach.perturbations.signal import Signal
+from starreach.perturbations.whole import WholeSample
 from starreach.sets.box import Box
 
 MOST_COMBINATIONS = 100_000
@@ -36,7 +39,8 @@ MOST_COMBINATIONS = 100_000
 class Sample:
     """The clean sample that a perturbation disturbs.
 
-    A kind takes its levels from `x`, whatever came before it in a chain.
+    A kind takes its levels from the clean sample, whatever came before it in a chain. `x` is all
+    of that sample, unless the kind states its `overlap`: then it may be an excerpt of a long one.
 
     Attributes:
         x: The values in float64, [time, feature] or [samples].
@@ -45,6 +49,9 @@ class Sample:
         as_row: The model takes the clip as one step of many features, as do kinds that are boxes.
         tabular: Each value of this row is a feature of its own for `bias` and `scale`.
         series: The sample has one axis, but neither a rate nor an audio kind makes it a waveform.
+        start: The step of the whole sample at which `x` starts.
+        part_of: That whole sample, if `x` is an excerpt.
+        kept: The steps of `x` that the set is wanted for. The others are only their overlap.
 
     Example:
         >>> sample = Sample([[1.0, 2.0], [3.0, 4.0]])
@@ -58,6 +65,9 @@ class Sample:
     as_row: bool = False
     tabular: bool = False
     series: bool = False
+    start: int = 0
+    part_of: WholeSample | None = None
+    kept: slice | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "x", np.asarray(self.x, np.float64))
@@ -65,7 +75,17 @@ class Sample:
     @property
     def is_audio(self) -> bool:
         """Whether the sample may be a waveform, so that the audio kinds apply to it."""
-        return self.x.ndim == 1 or (self.rate is not None and len(self.x) > self.x.shape[1])
+        return self.x.ndim == 1 or (self.rate is not None and self.whole.length > self.x.shape[1])
+
+    @cached_property
+    def whole(self) -> WholeSample:
+        """The whole sample's length, and the levels that are measured on it."""
+        return self.part_of or WholeSample(self.x)
+
+    @property
+    def steps(self) -> Ints:
+        """The position of each step of `x` in the whole sample."""
+        return self.start + np.arange(len(self.x))
 
     @cached_property
     def clean(self) -> Signal:
@@ -85,8 +105,11 @@ def _is_plain(value: object) -> bool:
 
 
 def _default_full_scale(clips: Iterable[Array]) -> float:
-    inside = all(clip.min(initial=0) >= -1 and clip.max(initial=0) <= 1 for clip in clips)
-    return 1.0 if inside else math.inf
+    return 1.0 if all(spool.peak(clip) <= 1 for clip in clips) else math.inf
+
+
+#: A set that needs the whole sample is made once for all the excerpts that are cut from it.
+_last_whole_set: LRUCache[object, tuple[object, list[Signal]]] = LRUCache(1)
 
 
 class _Binding(NamedTuple):
@@ -146,10 +169,7 @@ class Perturbation(ABC):
         Returns:
             One signal, or one for each case of a finite kind.
         """
-        x = sample.x
-        box = self.box(x[None] if sample.as_row else x)
-        if sample.as_row:
-            box = Box(box.lower[0], box.upper[0])
+        x, box = sample.x, self._box_around(sample)
         low, high = box.lower - x, box.upper - x
         if signal is sample.clean:
             low, high = np.where(low, down(low), 0.0), np.where(high, up(high), 0.0)
@@ -157,6 +177,31 @@ class Perturbation(ABC):
         # The box's sides were rounded once, and their offsets once more.
         slack = gamma(1) * np.maximum(np.abs(box.lower), np.abs(box.upper)) * (low < high)
         return signal.noisy(low - slack, high + slack, name=f"{self.name} noise")
+
+    def _box_around(self, sample: Sample) -> Box:
+        box = self.box(sample.x[None] if sample.as_row else sample.x)
+        return Box(box.lower[0], box.upper[0]) if sample.as_row else box
+
+    def overlap(self, rate: int | None) -> tuple[int, int] | None:
+        """Says how many steps before and after a step go into its disturbed value.
+
+        A kind that states this is given excerpts of a long recording, and must then take its
+        levels from `sample.whole` and its times from `sample.steps`. None, the default, means that
+        it needs the whole sample at once.
+        """
+        return None
+
+    def excerpt(self, whole: WholeSample, rate: int | None, start: int, stop: int) -> Sample:
+        """Returns the sample whose `signals` are the whole one's set, cut to these steps."""
+        before = after = 0
+        for kind in _kinds(self):
+            # A user's subclass may disturb in another way than the class whose overlap it inherits.
+            stated = "overlap" in vars(type(kind)) or type(kind).__module__.startswith("starreach.")
+            overlap = (stated and kind.overlap(rate)) or (whole.length, whole.length)
+            before, after = before + overlap[0], after + overlap[1]
+        first = max(start - before, 0)
+        x, kept = whole.excerpt(first, stop + after), slice(start - first, stop - first)
+        return Sample(x, rate, start=first, part_of=whole, kept=kept)
 
     def combinations(self, sample: Sample) -> int:
         """Counts the signals that `disturb` gives, so that too many are refused at once."""
@@ -174,13 +219,20 @@ class Perturbation(ABC):
         """
         if self.combinations(sample) > MOST_COMBINATIONS:
             raise UnsupportedError(
-                f"{self.name} at eps {self.eps:g} has more combinations on {len(sample.x)} steps "
-                f"than the limit of {MOST_COMBINATIONS:,}; lower eps"
+                f"{self.name} at eps {self.eps:g} has more combinations on {sample.whole.length} "
+                f"steps than the limit of {MOST_COMBINATIONS:,}; lower eps"
             )
         level = self._binding.full_scale if self._binding else _default_full_scale([sample.x])
         if self._is_on_series([sample.x], sample.rate):
             sample = replace(sample, series=True)
-        return _applied(_kinds(self), sample.clean, sample, level)
+        signals = _applied(_kinds(self), sample.clean, sample, level)
+        if (kept := sample.kept) is None:
+            return signals
+        if len(sample.x) == sample.whole.length and self.combinations(sample) == 1:
+            if (key := (id(self), sample.whole.token)) not in _last_whole_set:
+                _last_whole_set[key] = self, list(signals)  # Holding `self` keeps its id unique.
+            signals = iter(_last_whole_set[key][1])
+        return (signal.cropped(kept) for signal in signals)
 
     def _is_on_series(self, clips: Iterable[Array], rate: int | None) -> bool:
         return rate is None and not self.description.audio and any(c.ndim == 1 for c in clips)

@@ -21,7 +21,8 @@ from typing import Any
 
 import numpy as np
 
-from starreach.base.arrays import Floats
+from starreach.base import spool
+from starreach.base.arrays import Array, Floats
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 #: What Python and `dataclass` put in a class. The rest of its namespace is the user's.
@@ -30,8 +31,20 @@ _GENERATED = re.compile(r"_abc_impl|__(?!(init|post_init|call|getitem|getattr|it
 
 def digest(*arrays: Floats) -> str:
     """Returns a short name for the content of arrays, as `options` shows it."""
-    content = b"".join(str(array.shape).encode() + array.tobytes() for array in arrays)
-    return hashlib.sha256(content).hexdigest()[:12]
+    parts = (part for array in arrays for part in (str(array.shape), array))
+    return _sha256(*parts).hex()[:12]
+
+
+def _sha256(*parts: bytes | str | Array) -> bytes:
+    """Hashes the parts as one string of bytes. A long array is read a block at a time."""
+    total = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            for block in spool.blocks(part):
+                total.update(block.tobytes())
+        else:
+            total.update(part.encode() if isinstance(part, str) else part)
+    return total.digest()
 
 
 def content_digest(value: object, package: str = "") -> str:
@@ -48,7 +61,7 @@ def content_digest(value: object, package: str = "") -> str:
     while pending:
         item = pending.pop()
         if item is None or isinstance(item, Number | np.generic | str | bytes):
-            text: bytes | str = repr(item)
+            text: bytes | str | Array = repr(item)
             if isinstance(item, str) and "." in item and os.path.isfile(item):
                 pending.append(Path(item).read_bytes())  # The code may read this file.
         elif id(item) in seen and not isinstance(item, tuple):
@@ -59,7 +72,7 @@ def content_digest(value: object, package: str = "") -> str:
             text, parts = _contents(item, package)
             pending += parts
             total.update(f"{type(item).__name__} of {len(parts)}".encode())
-        total.update(hashlib.sha256(text.encode() if isinstance(text, str) else text).digest())
+        total.update(_sha256(text))
     return total.hexdigest()
 
 
@@ -94,7 +107,7 @@ def _read_by(function: FunctionType, package: str) -> list[Any]:
     return found
 
 
-def _contents(item: Any, package: str) -> tuple[bytes | str, list[Any]]:
+def _contents(item: Any, package: str) -> tuple[bytes | str | Array, list[Any]]:
     """Splits an object into what is hashed as it stands, and the objects that it refers to."""
     match item:
         case list() | tuple():
@@ -104,7 +117,7 @@ def _contents(item: Any, package: str) -> tuple[bytes | str, list[Any]]:
         case set() | frozenset():
             return "", sorted(content_digest(member, package) for member in item)
         case np.ndarray() if item.dtype != object:
-            return item.tobytes(), [item.dtype.str, item.shape]
+            return item, [item.dtype.str, item.shape]
         case PathLike():
             return "", [os.fspath(item)]
         case ModuleType():

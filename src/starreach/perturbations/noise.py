@@ -17,13 +17,13 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from starreach.base.arrays import Array, Floats
+from starreach.base.arrays import Floats
 from starreach.base.errors import InputError
 from starreach.base.rounding import gamma, up
 from starreach.perturbations.base import Perturbation, Sample
 from starreach.perturbations.description import Description, Flag, amplitude
 from starreach.perturbations.signal import Signal
-from starreach.relaxations.norms import Norm, length
+from starreach.relaxations.norms import Norm
 from starreach.sets.box import Box
 
 
@@ -59,20 +59,21 @@ def only(index: int | None, size: int, what: str) -> slice:
 
 
 def _about_mean(
-    x: Floats, eps: float, feature: int | None, step: int | None
+    sample: Sample, eps: float, feature: int | None, step: int | None
 ) -> tuple[Floats, Floats]:
     """Returns the sides of a box in which values move by ε·|their feature's mean over time|.
 
     Args:
-        x: The sample, [time, feature].
+        sample: The sample, [time, feature].
         eps: The share of the mean.
         feature: The one feature that moves, or None for all.
         step: The one step that moves, or None for all.
     """
-    table = x.reshape(len(x), -1)
-    steps, features = only(step, len(table), "step"), only(feature, table.shape[1], "feature")
-    radius = np.zeros_like(table)
-    radius[steps, features] = eps * np.abs(table.mean(axis=0))[features]
+    x, mean = sample.x, sample.whole.mean
+    steps, features = only(step, sample.whole.length, "step"), only(feature, len(mean), "feature")
+    moves = np.full(len(x), True) if step is None else sample.steps == steps.start
+    radius = np.zeros((len(x), len(mean)))
+    radius[moves, features] = eps * np.abs(mean)[features]
     return x - radius.reshape(x.shape), x + radius.reshape(x.shape)
 
 
@@ -80,12 +81,20 @@ class BoxKind(Perturbation):
     """A kind whose set is a box, and so is given by its two sides."""
 
     @abstractmethod
-    def _sides(self, x: Floats) -> tuple[Floats, Floats]:
-        """Returns the lower and the upper side of the box around the sample x."""
+    def _sides(self, sample: Sample) -> tuple[Floats, Floats]:
+        """Returns the lower and the upper side of the box around the sample."""
 
     @np.errstate(over="ignore", invalid="ignore")
     def box(self, x: ArrayLike, sample_rate: int | None = None) -> Box:
-        return self._finite_box(*self._sides(np.asarray(x, np.float64)))
+        return self._finite_box(*self._sides(Sample(np.asarray(x))))
+
+    def _box_around(self, sample: Sample) -> Box:
+        if len(sample.x) == sample.whole.length:  # A subclass may have its own `box`.
+            return super()._box_around(sample)
+        return self._finite_box(*self._sides(sample))
+
+    def overlap(self, rate: int | None) -> tuple[int, int] | None:
+        return 0, 0
 
 
 @dataclass(frozen=True)
@@ -111,8 +120,8 @@ class SFSI(BoxKind):
     feature: int = 0
     step: int = -1
 
-    def _sides(self, x: Floats) -> tuple[Floats, Floats]:
-        return _about_mean(x, self.eps, self.feature, self.step)
+    def _sides(self, sample: Sample) -> tuple[Floats, Floats]:
+        return _about_mean(sample, self.eps, self.feature, self.step)
 
 
 @dataclass(frozen=True)
@@ -137,8 +146,8 @@ class SFAI(BoxKind):
     _: KW_ONLY
     feature: int = 0
 
-    def _sides(self, x: Floats) -> tuple[Floats, Floats]:
-        return _about_mean(x, self.eps, self.feature, None)
+    def _sides(self, sample: Sample) -> tuple[Floats, Floats]:
+        return _about_mean(sample, self.eps, self.feature, None)
 
 
 @dataclass(frozen=True)
@@ -163,8 +172,8 @@ class MFSI(BoxKind):
     _: KW_ONLY
     step: int = -1
 
-    def _sides(self, x: Floats) -> tuple[Floats, Floats]:
-        return _about_mean(x, self.eps, None, self.step)
+    def _sides(self, sample: Sample) -> tuple[Floats, Floats]:
+        return _about_mean(sample, self.eps, None, self.step)
 
 
 @dataclass(frozen=True)
@@ -186,8 +195,8 @@ class MFAI(BoxKind):
     )
     eps: float
 
-    def _sides(self, x: Floats) -> tuple[Floats, Floats]:
-        return _about_mean(x, self.eps, None, None)
+    def _sides(self, sample: Sample) -> tuple[Floats, Floats]:
+        return _about_mean(sample, self.eps, None, None)
 
 
 @dataclass(frozen=True)
@@ -205,12 +214,12 @@ class _UniformBox(BoxKind):
                 raise InputError(f"clip must be (low, high) with low ≤ high, not {self.clip}")
             object.__setattr__(self, "clip", (float(self.clip[0]), float(self.clip[1])))
 
-    def radius(self, x: Array) -> float:
-        """Returns how far each value of the sample x may move."""
+    def _radius(self, sample: Sample) -> float:
+        """Returns how far each value of the sample may move."""
         return self.eps
 
-    def _sides(self, x: Floats) -> tuple[Floats, Floats]:
-        radius = self.radius(x)
+    def _sides(self, sample: Sample) -> tuple[Floats, Floats]:
+        x, radius = sample.x, self._radius(sample)
         low, high = self.clip or (-math.inf, math.inf)
         # A value on the limit may have been rounded past it, as float32(0.1) is past 0.1.
         slack = np.abs(x) * 2.0**-23
@@ -225,8 +234,8 @@ class _UniformBox(BoxKind):
         redefined = type(self).box is not BoxKind.box
         if signal is sample.clean or self.clip is None or redefined:
             return super().disturb(signal, sample)
-        self.box(sample.x)  # This refuses a sample outside the limits.
-        radius = self.radius(sample.x) * (1 + gamma(64))  # 10^(ε/20) errs by a few dozen UNIT.
+        self._box_around(sample)  # This refuses a sample outside the limits.
+        radius = self._radius(sample) * (1 + gamma(64))  # 10^(ε/20) errs by a few dozen UNIT.
         return signal.noisy(-radius, radius, name=f"{self.name} noise", clip=self.clip)
 
 
@@ -272,8 +281,8 @@ class Decibel(_UniformBox):
                 f"negative, as in {-self.eps:g}"
             )
 
-    def radius(self, x: Array) -> float:
-        return float(np.abs(x).max()) * math.pow(10.0, self.eps / 20)
+    def _radius(self, sample: Sample) -> float:
+        return sample.whole.peak * math.pow(10.0, self.eps / 20)
 
 
 @dataclass(frozen=True)
@@ -283,12 +292,15 @@ class _NormBall(Perturbation):
     order: ClassVar[int] = 2
     eps: float
 
-    def radius(self, x: Floats) -> float:
-        """Returns the norm of the noise on the sample x, rounded up."""
+    def _radius(self, sample: Sample) -> float:
+        """Returns the norm of the noise on the whole sample, rounded up."""
         return self.eps
 
+    def overlap(self, rate: int | None) -> tuple[int, int] | None:
+        return 0, 0
+
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
-        return signal.within(Norm(self.order, self.radius(sample.x)), name=f"{self.name} noise")
+        return signal.within(Norm(self.order, self._radius(sample)), name=f"{self.name} noise")
 
 
 @dataclass(frozen=True)
@@ -356,5 +368,7 @@ class SNR(_NormBall):
                 f"an SNR of {self.eps:g} dB is {-self.eps:g}"
             )
 
-    def radius(self, x: Floats) -> float:
-        return float(up(length(x.ravel(), 2) * amplitude(self.eps)[1])) if x.any() else 0.0
+    def _radius(self, sample: Sample) -> float:
+        whole = sample.whole
+        norm = whole.rms * math.sqrt(whole.size) * (1 + gamma(whole.size + 16))
+        return float(up(norm * amplitude(self.eps)[1])) if norm else 0.0

@@ -55,6 +55,9 @@ class _PerFeature(Perturbation):
         """Returns the values that count as features."""
         return sample.x if sample.tabular else np.asarray(sample.x[0])
 
+    def overlap(self, rate: int | None) -> tuple[int, int] | None:
+        return 0, 0
+
     @abstractmethod
     def _direction(self, signal: Signal, sample: Sample, mask: Floats) -> Signal:
         """Returns what a parameter multiplies, for the feature that is 1 in `mask`."""
@@ -134,8 +137,7 @@ class Drift(_PerFeature):
         return np.asarray(sample.x[0])  # A drift needs time, so a row's one axis is that.
 
     def _direction(self, signal: Signal, sample: Sample, mask: Floats) -> Signal:
-        steps = len(sample.x)
-        ramp = sample.along_time(np.arange(steps) / max(steps - 1, 1)) * mask
+        ramp = sample.along_time(sample.steps / max(sample.whole.length - 1, 1)) * mask
         return Signal.of(ramp, 2 * UNIT * ramp)
 
 
@@ -161,7 +163,10 @@ class Shift(Perturbation):
 
     def _sizes(self, sample: Sample) -> range:
         # Past the sample's length, a shift gives nothing new.
-        return range(1, min(int(self.eps), len(sample.x)) + 1)
+        return range(1, min(int(self.eps), sample.whole.length) + 1)
+
+    def overlap(self, rate: int | None) -> tuple[int, int] | None:
+        return int(self.eps), int(self.eps)
 
     @staticmethod
     def _zero_fills(sample: Sample) -> dict[bool, str]:

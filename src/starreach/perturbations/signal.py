@@ -136,6 +136,16 @@ class _BallNoise(Label):
     """A source of noise in a ball. Its value is a point of the unit ball."""
 
 
+def fft_length(steps: int, taps: int) -> int:
+    """Returns the least power of two at which a circular convolution is the linear one."""
+    return 1 << (steps + taps - 2).bit_length()
+
+
+def filter_error(factors: Array, steps: int) -> float:
+    """Bounds the 2-norm of a filter's rounding error, as a multiple of that of its input."""
+    return FFT_ERROR * max(steps / FFT_STEPS, 1) * float(np.abs(factors).max())
+
+
 def _size(monomial: Monomial) -> float:
     return math.prod(parameter.size for parameter in monomial)
 
@@ -435,6 +445,30 @@ class Signal:
             ball=self.ball and self.ball.times(copies ** (1 / self.ball.order)),
         )
 
+    def cropped(self, steps: slice) -> Signal:
+        """Returns the set of these steps alone. Noise in a ball may put all its norm in them."""
+        shape, (level, before) = self.low[steps].shape, self.saturation or (math.inf, {})
+
+        def value(values: Values) -> Floats:
+            wide = dict(values)
+            for source, where in self.sources.items():
+                wide[source] = np.full(self.shape, 0.0 if isinstance(source, _BallNoise) else 0.5)
+                read = where[steps] >= 0
+                wide[source].ravel()[where[steps][read]] = values[source][read]
+            return self.value(wide)[steps]
+
+        return replace(
+            self,
+            terms={monomial: term[steps] for monomial, term in self.terms.items()},
+            saturation=self.saturation and (level, {m: u[steps] for m, u in before.items()}),
+            low=self.low[steps],
+            high=self.high[steps],
+            error=self.error[steps],
+            value=value,
+            sources=dict.fromkeys(self.sources, np.arange(math.prod(shape)).reshape(shape)),
+            given=self.given and Box(self.given.lower[steps], self.given.upper[steps]),
+        )
+
     def filter(self, response: ArrayLike) -> Signal:
         """Multiplies bin k of the DFT over all steps, as `numpy.fft.rfft` counts, by a factor.
 
@@ -447,12 +481,23 @@ class Signal:
         if factors.shape != (steps // 2 + 1,):
             raise InputError(f"filter needs a factor for each of the {steps // 2 + 1} bins")
         factors = factors.astype(np.result_type(factors, np.float64))  # numpy's FFT keeps float32
+        return self._filtered(factors, steps)
+
+    def convolved(self, response: Floats) -> Signal:
+        """Convolves with an impulse response along time, and cuts the result to the same length."""
+        response = response[: self.shape[0]]
+        length = fft_length(self.shape[0], len(response))
+        return self._enclosed()._filtered(np.fft.rfft(response, length), length)
+
+    def _filtered(self, factors: Array, steps: int) -> Signal:
+        """Multiplies the DFT over this many steps by the factors. Zeros fill the signal up."""
         column = factors.reshape(-1, *[1] * (len(self.shape) - 1))
 
         def filtered(array: Floats) -> Floats:
-            return np.fft.irfft(np.fft.rfft(array, axis=0) * column, steps, axis=0)
+            spectrum = np.fft.rfft(array, steps, axis=0) * column
+            return np.fft.irfft(spectrum, steps, axis=0)[: len(array)]
 
-        slack = FFT_ERROR * max(steps / FFT_STEPS, 1) * float(np.abs(factors).max())
+        slack = filter_error(factors, steps)
         # No value grows by more than the 1-norm of the impulse response.
         growth = (np.abs(np.fft.irfft(factors, steps)).sum() + steps * slack) * (1 + gamma(steps))
         noise = np.zeros(self.shape) + growth * np.maximum(-self.low, self.high).max(axis=0)
