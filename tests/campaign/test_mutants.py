@@ -311,7 +311,8 @@ def test_a_spoilt_lp_certificate_is_caught(monkeypatch, cases_with, fault):
 
 
 @pytest.mark.parametrize(
-    "kind", ["Gain", "Mix", "Hum", "Equaliser", "Echo", "Reverb", "Bias", "Scale", "Drift", "Directions"]
+    "kind",
+    ["Gain", "Mix", "Hum", "Equaliser", "Echo", "Reverb", "Bias", "Scale", "Drift", "Directions"],
 )
 def test_a_set_at_90_percent_is_caught(monkeypatch, kind):
     make, is_level = getattr(sr, kind), kind in ("Mix", "Hum", "Echo", "Reverb")
