@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Array, Ints
 from starreach.base.errors import InputError, UnsupportedError
+from starreach.ir.nodes import Graph
 from starreach.ir.repeats import StepFunction, TracedStep
 from starreach.ir.tensor import Tensor
 from starreach.model.base import Model, RunResult
@@ -130,9 +132,42 @@ class Stream(Wrapper):
                 )
         return states
 
+    def first_states(self, features: Shape) -> dict[str, Array]:
+        """Return the states before the first window. `features` is () for a waveform."""
+        return self._initial_states(self._layout(features).shape((self.window, *features)))
+
     def build(self, x: Tensor) -> Tensor:
-        builder = x.builder
         xs = zero_filled(x, self._windows(x.slots, -1))
+        initial = self._initial_states(xs.shape[1:])
+        return self._unrolled(xs, [x.builder.tensor(value) for value in initial.values()])[0]
+
+    def resumed_graph(self, shape: Shape, until: int) -> tuple[Graph, Ints]:
+        """Unroll the stream from states that are inputs too, as a part of a longer run.
+
+        Args:
+            shape: That of the clip.
+            until: The number of windows after which the states are wanted, at least 1.
+
+        Returns:
+            A graph whose flat input is the clip and then each state, and the slots of those states.
+        """
+        if (key := ("resumed", shape, until)) not in (cache := self._cache()):
+            windows = self._windows(np.arange(np.prod(shape)).reshape(shape), -1)
+            first = self._initial_states(windows.shape[1:]).values()
+            ends = np.cumsum([np.prod(shape), *(value.size for value in first)])
+            x = (tracer := Tracer((int(ends[-1]),), None)).input
+            xs = zero_filled(x, windows)
+            given = [x[a:b].reshape(*v.shape) for a, b, v in zip(ends, ends[1:], first, strict=False)]
+            y, states = self._unrolled(xs[:until], given)
+            if until < len(windows):
+                y = tracer.concatenate([y, self._unrolled(xs[until:], states)[0]])
+            slots = [np.empty(0, np.int64), *(state.slots.ravel() for state in states)]
+            cache[key] = tracer.finish(y), np.concatenate(slots)
+        traced: tuple[Graph, Ints] = cache[key]
+        return traced
+
+    def _unrolled(self, xs: Tensor, states: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+        """Return the outputs for the stacked windows from these states, and the last states."""
         initial = self._initial_states(xs.shape[1:])
 
         def step(x: Tensor, states: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
@@ -146,14 +181,13 @@ class Stream(Wrapper):
                     )
             return y.move(_row), [new[name] for name in initial]
 
-        states: Sequence[Tensor] = [builder.tensor(value) for value in initial.values()]
         if traced := self._traced(step, (xs.shape[1:], *(state.shape for state in states))):
-            return traced.repeat(xs, states)[0]
+            return traced.repeat(xs, states)
         rows = []
         for t in range(xs.shape[0]):
             y, states = step(xs[t], states)
             rows.append(y)
-        return builder.stack(rows)
+        return xs.builder.stack(rows), states
 
     def _traced(self, step: StepFunction, shapes: tuple[Shape, ...]) -> TracedStep | None:
         """Trace the step once for all windows, or return None if its graph depends on values."""
@@ -169,13 +203,29 @@ class Stream(Wrapper):
     def run(self, x: Array, states: Mapping[str, Array] | None = None) -> RunResult:
         if not self.has_runtime:
             return super().run(x)
+        return self.resumed(x, None, 0)._replace(states={})
+
+    def resumed(self, x: Array, states: Mapping[str, Array] | None, until: int) -> RunResult:
+        """Run the deployed model over a clip from these states, or else from the first ones.
+
+        The result has the states after `until` windows.
+        """
         windows = self._windows(np.asarray(x), 0)
-        runs, states = [], self._initial_states(windows.shape[1:])
+        runs, states = [], states or self._initial_states(windows.shape[1:])
+        kept = states
+        if states and not self.has_runtime:
+            graph, slots = self.resumed_graph(x.shape, until)
+            point = np.concatenate([x, *states.values()], axis=None)
+            ends = np.cumsum([value.size for value in states.values()])
+            flat = np.split(replace(graph, output=slots).evaluate(point), ends[:-1])
+            kept = {k: v.reshape(states[k].shape) for k, v in zip(states, flat, strict=True)}
+            return RunResult(graph.evaluate(point), graph.evaluate(point, logits=True), kept)
         for window in windows:
             clock.check()
             output, logits, states, narrowed = self.model.run(window, states)
             runs.append(RunResult(_row(output), _row(logits), narrowed=narrowed))
-        return RunResult.stacked(runs)
+            kept = states if len(runs) == until else kept
+        return RunResult.stacked(runs)._replace(states=kept)
 
     def _add_provenance(self, record: dict[str, Any]) -> None:
         lengths = {"window": self.window, "hop": self.hop, "pad": self.pad}

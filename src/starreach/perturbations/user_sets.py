@@ -96,7 +96,11 @@ class UserBox(BoxKind):
         both = f"{'offsets' if self.relative else 'bounds'}={digest(ends)}"
         return {"lower": both, "upper": "", "relative": ""}
 
-    def _sides(self, x: Floats) -> tuple[Floats, Floats]:
+    def overlap(self, rate: int | None) -> tuple[int, int] | None:
+        return None if np.ndim(self.lower) else (0, 0)  # An array may have a bound for each step.
+
+    def _sides(self, sample: Sample) -> tuple[Floats, Floats]:
+        x = sample.x
         try:
             lower, upper = (np.broadcast_to(end, x.shape) for end in (self.lower, self.upper))
         except ValueError:
