@@ -157,7 +157,9 @@ class Stream(Wrapper):
             ends = np.cumsum([np.prod(shape), *(value.size for value in first)])
             x = (tracer := Tracer((int(ends[-1]),), None)).input
             xs = zero_filled(x, windows)
-            given = [x[a:b].reshape(*v.shape) for a, b, v in zip(ends, ends[1:], first, strict=False)]
+            given = [
+                x[a:b].reshape(*v.shape) for a, b, v in zip(ends, ends[1:], first, strict=False)
+            ]
             y, states = self._unrolled(xs[:until], given)
             if until < len(windows):
                 y = tracer.concatenate([y, self._unrolled(xs[until:], states)[0]])
