@@ -42,6 +42,9 @@ PICTURES = {
     "ranges": lambda: sr.plot_output_ranges(VOWELS, SPEAKERS, sr.MFAI(0.02)),
     "set": lambda: sr.plot_reach_set(VOWELS, SPEAKERS, sr.MFAI(0.02)),
     "tube": tube,
+    "layers": lambda: sr.plot_layers(
+        sr.case_studies.model_path("vowels_cnn_lstm"), sr.Bias(0.005).star(SPEAKERS.sequences[0])
+    ),
     "map": lambda: sr.plot_radius_map(VOWELS, SPEAKERS, sample=136),
 }
 

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 #: Each page's title, and the modules whose public names it takes. The first match counts.
 PAGES = {
     "data": ("Data", ("datasets",)),
-    "models": ("Models and layers", ("importers", "layers", "model", "training", "ir")),
+    "models": ("Models and layers", ("importers", "layers", "model", "training", "ir", "relax")),
     "stars": ("Stars", ("sets",)),
     "results": ("Reports and plots", ("reports",)),
     "perturbations": ("Perturbations", ("perturbations",)),
@@ -29,6 +29,8 @@ MEMBERS = {
     "speech": "fsdd speech_commands",
     "Dataset": "subset",
     "Model": "__call__ evaluate reach layers build",
+    "Tensor": "linear apply relu sigmoid tanh maximum sum mean max prod softmax reshape transpose",
+    "LSTM": "reach",
     "MFCC": "before from_toml",
     "Stream": "starts",
     "Perturbation": "then box star at scaled disturb combinations",

@@ -9,6 +9,7 @@ from .datasets import case_studies as case_studies
 from .datasets import load_dataset as load_dataset
 from .datasets import speech as speech
 from .importers import load_model as load_model
+from .ir.tensor import Tensor as Tensor
 from .layers.activations import Activation as Activation
 from .layers.attention import ClassToken as ClassToken
 from .layers.attention import Positions as Positions
@@ -58,7 +59,9 @@ from .perturbations import UserStar as UserStar
 from .perturbations.signal import Parameter as Parameter
 from .perturbations.signal import Signal as Signal
 from .properties.linear import Property as Property
+from .relaxations.functions import Fn as Fn
 from .reports.comparison import pr_table as pr_table
+from .reports.layer_plots import plot_layers as plot_layers
 from .reports.output_plots import plot_output_ranges as plot_output_ranges
 from .reports.output_plots import plot_radius_map as plot_radius_map
 from .reports.output_plots import plot_reach_set as plot_reach_set

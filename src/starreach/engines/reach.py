@@ -14,7 +14,7 @@ import numpy as np
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.errors import InputError
-from starreach.base.rounding import down, up
+from starreach.base.rounding import TINY, down, up
 from starreach.engines.domains.deep_networks import is_deep_and_wide
 from starreach.engines.domains.zonotope.passes import OutputPass, ZonotopePass
 from starreach.engines.domains.zonotope.state import FRESH, SOURCE
@@ -92,7 +92,8 @@ def _enclosure(forward: OutputPass, inherited: Variables, predicate: Predicate) 
     generators = assemble((top, len(origin)), blocks)[order]
     del blocks
     forms = Forms(y["centre"].copy(), variables, generators, up(y["error"]))
-    forms = forms.named(np.flatnonzero(forms.error > 1e-9 * (forms.spread + np.abs(forms.centre))))
+    negligible = 1e-9 * (forms.spread + np.abs(forms.centre)) + TINY
+    forms = forms.named(np.flatnonzero(forms.error > negligible))
     return Enclosure.of(forms, predicate, y["lower"], y["upper"])
 
 

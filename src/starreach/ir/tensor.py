@@ -217,7 +217,19 @@ class Head:
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
-    """An array of slots. The result of a softmax or sigmoid also remembers that `head`."""
+    """A symbolic array, on which a layer's `build` writes its mathematics.
+
+    Its operators and methods follow numpy's, and record the nodes of a graph. It holds the slots of
+    its values, and the result of a softmax or sigmoid also remembers that `head`.
+
+    Example:
+        >>> import starreach as sr
+        >>> class Gate(sr.Model):
+        ...     def build(self, x: sr.Tensor) -> sr.Tensor:
+        ...         return x[..., :1] * x[..., 1:].sigmoid()
+        >>> Gate()([3.0, 0.0])
+        array([1.5])
+    """
 
     builder: Builder
     slots: Ints

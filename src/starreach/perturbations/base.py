@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Number, Real
 from os import PathLike
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from cachetools import LRUCache
@@ -31,6 +31,9 @@ from starreach.perturbations.identity import content_digest, digest
 from starreach.perturbations.signal import Signal
 from starreach.perturbations.whole import WholeSample
 from starreach.sets.box import Box
+
+if TYPE_CHECKING:
+    from starreach.sets.star import Star, StarUnion
 
 MOST_COMBINATIONS = 100_000
 
@@ -251,6 +254,41 @@ class Perturbation(ABC):
         for box in map(Signal.box, self.signals(sample)):
             lower, upper = np.minimum(lower, box.lower), np.maximum(upper, box.upper)
         return self._finite_box(lower, upper)
+
+    def star(self, x: ArrayLike, sample_rate: int | None = None) -> Star | StarUnion:
+        """Returns the inputs that are allowed in place of a sample, as a set in its shape.
+
+        A kind with several cases, such as `Shift`, gives a union. A set that is no polytope, such
+        as a ball, a hum or a product of parameters, gives a star around it.
+
+        Args:
+            x: The sample, [time, feature] or [samples], which may have a batch axis of 1.
+            sample_rate: In Hz, for the kinds that need it.
+
+        Example:
+            >>> import starreach as sr
+            >>> biased = sr.Bias(0.5).star([[1.0], [3.0]])
+            >>> np.round((biased[1] - biased[0]).bounds(), 9).ravel()
+            array([2., 2.])
+        """
+        from starreach.engines.reach import star_around
+        from starreach.sets.algebra import numbers
+        from starreach.sets.star import StarUnion
+
+        given = sample = numbers(x, "the sample")
+        is_clip = self.description.audio or sample_rate is not None
+        while sample.ndim > (1 if is_clip else 2) and len(sample) == 1:
+            sample = sample[0]
+        if sample.ndim not in (1, 2) or not sample.size:
+            raise InputError(
+                f"the sample must be [time, feature] or [samples], not {list(given.shape)}"
+            )
+        sets = [signal.inputs() for signal in self.signals(Sample(sample, sample_rate))]
+        stars = [star_around(inputs).reshape(given.shape) for inputs in sets]
+        if len(stars) == 1:
+            return stars[0]
+        curved = (s.realise or s.coefficient_graph or s.ball or s.saturation for s in sets)
+        return StarUnion(stars, exact=not any(curved))
 
     def _finite_box(self, lower: Floats, upper: Floats) -> Box:
         if not (np.isfinite(lower).all() and np.isfinite(upper).all()):

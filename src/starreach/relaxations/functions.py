@@ -208,6 +208,15 @@ class Fn(IntEnum):
     """The functions of one variable x, with up to two parameters p and q.
 
     A member's integer is its code in kernels, and its `entry` is all that is known about it.
+    A layer applies one with `Tensor.apply`.
+
+    Example:
+        >>> import starreach as sr
+        >>> class Energy(sr.Model):
+        ...     def build(self, x):
+        ...         return x.apply(sr.Fn.SQUARE).sum(-1, keepdims=True)
+        >>> Energy()([3.0, 4.0])
+        array([25.])
     """
 
     entry: UnaryFunction

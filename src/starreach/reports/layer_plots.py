@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from scipy.linalg import qr
 
 from starreach.base.errors import InputError
 from starreach.importers import load_model
@@ -30,7 +31,8 @@ def plot_layers(
         model: A `Model`, or the path of its file. A slice such as `model[:3]` shows fewer layers.
         star: A `Star` or a `StarUnion`, in the shape of the model's input.
         method: As for `reach`.
-        dims: Two positions in each flattened set. The default is the two widest in each panel.
+        dims: Two positions in each flattened set. By default each panel shows the two on which
+            the true values spread most.
         points: How many points of the input set to run through the layers.
         **options: Those of `reach`, for each layer.
 
@@ -73,6 +75,15 @@ def _short(title: str) -> str:
     return title if fits else title.partition("(")[0]
 
 
+def _most_spread(points: Any) -> tuple[int, int]:
+    """Choose the coordinate that varies most, and the one that varies most independently of it."""
+    if len(points) < 2:
+        return 0, 1
+    finite = np.nan_to_num(points, posinf=0, neginf=0)
+    order = qr(finite - finite.mean(axis=0), mode="r", pivoting=True)[1]
+    return int(min(order[:2])), int(max(order[:2]))
+
+
 def _draw(ax: Any, star: StarSet, true: Any, dims: tuple[int, int] | None) -> None:
     """Draw a set's projection on two coordinates, and the flat true values [points, size]."""
     low, high = (np.ravel(side) for side in star.quick_bounds())
@@ -83,7 +94,7 @@ def _draw(ax: Any, star: StarSet, true: Any, dims: tuple[int, int] | None) -> No
         pair, true = (0, 1), np.c_[true, np.zeros(len(true))]
         ax.set_yticks([])
     else:
-        shown, pair = star, dims or tuple(sorted(map(int, np.argsort(low - high, stable=True)[:2])))
+        shown, pair = star, dims or _most_spread(true)
     if np.isfinite(high - low)[list(pair[: star.size])].all():
         shown.plot(
             pair, ax=ax, facecolor=BLUE, edgecolor=BLUE, alpha=0.3, label="reach set (proved)"
