@@ -97,7 +97,7 @@ def dilated_max_pool(patch, fault):
 def folded_constants(patch, fault):
     patch.setattr(trial, "ROUNDING", 1)
     keep(patch, models, "ROUNDINGS", "folded")
-    fault.setattr(walker.Call, "fold", lambda call, values: call.reference(*values))
+    fault.setattr(walker.Walker, "fold", lambda _, call, values: call.reference(*values))
 
 
 def float32_long_sum(patch, fault):

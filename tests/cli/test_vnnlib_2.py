@@ -156,6 +156,14 @@ def test_answers(files, text, models, answer):
         check_witness(*files(text, *models.split()), result.assignment)
 
 
+def test_the_attack_finds_what_is_unsafe_only_through_rounding(files):
+    """Neither the centre nor the two corners, which are replayed first, is unsafe here."""
+    unsafe = "(assert (>= A[0,0] (+ A[0,1] 1.5)))(assert (< B[0,0] 0.1))(assert (> A[0,0] 0.5))"
+    result = decide(files, SAME + BOX + unsafe, "absorbing", timeout=5)
+    assert result.answer == "sat"
+    check_witness(*files(SAME + BOX + unsafe, "absorbing"), result.assignment)
+
+
 def test_real_arithmetic_can_be_asked_for(files):
     text = SAME + BOX + "(assert (>= A[0,0] 1.00000001))"
     assert decide(files, text, "same", arithmetic="real").answer == "unsat"

@@ -133,6 +133,9 @@ class Attack:
             # With few parameters, starts that are spread out find more than many at the centre.
             x[:, : len(ranked) if len(low) > batch else 1] = box.centre[:, None]
             self._descend(x, np.resize(ranked, batch), steps, deadline, box)
+            # The deployed model rounds, so it may fail where the margin over the reals is above 0.
+            if not self._findings.settled and self.best[closest := int(self._ranked()[0])] > 0:
+                self._findings.replay(self._points.get(closest, box.centre))
             return
         # Close clauses get most turns, but one that looks far can be the one that breaks.
         odds = 1 / np.arange(1, len(ranked) + 1)

@@ -210,7 +210,7 @@ def _decide_cases(model: Model, whole: vnnlib.VnnlibFile, settings: Settings) ->
     witnesses: list[VnnlibResult] = []
 
     def replay(case: UnsafeCase) -> Outcome | None:
-        """Try the centre and two corners, which may be unsafe only through the model's rounding."""
+        """Try the centre and two corners, which needs no graph."""
         clock.check()
         query = _CaseQuery(binding, case, whole, settings)
         for near in (query.box.centre, query.box.lower, query.box.upper):
@@ -227,7 +227,8 @@ def _decide_cases(model: Model, whole: vnnlib.VnnlibFile, settings: Settings) ->
             witnesses.append(found)
         return outcome
 
-    outcome = decide_union(lambda: cases, len(cases), decide, Deadline().left, replay=replay)
+    first = replay if settings.method == "auto" else None
+    outcome = decide_union(lambda: cases, len(cases), decide, Deadline().left, replay=first)
     if witnesses:
         return witnesses[0]
     if outcome.verdict == "verified":
