@@ -187,6 +187,38 @@ def test_format_2_keeps_its_threshold_and_its_model(tmp_path):
         stored.own_layer(out)
 
 
+def as_if_by_0_2_0(out):
+    (path,) = out.glob("*.csv")
+    path.write_text(path.read_text().replace(f",{sr.__version__}\n", ",0.2.0\n"))
+
+
+@pytest.mark.parametrize(("head", "doubted"), [("sigmoid", True), ("tanh", False)])
+def test_compared_sigmoids_count_as_open_once_a_run_resumes(tmp_path, head, doubted):
+    model = sr.Sequential(sr.Dense(np.eye(2)), sr.Activation(head))
+    ask = model, sr.Dataset([[2.0, 0], [3.0, 0]], [0, 0]), sr.Linf(0.1)
+    sr.verify(*ask, out=tmp_path)
+    as_if_by_0_2_0(tmp_path)
+    sr.verify(*ask, out=tmp_path, samples=[0])
+    report = sr.load_report(tmp_path)
+    assert [row.verdict for row in report.rows] == ["verified"] * 2
+    assert [row.version for row in report.rows] == [sr.__version__ if doubted else "0.2.0", "0.2.0"]
+    assert report.cells[0].pr == (50 if doubted else 100)
+    assert sr.verify(*ask, out=tmp_path).cells[0].pr == 100
+
+
+@pytest.mark.parametrize(("bias", "doubted"), [(3.0, True), (0.3, False)])
+def test_a_hum_radius_that_passed_0_db_counts_as_open(tmp_path, bias, doubted):
+    model = sr.Dense([[1.0, 0, 0, 0], [0, 0, 0, 0]], [bias - 0.5, 0])
+    ask = model, sr.Dataset([np.full(4, 0.5)], [0], sample_rate=4), sr.Hum(0, hz=1)
+    options = {"out": tmp_path, "full_scale": math.inf, "precision": 0.5}
+    sr.radius(*ask, **options)
+    as_if_by_0_2_0(tmp_path)
+    (row,) = sr.load_report(tmp_path).rows
+    assert (row.proved >= 0, row.is_unchecked) == (doubted, doubted)
+    (row,) = sr.radius(*ask, **options).rows
+    assert (row.version, row.is_unchecked) == (sr.__version__ if doubted else "0.2.0", False)
+
+
 def spreadsheet(text, decimal=".", **dialect):
     def cell(value):
         try:

@@ -18,12 +18,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from starreach.results.rows import UNCHECKED, AnyRow
+from starreach.results.rows import COUNTS_AS_OPEN, UNCHECKED, AnyRow, RadiusRow, Row
 
 FORMAT = 3
 PREDATES = (
-    f"proved by starreach {UNCHECKED}, which predates fixes of false verdicts; it counts as open "
-    "until the same command is run again"
+    f"proved by starreach {UNCHECKED}, which predates fixes of false verdicts; {COUNTS_AS_OPEN}"
 )
 #: What format 1's rows hold in the columns that it lacks, where that is not their default.
 FORMAT_1_CELLS = {"version": UNCHECKED}
@@ -63,11 +62,30 @@ def migrated_row(row: AnyRow) -> AnyRow:
     """Bring a stored row up to date. It keeps its verdict, and stays about the same set."""
     if not row.version.startswith(("0.1.", "0.2.")):
         return row
-    note = row.note
-    if row.is_unchecked:
-        own = note.partition(f"proved by starreach {UNCHECKED}")[0].removesuffix("; ")
-        note = "; ".join(filter(None, [own, PREDATES]))
-    return replace(row, note=note, options=_old_set(row.perturbation, row.options))
+    if row.version == UNCHECKED and row.has_proof:
+        own = row.note.partition(f"proved by starreach {UNCHECKED}")[0].removesuffix("; ")
+        row = replace(row, note="; ".join(filter(None, [own, PREDATES])))
+    # A false proof at 0 dB left the radius there or above.
+    if isinstance(row, RadiusRow) and row.perturbation.split("+")[-1] == "hum" and row.proved >= 0:
+        row = _doubted(row, "could skip a part of the set at 0 dB")
+    return replace(row, options=_old_set(row.perturbation, row.options))
+
+
+def with_rounding_ties(row: AnyRow) -> AnyRow:
+    """Bring a row up to date whose goal compares scores that a sigmoid or softmax can round to one.
+
+    Formats 1 and 2 do not record how the model ends, so only a run that resumes can tell that.
+    """
+    return _doubted(row, "overlooked ties between rounded scores")
+
+
+def _doubted(row: AnyRow, fault: str) -> AnyRow:
+    """Make whatever 0.2.0 proved in this row count as open, and say why."""
+    has_proof = row.has_proof or (isinstance(row, Row) and bool(row.steps_verified))
+    if not (has_proof and row.version.startswith("0.2.")) or row.is_unchecked:
+        return row
+    reason = f"proved by starreach {row.version}, which {fault}; {COUNTS_AS_OPEN}"
+    return replace(row, note="; ".join(filter(None, [row.note, reason])))
 
 
 def _old_set(perturbation: str, options: str) -> str:

@@ -22,6 +22,8 @@ PROOF_AT, COUNTEREXAMPLE_AT = "proof at eps", "counterexample at eps"
 STEP_LETTERS = {"verified": "v", "falsified": "f", "unknown": "u", "misclassified": "m"}
 #: This release had no runtime cross-check, and could misread a model or its output.
 UNCHECKED = "0.1.0"
+#: A row's note has this if a fault of the release that wrote it may have made its proof false.
+COUNTS_AS_OPEN = "it counts as open until the same command is run again"
 
 #: What identifies a row in its table: the sample, the perturbation, its options and any ε.
 Key = tuple[Any, ...]
@@ -63,8 +65,8 @@ class BaseRow(ABC):
 
     @property
     def is_unchecked(self) -> bool:
-        """Whether its proof is from a release with no cross-check, and so counts as open."""
-        return self.has_proof and self.version == UNCHECKED
+        """Whether its proof is from a release that could get it wrong, and so counts as open."""
+        return COUNTS_AS_OPEN in self.note or (self.has_proof and self.version == UNCHECKED)
 
     @property
     def is_open(self) -> bool:
@@ -125,7 +127,8 @@ class Row(BaseRow):
         return self.verdict == "unknown" or bool(self.steps_unknown)
 
     def unproved(self) -> Self:
-        return replace(self, margin_lower=-math.inf, proved_share=None)
+        steps = self.steps.replace(STEP_LETTERS["verified"], STEP_LETTERS["unknown"])
+        return replace(self, margin_lower=-math.inf, proved_share=None, steps=steps)
 
     def after(self, old: Self) -> Self:
         row = replace(self, margin_lower=max(self.margin_lower, old.margin_lower))

@@ -212,7 +212,7 @@ class StarSet(ABC):
         """
         members = [x for s in (self, *map(self._peer, others)) for x in s.members]
         members = [x for x in members if not x.predicate.is_impossible] or members[:1]
-        hull = Enclosure.convex_hull(members) if len(members) > 1 else members[0]
+        hull = Enclosure.convex_hull(members) if len(members) > 1 else members[0].renamed()
         return self._assembled([hull], self.shape, True, None)
 
     # Non-linear functions, each enclosed by one star for each member

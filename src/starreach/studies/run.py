@@ -18,8 +18,9 @@ from starreach.base.errors import InputError
 from starreach.claims.cases import Case
 from starreach.claims.claim import Claim
 from starreach.perturbations import Perturbation
+from starreach.properties.decisions import Decision
 from starreach.results.folder import Folder, load_array, open_folder
-from starreach.results.migrations import FORMAT
+from starreach.results.migrations import FORMAT, with_rounding_ties
 from starreach.results.rows import UNCHECKED, AnyRow, Key, RadiusRow, Result
 from starreach.studies.context import Context
 from starreach.studies.radii import is_too_coarse
@@ -95,6 +96,9 @@ def _take_stock(
         What still stands of each, which a new row is joined with, and the keys of those that need
         no further query.
     """
+    if isinstance(goal := study.goal, Decision) and goal.scores > 1 and goal.sigmoid_error:
+        folder.rows.update({key: with_rounding_ties(row) for key, row in folder.rows.items()})
+        folder.tidy()
     standing, done = {}, set()
     for case, (rest, perturbation) in product(study.cases, asked.items()):
         if (row := folder.rows.get((case.sample, *rest))) is None:
