@@ -225,8 +225,15 @@ def test_the_parts_of_a_range_lie_on_either_side_of_the_boundary(tmp_path):
     assert edge - 0.2 < spans(figure, "refuted")[:, 2].max() < edge
     assert edge < spans(figure, "proved")[:, 0].min() < edge + 0.2
     # The first sample moves by 0.5·a·sin φ.
-    figure = sr.plot_parts(model, data, sr.Hum(0))
-    assert spans(figure, "refuted")[:, 3].max() < -0.45 < spans(figure, "proved")[:, 1].min() < -0.4
+    figure = sr.plot_parts(model, data, sr.Hum(0), timeout=60)
+    areas = {}
+    for verdict, sign in (("proved", 1), ("refuted", -1), ("open", 0)):
+        low, start, high, end = spans(figure, verdict).T
+        areas[verdict] = ((high - low) * (end - start)).sum() / (40 * 360)
+        for level, phase in ((low, start), (low, end), (high, start), (high, end)):
+            assert (sign * (10 ** (level / 20) * np.sin(np.radians(phase)) + 0.45) >= 0).all()
+    assert sum(areas.values()) == pytest.approx(1)
+    assert areas["open"] < 0.01 < areas["refuted"]
     with pytest.raises(sr.InputError, match=r"gain\+hum has 3"):
         sr.plot_parts(model, data, sr.Gain(1).then(sr.Hum(0)))
 

@@ -161,6 +161,8 @@ class Heuristics:
     max_draws: int = 20_000
     #: The estimate of a probability gets about this share of the time.
     estimate_share: float = 0.2
+    #: It takes at most this many draws if the proved bracket is already tight.
+    tight_draws: int = 2000
 
     # The attack
 
@@ -222,6 +224,11 @@ class Heuristics:
     blow_up_probes: int = 16
     #: That bound is of use if it makes up this share of what its parent's lacks.
     useful_gain: float = 0.005
+
+    #: A partition keeps the memory for this many properties, each of which is a way to fail.
+    partition_strategies: int = 6
+    #: It takes the margin to be this small, so that contraction goes close up to the boundary.
+    partition_scale: float = 1e-6
 
     # Hyperplane splitting
 

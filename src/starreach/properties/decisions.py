@@ -8,7 +8,7 @@ linear inequalities, for the engines to prove, that it gives a certain class.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import combinations, pairwise
 from typing import NamedTuple
@@ -101,6 +101,10 @@ class Decision(ABC):
     def clauses(self, held: Held, step: int) -> Iterator[Clause]:
         """Yield clauses that all hold only if the decision at this step is the expected one."""
 
+    def necessary_clauses(self, held: Held, step: int) -> Iterator[Clause]:
+        """Yield those of `clauses` without which this step or an earlier one is wrong."""
+        return self.clauses(held, step)
+
     def wrong(self, classes: Ints, y: Floats) -> Bools:
         """Tell at which steps the scores [steps, scores] do not give `classes` [steps]."""
         return np.asarray(self.decide(y) != classes)
@@ -120,7 +124,31 @@ class Decision(ABC):
             )
 
     def prop(self, expected: Held, watched: Ints, outputs: int) -> Property:
-        steps, clauses = zip(*self._all_clauses(expected), strict=True)
+        return self._property(self._all_clauses(expected), watched, outputs)
+
+    def failures(self, expected: Held, watched: Ints, outputs: int) -> Property:
+        """A way to fail is a necessary clause with each atom reversed.
+
+        It too must survive the rounding of a sigmoid, which now counts in the other direction.
+        """
+
+        def reversed_atoms(atom: Atom) -> Iterator[Atom]:
+            slack = 64 * UNIT * (1 + abs(atom.bias)) if atom.bias else 0.0
+            for clause in self._after_rounding((Atom(atom.minus, atom.plus, -atom.bias - slack),)):
+                yield from clause
+
+        lenient = replace(self, sigmoid_error=-self.sigmoid_error)
+        ways = (
+            (step, tuple(each for atom in clause for each in reversed_atoms(atom)))
+            for step in np.flatnonzero(expected.counted).tolist()
+            for clause in lenient.necessary_clauses(expected, step)
+        )
+        return self._property(ways, watched, outputs)
+
+    def _property(
+        self, listed: Iterator[tuple[int, Clause]], watched: Ints, outputs: int
+    ) -> Property:
+        steps, clauses = zip(*listed, strict=True)
         sizes = list(map(len, clauses))
         plus, minus, bias, slope = map(np.array, zip(*(a for c in clauses for a in c), strict=True))
         # A last column of NONE maps NONE to itself.
@@ -195,6 +223,9 @@ class TopK(Decision):
         beats = [Atom(label, rival) for rival in rivals]
         yield from combinations(beats[:strong], k)
         yield from ((atom,) for atom in beats[strong:])
+
+    def necessary_clauses(self, held: Held, step: int) -> Iterator[Clause]:
+        return (clause for clause in self.clauses(held, step) if len(clause) == self.k)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ a tolerance. `watched` has the flat positions of the outputs that it is about.
 """
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -30,6 +30,13 @@ class Goal(Protocol):
 
     def prop(self, expected: Any, watched: Ints, outputs: int) -> Property:
         """Return a property of all `outputs` values that implies the goal for one sample."""
+
+    def failures(self, expected: Any, watched: Ints, outputs: int) -> Property:
+        """Return the ways in which the goal is sure to fail, each in the place of a clause.
+
+        The goal fails wherever *all* the atoms of one way are above 0. That may say less than the
+        negation of `prop`, since `prop` may ask for more than the goal.
+        """
 
     def broken(self, expected: Any, y: Floats) -> bool:
         """Tell whether y, the selected values of a real output with no NaN, is a wrong answer."""
@@ -56,6 +63,10 @@ class _OnOutputs:
 
     def check(self, graph: Graph, watched: Ints) -> None:
         """Any output will do."""
+
+    def failures(self: Goal, expected: Any, watched: Ints, outputs: int) -> Property:
+        prop = self.prop(expected, watched, outputs)
+        return replace(prop, weight=-prop.weight, bias=-prop.bias)
 
 
 @dataclass(frozen=True, eq=False)

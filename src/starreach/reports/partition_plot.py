@@ -1,6 +1,7 @@
 """Draws which parts of a range of one or two parameters are proved, refuted and open."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from itertools import islice, product
 from typing import Any
 
@@ -12,21 +13,74 @@ from matplotlib.patches import Patch
 from matplotlib.path import Path
 
 from starreach.base.arrays import Floats
+from starreach.base.clock import Deadline
 from starreach.base.errors import InputError
+from starreach.engines.branching.partition import OPEN, PROVED, REFUTED, Partition
+from starreach.engines.findings import Findings
 from starreach.engines.query import Query
+from starreach.engines.settings import Settings
 from starreach.perturbations import Perturbation
+from starreach.perturbations.distribution import Mass
 from starreach.perturbations.signal import Parameter, Signal
+from starreach.properties.linear import Property
 from starreach.reports.figures import BLUE, RED, legend, panels, plain
 from starreach.reports.output_plots import heading, inputs_of, one_sample, sample_name
-from starreach.reports.partition import Scale, partition
+from starreach.sets.box import Box
 
 #: The points that are replayed, by the number of parameters. They show in the open parts.
 REPLAYS = (1, 60, 400)
 MOST_MEMBERS = 41
 #: How far down a level in decibels is drawn, as its range reaches to silence.
 LEVELS_SHOWN = 40
-COLOURS = {"proved": BLUE, "refuted": RED, "open": "#D9D9D9"}
-LEGEND = {"proved": "proved right", "refuted": "proved wrong", "open": "open"}
+COLOURS = {PROVED: BLUE, REFUTED: RED, OPEN: "#D9D9D9"}
+LEGEND = {PROVED: "proved right", REFUTED: "proved wrong", OPEN: "open"}
+#: By the number of parameters, the share of the picture under which a part is not split further.
+SMALLEST = (0.0, 2.0**-9, 2.0**-14)
+#: From a parameter to its place on an axis. It never falls.
+Scale = Callable[[float], float]
+
+
+def _without(box: Box, hole: Box) -> Iterator[Box]:
+    """Yield boxes that cover what `hole` leaves of `box`, by peeling a slab off each side."""
+    low, high = box.lower, box.upper
+    start, end = np.clip(hole.lower, low, high), np.clip(hole.upper, low, high)
+    for here in np.eye(len(low), dtype=bool):
+        for slab in Box(low, np.where(here, start, high)), Box(np.where(here, end, low), high):
+            if (slab.lower < slab.upper).all():
+                yield slab
+        low, high = np.where(here, start, low), np.where(here, end, high)
+
+
+def _parts(
+    query: Query, failures: Property, scales: list[Scale], settings: Settings, deadline: Deadline
+) -> list[tuple[str, Box]]:
+    """Cover the range of a query's parameters with boxes that each have a verdict."""
+    inputs, count, parts = inputs_of(query), len(scales), []
+
+    def area(box: Box) -> float:
+        """Return a box's area in the picture, or 0 if it is outside the input constraints."""
+        low, high = box.lower[:count], box.upper[:count]
+        if (limits := inputs.limits) is not None:
+            least = np.minimum(limits.matrix * low, limits.matrix * high).sum(axis=1)
+            if (least > limits.bound).any():
+                return 0.0
+        return math.prod(scale(b) - scale(a) for scale, a, b in zip(scales, low, high, strict=True))
+
+    def record(verdict: str, box: Box, holes: list[Box]) -> None:
+        # Any box noise follows the parameters.
+        whole, *holes = (Box(each.lower[:count], each.upper[:count]) for each in (box, *holes))
+        pieces = [whole]
+        for hole in holes:
+            pieces = [slab for piece in pieces for slab in _without(piece, hole)]
+        parts.extend((verdict, piece) for piece in pieces if area(piece))
+
+    findings, whole = Findings(query, settings), area(inputs.parameters)
+    size = lambda box: Mass(*[area(box) / whole] * 2)  # noqa: E731
+    partition = Partition(findings, failures, np.arange(count), size, SMALLEST[count], record)
+    partition.run(deadline)
+    for box in partition.open_boxes():
+        record(OPEN, box, [])
+    return parts
 
 
 def _counterexamples(query: Query, scales: list[Scale], count: int) -> Iterator[Floats]:
@@ -79,7 +133,7 @@ def plot_parts(
 ) -> Figure:
     """Draw where in the range of one or two parameters the answer is proved right or wrong.
 
-    Open parts are halved until `timeout`. Each case of a shift or a drop gets a row.
+    The largest open parts are split until `timeout`. Each case of a shift or a drop gets a row.
 
     Args:
         model: As for `verify`.
@@ -87,7 +141,7 @@ def plot_parts(
         perturbation: The set around the sample, with its ε.
         sample: A position in `data`.
         ax: Axes to draw on, in place of a new figure.
-        **options: Those of `verify`. The method is "star" unless one is given.
+        **options: Those of `verify`.
 
     Example:
         >>> import starreach as sr
@@ -99,7 +153,7 @@ def plot_parts(
     """
     study, case = one_sample(model, data, [perturbation], sample, options)
     members = _members(case.members(study.perturbations[0]), perturbation.name)
-    queries = [study.context.query(case, member) for member in members]
+    queries = [study.context.two_sided(case, member) for member in members]
     first, rows = members[0], len(members)
     scales = list(map(_scale, first.parameters))
 
@@ -111,17 +165,21 @@ def plot_parts(
     height = 4.6 if len(scales) == 2 else 1.7 + 0.25 * rows
     figure, (ax,) = panels(ax=ax, height=height)
     corners: dict[str, list[Any]] = {verdict: [] for verdict in COLOURS}
-    sets, maps = list(map(inputs_of, queries)), [scale for scale, _ in scales]
-    for row, verdict, box in partition(queries, sets, maps, study.context.settings):
-        (x0, y0), (x1, y1) = place(box.lower, row, -1), place(box.upper, row, 1)
-        corners[verdict].append([(x0, y0), (x1, y0), (x1, y1), (x0, y1)])
+    maps, settings = [scale for scale, _ in scales], study.context.settings
+    deadline = Deadline(settings.timeout)
+    for row, (query, failures) in enumerate(queries):
+        for verdict, box in _parts(
+            query, failures, maps, settings, deadline.share(1 / (rows - row))
+        ):
+            (x0, y0), (x1, y1) = place(box.lower, row, -1), place(box.upper, row, 1)
+            corners[verdict].append([(x0, y0), (x1, y0), (x1, y1), (x0, y1)])
     dots = [
         place(theta, row, 0)
-        for row, query in enumerate(queries)
+        for row, (query, _) in enumerate(queries)
         for theta in _counterexamples(query, maps, REPLAYS[len(maps)])
     ]
     # A dot in a refuted part would not show.
-    refuted = Path.make_compound_path(*(Path([*c, c[0]], closed=True) for c in corners["refuted"]))
+    refuted = Path.make_compound_path(*(Path([*c, c[0]], closed=True) for c in corners[REFUTED]))
     dots = [dot for dot in dots if not refuted.contains_point((dot[0], dot[1]))]
     for verdict, colour in COLOURS.items():
         ax.add_collection(

@@ -32,6 +32,7 @@ from starreach.perturbations.inputs import InputSet
 from starreach.perturbations.signal import Signal
 from starreach.properties.decisions import NONE, Decision
 from starreach.properties.goals import Goal
+from starreach.properties.linear import Property
 from starreach.results.rows import Key
 from starreach.sets.box import Box
 from starreach.studies.cross_check import CrossCheck, Execution
@@ -169,7 +170,7 @@ class Context:
             with the reason in the note.
         """
         start, members = clock.now(), partial(case.members, perturbation)
-        decide = partial(self._decide, case, settings, stages, each_step)
+        decide = partial(self.decide_member, case, settings, stages, each_step)
         try:
             with clock.paused():
                 first = list(islice(members(), 2))
@@ -189,7 +190,7 @@ class Context:
             outcome = Outcome(note=describe(error), fixed_verdict="error")
         return replace(outcome, seconds=clock.now() - start)
 
-    def _decide(
+    def decide_member(
         self,
         case: Case,
         settings: Settings,
@@ -209,16 +210,35 @@ class Context:
                 steps = goal.clause_steps(case.expected)
                 wrong_steps = self.replayer(case).wrong_steps
                 query = replace(query, broken=lambda x: wrong_steps(x)[steps])
-            sample = self.layout.to_model(case.x)
-            outcome = CrossCheck(
-                query,
-                partial(self._execute, case, query.graph),
-                partial(self._contradicts, case, each_step),
-                sample=sample if self._hull(member).contains(sample) else None,
-                has_runtime=self.model.has_runtime,
-            ).decide(settings, stages)
+            outcome = self._cross_check(case, member, query, each_step).decide(settings, stages)
         outcome = self._located(case, member, outcome)
         return self._by_step(case, outcome) if each_step else outcome
+
+    def _cross_check(
+        self, case: Case, member: Signal, query: Query, each_step: bool = False
+    ) -> CrossCheck:
+        sample = self.layout.to_model(case.x)
+        return CrossCheck(
+            query,
+            partial(self._execute, case, query.graph),
+            partial(self._contradicts, case, each_step),
+            sample=sample if self._hull(member).contains(sample) else None,
+            has_runtime=self.model.has_runtime,
+        )
+
+    def two_sided(self, case: Case, member: Signal) -> tuple[Query, Property]:
+        """The query for one member, and the ways to fail, both with room for the model's rounding.
+
+        Raises:
+            UnsupportedError: The runtime cross-check doubts the graph on this member.
+        """
+        query = self.query(case, member)
+        failures = self.goal.failures(case.expected, case.watched, case.outputs)
+        check = self._cross_check(case, member, query)
+        holds, failures = check.with_clearance([query.prop, failures], self.settings)
+        if doubt := check.doubt():
+            raise UnsupportedError(doubt)
+        return replace(query, prop=holds), failures
 
     def _execute(self, case: Case, graph: Graph, points: Array) -> list[Execution]:
         """Run the deployed model at each point. For our own layers, the graph is that model."""

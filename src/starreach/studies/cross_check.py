@@ -150,10 +150,10 @@ class CrossCheck:
             self._observe(self._first_probes)
         return self._doubt
 
-    def with_clearance(self, prop: Property, settings: Settings) -> Property:
-        """Return a property of the same values that holds only with room for their rounding."""
+    def with_clearance(self, props: Sequence[Property], settings: Settings) -> list[Property]:
+        """Make properties of the query's values ask for room for those values' rounding."""
         self._observe([*([] if self._seen else self._first_probes), self._weakest(None)])
-        return _lowered(prop, self._factor(settings) * self._atom_errors(prop))
+        return [_lowered(prop, self._factor(settings) * self._atom_errors(prop)) for prop in props]
 
     def _factor(self, settings: Settings) -> int:
         """A float32 proof bounds the rounding error itself, and so needs no clearance."""

@@ -6,10 +6,11 @@ Each strategy is imported only when it is chosen, since its kernels or its solve
 import numpy as np
 
 from starreach.base import clock
+from starreach.base.arrays import Ints
 from starreach.base.clock import Deadline
 from starreach.engines.attack import Attack
 from starreach.engines.branching.driver import BranchAndBound
-from starreach.engines.branching.strategy import BranchingStrategy
+from starreach.engines.branching.strategy import BoxSplitting, BranchingStrategy
 from starreach.engines.findings import Findings
 from starreach.engines.problem import Problem
 
@@ -29,6 +30,13 @@ def _input_splitting(problem: Problem, attack: Attack, scale: float) -> list[Bra
     with clock.paused():
         from starreach.engines.branching.input_splitting import input_splitting_for
     return input_splitting_for(problem, attack, scale)
+
+
+def box_splitting(problem: Problem, positions: Ints, scale: float) -> BoxSplitting:
+    """Return the one strategy that best splits these parameters into boxes."""
+    with clock.paused():
+        from starreach.engines.branching.input_splitting import InputSplitting
+    return InputSplitting(problem, positions, scale)
 
 
 def _hyperplane_splitting(problem: Problem) -> list[BranchingStrategy]:
