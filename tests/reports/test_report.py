@@ -43,8 +43,9 @@ class Page(HTMLParser):
 def test_the_page_is_self_contained_and_names_stay_text(report):
     page = Page(report.to_html())
     assert not page.tags & {"script", "link", "b"}
-    assert len(page.sources) == 3
-    assert all(source.startswith("data:image/png;base64,") for source in page.sources)
+    files = [source for source in page.sources if not source.startswith("#")]
+    assert len(files) == 3  # Two counterexamples, and PR against ε.
+    assert all(source.startswith("data:image/png;base64,") for source in files)
     assert {*CLASSES, *NAMES, "<b>t</b>"} <= set(page.texts)
     assert "script" not in Page(report._repr_html_()).tags
 

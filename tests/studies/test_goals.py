@@ -135,7 +135,7 @@ def test_every_step_gets_a_verdict(tmp_path):
     assert (stored.cells[1].steps_verified, stored.cells[1].steps_falsified) == (5, 2)
     assert "steps proved" in str(stored)
     assert stored.plot_steps().axes[1].get_title().endswith("5 of 7 steps proved")
-    assert "<h2>Steps</h2>" in stored.to_html()
+    assert "step&#x27;s verdict over time" in stored.to_html()
     assert steps(sr.Dataset([CLIP]), method="star").rows[0].steps == "vuvuv"
 
 

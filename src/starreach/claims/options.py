@@ -30,6 +30,8 @@ _PAIRS = [
     {"threshold", "score"},
     {"threshold", "never"},
 ]
+#: The shares of the samples that a gate can hold to a floor, by their keys in a plan.
+SHARES = {"pr": "proved percentage robustness", "accuracy": "certified accuracy"}
 
 _reading = partial(option, group="reading the model and the data")
 _goal = partial(option, group="the goal, where it is not that the class stays the same")

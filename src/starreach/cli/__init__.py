@@ -27,10 +27,11 @@ from starreach.cli.terminal import complain
 COMMANDS = {
     "demo": "verify a bundled model, offline",
     "verify": "prove or refute each sample's robustness, and print the percentage robustness",
+    "signoff": "run a plan of requirements, and write a report for their reviewer",
     "radius": "find each sample's largest proved and smallest refuted eps",
-    "report": "write a results folder as one HTML page, or as a table",
+    "report": "write a results folder or a sign-off as one HTML page, or as a table",
     "table": "lay out results folders for a paper, with eps by perturbation",
-    "compare": "set two results folders side by side, and list the proofs lost and gained",
+    "compare": "set two results folders or sign-offs side by side, with the proofs lost and gained",
     "plot": "draw output ranges, a reach set, a reach tube or a map of radii",
     "inspect": "show a model's input axes and layers, and anything unsupported",
     "vnnlib": "decide a VNN-LIB property",
@@ -84,7 +85,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     # Forking is safe only while no library has started a thread.
     is_fresh = argv is None and "numpy" not in sys.modules and hasattr(os, "fork")
-    if is_fresh and words and words[0] in ("verify", "radius"):
+    if is_fresh and words and words[0] in ("verify", "radius", "signoff"):
         os.environ.update(ONE_THREAD)
         gc.set_threshold(_IMPORT_GC_THRESHOLD)
         status = supervised(lambda: reporting(partial(_parse, isolate=False), words))

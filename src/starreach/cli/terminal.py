@@ -11,9 +11,9 @@ import sys
 
 from starreach.base.text import one_line
 
-_OPTION = re.compile(r"`([a-z][a-z0-9_]*)=([^`]*)`")
+OPTION = re.compile(r"`([a-z][a-z0-9_]*)=([^`]*)`")
 #: What the command line does not spell as Python does.
-_FLAGS = {"inputs": "input", "states": "state", "networks": "network"}
+FLAGS = {"inputs": "input", "states": "state", "networks": "network"}
 _PHRASES = {
     "`MFCC.before`": "--front-end",
     "`Stream(model, window=N, hop=N, pad=N)`": "--window N --hop N --pad N",
@@ -41,11 +41,11 @@ def with_flags(message: str) -> str:
     """
     for phrase, flag in _PHRASES.items():
         message = message.replace(phrase, flag)
-    return _OPTION.sub(lambda option: _flag(*option.groups()), message)
+    return OPTION.sub(lambda option: _flag(*option.groups()), message)
 
 
 def _flag(name: str, text: str) -> str:
-    flag = "--" + _FLAGS.get(name, name).replace("_", "-")
+    flag = "--" + FLAGS.get(name, name).replace("_", "-")
     try:
         value = ast.literal_eval(text)
     except (ValueError, SyntaxError, TypeError):

@@ -1,31 +1,18 @@
 """`starreach verify`: a verdict for each sample, the table of them, and the gates for CI."""
 
 import argparse
-from itertools import product
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from starreach.base.errors import InputError
+from starreach.claims.options import SHARES
 from starreach.cli import arguments as shared
 from starreach.cli.perturb import add_perturbations, read_perturbations
 from starreach.cli.terminal import complain, say
 
 if TYPE_CHECKING:
-    from starreach.reports.report import BaseReport, Report
+    from starreach.reports.report import BaseReport
 
-
-class Gate(NamedTuple):
-    """A share that `--require-<flag>` holds to a floor. `share` is an attribute of `PRCell`."""
-
-    flag: str
-    name: str
-    share: str
-
-
-GATES = (
-    Gate("pr", "proved percentage robustness", "pr"),
-    Gate("accuracy", "certified accuracy", "certified_accuracy"),
-)
-_NO_ACCURACY = (
+NO_ACCURACY = (
     "--require-accuracy needs labels or targets to compare the model with; give --labels FILE, "
     "--around target for a regression, or --require-pr in its place"
 )
@@ -36,10 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_inputs(parser)
     shared.add_settings(parser)
     shared.add_running(parser, out_required=True)
-    for gate in GATES:
-        text = f"exit with 3 unless the {gate.name} is at least this on every line"
+    for share, name in SHARES.items():
+        text = f"exit with 3 unless the {name} is at least this on every line"
         add = shared.group(parser, "gates")
-        add(f"--require-{gate.flag}", type=_percent, metavar="PERCENT", help=text)
+        add(f"--require-{share}", type=_percent, metavar="PERCENT", help=text)
 
 
 def _percent(text: str) -> float:
@@ -49,6 +36,12 @@ def _percent(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text} is not a percentage from 0 to 100")
+
+
+def floors(arguments: argparse.Namespace) -> dict[str, float]:
+    """Return the percentages that the gates require, by their shares."""
+    given = vars(arguments)
+    return {share: given[key] for share in SHARES if (key := f"require_{share}") in given}
 
 
 def show(report: "BaseReport[Any]") -> int:
@@ -70,6 +63,7 @@ def show(report: "BaseReport[Any]") -> int:
 def run(arguments: argparse.Namespace) -> int:
     perturbations = read_perturbations(arguments)
     from starreach.api import verify
+    from starreach.reports.requirements import MET, gates
 
     model, data = shared.inputs(arguments)
     options = shared.options(arguments) | {"progress": True, "isolate": arguments.in_worker}
@@ -78,24 +72,9 @@ def run(arguments: argparse.Namespace) -> int:
         from starreach.studies.study import Study
 
         if not Study(model, data, [], *split_options(options)).claim("verify").has_accuracy:
-            raise InputError(_NO_ACCURACY)
+            raise InputError(NO_ACCURACY)
     report = verify(model, data, perturbations, **options)
-    status, passed = show(report), _passes_gates(report, arguments)
-    return status or (0 if passed else 3)
-
-
-def _passes_gates(report: "Report", arguments: argparse.Namespace) -> bool:
-    """Tell whether every line of the table meets the required shares, and name any that fails."""
-    from starreach.reports.cells import percent_text
-
-    passed = True
-    for gate, cell in product(GATES, report.cells):
-        required, reached = vars(arguments).get(f"require_{gate.flag}"), getattr(cell, gate.share)
-        # A PR of NaN, where no sample is right without noise, passes no gate.
-        if required is not None and not reached >= required:
-            complain(
-                f"the {gate.name} of {report.names.heading(*cell.key)} is {percent_text(reached)}, "
-                f"not the required {required:g}%"
-            )
-            passed = False
-    return passed
+    status = show(report)
+    for gate in (unmet := [g for g in gates(report, floors(arguments)) if g.outcome != MET]):
+        complain(f"{gate.outcome}: {gate}")
+    return status or (3 if unmet else 0)

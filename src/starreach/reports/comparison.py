@@ -107,7 +107,8 @@ def _proves_more(row: Row, other: Row) -> bool:
     return row.has_proof and not other.has_proof
 
 
-def _has_any_proof(row: Row) -> bool:
+def has_any_proof(row: Row) -> bool:
+    """Tell whether a row proves its sample, or any step of it."""
     return row.has_proof or bool(row.steps_verified)
 
 
@@ -120,8 +121,9 @@ class Comparison:
         InputError: A row of one folder does not ask what the same row of the other asks.
     """
 
-    def __init__(self, before: Path, after: Path) -> None:
-        self.before, self.after = opened_report(before), opened_report(after)
+    def __init__(self, earlier_run: Report, later_run: Report) -> None:
+        self.before, self.after = earlier_run, later_run
+        before, after = earlier_run.folder, later_run.folder
         old, new = self.before.claim, self.after.claim
         if old.data_sha256 != new.data_sha256:
             raise InputError(
@@ -158,20 +160,23 @@ class Comparison:
     @property
     def not_repeated(self) -> list[Row]:
         """The proofs that the second run has no row for: a run that stops early loses them too."""
-        return list(filter(_has_any_proof, self.only_before))
+        return list(filter(has_any_proof, self.only_before))
 
     def claims(self) -> list[str]:
         """Return the lines of both claims, starting with the sentences in which they differ."""
         old, new = self.before.claim, self.after.claim
 
-        def merged(before: list[str], after: list[str]) -> Iterator[str]:
-            yield from (f"before: {line}" for line in before if line not in after)
-            yield from (f"after:  {line}" for line in after if line not in before)
-            yield from (line for line in before if line in after)
+        def merged(before: list[str], after: list[str]) -> list[str]:
+            return _differences(before, after) + [line for line in before if line in after]
 
         return claim_lines(
             merged(old.sentences(), new.sentences()), merged(old.not_covered(), new.not_covered())
         )
+
+    def differences(self) -> list[str]:
+        """Return the sentences that only one of the claims has."""
+        claims = self.before.claim, self.after.claim
+        return _differences(*(claim.sentences() + claim.not_covered() for claim in claims))
 
     def table(self) -> Table:
         """Return both sides' shares, and the proofs lost and gained, at each perturbation and ε."""
@@ -237,6 +242,11 @@ class Comparison:
     def _lines(self, rows: list[Row]) -> str:
         lines = [" ".join(self._words(line)) for line in sorted(set(map(line_key, rows)))]
         return ", ".join(lines[:4]) + (", ..." if lines[4:] else "") or "no rows"
+
+
+def _differences(before: list[str], after: list[str]) -> list[str]:
+    lines = [f"before: {line}" for line in before if line not in after]
+    return lines + [f"after:  {line}" for line in after if line not in before]
 
 
 def _verdict(row: Row) -> str:

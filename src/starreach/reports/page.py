@@ -1,140 +1,344 @@
-"""Writes a report as one HTML page that needs no other file, no script and no network."""
+"""The HTML pages: that of a sign-off, of one results folder, and of a comparison.
 
-import base64
-import html
-import io
-from collections.abc import Iterable, Iterator
-from pathlib import Path
+All three are written for a reviewer, in one order: the outcomes, the claim and what it does not
+cover, the failures, and then the details. A results folder is shown as a single requirement that
+has no name and no floor.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import UTC, datetime
 from typing import Any
 
-import numpy as np
-import soundfile
-from matplotlib.figure import Figure
-
-from starreach.base.arrays import Array
-from starreach.base.errors import InputError
-from starreach.base.files import head
-from starreach.base.text import one_line
-from starreach.reports.cells import as_counted, is_implied
-from starreach.reports.figures import rendered
+from starreach import __version__
+from starreach.claims.claim import Claim
+from starreach.reports import markup
+from starreach.reports.cells import PRCell, as_counted, is_implied, percent_text
+from starreach.reports.failures import counterexample, failures, listed
+from starreach.reports.markup import bullets, element, folded
 from starreach.reports.names import Names, finding
+from starreach.reports.requirements import FAILED, MET, UNDECIDED, Gate, Requirement, counts, tally
 from starreach.reports.tables import Table
 from starreach.results.rows import Row
 
 _MOST_ROWS = 2000
-_MOST_COUNTEREXAMPLES = 6
-#: The samples of a player, of all channels together: 10 s at 16 kHz, or 430 kB on a page.
-_MOST_SOUND = 160_000
-#: How every page begins, by which `is_page` knows one, together with the rule under its headings.
-_START = (
-    '<!doctype html>\n<html lang="en">\n<head><meta charset="utf-8">'
-    '<meta name="viewport" content="width=device-width, initial-scale=1"><title>'
-)
-_MARK = "h2 { font-size: 1.2rem; margin-top: 2.2rem; border-bottom: 2px solid #0072b2; }"
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
-       max-width: 64rem; margin: 2rem auto; padding: 0 1rem; }
-h1 { font-size: 1.6rem; overflow-wrap: anywhere; }
-table { border-collapse: collapse; display: block; overflow-x: auto; font-size: 14px;
-        font-variant-numeric: tabular-nums; }
-th, td { padding: .25rem .7rem; border-bottom: 1px solid #dde3ea; vertical-align: top; }
-td[style$="right"] { white-space: nowrap; }
-th { background: #eef3f8; }
-img { max-width: 100%; margin-top: 1rem; }
-.players { display: flex; flex-wrap: wrap; gap: .5rem 2rem; margin-bottom: 1.5rem; }
-figure { margin: 0; }
-summary { cursor: pointer; margin: .6rem 0; color: #0072b2; }
-"""
+#: The counterexamples that are drawn and played, for one requirement and for a page. Each
+#: requirement that has any gets at least one.
+_MOST_SHOWN, _MOST_SHOWN_IN_ALL = 4, 12
+#: The fields of a claim that say what is asked of the model. The others say under what conditions.
+_ASKED = ("sets", "goal", "threshold")
+#: The fields that a page shows in another form than their sentences.
+_SHOWN_APART = ("model_sha256", "samples", "front_end")
+_SHARE_NAMES = {"pr": "Percentage robustness", "accuracy": "Certified accuracy"}
 _VERDICTS = (
-    "A sample is <em>verified</em> if it is proved right for the whole set of perturbations, "
-    "<em>falsified</em> if one of them was run and gave a wrong answer, <em>unknown</em> if "
-    "neither was found in time, and <em>misclassified</em> if it is wrong without noise."
+    "A sample is proved if the goal holds for every disturbance in the stated range, and refuted "
+    "if one of them was run on the model and broke it. An open query has neither answer, and "
+    "counts as not proved."
+)
+_OUTCOMES = (
+    "A requirement is met if enough samples are proved, and has failed if too few would be even "
+    "with every open query proved. Otherwise it is undecided."
 )
 _ROWS = (
     "margin_lower is a proved lower bound on how far the output stays from a wrong answer, and is "
     "above 0 for a verified sample. stage is the method that decided it."
 )
+_SIGNATURE = (
+    '<div class="signature"><span>Reviewer</span><span>Decision</span><span>Date</span>'
+    "<span>Signature</span></div>"
+)
 
 
-def page(report: Any) -> str:
+def signoff_page(signoff: Any) -> str:
+    """Return the page of a `SignOff`."""
+    parts, plan = signoff.requirements, signoff.plan
+    verdict = {MET: "Every requirement is met", FAILED: "Not met", UNDECIDED: "Not decided"}
+    banner = f"{verdict[signoff.outcome]}: {signoff.summary}."
+    run = [("Plan", plan["name"]), ("SHA-256 of the plan", plan["sha256"])]
+    run += [("Date", _date(signoff.date)), ("starreach", signoff.version)]
+    sections = {
+        "Requirements": _outcomes(parts) + element("p", f"{_VERDICTS} {_OUTCOMES}", "quiet"),
+        "The claim": _claim(parts, run),
+        "Failures": _failures(parts),
+        "Details": _details(parts) + folded(f"The plan, {plan['name']}", markup.listing(plan["text"])),
+        "Signature": f"<p>This signs the outcomes above, for the files with the stated hashes and "
+        f"the plan {element('code', plan['sha256'])}.</p>{_SIGNATURE}",
+    }
+    opening = element("p", f"{plan['name']}, run on {_date(signoff.date)}", "quiet")
+    opening += element("p", banner, f"banner {signoff.outcome}")
+    return markup.document(signoff.title, opening, sections)
+
+
+def report_page(report: Any) -> str:
     """Return the page of a `Report` or of `Radii`."""
-    title = _text(str(report.manifest.get("title")))
-    body = "\n".join([f"<h1>{title}</h1>", *_sections(report)])
-    style = f"<style>{_STYLE}{_MARK}</style>"
-    return f"{_START}{title}</title>{style}</head>\n<body>\n{body}\n</body></html>\n"
+    parts = [Requirement("", report)]
+    if report.kind is Row:
+        results = _lines(parts[0]) + element("p", _VERDICTS, "quiet")
+    else:
+        results = markup.table(report.table()) + element("p", " ".join(report.legend), "quiet")
+    run = [("This page", _written_now()), ("starreach", report.manifest.get("starreach"))]
+    sections = {
+        "Results": results,
+        "The claim": _claim(parts, run),
+        "Failures": _failures(parts),
+        "Details": _details(parts),
+        "Signature": _SIGNATURE,
+    }
+    return markup.document(str(report.manifest.get("title")), "", sections)
 
 
-def is_page(path: Path) -> bool:
-    """Tell whether a file is a page that `page` made."""
-    start = head(path, 1 << 16)
-    return start.startswith(_START.encode()) and _MARK.encode() in start
-
-
-def _sections(report: Any) -> Iterator[str]:
-    yield "<h2>The claim</h2>" + _list(report.claim.sentences())
-    yield "<h3>Not covered</h3>" + _list(report.claim.not_covered())
-    yield "<h2>Results</h2>" + report.table().to_html()
-    yield f"<p>{_text(' '.join(report.legend))} {_VERDICTS if report.kind is Row else ''}</p>"
-    yield _list([*report.manifest.get("remarks", []), *report.notes])
-    if report.rows:
-        picture = _image(report.plot_pr(), "percentage robustness against epsilon")
-        yield f"<h2>Robustness</h2>{picture}"
-    if report.rows and report.kind is Row:
-        if any(row.label is not None for row in report.rows):
-            yield _folded("Percentage robustness of each class", report.table(by_class=True))
-        if any(row.steps for row in report.rows):
-            yield "<h2>Steps</h2>" + _image(report.plot_steps(), "each step's verdict over time")
-        yield "<h2>Runtime</h2>" + _image(report.plot_runtime(), "total runtime against epsilon")
-    if pictures := list(_counterexamples(report)):
-        yield "<h2>Counterexamples</h2>"
-        yield from pictures
-    yield "<h2>Samples</h2>" + (f"<p>{_ROWS}</p>" if report.kind is Row else "")
-    counted = list(map(as_counted, report.rows))
-    for verdict in report.kind.verdicts:
-        if rows := [row for row in counted if row.verdict == verdict]:
-            cut = f" (the first {_MOST_ROWS} are listed)" if len(rows) > _MOST_ROWS else ""
-            yield _folded(
-                f"{verdict}: {len(rows)} rows{cut}", _row_table(rows[:_MOST_ROWS], report.names)
-            )
-    facts = [
-        ["starreach", str(report.manifest.get("starreach"))],
-        ["SHA-256 of the data", str(report.claim.data_sha256)],
-        ["digest of the model, with all that is around it", str(report.claim.model_digest)],
-        *([name, _fact(value)] for name, value in report.claim.settings.items()),
-    ]
-    yield "<h2>The run</h2>" + Table(["field", "value"], facts, labels=2).to_html()
-
-
-def _counterexamples(report: Any) -> Iterator[str]:
-    for row in report.mildest()[:_MOST_COUNTEREXAMPLES]:
-        try:
-            yield _counterexample(report, row)
-        except InputError as error:
-            yield f"<p>{_text(str(error))}</p>"
-
-
-def _counterexample(report: Any, row: Any) -> str:
-    found, original, heading = report.along_time(row)
-    if not (rate := report.manifest.get("sample_rate")):
-        return _image(report.plot_counterexample(row), heading)
-    clips = {"clean": original, "disturbed": found}
-    return _image(report.plot_spectrograms(row), heading) + _players(clips, rate)
-
-
-def _players(clips: dict[str, Array], rate: int) -> str:
-    """Return HTML that plays each [samples, channel] clip. One scale keeps levels comparable."""
-    peak = max(1.0, *(float(np.abs(clip).max()) for clip in clips.values()))
-    parts = []
-    for name, clip in clips.items():
-        kept, wav = clip[: _MOST_SOUND // clip.shape[1]], io.BytesIO()
-        soundfile.write(wav, kept.astype(float) / peak, rate, "PCM_16", format="WAV")
-        cut = f" (the first {len(kept) / rate:.3g} s)" if len(kept) < len(clip) else ""
-        source = f"data:audio/wav;base64,{base64.b64encode(wav.getvalue()).decode()}"
-        parts.append(
-            f'<figure><figcaption>{name}{cut}</figcaption><audio controls src="{source}"></audio>'
-            "</figure>"
+def comparison_page(changes: Any) -> str:
+    """Return the page of `Changes`, which are those between two sign-offs or results folders."""
+    sides = {"Before": changes.before, "After": changes.after}
+    before = [each.before for each in changes.requirements if each.before]
+    after = [each.after for each in changes.requirements if each.after]
+    outcomes, lost, details = [], [], []
+    for each in changes.requirements:
+        badges = " → ".join(
+            _badge(side.outcome) if side else "not in the plan" for side in (each.before, each.after)
         )
-    return f'<div class="players">{"".join(parts)}</div>'
+        heading = f"<h3>{element('span', each.name)}<span>{badges}</span></h3>" * bool(each.name)
+        body = element("p", each.summary)
+        title = element("h3", each.name) * bool(each.name)
+        if (comparison := each.comparison) is not None:
+            body += markup.table(comparison.table())
+            lost.append(_under(title, _lost(comparison)))
+            gained = comparison.listing(comparison.gained)
+            listing = listed("Gained", gained.header, gained.rows)
+            details.append(_under(title, bullets(comparison.notes()) + listing))
+        outcomes.append(f'<div class="requirement">{heading}{body}</div>')
+    run = [(side, str(folder)) for side, folder in sides.items()]
+    run += [*_hashes(before, " before"), *_hashes(after, " after")]
+    run += [("This page", _written_now())]
+    differences = [
+        _under(element("h4", each.name) * bool(each.name), bullets(each.comparison.differences()))
+        for each in changes.requirements
+        if each.comparison is not None
+    ]
+    claim = markup.facts(run) + _under("<h3>Where the claims differ</h3>", "".join(differences))
+    sections = {
+        "Changes": "".join(outcomes) + element("p", _VERDICTS, "quiet"),
+        "The claim": claim + "<h3>What is claimed after the change</h3>" + _sentences(after),
+        "Lost proofs": "".join(lost) or element("p", "No sample that both runs have lost a proof."),
+        "Details": "".join(details),
+        "Signature": _SIGNATURE,
+    }
+    outcome = FAILED if changes.has_loss else MET
+    banner = element("p", f"In all: {changes.summary}.", f"banner {outcome}")
+    title = f"{changes.after.resolve().name} compared with {changes.before.resolve().name}"
+    return markup.document(title, banner, sections)
+
+
+def _lost(comparison: Any) -> str:
+    """Show the later run's counterexamples to proofs of the earlier, and list all lost proofs."""
+    after, lost = comparison.after, comparison.lost
+    refuted = [pair.after for pair in lost if after.has_counterexample(pair.after)]
+    shown = "".join(counterexample(after, row) for row in refuted[:_MOST_SHOWN])
+    listing = comparison.listing(lost)
+    return shown + listed("Lost", listing.header, listing.rows)
+
+
+def _under(heading: str, body: str) -> str:
+    """Put HTML under a heading, unless there is none to put."""
+    return body and heading + body
+
+
+def _date(iso: str) -> str:
+    return f"{datetime.fromisoformat(iso):%Y-%m-%d at %H:%M} UTC"
+
+
+def _written_now() -> str:
+    return f"written on {_date(datetime.now(UTC).isoformat())} by starreach {__version__}"
+
+
+def _badge(outcome: str) -> str:
+    return element("span", outcome, f"outcome {outcome}")
+
+
+def _titled(parts: Sequence[Requirement], tag: str = "h3") -> Iterator[tuple[str, Requirement]]:
+    """Yield each requirement with its numbered heading. One with no name has none."""
+    for number, part in enumerate(parts, 1):
+        yield element(tag, f"{number}. {part.name}") * bool(part.name), part
+
+
+def _outcomes(parts: Sequence[Requirement]) -> str:
+    """List the requirements. One that has failures or open queries links to them."""
+    items = []
+    for number, part in enumerate(parts, 1):
+        name = element("span", f"{number}. {part.name}")
+        if any(as_counted(row).verdict != "verified" for row in part.report.rows):
+            name = f'<a href="#failures-{number}">{name}</a>'
+        heading = f"<h3>{name}{_badge(part.outcome)}</h3>"
+        items.append(f'<div class="requirement">{heading}{_lines(part)}</div>')
+    return "".join(items)
+
+
+def _lines(part: Requirement) -> str:
+    """Show each perturbation and ε of a requirement, with its shares and a bar of its verdicts."""
+    report, names, lines = part.report, part.report.names, []
+    for cell in report.cells:
+        gates = [gate for gate in part.gates if gate.cell.key == cell.key]
+        heading = names.heading(*cell.key) + (f", on {part.files['data']}" if part.files else "")
+        shares = "<br>".join(map(_share, gates)) or _ungated(cell)
+        bar = "".join(
+            f'<i class="{word.split()[0]}" style="flex:{count}"></i>'
+            for word, count in counts(cell).items()
+            if count
+        )
+        words = "<br>".join(element("small", line) for line in _tallies(report, cell))
+        lines.append(
+            f'<div class="line"><div>{element("span", heading, "quiet")}<br>{shares}</div>'
+            f'<div><div class="bar">{bar}</div>{words}</div></div>'
+        )
+    if left_out := _left_out(report):
+        lines.append(element("p", left_out, "quiet"))
+    return "".join(lines) or element("p", "No query has finished.")
+
+
+def _left_out(report: Any) -> str:
+    """Say so if the rows cover only a part of the data."""
+    sizes = Counter(row.key[1:] for row in report.rows).values()
+    if (fewest := min(sizes, default=0)) < (report.claim.samples or 0):
+        return f"Only {fewest} of the data's {report.claim.samples} samples were run."
+    return ""
+
+
+def _tallies(report: Any, cell: PRCell) -> Iterator[str]:
+    yield f"Samples: {tally(cell)}"
+    steps = {
+        "proved": cell.steps_verified,
+        "open": cell.steps_unknown,
+        "refuted": cell.steps_falsified,
+        "wrong without noise": cell.steps_misclassified,
+    }
+    if any(steps.values()):
+        yield "Steps: " + ", ".join(f"{count:,} {word}" for word, count in steps.items() if count)
+
+
+def _bracket(name: str, proved: float | None, possible: float) -> str:
+    at_most = f", at most {percent_text(possible)}" * (possible > (proved or 0))
+    return f"{name}: <strong>{percent_text(proved)}</strong> proved{at_most}"
+
+
+def _share(gate: Gate) -> str:
+    bracket = _bracket(_SHARE_NAMES[gate.share], gate.proved, gate.possible)
+    return f"{bracket}; {gate.required:g}% required"
+
+
+def _ungated(cell: PRCell) -> str:
+    shares = _bracket(_SHARE_NAMES["pr"], cell.pr, cell.pr_upper)
+    if cell.has_accuracy:
+        shares += "<br>" + _bracket(_SHARE_NAMES["accuracy"], cell.certified_accuracy, 0)
+    return shares
+
+
+def _claim(parts: Sequence[Requirement], run: Iterable[tuple[str, object]]) -> str:
+    """State what is claimed, of which files, and what is not. `run` has further facts to list."""
+    versions = sorted({row.version for part in parts for row in part.report.rows})
+    pairs = [*_hashes(parts), *run]
+    if versions != [dict(pairs)["starreach"]] and versions:
+        pairs.append(("Queries answered by", f"starreach {', '.join(versions)}"))
+    return _sentences(parts) + "<h3>Files and versions</h3>" + markup.facts(pairs)
+
+
+def _hashes(parts: Sequence[Requirement], side: str = "") -> list[tuple[str, object]]:
+    """List the hash of each model and data set once, under its name if the plan gave one."""
+    pairs: list[tuple[str, object]] = []
+    for what, field in ("model", "model_sha256"), ("data", "data_sha256"):
+        for part in parts:
+            name = f", {part.files[what]}" if part.files else ""
+            read = " as read" * (what == "data")
+            digest = getattr(part.report.claim, field) or "not recorded"
+            pairs.append((f"SHA-256 of the {what}{read}{side}{name}", digest))
+    return list(dict.fromkeys(pairs))
+
+
+def _said(claim: Claim, chosen: Callable[[str], bool]) -> list[str]:
+    """Return the sentences of those fields of a claim whose names are chosen."""
+    fields = {name: value for name, value in claim.to_json().items() if chosen(name)}
+    return Claim.from_json(fields).sentences()
+
+
+def _conditions(claim: Claim) -> list[str]:
+    lines = ["Audio reaches the model through the MFCC front end that the details describe."]
+    return lines * bool(claim.front_end) + _said(claim, lambda n: n not in _ASKED + _SHOWN_APART)
+
+
+def _sentences(parts: Sequence[Requirement]) -> str:
+    """Word the claims of the requirements. A condition that they all share is said once."""
+    claims = [part.report.claim for part in parts]
+    conditions, limits = [_conditions(c) for c in claims], [c.not_covered() for c in claims]
+    shared = [line for line in conditions[0] if all(line in each for each in conditions)]
+    html = []
+    for (heading, part), claim, own in zip(_titled(parts, "h4"), claims, conditions, strict=True):
+        model, data = part.files.get("model", "the model"), part.files.get("data", "the data")
+        size = "1 sample" if claim.samples == 1 else f"{claim.samples or 'its'} samples"
+        start = f"The claim is about {model}, on {data} ({size})."
+        asked = [line for name in _ASKED for line in _said(claim, name.__eq__)]
+        rest = [line for line in own if line not in shared]
+        html.append(heading + element("p", " ".join([start, *asked, *rest])))
+    title = "Conditions of every requirement" if len(parts) > 1 else "Conditions"
+    html.append(_under(element("h3", title), bullets(shared)))
+    lines = []
+    for line in dict.fromkeys(line for each in limits for line in each):
+        numbers = [str(number) for number, each in enumerate(limits, 1) if line in each]
+        which = f" (Requirement{'s' * (len(numbers) > 1)} {', '.join(numbers)})"
+        lines.append(line + which * (len(numbers) < len(parts)))
+    return "".join(html) + "<h3>Not covered</h3>" + bullets(lines)
+
+
+def _failures(parts: Sequence[Requirement]) -> str:
+    having = sum(bool(part.report.mildest()) for part in parts)
+    most = min(_MOST_SHOWN, max(_MOST_SHOWN_IN_ALL // max(having, 1), 1))
+    html = [
+        f'<div id="failures-{number}">{heading}{body}</div>'
+        for number, (heading, part) in enumerate(_titled(parts), 1)
+        if (body := failures(part.report, most))
+    ]
+    return "".join(html) or element("p", "No sample has failed.")
+
+
+def _details(parts: Sequence[Requirement]) -> str:
+    html = [heading + "".join(_details_of(part.report)) for heading, part in _titled(parts)]
+    legend = dict.fromkeys(line for part in parts for line in part.report.legend)
+    if parts[0].report.kind is Row:
+        html.append(element("p", " ".join(legend), "quiet"))
+    numbers: dict[str, list[str]] = {}
+    for number, part in enumerate(parts, 1):
+        for line in _said(part.report.claim, "front_end".__eq__):
+            numbers.setdefault(line, []).append(str(number))
+    for line, which in numbers.items():
+        whose = f" of requirement {', '.join(which)}" * (len(which) < len(parts))
+        html.append(element("h3", f"The front end{whose}") + element("p", line, "quiet"))
+    return "".join(html)
+
+
+def _details_of(report: Any) -> Iterator[str]:
+    """Yield a report's table, notes and charts, and fold away its rows and settings."""
+    rows, is_verify = list(map(as_counted, report.rows)), report.kind is Row
+    if is_verify:
+        yield markup.table(report.table())
+    yield bullets([*report.manifest.get("remarks", []), *report.notes])
+    # A chart needs more than one point on some line.
+    sizes = {(row.key[1:3], row.eps if is_verify else row.sample) for row in rows}
+    points = Counter(line for line, _ in sizes)
+    if max(points.values(), default=0) > 1:
+        yield markup.image(report.plot_pr(), "Percentage robustness against epsilon")
+    if is_verify and any(row.steps for row in rows):
+        yield markup.image(report.plot_steps(), "Each step's verdict over time")
+    if is_verify and any(row.label is not None for row in rows):
+        yield folded("Each class", markup.table(report.table(by_class=True)))
+    lists = [element("p", _ROWS, "quiet")] * is_verify
+    for verdict in report.kind.verdicts:
+        if some := [row for row in rows if row.verdict == verdict]:
+            cut = f", of which the first {_MOST_ROWS} are here" * (len(some) > _MOST_ROWS)
+            lists.append(element("h4", f"{verdict}: {len(some)}{cut}"))
+            lists.append(markup.table(_row_table(some[:_MOST_ROWS], report.names)))
+    yield folded("Each sample", "".join(lists))
+    settings = [(name, _fact(value)) for name, value in report.claim.settings.items()]
+    settings.append(("digest of the model, with all that is around it", report.claim.model_digest))
+    settings += [("results folder", report.folder.name)] if report.folder else []
+    yield folded("Settings", markup.facts(settings))
 
 
 def _row_table(rows: list[Any], names: Names) -> Table:
@@ -166,20 +370,3 @@ def _row_table(rows: list[Any], names: Names) -> Table:
 
 def _fact(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else "none" if value is None else str(value)
-
-
-def _text(text: str) -> str:
-    return html.escape(one_line(text))
-
-
-def _list(lines: Iterable[object]) -> str:
-    return f"<ul>{''.join(f'<li>{_text(str(line))}</li>' for line in lines)}</ul>"
-
-
-def _folded(summary: str, table: Table) -> str:
-    return f"<details><summary>{_text(summary)}</summary>{table.to_html()}</details>"
-
-
-def _image(figure: Figure, description: str) -> str:
-    data = base64.b64encode(rendered(figure)).decode()
-    return f'<div><img alt="{_text(description)}" src="data:image/png;base64,{data}"></div>'

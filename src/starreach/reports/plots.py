@@ -16,6 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from matplotlib.transforms import ScaledTranslation
@@ -218,7 +219,7 @@ def counterexample(found: Array, original: Array, rate: int | None, heading: str
         ax.xaxis.set_major_locator(MaxNLocator(6, integer=not rate))
     for ax in axes[: len(shown) + lone][-columns:]:
         ax.set_xlabel("time (s)" if rate else "step")
-    figure.suptitle("\n".join(map(plain, heading.split("\n"))), fontsize="medium", wrap=True)
+    _head(figure, heading)
     handles, labels = axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=2, frameon=False)
     return figure
@@ -235,27 +236,53 @@ def _levels(clip: Floats, rate: int) -> Floats:
 
 
 def spectrograms(found: Array, original: Array, rate: int, heading: str) -> Figure:
-    """Draw a clip [samples, channel], its counterexample and their difference, on one scale."""
+    """Draw a clip [samples, channel], its counterexample and their difference, side by side."""
+    figure, axes = panels(1, 3, height=3.0)
+    figure.set_figwidth(9.3)
+    image = draw_spectrograms(axes, found, original, rate)
+    for ax in axes:
+        ax.label_outer()
+    figure.colorbar(image, ax=axes, label="dB from full scale", pad=0.02)
+    _head(figure, heading)
+    return figure
+
+
+def draw_spectrograms(
+    axes: Sequence[Axes], found: Array, original: Array, rate: int, start: float = 0.0
+) -> AxesImage:
+    """Draw the spectrograms of a clip, its counterexample and their difference, on one scale.
+
+    Args:
+        axes: One for each of the three.
+        found: The counterexample, as [samples, channel].
+        original: The clean clip, likewise.
+        rate: Their sample rate.
+        start: The second of the recording at which they start.
+
+    Returns:
+        The last image, whose colours are those of all three.
+    """
     clean, disturbed = original.mean(axis=1, dtype=float), found.mean(axis=1, dtype=float)
     clips = {"clean": clean, "disturbed": disturbed, "difference": disturbed - clean}
     levels = {name: _levels(clip, rate) for name, clip in clips.items()}
     top = max(each.max() for each in levels.values())
     # Deep enough to show even a difference that nobody can hear.
     bottom = min(top - _RANGE_DB, max(levels["difference"].max() - 20, top - 2 * _RANGE_DB))
-    figure, axes = panels(1, 3, height=3.0)
-    figure.set_figwidth(9.3)
-    extent = (0, len(clean) / rate, 0, rate / 2)
+    extent = (start, start + len(clean) / rate, 0, rate / 2)
     for ax, (name, each) in zip(axes, levels.items(), strict=True):
         image = ax.imshow(
             each, "magma", origin="lower", aspect="auto", extent=extent, vmin=bottom, vmax=top
         )
         ax.grid(False)
+        ax.ticklabel_format(useOffset=False)
         ax.set_title(name, fontsize="medium")
         ax.set(xlabel="time (s)", ylabel="frequency (Hz)")
-        ax.label_outer()
-    figure.colorbar(image, ax=axes, label="dB from full scale", pad=0.02)
-    figure.suptitle("\n".join(map(plain, heading.split("\n"))), fontsize="medium", wrap=True)
-    return figure
+    return image
+
+
+def _head(figure: Figure, heading: str) -> None:
+    if heading:
+        figure.suptitle("\n".join(map(plain, heading.split("\n"))), fontsize="medium", wrap=True)
 
 
 def steps(

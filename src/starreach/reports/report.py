@@ -23,6 +23,7 @@ from starreach.base.files import check_replaceable, head, write_atomically
 from starreach.base.text import one_line
 from starreach.claims.claim import Claim, claim_lines
 from starreach.reports.cells import PRCell, as_counted, count_cells, percent_text
+from starreach.reports.markup import written_page
 from starreach.reports.names import Names, finding, kind_order, refuted_at
 from starreach.reports.tables import Table
 from starreach.results.folder import MANIFEST, load_array, original_path, read_manifest, time_first
@@ -189,14 +190,10 @@ class BaseReport(ABC, Generic[AnyRow]):
         return self.table().to_latex(path, booktabs=booktabs)
 
     def to_html(self, path: str | Path | None = None) -> str:
-        """Return one self-contained page, with the claim, the tables and the plots."""
-        from starreach.reports.page import is_page, page
+        """Return one self-contained page, with the results, the claim and the failures."""
+        from starreach.reports.page import report_page
 
-        if path is None:
-            return page(self)
-        check_replaceable(path, "a report by starreach", is_page)
-        write_atomically(path, text := page(self))
-        return text
+        return written_page(lambda: report_page(self), path)
 
     def _large_print(self) -> list[str]:
         claim = self.claim

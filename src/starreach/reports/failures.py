@@ -1,0 +1,170 @@
+"""The part of a page that shows failures: each in words, and a few to see and hear.
+
+A long recording is cut to the seconds around the moment at which the model fails.
+"""
+
+import io
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import soundfile
+
+from starreach.base.arrays import Array
+from starreach.base.errors import InputError
+from starreach.reports import markup, plots
+from starreach.reports.cells import as_counted, percent_text
+from starreach.reports.figures import panels
+from starreach.reports.names import finding, refuted_at
+from starreach.reports.tables import Table
+from starreach.results.rows import STEP_LETTERS, Row
+
+#: The rows of one list. The details of a page have the rest.
+_MOST_LISTED = 20
+#: An excerpt's length, and the share of it that comes before the failure.
+_EXCERPT_SECONDS, _BEFORE = 5.0, 0.7
+#: The samples of a player, of all channels together: 5 s at 48 kHz, or 640 kB on a page.
+_MOST_SOUND = 240_000
+
+
+def failures(report: Any, most_shown: int) -> str:
+    """Return the HTML of a report's failures and open queries, or "" if it has none.
+
+    Args:
+        report: A `Report`, or `Radii`.
+        most_shown: How many counterexamples are drawn and played.
+    """
+    rows = list(map(as_counted, report.rows))
+    refuted = [row for row in rows if row.verdict == "falsified"]
+    # A sample is wrong without noise on every line of the table, and is listed once.
+    wrong = list({row.sample: row for row in rows if row.verdict == "misclassified"}.values())
+    open_ = [row for row in rows if row.verdict in ("unknown", "error") and isinstance(row, Row)]
+    shown = examples(report, most_shown)
+    parts = [counterexample(report, row) for row in shown]
+    if any(row not in shown for row in refuted):
+        lines = [[row.name, _heading(report, row), finding(row)] for row in refuted]
+        parts.append(listed("Refuted", ["sample", "perturbation", "counterexample"], lines))
+    lines = [[row.name, _clean_answer(report, row)] for row in wrong]
+    parts.append(listed("Wrong without noise", ["sample", "answer"], lines))
+    lines = [[row.name, _heading(report, row), _known(row)] for row in open_]
+    parts.append(listed("Open", ["sample", "perturbation", "what is known"], lines))
+    return "".join(parts)
+
+
+def examples(report: Any, most: int) -> list[Any]:
+    """Choose the rows to show: each perturbation's mildest, and then those of other samples."""
+    chosen = list(report.mildest())
+    for row in sorted(report.rows, key=refuted_at):
+        if len(chosen) >= most:
+            break
+        if all(row.sample != each.sample for each in chosen) and report.has_counterexample(row):
+            chosen.append(row)
+    return chosen[:most]
+
+
+def listed(heading: str, header: list[str], lines: Sequence[list[str]]) -> str:
+    """Return the first lines of a list under a heading that counts them all, or "" for none."""
+    if not lines:
+        return ""
+    cut = f", of which the first {_MOST_LISTED} are here" * (len(lines) > _MOST_LISTED)
+    table = Table(header, list(lines[:_MOST_LISTED]), labels=len(header))
+    return markup.element("h4", f"{heading}: {len(lines)}{cut}") + markup.table(table)
+
+
+def _heading(report: Any, row: Any) -> str:
+    return str(report.names.heading(row.perturbation, row.options, refuted_at(row)))
+
+
+def _clean_answer(report: Any, row: Any) -> str:
+    """Say what the model does with a sample that it gets wrong without noise."""
+    if steps := getattr(row, "steps", ""):
+        count = steps.count(STEP_LETTERS["misclassified"])
+        return f"wrong at {count} of {len(steps)} steps"
+    classes = report.manifest.get("classes") or []
+    if row.class_name and row.predicted in range(len(classes)):
+        return f"{classes[row.predicted]}, where the label is {row.class_name}"
+    return str(row.note or "it breaks the goal")
+
+
+def _known(row: Row) -> str:
+    """Say how far an open query came. None of it counts as a proof."""
+
+    def parts() -> Iterator[str]:
+        if row.verdict == "error":
+            yield "it ended in an error"
+        if row.steps:
+            yield f"{row.steps_verified} of {len(row.steps)} steps are proved"
+        if row.proved_share:
+            share = np.floor(1e4 * row.proved_share) / 100  # It is a lower bound.
+            yield f"{percent_text(share)} of the range is proved"
+        if row.draws:
+            yield f"{row.draws:,} random points ran with no failure"
+        if row.note:
+            yield row.note
+
+    return "; ".join(parts()) or f"not decided in {row.timeout:g} s"
+
+
+def counterexample(report: Any, row: Any) -> str:
+    """Return the HTML of one counterexample: what happens, its picture, and any sound."""
+    what = finding(row) or "the answer changes"
+    where = [_heading(report, row), *([f"stored as {row.counterexample}"] * bool(row.counterexample))]
+    try:
+        found, original, _ = report.along_time(row)
+    except InputError as error:
+        body = markup.element("p", error)
+    else:
+        if rate := report.manifest.get("sample_rate"):
+            body = _sound(found, original, rate, _moment(report, row))
+        else:
+            body = markup.image(plots.counterexample(found, original, None, ""), what)
+    return (
+        f'<div class="failure"><p>{markup.element("strong", row.name)}: {markup.text(what)}<br>'
+        f"{markup.element('small', ', '.join(where))}</p>{body}</div>"
+    )
+
+
+def _moment(report: Any, row: Any) -> float | None:
+    """Return the second at which a counterexample first fails, if the model answers over time."""
+    step, times = re.search(r" at step (\d+)$", row.becomes), report.manifest.get("step_seconds")
+    return times[0] + times[1] * int(step[1]) if step and times else None
+
+
+def _sound(found: Array, original: Array, rate: int, moment: float | None) -> str:
+    """Draw and play an excerpt of a counterexample and of its original.
+
+    Args:
+        found: The counterexample, as [samples, channel].
+        original: The clean clip, likewise.
+        rate: Their sample rate.
+        moment: The second at which the model fails. If it is not known, the excerpt lies around
+            the largest change.
+    """
+    length = min(round(_EXCERPT_SECONDS * rate), _MOST_SOUND // found.shape[1], len(found))
+    at = np.abs(found - original).max(axis=1).argmax() if moment is None else moment * rate
+    first = int(np.clip(at - _BEFORE * length, 0, len(found) - length))
+    clean, disturbed = (clip[first : first + length].astype(float) for clip in (original, found))
+    figures, axes = zip(*(panels(height=2.3) for _ in range(3)), strict=True)
+    image = plots.draw_spectrograms([ax for (ax,) in axes], disturbed, clean, rate, first / rate)
+    # One scale for both players keeps their levels comparable.
+    peak = max(1.0, np.abs(clean).max(), np.abs(disturbed).max())
+    players = [_player(clip / peak, rate) for clip in (clean, disturbed)]
+    low, high = image.get_clim()
+    note = f"Colours run from {low:.0f} to {high:.0f} dB of full scale."
+    if moment is not None:
+        note = f"The dashed line marks the failure, at {moment:.2f} s. {note}"
+    parts = []
+    for figure, (ax,), below in zip(
+        figures, axes, [*players, markup.element("figcaption", note)], strict=True
+    ):
+        figure.set_figwidth(3.2)
+        if moment is not None:
+            ax.axvline(moment, color="white", linestyle="--", linewidth=1.2)
+        parts.append(markup.image(figure, f"Spectrogram: {ax.get_title()}", below))
+    return f'<div class="panels">{"".join(parts)}</div>'
+
+
+def _player(clip: Array, rate: int) -> str:
+    soundfile.write(wav := io.BytesIO(), clip, rate, "PCM_16", format="WAV")
+    return f'<audio controls src="{markup.embedded("audio/wav", wav.getvalue())}"></audio>'
