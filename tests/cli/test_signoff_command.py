@@ -140,7 +140,7 @@ def test_editing_a_plan_loses_nothing_and_repeats_nothing(queries):
     assert Path("again.html").read_bytes() == Path("out/report.html").read_bytes()
     shutil.copy("plans/m.onnx", "first.onnx")
     mean_classifier("plans/m.onnx", weight=((0, 1), (1, 0)))
-    assert signoff(TOP, 'classes = [0, 1]\n', QUIET, LOUD).status == 3
+    assert signoff(TOP, "classes = [0, 1]\n", QUIET, LOUD).status == 3
     shutil.copy("first.onnx", "plans/m.onnx")
     queries.clear()
     last = signoff(TOP, QUIET, LOUD)
@@ -162,24 +162,41 @@ def test_a_run_that_is_cut_short_leaves_no_earlier_outcome(monkeypatch, queries)
 
 
 def test_names_stay_text_and_never_share_a_folder():
-    names = ["<script>a</script> & b", "../a/b", "..\\a\\b", "A b", "a B", "CON", "静か", "\uffff\x01x"]
+    names = [
+        "<script>a</script> & b",
+        "../a/b",
+        "..\\a\\b",
+        "A b",
+        "a B",
+        "CON",
+        "静か",
+        "\uffff\x01x",
+    ]
     names += ["long " * 80 + end for end in "12"]
     lines = 'perturb = "linf:0.01"', "pr = 100", "samples = [0]"
     result = signoff(TOP, 'title = "<b>t</b>"\n', *(requirement(name, *lines) for name in names))
     folders = [each.report.folder for each in result.requirements]
     assert len({folder.name.casefold() for folder in folders}) == len(names)
-    assert all(f.parent == Path("out") and re.fullmatch(r"[a-z0-9-]{1,64}", f.name) for f in folders)
+    assert all(
+        f.parent == Path("out") and re.fullmatch(r"[a-z0-9-]{1,64}", f.name) for f in folders
+    )
     cases = ElementTree.parse("out/junit.xml").iter("testcase")
     assert [case.get("name") for case in cases][:7] == names[:7]
     page = Page(Path("out/report.html").read_text("utf-8"))
     assert not page.tags & {"script", "link", "b"}
-    assert {"<b>t</b>", f"1. {names[0]}", "Only 1 of the data's 4 samples were run."} <= {*page.texts}
+    assert {"<b>t</b>", f"1. {names[0]}", "Only 1 of the data's 4 samples were run."} <= {
+        *page.texts
+    }
 
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("accuracy", "acuracy", 'requirement "Loud": unknown key `acuracy`; did you mean `accuracy`'),
+        (
+            "accuracy",
+            "acuracy",
+            'requirement "Loud": unknown key `acuracy`; did you mean `accuracy`',
+        ),
         ("model =", "modle =", "did you mean `model`"),
         ("[[requirement]]", "[[requirements]]", "did you mean `requirement`"),
         ("version = 1", "", "has no version"),
@@ -210,7 +227,11 @@ def test_names_stay_text_and_never_share_a_folder():
         ("= 75", '= 75\nmodel = "d.npz"', "d.npz"),
         ("= 75", "= 75\ndepth = 2", "`depth` applies only to `method` deeppoly"),
         ("= 75", "= 75\nnever = 1", "`accuracy` needs labels"),
-        ("= 75", '= 75\nmodel = "steps.onnx"', "as in `output_step = -1`, or give `every_step = true`"),
+        (
+            "= 75",
+            '= 75\nmodel = "steps.onnx"',
+            "as in `output_step = -1`, or give `every_step = true`",
+        ),
     ],
 )
 def test_a_fault_anywhere_is_named_before_any_query(old, new, cause, capsys, queries):

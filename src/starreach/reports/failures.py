@@ -109,7 +109,10 @@ def _known(row: Row) -> str:
 def counterexample(report: Any, row: Any) -> str:
     """Return the HTML of one counterexample: what happens, its picture, and any sound."""
     what = finding(row) or "the answer changes"
-    where = [_heading(report, row), *([f"stored as {row.counterexample}"] * bool(row.counterexample))]
+    where = [
+        _heading(report, row),
+        *([f"stored as {row.counterexample}"] * bool(row.counterexample)),
+    ]
     try:
         found, original, _ = report.along_time(row)
     except InputError as error:

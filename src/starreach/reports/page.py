@@ -60,7 +60,8 @@ def signoff_page(signoff: Any) -> str:
         "Requirements": _outcomes(parts) + element("p", f"{_VERDICTS} {_OUTCOMES}", "quiet"),
         "The claim": _claim(parts, run),
         "Failures": _failures(parts),
-        "Details": _details(parts) + folded(f"The plan, {plan['name']}", markup.listing(plan["text"])),
+        "Details": _details(parts)
+        + folded(f"The plan, {plan['name']}", markup.listing(plan["text"])),
         "Signature": f"<p>This signs the outcomes above, for the files with the stated hashes and "
         f"the plan {element('code', plan['sha256'])}.</p>{_SIGNATURE}",
     }
@@ -95,7 +96,8 @@ def comparison_page(changes: Any) -> str:
     outcomes, lost, details = [], [], []
     for each in changes.requirements:
         badges = " → ".join(
-            _badge(side.outcome) if side else "not in the plan" for side in (each.before, each.after)
+            _badge(side.outcome) if side else "not in the plan"
+            for side in (each.before, each.after)
         )
         heading = f"<h3>{element('span', each.name)}<span>{badges}</span></h3>" * bool(each.name)
         body = element("p", each.summary)

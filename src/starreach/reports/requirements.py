@@ -149,4 +149,6 @@ class Requirement:
     @property
     def reasons(self) -> list[str]:
         """A sentence for each gate that is not met, the failed ones first."""
-        return [str(g) for outcome in (FAILED, UNDECIDED) for g in self.gates if g.outcome == outcome]
+        return [
+            str(g) for outcome in (FAILED, UNDECIDED) for g in self.gates if g.outcome == outcome
+        ]

@@ -242,7 +242,7 @@ def results_folder(parent: Path, name: str, claim: Claim, keys: set[Key]) -> Pat
 
     The folder is named after the requirement, with a hash that keeps similar names apart. Where it
     holds another claim, such as that of an earlier model, a number is added. A new folder starts as
-    a copy of whichever other has most of its rows, so that a renamed requirement runs nothing again.
+    a copy of whichever other has most of its rows, so a renamed requirement runs nothing again.
 
     Args:
         parent: The sign-off's folder.
