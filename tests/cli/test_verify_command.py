@@ -348,5 +348,5 @@ def test_the_claim_heads_every_report(capsys):
         assert main(each) == 0
         texts.append(capsys.readouterr().out)
     for text in *texts, Path("out/report.html").read_text("utf-8"):
-        top = text[: text.index("  eps  " if text in texts else "<table")]
+        top = text[: text.index("  eps  " if text in texts else "<h2>Details")]
         assert all(fact in top for fact in (digest, "MFCC", "8000 Hz", "ot covered"))

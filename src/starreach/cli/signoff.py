@@ -154,6 +154,6 @@ def run(arguments: argparse.Namespace) -> int:
     result = signoff(arguments.plan, arguments.out, **options)
     say(*str(result).split("\n"), f"report: {result.folder / 'report.html'}")
     for each in result.requirements:
-        for reason in each.reasons:
-            complain(f"{each.outcome}: {each.name}: {reason}")
+        if each.reasons:
+            complain(f"{each.outcome}: {each.name}: {each.reasons[0]}")
     return result.status

@@ -159,13 +159,13 @@ def _sound(found: Array, original: Array, rate: int, moment: float | None) -> st
         note = f"The dashed line marks the failure, at {moment:.2f} s. {note}"
     parts = []
     for figure, (ax,), below in zip(
-        figures, axes, [*players, markup.element("figcaption", note)], strict=True
+        figures, axes, [*players, ""], strict=True
     ):
         figure.set_figwidth(3.2)
         if moment is not None:
             ax.axvline(moment, color="white", linestyle="--", linewidth=1.2)
         parts.append(markup.image(figure, f"Spectrogram: {ax.get_title()}", below))
-    return f'<div class="panels">{"".join(parts)}</div>'
+    return f'<div class="panels">{"".join(parts)}</div>{markup.element("small", note)}'
 
 
 def _player(clip: Array, rate: int) -> str:

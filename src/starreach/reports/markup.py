@@ -35,7 +35,7 @@ h4 { margin: 1rem 0 .2rem; }
 p, ul { margin: .5rem 0; }
 ul { padding-left: 1.3rem; }
 a { color: #005a8e; }
-small, .quiet, figcaption, dt { color: #505a68; }
+small, .quiet, dt { color: #505a68; }
 code, pre { font: .88rem ui-monospace, monospace; overflow-wrap: anywhere; }
 pre { white-space: pre-wrap; background: #f4f7fa; padding: .7rem; }
 dl { display: grid; grid-template-columns: fit-content(35%) 1fr; gap: .2rem 1.2rem; }
@@ -56,8 +56,9 @@ tr, figure, .failure, .signature, .line { break-inside: avoid; }
 .requirement { padding: .7rem 0; border-bottom: 1px solid #dde3ea; break-inside: avoid; }
 .requirement > h3 { display: flex; justify-content: space-between; align-items: baseline;
                     gap: 1rem; margin: 0; overflow-wrap: anywhere; }
+p.undecided { padding: 0 .4rem; }
 .requirement a { color: inherit; text-decoration: none; }
-.line { display: grid; grid-template-columns: 1fr 1fr; gap: .1rem 2rem; margin-top: .35rem;
+.line { display: grid; grid-template-columns: 3fr 2fr; gap: .1rem 2rem; margin-top: .35rem;
         overflow-wrap: anywhere; }
 .bar { display: flex; height: .55rem; gap: 1px; margin: .45rem 0 .15rem; }
 .bar i { min-width: 3px; }
@@ -81,7 +82,7 @@ summary { cursor: pointer; margin: .5rem 0; color: #005a8e; }
 }
 @media print {
   html { font-size: 9.5pt; }
-  body { max-width: none; margin: 0; padding: 0; }
+  body { max-width: none; margin: 0; padding: 0 1px; }
   audio, nav, details:not([open]) { display: none; }
   .scroll { overflow: visible; }
   table { font-size: .8rem; }

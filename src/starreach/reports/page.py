@@ -5,6 +5,7 @@ cover, the failures, and then the details. A results folder is shown as a single
 has no name and no floor.
 """
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
@@ -30,10 +31,16 @@ _ASKED = ("sets", "goal", "threshold")
 #: The fields that a page shows in another form than their sentences.
 _SHOWN_APART = ("model_sha256", "samples", "front_end")
 _SHARE_NAMES = {"pr": "Percentage robustness", "accuracy": "Certified accuracy"}
+_BANNERS = {
+    MET: "Every requirement is met",
+    FAILED: "The sign-off has failed",
+    UNDECIDED: "The sign-off is undecided",
+}
 _VERDICTS = (
     "A sample is proved if the goal holds for every disturbance in the stated range, and refuted "
     "if one of them was run on the model and broke it. An open query has neither answer, and "
-    "counts as not proved."
+    "counts as not proved. Certified accuracy is the proved share of all samples, and percentage "
+    "robustness leaves out those that the model misclassifies anyway."
 )
 _OUTCOMES = (
     "A requirement is met if enough samples are proved, and has failed if too few would be even "
@@ -52,8 +59,7 @@ _SIGNATURE = (
 def signoff_page(signoff: Any) -> str:
     """Return the page of a `SignOff`."""
     parts, plan = signoff.requirements, signoff.plan
-    verdict = {MET: "Every requirement is met", FAILED: "Not met", UNDECIDED: "Not decided"}
-    banner = f"{verdict[signoff.outcome]}: {signoff.summary}."
+    banner = f"{_BANNERS[signoff.outcome]} ({signoff.summary})."
     run = [("Plan", plan["name"]), ("SHA-256 of the plan", plan["sha256"])]
     run += [("Date", _date(signoff.date)), ("starreach", signoff.version)]
     sections = {
@@ -192,8 +198,8 @@ def _lines(part: Requirement) -> str:
             f'<div class="line"><div>{element("span", heading, "quiet")}<br>{shares}</div>'
             f'<div><div class="bar">{bar}</div>{words}</div></div>'
         )
-    if left_out := _left_out(report):
-        lines.append(element("p", left_out, "quiet"))
+    warnings = [line for line in report.manifest.get("remarks", []) if line.startswith("warning")]
+    lines += [element("p", line, "undecided") for line in [_left_out(report), *warnings] if line]
     return "".join(lines) or element("p", "No query has finished.")
 
 
@@ -267,26 +273,25 @@ def _conditions(claim: Claim) -> list[str]:
 
 
 def _sentences(parts: Sequence[Requirement]) -> str:
-    """Word the claims of the requirements. A condition that they all share is said once."""
-    claims = [part.report.claim for part in parts]
-    conditions, limits = [_conditions(c) for c in claims], [c.not_covered() for c in claims]
-    shared = [line for line in conditions[0] if all(line in each for each in conditions)]
-    html = []
-    for (heading, part), claim, own in zip(_titled(parts, "h4"), claims, conditions, strict=True):
+    """Word what each requirement asks, and then the conditions and the limits of them all."""
+    claims, html = [part.report.claim for part in parts], []
+    for (heading, part), claim in zip(_titled(parts, "h4"), claims, strict=True):
         model, data = part.files.get("model", "the model"), part.files.get("data", "the data")
-        size = "1 sample" if claim.samples == 1 else f"{claim.samples or 'its'} samples"
-        start = f"The claim is about {model}, on {data} ({size})."
+        count = len({row.sample for row in part.report.rows})
+        start = f"The claim is about {model}, on {count:,} sample{'s' * (count != 1)} of {data}."
         asked = [line for name in _ASKED for line in _said(claim, name.__eq__)]
-        rest = [line for line in own if line not in shared]
-        html.append(heading + element("p", " ".join([start, *asked, *rest])))
-    title = "Conditions of every requirement" if len(parts) > 1 else "Conditions"
-    html.append(_under(element("h3", title), bullets(shared)))
-    lines = []
-    for line in dict.fromkeys(line for each in limits for line in each):
-        numbers = [str(number) for number, each in enumerate(limits, 1) if line in each]
+        html.append(heading + element("p", " ".join([start, *asked])))
+    html.append(_under("<h3>Conditions</h3>", bullets(_merged(map(_conditions, claims)))))
+    return "".join([*html, "<h3>Not covered</h3>", bullets(_merged(map(Claim.not_covered, claims)))])
+
+
+def _merged(sentences: Iterable[list[str]]) -> Iterator[str]:
+    """Join each requirement's sentences. One that not all of them have gets their numbers."""
+    lists = list(sentences)
+    for line in dict.fromkeys(line for each in lists for line in each):
+        numbers = [str(number) for number, each in enumerate(lists, 1) if line in each]
         which = f" (Requirement{'s' * (len(numbers) > 1)} {', '.join(numbers)})"
-        lines.append(line + which * (len(numbers) < len(parts)))
-    return "".join(html) + "<h3>Not covered</h3>" + bullets(lines)
+        yield line + which * (len(numbers) < len(lists))
 
 
 def _failures(parts: Sequence[Requirement]) -> str:
@@ -305,14 +310,9 @@ def _details(parts: Sequence[Requirement]) -> str:
     legend = dict.fromkeys(line for part in parts for line in part.report.legend)
     if parts[0].report.kind is Row:
         html.append(element("p", " ".join(legend), "quiet"))
-    numbers: dict[str, list[str]] = {}
-    for number, part in enumerate(parts, 1):
-        for line in _said(part.report.claim, "front_end".__eq__):
-            numbers.setdefault(line, []).append(str(number))
-    for line, which in numbers.items():
-        whose = f" of requirement {', '.join(which)}" * (len(which) < len(parts))
-        html.append(element("h3", f"The front end{whose}") + element("p", line, "quiet"))
-    return "".join(html)
+    front_ends = _merged(_said(part.report.claim, "front_end".__eq__) for part in parts)
+    paragraphs = "".join(element("p", line, "quiet") for line in front_ends)
+    return "".join(html) + _under("<h3>The front end</h3>", paragraphs)
 
 
 def _details_of(report: Any) -> Iterator[str]:
@@ -339,6 +339,7 @@ def _details_of(report: Any) -> Iterator[str]:
     yield folded("Each sample", "".join(lists))
     settings = [(name, _fact(value)) for name, value in report.claim.settings.items()]
     settings.append(("digest of the model, with all that is around it", report.claim.model_digest))
+    settings += [(key, json.dumps(each["identity"])) for key, each in report.claim.sets.items()]
     settings += [("results folder", report.folder.name)] if report.folder else []
     yield folded("Settings", markup.facts(settings))
 
