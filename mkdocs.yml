@@ -63,6 +63,7 @@ nav:
       - audio.md
       - goals.md
       - results.md
+      - plans.md
       - plots.md
       - Guarantees: guarantees.md
       - training.md
