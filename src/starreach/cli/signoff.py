@@ -80,7 +80,7 @@ def signoff(plan: str | Path, out: str | Path, **options: Any) -> "SignOff":
     stored.check_signoff_folder(out)
     with reading(planned.path):
         checked = [_check(each, options) for each in planned.requirements]
-    requirements = []
+    requirements: list[Requirement] = []
     with stored.open_signoff_folder(out):
         for each, (claim, keys, floors) in zip(planned.requirements, checked, strict=True):
             if options.get("progress"):

@@ -158,9 +158,7 @@ def _sound(found: Array, original: Array, rate: int, moment: float | None) -> st
     if moment is not None:
         note = f"The dashed line marks the failure, at {moment:.2f} s. {note}"
     parts = []
-    for figure, (ax,), below in zip(
-        figures, axes, [*players, ""], strict=True
-    ):
+    for figure, (ax,), below in zip(figures, axes, [*players, ""], strict=True):
         figure.set_figwidth(3.2)
         if moment is not None:
             ax.axvline(moment, color="white", linestyle="--", linewidth=1.2)

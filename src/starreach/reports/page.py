@@ -7,7 +7,7 @@ has no name and no floor.
 
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
@@ -39,9 +39,12 @@ _BANNERS = {
 _VERDICTS = (
     "A sample is proved if the goal holds for every disturbance in the stated range, and refuted "
     "if one of them was run on the model and broke it. An open query has neither answer, and "
-    "counts as not proved. Certified accuracy is the proved share of all samples, and percentage "
-    "robustness leaves out those that the model misclassifies anyway."
+    "counts as not proved."
 )
+_DEFINITIONS = {
+    "accuracy": "Certified accuracy is the proved share of all samples.",
+    "pr": "Percentage robustness leaves out the samples that the model gets wrong anyway.",
+}
 _OUTCOMES = (
     "A requirement is met if enough samples are proved, and has failed if too few would be even "
     "with every open query proved. Otherwise it is undecided."
@@ -60,10 +63,12 @@ def signoff_page(signoff: Any) -> str:
     """Return the page of a `SignOff`."""
     parts, plan = signoff.requirements, signoff.plan
     banner = f"{_BANNERS[signoff.outcome]} ({signoff.summary})."
+    # Where PR counts every sample, its usual definition would mislead.
+    used = {g.share for part in parts for g in part.gates if g.share != "pr" or not g.counts_all}
     run = [("Plan", plan["name"]), ("SHA-256 of the plan", plan["sha256"])]
     run += [("Date", _date(signoff.date)), ("starreach", signoff.version)]
     sections = {
-        "Requirements": _outcomes(parts) + element("p", f"{_VERDICTS} {_OUTCOMES}", "quiet"),
+        "Requirements": _outcomes(parts) + _terms(used, _OUTCOMES),
         "The claim": _claim(parts, run),
         "Failures": _failures(parts),
         "Details": _details(parts)
@@ -80,7 +85,7 @@ def report_page(report: Any) -> str:
     """Return the page of a `Report` or of `Radii`."""
     parts = [Requirement("", report)]
     if report.kind is Row:
-        results = _lines(parts[0]) + element("p", _VERDICTS, "quiet")
+        results = _lines(parts[0]) + _terms(_DEFINITIONS if report.claim.has_accuracy else ["pr"])
     else:
         results = markup.table(report.table()) + element("p", " ".join(report.legend), "quiet")
     run = [("This page", _written_now()), ("starreach", report.manifest.get("starreach"))]
@@ -115,7 +120,7 @@ def comparison_page(changes: Any) -> str:
             listing = listed("Gained", gained.header, gained.rows)
             details.append(_under(title, bullets(comparison.notes()) + listing))
         outcomes.append(f'<div class="requirement">{heading}{body}</div>')
-    run = [(side, str(folder)) for side, folder in sides.items()]
+    run: list[tuple[str, object]] = [(side, str(folder)) for side, folder in sides.items()]
     run += [*_hashes(before, " before"), *_hashes(after, " after")]
     run += [("This page", _written_now())]
     differences = [
@@ -125,7 +130,7 @@ def comparison_page(changes: Any) -> str:
     ]
     claim = markup.facts(run) + _under("<h3>Where the claims differ</h3>", "".join(differences))
     sections = {
-        "Changes": "".join(outcomes) + element("p", _VERDICTS, "quiet"),
+        "Changes": "".join(outcomes) + _terms(()),
         "The claim": claim + "<h3>What is claimed after the change</h3>" + _sentences(after),
         "Lost proofs": "".join(lost) or element("p", "No sample that both runs have lost a proof."),
         "Details": "".join(details),
@@ -144,6 +149,12 @@ def _lost(comparison: Any) -> str:
     shown = "".join(counterexample(after, row) for row in refuted[:_MOST_SHOWN])
     listing = comparison.listing(lost)
     return shown + listed("Lost", listing.header, listing.rows)
+
+
+def _terms(shares: Collection[str], *more: str) -> str:
+    """Define the verdicts and these shares, for a reader who has not met them."""
+    definitions = (text for share, text in _DEFINITIONS.items() if share in shares)
+    return element("p", " ".join([_VERDICTS, *definitions, *more]), "quiet")
 
 
 def _under(heading: str, body: str) -> str:
@@ -282,7 +293,9 @@ def _sentences(parts: Sequence[Requirement]) -> str:
         asked = [line for name in _ASKED for line in _said(claim, name.__eq__)]
         html.append(heading + element("p", " ".join([start, *asked])))
     html.append(_under("<h3>Conditions</h3>", bullets(_merged(map(_conditions, claims)))))
-    return "".join([*html, "<h3>Not covered</h3>", bullets(_merged(map(Claim.not_covered, claims)))])
+    return "".join(
+        [*html, "<h3>Not covered</h3>", bullets(_merged(map(Claim.not_covered, claims)))]
+    )
 
 
 def _merged(sentences: Iterable[list[str]]) -> Iterator[str]:

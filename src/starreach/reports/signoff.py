@@ -111,7 +111,7 @@ class SignOff:
         An undecided requirement is an error, since CI services show a skipped case as harmless.
         """
 
-        def add(parent: Any, tag: str, text: str = "", **attributes: object) -> Any:
+        def add(parent: Any, tag: str, text: str = "", /, **attributes: object) -> Any:
             values = {name: _xml(str(value)) for name, value in attributes.items()}
             element = ElementTree.SubElement(parent, tag, values)
             element.text = text
@@ -133,7 +133,7 @@ class SignOff:
             lines = [*map(str, each.gates), f"results: {report.folder.name}"]
             add(case, "system-out", "\n".join(map(_xml, lines)))
         ElementTree.indent(root)
-        return ElementTree.tostring(root, "utf-8", xml_declaration=True).decode() + "\n"
+        return ElementTree.tostring(root, "unicode", xml_declaration=True) + "\n"
 
     def save(self) -> None:
         """Write the record, the JUnit file and the page into the folder."""
