@@ -304,7 +304,13 @@ def test_the_page_goes_from_the_outcomes_to_the_details():
     result = signoff(TOP, QUIET, LOUD)
     text = " ".join(Page(Path("out/report.html").read_text("utf-8")).texts)
     facts = [
-        *("has failed (1 met, 1 failed)", "2. Loud", "75% required", "The goal is that", "Not covered"),
+        *(
+            "has failed (1 met, 1 failed)",
+            "2. Loud",
+            "75% required",
+            "The goal is that",
+            "Not covered",
+        ),
         hashlib.sha256(Path("plans/m.onnx").read_bytes()).hexdigest(),
         *(hashlib.sha256(PLAN.read_bytes()).hexdigest(), result.date[:10], sr.__version__),
         *("turns 0 into 1", "1, where the label is 0", "PR proved", "Reviewer"),
