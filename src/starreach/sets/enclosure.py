@@ -57,6 +57,8 @@ class Enclosure:
         implied: Whether the predicate is known to imply the interval, so that `explicit` adds
             nothing. A wrong True could only loosen a result.
         origin: What lets `reach` bound a chain of layers as one model. It is not stored.
+        plain: Whether the interval is known to be only the forms' own, so that a map can skip it.
+            A wrong True could only loosen a result.
     """
 
     forms: Forms
@@ -66,6 +68,7 @@ class Enclosure:
     tight: bool = False
     implied: bool = False
     origin: Origin | None = field(default=None, repr=False)
+    plain: bool = False
 
     @classmethod
     def of(
@@ -80,13 +83,13 @@ class Enclosure:
     ) -> Enclosure:
         """Make one. A NaN bound, or a row of forms that has overflowed, says nothing."""
         low, high = forms.bounds()
-        if not np.isfinite(low).all():
+        if not intervals.all_finite(low):
             forms = forms.checked()
             low, high = forms.bounds()
         if lower is None or upper is None:
-            return cls(forms, predicate, low, high, tight, True)
+            return cls(forms, predicate, low, high, tight, True, plain=True)
         lower, upper = np.fmax(low, lower), np.fmin(high, upper)
-        if (lower > upper).any():
+        if np.count_nonzero(lower > upper):
             return cls(forms, predicate & Predicate.impossible(), low, high)
         return cls(forms, predicate, lower, upper, tight, implied)
 
@@ -169,7 +172,7 @@ class Enclosure:
 
     def take(self, rows: Ints) -> Enclosure:
         """Return the projection on these coordinates."""
-        if len(rows) == len(self) and (rows == np.arange(len(rows))).all():
+        if len(rows) == len(self) and not np.count_nonzero(rows != np.arange(len(rows))):
             return self
         origin = self.origin and self.origin._replace(rows=self.origin.rows[rows])
         ends = self.lower[rows], self.upper[rows]
@@ -197,7 +200,7 @@ class Enclosure:
     def mapped(self, weight: Matrix, bias: Floats | None = None) -> Enclosure:
         """Return weight @ self + bias, where a 1-D weight is a diagonal."""
         forms = self.forms.mapped(weight, bias)
-        if not self._cut_sides().any():
+        if self.plain or not np.count_nonzero(self._cut_sides()):
             return self.of(forms, self.predicate)
         ends = intervals.mapped(weight, self.lower, self.upper, bias)
         return self.of(forms, self.predicate, *ends, implied=self.implied)
@@ -211,7 +214,7 @@ class Enclosure:
     def within(self, lower: Floats, upper: Floats, *, implied: bool = False) -> Enclosure:
         """Return the part in a box. With `implied`, the box is known to hold the whole set."""
         lower, upper = np.fmax(self.lower, lower), np.fmin(self.upper, upper)
-        if (lower > upper).any():
+        if np.count_nonzero(lower > upper):
             return self.given(Predicate.impossible())
         return Enclosure(
             self.forms, self.predicate, lower, upper, self.tight, self.implied and implied
@@ -302,7 +305,7 @@ class Enclosure:
         result = self.explicit().tightened(np.arange(len(self)), solver, deadline)
         if result.predicate.is_impossible:
             return result
-        return replace(self, lower=result.lower, upper=result.upper, tight=True)
+        return replace(self, lower=result.lower, upper=result.upper, tight=True, plain=False)
 
     def is_empty(self, solver: str = "highs") -> bool:
         """Return True only with a proof that the set has no point."""

@@ -65,6 +65,10 @@ def merge(lists: Sequence[Variables]) -> tuple[Variables, list[Ints]]:
     return merged, places
 
 
+def _spread(generators: Matrix) -> Floats:
+    return matrices.row_sizes(generators) * (1 + gamma(generators.shape[1]))
+
+
 class Forms:
     """The vector centre + generators @ α + e, where α ∈ [−1, 1]ᵐ and |e| ≤ error.
 
@@ -74,7 +78,7 @@ class Forms:
     that hold the exact result for the same α, and none changes its operands.
     """
 
-    __slots__ = ("_spread", "centre", "error", "generators", "variables")
+    __slots__ = ("_size", "_spread", "centre", "error", "generators", "variables")
 
     def __init__(
         self,
@@ -86,6 +90,7 @@ class Forms:
     ) -> None:
         self.centre, self.variables, self.generators = centre, variables, generators
         self.error, self._spread = error, spread
+        self._size: Floats | None = None
 
     @classmethod
     def constant(cls, centre: Floats, error: Floats | None = None) -> Forms:
@@ -123,14 +128,15 @@ class Forms:
         """An upper bound on Σⱼ |generators[i, j]|."""
         if self._spread is None:
             with np.errstate(all="ignore"):
-                sizes = matrices.row_sizes(self.generators)
-                self._spread = sizes * (1 + gamma(len(self.variables)))
+                self._spread = _spread(self.generators)
         return self._spread
 
     @property
     def size(self) -> Floats:
         """The scale of each row: |centre| + spread, to within one rounding."""
-        return np.abs(self.centre) + self.spread
+        if self._size is None:
+            self._size = np.abs(self.centre) + self.spread
+        return self._size
 
     @np.errstate(all="ignore")
     def bounds(self) -> tuple[Floats, Floats]:
@@ -215,7 +221,7 @@ class Forms:
         total = Forms(self.centre + other.centre, variables, generators, self.error, spread)
         # A sum is off by at most UNIT times its own size, and is exact where that underflows.
         total.error = (self.error + other.error + 4 * UNIT * total.size) * (1 + 6 * UNIT)
-        return total if total.error.sum() < np.inf else total.checked()
+        return total if intervals.all_finite(total.error) else total.checked()
 
     __add__ = plus
 
@@ -231,5 +237,6 @@ class Forms:
             generators = matrices.packed(weight @ self.generators)
         centre = intervals.times(weight, self.centre)
         error = intervals.product_error(weight, self.size, self.error, bias)
-        result = Forms(centre if bias is None else centre + bias, self.variables, generators, error)
-        return result if (result.size + error).sum() < np.inf else result.checked()
+        centre = centre if bias is None else centre + bias
+        result = Forms(centre, self.variables, generators, error, _spread(generators))
+        return result if intervals.all_finite(result.size + error) else result.checked()

@@ -5,8 +5,8 @@ Forms and enclosures are built on these functions. An overflow gives an infinite
 
 import numpy as np
 
-from starreach.base.arrays import Floats
-from starreach.base.rounding import TINY, UNIT, gamma, up
+from starreach.base.arrays import Array, Floats
+from starreach.base.rounding import TINY, UNIT, gamma
 from starreach.solvers.matrices import Matrix
 
 
@@ -22,6 +22,11 @@ def add_up(a: Floats, b: Floats) -> Floats:
 def add_down(a: Floats, b: Floats) -> Floats:
     """Return the greatest float that is at most a + b."""
     return 0.0 - add_up(-a, -b)
+
+
+def all_finite(values: Array) -> bool:
+    """Tell whether no entry is infinite or NaN, faster than `all` does on a small array."""
+    return bool(np.count_nonzero(np.isfinite(values)) == values.size)
 
 
 def around(centre: Floats, radius: Floats) -> tuple[Floats, Floats]:
@@ -57,9 +62,9 @@ def product_error(weight: Matrix, size: Floats, radius: Floats, bias: Floats | N
         bias: The vector that is added, [k], if any.
     """
     rounding = gamma(2 if weight.ndim == 1 else weight.shape[1] + 1)
-    magnitudes, radius = abs(weight), up(radius + rounding * size)
+    magnitudes, radius = abs(weight), np.nextafter(radius + rounding * size, np.inf)
     error = times(magnitudes, radius)
-    if not error.sum() < np.inf:
+    if not all_finite(error):
         finite = np.isfinite(radius)
         error = times(magnitudes, np.where(finite, radius, 0.0))
         error[times(magnitudes, 1.0 - finite) > 0] = np.inf

@@ -42,6 +42,7 @@ from starreach.sets.predicate import Predicate
 NEGLIGIBLE = 1e-10
 #: The sides of a linear relaxation, as the sign s in s·(f − a·x − b·y) ≤ limit.
 BELOW, ABOVE, BOTH = (-1.0,), (1.0,), (-1.0, 1.0)
+_POINT = box_bounds(0.0, 0.0)
 
 
 @cache
@@ -55,12 +56,15 @@ def _planes() -> ModuleType:
 
 def preactivation_bounds(function: Fn | Fn2, operands: Sequence[Enclosure]) -> Floats:
     """Return the operands' box, with its corners cut off by what they have in common."""
+    if len(operands) == 1:  # Exact splitting comes here for every piece, so it has to be quick.
+        bounds = _POINT.repeat(len(operands[0]), axis=0)
+        bounds[:, XL], bounds[:, XU] = operands[0].lower, operands[0].upper
+        return bounds
     bounds = box_bounds(*(b for x in operands for b in (x.lower, x.upper)))
     if function is Fn2.MAXIMUM:
         bounds[:, [KX, KY]] = 1.0
-    if len(operands) == 2:
-        x, y = operands[0].forms.mapped(bounds[:, KX]), operands[1].forms.mapped(bounds[:, KY])
-        bounds[:, [SL, SU, DL, DU]] = np.transpose([*(x + y).bounds(), *(x - y).bounds()])
+    x, y = operands[0].forms.mapped(bounds[:, KX]), operands[1].forms.mapped(bounds[:, KY])
+    bounds[:, [SL, SU, DL, DU]] = np.transpose([*(x + y).bounds(), *(x - y).bounds()])
     return bounds
 
 

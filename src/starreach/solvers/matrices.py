@@ -64,6 +64,8 @@ def scale_rows(matrix: Matrix, factors: Floats) -> Matrix:
 
 def row_sizes(matrix: Matrix) -> Floats:
     """Return Σⱼ |matrix[i, j]|, rounded to nearest."""
+    if isinstance(matrix, np.ndarray) and matrix.size < 1024:  # BLAS does not pay yet.
+        return np.asarray(np.add.reduce(np.abs(matrix), 1))
     return np.asarray(abs(matrix) @ np.ones(matrix.shape[1]))
 
 
