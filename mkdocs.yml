@@ -57,6 +57,8 @@ nav:
           - reference/data.md
           - reference/results.md
           - reference/stars.md
+      - stars.md
+      - nnv.md
       - models.md
       - data.md
       - perturbations.md
@@ -76,7 +78,7 @@ nav:
   - Theory:
       - architecture.md
       - lowering.md
-      - Stars and LP certificates: stars.md
+      - star-methods.md
       - Relaxations: relaxations.md
       - Few parameters: parameters.md
       - Convolutions and slopes: convolutions.md

@@ -43,7 +43,8 @@ PICTURES = {
     "set": lambda: sr.plot_reach_set(VOWELS, SPEAKERS, sr.MFAI(0.02)),
     "tube": tube,
     "layers": lambda: sr.plot_layers(
-        sr.case_studies.model_path("vowels_cnn_lstm"), sr.Bias(0.005).star(SPEAKERS.sequences[0])
+        sr.case_studies.model_path("vowels_cnn_lstm"),
+        sr.Bias(0.005).star(min(SPEAKERS.sequences, key=len)),
     ),
     "map": lambda: sr.plot_radius_map(VOWELS, SPEAKERS, sample=136),
 }

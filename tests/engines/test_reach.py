@@ -92,3 +92,14 @@ def test_later_edits_of_a_layer_do_not_change_a_set():
     hidden = first.reach(SQUARE, "deeppoly")
     first.weight[:] = 0
     np.testing.assert_allclose(RELU[1].reach(hidden, "deeppoly").bounds(), [[0], [2]], atol=1e-9)
+
+
+def test_approx_star_keeps_the_zonotope_when_its_time_runs_out():
+    layer = sr.Sequential(sr.Dense([[1.0, 1.0], [1.0, 1.1]]), sr.Activation("tanh"))
+    y = layer.reach(sr.Star.from_bounds([0, 0], [0.1, 0.1]), "approx-star", timeout=1e-9)
+    assert np.ptp((y[0] - y[1]).bounds()) < 0.02  # A box would give 0.4.
+
+
+def test_a_unit_that_is_off_adds_no_variable():
+    y = sr.Activation("relu").reach(sr.Star([-5.0, -4.0, 3.0], np.ones((3, 1))), "star")
+    assert len(y.parts.forms.variables) == 1

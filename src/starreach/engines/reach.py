@@ -92,7 +92,7 @@ def _enclosure(forward: OutputPass, inherited: Variables, predicate: Predicate) 
     generators = assemble((top, len(origin)), blocks)[order]
     del blocks
     forms = Forms(y["centre"].copy(), variables, generators, up(y["error"]))
-    negligible = 1e-9 * (forms.spread + np.abs(forms.centre)) + TINY
+    negligible = 1e-9 * (forms.spread + np.abs(forms.centre)) + np.sqrt(TINY)
     forms = forms.named(np.flatnonzero(forms.error > negligible))
     return Enclosure.of(forms, predicate, y["lower"], y["upper"])
 
@@ -283,7 +283,10 @@ def _one_star(graph: Graph, source: Enclosure, settings: Settings, deadline: Dea
         direct = program_for(own[0], False, settings)
         inputs = (direct, own[1]) if direct.is_piecewise_linear() else (program, source)
         walk = star_lp.walk_from(*inputs, settings, deadline)
-        result = star_lp.enclose(walk, deadline).output.within(result.lower, result.upper)
+        found = star_lp.enclose(walk, deadline).output
+        # A pass that the time-out has stopped leaves only a box, and the zonotope says more.
+        best, other = (found, result) if len(found.forms.variables) else (result, found)
+        result = best.within(other.lower, other.upper)
     if remembers:
         origin = Origin(source, graph, np.arange(len(result)), layers, weights)
         result = replace(result, origin=origin)

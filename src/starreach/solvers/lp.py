@@ -1,4 +1,4 @@
-"""Certified lower bounds on linear programs, which docs/stars.md derives.
+"""Certified lower bounds on linear programs, which docs/star-methods.md derives.
 
 A solver only suggests multipliers. The bound is computed from them and from the original rows, with
 its rounding (Neumaier and Shcherbina, "Safe bounds in linear and mixed-integer linear programming",

@@ -1,7 +1,8 @@
 """Bounds on a ReLU network on one branch, by back-substitution with optimised α and β.
 
-This follows β-CROWN (Wang, Zhang, Xu, Lin, Jana, Hsieh and Kolter, NeurIPS 2021), and docs/stars.md
-has the proof. A branch is a matrix with a column for each value, and these rows:
+This follows β-CROWN (Wang, Zhang, Xu, Lin, Jana, Hsieh and Kolter, NeurIPS 2021), and
+docs/star-methods.md has the proof. A branch is a matrix with a column for each value, and these
+rows:
 
 - LOWER and UPPER are the pre-activation bounds. For the inputs they are the box.
 - ALPHA is the slope of each neuron's lower line.

@@ -1,7 +1,7 @@
 """The abstract domain of `star-lp`: a star that keeps its constraints, with bounds from LPs.
 
 This is NNV's approx-star (Tran et al., "Star-based reachability analysis of deep neural networks",
-FM 2019), for every elementwise function. docs/stars.md describes it.
+FM 2019), for every elementwise function. docs/star-methods.md describes it.
 """
 
 from dataclasses import replace
