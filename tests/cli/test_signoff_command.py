@@ -355,7 +355,7 @@ def test_two_sign_offs_are_compared_requirement_by_requirement(capsys):
     assert status == 3
     assert "Tight: met before, failed after; 1 lost, 0 gained" in text
     page = Page(Path("changes.html").read_text("utf-8"))
-    assert "In all: 1 lost, 0 gained, 1 requirement no longer met." in page.texts
+    assert "Proofs: 1 lost, 0 gained, 1 requirement no longer met." in page.texts
     assert sum(source.startswith("data:image") for source in page.sources) == 1
     assert compare("before", str(next(Path("after").glob("tight-*"))))[0] == 2
 

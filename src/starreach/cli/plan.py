@@ -85,7 +85,7 @@ def read_plan(path: str | Path) -> SignOffPlan:
         except (tomllib.TOMLDecodeError, UnicodeError, RecursionError) as error:
             raise InputError(f"not a TOML file in UTF-8 ({error})") from None
         version, tables = top.pop("version", None), top.pop("requirement", None)
-        if type(version) is not int or version != VERSION:
+        if str(version) != str(VERSION):
             found = "has no version" if version is None else f"has version {_toml(version)}"
             raise InputError(f"it {found}; this release reads plans that start `version = 1`")
         defaults = _values(top, path.parent, ["requirement"])

@@ -5,7 +5,9 @@ A long recording is cut to the seconds around the moment at which the model fail
 
 import io
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -43,7 +45,7 @@ def failures(report: Any, most_shown: int) -> str:
     shown = examples(report, most_shown)
     parts = [counterexample(report, row) for row in shown]
     if any(row not in shown for row in refuted):
-        lines = [[row.name, _heading(report, row), finding(row)] for row in refuted]
+        lines = [[row.name, _heading(report, row), _in_brief(row)] for row in refuted]
         parts.append(listed("Refuted", ["sample", "perturbation", "counterexample"], lines))
     lines = [[row.name, _clean_answer(report, row)] for row in wrong]
     parts.append(listed("Wrong without noise", ["sample", "answer"], lines))
@@ -74,6 +76,11 @@ def listed(heading: str, header: list[str], lines: Sequence[list[str]]) -> str:
 
 def _heading(report: Any, row: Any) -> str:
     return str(report.names.heading(row.perturbation, row.options, refuted_at(row)))
+
+
+def _in_brief(row: Any) -> str:
+    """Word a counterexample with only its first few parameters."""
+    return finding(replace(row, parameters=textwrap.shorten(row.parameters, 70, placeholder=" …")))
 
 
 def _clean_answer(report: Any, row: Any) -> str:
@@ -108,6 +115,7 @@ def _known(row: Row) -> str:
 
 def counterexample(report: Any, row: Any) -> str:
     """Return the HTML of one counterexample: what happens, its picture, and any sound."""
+    name = f"Sample {row.name}" if row.name.isdigit() else row.name
     what = finding(row) or "the answer changes"
     where = [
         _heading(report, row),
@@ -123,7 +131,7 @@ def counterexample(report: Any, row: Any) -> str:
         else:
             body = markup.image(plots.counterexample(found, original, None, ""), what)
     return (
-        f'<div class="failure"><p>{markup.element("strong", row.name)}: {markup.text(what)}<br>'
+        f'<div class="failure"><p>{markup.element("strong", name)}: {markup.text(what)}<br>'
         f"{markup.element('small', ', '.join(where))}</p>{body}</div>"
     )
 

@@ -45,7 +45,7 @@ table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabul
 th, td { padding: .25rem .6rem; border-bottom: 1px solid #dde3ea; vertical-align: top; }
 th { background: #eef3f8; text-align: left; vertical-align: bottom; }
 td[style$="right"] { white-space: nowrap; }
-tr, figure, .failure, .signature, .line { break-inside: avoid; }
+tr, figure, .failure, #signature, .line { break-inside: avoid; }
 .banner { font-size: 1.1rem; font-weight: 600; padding: .6rem .9rem; margin: 1rem 0;
           border-left: .4rem solid; }
 .outcome { font-weight: 700; padding: .1rem .55rem; border: 1px solid; border-radius: .3rem;
@@ -79,6 +79,8 @@ summary { cursor: pointer; margin: .5rem 0; color: #005a8e; }
 @media screen and (max-width: 40rem) {
   .line, dl { grid-template-columns: 1fr; }
   dd { margin-bottom: .4rem; }
+  figure { overflow-x: auto; }
+  :not(.panels) > figure > img { max-width: 36rem; }
 }
 @media print {
   html { font-size: 9.5pt; }

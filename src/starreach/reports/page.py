@@ -53,10 +53,6 @@ _ROWS = (
     "margin_lower is a proved lower bound on how far the output stays from a wrong answer, and is "
     "above 0 for a verified sample. stage is the method that decided it."
 )
-_SIGNATURE = (
-    '<div class="signature"><span>Reviewer</span><span>Decision</span><span>Date</span>'
-    "<span>Signature</span></div>"
-)
 
 
 def signoff_page(signoff: Any) -> str:
@@ -73,8 +69,7 @@ def signoff_page(signoff: Any) -> str:
         "Failures": _failures(parts),
         "Details": _details(parts)
         + folded(f"The plan, {plan['name']}", markup.listing(plan["text"])),
-        "Signature": f"<p>This signs the outcomes above, for the files with the stated hashes and "
-        f"the plan {element('code', plan['sha256'])}.</p>{_SIGNATURE}",
+        "Signature": _signature(parts, ("SHA-256 of the plan", plan["sha256"])),
     }
     opening = element("p", f"{plan['name']}, run on {_date(signoff.date)}", "quiet")
     opening += element("p", banner, f"banner {signoff.outcome}")
@@ -94,7 +89,7 @@ def report_page(report: Any) -> str:
         "The claim": _claim(parts, run),
         "Failures": _failures(parts),
         "Details": _details(parts),
-        "Signature": _SIGNATURE,
+        "Signature": _signature(parts),
     }
     return markup.document(str(report.manifest.get("title")), "", sections)
 
@@ -111,7 +106,7 @@ def comparison_page(changes: Any) -> str:
             for side in (each.before, each.after)
         )
         heading = f"<h3>{element('span', each.name)}<span>{badges}</span></h3>" * bool(each.name)
-        body = element("p", each.summary)
+        body = element("p", f"Proofs: {each.summary}.") * bool(each.name)
         title = element("h3", each.name) * bool(each.name)
         if (comparison := each.comparison) is not None:
             body += markup.table(comparison.table())
@@ -121,8 +116,8 @@ def comparison_page(changes: Any) -> str:
             details.append(_under(title, bullets(comparison.notes()) + listing))
         outcomes.append(f'<div class="requirement">{heading}{body}</div>')
     run: list[tuple[str, object]] = [(side, str(folder)) for side, folder in sides.items()]
-    run += [*_hashes(before, " before"), *_hashes(after, " after")]
-    run += [("This page", _written_now())]
+    run += [*_hashes(before, "model", " before"), *_hashes(after, "model", " after")]
+    run += [*_hashes(after, "data"), ("This page", _written_now())]
     differences = [
         _under(element("h4", each.name) * bool(each.name), bullets(each.comparison.differences()))
         for each in changes.requirements
@@ -134,10 +129,10 @@ def comparison_page(changes: Any) -> str:
         "The claim": claim + "<h3>What is claimed after the change</h3>" + _sentences(after),
         "Lost proofs": "".join(lost) or element("p", "No sample that both runs have lost a proof."),
         "Details": "".join(details),
-        "Signature": _SIGNATURE,
+        "Signature": _signature(after),
     }
     outcome = FAILED if changes.has_loss else MET
-    banner = element("p", f"In all: {changes.summary}.", f"banner {outcome}")
+    banner = element("p", f"Proofs: {changes.summary}.", f"banner {outcome}")
     title = f"{changes.after.resolve().name} compared with {changes.before.resolve().name}"
     return markup.document(title, banner, sections)
 
@@ -155,6 +150,13 @@ def _terms(shares: Collection[str], *more: str) -> str:
     """Define the verdicts and these shares, for a reader who has not met them."""
     definitions = (text for share, text in _DEFINITIONS.items() if share in shares)
     return element("p", " ".join([_VERDICTS, *definitions, *more]), "quiet")
+
+
+def _signature(parts: Sequence[Requirement], *more: tuple[str, object]) -> str:
+    """Return lines to sign on, under hashes that tie them to this report if they print alone."""
+    lines = "".join(element("span", each) for each in ("Reviewer", "Decision", "Date", "Signature"))
+    hashes = markup.facts([*_hashes(parts, "model"), *more])
+    return f'{hashes}<div class="signature">{lines}</div>'
 
 
 def _under(heading: str, body: str) -> str:
@@ -235,7 +237,7 @@ def _tallies(report: Any, cell: PRCell) -> Iterator[str]:
 
 
 def _bracket(name: str, proved: float | None, possible: float) -> str:
-    at_most = f", at most {percent_text(possible)}" * (possible > (proved or 0))
+    at_most = f", {percent_text(possible)} not refuted" * (possible > (proved or 0))
     return f"{name}: <strong>{percent_text(proved)}</strong> proved{at_most}"
 
 
@@ -254,21 +256,22 @@ def _ungated(cell: PRCell) -> str:
 def _claim(parts: Sequence[Requirement], run: Iterable[tuple[str, object]]) -> str:
     """State what is claimed, of which files, and what is not. `run` has further facts to list."""
     versions = sorted({row.version for part in parts for row in part.report.rows})
-    pairs = [*_hashes(parts), *run]
+    pairs = [*_hashes(parts, "model"), *_hashes(parts, "data"), *run]
     if versions != [dict(pairs)["starreach"]] and versions:
         pairs.append(("Queries answered by", f"starreach {', '.join(versions)}"))
     return _sentences(parts) + "<h3>Files and versions</h3>" + markup.facts(pairs)
 
 
-def _hashes(parts: Sequence[Requirement], side: str = "") -> list[tuple[str, object]]:
-    """List the hash of each model and data set once, under its name if the plan gave one."""
-    pairs: list[tuple[str, object]] = []
-    for what, field in ("model", "model_sha256"), ("data", "data_sha256"):
-        for part in parts:
-            name = f", {part.files[what]}" if part.files else ""
-            read = " as read" * (what == "data")
-            digest = getattr(part.report.claim, field) or "not recorded"
-            pairs.append((f"SHA-256 of the {what}{read}{side}{name}", digest))
+def _hashes(parts: Sequence[Requirement], what: str, side: str = "") -> list[tuple[str, object]]:
+    """List the hash of each "model" or "data" once, under its name if the plan gave one."""
+    term = f"SHA-256 of the {what}{' as read' * (what == 'data')}{side}"
+    pairs = (
+        (
+            term + (f", {part.files[what]}" if part.files else ""),
+            getattr(part.report.claim, f"{what}_sha256") or "not recorded",
+        )
+        for part in parts
+    )
     return list(dict.fromkeys(pairs))
 
 
