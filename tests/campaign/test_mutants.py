@@ -169,7 +169,7 @@ def test_a_shrunken_vector_remainder_is_caught(monkeypatch, cases_with, function
 
 
 def test_a_fold_that_pays_99_percent_is_caught(monkeypatch):
-    fold = passes.fold
+    fold = passes.reduce_order
 
     def faulty(packed, state, *limits):
         before = state.values["error"].copy()
@@ -177,7 +177,7 @@ def test_a_fold_that_pays_99_percent_is_caught(monkeypatch):
         state.values["error"] -= 0.01 * (state.values["error"] - before)
         return kept
 
-    monkeypatch.setattr(passes, "fold", faulty)
+    monkeypatch.setattr(passes, "reduce_order", faulty)
     assert_caught(monkeypatch, range(1000), "star pass")
 
 
