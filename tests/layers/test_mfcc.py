@@ -139,7 +139,7 @@ HEAD = "version = 1\nsample_rate = 8000\n"
         (HEAD + "filter = 3", "unknown setting 'filter'; did you mean 'filters'"),
         (HEAD + "self = 3", "unknown setting 'self'"),
         (HEAD + "[mfcc]\nfilters = 3", "unknown setting 'mfcc'"),
-        (HEAD + "preset = 'kaldi'", "unknown preset 'kaldi'"),
+        (HEAD + "preset = 'sphinx'", "unknown preset 'sphinx'"),
         (HEAD + "window = 'kaiser'", "window must be 'rectangular' or"),
         (HEAD + "frame_length = 0.025", "frame_length must be a whole number"),
         (HEAD + "dct = 1", "dct must be true or false"),

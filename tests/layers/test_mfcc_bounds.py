@@ -17,6 +17,8 @@ FRONT_ENDS = {
         **SMALL, preset="librosa", fft_size=40, coefficients=4, dynamic_range=20, padding="reflect"
     ),
     "tensorflow": sr.MFCC(**SMALL, preset="tensorflow", coefficients=4),
+    "librosa_max": sr.MFCC(**SMALL, preset="librosa_max", fft_size=40, dynamic_range=20),
+    "kaldi": sr.MFCC(**SMALL, preset="kaldi", padding="symmetric"),
 }
 T = np.arange(90)
 VOICE = 0.4 * np.sin(0.4 * T) + 0.1 * np.random.default_rng(0).normal(size=T.size)

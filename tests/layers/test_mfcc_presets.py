@@ -20,7 +20,19 @@ MLPERF |= {"filters": 40, "low_hz": 20, "high_hz": 4000}
 @pytest.mark.parametrize(("clip", "settings", "expected"), CASES, ids=[c[1] for c in CASES])
 def test_matches_the_library(clip, settings, expected):
     features = MFCC(**json.loads(settings))(clip)
-    np.testing.assert_allclose(features, expected, rtol=1e-6, atol=2e-5)
+    # These libraries compute in float32, and the others were recorded in float64.
+    narrow = json.loads(settings)["preset"] in ("cmsis-dsp", "kaldi")
+    np.testing.assert_allclose(features, expected, rtol=1e-6, atol=5e-4 if narrow else 2e-5)
+
+
+@pytest.mark.parametrize("top_db", [80.0, 25.0, None])
+def test_decibels_relative_to_the_maximum_match_librosa(top_db):
+    librosa, x = pytest.importorskip("librosa"), RECORDS[0]["clip"].astype(float)
+    power = librosa.feature.melspectrogram(y=x, sr=8000, n_fft=256, hop_length=100, n_mels=20)
+    settings = {"fft_size": 256, "frame_step": 100, "filters": 20, "dynamic_range": top_db}
+    features = MFCC(preset="librosa_max", sample_rate=8000, **settings)(x)
+    expected = librosa.power_to_db(power, ref=np.max, top_db=top_db).T
+    np.testing.assert_allclose(features, expected, atol=2e-5)
 
 
 @pytest.mark.parametrize(
@@ -53,6 +65,8 @@ def test_python_speech_features_cuts_frames_that_are_longer_than_its_fft(rate):
 def test_later_settings_leave_the_digest_of_a_stored_front_end_alone():
     assert "magnitude" not in repr(MFCC(preset="librosa", sample_rate=16000).design)
     assert MFCC(sample_rate=8000, magnitude=True).digest() != MFCC(sample_rate=8000).digest()
+    assert "remove_dc" not in MFCC(sample_rate=8000).provenance()["front_end"]
+    assert MFCC(preset="kaldi", sample_rate=8000).provenance()["front_end"]["remove_dc"]
 
 
 @pytest.mark.parametrize(

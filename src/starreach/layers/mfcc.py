@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from starreach.base.arrays import Floats
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.ir.tensor import Tensor
-from starreach.layers.mfcc_presets import choose
+from starreach.layers.mfcc_presets import SCALINGS, choose
 from starreach.layers.windows import Window, patches
 from starreach.model.base import Model, Sequential, real_array
 from starreach.model.shapes import zero_filled
@@ -38,8 +38,9 @@ class MFCC(Model):
 
     Args:
         preset: The library whose defaults to take, such as "tensorflow".
-        mean: What is subtracted at the end, as one number or one for each feature.
-        deviation: What the result is then divided by.
+        mean: What is subtracted at the end, as one number or one for each feature. By default
+            it is 0, unless the preset has its own.
+        deviation: What the result is then divided by, which is likewise 1.
         **settings: Values that replace the preset's. docs/audio.md lists them.
 
     Example:
@@ -53,15 +54,16 @@ class MFCC(Model):
         /,
         *,
         preset: str = "dac",
-        mean: ArrayLike = 0.0,
-        deviation: ArrayLike = 1.0,
+        mean: ArrayLike | None = None,
+        deviation: ArrayLike | None = None,
         **settings: Any,
     ) -> None:
         self.design = design = choose(preset, settings)
         self.sample_rate = design.sample_rate
         self.features = design.coefficients or design.filters
-        self.mean = real_array(mean, "MFCC: mean")
-        self.deviation = real_array(deviation, "MFCC: deviation")
+        centre, spread = SCALINGS.get(preset, (0.0, 1.0))
+        self.mean = real_array(centre if mean is None else mean, "MFCC: mean")
+        self.deviation = real_array(spread if deviation is None else deviation, "MFCC: deviation")
         if not {self.mean.shape, self.deviation.shape} <= {(), (self.features,)}:
             raise InputError(f"MFCC: mean and deviation must each be 1 or {self.features} numbers")
         if (self.deviation <= 0).any():
@@ -114,7 +116,7 @@ class MFCC(Model):
         return [f"{self.sample_rate} Hz → {self.features}", frames]
 
     def _add_provenance(self, record: dict[str, Any]) -> None:
-        settings = vars(self.design) | {"mean": self.mean, "deviation": self.deviation}
+        settings = self.design.recorded() | {"mean": self.mean, "deviation": self.deviation}
         record["front_end"] = {name: np.asarray(value).tolist() for name, value in settings.items()}
 
     def build(self, x: Tensor) -> Tensor:
@@ -140,8 +142,11 @@ class MFCC(Model):
             y = y if level is None else y - level.apply(Fn.LOG)
         if design.decibels:
             y = y * (design.decibel_factor / np.log(10))
+        if design.relative_to_max:
+            y = y - y.max((-2, -1), keepdims=True)
         if design.dynamic_range is not None:
-            y = y.maximum(y.max((-2, -1), keepdims=True) - design.dynamic_range)
+            top = 0.0 if design.relative_to_max else y.max((-2, -1), keepdims=True)
+            y = y.maximum(top - design.dynamic_range)
         if design.dct or design.energy_first:
             y = y.linear(cepstrum)
         if self.mean.any() or (self.deviation != 1).any():
@@ -179,20 +184,28 @@ class MFCC(Model):
             rest = x.builder.combine([(1.0, x[..., 1:]), (-design.preemphasis, x[..., :-1])])
             x = x.builder.concatenate([x[..., :1], rest], -1)
         span = design.n_fft if design.pad_window else design.frame_length
+        step = design.frame_step
         before = after = span // 2 if design.padding in ("center", "reflect") else 0
         if design.padding == "end":
-            after = span - samples if samples < span else (span - samples) % design.frame_step
+            after = span - samples if samples < span else (span - samples) % step
         if design.padding == "steps":
-            after = max(0, span - 1 - (samples - 1) % design.frame_step)
+            after = max(0, span - 1 - (samples - 1) % step)
+        if design.padding == "symmetric":  # Each frame is centred on a step of its own.
+            before, count = span // 2 - step // 2, (samples + step // 2) // step
+            after = (count - 1) * step + span - before - samples
+            if before < 0:
+                raise InputError('MFCC: padding = "symmetric" needs frames as long as their step')
+        after -= step * design.drop_last_frame
         if before + samples + after < span:
             raise InputError(
                 f"MFCC: a clip of {samples} samples is shorter than one frame of {span}; "
                 'lengthen it, or set padding = "end" if the model was trained that way'
             )
-        if design.padding == "reflect":
-            widths = [(0, 0)] * (x.ndim - 1) + [(before, after)]
-            x, before, after = x.move(lambda slots: np.pad(slots, widths, "reflect")), 0, 0
-        window = Window(span, design.frame_step, before=before, after=after)
+        if (mode := design.padding) == "reflect" or mode == "symmetric":
+            widths = [(0, 0)] * (x.ndim - 1) + [(before, max(after, 0))]
+            x, before, after = x.move(lambda slots: np.pad(slots, widths, mode)), 0, min(after, 0)
+        x = x[..., :after] if after < 0 else x
+        window = Window(span, step, before=before, after=max(after, 0))
         start = (span - design.frame_length) // 2
         frames = patches(x.slots[..., None], [window])[..., start : start + design.frame_length, 0]
         return zero_filled(x, frames)

@@ -19,12 +19,20 @@ WINDOWS = {
     "hann": (0.5, -0.5),
     "hamming": (0.54, -0.46),
     "blackman": (0.42, -0.5, 0.08),
+    "povey": (0.5, -0.5),
 }
+#: Kaldi's window is a Hann window to this power.
+POVEY_POWER = 0.85
 
 
 def _optional(default: Any) -> Any:
     """Declare a setting that the `repr`, and so a stored digest, leaves out at its default."""
     return field(default=default, repr=False)
+
+
+def _unrecorded(default: Any) -> Any:
+    """Declare a setting that a stored claim, too, leaves out at its default."""
+    return field(default=default, repr=False, metadata={"unrecorded": True})
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -38,12 +46,15 @@ class Design:
     normalise: Literal["none", "peak", "max"] = _optional("none")
     clip_length: int | None = _optional(None)
     gain: float = 1.0
+    remove_dc: bool = _unrecorded(False)
     preemphasis: float = 0.97
     preemphasis_scope: Literal["frame", "signal"] = "frame"
-    padding: Literal["none", "end", "steps", "center", "reflect"] = "none"
+    preemphasis_first: bool = _unrecorded(False)
+    padding: Literal["none", "end", "steps", "center", "reflect", "symmetric"] = "none"
     frame_length: int = 256
     frame_step: int = 200
-    window: Literal["rectangular", "hann", "hamming", "blackman"] = "hamming"
+    drop_last_frame: bool = _unrecorded(False)
+    window: Literal["rectangular", "hann", "hamming", "blackman", "povey"] = "hamming"
     periodic: bool = True
     fft_size: int | None = None
     cut_frames: bool = _optional(False)
@@ -65,6 +76,7 @@ class Design:
     floor_mode: Literal["add", "max"] = "add"
     decibels: bool = False
     decibel_factor: int = _optional(10)
+    relative_to_max: bool = _unrecorded(False)
     dynamic_range: float | None = None
     dct: bool = True
     dct_scale: Literal["ortho", "htk", "none"] = _optional("ortho")
@@ -103,6 +115,10 @@ class Design:
             "decibels and dynamic_range need log": (
                 self.log or not (self.decibels or self.dynamic_range is not None)
             ),
+            "relative_to_max needs log": self.log or not self.relative_to_max,
+            'remove_dc and preemphasis_first need preemphasis_scope = "frame"': (
+                self.preemphasis_scope == "frame" or not (self.remove_dc or self.preemphasis_first)
+            ),
             "decibel_factor must be 10 or 20": self.decibel_factor in (10, 20),
             "decibel_factor = 20 needs decibels": self.decibels or self.decibel_factor == 10,
             "low_hz and high_hz must rise from 0 to at most half the sample rate": (
@@ -125,6 +141,11 @@ class Design:
         shown = (f"{s.name}={value!r}" for s, value in values if s.repr or value != s.default)
         return f"Design({', '.join(shown)})"
 
+    def recorded(self) -> dict[str, Any]:
+        """Return the settings as a claim holds them."""
+        values = ((setting, getattr(self, setting.name)) for setting in fields(self))
+        return {s.name: value for s, value in values if not s.metadata or value != s.default}
+
     @property
     def n_fft(self) -> int:
         return self.frame_length if self.fft_size is None else self.fft_size
@@ -136,18 +157,23 @@ class Design:
     def spectrum(self) -> Floats:
         """Build the matrix [2·bins, frame_length] of a frame's DFT: real parts, then imaginary.
 
-        It includes the gain, the window and, where that is done per frame, the pre-emphasis.
+        It includes the gain, the window and whatever else is done to each frame alone.
         """
         n = np.arange(self.frame_length)
         theta = 2 * np.pi * n / (self.frame_length - (not self.periodic))
         window = sum(a * np.cos(k * theta) for k, a in enumerate(WINDOWS[self.window]))
+        if self.window == "povey":
+            window = np.abs(window) ** POVEY_POWER
         if self.unit_window:
             window = window / np.linalg.norm(window)
         window = window * (n < self.n_fft)
         phase = 2 * np.pi / self.n_fft * (np.outer(np.arange(self.n_fft // 2 + 1), n) % self.n_fft)
         matrix: Floats = np.vstack([np.cos(phase), -np.sin(phase)]) * (window * self.gain)
         if self.preemphasis_scope == "frame":
+            matrix[:, 0] *= 1 - self.preemphasis * self.preemphasis_first
             matrix[:, :-1] -= self.preemphasis * matrix[:, 1:]
+        if self.remove_dc:
+            matrix -= matrix.mean(axis=1, keepdims=True)
         return matrix
 
     def bank(self) -> Floats:

@@ -53,6 +53,41 @@ def _librosa(rate: int, given: Given) -> dict[str, Any]:
     } | ({"coefficients": 20} if given.get("dct", True) else {})
 
 
+def _librosa_max(rate: int, given: Given) -> dict[str, Any]:
+    """Match `power_to_db(melspectrogram(...), ref=np.max)`."""
+    return _librosa(rate, {"dct": False} | dict(given)) | {"dct": False, "relative_to_max": True}
+
+
+def _whisper(rate: int, given: Given) -> dict[str, Any]:
+    """Match `log_mel_spectrogram`, whose last step is in `SCALINGS`."""
+    own = {"fft_size": 400, "dct": False}
+    changes = {"padding": "reflect", "frame_step": 160, "drop_last_frame": True, "filters": 80}
+    return own | _librosa(rate, own | dict(given)) | changes
+
+
+def _kaldi(rate: int, given: Given) -> dict[str, Any]:
+    """Match `compute-fbank-feats --dither=0`, or with `dct` the MFCCs without their energy."""
+    length = given.get("frame_length", rate * 25 // 1000)
+    return {
+        "gain": 32768.0,
+        "remove_dc": True,
+        "preemphasis_first": True,
+        "frame_length": length,
+        "frame_step": rate // 100,
+        "window": "povey",
+        "periodic": False,
+        "fft_size": 1 << int(length - 1).bit_length(),
+        "divide_power": False,
+        "filters": 23,
+        "low_hz": 20.0,
+        "slopes": "mel",
+        "snap_to_bins": False,
+        "floor": float(np.finfo(np.float32).eps),
+        "floor_mode": "max",
+        "dct": False,
+    } | ({"coefficients": 13, "lifter": 22} if given.get("dct") else {})
+
+
 def _torchaudio(rate: int, given: Given) -> dict[str, Any]:
     """Match `transforms.MFCC`, which without decibels has `log_mels=True`."""
     fft_size = given.get("fft_size", 400)
@@ -89,7 +124,7 @@ def _torchaudio_mel(rate: int, given: Given) -> dict[str, Any]:
 def _tensorflow_common(given: Given) -> dict[str, Any]:
     if not {"frame_length", "frame_step"} <= given.keys():
         raise InputError(
-            "MFCC: TensorFlow has no default frames; give frame_length and frame_step in samples"
+            "MFCC: this library has no default frames; give frame_length and frame_step in samples"
         )
     return {
         "preemphasis": 0.0,
@@ -129,6 +164,16 @@ def _tf_signal(rate: int, given: Given) -> dict[str, Any]:
     }
 
 
+def _cmsis_dsp(rate: int, given: Given) -> dict[str, Any]:
+    """Match `arm_mfcc_f32` on each frame, with tables from the `cmsisdsp.mfcc` module."""
+    return _tf_signal(rate, given) | {
+        "window": "hamming",
+        "low_hz": 64.0,
+        "high_hz": None,
+        "coefficients": 13 if given.get("dct", True) else None,
+    }
+
+
 #: Each library's defaults, where they differ from ours, given the sample rate and what was set.
 PRESETS: dict[str, Callable[[int, Given], dict[str, Any]]] = {
     "dac": lambda rate, given: {},
@@ -138,7 +183,13 @@ PRESETS: dict[str, Callable[[int, Given], dict[str, Any]]] = {
     "tf.signal": _tf_signal,
     "torchaudio": _torchaudio,
     "torchaudio_mel": _torchaudio_mel,
+    "librosa_max": _librosa_max,
+    "cmsis-dsp": _cmsis_dsp,
+    "kaldi": _kaldi,
+    "whisper": _whisper,
 }
+#: A preset's own mean and deviation. Whisper's (log₁₀ E + 4) / 4 is (decibels + 40) / 40.
+SCALINGS = {"whisper": (-40.0, 40.0)}
 
 
 def choose(preset: str, settings: Mapping[str, Any]) -> Design:

@@ -1,7 +1,8 @@
-"""Stores what TensorFlow and torchaudio make of one clip. Run it where the library is installed:
+"""Stores what a library makes of one clip. Run it where the library is installed:
 
-python record.py tensorflow
-python record.py torchaudio
+python record.py tensorflow    (or torchaudio, cmsis, kaldi or whisper)
+
+The last three need the packages cmsisdsp, kaldi-native-fbank and openai-whisper.
 """
 
 import json
@@ -103,8 +104,62 @@ def torchaudio():
         yield few | ours, *case("torchaudio_mel", 16000, lambda x, f=after: f(spectrogram(x)))
 
 
+def cmsis():
+    import cmsisdsp as dsp
+    from cmsisdsp import mfcc
+    from cmsisdsp.datatype import F32
+    from scipy.signal import get_window
+
+    def case(rate, length, step, low=64, high=None, filters=20, kept=13, window="hamming"):
+        sizes, starts, bank = mfcc.melFilterMatrix(
+            F32, low, high or rate / 2, filters, rate, length
+        )
+        tables = mfcc.dctMatrix(F32, kept, filters), starts, sizes, bank, get_window(window, length)
+        state = dsp.arm_mfcc_instance_f32()
+        assert dsp.arm_mfcc_init_f32(state, length, filters, kept, *tables) == 0
+        frames = np.lib.stride_tricks.sliding_window_view(CLIP, length)[::step]
+        ours = {"preset": "cmsis-dsp", "sample_rate": rate}
+        ours |= {"frame_length": length, "frame_step": step}
+        return ours, [dsp.arm_mfcc_f32(state, x.copy(), np.zeros(2 * length)) for x in frames]
+
+    yield {}, *case(16000, 256, 128)
+    own = {"low_hz": 20, "high_hz": 4000, "filters": 40, "coefficients": 10, "window": "hann"}
+    yield own, *case(16000, 1024, 200, *own.values())
+
+
+def kaldi():
+    import kaldi_native_fbank as knf
+
+    def case(rate, kind="Fbank", gain=32768, bins=23, **framing):
+        options = getattr(knf, f"{kind}Options")()
+        options.use_energy, options.mel_opts.num_bins = False, bins
+        for name, value in ({"samp_freq": rate, "dither": 0} | framing).items():
+            setattr(options.frame_opts, name, value)
+        computer = getattr(knf, f"Online{kind}")(options)
+        computer.accept_waveform(rate, (CLIP * gain).tolist())
+        computer.input_finished()
+        frames = [np.array(computer.get_frame(k)) for k in range(computer.num_frames_ready)]
+        return {"preset": "kaldi", "sample_rate": rate}, frames
+
+    yield {}, *case(16000)
+    yield {"window": "hamming"}, *case(22050, window_type="hamming")
+    yield {"dct": True}, *case(8000, "Mfcc")
+    for rate in (16000, 11025):
+        own = {"padding": "symmetric", "gain": 1, "filters": 40}
+        yield own, *case(rate, gain=1, bins=40, snip_edges=False)
+
+
+def whisper():
+    from whisper.audio import log_mel_spectrogram, pad_or_trim
+
+    ours = {"preset": "whisper", "sample_rate": 16000}
+    yield {}, ours, log_mel_spectrogram(CLIP).T
+    own = {"filters": 128, "clip_length": 1920}
+    yield own, ours, log_mel_spectrogram(pad_or_trim(CLIP, 1920), 128).T
+
+
 if __name__ == "__main__":
     library = sys.argv[1]
-    cases = {"tensorflow": tensorflow, "torchaudio": torchaudio}[library]()
+    cases = {f.__name__: f for f in (tensorflow, torchaudio, cmsis, kaldi, whisper)}[library]()
     features = {json.dumps(common | own): np.asarray(y, np.float32) for own, common, y in cases}
     np.savez_compressed(Path(__file__).with_name(library), clip=CLIP, **features)
