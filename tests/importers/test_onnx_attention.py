@@ -109,7 +109,7 @@ def test_the_attention_operator(mask, options):
 def test_attention_that_is_too_large_is_refused_with_its_size():
     layer = node("Attention", "x x x", q_num_heads=6, kv_num_heads=6)
     with pytest.raises(sr.UnsupportedError, match=r"13,500,000 scores.*limit of 1,048,576"):
-        sr.load_model(model([layer], [1, 1500, 12], opset=23))
+        sr.load_model(model([layer], [1, 1500, 12], opset=23)).check()
 
 
 def picking(shape, *before, **options):

@@ -59,7 +59,7 @@ def test_a_function_keeps_its_default_attributes_also_when_called_by_another():
 def test_the_original_is_what_runs_so_a_faulty_inliner_is_caught(monkeypatch):
     substitute = functions._substitute
     monkeypatch.setattr(functions, "_substitute", lambda n, rename, _: substitute(n, rename, {}))
-    refused(leaky(), "differs from onnxruntime")
+    refused(leaky(), "differs from its runtime")
 
 
 def test_a_function_with_its_own_opset():
@@ -128,7 +128,7 @@ def test_a_point_with_no_finite_answer_confirms_nothing():
     outputs[2] = outputs[2] * 1.01
     found = disagreements(loaded.graph((1,)), points, outputs, outputs)
     assert found[:2] == ["", NO_CHECK]
-    assert "differs from onnxruntime" in found[2]
+    assert "differs from its runtime" in found[2]
 
 
 def counted_loop(limit):

@@ -89,13 +89,13 @@ def test_unrolled_and_loop_cells_are_as_tight_as_the_operator(cell, method):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("kws_lstm_int8", "DynamicQuantizeLSTM node .*export the float model"),
+        ("kws_lstm_int8", "DynamicQuantizeLSTM node .*activations are quantised"),
         ("text_embedding_lstm", "Gather node .*int64.*after the embedding"),
     ],
 )
-def test_unsupported_models_are_refused_at_load(evidence, name, words):
+def test_unsupported_models_are_refused_a_graph(evidence, name, words):
     with pytest.raises(sr.UnsupportedError, match=words):
-        sr.load_model(evidence / "zoo" / "unsupported" / f"{name}.onnx")
+        sr.load_model(evidence / "zoo" / "unsupported" / f"{name}.onnx").check()
 
 
 def test_reference_networks_load(evidence):

@@ -238,7 +238,7 @@ def test_the_command_line_streams(tmp_path, capsys):
     assert main(["inspect", file]) == main(["inspect", file, "--window", "2"]) == 0
     said = capsys.readouterr().out
     assert "one step of a stream" in said
-    assert "matches an onnxruntime loop over 3 windows" in said
+    assert "matches a loop in onnxruntime over 3 windows" in said
 
 
 def test_silero_matches_its_loop_and_refuses_a_whole_clip(public):

@@ -60,7 +60,7 @@ def test_a_graph_that_differs_only_inside_the_set_is_caught(tmp_path, monkeypatc
     near, far = sr.verify(model, pairs(1, 5), sr.Linf(0.5)).rows
     assert near.verdict == "verified"
     assert (far.verdict, far.margin_lower) == ("unknown", -math.inf)
-    assert "differs from onnxruntime's" in far.note
+    assert "differs from its runtime's" in far.note
 
 
 def test_nan_is_no_confirmation(tmp_path, monkeypatch):

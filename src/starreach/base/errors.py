@@ -38,4 +38,4 @@ class NoBoundError(UnsupportedError):
 
 
 class MismatchError(UnsupportedError):
-    """A runtime does not compute a file as it is written, so no verdict could be about both."""
+    """A file has two readings, such as its runtime's and its standard's, so it gets no verdict."""

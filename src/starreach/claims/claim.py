@@ -50,6 +50,25 @@ def _front_end(settings: Mapping[str, Any]) -> str:
     return f"Audio reaches the model through an MFCC front end with {listed}."
 
 
+def _kernels(names: list[str]) -> str:
+    if len(names) == 1:
+        return f"They are for its {names[0]} kernels alone."
+    return f"A proof holds under each of its kernel sets: {', '.join(names)}."
+
+
+def _quantiser(codes: Mapping[str, Any]) -> str:
+    who = "The file" if codes["in_file"] else "The application"
+    how = (
+        "rounds to the nearest"
+        if codes["rounding"] == "nearest"
+        else "truncates, as a C cast does, to its"
+    )
+    return (
+        f"{who} {how} {codes['dtype']} code at the input, with the scale {codes['scale']:g} and "
+        f"the zero point {codes['zero_point']}."
+    )
+
+
 def _stream(stream: Mapping[str, Any]) -> str:
     unit = "frames of the front end" if stream["after_front_end"] else "samples or time steps"
     return (
@@ -116,7 +135,9 @@ class Claim:
     #: The hash of the model's own file, as sha256sum gives it. A model with no file has its digest.
     model_sha256: str | None = _fact("model", "The model's SHA-256 is {}.")
     runtime: str | None = _fact("runtime", "Answers and counterexamples are those of {}.")
-    #: The next three are as in `Model.provenance`.
+    #: The next five are as in `Model.provenance`.
+    kernels: list[str] = _fact("runtime", _kernels, empty=list)
+    quantiser: dict[str, Any] | None = _fact("runtime", _quantiser)
     front_end: dict[str, Any] | None = _fact("front end", _front_end)
     stream: dict[str, Any] | None = _fact("stream", _stream)
     fixed_inputs: dict[str, Any] = _fact("choice of other inputs", _fixed_inputs, empty=dict)
@@ -193,6 +214,11 @@ class Claim:
             lines.append("Another implementation of the front end may give other features.")
         if self.runtime:
             lines.append("A converted or quantised copy of the model's file is another model.")
+        if self.kernels:
+            lines.append(
+                "Other kernels, such as those of another processor, of TFLite Micro or of an "
+                "accelerator, may round differently."
+            )
         unknown = (fact for fact in _FACTS if fact.name in self.unrecorded - {"trace_sha256"})
         if nouns := list(dict.fromkeys(fact.metadata["noun"] for fact in unknown)):
             lines.append(f"These results were stored with no record of the {', '.join(nouns)}.")
@@ -261,6 +287,8 @@ def model_facts(provenance: Mapping[str, Any], digest: str) -> dict[str, Any]:
     return {
         "model_sha256": " and ".join(file["sha256"] for file in files) or digest,
         "runtime": " and ".join(runtimes) or None,
+        "kernels": list(dict.fromkeys(name for f in files for name in f.get("kernels", ()))),
+        "quantiser": files[0].get("quantiser") if files else None,
         "front_end": provenance["front_end"],
         "stream": provenance["stream"],
         "fixed_inputs": inputs,

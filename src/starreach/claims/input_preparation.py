@@ -97,7 +97,9 @@ def _fixed_length(model: Model, lengths: list[int]) -> int | None:
     # The model behind a front end fixes the frames, of which each further step gives one more.
     behind = (part.input_shape for part in model.models[-1].submodels() if part.input_shape)
     sizes = [n for n in next(behind, ()) if isinstance(n, int) and n > 1]
-    if len(sizes) != 2 or model.provenance()["stream"]:
+    if len(sizes) not in (1, 2) or model.provenance()["stream"]:
+        return None
+    if len(sizes) == 1 and sizes[0] <= front.features:  # Its time axis is free.
         return None
     with suppress(InputError):  # Clips that have no frame at all are refused later.
         frames, features = front.graph((max(lengths),)).output.shape

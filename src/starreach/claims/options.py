@@ -32,6 +32,8 @@ _PAIRS = [
 ]
 #: The shares of the samples that a gate can hold to a floor, by their keys in a plan.
 SHARES = {"pr": "proved percentage robustness", "accuracy": "certified accuracy"}
+KERNEL_SETS = ("xnnpack", "optimised", "reference")
+ROUNDINGS = ("nearest", "truncate")
 
 _reading = partial(option, group="reading the model and the data")
 _goal = partial(option, group="the goal, where it is not that the class stays the same")
@@ -77,6 +79,12 @@ class VerifyOptions:
         parse=float,
         metavar="LEVEL",
     )
+    kernels: str | None = _reading(
+        None, "the runtime's kernel set; by default a proof covers all", choices=KERNEL_SETS
+    )
+    input_rounding: str | None = _reading(
+        None, "how your code rounds a file's integer input; by default nearest", choices=ROUNDINGS
+    )
     output_step: int | None = _reading(
         None, "the step that counts, if there is an output at each step", parse=int, metavar="T"
     )
@@ -115,6 +123,9 @@ class VerifyOptions:
     def __post_init__(self) -> None:
         if not (isinstance(self.jobs, Integral) and (self.jobs >= 1 or self.jobs == -1)):
             raise InputError(f"jobs must be at least 1, or -1 for every core, not {self.jobs!r}")
+        for name, known in (("kernels", KERNEL_SETS), ("input_rounding", ROUNDINGS)):
+            if (value := getattr(self, name)) not in (None, *known):
+                raise InputError(f"`{name}=` must be {' or '.join(known)}, not {value!r}")
         if self.tolerance is None and self.around != "output":
             raise InputError("`around=` needs `tolerance=`")
         if self.top_k is not None and not (isinstance(self.top_k, Integral) and self.top_k >= 1):

@@ -28,6 +28,7 @@ from starreach.importers import load_model
 from starreach.ir.nodes import Graph
 from starreach.model.base import Model
 from starreach.model.layout import runs_along_features
+from starreach.model.runtimes import with_runtime
 from starreach.model.stream import Stream
 from starreach.model.trace_cache import graph_digest, snapshot, unchanging
 from starreach.perturbations import Perturbation
@@ -72,6 +73,7 @@ class VerificationProblem:
     ) -> None:
         self.options, self.settings = options, settings
         model = model if isinstance(model, Model) else load_model(model)
+        model = with_runtime(model, options.kernels, options.input_rounding)
         self.data = input_preparation.data_for(data, options, model.for_data(None).sample_inputs)
         self.model: Model = model.for_data(self.data.extras)
         if settings.arithmetic == "float32" and self.model.dtype is np.float16:

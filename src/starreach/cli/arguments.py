@@ -103,7 +103,7 @@ def add_settings(parser: argparse.ArgumentParser, method: str = "auto") -> None:
 
 def add_inputs(parser: argparse.ArgumentParser, split: str = "test") -> None:
     """Add MODEL and DATA, with the flags that say how to read them and what to prove."""
-    parser.add_argument("model", metavar="MODEL", help="an ONNX file")
+    parser.add_argument("model", metavar="MODEL", help="an ONNX or TFLite file")
     parser.add_argument(
         "data", metavar="DATA", help=".npz, .npy, .mat, .ts, .tsv, .csv, audio or a folder"
     )

@@ -113,6 +113,6 @@ def _results(graph: Graph, points: Array, noise: float = 0.0) -> Iterator[list[F
 def _message(graph: Graph, difference: str) -> str:
     return (
         f"at input shape {list(graph.input_shape)}, starreach's evaluation of the model differs "
-        f"from onnxruntime's ({difference}), so a proof would not be about the deployed model; "
+        f"from its runtime's ({difference}), so a proof would not be about the deployed model; "
         "try another exporter or opset"
     )

@@ -22,8 +22,6 @@ from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError
 from starreach.model.base import Model
 
-KERNEL_SETS = ("xnnpack", "optimised", "reference")
-ROUNDINGS = ("nearest", "truncate")
 #: A float32 quantiser rounds a reciprocal, a product and a sum, each by at most 2^-24 of its size.
 _FLOAT32_ERROR = 2.0**-22
 
@@ -43,7 +41,7 @@ class Quantiser:
         scale: The real size of one step.
         zero_point: The code of 0.
         dtype: The integer type of the codes.
-        rounding: One of `ROUNDINGS`.
+        rounding: Either "nearest" or "truncate".
 
     Example:
         >>> quantiser = Quantiser(0.5, 3, np.dtype("int8"))
@@ -168,8 +166,8 @@ def runtime_files(model: Model) -> list[RuntimeModel]:
 
 def kernel_sets(model: Model) -> tuple[str, ...]:
     """List the kernel sets that a claim about this model covers. One with no file has none."""
-    named = {name for file in runtime_files(model) for name in file.kernel_sets}
-    return tuple(name for name in KERNEL_SETS if name in named)
+    files = sorted(runtime_files(model), key=lambda file: -len(file.kernel_sets))
+    return tuple(dict.fromkeys(name for file in files for name in file.kernel_sets))
 
 
 def with_runtime(model: Model, kernels: str | None = None, rounding: str | None = None) -> Model:

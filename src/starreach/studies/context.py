@@ -24,6 +24,7 @@ from starreach.engines.settings import Settings
 from starreach.ir.nodes import Graph
 from starreach.model.base import Model
 from starreach.model.layout import Layout
+from starreach.model.runtimes import under
 from starreach.model.trace_cache import graph_digest, is_ours, unchanging
 from starreach.model.tracer import UndecidedError
 from starreach.perturbations import Perturbation
@@ -100,7 +101,9 @@ class Context:
         """The class that a counterexample gets, at the first step that it changes."""
         if not isinstance(self.goal, Decision):
             return ""
-        y = self.replayer(case).output(x)
+        replayer = self.replayer(case)
+        y = next(iter(replayer.wrong_outputs(x).values()), None)
+        y = replayer.output(x) if y is None else y
         step = self.goal.wrong_steps(case.expected, y).argmax()
         decided = self.goal.decide(y.reshape(-1, self.goal.scores))[step]
         name = "no class" if decided == NONE else one_line(self.class_names[decided])
@@ -184,11 +187,20 @@ class Context:
                 outcome = decide_union(
                     members, count, decide, settings.timeout, replay=replay, each_clause=each_step
                 )
+            outcome = self._naming_kernels(case, outcome)
         except UnsupportedError as error:
             outcome = Outcome(note=one_line(str(error)))
         except Exception as error:
             outcome = Outcome(note=describe(error), fixed_verdict="error")
         return replace(outcome, seconds=clock.now() - start)
+
+    def _naming_kernels(self, case: Case, outcome: Outcome) -> Outcome:
+        """Add to a counterexample's note the kernel sets under which it fails."""
+        if outcome.counterexample is None or len(self.replayer(case).kernel_sets) == 1:
+            return outcome
+        names = ", ".join(map(str, self.replayer(case).wrong_outputs(outcome.counterexample)))
+        notes = filter(None, [outcome.note, f"it fails under these kernels: {names}"])
+        return replace(outcome, note="; ".join(notes))
 
     def decide_member(
         self,
@@ -224,6 +236,7 @@ class Context:
             partial(self._contradicts, case, each_step),
             sample=sample if self._hull(member).contains(sample) else None,
             has_runtime=self.model.has_runtime,
+            pcm_step=case.pcm_step,
         )
 
     def two_sided(self, case: Case, member: Signal) -> tuple[Query, Property]:
@@ -245,8 +258,12 @@ class Context:
         model = self.model_for(case)
         with unchanging(self.run):
             if model.has_runtime:
-                run = model.run_batch(points)
-                return list(map(Execution, points, run.output, run.logits))
+                executions: list[Execution] = []
+                for kernels in self.replayer(case).kernel_sets:
+                    with under(kernels):
+                        run = model.run_batch(points)
+                    executions += map(Execution, points, run.output, run.logits)
+                return executions
             own = is_ours(model)
             outputs = graph.evaluate(points) if own else [model.replay(x, False) for x in points]
         return [Execution(x, y, y) for x, y in zip(points, outputs, strict=True)]

@@ -15,6 +15,7 @@ VNN-LIB queries all reach the engines through `CrossCheck.decide`.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import cycle
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -47,6 +48,10 @@ BROKEN = (
     "breaks the goal at an input of the set"
 )
 UNDEFINED = f"{CROSS_CHECK}: the model gives NaN or infinity at an input of the set"
+ROUNDED_TO_PCM = (
+    f"{CROSS_CHECK}: the goal holds on the set, but fails once a point of it is rounded to the "
+    "resolution of the clip's file"
+)
 TOO_NARROW = (
     f"the goal holds over the reals, but the proved margin is under {CLEARANCE} times the model's "
     "measured rounding error"
@@ -79,12 +84,15 @@ class CrossCheck:
     Args:
         query: The query.
         execute: Runs the deployed model at each of the inputs, which are stacked on a first axis.
+            With several kernel sets, it lists the runs of each set in turn.
         contradicts: Given a probe point, the deployed output there and the proved bound on each
             clause, it says whether that output breaks something that was proved. By default the
             point is replayed with `query.violates`.
         sample: The clean sample, if it lies in the set. It is then probed in place of the centre.
         has_runtime: Whether an outside runtime runs the model. If none does, the graph is the
             model, so there is no gap to measure and only the goal is judged.
+        pcm_step: The resolution of the sample's audio file, or 0. With one, the goal is also judged
+            at the probe points as such a file would hold them.
     """
 
     def __init__(
@@ -95,11 +103,12 @@ class CrossCheck:
         *,
         sample: Array | None = None,
         has_runtime: bool = True,
+        pcm_step: float = 0.0,
     ) -> None:
         self._query, self._execute, self._has_runtime = query, execute, has_runtime
         self._contradicts = contradicts or (lambda x, *_: query.violates(x))
         self._inputs = InputSet(query.inputs) if isinstance(query.inputs, Box) else query.inputs
-        self._sample = sample
+        self._sample, self._pcm_step = sample, pcm_step
         #: The probe points so far, each with the deployed model's output.
         self._seen: list[tuple[_Probe, Array]] = []
         #: The largest gap so far in each value that the property is about.
@@ -178,7 +187,31 @@ class CrossCheck:
             if theta is not None and self._query.violates(x):
                 found = replace(rejected, counterexample=x, parameters=theta)
                 return replace(found, stage=CROSS_CHECK, note=BROKEN)
-        return replace(rejected, note=self._doubt or BROKEN) if self._doubt or wrong else proof
+        if self._doubt or wrong:
+            return replace(rejected, note=self._doubt or BROKEN)
+        return replace(rejected, note=ROUNDED_TO_PCM) if self._fails_as_pcm(lower) else proof
+
+    def _fails_as_pcm(self, lower: Floats) -> bool:
+        """Whether a probe point breaks what was proved, once it is rounded to the file's steps.
+
+        Rounding takes a point out of a set of a few parameters, so this refutes nothing. A box
+        is about the files that lie in it, so there a sample is never rounded outwards.
+        """
+        if not (step := self._pcm_step):
+            return False
+        points = np.unique([probe.x for probe, _ in self._seen], axis=0)
+        stored = np.round(points.astype(np.float64) / step) * step
+        if self._inputs.is_plain:
+            low, high = self._inputs.offset.lower, self._inputs.offset.upper
+            stored += step * (stored < low) - step * (stored > high)
+            stored = np.where((low <= stored) & (stored <= high), stored, points)
+        stored = stored.astype(points.dtype)
+        moved = stored[(stored != points).reshape(len(points), -1).any(axis=1)]
+        runs = self._execute(moved) if len(moved) else ()
+        return any(
+            not np.isnan(run.output).any() and self._contradicts(run.x, run.output, lower)
+            for run in runs
+        )
 
     def _bound(
         self, asked: Floats, settings: Settings, stages: Sequence["Stage"]
@@ -215,7 +248,7 @@ class CrossCheck:
         except InputError as error:
             self._doubt = f"{CROSS_CHECK}: at an input of the set, {error}"
             return
-        self._seen += [(probe, run.output) for probe, run in zip(probes, executions, strict=True)]
+        self._seen += [(probe, run.output) for probe, run in zip(cycle(probes), executions)]
         doubt = "" if all(np.isfinite(run.output).all() for run in executions) else UNDEFINED
         if self._has_runtime:
             doubt = self._compare(executions) or doubt

@@ -2,9 +2,11 @@
 
 Every counterexample, random draw and case of a finite set goes through a `Replayer`. A batch may
 round differently from a single run, so a point fails only if it also fails when it is run alone.
+A point fails if it does under any of the runtime's kernel sets that the claim covers.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -12,6 +14,7 @@ import numpy as np
 from starreach.base.arrays import Array, Bools, Floats
 from starreach.claims.cases import Case
 from starreach.model.base import Model
+from starreach.model.runtimes import kernel_sets, under
 from starreach.model.trace_cache import unchanging
 from starreach.properties.decisions import Decision
 from starreach.properties.goals import Goal
@@ -33,9 +36,14 @@ class Replayer:
     case: Case
     run: object
 
-    def output(self, x: Array) -> Floats:
-        """Return the watched values of the output at one point."""
-        with unchanging(self.run):
+    @cached_property
+    def kernel_sets(self) -> tuple[str | None, ...]:
+        """The kernel sets to run, or just None for a model that has no file."""
+        return kernel_sets(self.model) or (None,)
+
+    def output(self, x: Array, kernels: str | None = None) -> Floats:
+        """Return the watched values of the output at one point, by default under the first set."""
+        with unchanging(self.run), under(kernels):
             y = self.model.replay(x, logits=False)
         return np.asarray(y, np.float64).ravel()[self.case.watched]
 
@@ -44,12 +52,18 @@ class Replayer:
         return not np.isnan(y).any() and self.goal.broken(self.case.expected, y)
 
     def violates(self, x: Array) -> bool:
-        return self.is_wrong(self.output(x))
+        return any(self.is_wrong(self.output(x, kernels)) for kernels in self.kernel_sets)
+
+    def wrong_outputs(self, x: Array) -> dict[str | None, Floats]:
+        """Return the watched values under each kernel set that breaks the goal at x."""
+        outputs = {kernels: self.output(x, kernels) for kernels in self.kernel_sets}
+        return {kernels: y for kernels, y in outputs.items() if self.is_wrong(y)}
 
     def wrong_steps(self, x: Array) -> Bools:
         """Tell at which steps the output breaks a goal that is about classes."""
-        y = self.output(x)
-        return cast(Decision, self.goal).wrong_steps(self.case.expected, y) & ~np.isnan(y).any()
+        goal, ys = cast(Decision, self.goal), (self.output(x, name) for name in self.kernel_sets)
+        wrong = [goal.wrong_steps(self.case.expected, y) & ~np.isnan(y).any() for y in ys]
+        return np.asarray(np.any(wrong, axis=0))
 
     def failing(self, points: Array) -> Bools:
         """Run points in a batch, and tell at which the goal fails.
@@ -57,7 +71,10 @@ class Replayer:
         Args:
             points: [points, *the model's input shape].
         """
-        with unchanging(self.run):
+        return np.asarray(np.any([self._failing(points, name) for name in self.kernel_sets], 0))
+
+    def _failing(self, points: Array, kernels: str | None) -> Bools:
+        with unchanging(self.run), under(kernels):
             run = self.model.run_batch(points)
         if run.narrowed:
             return np.array([self.violates(x) for x in points])

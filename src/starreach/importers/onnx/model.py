@@ -31,7 +31,7 @@ from starreach.importers.onnx.layer import OnnxLayer
 from starreach.importers.onnx.operators import QUANTISED, RANDOM, unsupported
 from starreach.importers.onnx.operators.masks import computed, undecided_error
 from starreach.importers.onnx.parsed import Body
-from starreach.importers.onnx.parsed_file import ParsedFile
+from starreach.importers.onnx.parsed_file import ParsedFile, Tail
 from starreach.importers.onnx.protos import nodes
 from starreach.importers.onnx.quantisation import input_quantiser, same_steps
 from starreach.importers.onnx.runtime import runtime_version
@@ -45,6 +45,8 @@ from starreach.model.runtimes import Quantiser, RuntimeModel
 from starreach.model.shapes import Shape, check_size, conform, fits, show, trial_lengths
 from starreach.model.tracer import Tracer, deployed_in
 
+#: An output of these types is a class or a count, which a goal would take for a score.
+INDICES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
 #: One output's name, or several, or `...` for all. Several are flattened and joined.
 Outputs = str | Sequence[str] | EllipsisType | None
 
@@ -77,6 +79,8 @@ class OnnxModel(RuntimeModel):
 
     #: How the application rounds an integer input; see `Quantiser`.
     rounding = "nearest"
+    #: Whether the runtime has several ways to compute the file, even if only one is chosen.
+    has_kernel_sets = False
     #: The file that it was read from, if any. It is no part of the digest.
     path: str | None = None
     #: The `content` that was read from there, and the hashes of the files that held it.
@@ -260,6 +264,11 @@ class OnnxModel(RuntimeModel):
             raise undecided_error(walker.left_open)
         return y, new
 
+    @property
+    def tail(self) -> Tail | None:
+        """The trailing activation that margins are taken before, if the model has one."""
+        return None if self.no_bound else self._file.tail(self.outputs)
+
     def _require_graph(self) -> None:
         if self.no_bound:
             raise NoBoundError(f'{self.no_bound}; `method="test"` runs the model with no bounds')
@@ -304,7 +313,11 @@ class OnnxModel(RuntimeModel):
         if self.takes_codes:
             name = self.inputs.data.name
             feeds = {**feeds, name: self._known_quantiser(feeds[name])}
-        return self._file.session((*self.outputs, *carried), self.kernels)(feeds), None
+        values = self._file.session((*self.outputs, *carried), self.kernels)(feeds)
+        for name, scores in zip(self.outputs, values, strict=False):
+            if name in self._file.class_axes:
+                _check_class_axis(name, scores.shape, self._file.class_axes[name])
+        return values, None
 
     @property
     def takes_codes(self) -> bool:
@@ -379,6 +392,13 @@ class OnnxModel(RuntimeModel):
             | {"input": inputs.data.name, "outputs": list(self.outputs)}
             | {"states": states, "fixed_inputs": values}
         )
+        if self.has_kernel_sets:
+            record["files"][-1]["kernels"] = list(self.kernel_sets)
+        if self.no_bound and (codes := self.quantiser):
+            record["files"][-1]["quantiser"] = vars(codes) | {
+                "dtype": codes.dtype.name,
+                "in_file": not self.takes_codes,
+            }
 
     def digest(self) -> str:
         """Hash the file, and each choice of inputs and outputs that is not the default."""
@@ -407,6 +427,10 @@ class OnnxModel(RuntimeModel):
             if isinstance(error, TooLargeError) and example is not None:
                 raise
             reason = self.no_bound or str(error)
+            if any(
+                port.name in self.outputs and port.kind in INDICES for port in self._file.outputs
+            ):
+                raise UnsupportedError(reason) from None
             try:
                 return self._without_graph(reason)
             except InputError:
@@ -425,7 +449,7 @@ class OnnxModel(RuntimeModel):
         sets = ("optimised", "reference") if quantised else self.kernel_sets
         for kernels in sets:
             self._file.session(self.outputs, kernels)
-        return self._changed(no_bound=reason, kernel_sets=sets)
+        return self._changed(no_bound=reason, kernel_sets=sets, has_kernel_sets=quantised)
 
     def check(self, example: Any = None) -> Shape | None:
         """Trace the model, and so compare it with onnxruntime.
@@ -484,7 +508,7 @@ class OnnxModel(RuntimeModel):
 def _check_class_axis(name: str, shape: Shape, axis: int) -> None:
     """Refuse an ArgMax along another axis than the one that goals take for the classes."""
     if not shape or shape[axis] == 1 or max(shape[axis:][1:], default=1) > 1:
-        raise UnsupportedError(
+        raise MismatchError(
             f"the ArgMax behind {name!r} runs along axis {axis} of {show(shape)}, which is not the "
             "last; export the scores"
         )

@@ -11,7 +11,7 @@ from starreach.importers.onnx.file import naming_damage, read_onnx
 from starreach.importers.onnx.model import OnnxModel
 from starreach.importers.onnx.operators import unsupported
 from starreach.importers.onnx.parsed import Body, Node
-from starreach.importers.onnx.parsed_file import ParsedFile, Tail
+from starreach.importers.onnx.parsed_file import ParsedFile
 from starreach.importers.onnx.protos import RESHAPING, SELECTING, Port, input_ports
 from starreach.model.agreement import probe
 from starreach.model.base import Model
@@ -61,10 +61,10 @@ def summarise(
     try:
         model = OnnxModel(proto, **choices)
         variable = {model.inputs.data.name}
-        lines += _facts(model, file.tail((chosen,)))
-        lines += _stream_facts(deploy(model) if deploy else model)
+        lines += facts(model, deploy)
     except InputError as error:
-        problems = list(dict.fromkeys([str(error), *unsupported(body, variable)]))
+        others = (line for line in unsupported(body, variable) if line not in str(error))
+        problems = list(dict.fromkeys([str(error), *others]))
     layers = list(_layers(body, variable, {}, "  "))
     lines += ["layers:", *(line for _, line in layers[:MAX_LINES])]
     if rest := Counter(op for op, _ in layers[MAX_LINES:]):
@@ -77,8 +77,36 @@ def _value(port: Port) -> str:
     return f"{port.name!r}, {port.type_name} {shape}"
 
 
-def _facts(model: OnnxModel, tail: Tail | None) -> Iterator[str]:
-    checked, inputs = model.check(), model.inputs
+def facts(model: OnnxModel, deploy: Callable[[Model], Model] | None) -> Iterator[str]:
+    """Say what kind of file a model is, what can be asked of it, and how it is fed."""
+    model = model.checked()
+    yield from _kind(model)
+    yield from _feeding(model)
+    yield from _stream_facts(deploy(model) if deploy else model, has_graph=not model.no_bound)
+    if model.no_bound and not model.quantiser:
+        model.check()  # It raises the reason.
+
+
+def _kind(model: OnnxModel) -> Iterator[str]:
+    if not model.no_bound:
+        yield "kind: float, so every method and every set can be used"
+    elif model.quantiser:
+        yield (
+            "kind: statically quantised, so sets of one or two parameters (such as gain, mix or "
+            "one feature's bias) and finite sets (shift, drop) are decided by running every "
+            "input; other sets can only be refuted"
+        )
+    else:
+        yield (
+            'kind: runs, but has no bound, so only `method="test"` can be used; it decides finite '
+            "sets (shift, drop), and can only refute others"
+        )
+    if len(model.kernel_sets) > 1:
+        yield f"kernels: {', '.join(model.kernel_sets)}; `kernels=` picks one of them"
+
+
+def _feeding(model: OnnxModel) -> Iterator[str]:
+    checked, inputs = None if model.no_bound else model.check(), model.inputs
     layouts = model.given(None).layouts()
     spelled = " or ".join(f'{Layout(axes).words} (`layout="{axes}"`)' for axes in layouts)
     yield f"input axes: {spelled or 'known only with the data, or from `layout=`'}"
@@ -94,19 +122,23 @@ def _facts(model: OnnxModel, tail: Tail | None) -> Iterator[str]:
         yield f"for each sample: {name!r} is the data's array {source!r}{inputs.state_advice(name)}"
     for name, axis in inputs.lengths.items():
         yield f"length: {name!r} is set to the size of axis {axis}"
-    if tail:
+    if tail := model.tail:
         yield f"margins are taken before: {tail.head.label}"
     if model.sample_rate:
         yield f"sample rate: {model.sample_rate} Hz"
     if model.class_names:
         yield f"classes: {', '.join(map(repr, model.class_names))}"
-    if checked is None:
+    if checked is not None:
+        yield f"check: matches {_runtime(model)} at input shape {show(checked)}"
+    elif not model.no_bound:
         yield "check: waits for the data, as no trial shape fits"
-    else:
-        yield f"check: matches onnxruntime at input shape {show(checked)}"
 
 
-def _stream_facts(model: Model) -> Iterator[str]:
+def _runtime(model: Model) -> str:
+    return str(model.provenance()["files"][-1]["runtime"])
+
+
+def _stream_facts(model: Model, *, has_graph: bool) -> Iterator[str]:
     """Describe a stream, and try it on a clip of a few windows."""
     if not isinstance(model, Stream):
         if model.carries_state:
@@ -122,13 +154,13 @@ def _stream_facts(model: Model) -> Iterator[str]:
         f"stream: a window of {model.window} every {model.hop}, after {model.pad} zeros; the step "
         f"{carried}"
     )
-    for axes in step.layouts()[:1]:
+    for axes in step.layouts()[:1] if has_graph else ():
         declared = dict(zip(axes, step.input_shape or (), strict=True))
         # A step with no time axis may be taking a window of a waveform.
         features = [declared["f"]] if "f" in axes and ("t" in axes or model.window == 1) else []
         shape = (model.window + 2 * model.hop, *map(int, filter(None, features)))
         windows = len(model.given(None).graph_at(probe(shape)).output)
-        yield f"check: matches an onnxruntime loop over {windows} windows"
+        yield f"check: matches a loop in {_runtime(model)} over {windows} windows"
 
 
 def _layers(

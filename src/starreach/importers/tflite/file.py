@@ -12,7 +12,6 @@ import struct
 from collections import Counter
 from collections.abc import Sequence
 from copy import copy
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -212,11 +211,6 @@ class TfliteFile:
 
     def subgraph(self, index: int) -> Subgraph:
         return Subgraph(self._model, index)
-
-    @cached_property
-    def description(self) -> str:
-        """What the converter says of itself."""
-        return str((self._model.description or b"").decode(errors="replace"))
 
     def _inline_buffers(self) -> None:
         """Point to the weights that a converter stored after the end of the flatbuffer."""

@@ -52,6 +52,8 @@ class TfliteModel(OnnxModel):
             as hardening makes, is an ONNX file like any other.
     """
 
+    has_kernel_sets = True
+
     @naming_damage()
     def __init__(
         self,
@@ -127,7 +129,7 @@ class TfliteModel(OnnxModel):
     @property
     def _logits(self) -> _Logits | None:
         """Where LiteRT holds the input of a trailing softmax or sigmoid, if there is one."""
-        if self.no_bound or (tail := self._file.tail(self.outputs)) is None:
+        if (tail := self.tail) is None:
             return None
         if "_found_logits" not in vars(self):
             main = self.tflite.main

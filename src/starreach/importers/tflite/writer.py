@@ -138,6 +138,8 @@ class Writer:
             raise UnsupportedError(f"it computes in {other[0]}")
         if narrow:
             raise UnsupportedError(HYBRID if all(t.is_constant for t in narrow) else QUANTISED)
+        if kind in ("ARG_MAX", "ARG_MIN", "TOPK_V2"):
+            raise UnsupportedError("it picks a class; convert the model with its scores as output")
         if kind not in TRANSLATIONS:
             raise UnsupportedError("this operator has no bound; see docs/tflite.md")
         results = TRANSLATIONS[kind](call)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from starreach.base.arrays import Array
-from starreach.base.errors import TooLargeError, UnsupportedError
+from starreach.base.errors import MismatchError, TooLargeError, UnsupportedError
 from starreach.importers.onnx.limits import MAX_TRIPS
 from starreach.importers.onnx.operators.logic import as_operand
 from starreach.importers.onnx.operators.masks import Undecided, choose, computed, decided
@@ -68,7 +68,7 @@ def _loop(call: Call, limit: Array | None, condition: Any, *state: Any) -> tuple
         carried = outputs[: len(state)]
         rows.append(outputs[len(state) :])
     if counted and len(rows) < last:
-        raise UnsupportedError(
+        raise MismatchError(
             "has no condition input, and its body's condition turns false: the ONNX standard then "
             "goes on, and onnxruntime stops; give the loop a condition input"
         )

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from starreach.base.arrays import Array, Ints
-from starreach.base.errors import UnsupportedError
+from starreach.base.errors import MismatchError, UnsupportedError
 from starreach.importers.onnx.operators.elementwise import is_mask, masked
 from starreach.importers.onnx.protos import SELECTING
 from starreach.importers.onnx.registry import ANY, Call, axes_of, operator
@@ -37,7 +37,7 @@ def _slice(call: Call, x: Tensor | Array, *options: Array | None) -> Tensor | Ar
     for k, axis in enumerate(axes or range(len(starts))):
         start, end, step = starts[k], ends[k], steps[k] if steps else 1
         if step < 0 and end in (2**31 - 1, 2**63 - 1):
-            raise UnsupportedError(
+            raise MismatchError(
                 "steps backward to the largest integer, which gives nothing by the ONNX standard "
                 "and everything in onnxruntime; end at the smallest integer instead"
             )
@@ -122,7 +122,7 @@ def _pad(
     # A negative width crops.
     cuts = np.maximum(-widths, 0)
     if (cuts.sum(axis=1) > x.shape).any():
-        raise UnsupportedError("crops more than an axis holds, which runtimes treat differently")
+        raise MismatchError("crops more than an axis holds, which runtimes treat differently")
     x = x[tuple(slice(a, n - b) for (a, b), n in zip(cuts, x.shape, strict=True))]
     mode = call.get("mode", "constant")
     fill = call.get("value", 0.0) if value is None or not value.size else value.reshape(())

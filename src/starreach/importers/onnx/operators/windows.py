@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from starreach.base.arrays import Array, Floats
-from starreach.base.errors import UnsupportedError
+from starreach.base.errors import MismatchError
 from starreach.importers.onnx.operators.elementwise import shifted
 from starreach.importers.onnx.registry import Call, operator
 from starreach.ir.tensor import Tensor
@@ -94,7 +94,7 @@ def _average_pool(call: Call, operand: Tensor | Array) -> Tensor:
     shape, padding = _windows(call, x, call.get("kernel_shape")), call.get("count_include_pad")
     same = call.get("auto_pad", "").startswith("SAME")
     if any(window.dilation > 1 and (same or (padding and window.ceil)) for window in shape):
-        raise UnsupportedError(
+        raise MismatchError(
             "onnxruntime and the ONNX standard disagree on dilations with SAME padding, or with "
             "ceil_mode and count_include_pad; pad explicitly instead"
         )
