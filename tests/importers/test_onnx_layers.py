@@ -150,3 +150,26 @@ def test_a_pytorch_module_has_layers():
     model = sr.load_model(module, x)
     assert titles(model) == ["Conv1D(2 → 4, size=3)", "Relu()", "Dense(12 → 2)"]
     np.testing.assert_allclose(model[:2](x), module[:2](x).detach(), atol=1e-6)
+
+
+def test_a_tflite_file_has_layers_unless_it_is_quantised(tmp_path):
+    pytest.importorskip("ai_edge_litert")
+    from tests.importers.tflite_files import perceptron
+
+    normal = np.random.default_rng(0).normal
+    weights = [normal(size=(4, 3)), normal(size=(2, 4))], [normal(size=4), normal(size=2)]
+    perceptron(tmp_path / "float.tflite", (1, 3), *weights)
+    perceptron(tmp_path / "int8.tflite", (1, 3), *weights, step=0.1)
+    model, x = sr.load_model(tmp_path / "float.tflite"), normal(size=(1, 3))
+    assert titles(model) == ["Dense(3 → 4)", "Relu()", "Dense(4 → 2)"]
+    np.testing.assert_allclose(model[:](x), model(x), atol=1e-5)
+    quantised = sr.load_model(tmp_path / "int8.tflite")
+    assert quantised.layers == (quantised,)
+    assert repr(quantised) == "TfliteModel('int8.tflite', input=[1, 3])"
+
+
+def test_the_chain_of_layers_gets_the_model_s_verdicts():
+    model, data = bundled("vowels_lstm"), sr.case_studies.vowels()
+    for each in (model, model[:]):
+        report = sr.verify(each, data, [sr.MFAI(0.005), sr.MFAI(5)], samples=[0], timeout=60)
+        assert [row.verdict for row in report.rows] == ["verified", "falsified"]

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from starreach.base.arrays import Array
-from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.errors import InputError, NoBoundError, UnsupportedError
 from starreach.importers.onnx.cuts import Piece
 from starreach.importers.onnx.parsed_file import Tail
 from starreach.importers.onnx.runtime import Runtime
@@ -29,13 +29,13 @@ class OnnxLayer(Wrapper):
     Args:
         model: The whole model.
         position: The layer's place in it, from 0.
+        has_runtime: Whether onnxruntime runs it. If not, it runs as its graph, in float64.
     """
 
     model: Any
-    has_runtime = True
 
-    def __init__(self, model: Any, position: int) -> None:
-        self.model, self.position = model, position
+    def __init__(self, model: Any, position: int, has_runtime: bool = True) -> None:
+        self.model, self.position, self.has_runtime = model, position, has_runtime
         self.dtype = self._piece.port.dtype.type
         self.input_shape = self._piece.port.shape if position else model.input_shape
         self.sample_rate = None if position else model.sample_rate
@@ -96,6 +96,8 @@ class OnnxLayer(Wrapper):
         return tail if self._is_last and tail and tail.head in self._piece.body.nodes else None
 
     def build(self, x: Tensor) -> Tensor:
+        if self.model.no_bound:  # The runtime may quantise across cuts, so no part has a bound.
+            raise NoBoundError(self.model.no_bound)
         (slots, others), body = self._feeds(x.slots), self._piece.body
         feeds = {**others, self._piece.port.name: Tensor(x.builder, slots)}
         y: Tensor = self.model._walk(x.builder, body, feeds, len(body.outputs))[0][self._row]
@@ -120,6 +122,8 @@ class OnnxLayer(Wrapper):
         return Runtime(proto, body.outputs + logits, extra, model.session_config)
 
     def run(self, x: Array, states: Mapping[str, Array] | None = None) -> RunResult:
+        if not self.has_runtime:
+            return super().run(x)
         x, feeds = self._feeds(np.asarray(x, self.dtype, order="C"))
         ys = self._runtime({**feeds, self._piece.port.name: x})
         logits = ys.pop() if self._tail else None

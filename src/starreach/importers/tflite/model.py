@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -16,12 +17,15 @@ from onnx.helper import make_tensor_value_info
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.importers.onnx.file import naming_damage
+from starreach.importers.onnx.layer import OnnxLayer
 from starreach.importers.onnx.model import OnnxModel, Outputs
 from starreach.importers.onnx.runtime import Runtime
 from starreach.importers.tflite.file import TensorInfo, TfliteFile, read_tflite
 from starreach.importers.tflite.runtime import litert, naming_litert, working_kernel_sets
 from starreach.importers.tflite.translation import NEXT, interface, translated
+from starreach.model.base import Model
 from starreach.model.runtimes import Quantiser
+from starreach.model.shapes import show
 
 
 class _Logits(NamedTuple):
@@ -86,6 +90,18 @@ class TfliteModel(OnnxModel):
 
     def _changed(self, **attributes: Any) -> Self:
         return super()._changed(_tflite=self.tflite, **attributes)
+
+    def __repr__(self) -> str:
+        if not self.no_bound:
+            return super().__repr__()
+        source = f"{Path(self.path).name!r}, " if self.path else ""
+        return f"{type(self).__name__}({source}input={show(self.input_shape or ())})"
+
+    def as_layers(self) -> tuple[Model, ...]:
+        """LiteRT cannot run a part of a file, so a layer is only its graph, if the file has one."""
+        if self.no_bound:
+            return (self,)
+        return tuple(OnnxLayer(self, k, has_runtime=False) for k in range(len(self.pieces)))
 
     @property
     def _ports(self) -> dict[str, tuple[int, TensorInfo]]:
