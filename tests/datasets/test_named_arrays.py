@@ -60,6 +60,35 @@ def test_an_unused_array_is_named_and_changes_nothing(npz, other):
     assert data.digest() == load_dataset(X, Y).digest()
 
 
+@pytest.mark.parametrize("truth", [[1, 0, 1], [[1.0], [0], [1]], ["b", "a", "b"]])
+def test_an_array_that_may_be_the_labels_is_not_dropped(npz, truth):
+    path = npz(x_test=X, truth_test=truth)
+    with pytest.raises(InputError, match='give `label="truth"`'):
+        load_dataset(path)
+    assert load_dataset(path, label="truth").labels.tolist() == [1, 0, 1]
+    assert load_dataset(path, extras=["truth"]).labels is None
+    with pytest.warns(UserWarning, match="not used: truth_test"):
+        assert load_dataset(path, label="none").labels is None
+    with pytest.warns(UserWarning, match="not used: truth_test"):
+        assert load_dataset(path, Y).labels.tolist() == Y
+    with pytest.raises(InputError, match="no array is called wrong"):
+        load_dataset(path, label="wrong")
+
+
+def test_a_named_array_holds_the_targets():
+    data = load_dataset({"x": X, "life": [30, 20, 30]}, target="life")
+    assert (data.labels, np.ravel(data.targets).tolist()) == (None, [30, 20, 30])
+
+
+@pytest.mark.parametrize("fill", [0, -1])
+def test_padding_is_not_taken_for_data_beside_its_lengths(npz, fill):
+    padded = np.where(np.arange(4)[:, None] < np.reshape(LENGTHS, (3, 1, 1)), X, fill)
+    path = npz(x=padded, y=Y, durations=LENGTHS)
+    with pytest.raises(InputError, match="padded past the lengths in durations"):
+        load_dataset(path)
+    assert load_dataset(path, extras=["durations"]).sequences[1].shape == (4, 2)
+
+
 def test_one_length_for_all_is_no_list_of_lengths(npz):
     assert load_dataset(npz(x=X, y=Y, seq_length=4)).digest() == load_dataset(X, Y).digest()
 

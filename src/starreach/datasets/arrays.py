@@ -112,6 +112,13 @@ def find_parts(counts: Mapping[str, int | None], options: ReadOptions) -> ArrayR
                 "or name its other split"
             )
 
+    if (chosen := options.label or options.target) is not None:
+        known = {part: name for part, name in known.items() if part not in ("y", "targets")}
+        named = [n for n in counts if chosen in (n, _without(n, splits[split]))]
+        if not named and options.label != "none":
+            raise InputError(f"no array is called {chosen} (found: {_some(counts)})")
+        known |= {"y": max(named, key=len)} if named else {}
+
     elsewhere = [n for n in counts if any(_without(n, splits[s]) != n for s in rivals if s)]
     elsewhere += rivals.get(_UNSPLIT, {}).values()
     rest = [name for name in counts if name not in known.values()]
@@ -201,6 +208,9 @@ def from_parts(names: ArrayRoles, read: Callable[[str], Any], options: ReadOptio
     x = parts["x"]
     if _depth(x) == 0:
         raise InputError("the data must be a path, an array [sample, time, feature] or a list")
+    for key, values in reversed(extras.items()):  # Names without their split's come last.
+        if names.extras[key] in names.unused and len(x):
+            _check_unused(key, values, parts, options)
     stored = isinstance(x, np.ndarray) and x.size * (4 if x.dtype == np.float32 else 8)
     options.check_size(stored, len(x))
     y, padded = parts.get("y", parts.get("targets")), x
@@ -228,6 +238,32 @@ def from_parts(names: ArrayRoles, read: Callable[[str], Any], options: ReadOptio
         splits = list(map(as_text, np.ravel(parts["split"])))
         return data.subset(options.in_split(Cells(splits, range(len(splits)), unit="sample")))
     return data
+
+
+def _check_unused(name: str, values: Any, parts: Mapping[str, Any], options: ReadOptions) -> None:
+    """Ask about an array that nothing reads, if it looks like missing lengths or labels."""
+    x = parts["x"]
+    try:
+        column = np.asarray(values).reshape(len(x))
+    except ValueError:
+        return
+    is_whole = column.dtype.kind in "iuf" and bool((column.round() == column).all())
+    if is_whole and "lengths" not in parts and _depth(x) > 1 and column.min() >= 1:
+        padding = (
+            np.ravel(each[int(min(n, len(each))) :]) for each, n in zip(x, column, strict=True)
+        )
+        if len(np.unique(np.concatenate([np.unique(each) for each in padding]))) == 1:
+            raise InputError(
+                f"the sequences are padded past the lengths in {name}; call it lengths to cut "
+                f'them, or give `extras=["{name}"]` to keep the padding'
+            )
+    is_labelled = "y" in parts or "targets" in parts or options.label == "none"
+    # Names and numbers that are all different identify the samples.
+    if not is_labelled and (is_whole or column.dtype.kind in "bSU") and len({*column}) < len(x):
+        raise InputError(
+            f'no array is called y or labels, but {name} may hold classes; give `label="{name}"`, '
+            'or `label="none"` if the samples have no labels'
+        )
 
 
 def read_npz(path: Path, options: ReadOptions) -> Dataset:

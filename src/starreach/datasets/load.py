@@ -59,9 +59,9 @@ def load_dataset(
         every_step: Whether the labels are those of time steps. They are then kept in `targets`.
         id: The column of a table that says which sample a row belongs to.
         time: The column of a table that orders the steps.
-        label: The column of a table that holds the classes, or "none". For a table with no header
-            it is "first" or "last".
-        target: The column of a table that holds a regression's targets.
+        label: The column of a table, or the named array, that holds the classes, or "none". For a
+            table with no header it is "first" or "last".
+        target: The column or the named array that holds a regression's targets.
         features: The feature columns of a table, in the model's order.
         extras: The names of further arrays that the model takes. Every array with an entry for each
             sample is kept, and a warning names those that are neither used nor listed here.
@@ -91,6 +91,8 @@ def load_dataset(
     # The named columns are the data's if it is a table, and otherwise those of the labels' table.
     plain = replace(options, id=None, time=None, label=None, target=None)
     for_data, for_answers = (options, plain) if _is_table(source) else (plain, options)
+    if _has_named_arrays(source):
+        for_data = replace(for_data, label="none")
     lacking = None
     try:
         data = _read(source, for_data)
@@ -114,10 +116,16 @@ def _is_table(source: Any) -> bool:
     return hasattr(source, "columns")
 
 
+def _has_named_arrays(source: Any) -> bool:
+    if isinstance(source, str | os.PathLike):
+        return Path(source).suffix.lower() in (".npz", ".mat")
+    return isinstance(source, Mapping)
+
+
 def _read(source: Any, options: ReadOptions) -> Dataset:
     """Read a source with the labels that it holds itself."""
     if not _is_table(source):
-        for name in ("features", *_COLUMNS):
+        for name in ("features", *(("id", "time") if _has_named_arrays(source) else _COLUMNS)):
             if getattr(options, name) is not None:
                 raise InputError(f"`{name}=` names a table's columns, and this data has none")
     if isinstance(source, Dataset):
