@@ -12,7 +12,7 @@ import numpy as np
 from starreach.base.arrays import Floats, Ints
 from starreach.base.errors import UnsupportedError
 from starreach.engines.heuristics import HEURISTICS
-from starreach.engines.settings import Settings
+from starreach.engines.settings import TEST, Settings
 from starreach.ir.levels import with_levels
 from starreach.ir.lowering import lower
 from starreach.ir.nodes import Graph
@@ -35,8 +35,11 @@ def program_for(graph: Graph, logits: bool, settings: Settings, *, levels: bool 
         levels: Whether to fuse each frame's log band energies, which suits a set of noise alone.
 
     Raises:
-        UnsupportedError: A float32 proof is asked of a model that does not run in float32.
+        UnsupportedError: A float32 proof is asked of a model that does not run in float32, or the
+            method has no bounds.
     """
+    if settings.method == TEST:
+        raise UnsupportedError('`method="test"` gives no bounds, which this needs; use "auto"')
     if graph.not_float32 and settings.arithmetic == "float32":
         raise UnsupportedError(graph.not_float32)
     baseline = settings.method == "deeppoly" and settings.transformers == "dac"

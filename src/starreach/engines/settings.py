@@ -8,6 +8,8 @@ from starreach.base.errors import InputError
 from starreach.base.options import declared, option
 
 METHODS = ("auto", "interval", "star", "star-lp", "exact-star", "deeppoly", "approx-star")
+#: The method that only runs the model. It never reaches the engines.
+TEST = "test"
 ARITHMETICS = ("real", "float32")
 TRANSFORMERS = ("joint", "dac")
 SOLVERS = ("highs", "cvxpy")
@@ -21,10 +23,18 @@ _exact_star = partial(_method, methods=("exact-star",))
 class Settings:
     """A method and its options. Each field is a keyword of `verify`, `radius` and `reach`."""
 
-    method: str = _method("auto", "how to prove or refute each query", choices=METHODS)
+    method: str = _method("auto", "how to prove or refute each query", choices=(*METHODS, TEST))
     timeout: float = _method(10.0, "seconds for each query", parse=float, metavar="SECONDS")
     arithmetic: str = _method(
         "real", "float32 also covers the rounding of a float32 execution", choices=ARITHMETICS
+    )
+    slack: float = _method(
+        2e-4,
+        "quantised models: how far the deployed front end may be from the exact one, in steps of "
+        "the input's quantiser",
+        parse=float,
+        metavar="STEPS",
+        methods=("auto",),
     )
     depth: int | None = _deeppoly(
         None, "deeppoly: the time steps to substitute back, if not all", parse=int, metavar="STEPS"
@@ -60,6 +70,13 @@ class Settings:
             object.__setattr__(self, "method", "star-lp")
         if not (isinstance(self.timeout, Real) and self.timeout > 0):
             raise InputError(f"the timeout must be above 0 seconds, not {self.timeout!r}")
+        if not (isinstance(self.slack, Real) and 0 <= self.slack <= 1):
+            raise InputError(f"the slack must be from 0 to 1 step, not {self.slack!r}")
+        if self.method == TEST and self.arithmetic != "real":
+            raise InputError(
+                '`method="test"` runs the model as it is, so it covers no other execution; leave '
+                "`arithmetic=` out"
+            )
         for name, least in (("depth", 0), ("max_stars", 1), ("jobs", 1)):
             if (value := getattr(self, name)) is None and name != "jobs":
                 continue

@@ -12,6 +12,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 from textwrap import indent
 from types import MappingProxyType
@@ -36,6 +37,9 @@ from starreach.sets.box import Box
 if TYPE_CHECKING:
     from starreach.sets.algebra import StarSet
     from starreach.sets.star import Star, StarUnion
+
+#: A graph is evaluated at several points together while it has this many values in all.
+BATCH_VALUES = 2**17
 
 
 class RunResult(NamedTuple):
@@ -217,10 +221,21 @@ class Model(ABC):
     def run_batch(self, points: Sequence[Array] | Array) -> RunResult:
         """Run inputs of one shape, and stack their results on a new first axis.
 
-        Each result is that of its point alone. A runtime may override this to run them together
-        only where a batch gives the same results.
+        Each result is that of its point alone, up to rounding. A runtime may override this to run
+        them together only where a batch is known to compute the same.
         """
-        return RunResult.stacked([self.run(x) for x in points])
+        if self.has_runtime or not is_ours(self):
+            return RunResult.stacked([self.run(x) for x in points])
+        batch = real_array(points, "the input")
+        graph = self.graph_at(batch[0])
+        if any(self.graph_at(x) is not graph for x in batch[1:]):
+            return RunResult.stacked([self.run(x) for x in batch])
+        both = replace(graph, output=np.stack([graph.output, graph.logits]))
+        step = max(BATCH_VALUES // graph.starts[-1], 1)
+        ys = np.concatenate(
+            [both.evaluate(batch[k : k + step]) for k in range(0, len(batch), step)]
+        )
+        return RunResult(ys[:, 0], ys[:, 1])
 
     def replay(self, x: Array, logits: bool = True) -> Array:
         """Return the deployed answer at x, in the model's own precision.
@@ -463,6 +478,15 @@ class Sequential(Model):
             x, narrowed = last.output, narrowed or last.narrowed
             carried |= _numbered(last.states, position)
         return RunResult(x, last.logits, carried, narrowed)
+
+    def run_batch(self, points: Sequence[Array] | Array) -> RunResult:
+        if not self.has_runtime:
+            return super().run_batch(points)
+        narrowed = False
+        for model in self.models:
+            last = model.run_batch(points)
+            points, narrowed = last.output, narrowed or last.narrowed
+        return last._replace(narrowed=narrowed)
 
     @property
     def sample_inputs(self) -> tuple[str, ...]:

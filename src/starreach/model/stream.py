@@ -136,8 +136,12 @@ class Stream(Wrapper):
         """Return the states before the first window. `features` is () for a waveform."""
         return self._initial_states(self._layout(features).shape((self.window, *features)))
 
+    def windows(self, x: Tensor) -> Tensor:
+        """Stack a clip's windows on a first axis, each in the shape of the step's input."""
+        return zero_filled(x, self._windows(x.slots, -1))
+
     def build(self, x: Tensor) -> Tensor:
-        xs = zero_filled(x, self._windows(x.slots, -1))
+        xs = self.windows(x)
         initial = self._initial_states(xs.shape[1:])
         return self._unrolled(xs, [x.builder.tensor(value) for value in initial.values()])[0]
 

@@ -1,6 +1,6 @@
 """Models that change only how another one is fed."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from typing import Any
 
@@ -54,7 +54,8 @@ class Arranged(Wrapper):
         self.dtype, self.class_names = model.dtype, model.class_names
         self.has_runtime = model.has_runtime
 
-    def _arrange(self, x: Array) -> Array:
+    def arranged(self, x: Array) -> Array:
+        """Move one sequence into the shape of the model's input."""
         if x.ndim < 2 or x.size != x.shape[-2] * x.shape[-1]:
             raise InputError(f"expected one sequence [time, feature], not {show(x.shape)}")
         sequence = x.reshape(x.shape[-2:])
@@ -68,20 +69,23 @@ class Arranged(Wrapper):
         return known[key].to_model(sequence)
 
     def build(self, x: Tensor) -> Tensor:
-        return self.model.build(x.move(self._arrange))
+        return self.model.build(x.move(self.arranged))
 
     @property
     def carries_state(self) -> bool:
         return self.model.carries_state
 
     def initial_states(self, shape: Shape) -> dict[str, Array]:
-        return self.model.initial_states(self._arrange(np.empty(shape, bool)).shape)
+        return self.model.initial_states(self.arranged(np.empty(shape, bool)).shape)
 
     def step(self, x: Tensor, states: Mapping[str, Any]) -> tuple[Tensor, dict[str, Tensor]]:
-        return self.model.step(x.move(self._arrange), states)
+        return self.model.step(x.move(self.arranged), states)
 
     def run(self, x: Array, states: Mapping[str, Array] | None = None) -> RunResult:
-        return self.model.run(self._arrange(np.asarray(x)), states)
+        return self.model.run(self.arranged(np.asarray(x)), states)
+
+    def run_batch(self, points: Sequence[Array] | Array) -> RunResult:
+        return self.model.run_batch([self.arranged(np.asarray(x)) for x in points])
 
     def _around(self, model: Model) -> Model:
         other = super()._around(model)

@@ -38,6 +38,8 @@ MOST_TERMS, MOST_VALUES = 10_000, 50_000_000
 #: A filter's error relative to the input's 2-norm, up to FFT_STEPS steps. Past that it grows in
 #: proportion. docs/rounding.md has the count.
 FFT_ERROR, FFT_STEPS = 2.0**20 * UNIT, 2**13
+#: An error under this share of a signal's peak is rounding, which leaves a point a point.
+POINT_ERROR = 2.0**-40
 #: A counterexample's description names at most this many parameters.
 MOST_WORDS = 16
 
@@ -630,6 +632,14 @@ class Signal:
         slack = _add(rest.error, np.full(self.shape, self.ball.radius if self.ball else 0.0))
         box = _bounds(rest.terms, -_add(-low, slack), _add(high, slack))
         return Box(box.lower.clip(-self.peak, self.peak), box.upper.clip(-self.peak, self.peak))
+
+    @property
+    def point(self) -> Floats | None:
+        """The set's only element, as for one shift of a sample, or None if it has others."""
+        if self.parameters or self.ball or not np.array_equal(self.low, self.high):
+            return None
+        x = self.terms.get((), 0.0) + self.low
+        return x if self.error.max() <= POINT_ERROR * np.abs(x).max() else None
 
     @property
     def is_box(self) -> bool:

@@ -69,7 +69,7 @@ def decide_union(
             is_new, left = i == len(outcomes), deadline.left
             if is_new and i and not left:
                 total = i + 1 + _count(later, Deadline(COUNT_SHARE * timeout))
-                return _joined([Outcome(timed_out=True), *outcomes], each_clause, total)
+                return joined([Outcome(timed_out=True), *outcomes], each_clause, total)
             if not (is_new or i in waiting):
                 continue
             seconds, count = min(left, max(left / max(count, 1), least)), count - 1
@@ -82,7 +82,7 @@ def decide_union(
             if outcome.timed_out and outcome.verdict == "unknown":
                 waiting[i] = seconds
         least, count = 2 * least, len(waiting)
-    return _joined(outcomes, each_clause, len(outcomes))
+    return joined(outcomes, each_clause, len(outcomes))
 
 
 def _count(members: Iterator[object], deadline: Deadline) -> float:
@@ -101,12 +101,12 @@ def _after(outcome: Outcome, earlier: Outcome) -> Outcome:
     return replace(outcome, proved_share=share, draws=max(outcome.draws, earlier.draws))
 
 
-def _joined(outcomes: Sequence[Outcome], each_clause: bool, total: float) -> Outcome:
+def joined(outcomes: Sequence[Outcome], each_clause: bool, total: float) -> Outcome:
     """Join the outcomes of some members of a union that has `total` in all."""
     shares = [1.0 if each.verdict == "verified" else each.proved_share for each in outcomes]
     weakest = min(outcomes, key=lambda outcome: (outcome.margin_lower, not outcome.note))
     found = next((o for o in outcomes if o.counterexample is not None), weakest)
-    joined = replace(
+    result = replace(
         found,
         margin_lower=weakest.margin_lower,
         timed_out=any(outcome.timed_out for outcome in outcomes),
@@ -116,11 +116,11 @@ def _joined(outcomes: Sequence[Outcome], each_clause: bool, total: float) -> Out
         clause_refuted=None,
     )
     if not each_clause:
-        return joined
+        return result
     lower = [o.clause_lower for o in outcomes if o.clause_lower is not None]
     refuted = [o.clause_refuted for o in outcomes if o.clause_refuted is not None]
     return replace(
-        joined,
+        result,
         clause_lower=reduce(np.minimum, lower) if len(lower) == len(outcomes) else None,
         clause_refuted=reduce(np.logical_or, refuted) if refuted else None,
     )
