@@ -3,6 +3,9 @@
 The selected outputs are a table [steps, scores], and most goals have one step. Each rule has two
 sides that share no code. `decide` applies it to the model's real output, and `clauses` says in
 linear inequalities, for the engines to prove, that it gives a certain class.
+
+A rule may decide on the mean of the last few steps' scores. The table then has a row for each step
+that a mean reads, so its first rows may belong to steps about which nothing is asked.
 """
 
 import math
@@ -92,6 +95,8 @@ class Decision(ABC):
     head: str | None
     #: The most by which the deployed runtime's trailing sigmoid is off. 0 if there is none.
     sigmoid_error: float = 0.0
+    #: A step is decided on the mean scores of this many steps, or of as many as there have been.
+    average: int = 1
 
     @abstractmethod
     def decide(self, y: Floats) -> Ints:
@@ -110,7 +115,27 @@ class Decision(ABC):
         return np.asarray(self.decide(y) != classes)
 
     def wrong_steps(self, held: Held, y: Floats) -> Bools:
-        return self.wrong(held.classes, y.reshape(-1, self.scores)) & held.counted
+        return self.wrong(held.classes, self.means(y, len(held.classes))) & held.counted
+
+    def means(self, y: Floats, steps: int) -> Floats:
+        """Return the scores [steps, scores] that the last steps are decided on, from real ones."""
+        y = total = y.reshape(-1, self.scores)
+        for lag in range(1, min(self.average, len(y))):
+            total = np.concatenate([total[:lag], total[lag:] + y[:-lag]])
+        counts = np.minimum(np.arange(1, len(y) + 1), self.average)
+        return np.asarray(total / counts[:, None])[len(y) - steps :]
+
+    def hold(self, labels: Ints | None, clean: Floats) -> Held:
+        """Return what a sample is held to.
+
+        Args:
+            labels: The decision that is right at each step. By default it is the clean one.
+            clean: The scores that the steps are decided on without noise, [steps, scores].
+        """
+        decided = self.decide(clean)
+        labels = decided if labels is None else labels
+        counted = ~self.wrong(labels, clean)
+        return Held(np.where(counted, labels, decided), counted, clean)
 
     def broken(self, expected: Held, y: Floats) -> bool:
         return bool(self.wrong_steps(expected, y).any())
@@ -124,7 +149,7 @@ class Decision(ABC):
             )
 
     def prop(self, expected: Held, watched: Ints, outputs: int) -> Property:
-        return self._property(self._all_clauses(expected), watched, outputs)
+        return self._property(self._all_clauses(expected), expected, watched, outputs)
 
     def failures(self, expected: Held, watched: Ints, outputs: int) -> Property:
         """A way to fail is a necessary clause with each atom reversed.
@@ -143,10 +168,10 @@ class Decision(ABC):
             for step in np.flatnonzero(expected.counted).tolist()
             for clause in lenient.necessary_clauses(expected, step)
         )
-        return self._property(ways, watched, outputs)
+        return self._property(ways, expected, watched, outputs)
 
     def _property(
-        self, listed: Iterator[tuple[int, Clause]], watched: Ints, outputs: int
+        self, listed: Iterator[tuple[int, Clause]], held: Held, watched: Ints, outputs: int
     ) -> Property:
         steps, clauses = zip(*listed, strict=True)
         sizes = list(map(len, clauses))
@@ -154,7 +179,14 @@ class Decision(ABC):
         # A last column of NONE maps NONE to itself.
         table = np.pad(watched.reshape(-1, self.scores), [(0, 0), (0, 1)], constant_values=NONE)
         step, clause = np.repeat(steps, sizes), np.repeat(np.arange(len(sizes)), sizes)
-        return differences(table[step, plus], table[step, minus], bias, clause, outputs, slope)
+        step += len(table) - len(held.classes)
+        count, entries = np.minimum(step + 1, self.average), []
+        for lag in range(count.max()):
+            earlier = np.maximum(step - lag, 0)
+            wins, loses = (np.where(lag < count, table[earlier, e], NONE) for e in (plus, minus))
+            entries.append(differences(wins, loses, bias, clause, outputs, slope).entries)
+        atoms, places, weights = map(np.concatenate, zip(*entries, strict=True))
+        return Property.from_entries(atoms, places, weights / count[atoms], outputs, bias, clause)
 
     def clause_steps(self, held: Held) -> Ints:
         """Return the step of each clause of `prop`."""
@@ -279,6 +311,9 @@ class Detector(Decision):
     stream: bool
     #: Whether the threshold is the default, which holds only while the score is a probability.
     by_default: bool
+    #: For a later part of a recording: the class before its first step, and whether that is proved.
+    before: int = 0
+    before_is_proved: bool = True
 
     def __str__(self) -> str:
         return SAME_CLASS
@@ -289,7 +324,11 @@ class Detector(Decision):
         if not self.stream:
             return own
         last = np.maximum.accumulate(np.where(own == NONE, -1, np.arange(len(own))))
-        return np.where(last < 0, 0, own[last])
+        return np.where(last < 0, self.before, own[last])
+
+    def hold(self, labels: Ints | None, clean: Floats) -> Held:
+        held = super().hold(labels, clean)
+        return held._replace(counted=held.counted & (held.classes != NONE))
 
     def check(self, graph: Graph, watched: Ints) -> None:
         super().check(graph, watched)
@@ -306,14 +345,16 @@ class Detector(Decision):
     def step_margins(self, held: Held, margins: Floats) -> Floats:
         """After a step that is not proved, a step must clear the whole band."""
         least = super().step_margins(held, margins)
-        for step in range(1, len(least)):
-            if least[step - 1] <= 0 and self.on > self.off and not self._switches(held, step):
+        for step in range(len(least)):
+            is_open = least[step - 1] <= 0 if step else not self.before_is_proved
+            if is_open and self.on > self.off and not self._switches(held, step):
                 near, far = (self._atom(int(held.classes[step]), s).bias for s in (False, True))
                 least[step] -= (near - far) * (1 + 4 * UNIT)
         return least
 
     def _switches(self, held: Held, step: int) -> bool:
-        return not self.stream or held.classes[step] != (held.classes[step - 1] if step else 0)
+        before = held.classes[step - 1] if step else self.before
+        return not self.stream or held.classes[step] != before
 
     def _atom(self, label: int, switches: bool) -> Atom:
         """Return the inequality that keeps the score on the side of `label`."""

@@ -8,12 +8,13 @@ line, after the files that it names, and every other write is atomic.
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from io import BytesIO
 from itertools import count
 from pathlib import Path
 from typing import Generic
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -22,10 +23,13 @@ from starreach.base.errors import InputError
 from starreach.base.files import DRAFT_PREFIX, write_atomically
 from starreach.claims.claim import Claim
 from starreach.results.migrations import FORMAT, Manifest, migrated_manifest
-from starreach.results.rows import AnyRow, Key, Result, cells
+from starreach.results.rows import AnyRow, BaseRow, Key, Result, cells
 from starreach.results.tables import csv_line, read_rows, to_csv
 
 MANIFEST, COUNTEREXAMPLES, ORIGINALS = "manifest.json", "counterexamples", "originals"
+CHECKPOINTS = "checkpoints"
+#: Superseded lines may add this many bytes to a table before it is rewritten.
+_MOST_SUPERSEDED = 2**22
 #: Every format has recorded these. Any other field of a claim may be absent.
 _ESSENTIAL = ("kind", "model_digest", "data_sha256", "layout", "classes", "goal", "settings")
 
@@ -72,9 +76,21 @@ def _resumed(folder: Path, stored: Manifest, wanted: Manifest) -> Manifest:
     return manifest
 
 
-def original_path(sample: int) -> str:
-    """Where a folder keeps the sample that its counterexamples came from."""
-    return f"{ORIGINALS}/{sample}.npy"
+def original_path(row: BaseRow) -> str:
+    """Where a folder keeps the sample, or the excerpt, that a row's counterexample came from."""
+    if row.excerpt_start is None:
+        return f"{ORIGINALS}/{row.sample}.npy"
+    return f"{ORIGINALS}/{Path(row.counterexample).name}"
+
+
+def _stem(key: Key) -> str:
+    sample, perturbation, options, *eps = key
+    tag = [hashlib.sha256(options.encode()).hexdigest()[:8]] if options else []
+    return "_".join(map(str, [sample, perturbation, *tag, *eps]))
+
+
+def _checkpoint_path(key: Key) -> str:
+    return f"{CHECKPOINTS}/{_stem(key)}.npz"
 
 
 def load_array(folder: Path, name: str) -> Array:
@@ -117,6 +133,8 @@ class Folder(Generic[AnyRow]):
         self._owners = {row.counterexample: key for key, row in self.rows.items()}
         for draft in path.glob(f"{DRAFT_PREFIX}{'[0-9a-f]' * 16}"):  # A killed run left these.
             draft.unlink()
+        for draft in path.glob(f"{CHECKPOINTS}/{DRAFT_PREFIX}*"):
+            draft.unlink()
         write_atomically(path / MANIFEST, json.dumps(self.manifest, indent=2) + "\n")
         self.tidy()
 
@@ -126,10 +144,12 @@ class Folder(Generic[AnyRow]):
 
     def add(self, result: Result[AnyRow]) -> AnyRow:
         """Store a result, and return its row with the path of any counterexample."""
-        row, counterexample, original = result
+        row, counterexample, original, details = result
         if counterexample is not None and original is not None and not row.counterexample:
             row = replace(row, counterexample=self._free_name(row.key))
-            self._save(original_path(row.sample), original)
+            self._save(original_path(row), original)
+            if details:
+                self._save(str(Path(row.counterexample).with_suffix(".npz")), details)
             self._save(row.counterexample, counterexample)
             if (rate := self.manifest.get("sample_rate")) is not None:
                 from starreach.datasets.audio import write_wav
@@ -137,26 +157,52 @@ class Folder(Generic[AnyRow]):
                 clip = time_first(counterexample, self.manifest["layout"])
                 write_wav((self.path / row.counterexample).with_suffix(".wav"), clip, rate)
         with (self.path / self._kind.file).open("ab") as file:
-            file.write(csv_line(cells(row)).encode())
+            size = file.write(csv_line(cells(row)).encode())
+        self._superseded += size * (row.key in self.rows)
         self.rows[row.key] = row
+        if self._superseded > _MOST_SUPERSEDED:
+            self.tidy()
         return row
 
     def tidy(self) -> None:
         """Rewrite the table in order, with one line for each key."""
         ordered = (self.rows[key] for key in sorted(self.rows))
         write_atomically(self.path / self._kind.file, to_csv(self._kind, ordered))
+        self._superseded = 0
+
+    def has_checkpoint(self, key: Key) -> bool:
+        """Whether a run stopped part of the way through this row's recording."""
+        return (self.path / _checkpoint_path(key)).is_file()
+
+    def checkpoint(self, key: Key) -> dict[str, Array]:
+        """Return what `save_checkpoint` kept. The row has every verdict, so damage loses none."""
+        try:
+            with np.load(self.path / _checkpoint_path(key)) as arrays:
+                return dict(arrays)
+        except (OSError, ValueError, EOFError, TypeError, BadZipFile):
+            return {}
+
+    def save_checkpoint(self, key: Key, arrays: dict[str, Array] | None) -> None:
+        """Keep where the work on a row's recording stands. None says that it is finished."""
+        if arrays is not None:
+            self._save(_checkpoint_path(key), arrays)
+        elif self.has_checkpoint(key):
+            (self.path / _checkpoint_path(key)).unlink()
+            with suppress(OSError):  # Other rows may have one.
+                (self.path / CHECKPOINTS).rmdir()
 
     def _free_name(self, key: Key) -> str:
         """A path for a row's counterexample. A migrated row may hold the one that its key gives."""
-        sample, perturbation, options, *eps = key
-        tag = [hashlib.sha256(options.encode()).hexdigest()[:8]] if options else []
-        stem = f"{COUNTEREXAMPLES}/" + "_".join(map(str, [sample, perturbation, *tag, *eps]))
+        stem = f"{COUNTEREXAMPLES}/{_stem(key)}"
         names = (f"{stem}{f'-{k}' if k > 1 else ''}.npy" for k in count(1))
         return next(name for name in names if self._owners.setdefault(name, key) == key)
 
-    def _save(self, name: str, x: Array) -> None:
+    def _save(self, name: str, x: Array | dict[str, Array]) -> None:
         content = BytesIO()
-        np.save(content, x)
+        if isinstance(x, dict):
+            np.savez(content, allow_pickle=False, **x)
+        else:
+            np.save(content, x)
         (self.path / name).parent.mkdir(exist_ok=True)
         write_atomically(self.path / name, content.getvalue(), sync=False)
 

@@ -9,17 +9,15 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
 from functools import cache
-from itertools import zip_longest
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from starreach import __version__
 from starreach.base.arrays import Array
+from starreach.results.steps import STEP_LETTERS, count_wakes, encoded, joined, runs
 
 VERDICTS = ("verified", "falsified", "unknown", "error", "misclassified")
 #: The stage of a row starts with one of these if the outcome at another ε settled it.
 PROOF_AT, COUNTEREXAMPLE_AT = "proof at eps", "counterexample at eps"
-#: The letter for each verdict in a row's `steps`.
-STEP_LETTERS = {"verified": "v", "falsified": "f", "unknown": "u", "misclassified": "m"}
 #: This release had no runtime cross-check, and could misread a model or its output.
 UNCHECKED = "0.1.0"
 #: A row's note has this if a fault of the release that wrote it may have made its proof false.
@@ -53,6 +51,8 @@ class BaseRow(ABC):
     note: str = ""
     parameters: str = ""
     becomes: str = ""
+    #: Where the stored counterexample and its original start in the sample, if they are excerpts.
+    excerpt_start: int | None = None
     version: str = __version__
 
     @property
@@ -82,7 +82,8 @@ class BaseRow(ABC):
         """This row joined with an older one for the same key, whose findings still hold."""
 
     def _refutation(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("counterexample", "parameters", "becomes")}
+        names = "counterexample", "parameters", "becomes", "excerpt_start", "moment"
+        return {name: getattr(self, name) for name in names if hasattr(self, name)}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -106,6 +107,15 @@ class Row(BaseRow):
     #: Only an `unknown` row has these two, which grade its answer.
     proved_share: float | None = None
     draws: int | None = None
+    #: The rest is for a stream on audio. Step k is decided at step_start + k·step_hop seconds.
+    step_start: float | None = None
+    step_hop: float | None = None
+    duration: float | None = None
+    #: When the stored counterexample first fails, in seconds.
+    moment: float | None = None
+    #: Under `never`, the false wakes an hour that were found, and those that are not excluded.
+    wakes_found: float | None = None
+    wakes_possible: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("proved_share", "draws") if self.verdict != "unknown" else ():
@@ -137,8 +147,34 @@ class Row(BaseRow):
                 row = replace(row, **{name: max(value, getattr(self, name) or value)})
         if old.verdict == "falsified" and self.verdict != "falsified":
             row = replace(row, verdict=old.verdict, stage=old.stage, **old._refutation())
-        pairs = zip_longest(self.steps, old.steps, fillvalue="u")
-        return replace(row, steps="".join(min(pair, key="mfvu".find) for pair in pairs))
+        elif old.counterexample and not self.parameters:  # This run met no counterexample anew.
+            row = replace(row, **old._refutation())
+        return replace(row, steps=joined(self.steps, old.steps))
+
+    def timed(self, start: float, hop: float, duration: float, *, wakes: bool) -> Self:
+        """This row with the times of its steps and, if `wakes`, its failures counted as those."""
+        found = possible = None
+        if wakes and self.steps:
+            found, possible = (
+                round(count_wakes(self.steps, letters, hop) * 3600 / duration, 6)
+                for letters in ("mf", "mfu")
+            )
+        row = replace(self, step_start=start, step_hop=hop, duration=duration)
+        return replace(row, wakes_found=found, wakes_possible=possible)
+
+    def failures(self) -> list[tuple[float, float, str]]:
+        """List each run of failing steps: when its first and its last are decided, and its verdict.
+
+        The times are in seconds, so a row that has none gives an empty list.
+        """
+        if self.step_start is None or self.step_hop is None:
+            return []
+        start, hop = self.step_start, self.step_hop
+        return sorted(
+            (round(start + first * hop, 9), round(start + (end - 1) * hop, 9), verdict)
+            for verdict in ("falsified", "misclassified")
+            for first, end in runs(self.steps, STEP_LETTERS[verdict])
+        )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -178,6 +214,8 @@ class Result(NamedTuple, Generic[AnyRow]):
     row: AnyRow
     counterexample: Array | None = None
     original: Array | None = None
+    #: For an excerpt, the further arrays that reproduce it, by name.
+    details: dict[str, Array] | None = None
 
 
 @cache
@@ -193,4 +231,5 @@ def columns(kind: type[BaseRow]) -> list[str]:
 
 def cells(row: BaseRow) -> list[Any]:
     """A row's values, in the order of its columns."""
-    return [getattr(row, name) for name in columns(type(row))]
+    values = ((name, getattr(row, name)) for name in columns(type(row)))
+    return [encoded(value) if name == "steps" else value for name, value in values]

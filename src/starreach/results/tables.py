@@ -14,7 +14,8 @@ from typing import Any, get_type_hints
 
 from starreach.base.errors import InputError
 from starreach.results.migrations import FORMAT_1_CELLS, migrated_row
-from starreach.results.rows import STEP_LETTERS, AnyRow, BaseRow, Key, cells, columns
+from starreach.results.rows import AnyRow, BaseRow, Key, cells, columns
+from starreach.results.steps import decoded
 
 _FORMULA = re.compile(r"\s*[=+\-@']")
 
@@ -68,6 +69,7 @@ def read_rows(folder: Path, kind: type[AnyRow]) -> list[AnyRow]:
     separator = max(",;\t", key=lines[start][1].count)
     spaced = f"{separator} " in lines[start][1]
     types = get_type_hints(kind)
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # for a long recording's steps
     header: list[str] = []
     rows: dict[Key, AnyRow] = {}
     for number, line in lines[start:]:
@@ -110,11 +112,11 @@ def _row(kind: type[AnyRow], types: dict[str, Any], header: list[str], texts: li
         raise ValueError(f"it has {len(texts)} cells, not {len(header)}")
     given = {n: _PARSERS[types[n]](text) for n, text in zip(header, texts, strict=True) if n}
     values: dict[str, Any] = FORMAT_1_CELLS | given
+    if "steps" in values:
+        values["steps"] = decoded(values["steps"])
     row = kind(**values)
     if row.verdict not in kind.verdicts:
         raise ValueError(f"{row.verdict!r} is not a verdict")
     if not re.match(r"\d+\.\d+\.\d+", row.version):
         raise ValueError(f"{row.version!r} is not a version")
-    if set(values.get("steps", "")) - set(STEP_LETTERS.values()):
-        raise ValueError("a letter of its steps is not a verdict's")
     return migrated_row(row)
