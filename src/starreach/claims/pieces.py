@@ -103,4 +103,6 @@ class DividedRecording:
 
     def for_piece(self, piece: Piece) -> "DividedRecording":
         """Return a copy with the labels of one piece alone, which is light enough to travel."""
-        return replace(self, labels=None if self.labels is None else self.labels[self.steps_of(piece)])
+        return replace(
+            self, labels=None if self.labels is None else self.labels[self.steps_of(piece)]
+        )

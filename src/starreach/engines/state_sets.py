@@ -157,7 +157,11 @@ class PieceBounds:
         sources["error"] *= 1 + gamma(2)
         # A long memory would add up the rounding of float32 generators, so these are float64.
         forward = ZonotopePass(
-            whole.program, sources, arithmetic=self._arithmetic, source_rows=rows, clauses=self._clauses
+            whole.program,
+            sources,
+            arithmetic=self._arithmetic,
+            source_rows=rows,
+            clauses=self._clauses,
         )
         if width > k:
             forward.state.balls[0], forward.state.control["balls"] = (k, width, 2, 0), 1

@@ -14,11 +14,11 @@ from starreach.reports.tables import Table
 from starreach.results.rows import (
     COUNTEREXAMPLE_AT,
     PROOF_AT,
-    STEP_LETTERS,
     VERDICTS,
     AnyRow,
     Row,
 )
+from starreach.results.steps import STEP_LETTERS
 
 #: What a line of the table is about: a perturbation's name, its options and ε.
 LineKey = tuple[str, str, float]

@@ -19,7 +19,8 @@ from starreach.reports.cells import (
 from starreach.reports.names import Names, finding, kind_order
 from starreach.reports.report import Report, load_report
 from starreach.reports.tables import Table
-from starreach.results.rows import STEP_LETTERS, UNCHECKED, Row
+from starreach.results.rows import UNCHECKED, Row
+from starreach.results.steps import STEP_LETTERS
 
 
 def _pr_range(cell: PRCell) -> str:

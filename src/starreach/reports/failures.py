@@ -20,7 +20,8 @@ from starreach.reports.cells import as_counted, percent_text
 from starreach.reports.figures import panels
 from starreach.reports.names import finding, refuted_at
 from starreach.reports.tables import Table
-from starreach.results.rows import STEP_LETTERS, Row
+from starreach.results.rows import Row
+from starreach.results.steps import STEP_LETTERS
 
 #: The rows of one list. The details of a page have the rest.
 _MOST_LISTED = 20
@@ -127,7 +128,7 @@ def counterexample(report: Any, row: Any) -> str:
         body = markup.element("p", error)
     else:
         if rate := report.manifest.get("sample_rate"):
-            body = _sound(found, original, rate, _moment(report, row))
+            body = _sound(found, original, rate, _moment(report, row), row.excerpt_start or 0)
         else:
             body = markup.image(plots.counterexample(found, original, None, ""), what)
     return (
@@ -142,7 +143,7 @@ def _moment(report: Any, row: Any) -> float | None:
     return times[0] + times[1] * int(step[1]) if step and times else None
 
 
-def _sound(found: Array, original: Array, rate: int, moment: float | None) -> str:
+def _sound(found: Array, original: Array, rate: int, moment: float | None, start: int) -> str:
     """Draw and play an excerpt of a counterexample and of its original.
 
     Args:
@@ -151,13 +152,15 @@ def _sound(found: Array, original: Array, rate: int, moment: float | None) -> st
         rate: Their sample rate.
         moment: The second at which the model fails. If it is not known, the excerpt lies around
             the largest change.
+        start: The sample of the recording at which the two arrays start.
     """
     length = min(round(_EXCERPT_SECONDS * rate), _MOST_SOUND // found.shape[1], len(found))
-    at = np.abs(found - original).max(axis=1).argmax() if moment is None else moment * rate
+    at = np.abs(found - original).max(axis=1).argmax() if moment is None else moment * rate - start
     first = int(np.clip(at - _BEFORE * length, 0, len(found) - length))
     clean, disturbed = (clip[first : first + length].astype(float) for clip in (original, found))
     figures, axes = zip(*(panels(height=2.3) for _ in range(3)), strict=True)
-    image = plots.draw_spectrograms([ax for (ax,) in axes], disturbed, clean, rate, first / rate)
+    begins = (start + first) / rate
+    image = plots.draw_spectrograms([ax for (ax,) in axes], disturbed, clean, rate, begins)
     # One scale for both players keeps their levels comparable.
     peak = max(1.0, np.abs(clean).max(), np.abs(disturbed).max())
     players = [_player(clip / peak, rate) for clip in (clean, disturbed)]

@@ -28,7 +28,8 @@ from starreach.perturbations import Description
 from starreach.reports.cells import LineKey, PRCell, as_counted, line_key
 from starreach.reports.figures import BLUE, COLOURS, GREY, RED, legend, panels, plain
 from starreach.reports.names import Names, kind_order
-from starreach.results.rows import STEP_LETTERS, RadiusRow, Row
+from starreach.results.rows import RadiusRow, Row
+from starreach.results.steps import STEP_LETTERS
 
 _MOST_FEATURES, _MOST_PANELS, _LEGEND_WIDTH = 12, 8, 28
 _DODGE_POINTS, _MOST_TICKS = 4, 12

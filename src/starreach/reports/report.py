@@ -137,9 +137,9 @@ class BaseReport(ABC, Generic[AnyRow]):
         if row is None or not self.has_counterexample(row):
             raise InputError("there is no counterexample to show")
         if row.key in self._found:
-            _, counterexample, original = self._found[row.key]
+            _, counterexample, original, _ = self._found[row.key]
             return np.asarray(counterexample), np.asarray(original), row
-        return self._load(row.counterexample), self._load(original_path(row.sample)), row
+        return self._load(row.counterexample), self._load(original_path(row)), row
 
     def _load(self, name: str) -> Array:
         return load_array(Path(self.folder or ""), name)

@@ -145,9 +145,9 @@ class Row(BaseRow):
         for name in ("proved_share", "draws"):  # Draws are seeded, so they do not add up.
             if (value := getattr(old, name)) is not None:
                 row = replace(row, **{name: max(value, getattr(self, name) or value)})
-        if old.verdict == "falsified" and self.verdict != "falsified":
+        if old.verdict == "falsified" and self.verdict not in ("falsified", "misclassified"):
             row = replace(row, verdict=old.verdict, stage=old.stage, **old._refutation())
-        elif old.counterexample and not self.parameters:  # This run met no counterexample anew.
+        elif old.parameters and not self.parameters:  # The counterexample is the earlier one.
             row = replace(row, **old._refutation())
         return replace(row, steps=joined(self.steps, old.steps))
 

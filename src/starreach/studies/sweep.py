@@ -14,7 +14,8 @@ from starreach.claims.cases import Case
 from starreach.engines.query import Outcome
 from starreach.perturbations import Perturbation
 from starreach.perturbations.signal import Signal
-from starreach.results.rows import COUNTEREXAMPLE_AT, PROOF_AT, STEP_LETTERS, Key, Result, Row
+from starreach.results.rows import COUNTEREXAMPLE_AT, PROOF_AT, Key, Result, Row
+from starreach.results.steps import STEP_LETTERS
 from starreach.studies.context import Context
 
 
