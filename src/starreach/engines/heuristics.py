@@ -215,6 +215,9 @@ class Heuristics:
     #: In the branching score, a parameter's own generator has this weight beside the errors that
     #: it causes. A split does not shrink that term in the worse half, but may close the other.
     generator_weight: float = 0.1
+    #: The parameter with the greatest product of its relative width and this power of its score is
+    #: split. With 0 that is the widest.
+    score_power: float = 4.0
     #: Domain contraction drops the part of a box whose bound is above this share of the margin.
     contraction_floor: float = 1e-3
     #: The bounds have blown up at a time step if new error is this share of a gate's output. After

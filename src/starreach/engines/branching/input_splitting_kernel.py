@@ -128,6 +128,7 @@ class InputSplitter(NamedTuple):
     closed: Floats  # for each clause, a bound over all that has left the stack
     candidate: Floats  # the parameters with the lowest estimated margin
     positions: Ints  # each parameter's place among the inputs
+    widths: Floats  # the width of its whole range
     loaded_at: Ints  # the operation that loads it
     columns: Ints  # its noise symbol in the pass, or −1
     shares: Floats  # each parameter's share of each operation's error, [operations, parameters]
@@ -139,6 +140,7 @@ class InputSplitter(NamedTuple):
     floor: float  # the part of a box whose bound is above this is dropped
     # These are the fields of `Heuristics` with the same names.
     generator_weight: float
+    score_power: float
     blow_up_share: float
     blow_up_probes: float
     useful_gain: float
@@ -270,7 +272,7 @@ def _conclude(sources: Array, h: InputSplitter, at: int, skipped: float) -> None
         least = min(least, bounds[clause])
     if least > 0:
         return
-    best, contracted = -1.0, False
+    best, contracted = -math.inf, False
     for p in range(len(sides)):
         side, tally, source = sides[p], h.now.tally[p], sources[h.positions[p]]
         before, side.corner = side.upper - side.lower, tally.corner
@@ -283,7 +285,9 @@ def _conclude(sources: Array, h: InputSplitter, at: int, skipped: float) -> None
         if side.lower < side.lower / 2 + side.upper / 2 < side.upper:
             score = tally.history if skipped else tally.score + 1e-12 * tally.history
             worth = score * (side.upper - side.lower) / before if score > 0 else 0.0
-            worth += 1e-200 * (side.upper - side.lower)  # Failing all else, the widest is split.
+            # The width breaks ties, and keeps a parameter that the score misses from being starved.
+            worth = h.score_power * math.log(worth + 1e-300)
+            worth += math.log((side.upper - side.lower) / h.widths[p] + 1e-300)
             if worth > best:
                 best, branch.choice = worth, p
     for clause in range(len(bounds) if contracted else 0):

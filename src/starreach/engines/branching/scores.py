@@ -2,6 +2,7 @@
 
 A relaxation's error grows with its operands' widths, so it is shared out as those widths are. Each
 parameter gets the part of its own generator, and the rest is shared as the operands' errors were.
+An error that an operand already had is passed on, and keeps the shares that it came with.
 This is only a heuristic, since any split is sound.
 """
 
@@ -35,6 +36,14 @@ def _share_width(
 
 
 @kernel
+def _inherited(program: Packed, state: State, i: int, r: int, side: int) -> float:
+    """Estimate how much of element r's error in operation i is one operand's private error."""
+    op = program.ops[i]
+    x, v = state.values[program.reads[op.reads + side * op.size + r]], state.values[op.first + r]
+    return float(x.error * (v.upper - v.lower) / (2 * (x.radius + x.error) + 1e-300))
+
+
+@kernel
 def attribute_op(program: Packed, state: State, i: int, columns: Ints, shares: Floats) -> None:
     """Share out the error of operation i, just after it has run.
 
@@ -63,7 +72,11 @@ def attribute_op(program: Packed, state: State, i: int, columns: Ints, shares: F
             elif op.kind != OpKind.ELEMENTWISE:
                 carried += error
             elif error > ROUNDING * (v.upper - v.lower):
-                carried += _share_width(program, state, slot, error, columns, out)
+                sides, own = op.read_count // op.size, _inherited(program, state, i, r, side)
+                both = own + (_inherited(program, state, i, r, 1 - side) if sides > 1 else 0.0)
+                new = max(error - both, 0.0) / sides
+                carried += own * error / max(both, error)
+                carried += _share_width(program, state, slot, new, columns, out)
         add_scaled(out, carried, shares[max(last, 0)])
     total = norm(out)
     for p in range(len(out)):
