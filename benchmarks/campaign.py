@@ -2,6 +2,7 @@
 
 python benchmarks/campaign.py --cases 5000    the engines, against high precision
 python benchmarks/campaign.py --files 2000    ONNX files end to end, against onnxruntime
+python benchmarks/campaign.py --files 500 --tflite    float TFLite files, against LiteRT
 """
 
 import argparse
@@ -49,7 +50,12 @@ def check_engines(options):
 
 
 def check_files(options):
-    total = total_of(files.run, options.files, options)
+    run = files.run
+    if options.tflite:
+        from tests.campaign.files.tflite import random_tflite
+
+        run = partial(run, only=["verify"], draw=random_tflite)
+    total = total_of(run, options.files, options)
     print_header("Question", "Refuted by a known point", "Answer", "Count")
     for (question, refuted, answer), count in sorted(total.answers.items()):
         print_row(question, "yes" if refuted else "no", answer, f"{count:,}")
@@ -71,6 +77,7 @@ def main() -> int:
     size = parser.add_mutually_exclusive_group()
     size.add_argument("--cases", type=int, default=5000)
     size.add_argument("--files", type=int)
+    parser.add_argument("--tflite", action="store_true", help="with --files, draw TFLite files")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--first", type=int, default=0, help="the first case's or file's number")

@@ -143,3 +143,22 @@ def prover_clips(folder):
     right = [name for name in names if model.replay(clips[name]).argmax() == int(name[0])]
     rows = [(f"../fsdd/recordings/{name}", name[0]) for name in right[:100]]
     _write_table(folder / "fsdd_100.csv", [("path", "label"), *rows])
+
+
+def float_keyword_spotter(folder):
+    """MLPerf's `float32` file keeps five weight tensors in int8. This one has them as floats."""
+    import flatbuffers
+
+    from starreach.importers.tflite.file import IDENTIFIER, Subgraph
+    from starreach.importers.tflite.runtime import litert
+
+    schema = litert("schema_py_generated")
+    content = (folder / "kws_ref_model_float32.tflite").read_bytes()
+    model = schema.ModelT.InitFromPackedBuf(content, 0)
+    graph, builder = Subgraph(model, 0), flatbuffers.Builder(len(content))
+    for k, tensor in enumerate(model.subgraphs[0].tensors):
+        if tensor.type == schema.TensorType.INT8:
+            model.buffers[tensor.buffer].data = graph.dequantised(k).ravel().view(np.uint8)
+            tensor.type, tensor.quantization = schema.TensorType.FLOAT32, None
+    builder.Finish(model.Pack(builder), IDENTIFIER)
+    write(folder / "kws_float.tflite", bytes(builder.Output()))

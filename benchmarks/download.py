@@ -29,6 +29,7 @@ UNOBTAINABLE = {
     "prover/*_reference.npz": "logits from the authors' own code",
     "prover/fsdd_100_attack.csv": "a recorded attack on Prover's network",
     "prover/gsc_100.csv": "a draw of 100 Speech Commands clips",
+    "tflite/*.onnx": "a keyword spotter and a reference model, quantised by onnxruntime",
     "starv/mnist_test.npz": "an excerpt of MNIST",
     "starv/published.csv": "StarV's results, which its makers keep as pickles",
 }
@@ -121,11 +122,15 @@ class Downloader:
     def starv(self):
         self.listed("starv/")
 
+    def tflite(self):
+        self.listed("tflite/")
+        derive.float_keyword_spotter(self.folder / "tflite")
+
     def vnnlib_standard(self):
         self.listed("vnnlib_standard/")
 
 
-SETS = "fsdd prover acasxu eran_sigmoid vnncomp starv silero vnnlib_standard".split()  # noqa: SIM905
+SETS = "fsdd prover acasxu eran_sigmoid vnncomp starv silero tflite vnnlib_standard".split()  # noqa: SIM905
 #: It is 2.4 GB, so it comes only when it is named.
 LARGE = "speech_commands"
 

@@ -36,6 +36,14 @@ def test_no_verdict_is_false():
         assert tally.answers[question, False, proof] > 0.6 * easy > 5
 
 
+def test_no_verdict_on_a_float_tflite_file_is_false():
+    from tests.campaign.files.tflite import random_tflite
+
+    tally = run(0, range(24), only=["verify"], draw=random_tflite)
+    assert tally.findings == tally.refusals == []
+    assert tally.answers["verify", False, "verified"] > 2
+
+
 def keep(patch, module, name, *keys):
     patch.setattr(module, name, {key: getattr(module, name)[key] for key in keys})
 

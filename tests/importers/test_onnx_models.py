@@ -217,9 +217,9 @@ def test_a_wrong_import_is_caught_at_load_and_at_each_new_shape(monkeypatch):
     proto = model([node("Tanh", "x")], [None])
     loaded = sr.load_model(proto)
     monkeypatch.setitem(elementwise.UNARY, "Tanh", (lambda x: x.tanh() * 1.001, {}))
-    refused(proto, "differs from onnxruntime")
+    refused(proto, "differs from its runtime")
     for _ in range(2):
-        with pytest.raises(sr.UnsupportedError, match=r"shape \[3\].*differs from onnxruntime"):
+        with pytest.raises(sr.UnsupportedError, match=r"shape \[3\].*differs from its runtime"):
             loaded.evaluate(np.zeros(3))
 
 

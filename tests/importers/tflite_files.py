@@ -101,15 +101,18 @@ class Graph:
         return bytes(builder.Output())
 
     def save(self, path, *outputs):
-        """Write the file, with the shapes that LiteRT infers, as a converter states them."""
+        path.write_bytes(self.finished(*outputs))
+        return path
+
+    def finished(self, *outputs):
+        """The file, with the shapes that LiteRT infers, as a converter states them."""
         self.raw.outputs = list(outputs)
         net = interpreter(self.packed(), "reference")
         net.invoke()
         for found in net.get_tensor_details():
             if found["index"] < len(self.raw.tensors):
                 self.raw.tensors[found["index"]].shape = found["shape"].tolist()
-        path.write_bytes(self.packed())
-        return path
+        return self.packed()
 
 
 def interpreter(content, kernels="xnnpack"):

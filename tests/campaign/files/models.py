@@ -159,6 +159,9 @@ class Model:
     #: `window`, `hop` and `pad`, if it runs along a clip.
     stream: dict = None
 
+    suffix = ".onnx"
+    runner = staticmethod(runner)
+
     def __post_init__(self):
         self.sample = self.batch[0]
 
@@ -182,14 +185,17 @@ class Model:
         """The further inputs at the start."""
         return self.fixed | dict.fromkeys(self.states, np.zeros((1, UNITS), np.float32))
 
+    def windows(self, x):
+        if not self.stream:
+            return [x]
+        size, hop, pad = self.stream.values()
+        x = np.concatenate([np.zeros((pad, *x.shape[1:])), x])
+        return [x[k : k + size] for k in range(0, len(x) - size + 1, hop)]
+
     def answers(self, run, x, output=None, **bias):
         """What the deployed file makes of a sample, as [steps, outputs]."""
-        windows, feeds, rows = [x], self.others | bias, []
-        if self.stream:
-            size, hop, pad = self.stream.values()
-            x = np.concatenate([np.zeros((pad, *x.shape[1:])), x])
-            windows = [x[k : k + size] for k in range(0, len(x) - size + 1, hop)]
-        for window in windows:
+        feeds, rows = self.others | bias, []
+        for window in self.windows(x):
             results = run(x=self.arranged(window), **feeds)
             feeds |= {name: results[new] for name, new in self.states.items()}
             rows.append(results[output or self.output][0])

@@ -39,11 +39,11 @@ class Tally:
         return Tally(*(mine + vars(other)[name] for name, mine in vars(self).items()))
 
 
-def run(seed, indices, only=QUESTIONS):
+def run(seed, indices, only=QUESTIONS, draw=None):
     tally, began = Tally(files=len(indices)), time.process_time()
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         for index in indices:
-            trial = Trial(seed, index)
+            trial = Trial(seed, index, draw)
             tally.parts.update(set(trial.model.sketch.parts))
             for k, question in enumerate(QUESTIONS):
                 if question in only and not (question == "verify" and trial.is_rounding):

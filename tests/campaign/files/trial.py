@@ -1,4 +1,4 @@
-"""One random file, asked through `verify` and `verify_vnnlib`, and judged by onnxruntime.
+"""One random file, asked through `verify` and `verify_vnnlib`, and judged by its runtime.
 
 Each question is made so that a known point only just refutes it. Its set is mostly small, so the
 bounds are tight, and a misreading of the file, the set or the goal then proves it.
@@ -15,7 +15,7 @@ from tests.campaign.dice import Dice
 from tests.campaign.disturbances import RATE, Disturbed
 from tests.campaign.files.goals import GOALS
 from tests.campaign.files.models import random_model, rounding_model
-from tests.campaign.files.sketch import RedrawError, runner
+from tests.campaign.files.sketch import RedrawError
 
 METHODS = {"star": 75, "deeppoly": 10, "interval": 4, "auto": 8, "star-lp": 1.5, "exact-star": 1.5}
 #: The methods that look for counterexamples. With any other, one means that a proof was false.
@@ -27,7 +27,7 @@ ROUNDING = 0.04
 #: How far the bias on the scores may go.
 REACH = 4.0
 #: What starreach says when its own check against the file has stopped a proof.
-DISAGREES, CROSS_CHECK = "differs from onnxruntime", "runtime cross-check"
+DISAGREES, CROSS_CHECK = "differs from its runtime", "runtime cross-check"
 
 
 class FalseVerdictError(Exception):
@@ -39,10 +39,13 @@ class StoppedError(Exception):
 
 
 class Trial:
-    """Everything about file `index` follows from it and the seed."""
+    """Everything about file `index` follows from it and the seed.
 
-    def __init__(self, seed, index):
-        self.loaded = None
+    `draw` makes the model from the dice. By default it is an ONNX file.
+    """
+
+    def __init__(self, seed, index, draw=None):
+        self.loaded, self._draw_model = None, draw
         for attempt in range(100):
             self.dice = dice = Dice(np.random.default_rng([seed, index, attempt]))
             try:
@@ -53,8 +56,9 @@ class Trial:
         raise self.rejected
 
     def _draw(self, dice):
-        self.is_rounding = dice.chance(ROUNDING)
-        self.model = model = (rounding_model if self.is_rounding else random_model)(dice.rng)
+        self.is_rounding = dice.chance(ROUNDING) and not self._draw_model
+        onnx_model = rounding_model if self.is_rounding else random_model
+        self.model = model = self._draw_model(dice) if self._draw_model else onnx_model(dice.rng)
         single = self.is_rounding or dice.chance(0.25)
         self.options = {"method": dice.weighted(METHODS)}
         self.options["arithmetic"] = "float32" if single else "real"
@@ -67,7 +71,7 @@ class Trial:
             self.set = Disturbed.draw(dice, model.sample.astype(np.float64), size)
             bias = self._calibrated(dice)
         self.proto = model.proto(bias)
-        self.run = runner(self.proto, optimised=dice.chance(0.5))
+        self.run = model.runner(self.proto, optimised=dice.chance(0.5))
 
     def __str__(self):
         sketch, options = self.model.sketch, self.options
@@ -87,7 +91,7 @@ class Trial:
     def _calibrated(self, dice):
         """Chooses the goal, and a bias with which it holds at the sample but fails at `worst`."""
         model = self.model
-        run = runner(model.proto(outputs=[*model.outputs, model.scores]))
+        run = model.runner(model.proto(outputs=[*model.outputs, model.scores]))
         zero = np.zeros(model.bias_shape, np.float32)
         scores = model.answers(run, model.sample, model.scores, bias=zero)
         scores = scores if scores.shape == zero.shape else scores.mean(axis=0)
@@ -131,7 +135,7 @@ class Trial:
         return min((at(theta).astype(np.float32) for theta in trials), key=margin)
 
     def load(self, folder):
-        self.path = folder / "model.onnx"
+        self.path = folder / f"model{self.model.suffix}"
         if self.loaded is None:
             self.path.write_bytes(self.proto.SerializeToString())
             self.loaded = self._load(self.model.fixed)
