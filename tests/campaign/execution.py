@@ -46,6 +46,8 @@ def execute(graph, points, rng):
             room = ACCURACY * (np.abs(y) + (op.function not in RELATIVE))
             if op.function in (Fn.SIN, Fn.COS):
                 room += ACCURACY * np.abs(v[:, op.x])
+            elif op.function is Fn.TAN:
+                room += ACCURACY * np.abs(v[:, op.x]) * (1 + y * y)
             elif op.function in (Fn.GELU, Fn.GELU_TANH):
                 room = 7 * ACCURACY * np.abs(v[:, op.x])
             y = y + room * rng.integers(-1, 2, y.shape)

@@ -97,6 +97,10 @@ def unary(function, draw, x):
     elif function in (Fn.LOG, Fn.SQRT, Fn.RECIPROCAL):
         x = _positive(draw, x)
         x = -x if function is Fn.RECIPROCAL and draw.chance(0.3) else x
+    elif function is Fn.ACOSH:
+        x = _positive(draw, x) + 1
+    elif function in (Fn.ASIN, Fn.ACOS, Fn.ATANH, Fn.TAN) and draw.chance(0.9):
+        x = x.tanh() * draw.pick([0.5, 0.999]) + (function is Fn.TAN) * draw.pick([0, 0.5, -3])
     return x.apply(function, p, q)
 
 

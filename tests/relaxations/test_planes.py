@@ -32,6 +32,13 @@ def random_bounds(rng, function, n, *, extreme):
         if function in (Fn.LOG, Fn.SQRT, Fn.RECIPROCAL):
             centre[0] = np.abs(centre[0]) + radius[0]
     low, high = centre - radius, centre + radius
+    if function in (Fn.ASIN, Fn.ACOS, Fn.ATANH):  # Wide ranges reach the ends of the domain.
+        low, high = np.tanh(low / 3), np.tanh(high / 3)
+    elif function is Fn.ACOSH:
+        low[0], high[0] = 1 + np.abs(centre[0]), 1 + np.abs(centre[0]) + radius[0]
+    elif function is Fn.TAN:
+        zero = np.pi * rng.choice([0, 0, 1, -7, 300_000], n)
+        low[0], high[0] = (zero + np.arctan(end[0]) for end in (low, high))
     bounds = planes.box_bounds(low[0], high[0], low[1], high[1])
     if isinstance(function, Fn2):
         p, q = bounds[:, KX] * centre[0], bounds[:, KY] * centre[1]
@@ -124,12 +131,29 @@ def test_relaxations_are_close_to_the_sampled_residual(function, p, q):
 @pytest.mark.parametrize(("function", "p", "q"), [c for c in CASES if isinstance(c[0], Fn)])
 def test_the_derivative_is_that_of_the_values(function, p, q):
     x, h = np.array([[0.3, 0.6], [1.3, 2.1]]), 1e-6
+    x = {Fn.ACOSH: x + 1, **dict.fromkeys([Fn.ASIN, Fn.ACOS, Fn.ATANH], x / 1.5 - 0.7)}.get(
+        function, x
+    )
     slopes = planes.derivative(function, x, p, q)
     if function.entry.family == Family.STAIRS:  # Their slope is a trend, which steers attacks.
         assert (slopes > 0).all()
     else:
         rise = apply(function, x + h, p, q) - apply(function, x - h, p, q)
         np.testing.assert_allclose(slopes, rise / (2 * h), atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("function", "low", "high"),
+    [
+        *[(Fn.TAN, *ends) for ends in ((1.5, 1.6), (-4.8, -4.7), (0, 6.3), (1e9, 1e9))],
+        (Fn.TAN, np.pi / 2, np.nextafter(np.pi / 2, 2)),
+        *[(f, *ends) for f in (Fn.ASIN, Fn.ACOS) for ends in ((0, 1.0001), (-1.0001, 0))],
+        *[(Fn.ATANH, 0, 1), (Fn.ATANH, -1, 0), (Fn.ACOSH, 0.9999, 2), (Fn.COSH, 0, 711)],
+    ],
+)
+def test_a_range_over_a_pole_or_past_the_domain_gets_no_bound(function, low, high):
+    relaxation = planes.parallel(function, planes.box_bounds(low, high))
+    assert (relaxation.low[0], relaxation.high[0]) == (-np.inf, np.inf)
 
 
 @pytest.mark.parametrize("code", [-1, max(Fn) + 1, max(Fn2) + 1])

@@ -169,8 +169,23 @@ def _gelu_tanh_slope(x: float, p: float, q: float) -> float:
     return sigmoid(v) * (1.0 + sigmoid(-v) * (3.0 * v - 2.0 * 1.5957691216057308 * x))
 
 
+def _tan_zero(x: float) -> float:
+    """Return the zero of the tangent that is nearest to x, which is also its inflection point."""
+    return math.pi * float(np.rint(x / math.pi))
+
+
+def _has_no_pole(l: float, u: float, p: float, q: float) -> bool:
+    """Tell whether cos keeps its sign on [l, u]. A range shorter than π has at most one change."""
+    return max(-l, u) < _FAR and u - l < math.pi and math.cos(l) * math.cos(u) > 0
+
+
+def _leg(hypotenuse: float) -> float:
+    """Return √(hypotenuse² − 1), or 0 if there is no such root."""
+    return math.sqrt(max(hypotenuse - 1.0, 0.0)) * math.sqrt(max(hypotenuse + 1.0, 0.0))
+
+
 #: The functions above that formulas call.
-HELPERS = (sigmoid, quick_tanh, _wave_breaks, _wave_turns, _gelu_logit)
+HELPERS = (sigmoid, quick_tanh, _wave_breaks, _wave_turns, _gelu_logit, _tan_zero, _leg)
 
 
 def _no_error(x: float, y: float, out: float, p: float) -> float:
@@ -190,6 +205,16 @@ def _gelu_error(x: float, y: float, out: float, p: float) -> float:
     return 8 * ACTIVATION * x + 1e-29 if x < 1e12 else inf
 
 
+def _exponentials_error(x: float, y: float, out: float, p: float) -> float:
+    """Bound the float32 error of sinh or cosh. A kernel may compute eˣ, which overflows at 88.7."""
+    return ACTIVATION * (1.0 + out) if x <= 88 else inf
+
+
+def _square_inside_error(x: float, y: float, out: float, p: float) -> float:
+    """Bound the float32 error of asinh or acosh. A kernel may compute x², which can overflow."""
+    return ACTIVATION * (1.0 + out) if x < 1e19 else inf
+
+
 def _always(l: float, u: float, p: float, q: float) -> bool:
     return True
 
@@ -202,6 +227,8 @@ def _special() -> Any:
 
 #: Sines, cosines and GELU have values or slopes that cancel, and breaks that are rounded.
 _CANCELLING = 2.0**-46
+#: The float after π/2, since `math.pi` is below π.
+_RIGHT_ANGLE = math.nextafter(math.pi / 2, inf)
 
 
 class Fn(IntEnum):
@@ -426,6 +453,84 @@ class Fn(IntEnum):
         breaks=lambda l, u, p, q: (-1.4185040087908283, 1.4185040087908283),
         turns=lambda l, u, p, q: (-0.17004076 if l < -0.7524 and u > -0.7525 else inf, -inf),
         float32_error=_gelu_error,
+    )
+    #: It has a bound only between two poles.
+    TAN = UnaryFunction(
+        array=lambda x, p, q: np.tan(x),
+        value=lambda x, p, q: math.tan(x),
+        slope=lambda x, p, q: 1.0 + math.tan(x) * math.tan(x),
+        absolute_error=_CANCELLING,
+        breaks=lambda l, u, p, q: (_tan_zero(l / 2 + u / 2), _tan_zero(l / 2 + u / 2)),
+        touching_point=lambda a, x, p: (
+            _tan_zero(x) + math.copysign(math.atan(math.sqrt(max(a - 1.0, 0.0))), x - _tan_zero(x))
+        ),
+        defined=_has_no_pole,
+        # The reduction of x errs as a sine's does, and the slope magnifies that.
+        float32_error=lambda x, y, out, p: ACTIVATION * (1.0 + out + x * (1.0 + out * out)),
+    )
+    ASIN = UnaryFunction(
+        array=lambda x, p, q: np.arcsin(x),
+        value=lambda x, p, q: math.asin(x),
+        slope=lambda x, p, q: 1.0 / math.sqrt((1.0 - x) * (1.0 + x)),
+        touching_point=lambda a, x, p: math.copysign(_leg(a) / max(a, 1.0), x),
+        defined=lambda l, u, p, q: l >= -1 and u <= 1,
+        codomain=(-_RIGHT_ANGLE, _RIGHT_ANGLE),
+    )
+    ACOS = UnaryFunction(
+        array=lambda x, p, q: np.arccos(x),
+        value=lambda x, p, q: math.acos(x),
+        slope=lambda x, p, q: -1.0 / math.sqrt((1.0 - x) * (1.0 + x)),
+        touching_point=lambda a, x, p: math.copysign(_leg(-a) / max(-a, 1.0), x),
+        defined=lambda l, u, p, q: l >= -1 and u <= 1,
+        codomain=(0.0, 2 * _RIGHT_ANGLE),
+    )
+    ATAN = UnaryFunction(
+        array=lambda x, p, q: np.arctan(x),
+        value=lambda x, p, q: math.atan(x),
+        slope=lambda x, p, q: 1.0 / (1.0 + x * x),
+        touching_point=lambda a, x, p: math.copysign(
+            math.sqrt(max(1.0 / max(a, SMALL) - 1.0, 0.0)), x
+        ),
+        codomain=(-_RIGHT_ANGLE, _RIGHT_ANGLE),
+    )
+    SINH = UnaryFunction(
+        array=lambda x, p, q: np.sinh(x),
+        value=lambda x, p, q: math.sinh(x),
+        slope=lambda x, p, q: math.cosh(x),
+        touching_point=lambda a, x, p: math.copysign(math.acosh(max(a, 1.0)), x),
+        float32_error=_exponentials_error,
+    )
+    COSH = UnaryFunction(
+        array=lambda x, p, q: np.cosh(x),
+        value=lambda x, p, q: math.cosh(x),
+        slope=lambda x, p, q: math.sinh(x),
+        touching_point=lambda a, x, p: math.asinh(a),
+        turns=lambda l, u, p, q: (1.0 if l < 0 < u else inf, -inf),
+        codomain=(1.0, inf),
+        float32_error=_exponentials_error,
+    )
+    ASINH = UnaryFunction(
+        array=lambda x, p, q: np.arcsinh(x),
+        value=lambda x, p, q: math.asinh(x),
+        slope=lambda x, p, q: 1.0 / math.hypot(1.0, x),
+        touching_point=lambda a, x, p: math.copysign(_leg(1.0 / max(a, SMALL)), x),
+        float32_error=_square_inside_error,
+    )
+    ACOSH = UnaryFunction(
+        array=lambda x, p, q: np.arccosh(x),
+        value=lambda x, p, q: math.acosh(x),
+        slope=lambda x, p, q: 1.0 / _leg(x),
+        touching_point=lambda a, x, p: math.hypot(1.0, 1.0 / max(a, SMALL)),
+        defined=lambda l, u, p, q: l >= 1,
+        codomain=(0.0, inf),
+        float32_error=_square_inside_error,
+    )
+    ATANH = UnaryFunction(
+        array=lambda x, p, q: np.arctanh(x),
+        value=lambda x, p, q: math.atanh(x),
+        slope=lambda x, p, q: 1.0 / ((1.0 - x) * (1.0 + x)),
+        touching_point=lambda a, x, p: math.copysign(math.sqrt(1.0 - 1.0 / max(a, 1.0)), x),
+        defined=lambda l, u, p, q: l > -1 and u < 1,
     )
 
 
