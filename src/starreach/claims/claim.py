@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from starreach.base.errors import InputError
 from starreach.base.text import one_line
-from starreach.engines.settings import Settings
+from starreach.engines.settings import TEST, Settings
 from starreach.model.layout import Layout
 from starreach.perturbations import Perturbation
 
@@ -112,10 +112,20 @@ def _threshold(band: list[float]) -> str:
 
 
 def _method(settings: Mapping[str, Any]) -> str:
+    if settings.get("method") == TEST:
+        return "The model is only run: on every case of a finite set, and at points of any other."
     covered = "exact real arithmetic"
     if settings.get("arithmetic") == "float32":
         covered += " and the rounding of a float32 execution"
     return f"Proofs use the method {settings.get('method', 'auto')}, and cover {covered}."
+
+
+def _enumeration(settings: Mapping[str, Any]) -> str:
+    slack = settings.get("slack", Settings.slack)
+    return (
+        "A proof runs the file on every input that a set can give it, and a tie fails. It covers "
+        f"any front end that is within {slack:g} of a step of the exact one."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,15 +205,28 @@ class Claim:
         """Whether the model's answers are compared with labels or with targets."""
         return self.classes is not None or " of its target" in (self.goal or "")
 
+    @property
+    def _is_enumerated(self) -> bool:
+        return bool(self.quantiser) and self.settings.get("method") == "auto"
+
     def sentences(self) -> list[str]:
         """Say in plain words what is claimed."""
-        facts = ((fact.metadata["words"], getattr(self, fact.name)) for fact in self._recorded())
+        facts = [
+            (
+                _enumeration
+                if fact.name == "settings" and self._is_enumerated
+                else fact.metadata["words"],
+                getattr(self, fact.name),
+            )
+            for fact in self._recorded()
+        ]
         return [line for words, value in facts if value for line in words(value).splitlines()]
 
     def not_covered(self) -> list[str]:
         """Say in plain words what a reader might take the claim to cover, and it does not."""
         lines = ["Nothing is claimed of other samples, or of disturbances outside the stated sets."]
-        if self.settings.get("arithmetic", "real") == "real":
+        only_runs = self._is_enumerated or self.settings.get("method") == TEST
+        if self.settings.get("arithmetic", "real") == "real" and not only_runs:
             lines.append(
                 "The rounding of a floating-point execution is measured at a few points of each "
                 "proved set, but is not proved to be harmless."

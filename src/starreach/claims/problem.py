@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from starreach.base.arrays import Array, Ints
-from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.errors import InputError, MismatchError, NoBoundError, UnsupportedError
 from starreach.claims import input_preparation
 from starreach.claims.cases import Case
 from starreach.claims.claim import Claim, model_facts, recorded_settings, set_facts
@@ -23,12 +23,13 @@ from starreach.claims.options import VerifyOptions
 from starreach.claims.output_selection import ends_in_stream, find_frame_axis, find_step_axis
 from starreach.claims.specification import ClassSpecification, ValueSpecification
 from starreach.claims.stream_steps import check_stream_step
-from starreach.engines.settings import Settings
+from starreach.engines.settings import TEST, Settings
 from starreach.importers import load_model
 from starreach.ir.nodes import Graph
 from starreach.model.base import Model
 from starreach.model.layout import runs_along_features
-from starreach.model.runtimes import with_runtime
+from starreach.model.quantised import is_enumerable
+from starreach.model.runtimes import ONLY_RUNS, opaque_graph, with_runtime
 from starreach.model.stream import Stream
 from starreach.model.trace_cache import graph_digest, snapshot, unchanging
 from starreach.perturbations import Perturbation
@@ -110,7 +111,7 @@ class VerificationProblem:
         by_length = sorted(chosen, key=lambda i: len(data.sequences[i]))
         shortest, longest = by_length[0], by_length[-1]
         with naming(data, longest):  # It meets any limit first.
-            graph = self._model_for(longest).graph_at(layout.to_model(self._cast(longest)))
+            graph = self._graph(self._model_for(longest), layout.to_model(self._cast(longest)))
         check_stream_step(shapes_only, layout, graph, self._cast(shortest))
         self.step_axis: int | None = 0
         self._frame_axis = None
@@ -133,6 +134,24 @@ class VerificationProblem:
         if self.labels is None and options.around != "target":
             self._ask_for_rate("no labels confirm it")
         return graph
+
+    def _graph(self, model: Model, x: Array) -> Graph:
+        """Trace the model at x. If it has no graph and the method needs none, stand one in."""
+        settings = self.settings
+        try:
+            return model.graph_at(x)
+        except UnsupportedError as error:
+            if isinstance(error, MismatchError) or not model.has_runtime:
+                raise
+            if settings.method != TEST and not is_enumerable(model):
+                reason = str(error).removesuffix(f"; {ONLY_RUNS}")
+                raise type(error)(f"{reason}; {ONLY_RUNS}") from None
+        if settings.method not in ("auto", TEST) or settings.arithmetic != "real":
+            raise NoBoundError(
+                "the model is quantised, so it has no bounds; leave `method=` and `arithmetic=` "
+                f"out to run every input that a set can give it, or else {ONLY_RUNS}"
+            )
+        return opaque_graph(model, x)
 
     def _class_specification(self, i: int, graph: Graph) -> ClassSpecification:
         """`graph` is sample i's. It may show only one side of a comparison, such as a constant."""

@@ -10,13 +10,9 @@ from starreach.base.arrays import Array, Floats
 from starreach.base.errors import UnsupportedError
 from starreach.ir.tensor import Tensor
 from starreach.model.base import Model, Sequential
-from starreach.model.runtimes import Quantiser, RuntimeModel, runtime_files, under
+from starreach.model.runtimes import Quantiser, RuntimeModel, has_graph, under
 from starreach.model.stream import Stream
 from starreach.model.wrappers import Arranged
-
-
-def _has_no_graph(model: Model) -> bool:
-    return any(file.no_bound for file in runtime_files(model))
 
 
 class QuantisedInput(Model):
@@ -41,7 +37,7 @@ class QuantisedInput(Model):
         self._streams = 0
         while not isinstance(model, RuntimeModel):
             if type(model) is Sequential:
-                k = next((k for k, part in enumerate(model.models) if _has_no_graph(part)), 0)
+                k = next((k for k, part in enumerate(model.models) if not has_graph(part)), 0)
                 before, (inner, *after) = model.models[:k], model.models[k:]
             elif type(model) is Arranged or (type(model) is Stream and not self._streams):
                 before, inner, after = (), model.model, []

@@ -20,8 +20,13 @@ from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError
+from starreach.ir.nodes import Graph
+from starreach.ir.tensor import Builder, Tensor
 from starreach.model.base import Model
+from starreach.relaxations.functions import Fn
 
+#: The end of every refusal for want of a bound.
+ONLY_RUNS = '`method="test"` runs the model with no bounds'
 #: A float32 quantiser rounds a reciprocal, a product and a sum, each by at most 2^-24 of its size.
 _FLOAT32_ERROR = 2.0**-22
 
@@ -143,6 +148,11 @@ class RuntimeModel(Model):
         """
 
     @property
+    @abstractmethod
+    def ends_in_sigmoid(self) -> bool:
+        """Whether the output is that of a sigmoid, perhaps quantised. This needs no graph."""
+
+    @property
     def kernels(self) -> str:
         """The kernel set that `run` uses now."""
         name = _selected.get()
@@ -164,10 +174,30 @@ def runtime_files(model: Model) -> list[RuntimeModel]:
     return [part for part in model.submodels() if isinstance(part, RuntimeModel)]
 
 
+def has_graph(model: Model) -> bool:
+    """Tell whether every file inside a model can be bounded. Otherwise the model is only run."""
+    return not any(file.no_bound for file in runtime_files(model))
+
+
 def kernel_sets(model: Model) -> tuple[str, ...]:
     """List the kernel sets that a claim about this model covers. One with no file has none."""
     files = sorted(runtime_files(model), key=lambda file: -len(file.kernel_sets))
     return tuple(dict.fromkeys(name for file in files for name in file.kernel_sets))
+
+
+def opaque_graph(model: Model, x: Array) -> Graph:
+    """Return a graph with the shapes of a model that has none, for analyses of its wiring.
+
+    Every output depends on every input, and may have any value unless the model ends in a sigmoid.
+    The graph does not compute the model.
+    """
+    builder, shape = Builder(x.shape), model.run(x).output.shape
+    total = builder.input.reshape(1, -1).linear(np.ones((1, x.size)))[0, 0]
+    y = builder.combine([(np.ones(shape), total)])
+    *_, last = model.submodels()
+    if isinstance(last, RuntimeModel) and last.ends_in_sigmoid:
+        y = y.apply(Fn.SIGMOID)
+    return builder.finish(Tensor(builder, y.slots))
 
 
 def with_runtime(model: Model, kernels: str | None = None, rounding: str | None = None) -> Model:

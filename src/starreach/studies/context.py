@@ -4,8 +4,9 @@
 union, traces the model for each, and decides each through the runtime cross-check.
 """
 
+import math
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -16,15 +17,16 @@ import numpy as np
 
 from starreach.base import clock
 from starreach.base.arrays import Array, Floats
-from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.errors import InputError, TooLargeError, UnsupportedError
+from starreach.base.rounding import gamma
 from starreach.base.text import one_line
 from starreach.claims.cases import Case
 from starreach.engines.query import Outcome, Query
-from starreach.engines.settings import Settings
+from starreach.engines.settings import TEST, Settings
 from starreach.ir.nodes import Graph
 from starreach.model.base import Model
 from starreach.model.layout import Layout
-from starreach.model.runtimes import under
+from starreach.model.runtimes import ONLY_RUNS, has_graph, under
 from starreach.model.trace_cache import graph_digest, is_ours, unchanging
 from starreach.model.tracer import UndecidedError
 from starreach.perturbations import Perturbation
@@ -39,10 +41,11 @@ from starreach.sets.box import Box
 from starreach.studies.cross_check import CrossCheck, Execution
 from starreach.studies.replays import Replayer
 from starreach.studies.undecided import find_counterexample
-from starreach.studies.unions import decide_union
+from starreach.studies.unions import decide_union, joined
 
 if TYPE_CHECKING:
     from starreach.engines.methods import Stage
+    from starreach.studies.enumeration import Enumeration
 
 
 def describe(error: Exception) -> str:
@@ -85,10 +88,21 @@ class Context:
         return model
 
     @cached_property
+    def has_graph(self) -> bool:
+        return has_graph(self.model)
+
+    @cached_property
     def _is_the_callers_model(self) -> bool:
         if self.trace is None:
             return True
         return graph_digest(self.model.given(None).graph_at(self.trace.x)) == self.trace.digest
+
+    def _check_copy(self) -> None:
+        if not self._is_the_callers_model:
+            raise RuntimeError(
+                "this worker's copy of the model differs from the caller's; keep its weights "
+                "in attributes, not in globals, or use one job"
+            )
 
     def replayer(self, case: Case) -> Replayer:
         return Replayer(self.model_for(case), self.goal, case, self.run)
@@ -128,11 +142,7 @@ class Context:
         """The question about one member of a set. Its graph holds on all of that member."""
         inputs = member.inputs(self.layout.to_model)
         with clock.paused(), unchanging(self.run):
-            if not self._is_the_callers_model:
-                raise RuntimeError(
-                    "this worker's copy of the model differs from the caller's; keep its weights "
-                    "in attributes, not in globals, or use one job"
-                )
+            self._check_copy()
             graph = self.model_for(case).graph(inputs.shape, self._hull(member))
         return replace(self._query(case, inputs, graph), distribution=Distribution(member, inputs))
 
@@ -179,20 +189,101 @@ class Context:
                 first = list(islice(members(), 2))
             if not first:
                 raise InputError(f"{perturbation.name} gives no set for this sample")
-            if len(first) == 1:
-                outcome = decide(first[0], settings.timeout)
-            else:
-                count = max(perturbation.combinations(case.seen_by(perturbation)), 2)
-                replay = None if each_step else partial(self._replay_centre, case)
-                outcome = decide_union(
-                    members, count, decide, settings.timeout, replay=replay, each_clause=each_step
-                )
-            outcome = self._naming_kernels(case, outcome)
+            only_runs = settings.method == TEST or not self.has_graph
+            with unchanging(self.run):
+                if len(first) == 1 and not (only_runs and first[0].point is not None):
+                    outcome = decide(first[0], settings.timeout)
+                else:
+                    count = max(perturbation.combinations(case.seen_by(perturbation)), len(first))
+                    outcome = self._decide_members(
+                        case, settings, each_step, members, count, decide
+                    )
+                outcome = self._naming_kernels(case, outcome)
+        except (UndecidedError, TooLargeError) as error:
+            outcome = Outcome(note=one_line(f"{error}; {ONLY_RUNS}"))
         except UnsupportedError as error:
             outcome = Outcome(note=one_line(str(error)))
         except Exception as error:
             outcome = Outcome(note=describe(error), fixed_verdict="error")
         return replace(outcome, seconds=clock.now() - start)
+
+    def _decide_members(
+        self,
+        case: Case,
+        settings: Settings,
+        each_step: bool,
+        members: Callable[[], Iterator[Signal]],
+        count: int,
+        decide: Callable[[Signal, float], Outcome],
+    ) -> Outcome:
+        """Run one point of each of about `count` members, and `decide` those that this leaves."""
+        with clock.paused():
+            self._check_copy()
+            from starreach.studies.evidence import Evidence
+            from starreach.studies.finite_sets import judge_points, run_members
+
+        deadline, evidence = (
+            clock.Deadline(settings.timeout),
+            Evidence(self.replayer(case), each_step),
+        )
+        judge: Callable[[Array], Any] = partial(judge_points, evidence, has_graph=self.has_graph)
+        if not self.has_graph and settings.method != TEST:
+            with clock.paused():
+                from starreach.studies.enumeration import CodeRunner
+
+            runner = CodeRunner(evidence, self.layout.shape(case.x.shape), settings.slack)
+            judge = runner.judge_points if runner.front.has_front_end else judge
+        outcome, decided, is_final = run_members(
+            evidence,
+            members(),
+            self.layout.to_model,
+            judge,
+            deadline,
+            # One run says nothing of another float32 execution.
+            proves=settings.arithmetic == "real",
+            leaves_narrow=self.has_graph and settings.method != TEST,
+        )
+        if is_final:
+            return outcome
+
+        def others() -> Iterator[Signal]:
+            return (member for k, member in enumerate(members()) if k not in decided)
+
+        rest, left = Outcome(timed_out=True), max(count - len(decided), 1)
+        if not (decided and deadline.passed):
+            rest = decide_union(others, left, decide, deadline.left, each_clause=each_step)
+        share = (len(decided) + rest.proved_share * left) / (len(decided) + left) * (1 - gamma(4))
+        both = joined([rest, outcome], each_step, math.inf)
+        return replace(both, proved_share=share if count > len(decided) else 0.0)
+
+    def enumeration(self, case: Case, member: Signal, each_step: bool = False) -> "Enumeration":
+        """Prepare to run every code vector of one member, for a statically quantised model."""
+        with clock.paused():
+            from starreach.studies.enumeration import Enumeration
+            from starreach.studies.evidence import Evidence
+
+        evidence, inputs = (
+            Evidence(self.replayer(case), each_step),
+            member.inputs(self.layout.to_model),
+        )
+        with unchanging(self.run):
+            return Enumeration(evidence, member, inputs, self._hull(member), self.settings.slack)
+
+    def _tested(self, case: Case, member: Signal, each_step: bool, seconds: float) -> Outcome:
+        """Run corners and draws of one member, which can refute it but proves nothing."""
+        with clock.paused():
+            from starreach.engines.sampling import Sampler
+            from starreach.studies.evidence import SAMPLING, TEST_POINTS, Evidence
+
+        evidence, inputs = (
+            Evidence(self.replayer(case), each_step),
+            member.inputs(self.layout.to_model),
+        )
+        sampler = Sampler(
+            Distribution(member, inputs), case.x.dtype.type, evidence.replayer.failing
+        )
+        evidence.sample(sampler, member, clock.Deadline(seconds), TEST_POINTS)
+        return replace(evidence.outcome(SAMPLING, complete=False), draws=sampler.draws)
 
     def _naming_kernels(self, case: Case, outcome: Outcome) -> Outcome:
         """Add to a counterexample's note the kernel sets under which it fails."""
@@ -213,6 +304,11 @@ class Context:
     ) -> Outcome:
         """Decide one member of a set, within these seconds. See `ask` for the other arguments."""
         settings, goal = replace(settings, timeout=seconds), cast(Decision, self.goal)
+        if settings.method == TEST or (stages and not self.has_graph):
+            return self._tested(case, member, each_step, seconds)
+        if not self.has_graph:
+            deadline = clock.Deadline(seconds)
+            return self.enumeration(case, member, each_step).decide(deadline)
         try:
             query = self.query(case, member)
         except UndecidedError as error:
@@ -297,14 +393,6 @@ class Context:
 
     def _replay(self, case: Case, x: Array, theta: Floats) -> Outcome | None:
         return Outcome(-np.inf, "replay", x, parameters=theta) if self.violates(case)(x) else None
-
-    def _replay_centre(self, case: Case, member: Signal) -> Outcome | None:
-        inputs = member.inputs(self.layout.to_model)
-        if (theta := inputs.allowed(inputs.parameters.centre)) is None:
-            return None
-        x = inputs.point(theta, inputs.offset.centre, case.x.dtype)
-        found = None if x is None else self._replay(case, x, theta)
-        return found and self._located(case, member, found)
 
     def _refutation(
         self, case: Case, member: Signal, settings: Settings, why: UndecidedError

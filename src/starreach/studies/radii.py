@@ -14,6 +14,7 @@ from dataclasses import replace
 from starreach.base import clock
 from starreach.claims.cases import Case
 from starreach.engines.query import Outcome
+from starreach.engines.settings import TEST
 from starreach.perturbations import Perturbation, Sample
 from starreach.perturbations.signal import Signal
 from starreach.results.rows import Key, RadiusRow, Result
@@ -24,7 +25,7 @@ LOWEST, HIGHEST = -24.0, 12.0
 #: More slabs than this around a proved set cost about as much as the whole.
 MOST_SLABS = 4
 #: The methods that can take long and can refute, with the cheap ones to try before each.
-_CHEAP = {"auto": ("star", "attack"), "exact-star": ("star",)}
+_CHEAP = {"auto": ("star", "attack"), "exact-star": ("star",), TEST: ()}
 
 
 class GeometricLevels:
@@ -130,6 +131,8 @@ class Bracket:
         """Narrow the bracket. Cheap, coarse rounds go first, so any deadline leaves both ends."""
         method, timeout = self._context.settings.method, self._context.settings.timeout
         cheap = _CHEAP.get(method, (method,))
+        if not self._context.has_graph:  # Its first stage would bound nothing.
+            cheap = cheap[1:]
         for width in (max(0.5, self._precision), self._precision):
             for name in cheap:
                 self._round(name, math.inf, width)

@@ -13,7 +13,7 @@ import numpy as np
 
 from starreach.base.arrays import Array, Bools, Floats
 from starreach.claims.cases import Case
-from starreach.model.base import Model
+from starreach.model.base import Model, RunResult
 from starreach.model.runtimes import kernel_sets, under
 from starreach.model.trace_cache import unchanging
 from starreach.properties.decisions import Decision
@@ -71,13 +71,21 @@ class Replayer:
         Args:
             points: [points, *the model's input shape].
         """
-        return np.asarray(np.any([self._failing(points, name) for name in self.kernel_sets], 0))
+        failed = np.zeros(len(points), np.bool_)
+        for run in self.batches(points):
+            ys = np.asarray(run.output, np.float64).reshape(len(points), -1)[:, self.case.watched]
+            failed |= [*map(self.is_wrong, ys)]
+        failed[failed] = [*map(self.violates, points[failed])]
+        return failed
 
-    def _failing(self, points: Array, kernels: str | None) -> Bools:
-        with unchanging(self.run), under(kernels):
-            run = self.model.run_batch(points)
-        if run.narrowed:
-            return np.array([self.violates(x) for x in points])
-        ys = np.asarray(run.output, np.float64).reshape(len(points), -1)[:, self.case.watched]
-        pairs = zip(points, ys, strict=True)
-        return np.array([self.is_wrong(y) and self.violates(x) for x, y in pairs])
+    def batches(self, points: Array) -> list[RunResult]:
+        """Run points [points, *the model's input shape] in one batch for each kernel set."""
+        model, runs = self.model, []
+        for kernels in self.kernel_sets:
+            with unchanging(self.run), under(kernels):
+                run = model.run_batch(points)
+                if run.narrowed:  # `replay` then gives the model's own precision.
+                    pairs = ((model.replay(x, logits=False), model.replay(x)) for x in points)
+                    run = RunResult.stacked([RunResult(*pair) for pair in pairs])
+            runs.append(run)
+        return runs

@@ -33,7 +33,7 @@ from starreach.importers.onnx.operators.masks import computed, undecided_error
 from starreach.importers.onnx.parsed import Body
 from starreach.importers.onnx.parsed_file import ParsedFile, Tail
 from starreach.importers.onnx.protos import nodes
-from starreach.importers.onnx.quantisation import input_quantiser, same_steps
+from starreach.importers.onnx.quantisation import ends_in_sigmoid, input_quantiser, same_steps
 from starreach.importers.onnx.runtime import runtime_version
 from starreach.importers.onnx.walker import Walker
 from starreach.ir.nodes import Graph
@@ -41,7 +41,7 @@ from starreach.ir.tensor import Builder, Tensor
 from starreach.model.agreement import probe
 from starreach.model.axes import batch_axis
 from starreach.model.base import Model, RunResult, listing, real_array
-from starreach.model.runtimes import Quantiser, RuntimeModel
+from starreach.model.runtimes import ONLY_RUNS, Quantiser, RuntimeModel
 from starreach.model.shapes import Shape, check_size, conform, fits, show, trial_lengths
 from starreach.model.tracer import Tracer, deployed_in
 
@@ -271,7 +271,7 @@ class OnnxModel(RuntimeModel):
 
     def _require_graph(self) -> None:
         if self.no_bound:
-            raise NoBoundError(f'{self.no_bound}; `method="test"` runs the model with no bounds')
+            raise NoBoundError(f"{self.no_bound}; {ONLY_RUNS}")
 
     def _with_head(self, y: Tensor) -> Tensor:
         """Mark y's trailing activation only if onnxruntime can be asked for the same logits."""
@@ -336,6 +336,10 @@ class OnnxModel(RuntimeModel):
                     found = None
             self._quantiser = found and replace(found, rounding=self.rounding)
         return self._quantiser
+
+    @property
+    def ends_in_sigmoid(self) -> bool:
+        return all(ends_in_sigmoid(self._file.flat.graph, name) for name in self.outputs)
 
     @property
     def _known_quantiser(self) -> Quantiser:

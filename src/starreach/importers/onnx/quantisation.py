@@ -78,3 +78,13 @@ def _stated(
 def same_steps(first: Quantiser, second: Quantiser | None) -> bool:
     """Tell whether two quantisers change code at the same values, as int8 and uint8 forms do."""
     return second is not None and np.array_equal(first.thresholds, second.thresholds)
+
+
+def ends_in_sigmoid(graph: onnx.GraphProto, output: str) -> bool:
+    """Tell whether an output is a sigmoid's, but for its shape and its quantisation."""
+    for node in reversed(graph.node):
+        if output in node.output:
+            if node.op_type not in (*RESHAPING, "Identity", "QuantizeLinear", "DequantizeLinear"):
+                return node.op_type in ("Sigmoid", "QLinearSigmoid")
+            output = node.input[0]
+    return False

@@ -166,6 +166,15 @@ class Subgraph:
         steps = held.astype(np.float32) - np.reshape(stated.zeroPoint, shape).astype(np.float32)
         return np.asarray(steps * np.reshape(stated.scale, shape), np.float32)
 
+    def ends_in_sigmoid(self, index: int) -> bool:
+        """Tell whether a tensor is a sigmoid's, but for its shape and its quantisation."""
+        for kind, inputs, outputs, _ in reversed(self.operations):
+            if index in outputs:
+                if kind not in (*_MOVES, "QUANTIZE", "DEQUANTIZE"):
+                    return kind == "LOGISTIC"
+                index = inputs[0]
+        return False
+
     def quantiser_behind(self, index: int) -> Quantiser | None:
         """Return the one quantiser that every use of a float tensor goes through, if any."""
         holding, found = {index}, set()

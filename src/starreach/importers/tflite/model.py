@@ -128,6 +128,10 @@ class TfliteModel(OnnxModel):
         index, data = self._ports[self.inputs.data.name]
         return data.quantiser or self.tflite.main.quantiser_behind(index)
 
+    @property
+    def ends_in_sigmoid(self) -> bool:
+        return all(self.tflite.main.ends_in_sigmoid(self._ports[name][0]) for name in self.outputs)
+
     def _execute(
         self, feeds: Mapping[str, Array], carried: tuple[str, ...]
     ) -> tuple[list[Array], Array | None]:
