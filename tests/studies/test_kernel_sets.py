@@ -50,6 +50,14 @@ def test_a_kernel_set_that_differs_takes_the_proof_away_and_is_named(path, monke
     assert verify(model, 0.1, kernels="xnnpack").rows[0].verdict == "verified"
 
 
+@pytest.mark.parametrize(("low", "answer"), [(0.5, "unsat"), (-0.5, "sat")])
+def test_a_vnnlib_query_takes_a_tflite_file(path, tmp_path, low, answer):
+    names = "".join(f"(declare-const {name} Real)" for name in ("X_0", "X_1", "Y_0", "Y_1"))
+    limits = f"(>= X_0 {low}) (<= X_0 1) (>= X_1 -1) (<= X_1 0) (>= Y_1 Y_0)"
+    (query := tmp_path / "q.vnnlib").write_text(f"{names}(assert (and {limits}))")
+    assert sr.verify_vnnlib(path, query).answer == answer
+
+
 def test_a_folder_holds_one_choice_of_kernels(path, tmp_path):
     claim = verify(path, 0.1, kernels="reference", out=tmp_path).claim
     assert "They are for its reference kernels alone." in claim.sentences()

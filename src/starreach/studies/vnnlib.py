@@ -31,6 +31,7 @@ from starreach.importers.vnnlib.joining import join
 from starreach.ir.nodes import Graph
 from starreach.ir.signs import exact_ranges
 from starreach.model.base import Model
+from starreach.model.runtimes import kernel_sets, under
 from starreach.model.tracer import UndecidedError
 from starreach.perturbations.inputs import InputSet
 from starreach.studies.cross_check import CrossCheck, Execution
@@ -116,7 +117,7 @@ class _CaseQuery:
     ) -> None:
         self.model, self.case, self.whole, self.settings = binding.model, case, whole, settings
         self.extended, self.box = binding.for_case(case)
-        self.covered = binding.dtype
+        self.covered, self._kernel_sets = binding.dtype, kernel_sets(self.model) or (None,)
 
     def decide(self, seconds: float) -> Outcome:
         """Prove the case safe, or find a point of `box` for which `witness` gives a result."""
@@ -129,9 +130,12 @@ class _CaseQuery:
 
     def witness(self, near: Array) -> VnnlibResult | None:
         """Run the deployed model at the case's nearest input, and give a result if it is unsafe."""
+        return next(filter(None, (self._witness(near, name) for name in self._kernel_sets)), None)
+
+    def _witness(self, near: Array, kernels: str | None) -> VnnlibResult | None:
         point = self.case.point(near, self.model.dtype)
         x = point.x.reshape(self.box.lower.shape)
-        with np.errstate(over="ignore"):
+        with np.errstate(over="ignore"), under(kernels):
             cast = x.astype(self.model.dtype)
             y = self.model.replay(cast, False).astype(np.float64)
         x = cast.astype(np.float64) if self.whole.is_typed else x
@@ -167,7 +171,9 @@ class _CaseQuery:
         )
         check = CrossCheck(
             query,
-            lambda points: [self._execute(near, graph) for near in points],
+            lambda points: [
+                self._execute(x, graph, name) for name in self._kernel_sets for x in points
+            ],
             has_runtime=self.model.has_runtime,
         )
         if not case.clauses:
@@ -176,12 +182,13 @@ class _CaseQuery:
             return Outcome(timed_out=True)
         return check.decide(replace(self.settings, timeout=left))
 
-    def _execute(self, near: Array, graph: Graph) -> Execution:
+    def _execute(self, near: Array, graph: Graph, kernels: str | None) -> Execution:
         """Run the deployed model for the cross-check, and lay the result out as `extended` does."""
         case, shape = self.case, self.box.lower.shape
         with np.errstate(over="ignore"):
             x = case.point(near, self.model.dtype).x.astype(self.model.dtype)
-        run = self.model.run(x.reshape(shape))
+        with under(kernels):
+            run = self.model.run(x.reshape(shape))
         constrained = x[[case.variables.inputs[name] for name in case.constrained]]
         output = np.concatenate([run.output.ravel(), constrained]).reshape(graph.output.shape)
         x[[case.variables.inputs[name] for name in case.eliminated]] = 0

@@ -198,9 +198,12 @@ class TfliteModel(OnnxModel):
         ys = [info.decoded(y) for y, (_, info) in zip(results, outputs, strict=True)]
         return ys[0] if len(ys) == 1 else np.hstack([y.reshape(len(y), -1) for y in ys])
 
-    def with_all_outputs(self) -> OnnxModel:
-        names = tuple(dict.fromkeys(self.tflite.main.tensors[k].name for k in self.tflite.outputs))
-        return self if names == self.outputs else self.unbatched()._changed(outputs=names)
+    def _chosen(self, output: Outputs) -> tuple[str, ...]:
+        if output is ...:  # The next values of its variables are not among the file's own outputs.
+            return tuple(
+                dict.fromkeys(self.tflite.main.tensors[k].name for k in self.tflite.outputs)
+            )
+        return super()._chosen(output)
 
     def _add_provenance(self, record: dict[str, Any]) -> None:
         super()._add_provenance(record)
