@@ -9,6 +9,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ from starreach.ir.nodes import Graph
 from starreach.model.base import Model
 from starreach.model.layout import runs_along_features
 from starreach.model.quantised import is_enumerable
-from starreach.model.runtimes import ONLY_RUNS, opaque_graph, with_runtime
+from starreach.model.runtimes import ONLY_RUNS, has_graph, opaque_graph, with_runtime
 from starreach.model.stream import Stream
 from starreach.model.trace_cache import graph_digest, snapshot, unchanging
 from starreach.perturbations import Perturbation
@@ -158,7 +159,9 @@ class VerificationProblem:
 
         def specify(graph: Graph) -> ClassSpecification:
             given = self.model, graph, self.data, self.step_axis, self.options, self.settings
-            return ClassSpecification(*given, frame_axis=self._frame_axis)
+            specification = ClassSpecification(*given, frame_axis=self._frame_axis)
+            specification.goal = replace(specification.goal, ties_fail=not has_graph(self.model))
+            return specification
 
         try:
             return specify(graph)

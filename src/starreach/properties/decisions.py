@@ -97,6 +97,8 @@ class Decision(ABC):
     sigmoid_error: float = 0.0
     #: A step is decided on the mean scores of this many steps, or of as many as there have been.
     average: int = 1
+    #: Whether a score that equals a rival's or a threshold is wrong, as quantised scores often do.
+    ties_fail: bool = False
 
     @abstractmethod
     def decide(self, y: Floats) -> Ints:
@@ -115,7 +117,21 @@ class Decision(ABC):
         return np.asarray(self.decide(y) != classes)
 
     def wrong_steps(self, held: Held, y: Floats) -> Bools:
-        return self.wrong(held.classes, self.means(y, len(held.classes))) & held.counted
+        return self.wrong(held.classes, self.decided_scores(held.classes, y)) & held.counted
+
+    def decided_scores(self, classes: Ints, y: Floats) -> Floats:
+        """Return the scores [steps, scores] that the steps with these classes are judged on."""
+        return self._against(classes, self.means(y, len(classes)))
+
+    def _against(self, classes: Ints, y: Floats) -> Floats:
+        """If ties fail, move each score by the least amount, so that all go against `classes`."""
+        if not self.ties_fail:
+            return y
+        return np.nextafter(y, np.where(self._favouring(classes), -np.inf, np.inf))
+
+    def _favouring(self, classes: Ints) -> Bools:
+        """Mark the scores [steps, scores] whose rise favours these classes."""
+        return np.asarray(np.arange(self.scores) == classes[:, None])
 
     def means(self, y: Floats, steps: int) -> Floats:
         """Return the scores [steps, scores] that the last steps are decided on, from real ones."""
@@ -134,7 +150,7 @@ class Decision(ABC):
         """
         decided = self.decide(clean)
         labels = decided if labels is None else labels
-        counted = ~self.wrong(labels, clean)
+        counted = ~self.wrong(labels, self._against(labels, clean))
         return Held(np.where(counted, labels, decided), counted, clean)
 
     def broken(self, expected: Held, y: Floats) -> bool:
@@ -294,6 +310,9 @@ class NeverTop(Decision):
     def decide(self, y: Floats) -> Ints:
         return np.asarray(y.argmax(axis=1) == self.barred, np.int64)
 
+    def _favouring(self, classes: Ints) -> Bools:
+        return np.asarray((np.arange(self.scores) == self.barred) == (classes[:, None] == 1))
+
     def clauses(self, held: Held, step: int) -> Iterator[Clause]:
         yield tuple(Atom(r, self.barred) for r in range(self.scores) if r != self.barred)
 
@@ -325,6 +344,9 @@ class Detector(Decision):
             return own
         last = np.maximum.accumulate(np.where(own == NONE, -1, np.arange(len(own))))
         return np.where(last < 0, self.before, own[last])
+
+    def _favouring(self, classes: Ints) -> Bools:
+        return np.asarray(classes[:, None] == 1)
 
     def hold(self, labels: Ints | None, clean: Floats) -> Held:
         held = super().hold(labels, clean)

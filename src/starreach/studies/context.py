@@ -119,7 +119,7 @@ class Context:
         y = next(iter(replayer.wrong_outputs(x).values()), None)
         y = replayer.output(x) if y is None else y
         step = self.goal.wrong_steps(case.expected, y).argmax()
-        decided = self.goal.decide(y.reshape(-1, self.goal.scores))[step]
+        decided = self.goal.decide(self.goal.decided_scores(case.expected.classes, y))[step]
         name = "no class" if decided == NONE else one_line(self.class_names[decided])
         return name if len(case.expected.classes) == 1 else f"{name} at step {step}"
 

@@ -19,14 +19,14 @@ import numpy as np
 from starreach.base import clock
 from starreach.base.arrays import Array, Bools, Floats
 from starreach.base.clock import Deadline
-from starreach.base.rounding import gamma
+from starreach.base.rounding import gamma, up
 from starreach.engines.enumeration.cells import Enumerator, Precision, Vectors
 from starreach.engines.enumeration.scalar_program import PARAMETERS, scalar_program
 from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.query import Outcome
 from starreach.engines.sampling import Sampler
 from starreach.model.quantised import quantised_input
-from starreach.perturbations.distribution import Distribution
+from starreach.perturbations.distribution import Distribution, Mass
 from starreach.perturbations.inputs import InputSet
 from starreach.perturbations.signal import Signal
 from starreach.sets.box import Box
@@ -172,7 +172,7 @@ class Enumeration:
         self._known: dict[bytes, Bools | None] = {}
         #: The least margins so far, each with parameters near which it is met.
         self._weakest: list[tuple[float, tuple[float, ...]]] = []
-        self._chunk, self._uncovered = 4, 0
+        self._chunk, self._uncovered, self._is_undefined = 4, 0, False
         #: Why the last listing ended early, if it did.
         self._stopped = ""
 
@@ -215,6 +215,7 @@ class Enumeration:
             levels = vectors.levels[rows[:count]].take(self._program.copies, axis=1)
             doubtful, margins = self._runner.judge(levels)
             fails = doubtful.any(axis=1)
+            self._is_undefined |= not np.isfinite(margins).all()
             self._known.update(dict.fromkeys(keys[:count]))
             self._known.update((keys[k], doubtful[k]) for k in np.flatnonzero(fails))
             self._evidence.passed(margins[~fails])
@@ -304,22 +305,21 @@ class Enumeration:
             outcome = evidence.outcome(ENUMERATION, complete=complete)
         if outcome.verdict != "unknown":
             return replace(outcome, branches=len(self._known))
-        share = 0.0 if note in (MISSED, ROUNDED_TO_PCM) else self._share(proved)
+        share = 0.0 if note in (MISSED, ROUNDED_TO_PCM) else self._mass(self._distribution, proved)
         late = self._stopped.startswith("the time")
         draws = self._sampler.draws
         return replace(outcome, note=note, timed_out=late, proved_share=share, draws=draws)
 
-    def _share(self, cells: list[Floats]) -> float:
-        """Bound from below the probability of these cells, which overlap only in their edges."""
-        boxes = np.concatenate([np.empty((0, PARAMETERS, 2)), *cells])[:, : self._count]
-        if not (self._count and len(boxes)) or self._inputs.limits is not None:
+    def _mass(self, distribution: Distribution, cells: list[Floats]) -> float:
+        """Bound from below the probability of cells, which overlap only in their edges."""
+        boxes = np.concatenate([np.empty((0, PARAMETERS, 2)), *cells])
+        if not len(boxes) or self._inputs.limits is not None:
             return 0.0
         masses = np.ones(len(boxes))
-        for d, marginal in enumerate(self._distribution.marginals):
+        for d, marginal in enumerate(distribution.marginals[: self._count]):
             ranges, which = np.unique(boxes[:, d], axis=0, return_inverse=True)
-            masses *= np.array([marginal.mass(*ends).low for ends in ranges.tolist()])[
-                which.ravel()
-            ]
+            each = np.array([marginal.mass(*ends).low for ends in ranges.tolist()])
+            masses *= each[which.ravel()]
         return math.fsum(masses) * (1 - gamma(4))
 
     def _cross_check(self) -> str:
@@ -351,38 +351,33 @@ class Enumeration:
                 evidence.doubted, note = evidence.doubted | wrong, ROUNDED_TO_PCM
         return note
 
-    def parts(self, deadline: Deadline) -> tuple[list[Box], list[Box]]:
-        """Divide the parameters' range by the vectors that it gives, as far as time allows.
-
-        Returns:
-            Boxes in which every vector passes, and boxes in which every vector fails. They overlap
-            only in their edges. Neither has any if the runtime cross-check doubts the enumeration.
-        """
-        passing: list[Floats] = []
-        failing: list[Floats] = []
-        for judged in self._listed(self._root, self._precisions[0], deadline):
-            vectors, fails = judged.vectors, judged.doubtful.any(axis=1)
-            count = len(vectors.cells)
+    def failure_probability(self, distribution: Distribution, deadline: Deadline) -> Mass:
+        """Bound the probability of a failure, by where all vectors fail and where all pass."""
+        passing, failing, is_whole = list[Floats](), list[Floats](), [True, True]
+        for vectors, doubtful in self._listed(self._root, self._precisions[0], deadline):
+            fails, count = doubtful.any(axis=1), len(vectors.cells)
             bad, good = (np.bincount(vectors.owners[k], minlength=count) for k in (fails, ~fails))
-            passing += list(vectors.cells[vectors.covered & (bad == 0)])
-            failing += list(vectors.cells[(bad > 0) & (good == 0)])
+            for side, (found, others) in enumerate([(passing, bad), (failing, good)]):
+                found.append(vectors.cells[vectors.covered & (others == 0)])
+                is_whole[side] &= len(found[-1]) == count
             for k in np.flatnonzero(bad * good * (self._count == 1)):
                 own = vectors.owners == k
-                passing += _gaps(vectors.cells[k], vectors.boxes[own & fails])
-                failing += _gaps(vectors.cells[k], vectors.boxes[own & ~fails])
-        if not self._stopped and self._cross_check() == MISSED:
-            return [], []
-        whole = self._inputs.parameters
-        first, second = (
-            [whole if self._is_enclosed else Box(*box[: self._count].T) for box in boxes]
-            for boxes in (passing, failing)
+                passing.append(_gaps(vectors.cells[k], vectors.boxes[own & fails]))
+                failing.append(_gaps(vectors.cells[k], vectors.boxes[own & ~fails]))
+        if self._is_undefined or (not self._stopped and self._cross_check() == MISSED):
+            return Mass(0.0, 1.0)
+        holds, fails_surely = (
+            1.0 if whole and not self._stopped else self._mass(distribution, cells)
+            for whole, cells in zip(is_whole, (passing, failing), strict=True)
         )
-        return first, second
+        return Mass(fails_surely, 0.0 if holds == 1 else min(float(up(1 - holds)), 1.0))
 
 
-def _gaps(cell: Floats, boxes: Floats) -> list[Floats]:
+def _gaps(cell: Floats, boxes: Floats) -> Floats:
     """Return the parts of a cell of one parameter that lie in none of these boxes."""
     ranges = boxes[np.argsort(boxes[:, 0, 0]), 0]
     starts = np.maximum.accumulate(np.r_[cell[0, 0], ranges[:, 1]])
     ends = np.minimum(np.r_[ranges[:, 0], cell[0, 1]], cell[0, 1])
-    return [np.array([(a, b), cell[1]]) for a, b in zip(starts, ends, strict=True) if a < b]
+    gaps = np.tile(cell, (len(starts), 1, 1))
+    gaps[:, 0] = np.column_stack([starts, ends])
+    return np.asarray(gaps[starts < ends])

@@ -36,7 +36,7 @@ class Judgement(NamedTuple):
 
     def worst(self, other: "Judgement") -> "Judgement":
         """Join two judgements of the same points, such as those of two kernel sets."""
-        return Judgement(self.doubtful | other.doubtful, np.fmin(self.margins, other.margins))
+        return Judgement(self.doubtful | other.doubtful, np.minimum(self.margins, other.margins))
 
 
 class Evidence:
