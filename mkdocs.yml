@@ -75,6 +75,7 @@ nav:
           - FMAS: reproduction/fmas.md
           - DAC: reproduction/dac.md
       - benchmarks.md
+      - changelog.md
   - Theory:
       - architecture.md
       - lowering.md

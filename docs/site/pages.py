@@ -7,6 +7,8 @@ from pathlib import Path
 from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[2]
+#: The pages that lie at the top of the repository.
+FROM_ROOT = {"index.md": "README.md", "changelog.md": "CHANGELOG.md"}
 #: Each page's title, and the modules whose public names it takes. The first match counts.
 PAGES = {
     "data": ("Data", ("datasets",)),
@@ -20,8 +22,8 @@ _EXPORTS = "claim counterexample in_words notes table to_frame to_csv to_markdow
 _PLOTS = "plot_pr plot_counterexample plot_spectrograms"
 _SET = (
     "c V C d concatenate affine_map minkowski_sum intersect convex_hull within reshape transpose "
-    "project relu leaky_relu clip sigmoid tanh maximum split_relu split_clip bounds is_empty "
-    "contains sample vertices volume polygon plot to_cvxpy save load"
+    "project relu leaky_relu clip sigmoid tanh maximum split_relu split_clip bounds "
+    "quick_bounds is_empty contains sample vertices volume polygon plot to_cvxpy save load"
 )
 #: The members that are public. A class's others serve the package itself.
 MEMBERS = {
@@ -59,9 +61,8 @@ def _reference() -> dict[str, str]:
 
 
 def on_files(files, config):
-    files.append(
-        File.generated(config, "index.md", content=(ROOT / "README.md").read_text("utf-8"))
-    )
+    for page, name in FROM_ROOT.items():
+        files.append(File.generated(config, page, content=(ROOT / name).read_text("utf-8")))
     for page, text in _reference().items():
         files.append(File.generated(config, f"reference/{page}.md", content=text))
     return files
@@ -70,14 +71,14 @@ def on_files(files, config):
 def on_page_markdown(markdown, page, **_):
     """Links are written for the repository. One to a file that the site lacks becomes its path."""
     here = (ROOT / "docs" / page.file.src_uri).parent
-    origin = ROOT if page.file.src_uri == "index.md" else here
+    origin = ROOT if page.file.src_uri in FROM_ROOT else here
 
     def moved(match):
         mark, text, link = match.groups()
         path, hash_, anchor = link.partition("#")
         target = (origin / path).resolve()
-        if target == ROOT / "README.md":
-            target = ROOT / "docs/index.md"
+        for shown, name in FROM_ROOT.items():
+            target = ROOT / "docs" / shown if target == ROOT / name else target
         if target.is_relative_to(ROOT / "docs"):
             return (
                 f"{mark}[{text}]({Path(os.path.relpath(target, here)).as_posix()}{hash_}{anchor})"

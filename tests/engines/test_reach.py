@@ -53,6 +53,14 @@ def test_every_method_takes_a_union(method):
     assert len(model.reach(union, "exact-star", max_stars=3)) <= 3
 
 
+def test_a_union_and_its_image_correspond_member_by_member():
+    union = sr.Star.from_bounds([0], [1]) | sr.Star.from_bounds([5], [6])
+    gap = sr.Dense([[1.0]]).reach(union) - union
+    assert (len(gap), gap.exact) == (2, True)
+    np.testing.assert_allclose(gap.bounds(), 0, atol=1e-9)
+    assert not (sr.Activation("relu").reach(union, "exact-star") - union).exact
+
+
 def test_an_affine_layer_keeps_a_union_exact():
     assert RELU[0].reach(SQUARE.split_relu()).exact
     assert not RELU[0].reach(SQUARE.split_relu(max_stars=1)).exact

@@ -354,6 +354,9 @@ def reach(graph: Graph, star: StarSet, settings: Settings) -> Star | StarUnion:
             )
     if not members:
         raise InputError("the input set is empty")
+    is_split = settings.method == "exact-star" and not affine
+    if isinstance(star, StarUnion) and len(members) == len(star) and not is_split:
+        return star.with_members(members, shape, exact)
     stars = [Star.from_parts(x, shape) for x in members]
     return (
         StarUnion(stars, exact=exact) if is_union or settings.method == "exact-star" else stars[0]

@@ -51,9 +51,10 @@ class StarSet(ABC):
     ) -> Any:
         """Make a `Star` if `splitting` is None, and otherwise a `StarUnion`."""
 
-    def _with(
+    def with_members(
         self, members: Sequence[Enclosure], shape: tuple[int, ...] | None = None, exact: bool = True
     ) -> Self:
+        """For the engines: return a set like this one, whose members correspond to its own."""
         shape = self.shape if shape is None else shape
         return cast(Self, self._assembled(members, shape, exact and self.exact, self._splitting))
 
@@ -88,7 +89,8 @@ class StarSet(ABC):
         splitting = next(iter(unions.values()))._splitting
         if independent or len(unions) > 1:
             members, splitting = [x for x in members if not x.is_empty()] or members[:1], object()
-        exact &= all(s.exact for s in sets)
+        # Members of unions that are not known to correspond are paired in every way.
+        exact &= all(s.exact for s in sets) and (independent or len(unions) == 1)
         return sets[0]._assembled(members, shape, exact, splitting)
 
     @property
@@ -100,7 +102,7 @@ class StarSet(ABC):
 
     def _move(self, function: Callable[[Ints], Any]) -> Self:
         index = np.asarray(function(np.arange(self.size).reshape(self.shape)))
-        return self._with([x.take(index.ravel()) for x in self._uncut()], index.shape)
+        return self.with_members([x.take(index.ravel()) for x in self._uncut()], index.shape)
 
     def reshape(self, *shape: Any) -> Self:
         """Return the same set in another shape, as in numpy."""
@@ -147,13 +149,13 @@ class StarSet(ABC):
     def affine_map(self, weight: ArrayLike, bias: ArrayLike = 0.0) -> Self:
         """Return {weight @ x + bias}, with x flattened. `weight @ star` is this with no bias."""
         matrix, offset = rows_of(weight, bias, self.size, "the weight", "the bias")
-        return self._with([x.mapped(matrix, offset) for x in self._uncut()], offset.shape)
+        return self.with_members([x.mapped(matrix, offset) for x in self._uncut()], offset.shape)
 
     def __rmatmul__(self, weight: ArrayLike) -> Self:
         return self.affine_map(weight)
 
     def __neg__(self) -> Self:
-        return self._with([-x for x in self.members])
+        return self.with_members([-x for x in self.members])
 
     def __add__(self, other: Operand) -> Any:
         """Return {x(α) + y(α)}: a variable that both sets have takes the same value in both."""
@@ -180,13 +182,13 @@ class StarSet(ABC):
                 return x.given(Predicate.impossible())
             return x.explicit().given(Predicate.nonpositive(x.forms.mapped(matrix, -limits)))
 
-        return self._with([cut(x) for x in self.members])
+        return self.with_members([cut(x) for x in self.members])
 
     def within(self, lower: ArrayLike, upper: ArrayLike) -> Self:
         """Return the part inside a box, whose sides may be infinite."""
         sides = numbers(lower, "lower", infinite=True), numbers(upper, "upper", infinite=True)
         low, high = (side.ravel() for side in broadcast(*sides, shape=self.shape))
-        return self._with([x.within(low, high) for x in self.members])
+        return self.with_members([x.within(low, high) for x in self.members])
 
     def _peer(self, other: object) -> Any:
         """Check that the other operand of an operation on whole sets is a set like this one."""
@@ -238,14 +240,14 @@ class StarSet(ABC):
         if power.ndim:
             raise InputError("the exponent must be one number")
         members = [nonlinear.power(x, float(power)) for x in self.members]
-        return self._with(members, exact=float(power) in (0, 1))
+        return self.with_members(members, exact=float(power) in (0, 1))
 
     __radd__ = __add__
     __rmul__ = __mul__
 
     def _image(self, function: Fn, p: float = 0.0, q: float = 0.0) -> Self:
         members = [nonlinear.relax(function, [x.settled()], p, q) for x in self.members]
-        return self._with(members, exact=False)
+        return self.with_members(members, exact=False)
 
     def relu(self) -> Self:
         """Enclose max(x, 0), with a triangle for each coordinate that takes both signs."""
