@@ -20,6 +20,8 @@ from starreach.perturbations import Perturbation
 #: More time or more workers change no finished row, and each row records its own timeout.
 _EFFORT = ("timeout", "jobs")
 _MOST_NAMES = 12
+#: A folder from before these fields has lost nothing by their absence.
+_UNMISSED = frozenset({"trace_sha256", "distribution"})
 
 
 def recorded_settings(settings: Settings) -> dict[str, Any]:
@@ -111,6 +113,15 @@ def _threshold(band: list[float]) -> str:
     return f"A score above {on:g} is class 1, and any other is class 0."
 
 
+def _distribution(name: str) -> str:
+    shape = "normal, cut off at the ends of their ranges, which are three deviations out,"
+    return (
+        f"Parameters are independent and {name if name == 'uniform' else shape} in the units that "
+        "a counterexample shows.\nA level that goes down to silence counts by its amplitude, a "
+        "phase is uniform, and the cases of a set are equally likely."
+    )
+
+
 def _method(settings: Mapping[str, Any]) -> str:
     if settings.get("method") == TEST:
         return "The model is only run: on every case of a finite set, and at points of any other."
@@ -140,7 +151,7 @@ class Claim:
         'another sample rate (8000, not none)'
     """
 
-    #: "verify" or "radius".
+    #: "verify", "radius" or "probability".
     kind: str | None = _fact("command")
     #: The hash of the model's own file, as sha256sum gives it. A model with no file has its digest.
     model_sha256: str | None = _fact("model", "The model's SHA-256 is {}.")
@@ -175,8 +186,10 @@ class Claim:
     #: but one key never stands for two.
     sets: dict[str, dict[str, Any]] = _fact("set", _sets, empty=dict)
     settings: dict[str, Any] = _fact("choice of settings", _method, empty=dict)
+    #: "uniform" or "normal", for a probability.
+    distribution: str | None = _fact("distribution", _distribution)
     precision: float | None = _fact(
-        "precision", "A radius is tight once its two bounds are within the ratio 1 + {:g}."
+        "precision", "A bracket is tight once its two bounds are within the ratio 1 + {:g}."
     )
     #: The fields that the release which stored this claim did not record. They match any value.
     unrecorded: frozenset[str] = frozenset()
@@ -242,7 +255,7 @@ class Claim:
                 "Other kernels, such as those of another processor, of TFLite Micro or of an "
                 "accelerator, may round differently."
             )
-        unknown = (fact for fact in _FACTS if fact.name in self.unrecorded - {"trace_sha256"})
+        unknown = (fact for fact in _FACTS if fact.name in self.unrecorded - _UNMISSED)
         if nouns := list(dict.fromkeys(fact.metadata["noun"] for fact in unknown)):
             lines.append(f"These results were stored with no record of the {', '.join(nouns)}.")
         return lines

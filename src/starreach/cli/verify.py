@@ -51,7 +51,7 @@ def show(report: "BaseReport[Any]") -> int:
         The exit status, which is 1 if any query ended in an error.
     """
     print(f"\n{report.table().to_text()}\n")
-    say(*report.legend, *(f"note: {note}" for note in report.notes))
+    say(*report.legend, *(f"note: {note}" for note in report.notes), *report.grades)
     for row in report.mildest():
         say(f"counterexample: {report.in_words(row)}")
     say(f"total runtime: {sum(row.seconds for row in report.rows):.2f} s")

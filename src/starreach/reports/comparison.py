@@ -265,7 +265,7 @@ def opened_report(source: Report | str | Path) -> Report:
     report = load_report(source) if isinstance(source, str | Path) else source
     if not isinstance(report, Report):
         raise InputError(
-            f"{report.folder or 'this report'} holds radii, which have no verdict at a common eps; "
-            "give the results of verify"
+            f"{report.folder or 'this report'} holds radii or probabilities, which have no "
+            "verdict at a common eps; give the results of verify"
         )
     return report

@@ -4,14 +4,16 @@ A folder may hold a user's own kinds, whose code is not at hand when it is opene
 units come from the descriptions in its manifest.
 """
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 from starreach.perturbations import KINDS, Description, Perturbation
-from starreach.results.rows import BaseRow, RadiusRow, Row
+from starreach.results.rows import BaseRow, ProbabilityRow, RadiusRow, Row
 
+PROBABILITY_COLUMNS = "proved low", "proved high", "estimate", "interval", "draws"
 #: How an array enters a perturbation's options: after its files' names, or as the whole value.
 _DIGEST = re.compile(r"(@|\b\w+=)[0-9a-f]{12}\b(?![.@])")
 
@@ -79,6 +81,39 @@ def finding(row: BaseRow) -> str:
     if not row.class_name:
         return f"{row.parameters or 'the noise'} gives {row.becomes}"
     return f"{row.parameters or 'the noise'} turns {row.class_name} into {row.becomes}"
+
+
+def grade(row: Row) -> str:
+    """Say how far an open query came, or nothing if it came nowhere. The share is rounded down.
+
+    Example:
+        >>> from types import SimpleNamespace
+        >>> grade(SimpleNamespace(proved_share=0.978, draws=12000))
+        '97% of the range is proved, and 12,000 draws found no failure'
+        >>> grade(SimpleNamespace(proved_share=0.99996, draws=0))
+        '99.99% of the range is proved'
+    """
+    parts, share = [], row.proved_share or 0.0
+    scale = 1 if 0.01 <= share < 0.99 else 100
+    if percent := min(math.floor(100 * scale * share) / scale, 99.99):
+        parts.append(f"{percent:g}% of the range is proved")
+    if row.draws:
+        parts.append(f"{row.draws:,} draw{'s' * (row.draws > 1)} found no failure")
+    return ", and ".join(parts)
+
+
+def probability_text(value: float | None, rounding: Literal["nearest", "down", "up"]) -> str:
+    """Write a probability with three digits. A bound is rounded outwards."""
+    return "n/a" if value is None else Description().number(value, 3, rounding)
+
+
+def probability_cells(row: ProbabilityRow) -> dict[str, str]:
+    """Write a row's bounds and its estimate, by the heading of their column."""
+    ends = row.low, row.high, row.estimate_low, row.estimate_high
+    low, high, least, most = map(probability_text, ends, ("down", "up", "down", "up"))
+    cells = low, high, probability_text(row.estimate, "nearest"), f"{least} to {most}", row.draws
+    shown = row.verdict != "misclassified"
+    return {name: str(cell) * shown for name, cell in zip(PROBABILITY_COLUMNS, cells, strict=True)}
 
 
 def kind_order(kind: str) -> int:

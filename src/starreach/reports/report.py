@@ -1,4 +1,4 @@
-"""What `verify` and `radius` return, and what a results folder opens as.
+"""What `verify`, `radius` and `probability` return, and what a results folder opens as.
 
 A report holds rows and the manifest of their run. It prints as its claim and its table, and hands
 plots and the HTML page to the modules beside this one, which are imported only when asked for.
@@ -24,11 +24,22 @@ from starreach.base.text import one_line
 from starreach.claims.claim import Claim, claim_lines
 from starreach.reports.cells import PRCell, as_counted, count_cells, percent_text
 from starreach.reports.markup import written_page
-from starreach.reports.names import Names, finding, kind_order, refuted_at
+from starreach.reports.names import (
+    PROBABILITY_COLUMNS,
+    Names,
+    finding,
+    grade,
+    kind_order,
+    probability_cells,
+    probability_text,
+    refuted_at,
+)
 from starreach.reports.tables import Table
 from starreach.results.folder import MANIFEST, load_array, original_path, read_manifest, time_first
 from starreach.results.rows import (
+    ROW_KINDS,
     AnyRow,
+    ProbabilityRow,
     RadiusRow,
     Result,
     Row,
@@ -52,7 +63,7 @@ _STEP_COLUMNS = {
 
 
 class BaseReport(ABC, Generic[AnyRow]):
-    """What `Report` and `Radii` share.
+    """What `Report`, `Radii` and `Probabilities` share.
 
     Each `to_…` method that gives text also writes it, if it is given a path. It raises `InputError`
     rather than replace any file but an earlier export of the same kind.
@@ -109,6 +120,19 @@ class BaseReport(ABC, Generic[AnyRow]):
         if len(notes) > _MOST_NOTES:
             notes[_MOST_NOTES:] = [f"{len(notes) - _MOST_NOTES} more notes are in the note column"]
         return notes
+
+    @property
+    def grades(self) -> list[str]:
+        """A line for each of the first open queries, which says how far it came."""
+        lines = [
+            f"sample {row.sample}, {self.names.heading(*row.key[1:])}: {words}"
+            for row in self.rows
+            if isinstance(row, Row) and (words := grade(row))
+        ]
+        if len(lines) > _MOST_NOTES:
+            more = len(lines) - _MOST_NOTES
+            lines[_MOST_NOTES:] = [f"{more} more are in the columns proved_share and draws"]
+        return [f"open: {line}" for line in lines]
 
     def has_counterexample(self, row: AnyRow) -> bool:
         stored = bool(row.counterexample) and Path(self.folder or "", row.counterexample).is_file()
@@ -201,7 +225,8 @@ class BaseReport(ABC, Generic[AnyRow]):
 
     def _small_print(self) -> list[str]:
         lines = [*self.legend, *self.manifest.get("remarks", [])]
-        return [one_line(str(line)) for line in lines + [f"note: {note}" for note in self.notes]]
+        lines += [*(f"note: {note}" for note in self.notes), *self.grades]
+        return [one_line(str(line)) for line in lines]
 
     def __repr__(self) -> str:
         return "\n".join(
@@ -223,10 +248,10 @@ def _count(rows: int) -> str:
 def _is_export(path: Path) -> bool:
     """Tell whether a file holds rows with none but our columns, and is no folder's own record."""
     real = path.resolve()
-    if real.name in (Row.file, RadiusRow.file) and real.with_name(MANIFEST).exists():
+    if real.name in [kind.file for kind in ROW_KINDS] and real.with_name(MANIFEST).exists():
         return False
     header = head(path).partition(b"\n")[0].decode().strip().split(",")
-    known = {*columns(Row), *columns(RadiusRow)}
+    known = {name for kind in ROW_KINDS for name in columns(kind)}
     return {"sample", "perturbation", "verdict", "timeout"} <= set(header) <= known
 
 
@@ -418,8 +443,66 @@ class Radii(BaseReport[RadiusRow]):
         return plots.radii(self._groups(), self.names, ax)
 
 
-def load_report(folder: str | Path) -> Report | Radii:
-    """Open a results folder, finished or not: a `Report` from `verify`, or `Radii` from `radius`.
+class Probabilities(BaseReport[ProbabilityRow]):
+    """The brackets that `probability` proved. It prints as their means over the samples.
+
+    `rows` has a row for each sample, perturbation and ε, with the columns of `probabilities.csv` as
+    attributes. The probability that the goal fails lies between a row's `low` and `high`. The
+    exports are those of a `Report`.
+    """
+
+    kind = ProbabilityRow
+
+    @property
+    def legend(self) -> list[str]:
+        """Sentences that define the table's columns."""
+        return [
+            "The probability that the goal fails is proved to lie between the two bounds, which "
+            "are tight if they agree to the precision.",
+            "The estimate is the share of random draws that failed, and its interval is the 95% "
+            "Clopper-Pearson one. Means are over the samples that meet the goal without noise.",
+        ]
+
+    def table(self, *, by_sample: bool = False) -> Table:
+        """Return the means over the samples that meet the goal without noise, or every row."""
+        groups: dict[tuple[str, str, float], list[ProbabilityRow]] = {}
+        for row in sorted(self.rows, key=lambda row: (kind_order(row.perturbation), row.key[1:])):
+            groups.setdefault((row.perturbation, row.options, row.eps), []).append(as_counted(row))
+        names, lines = self.names, []
+        for (kind, options, eps), rows in groups.items():
+            asked = [names.title(kind, options), names.size(kind, eps)]
+            if by_sample:
+                lines += [
+                    [row.name, *asked, row.verdict, *probability_cells(row).values()]
+                    for row in rows
+                ]
+            else:
+                lines.append(asked + self._means([r for r in rows if r.verdict != "misclassified"]))
+        if by_sample:
+            header = ["sample", "perturbation", "eps", "verdict", *PROBABILITY_COLUMNS]
+            return Table(header, lines, labels=4)
+        header = ["perturbation", "eps", "proved low", "proved high", "estimate", "worst high"]
+        return Table([*header, "samples", "tight", "seconds"], lines)
+
+    @staticmethod
+    def _means(rows: list[ProbabilityRow]) -> list[str]:
+        def mean(name: str) -> float | None:
+            values = [getattr(row, name) for row in rows]
+            return statistics.fmean(values) if values and None not in values else None
+
+        return [
+            probability_text(mean("low"), "down"),
+            probability_text(mean("high"), "up"),
+            probability_text(mean("estimate"), "nearest"),
+            probability_text(max((row.high for row in rows), default=None), "up"),
+            str(len(rows)),
+            str(sum(row.verdict == "tight" for row in rows)),
+            f"{sum(row.seconds for row in rows):.2f}",
+        ]
+
+
+def load_report(folder: str | Path) -> Report | Radii | Probabilities:
+    """Open a results folder, finished or not, as what the command that wrote it returns.
 
     Example:
         >>> import tempfile, starreach as sr
@@ -433,4 +516,6 @@ def load_report(folder: str | Path) -> Report | Radii:
     manifest = read_manifest(folder)
     if manifest["kind"] == "radius":
         return Radii(read_rows(folder, RadiusRow), manifest, folder)
+    if manifest["kind"] == "probability":
+        return Probabilities(read_rows(folder, ProbabilityRow), manifest, folder)
     return Report(read_rows(folder, Row), manifest, folder)

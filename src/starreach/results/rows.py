@@ -1,4 +1,4 @@
-"""The rows of a study: a `Row` for each query of `verify`, and a `RadiusRow` for `radius`.
+"""The rows of a study: a `Row` for each query of `verify`, a `RadiusRow` and a `ProbabilityRow`.
 
 A row's fields are the columns of its table, which docs/results.md explains. To add a column, add a
 field with a default, so that tables from before it still open. To add a kind of row, subclass
@@ -205,6 +205,50 @@ class RadiusRow(BaseRow):
         return row
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ProbabilityRow(BaseRow):
+    """How likely the goal is to fail, for one sample, perturbation and ε.
+
+    `low` and `high` are proved. The estimate is the share of the draws that failed, and lies in a
+    Clopper-Pearson interval.
+    """
+
+    file = "probabilities.csv"
+    verdicts = RadiusRow.verdicts
+    leading = (
+        "sample perturbation eps low high estimate estimate_low estimate_high draws failed_draws "
+        "label predicted verdict seconds counterexample options timeout name class_name note"
+    )
+
+    eps: float
+    low: float = 0.0
+    high: float = 1.0
+    estimate: float | None = None
+    estimate_low: float = 0.0
+    estimate_high: float = 1.0
+    draws: int = 0
+    failed_draws: int = 0
+
+    @property
+    def key(self) -> Key:
+        return self.sample, self.perturbation, self.options, self.eps
+
+    @property
+    def has_proof(self) -> bool:
+        return self.low > 0 or self.high < 1
+
+    def unproved(self) -> Self:
+        return replace(self, low=0.0, high=1.0)
+
+    def after(self, old: Self) -> Self:
+        row = replace(self, low=max(self.low, old.low), high=min(self.high, old.high))
+        if old.draws <= self.draws:
+            return row
+        names = "estimate", "estimate_low", "estimate_high", "draws", "failed_draws"
+        return replace(row, **{name: getattr(old, name) for name in names})
+
+
+ROW_KINDS: tuple[type[BaseRow], ...] = Row, RadiusRow, ProbabilityRow
 AnyRow = TypeVar("AnyRow", bound=BaseRow)
 
 
