@@ -50,6 +50,13 @@ def failures(report: Any, most_shown: int) -> str:
         parts.append(listed("Refuted", ["sample", "perturbation", "counterexample"], lines))
     lines = [[row.name, _clean_answer(report, row)] for row in wrong]
     parts.append(listed("Wrong without noise", ["sample", "answer"], lines))
+    lines = [
+        [row.name, _span(start, end), _heading(report, row) if why == "falsified" else "none"]
+        for row in rows
+        for start, end, why in (row.failures() if isinstance(row, Row) else ())
+    ]
+    lines = list(map(list, dict.fromkeys(map(tuple, lines))))
+    parts.append(listed("Moments of failure", ["sample", "time", "perturbation"], lines))
     lines = [[row.name, _heading(report, row), _known(row)] for row in open_]
     parts.append(listed("Open", ["sample", "perturbation", "what is known"], lines))
     return "".join(parts)
@@ -73,6 +80,24 @@ def listed(heading: str, header: list[str], lines: Sequence[list[str]]) -> str:
     cut = f", of which the first {_MOST_LISTED} are here" * (len(lines) > _MOST_LISTED)
     table = Table(header, list(lines[:_MOST_LISTED]), labels=len(header))
     return markup.element("h4", f"{heading}: {len(lines)}{cut}") + markup.table(table)
+
+
+def clock_time(seconds: float) -> str:
+    """Write a time as an audio player shows it.
+
+    Example:
+        >>> clock_time(0.768), clock_time(75), clock_time(3599.999)
+        ('0.77 s', '1:15.00', '1:00:00.00')
+    """
+    minutes, seconds = divmod(round(seconds, 2), 60)
+    hours, minutes = divmod(int(minutes), 60)
+    if hours:
+        return f"{hours}:{minutes:02}:{seconds:05.2f}"
+    return f"{minutes}:{seconds:05.2f}" if minutes else f"{seconds:.2f} s"
+
+
+def _span(start: float, end: float) -> str:
+    return " to ".join(dict.fromkeys(map(clock_time, (start, end))))
 
 
 def _heading(report: Any, row: Any) -> str:

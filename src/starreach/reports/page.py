@@ -14,13 +14,14 @@ from typing import Any
 from starreach import __version__
 from starreach.claims.claim import Claim
 from starreach.reports import markup
-from starreach.reports.cells import PRCell, as_counted, is_implied, percent_text
-from starreach.reports.failures import counterexample, failures, listed
+from starreach.reports.cells import PRCell, as_counted, is_implied, line_key, percent_text
+from starreach.reports.failures import clock_time, counterexample, failures, listed
 from starreach.reports.markup import bullets, element, folded
 from starreach.reports.names import Names, finding
 from starreach.reports.requirements import FAILED, MET, UNDECIDED, Gate, Requirement, counts, tally
 from starreach.reports.tables import Table
 from starreach.results.rows import Row
+from starreach.results.steps import wakes_an_hour
 
 _MOST_ROWS = 2000
 #: The counterexamples that are drawn and played, for one requirement and for a page. Each
@@ -234,6 +235,11 @@ def _tallies(report: Any, cell: PRCell) -> Iterator[str]:
     }
     if any(steps.values()):
         yield "Steps: " + ", ".join(f"{count:,} {word}" for word, count in steps.items() if count)
+    if wakes := wakes_an_hour(rows := [r for r in report.rows if line_key(r) == cell.key]):
+        found, possible = (f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}" for rate in wakes)
+        heard = clock_time(sum(row.duration or 0 for row in rows))
+        bracket = f"{found} found, and up to {possible} not excluded" if found != possible else found
+        yield f"False wakes an hour: {bracket}, in {heard} of audio"
 
 
 def _bracket(name: str, proved: float | None, possible: float) -> str:
