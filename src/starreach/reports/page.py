@@ -238,7 +238,9 @@ def _tallies(report: Any, cell: PRCell) -> Iterator[str]:
     if wakes := wakes_an_hour(rows := [r for r in report.rows if line_key(r) == cell.key]):
         found, possible = (f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}" for rate in wakes)
         heard = clock_time(sum(row.duration or 0 for row in rows))
-        bracket = f"{found} found, and up to {possible} not excluded" if found != possible else found
+        bracket = (
+            f"{found} found, and up to {possible} not excluded" if found != possible else found
+        )
         yield f"False wakes an hour: {bracket}, in {heard} of audio"
 
 
