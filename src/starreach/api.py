@@ -60,8 +60,8 @@ def swept(
     sweep: type[Sweep], model: Any, data: Any, perturbations: Any, options: dict[str, Any]
 ) -> Report:
     """Run `verify` with the given task for each sample's values of ε. `papers` has its own."""
-    study = Study(model, data, listed(perturbations), *split_options(options))
-    if study.options.every_step:
+    study = Study(model, data, listed(perturbations), *split_options(options), divides=True)
+    if study.by_step:
         sweep, study.cases = StepSweep, list(map(StepSweep.opened, study.cases))
     asked = {(p.name, p.options, p.eps): p for p in study.perturbations}
     return Report(*run_study(study, study.claim("verify"), Row, asked, sweep))

@@ -1,13 +1,14 @@
 """One sample, made ready for queries. `VerificationProblem` makes a `Case` of each."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from starreach.base.arrays import Array, Ints
 from starreach.base.text import one_line
+from starreach.claims.pieces import DividedRecording, Piece
 from starreach.engines.settings import Settings
 from starreach.perturbations import Perturbation, Sample
 from starreach.perturbations.signal import Signal
@@ -37,6 +38,25 @@ class Case:
     class_name: str
     #: The verdict at every ε, if the run without noise settles it.
     verdict: str | None
+    #: If this is given, the fields above are about the recording's first windows alone, and
+    #: queries are asked of what `cut` gives.
+    recording: DividedRecording | None = None
+    #: For such a piece: what its set is made from, and the position of its first step.
+    excerpt: Sample | None = None
+    first_step: int = 0
+
+    def cut(self, piece: Piece, perturbation: Perturbation) -> "Case":
+        """Return a piece of the recording, for one perturbation. It is held to nothing yet."""
+        assert self.recording is not None
+        whole = self.recording.whole
+        return replace(
+            self,
+            x=whole.excerpt(piece.start, piece.end),
+            expected=None,
+            recording=self.recording.for_piece(piece),
+            excerpt=perturbation.excerpt(whole, self.rate, piece.start, piece.end),
+            first_step=self.recording.steps_of(piece).start,
+        )
 
     def identity(self, perturbation: Perturbation, settings: Settings) -> dict[str, Any]:
         """Return the columns that say which query a row answers."""
@@ -53,6 +73,9 @@ class Case:
 
     def seen_by(self, perturbation: Perturbation) -> Sample:
         """Return the sample in the shape in which this perturbation disturbs it."""
+        if self.excerpt is not None:
+            return self.excerpt
+        assert self.recording is None, "x is only the start of this sample"
         if not self.flat:
             return Sample(self.x, self.rate)
         # It gets one axis, since a single step could not be shifted and would pass for its set.

@@ -15,12 +15,14 @@ import numpy as np
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.claims.options import VerifyOptions
+from starreach.claims.pieces import short_length
 from starreach.claims.stream_steps import stream_advice
 from starreach.datasets import Dataset, load_dataset
 from starreach.datasets.audio import fit_audio
 from starreach.layers.mfcc import MFCC
 from starreach.model.base import Model, Sequential
 from starreach.model.layout import Layout, resolve_layout
+from starreach.model.stream import Stream
 from starreach.perturbations import Perturbation
 
 #: What a model calls an input that takes the sample rate. Silero VAD has one.
@@ -115,14 +117,21 @@ def _takes_channels(model: Model, data: Dataset, layout: str | None) -> bool:
     if model.provenance()["front_end"]:
         return False
     with suppress(InputError):
-        resolve_layout(model, [x.shape for x in data.sequences], layout)
+        resolve_layout(model, _shapes(model, data), layout)
         return True
     return data.sequences[0].shape[1] in (model.input_shape or ())
 
 
+def _shapes(model: Model, data: Dataset) -> list[tuple[int, ...]]:
+    """List the samples' shapes. A stream takes a long one as it does its start."""
+    if not isinstance(model, Stream):
+        return [x.shape for x in data.sequences]
+    return [x[: short_length(model, x[0].size, 1)].shape for x in data.sequences]
+
+
 def choose_layout(model: Model, data: Dataset, given: str | None) -> Layout:
     """Return the layout in which the model takes the data, or say what would make it fit."""
-    shapes = [x.shape for x in data.sequences]
+    shapes = _shapes(model, data)
     try:
         return resolve_layout(model, shapes, given)
     except InputError as error:

@@ -35,6 +35,9 @@ SHARES = {"pr": "proved percentage robustness", "accuracy": "certified accuracy"
 KERNEL_SETS = ("xnnpack", "optimised", "reference")
 ROUNDINGS = ("nearest", "truncate")
 
+#: The most steps in a mean. Each is a term of every inequality.
+MOST_AVERAGED = 1000
+
 _reading = partial(option, group="reading the model and the data")
 _goal = partial(option, group="the goal, where it is not that the class stays the same")
 _running = partial(option, group="running")
@@ -104,6 +107,9 @@ class VerifyOptions:
     )
     every_step: bool = _goal(False, "each step keeps its label, or else its clean decision")
     never: str | int | None = _goal(None, "this class fires at no step", metavar="CLASS")
+    average: int = _goal(
+        1, "decide on the mean scores of this many steps, up to each one", parse=int, metavar="N"
+    )
     tolerance: ArrayLike | None = _goal(
         None,
         "for a regression, how far the outputs may move: one number, or one for each",
@@ -130,6 +136,12 @@ class VerifyOptions:
             raise InputError("`around=` needs `tolerance=`")
         if self.top_k is not None and not (isinstance(self.top_k, Integral) and self.top_k >= 1):
             raise InputError(f"`top_k=` must be a whole number from 1, not {self.top_k!r}")
+        if not (isinstance(self.average, Integral) and 1 <= self.average <= MOST_AVERAGED):
+            raise InputError(
+                f"`average=` must be a whole number from 1 to {MOST_AVERAGED}, not {self.average!r}"
+            )
+        if self.average > 1 and not self.classifies:
+            raise InputError("`average=` is for goals about classes, not a tolerance or a property")
         given = [
             name for name in _GOALS if all(getattr(self, name) is not v for v in (None, False))
         ]

@@ -175,7 +175,7 @@ def selected_scores(
     Args:
         shape: That of the model's output.
         step_axis: Its axis of steps, if it has one.
-        options: They choose one step or all.
+        options: They choose one step, with any earlier ones that its mean reads, or all.
         frame_axis: For a stream, the axis of steps within a window. The steps are then those of
             each window in turn.
     """
@@ -188,8 +188,17 @@ def selected_scores(
             f"the output {list(shape)} has no steps; leave `every_step=` out, or run the model "
             "over the clip as a `Stream`, with `window=` and `hop=`"
         )
+    if step_axis is None and options.average > 1:
+        raise InputError(
+            f"the output {list(shape)} has no steps to average; leave `average=` out, or run the "
+            "model over the clip as a `Stream`, with `window=` and `hop=`"
+        )
     if step_axis is None or options.output_step is not None:
         table = selected_values(shape, step_axis, options.output_step)[None]
+        if step_axis is not None and options.average > 1:
+            last = (options.output_step or 0) % shape[step_axis]
+            read = range(max(last + 1 - options.average, 0), last + 1)
+            table = np.array([selected_values(shape, step_axis, step) for step in read])
     elif options.every_step or options.never is not None:
         table = np.moveaxis(np.arange(int(np.prod(shape))).reshape(shape), step_axis, 0)
     else:

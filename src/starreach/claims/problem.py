@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from starreach.base import spool
 from starreach.base.arrays import Array, Ints
 from starreach.base.errors import InputError, MismatchError, NoBoundError, UnsupportedError
 from starreach.claims import input_preparation
@@ -22,6 +23,7 @@ from starreach.claims.claim import Claim, model_facts, recorded_settings, set_fa
 from starreach.claims.input_preparation import naming
 from starreach.claims.options import VerifyOptions
 from starreach.claims.output_selection import ends_in_stream, find_frame_axis, find_step_axis
+from starreach.claims.pieces import DividedRecording, piece_windows, short_length
 from starreach.claims.specification import ClassSpecification, ValueSpecification
 from starreach.claims.stream_steps import check_stream_step
 from starreach.engines.settings import TEST, Settings
@@ -34,6 +36,8 @@ from starreach.model.runtimes import ONLY_RUNS, has_graph, opaque_graph, with_ru
 from starreach.model.stream import Stream
 from starreach.model.trace_cache import graph_digest, snapshot, unchanging
 from starreach.perturbations import Perturbation
+from starreach.perturbations.whole import WholeSample
+from starreach.properties.decisions import Detector
 
 #: The number of lengths at which a model with a user's own code is traced for its digest.
 TRACED_LENGTHS = 4
@@ -50,11 +54,14 @@ class VerificationProblem:
         perturbations: The sets around each sample.
         options: How to read the two, and what to prove.
         settings: The method.
+        divides: Whether the caller can decide a stream's recording in pieces. Only then may a case
+            have a `recording`.
 
     Attributes:
         perturbations: Those given, tied to the data and its full scale.
         cases: The chosen samples, each with what it is held to.
         step_axis: The axis of the output that counts steps, if it has one.
+        by_step: Whether each step of the output gets a verdict of its own.
         traces: For a model with a user's own code, some inputs and the digest of each one's graph.
         run: The model is taken not to change while this object is in use.
         remarks: What the runs without noise showed, and how the data was read.
@@ -72,6 +79,8 @@ class VerificationProblem:
         perturbations: Iterable[Perturbation],
         options: VerifyOptions,
         settings: Settings,
+        *,
+        divides: bool = False,
     ) -> None:
         self.options, self.settings = options, settings
         model = model if isinstance(model, Model) else load_model(model)
@@ -85,6 +94,9 @@ class VerificationProblem:
                 "the model's output is a class, from an ArgMax, so a threshold, tolerance or "
                 "property has no scores to be about; export them, and name them with `output=`"
             )
+        never = options.never is not None and ends_in_stream(self.model)
+        self.by_step = options.every_step or never
+        self._divides = divides and self.by_step and isinstance(self.model, Stream)
         self.remarks: list[str] = []
         self.warnings: list[str] = []
         self.run = object()
@@ -182,7 +194,40 @@ class VerificationProblem:
             )
 
     def _cast(self, i: int) -> Array:
-        return input_preparation.cast(self.data.sequences[i], self.model, self.layout)
+        """Return sample i in the model's type, or only its start if it is long and is divided."""
+        x = self.data.sequences[i]
+        if self._divides and isinstance(self.model, Stream):
+            x = spool.excerpt(x, 0, short_length(self.model, x[0].size, self.options.average))
+        return input_preparation.cast(x, self.model, self.layout)
+
+    def _division(self, i: int, x: Array, output: Array) -> DividedRecording | None:
+        """Say how sample i is divided, if it is. `x` is from `_cast`, and `output` is for x."""
+        stream, specification = self._model_for(i), self._specification
+        whole = self.data.sequences[i]
+        if not (self._divides and isinstance(stream, Stream)):
+            return None
+        assert isinstance(specification, ClassSpecification)
+        goal, table = specification.goal, specification.scores_of(output.shape)
+        frames = len(table) // len(output)
+        has_memory = isinstance(goal, Detector) and goal.stream and goal.off < goal.on
+        is_sequential = has_memory or bool(stream.first_states(x.shape[1:]))
+        size, is_short = piece_windows(stream, x[0].size, goal.average), len(x) == len(whole)
+        if is_short and (is_sequential or len(output) <= size):
+            return None
+        input_preparation.cast(np.array([spool.peak(whole)]), stream, self.layout)
+        recording = DividedRecording(
+            WholeSample(whole, stream.dtype),
+            stream.window,
+            stream.hop,
+            stream.pad,
+            table=table[:frames],
+            outputs=output[0].size,
+            size=size,
+            lead=-(-(goal.average - 1) // frames),
+            is_sequential=is_sequential,
+            is_short=is_short,
+        )
+        return replace(recording, labels=specification.labels_of(i, recording.steps)[0])
 
     def _extras(self, i: int) -> dict[str, Array]:
         return {name: self.data.extras[name][i] for name in self.model.sample_inputs}
@@ -214,6 +259,8 @@ class VerificationProblem:
         for i in chosen:
             with naming(data, i):
                 output = self._output(i, x := self._cast(i))
+                recording = self._division(i, x, output)
+                steps = {"steps": recording.steps} if recording else {}
                 case = Case(
                     sample=i,
                     name=data.names[i],
@@ -223,7 +270,8 @@ class VerificationProblem:
                     rate=self.sample_rate,
                     flat=x.ndim > data.sequences[i].ndim,
                     outputs=output.size,
-                    **vars(specification.expect(i, output)),
+                    recording=recording,
+                    **vars(specification.expect(i, output, **steps)),
                 )
             self.cases.append(case)
             if isinstance(specification, ClassSpecification) and case.verdict != "error":
@@ -258,13 +306,19 @@ class VerificationProblem:
         for case in self.cases:
             with naming(data, case.sample):
                 for perturbation in largest.values():
-                    if member := next(case.members(perturbation), None):
+                    # This also takes the measurements that a set needs of a whole recording.
+                    part = case.recording and case.cut(case.recording.piece(0, 1), perturbation)
+                    if member := next((part or case).members(perturbation), None):
                         member.box()  # It refuses an infinite set.
 
     def _judge_accuracy(self) -> None:
         """Say how many samples are right without noise, and doubt a result that is near chance."""
-        count = len(self.cases)
-        right = sum(case.verdict is None for case in self.cases)
+        cases = [case for case in self.cases if case.recording is None or case.recording.is_short]
+        if long := len(self.cases) - len(cases):
+            self.remarks.append(f"long recordings, which are run piece by piece: {long}")
+        if not (count := len(cases)):
+            return
+        right = sum(case.verdict is None for case in cases)
         compared = self.labels is not None or self.options.around == "target"
         what = "right" if compared else "meeting the goal"
         self.remarks.append(
@@ -273,13 +327,13 @@ class VerificationProblem:
         if self.labels is None:
             return
         if self.options.every_step:
-            steps = np.concatenate([case.expected.counted for case in self.cases])
+            steps = np.concatenate([case.expected.counted for case in cases])
             self.remarks.append(f"steps right without noise: {steps.sum()} of {len(steps)}")
             return
         chance = 1 / len(self.labels.names)
         near_chance = right / count <= chance + (1 - chance) / 5
         # On unbalanced data, one answer to everything scores well above 1/classes.
-        constant = len({case.predicted for case in self.cases}) == 1 and right < count
+        constant = len({case.predicted for case in cases}) == 1 and right < count
         enough = count >= _ENOUGH_SAMPLES
         if (near_chance and (count >= 5 or not right)) or (constant and enough):
             finding = f"the clean accuracy, {100 * right / count:.1f}%, is near chance"
@@ -305,6 +359,9 @@ class VerificationProblem:
             precision: That of `radius`.
         """
         step, traced = self.options.output_step, "".join(digest for _, digest in self.traces)
+        goal = self._specification.words + ("" if step is None else f" at step {step}")
+        if (count := self.options.average) > 1:
+            goal += f", on the mean scores of the last {count} steps (at first, of all so far)"
         claim = Claim(
             kind=command,
             **model_facts(self.model.provenance(), self.model.digest()),
@@ -315,7 +372,7 @@ class VerificationProblem:
             sample_rate=self.sample_rate,
             layout=self.layout.axes,
             classes=list(self.labels.names) if self.labels else None,
-            goal=self._specification.words + ("" if step is None else f" at step {step}"),
+            goal=goal,
             threshold=self._specification.threshold,
             sets=set_facts(self.perturbations, sized=command != "radius"),
             settings=recorded_settings(self.settings),

@@ -24,7 +24,6 @@ from starreach.properties.decisions import (
     Accepted,
     Decision,
     Detector,
-    Held,
     NeverTop,
     TopK,
 )
@@ -198,6 +197,8 @@ class ClassSpecification:
         if graph.head == "sigmoid":
             least = _FLOAT32_SIGMOID_ERROR if settings.arithmetic == "float32" else 0.0
             rule["sigmoid_error"] = max(least, _SIGMOID_ERROR * float(np.finfo(dtype).eps))
+        if options.average > 1:  # A mean of scores is no function of the mean of their logits.
+            rule |= {"average": options.average, "logits": False, "head": None}
         if scores == 1:
             return self._detector(output_kind(graph, table.ravel()), rule)
         if options.band is not None:
@@ -247,22 +248,28 @@ class ClassSpecification:
             words = str(self.goal)
         return words + (" at every step" if self._options.every_step else "")
 
+    def scores_of(self, shape: tuple[int, ...]) -> Ints:
+        """Return the flat positions [steps, scores] that the goal reads in an output."""
+        return self._narrowed(self._table(shape))
+
     def answers(self, output: Array) -> Ints:
         """Return the output that the model chooses at each step, whatever the goal is."""
         y = output.astype(float).ravel()[self._table(output.shape)]
+        y = self.goal.means(y, len(y) if self._options.output_step is None else 1)
         return self.goal.decide(y) if self._scores == 1 else np.asarray(y.argmax(axis=1))
 
-    def expect(self, i: int, output: Array) -> Expectation:
-        """Return what sample i is held to, given the model's whole output without noise."""
-        goal = self.goal
-        table = self._narrowed(self._table(output.shape))
+    def expect(self, i: int, output: Array, steps: int | None = None) -> Expectation:
+        """Return what sample i is held to, given the model's whole output without noise.
+
+        If that is the output for only the start of the sample, the whole has so many `steps`.
+        """
+        goal, table = self.goal, self.scores_of(output.shape)
         y = output.astype(float).ravel()[table]
-        finite, decided = bool(np.isfinite(y).all()), goal.decide(y)
-        labels, name = self._labels(i, decided)
-        counted = ~goal.wrong(labels, y)
-        if isinstance(goal, Detector):
-            counted &= labels != NONE
-        held = Held(np.where(counted, labels, decided), counted, y)
+        finite = bool(np.isfinite(y).all())
+        y = goal.means(y, len(y) if self._options.output_step is None else 1)
+        decided, (given, name) = goal.decide(y), self.labels_of(i, steps or len(y))
+        labels = decided if given is None else given[: len(y)]
+        counted = (held := goal.hold(labels, y)).counted
         verdict = "error" if not finite else None if counted.all() else "misclassified"
         if self._options.every_step or self._barred is not None:
             return Expectation(table.ravel(), held, verdict)
@@ -271,13 +278,16 @@ class ClassSpecification:
         name = "" if label is None else name or str(label)
         return Expectation(table.ravel(), held, verdict, label, predicted, name)
 
-    def _labels(self, i: int, decided: Ints) -> tuple[Ints, str]:
-        """Return the decision that is right at each step of sample i, and the first one's name."""
+    def labels_of(self, i: int, steps: int) -> tuple[Ints | None, str]:
+        """Return the decision that is right at each step of sample i, and the first one's name.
+
+        The decisions are None where they are those without noise.
+        """
         if self._barred is not None:
             stays_on = self._scores == 1 and self._barred == 0
-            return np.full(len(decided), int(stays_on)), ""
-        if (labels := self.labelling.of(i, len(decided))) is None:
-            return decided, ""
+            return np.full(steps, int(stays_on)), ""
+        if (labels := self.labelling.of(i, steps)) is None:
+            return None, ""
         name = self.names[labels[0]]
         return (labels if self._column is None else (labels == self._column).astype(int)), name
 

@@ -122,7 +122,7 @@ def _check(planned: PlannedRequirement, options: dict[str, Any]) -> _Checked:
 
     with in_requirement(planned.name), warnings.catch_warnings(action="ignore"):
         model, data, perturbations, keywords = _call(planned, options)
-        study = Study(model, data, perturbations, *split_options(keywords))
+        study = Study(model, data, perturbations, *split_options(keywords), divides=True)
         claim, floors = study.claim("verify"), verify_command.floors(planned.arguments)
         if "accuracy" in floors and not claim.has_accuracy:
             if "require_accuracy" not in planned.inherited or "pr" not in floors:

@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from starreach.sets.star import Star, StarUnion
 
 MOST_COMBINATIONS = 100_000
+#: The most values of a long recording for a kind that needs all of them at once.
+MOST_AT_ONCE = 2**23
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,14 +196,25 @@ class Perturbation(ABC):
         """
         return None
 
-    def excerpt(self, whole: WholeSample, rate: int | None, start: int, stop: int) -> Sample:
-        """Returns the sample whose `signals` are the whole one's set, cut to these steps."""
+    def total_overlap(self, rate: int | None) -> tuple[int, int] | None:
+        """Adds up the `overlap` of the kinds in a chain, or gives None if any has none."""
         before = after = 0
         for kind in _kinds(self):
             # A user's subclass may disturb in another way than the class whose overlap it inherits.
             stated = "overlap" in vars(type(kind)) or type(kind).__module__.startswith("starreach.")
-            overlap = (stated and kind.overlap(rate)) or (whole.length, whole.length)
+            if not (stated and (overlap := kind.overlap(rate))):
+                return None
             before, after = before + overlap[0], after + overlap[1]
+        return before, after
+
+    def excerpt(self, whole: WholeSample, rate: int | None, start: int, stop: int) -> Sample:
+        """Returns the sample whose `signals` are the whole one's set, cut to these steps."""
+        before, after = self.total_overlap(rate) or (whole.length, whole.length)
+        if (size := (before + after) * whole.size // whole.length) > 2 * MOST_AT_ONCE:
+            raise UnsupportedError(
+                f"{self.name} needs {size // 2:,} values of the recording at once, and the "
+                f"limit is {MOST_AT_ONCE:,}; divide the recording"
+            )
         first = max(start - before, 0)
         x, kept = whole.excerpt(first, stop + after), slice(start - first, stop - first)
         return Sample(x, rate, start=first, part_of=whole, kept=kept)

@@ -7,6 +7,7 @@ union, traces the model for each, and decides each through the runtime cross-che
 import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -27,6 +28,7 @@ from starreach.ir.nodes import Graph
 from starreach.model.base import Model
 from starreach.model.layout import Layout
 from starreach.model.runtimes import ONLY_RUNS, has_graph, under
+from starreach.model.stream import Stream
 from starreach.model.trace_cache import graph_digest, is_ours, unchanging
 from starreach.model.tracer import UndecidedError
 from starreach.perturbations import Perturbation
@@ -79,6 +81,33 @@ class Context:
     perturbations: Mapping[Key, Perturbation] = field(default_factory=dict)
     #: The model is taken not to change while this object is in use.
     run: object = field(default_factory=object)
+    #: For a stream on audio: when its first step is decided, and the time between two.
+    step_seconds: Sequence[float] | None = None
+
+    def with_padding(self, pad: int) -> "Context":
+        """The context for a piece of a stream's recording, before which come so many zeros."""
+        with clock.paused():
+            self._check_copy()
+        if pad == cast(Stream, self.model).pad:
+            return self
+        if vars(self).get("_padded", (None,))[0] != pad:
+            stream = copy(cast(Stream, self.model))
+            stream.pad = pad
+            vars(self)["_padded"] = pad, replace(self, model=stream, trace=None)
+        context: Context = vars(self)["_padded"][1]
+        return context
+
+    def warm_up(self, model: Model, x: Array) -> None:
+        """Run the model once for each shape, so that no query pays for tracing or loading it."""
+        if x.shape not in (seen := vars(self).setdefault("_shapes", set())):
+            seen.add(x.shape)
+            with clock.paused():
+                model.run(x)
+
+    def moment(self, step: int) -> float | None:
+        """The second of the recording at which a step is decided."""
+        times = self.step_seconds
+        return round(times[0] + step * times[1], 9) if times else None
 
     def model_for(self, case: Case) -> Model:
         """The model with this sample's further inputs. The last is kept, for its graphs."""
@@ -118,10 +147,15 @@ class Context:
         replayer = self.replayer(case)
         y = next(iter(replayer.wrong_outputs(x).values()), None)
         y = replayer.output(x) if y is None else y
-        step = self.goal.wrong_steps(case.expected, y).argmax()
-        decided = self.goal.decide(self.goal.decided_scores(case.expected.classes, y))[step]
+        step = int(self.goal.wrong_steps(case.expected, y).argmax())
+        decided = self.goal.decide(self.goal.means(y, len(case.expected.classes)))[step]
+        return self.decision_words(case, decided, step)
+
+    def decision_words(self, case: Case, decided: int, step: int) -> str:
+        """Name a decision, and the step of the whole sample if that has several."""
         name = "no class" if decided == NONE else one_line(self.class_names[decided])
-        return name if len(case.expected.classes) == 1 else f"{name} at step {step}"
+        is_alone = len(case.expected.classes) == 1 and case.recording is None
+        return name if is_alone else f"{name} at step {case.first_step + step}"
 
     def note(self, case: Case, perturbation: Perturbation, reason: str) -> str:
         """A row's note: the reason for its verdict, if it needs one, and what its set covers."""

@@ -1,10 +1,12 @@
 """Runs a study: finds the rows that its folder still lacks, has them done, and keeps each result.
 
 `verify` and `radius` prepare the samples and the claim, and then call `run_study`. Each sample's
-queries are one task (a `Sweep` or a `RadiusSearch`), which runs here or in a worker pool.
+queries are one task (a `Sweep` or a `RadiusSearch`), which runs here or in a worker pool. A long
+recording has a task for each piece, which `studies.recordings` makes.
 """
 
 import sys
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
@@ -24,8 +26,11 @@ from starreach.results.migrations import FORMAT, with_rounding_ties
 from starreach.results.rows import UNCHECKED, AnyRow, Key, RadiusRow, Result
 from starreach.studies.context import Context
 from starreach.studies.radii import is_too_coarse
+from starreach.studies.recordings import Schedule, recording_row
 from starreach.studies.study import Study
-from starreach.studies.workers.pool import ProcessPool, Task, run_here, run_on
+from starreach.studies.workers.pool import ProcessPool, Task, WorkerPool, run_here, run_on
+
+_LOG_SECONDS = 15
 
 
 def run_study(
@@ -66,24 +71,27 @@ def run_study(
         if options.progress and len(left) < len(keys):
             print(f"resuming: {len(keys) - len(left)} of {len(keys)} rows are done", flush=True)
         tick = stack.enter_context(_progress(len(keys), options.progress))
-        tick(len(keys) - len(left))
+        tick(len(keys) - len(left), "")
         # Equal lengths together share a graph, and the longest first leaves no worker a late one.
         plans = [
             (case, todo)
             for case in sorted(study.cases, key=lambda case: -case.x.size)
             if (todo := [rest for rest in asked if (case.sample, *rest) in left])
         ]
-        for result in stack.enter_context(closing(_results(study, asked, plans, make_task))):
+        results = _results(study, asked, plans, make_task, rows, folder)
+        for result, is_last in stack.enter_context(closing(results)):
             key: Key = result.row.key
             if (old := rows.get(key)) is not None:
                 replaces = folder and result.counterexample is not None and folder.has_lost(old)
                 old = replace(old, refuted=inf) if replaces and isinstance(old, RadiusRow) else old
                 result = result._replace(row=result.row.after(old))
+            result = result._replace(row=study.timed(result.row))
             rows[key] = folder.add(result) if folder else result.row
             if not folder and result.counterexample is not None:
                 found[key] = result
-            left.discard(key)
-            tick(len(keys) - len(left))
+            if is_last:
+                left.discard(key)
+            tick(len(keys) - len(left), "" if is_last else _steps_so_far(result.row))
     return [rows[key] for key in keys], manifest, path, found
 
 
@@ -107,6 +115,7 @@ def _take_stock(
             continue
         standing[row.key] = row.unproved() if row.is_unchecked else row
         longer = row.is_open and study.context.settings.timeout > row.timeout
+        longer |= folder.has_checkpoint(row.key)
         # A migrated folder does not say to what precision its radii were sought.
         coarse = isinstance(row, RadiusRow) and is_too_coarse(row, perturbation, claim.precision)
         if not (longer or coarse or row.verdict == "error" or row.is_unchecked):
@@ -132,40 +141,73 @@ def _results(
     asked: Mapping[Key, Perturbation],
     plans: list[tuple[Case, list[Key]]],
     make_task: Callable[[Case, list[Key]], Task],
-) -> Generator[Result[Any]]:
-    """Run each sample's task where the options say, and yield the results as they finish."""
+    stored: Mapping[Key, Any],
+    folder: Folder[Any] | None,
+) -> Generator[tuple[Result[Any], bool]]:
+    """Run the tasks where the options say, and yield each result with whether it ends its row."""
     options, context = study.options, replace(study.context, perturbations=asked)
     for case, todo in plans:
         if case.verdict is not None:  # Its rows need no engine, so no worker is started for them.
             settled = make_task(case, todo)
             while not settled.done:
-                yield from settled.step(context)
-    if not (count := sum(case.verdict is None for case, _ in plans)):
+                yield from ((result, True) for result in settled.step(context))
+    if not (plans := [(case, todo) for case, todo in plans if case.verdict is None]):
         return
-    tasks = (make_task(case, todo) for case, todo in plans if case.verdict is None)
+    tasks = (make_task(case, todo) for case, todo in plans if case.recording is None)
+    divided = [(case, key) for case, todo in plans if case.recording for key in todo]
+    pool: WorkerPool | None = None
     if options.scheduler is not None:
         from starreach.studies.workers.cluster import ClusterPool
 
-        yield from run_on(ClusterPool(context, options.scheduler), context, tasks)
-        return
-    if (jobs := options.jobs) == -1:
-        from joblib import cpu_count
-
-        jobs = cpu_count()
-    # Jobs beyond one a sample go to the methods that can share out a single query.
-    workers = min(jobs, count)
-    context = replace(context, settings=replace(context.settings, jobs=jobs // workers))
-    if workers == 1 and not options.isolate:
-        yield from run_here(context, tasks)
+        pool = ClusterPool(context, options.scheduler)
     else:
-        yield from run_on(ProcessPool(context, workers), context, tasks)
+        if (jobs := options.jobs) == -1:
+            from joblib import cpu_count
+
+            jobs = cpu_count()
+        # Jobs beyond one a task go to the methods that can share out a single query.
+        workers = min(jobs, sum(_side_by_side(case, todo) for case, todo in plans))
+        context = replace(context, settings=replace(context.settings, jobs=jobs // workers))
+        if workers > 1 or options.isolate:
+            pool = ProcessPool(context, workers)
+    recordings = (
+        recording_row(context, case, key, stored.get((case.sample, *key)), folder)
+        for case, key in divided
+    )
+    # A cluster has two slots for each of its threads.
+    schedule = Schedule(tasks, recordings, pool.count // (1 + pool.shared) if pool else 1)
+    with closing(run_on(pool, context, schedule) if pool else run_here(context, schedule)) as done:
+        yield from schedule.rows(done)
+
+
+def _side_by_side(case: Case, keys: list[Key]) -> int:
+    """How many of a sample's tasks can run at once."""
+    if (recording := case.recording) is None:
+        return 1
+    return len(keys) * (1 if recording.is_sequential else -(-recording.windows // recording.size))
+
+
+def _steps_so_far(row: Any) -> str:
+    decided = len(row.steps) - row.steps_unknown
+    return f"{row.name}: {decided:,} of {len(row.steps):,} steps are decided"
 
 
 @contextmanager
-def _progress(total: int, wanted: bool) -> Iterator[Callable[[int], None]]:
-    """Show a progress bar on a terminal, and yield the function that sets how much is done."""
+def _progress(total: int, wanted: bool) -> Iterator[Callable[[int, str], None]]:
+    """Show progress, and yield the function that takes the rows done and words on a recording.
+
+    A terminal gets a bar. A log gets only those words, every `_LOG_SECONDS`.
+    """
+    last = time.monotonic()
+
+    def log(_: int, words: str) -> None:
+        nonlocal last
+        if wanted and words and time.monotonic() > last + _LOG_SECONDS:
+            print(words, file=sys.stderr, flush=True)
+            last = time.monotonic()
+
     if not (wanted and sys.stderr.isatty()):
-        yield lambda _: None
+        yield log
         return
     from rich import console, progress
 
@@ -174,10 +216,11 @@ def _progress(total: int, wanted: bool) -> Iterator[Callable[[int], None]]:
         "queries",
         *columns,
         progress.TimeRemainingColumn(),
+        progress.TextColumn("{task.description}", markup=False),
         console=console.Console(stderr=True),
         transient=True,
         redirect_stdout=False,
         refresh_per_second=4,
     ) as bar:
         task = bar.add_task("", total=total)
-        yield lambda done: bar.update(task, completed=done)
+        yield lambda done, words: bar.update(task, completed=done, description=words)

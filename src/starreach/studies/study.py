@@ -6,6 +6,7 @@ from functools import cached_property
 from starreach.base.text import one_line
 from starreach.claims.claim import Claim, claim_lines
 from starreach.claims.problem import VerificationProblem
+from starreach.results.rows import AnyRow, Row
 from starreach.studies.context import Context, TraceDigest
 
 
@@ -23,7 +24,15 @@ class Study(VerificationProblem):
             class_names=self.decided_names,
             trace=TraceDigest(*self.traces[0]) if self.traces else None,
             run=self.run,
+            step_seconds=self.step_seconds(),
         )
+
+    def timed(self, row: AnyRow) -> AnyRow:
+        """Give a row about the steps of a stream on audio their times, and its false wakes."""
+        if not (isinstance(row, Row) and row.steps and (times := self.context.step_seconds)):
+            return row
+        duration = len(self.data.sequences[row.sample]) / (self.sample_rate or 1)
+        return row.timed(times[0], times[1], duration, wakes=self.options.never is not None)
 
     def announce(self, claim: Claim | None = None) -> None:
         """Print any claim and how the input was read, if that is wanted, and give the warnings."""

@@ -10,6 +10,7 @@ from itertools import groupby
 
 import numpy as np
 
+from starreach.base.arrays import Bools
 from starreach.claims.cases import Case
 from starreach.engines.query import Outcome
 from starreach.perturbations import Perturbation
@@ -156,15 +157,29 @@ class Bisection(Sweep):
         return [self._result(context, other, skipped) for other in larger]
 
 
+def step_letters(counted: Bools, outcome: Outcome) -> str:
+    """The letter of each step, from an outcome for each step and which are right without noise."""
+    lower = outcome.clause_lower
+    marks = {
+        "misclassified": ~counted,
+        "falsified": False if outcome.clause_refuted is None else outcome.clause_refuted,
+        "verified": outcome.verdict == "verified" if lower is None else lower > 0,
+    }
+    conditions = [np.broadcast_to(mark, counted.shape) for mark in marks.values()]
+    letters = [STEP_LETTERS[verdict] for verdict in marks]
+    return "".join(np.select(conditions, letters, STEP_LETTERS["unknown"]))
+
+
 class StepSweep(Sweep):
-    """A sweep that also gives each step of the output a verdict, for `every_step`."""
+    """A sweep that also gives each step a verdict, for a sample that is not divided into pieces."""
 
     _each_step = True
 
     @staticmethod
     def opened(case: Case) -> Case:
         """The case without its verdict, if only some of its steps are wrong without noise."""
-        partly_right = case.verdict == "misclassified" and case.expected.counted.any()
+        has_more = case.recording is not None or case.expected.counted.any()
+        partly_right = case.verdict == "misclassified" and has_more
         return replace(case, verdict=None) if partly_right else case
 
     def _implied(
@@ -175,15 +190,7 @@ class StepSweep(Sweep):
         return super()._implied(context, asked, outcome) if proved else []
 
     def _letters(self, outcome: Outcome) -> str:
-        lower, counted = outcome.clause_lower, self._case.expected.counted
-        marks = {
-            "misclassified": ~counted,
-            "falsified": False if outcome.clause_refuted is None else outcome.clause_refuted,
-            "verified": outcome.verdict == "verified" if lower is None else lower > 0,
-        }
-        conditions = [np.broadcast_to(mark, counted.shape) for mark in marks.values()]
-        letters = [STEP_LETTERS[verdict] for verdict in marks]
-        return "".join(np.select(conditions, letters, STEP_LETTERS["unknown"]))
+        return step_letters(self._case.expected.counted, outcome)
 
     def _result(
         self, context: Context, perturbation: Perturbation, outcome: Outcome
@@ -191,6 +198,8 @@ class StepSweep(Sweep):
         result = super()._result(context, perturbation, outcome)
         right = self._case.expected.counted.all() or outcome.verdict == "error"
         verdict = outcome.verdict if right else "misclassified"
-        return result._replace(
-            row=replace(result.row, verdict=verdict, steps=self._letters(outcome))
-        )
+        row = replace(result.row, verdict=verdict, steps=self._letters(outcome))
+        if (x := outcome.counterexample) is not None:
+            step = int(context.replayer(self._case).wrong_steps(x).argmax())
+            row = replace(row, moment=context.moment(step))
+        return result._replace(row=row)

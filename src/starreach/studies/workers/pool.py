@@ -21,7 +21,6 @@ from threadpoolctl import threadpool_limits
 
 from starreach.base import clock
 from starreach.base.threads import ONE_THREAD
-from starreach.results.rows import Result
 from starreach.studies.context import Context
 
 #: A call to a worker starts no new query after this many seconds.
@@ -34,15 +33,18 @@ class Task(Protocol):
     @property
     def done(self) -> bool: ...
 
-    def step(self, context: Context) -> list[Result[Any]]:
-        """Answer the next query, and any that its answer settles."""
+    def step(self, context: Context) -> list[Any]:
+        """Answer the next query, and give a `Result` for each row that it settles.
 
-    def fail(self, context: Context, message: str) -> list[Result[Any]]:
+        A task on a piece of a recording gives a `PieceResult` instead.
+        """
+
+    def fail(self, context: Context, message: str) -> list[Any]:
         """Give the next query up, with an error row."""
 
 
 #: What one call to a worker returns: the results so far, and the rest of the task.
-Turn = tuple[list[Result[Any]], Task]
+Turn = tuple[list[Any], Task]
 
 
 class WorkerDied(Exception):
@@ -89,7 +91,7 @@ def one_blas_thread() -> Any:
         return threadpool_limits(1)
 
 
-def run_here(context: Context, tasks: Iterable[Task]) -> Generator[Result[Any]]:
+def run_here(context: Context, tasks: Iterable[Task]) -> Generator[Any]:
     """Run the tasks one after another in this process, and yield their results."""
     with one_blas_thread():
         for task in tasks:
@@ -97,10 +99,11 @@ def run_here(context: Context, tasks: Iterable[Task]) -> Generator[Result[Any]]:
                 yield from task.step(context)
 
 
-def run_on(pool: WorkerPool, context: Context, tasks: Iterable[Task]) -> Generator[Result[Any]]:
+def run_on(pool: WorkerPool, context: Context, tasks: Iterable[Task]) -> Generator[Any]:
     """Run the tasks in a pool, yield their results as they finish, and close the pool.
 
-    A query during which a worker dies twice becomes an error row, and the rest go on.
+    A query during which a worker dies twice becomes an error row, and the rest go on. `tasks`
+    is asked again after each result, so it may have more once it has had none.
     """
     waiting = iter(tasks)
     running: dict[Future[Any], tuple[int, Task, bool]] = {}
@@ -113,9 +116,13 @@ def run_on(pool: WorkerPool, context: Context, tasks: Iterable[Task]) -> Generat
             running[pool.submit(slot, task, 0.0 if suspect else SLICE)] = slot, task, suspect
 
     with closing(pool):
-        for slot in range(pool.count):
-            start(slot, None, False)
-        while running or deferred:
+        while True:
+            for slot in set(range(pool.count)) - {slot for slot, *_ in running.values()}:
+                # A task that is tried alone must have the worker to itself.
+                if not (pool.shared and any(suspect for *_, suspect in running.values())):
+                    start(slot, None, False)
+            if not (running or deferred):
+                break
             if not running:
                 start(0, deferred.pop(), True)
             finished, _ = wait(running, timeout=1.0, return_when=FIRST_COMPLETED)
@@ -133,7 +140,8 @@ def run_on(pool: WorkerPool, context: Context, tasks: Iterable[Task]) -> Generat
                         # Any call on that worker may be at fault, so each is tried alone, last.
                         deferred.append(task)
                         rest = None
-                start(slot, rest, suspect)
+                if rest is not None and not rest.done:
+                    start(slot, rest, suspect)
                 yield from results
 
 
