@@ -365,3 +365,11 @@ def test_a_sign_off_that_has_lost_rows_does_not_open(capsys):
     table.write_text("".join(table.read_text().splitlines(keepends=True)[:3]))
     assert cli.main(["report", "out"]) == 2
     assert "lacks rows" in capsys.readouterr().err
+
+
+def test_the_plan_that_tries_an_installed_package_is_met():
+    pytest.importorskip("ai_edge_litert")
+    plan = Path(__file__).parents[2] / "evidence/cases/signoff/plan.toml"
+    result = sr.signoff(plan, "out")
+    assert (result.status, result.requirements[0].report.cells[0].verified) == (0, 4)
+    assert "LiteRT" in Path("out/report.html").read_text("utf-8")
