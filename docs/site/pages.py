@@ -41,6 +41,7 @@ MEMBERS = {
     "Property": "between",
     "Report": f"cells summary {_EXPORTS} {_PLOTS} plot_runtime plot_steps",
     "Radii": f"{_EXPORTS} {_PLOTS}",
+    "Probabilities": _EXPORTS,
     "Star": f"from_bounds {_SET}",
     "StarUnion": _SET,
 }

@@ -1,4 +1,5 @@
 # The public surface (docs/api.md): lazy_loader and type checkers both read it here.
+from .api import probability as probability
 from .api import radius as radius
 from .api import reach as reach
 from .api import verify as verify
@@ -69,6 +70,7 @@ from .reports.output_plots import plot_reach_set as plot_reach_set
 from .reports.output_plots import plot_reach_tube as plot_reach_tube
 from .reports.output_plots import radius_map as radius_map
 from .reports.partition_plot import plot_parts as plot_parts
+from .reports.report import Probabilities as Probabilities
 from .reports.report import Radii as Radii
 from .reports.report import Report as Report
 from .reports.report import load_report as load_report

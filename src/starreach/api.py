@@ -1,11 +1,12 @@
-"""The main entry points: `verify`, `radius` and `reach`.
+"""The main entry points: `verify`, `radius`, `probability` and `reach`.
 
-The first two prepare a problem and its claim (`claims`), have its queries answered and stored
+The first three prepare a problem and its claim (`claims`), have its queries answered and stored
 (`studies`), and return a report (`reports`).
 """
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,10 +16,11 @@ from starreach.claims.options import VerifyOptions, split_options
 from starreach.engines.settings import Settings
 from starreach.importers import load_model
 from starreach.perturbations import Perturbation, first_guesses, listed
-from starreach.reports.report import Radii, Report
-from starreach.results.rows import RadiusRow, Row
+from starreach.reports.report import Probabilities, Radii, Report
+from starreach.results.rows import ProbabilityRow, RadiusRow, Row
 from starreach.sets.algebra import StarSet
 from starreach.sets.star import Star, StarUnion
+from starreach.studies.probabilities import ProbabilitySearch
 from starreach.studies.radii import RadiusSearch
 from starreach.studies.run import run_study
 from starreach.studies.study import Study
@@ -93,12 +95,58 @@ def radius(
         >>> 0.99 < row.proved < 1 <= row.refuted < 1.01
         True
     """
-    if not 1e-9 <= precision < math.inf:
-        raise InputError(f"the precision must be at least 1e-9, not {precision}")
+    _check_precision(precision)
     study = Study(model, data, first_guesses(perturbations), *split_options(options))
     asked = {(p.name, p.options): p for p in study.perturbations}
     search = partial(RadiusSearch, precision=precision)
     return Radii(*run_study(study, study.claim("radius", precision), RadiusRow, asked, search))
+
+
+def _check_precision(precision: float) -> None:
+    if not 1e-9 <= precision < math.inf:
+        raise InputError(f"the precision must be at least 1e-9, not {precision}")
+
+
+@lists_options(Settings, VerifyOptions)
+def probability(
+    model: Any,
+    data: Any,
+    perturbations: Perturbation | Star | Iterable[Perturbation | Star],
+    *,
+    distribution: str = "uniform",
+    precision: float = 0.01,
+    **options: Any,
+) -> Probabilities:
+    """Prove, for each sample, bounds on the probability that a random disturbance breaks the goal.
+
+    Each row has the proved `low` and `high`, and an estimate from random draws with its
+    Clopper-Pearson interval. Parameters are independent, each in the unit that a counterexample
+    shows, and the cases of a set such as a shift are equally likely.
+
+    Args:
+        model: A `Model`, or what `load_model` takes.
+        data: A `Dataset`, or what `load_dataset` takes.
+        perturbations: One or several, each with its ε.
+        distribution: "uniform", or "normal", which is cut off at the ends of each range. Those lie
+            three deviations from its middle.
+        precision: A search ends when the two bounds are within the ratio 1 + `precision`, or after
+            `timeout`.
+
+    Example:
+        >>> import starreach as sr
+        >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
+        >>> (row,) = sr.probability(model, data, sr.Directions(2, [[-1.0, 1.0]])).rows
+        >>> 0.249 < row.low <= 0.25 <= row.high < 0.251
+        True
+    """
+    _check_precision(precision)
+    if distribution not in ("uniform", "normal"):
+        raise InputError(f"the distribution must be uniform or normal, not {distribution!r}")
+    study = Study(model, data, listed(perturbations), *split_options(options))
+    asked = {(p.name, p.options, p.eps): p for p in study.perturbations}
+    search = partial(ProbabilitySearch, normal=distribution == "normal", precision=precision)
+    claim = replace(study.claim("probability", precision), distribution=distribution)
+    return Probabilities(*run_study(study, claim, ProbabilityRow, asked, search))
 
 
 @lists_options(Settings)

@@ -29,6 +29,7 @@ COMMANDS = {
     "verify": "prove or refute each sample's robustness, and print the percentage robustness",
     "signoff": "run a plan of requirements, and write a report for their reviewer",
     "radius": "find each sample's largest proved and smallest refuted eps",
+    "probability": "prove bounds on how likely each sample is to fail, and estimate it",
     "report": "write a results folder or a sign-off as one HTML page, or as a table",
     "table": "lay out results folders for a paper, with eps by perturbation",
     "compare": "set two results folders or sign-offs side by side, with the proofs lost and gained",
@@ -85,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     # Forking is safe only while no library has started a thread.
     is_fresh = argv is None and "numpy" not in sys.modules and hasattr(os, "fork")
-    if is_fresh and words and words[0] in ("verify", "radius", "signoff"):
+    if is_fresh and words and words[0] in ("verify", "radius", "probability", "signoff"):
         os.environ.update(ONE_THREAD)
         gc.set_threshold(_IMPORT_GC_THRESHOLD)
         status = supervised(lambda: reporting(partial(_parse, isolate=False), words))

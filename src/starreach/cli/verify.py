@@ -71,7 +71,11 @@ def run(arguments: argparse.Namespace) -> int:
         from starreach.claims.options import split_options
         from starreach.studies.study import Study
 
-        if not Study(model, data, [], *split_options(options)).claim("verify").has_accuracy:
+        if (
+            not Study(model, data, [], *split_options(options), divides=True)
+            .claim("verify")
+            .has_accuracy
+        ):
             raise InputError(NO_ACCURACY)
     report = verify(model, data, perturbations, **options)
     status = show(report)

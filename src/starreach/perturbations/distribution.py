@@ -2,7 +2,7 @@
 
 Parameters are independent, and each is uniform in the unit that a counterexample shows, so a gain
 is uniform in decibels. A level that reaches down to silence has no lowest value in decibels, and is
-uniform in amplitude. Each value's box noise is one more parameter. docs/unknown.md derives the
+uniform in amplitude. Each value's box noise is one more parameter. docs/probability.md derives the
 bounds on the probability of a box.
 """
 

@@ -16,9 +16,9 @@ import soundfile
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
 from starreach.reports import markup, plots
-from starreach.reports.cells import as_counted, percent_text
+from starreach.reports.cells import as_counted
 from starreach.reports.figures import panels
-from starreach.reports.names import finding, refuted_at
+from starreach.reports.names import finding, grade, refuted_at
 from starreach.reports.tables import Table
 from starreach.results.rows import Row
 from starreach.results.steps import STEP_LETTERS
@@ -128,11 +128,8 @@ def _known(row: Row) -> str:
             yield "it ended in an error"
         if row.steps:
             yield f"{row.steps_verified} of {len(row.steps)} steps are proved"
-        if row.proved_share:
-            share = np.floor(1e4 * row.proved_share) / 100  # It is a lower bound.
-            yield f"{percent_text(share)} of the range is proved"
-        if row.draws:
-            yield f"{row.draws:,} random points ran with no failure"
+        if words := grade(row):
+            yield words
         if row.note:
             yield row.note
 

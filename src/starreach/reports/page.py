@@ -17,10 +17,10 @@ from starreach.reports import markup
 from starreach.reports.cells import PRCell, as_counted, is_implied, line_key, percent_text
 from starreach.reports.failures import clock_time, counterexample, failures, listed
 from starreach.reports.markup import bullets, element, folded
-from starreach.reports.names import Names, finding
+from starreach.reports.names import Names, finding, probability_cells
 from starreach.reports.requirements import FAILED, MET, UNDECIDED, Gate, Requirement, counts, tally
 from starreach.reports.tables import Table
-from starreach.results.rows import Row
+from starreach.results.rows import ProbabilityRow, Row
 from starreach.results.steps import wakes_an_hour
 
 _MOST_ROWS = 2000
@@ -78,7 +78,7 @@ def signoff_page(signoff: Any) -> str:
 
 
 def report_page(report: Any) -> str:
-    """Return the page of a `Report` or of `Radii`."""
+    """Return the page of a `Report`, of `Radii` or of `Probabilities`."""
     parts = [Requirement("", report)]
     if report.kind is Row:
         results = _lines(parts[0]) + _terms(_DEFINITIONS if report.claim.has_accuracy else ["pr"])
@@ -348,7 +348,7 @@ def _details_of(report: Any) -> Iterator[str]:
     # A chart needs more than one point on some line.
     sizes = {(row.key[1:3], row.eps if is_verify else row.sample) for row in rows}
     points = Counter(line for line, _ in sizes)
-    if max(points.values(), default=0) > 1:
+    if max(points.values(), default=0) > 1 and report.kind is not ProbabilityRow:
         yield markup.image(report.plot_pr(), "Percentage robustness against epsilon")
     if is_verify and any(row.steps for row in rows):
         yield markup.image(report.plot_steps(), "Each step's verdict over time")
@@ -372,6 +372,8 @@ def _row_table(rows: list[Any], names: Names) -> Table:
     def radii(row: Any) -> dict[str, str]:
         if isinstance(row, Row):
             return {"eps": names.size(row.perturbation, row.eps)}
+        if isinstance(row, ProbabilityRow):
+            return {"eps": names.size(row.perturbation, row.eps)} | probability_cells(row)
         proved, refuted = names.radii(row.perturbation, row.proved, row.refuted)
         return {"proved": proved, "refuted": refuted}
 

@@ -449,6 +449,12 @@ class Probabilities(BaseReport[ProbabilityRow]):
     `rows` has a row for each sample, perturbation and ε, with the columns of `probabilities.csv` as
     attributes. The probability that the goal fails lies between a row's `low` and `high`. The
     exports are those of a `Report`.
+
+    Example:
+        >>> import starreach as sr
+        >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
+        >>> sr.probability(model, data, sr.Directions(2, [[-1.0, 1.0]])).table().rows[0][2:4]
+        ['0.249', '0.251']
     """
 
     kind = ProbabilityRow
