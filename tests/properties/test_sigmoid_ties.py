@@ -58,3 +58,29 @@ def test_a_threshold_near_1_must_be_cleared_by_the_rounding_of_the_sigmoid(tmp_p
     # logit(0.999999) is 13.82, and the runtime's sigmoid may be 2.4e-7 too low up to 14.09.
     (row,) = sr.verify(*given, sr.Linf(0.5), threshold=0.999999, method="interval").rows
     assert (row.verdict, round(row.margin_lower, 2)) == ("verified", 0.41)
+
+
+@pytest.mark.parametrize("arithmetic", ["real", "float32"])
+@pytest.mark.parametrize(("lead", "verdict"), [(150.0, "falsified"), (60.0, "verified")])
+def test_the_top_two_of_a_softmax_do_not_survive_underflow(tmp_path, arithmetic, lead, verdict):
+    """The logits are lead − 200·|x₀ − 0.5|, −5 and 0, so the last is never under second."""
+    nodes = [node("Sub", "x at", "d"), node("Abs", "d", "a"), node("Gemm", "a w b", "z")]
+    constants = {"at": [0.5, 0], "w": [[-200.0, 0, 0], [0, 0, 0]], "b": [lead, -5, 0]}
+    proto = model([*nodes, node("Softmax", "z")], [1, 2], constants)
+    onnx.save(proto, path := tmp_path / "m.onnx")
+    _, second, third = run(proto, np.array([[0.5, 0]], np.float32))[0]
+    assert (third > second) == (verdict == "verified")
+    given = path, sr.Dataset([[0.0, 0]], [2]), sr.Bias(1, features=[0])
+    assert sr.verify(*given, top_k=2, layout="bf", arithmetic=arithmetic).rows[0].verdict == verdict
+
+
+def test_one_step_of_a_softmax_over_all_steps_may_underflow():
+    """The logits are (150 − 300·|x₀ − 0.5|, 0) at the first step, and (−5, 0) at the second."""
+    nodes = [node("Sub", "x at", "d"), node("Abs", "d", "a"), node("MatMul", "a w", "m")]
+    nodes += [node("Add", "m b", "z"), node("Flatten", "z", "f"), node("Softmax", "f", "p")]
+    constants = {"at": [[0.5], [0]], "w": [[-300.0, 0]], "b": [[150.0, 0], [-5, 0]]}
+    constants["shape"] = np.array([1, 2, 2])
+    proto = model([*nodes, node("Reshape", "p shape")], [1, 2, 1], constants)
+    assert run(proto, np.array([[[0.5], [0]]], np.float32))[0, 1].argmax() == 0
+    given = proto, sr.Dataset([[[0.0], [0]]], [1]), sr.Directions(1, [[[1.0], [0]]])
+    assert sr.verify(*given, output_step=1, layout="btf", timeout=2).rows[0].verdict == "falsified"

@@ -16,6 +16,7 @@ import pytest
 import starreach as sr
 from starreach.engines import decide
 from starreach.results.migrations import PREDATES
+from tests.importers.oracles import model, node
 from tests.results import stored_studies as stored
 from tests.studies.models import first_wins, pairs
 
@@ -204,6 +205,16 @@ def test_compared_sigmoids_count_as_open_once_a_run_resumes(tmp_path, head, doub
     assert [row.version for row in report.rows] == [sr.__version__ if doubted else "0.2.0", "0.2.0"]
     assert report.cells[0].pr == (50 if doubted else 100)
     assert sr.verify(*ask, out=tmp_path).cells[0].pr == 100
+
+
+@pytest.mark.parametrize(("mask", "doubted"), [(-1e9, True), (-30.0, False)])
+def test_a_proof_through_a_huge_mask_is_checked_again(tmp_path, mask, doubted):
+    nodes = [node("Add", "x mask", "z"), node("Relu", "z")]
+    ask = model(nodes, [1, 2], {"mask": [0, mask]}), sr.Dataset([[2.0, 0]], [0]), sr.Linf(0.1)
+    sr.verify(*ask, out=tmp_path)
+    as_if_by_0_2_0(tmp_path)
+    (row,) = sr.verify(*ask, out=tmp_path).rows
+    assert (row.verdict, row.version) == ("verified", sr.__version__ if doubted else "0.2.0")
 
 
 @pytest.mark.parametrize(("bias", "doubted"), [(3.0, True), (0.3, False)])

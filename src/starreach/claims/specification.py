@@ -4,6 +4,7 @@
 or a user's property. Each asks for what the files leave open, such as a score's threshold.
 """
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -34,6 +35,9 @@ from starreach.properties.output_kind import OutputKind, output_kind
 _SIGMOID_ERROR = 2
 #: Twice the bound that proofs in float32 arithmetic assume of any runtime (docs/guarantees.md).
 _FLOAT32_SIGMOID_ERROR = 2.0**-18
+#: A bound on the relative error of a softmax's score, in machine epsilons for each unit by which
+#: its logit is under the highest. It also covers the roundings of exp and of the quotient.
+_SOFTMAX_ERROR = 2
 
 
 @dataclass(frozen=True)
@@ -192,7 +196,7 @@ class ClassSpecification:
         options, scores = self._options, table.shape[1]
         if options.top_k is not None and options.top_k >= max(scores, 2):
             raise InputError(f"`top_k=` must be under the number of classes, {max(scores, 2)}")
-        logits = all(map(graph.keeps_order, table))
+        logits = all(map(graph.keeps_order, table)) and _has_whole_rows(graph, table)
         rule: dict[str, Any] = {"scores": scores, "logits": logits, "head": graph.head}
         if graph.head == "sigmoid":
             least = _FLOAT32_SIGMOID_ERROR if settings.arithmetic == "float32" else 0.0
@@ -208,6 +212,8 @@ class ClassSpecification:
             return Accepted(threshold=options.band[1], exclusive=exclusive, **rule)
         if self._barred is not None:
             return NeverTop(barred=self._barred, **rule)
+        if (options.top_k or 1) > 1 and graph.rows is not None and rule["logits"]:
+            rule |= _softmax_room(dtype, scores)
         return TopK(k=options.top_k or 1, **rule)
 
     def _detector(self, kind: OutputKind, rule: dict[str, Any]) -> Detector:
@@ -290,6 +296,26 @@ class ClassSpecification:
             return None, ""
         name = self.names[labels[0]]
         return (labels if self._column is None else (labels == self._column).astype(int)), name
+
+
+def _has_whole_rows(graph: Graph, table: Ints) -> bool:
+    """Whether each step has all of its softmax's row. Otherwise all its scores may underflow."""
+    if graph.rows is None:
+        return True
+    rows = graph.rows.ravel()
+    labels, widths = np.unique(rows, return_counts=True)
+    return bool((widths[np.searchsorted(labels, rows[table[:, 0]])] <= table.shape[1]).all())
+
+
+def _softmax_room(dtype: Any, scores: int) -> dict[str, float]:
+    """Return the `lead` and the `depth` within which a softmax keeps the order of lower scores.
+
+    The denominator is at most `scores`, so down to that depth a score is a normal number.
+    """
+    info = np.finfo(dtype)
+    depth = max(0.9 * -math.log(float(info.tiny)) - math.log(scores), 1.0)
+    lead = _SOFTMAX_ERROR * float(info.eps) * (depth + 4)
+    return {"lead": lead, "depth": depth} if lead else {}
 
 
 def _features(shape: tuple[int, ...]) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from starreach.base.arrays import Floats, Ints
 from starreach.base.errors import UnsupportedError
 from starreach.ir.lowering import lower
-from starreach.ir.nodes import Linear, Node, Sum, Unary
+from starreach.ir.nodes import Graph, Linear, Node, Sum, Unary
 from starreach.ir.tensor import Builder, Tensor
 from starreach.model.agreement import probe
 from starreach.relaxations.functions import Fn
@@ -29,6 +29,11 @@ ABSORPTION = 2
 
 class UndecidedError(UnsupportedError):
     """No one graph computes the model on the whole set. Each point still has a graph of its own."""
+
+
+def has_rounding_terms(graph: Graph) -> bool:
+    """Tell whether `Builder.either` has widened a value, as it does past a huge constant."""
+    return any(isinstance(n, Unary) and n.function == Fn.STEP and n.p == 1 for n in graph.nodes)
 
 
 class Tracer(Builder):

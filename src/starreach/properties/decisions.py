@@ -108,6 +108,11 @@ class Decision(ABC):
     def clauses(self, held: Held, step: int) -> Iterator[Clause]:
         """Yield clauses that all hold only if the decision at this step is the expected one."""
 
+    @property
+    def may_tie(self) -> bool:
+        """Whether scores that it compares can round to one although their logits are far apart."""
+        return self.scores > 1 and bool(self.sigmoid_error)
+
     def necessary_clauses(self, held: Held, step: int) -> Iterator[Clause]:
         """Yield those of `clauses` without which this step or an earlier one is wrong."""
         return self.clauses(held, step)
@@ -244,6 +249,10 @@ class TopK(Decision):
     """The class is among the k highest scores."""
 
     k: int = 1
+    #: Behind a softmax: by how much the label's logit must beat a rival's, and how far under the
+    #: highest it may be. Lower scores underflow, and then tie.
+    lead: float = 0.0
+    depth: float = math.inf
 
     def __str__(self) -> str:
         return SAME_CLASS if self.k == 1 else f"the class stays within the top {self.k}"
@@ -268,12 +277,19 @@ class TopK(Decision):
             rivals.sort(key=lambda r: -held.clean[step, r])
             while strong > k and k * math.comb(strong, k) > MOST_ATOMS:
                 strong -= 1
-        beats = [Atom(label, rival) for rival in rivals]
+        beats = [Atom(label, rival, -self.lead if self.lead else 0.0) for rival in rivals]
         yield from combinations(beats[:strong], k)
         yield from ((atom,) for atom in beats[strong:])
+        if self.depth < math.inf:
+            yield from ((Atom(label, rival, self.depth),) for rival in rivals[:strong])
 
     def necessary_clauses(self, held: Held, step: int) -> Iterator[Clause]:
-        return (clause for clause in self.clauses(held, step) if len(clause) == self.k)
+        lenient = replace(self, lead=-self.lead, depth=math.inf)
+        return (clause for clause in lenient.clauses(held, step) if len(clause) == self.k)
+
+    @property
+    def may_tie(self) -> bool:
+        return super().may_tie or bool(self.lead)
 
 
 @dataclass(frozen=True, kw_only=True)

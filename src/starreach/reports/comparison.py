@@ -19,7 +19,7 @@ from starreach.reports.cells import (
 from starreach.reports.names import Names, finding, kind_order
 from starreach.reports.report import Report, load_report
 from starreach.reports.tables import Table
-from starreach.results.rows import UNCHECKED, Row
+from starreach.results.rows import Row
 from starreach.results.steps import STEP_LETTERS
 
 
@@ -220,7 +220,7 @@ class Comparison:
                 )
             if any(row.is_unchecked for row in report.rows):
                 yield (
-                    f"{report.folder} has proofs by starreach {UNCHECKED}, which predates fixes "
+                    f"{report.folder} has proofs by an earlier starreach, which predates fixes "
                     "of false verdicts; they count as open until its command is run again"
                 )
         if (count := len({pair.before.sample for pair in self.pairs})) < (old.samples or 0):

@@ -14,11 +14,11 @@ migration goes by the row's own `version`, and changes nothing when it is applie
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from starreach.results.rows import COUNTS_AS_OPEN, UNCHECKED, AnyRow, RadiusRow, Row
+from starreach.results.rows import COUNTS_AS_OPEN, UNCHECKED, AnyRow, Key, RadiusRow, Row
 
 FORMAT = 3
 PREDATES = (
@@ -71,12 +71,20 @@ def migrated_row(row: AnyRow) -> AnyRow:
     return replace(row, options=_old_set(row.perturbation, row.options))
 
 
-def with_rounding_ties(row: AnyRow) -> AnyRow:
-    """Bring a row up to date whose goal compares scores that a sigmoid or softmax can round to one.
+def doubted_rows(
+    rows: Mapping[Key, AnyRow], rounds_coarsely: Callable[[], bool]
+) -> dict[Key, AnyRow]:
+    """Return the rows whose proofs count as open because of how the model rounds, with a note.
 
-    Formats 1 and 2 do not record how the model ends, so only a run that resumes can tell that.
+    Format 2 does not record that, so only a run that resumes the folder can tell.
+
+    Args:
+        rows: The folder's rows.
+        rounds_coarsely: Tells whether the model has a tie or an absorption that 0.2.0 overlooked.
     """
-    return _doubted(row, "overlooked ties between rounded scores")
+    noted = {key: _doubted(row, "overlooked how this model rounds") for key, row in rows.items()}
+    changed = {key: row for key, row in noted.items() if row is not rows[key]}
+    return changed if changed and rounds_coarsely() else {}
 
 
 def _doubted(row: AnyRow, fault: str) -> AnyRow:

@@ -19,10 +19,11 @@ from starreach import __version__
 from starreach.base.errors import InputError
 from starreach.claims.cases import Case
 from starreach.claims.claim import Claim
+from starreach.model.tracer import has_rounding_terms
 from starreach.perturbations import Perturbation
 from starreach.properties.decisions import Decision
 from starreach.results.folder import Folder, load_array, open_folder
-from starreach.results.migrations import FORMAT, with_rounding_ties
+from starreach.results.migrations import FORMAT, doubted_rows
 from starreach.results.rows import UNCHECKED, AnyRow, Key, RadiusRow, Result
 from starreach.studies.context import Context
 from starreach.studies.radii import is_too_coarse
@@ -104,8 +105,8 @@ def _take_stock(
         What still stands of each, which a new row is joined with, and the keys of those that need
         no further query.
     """
-    if isinstance(goal := study.goal, Decision) and goal.scores > 1 and goal.sigmoid_error:
-        folder.rows.update({key: with_rounding_ties(row) for key, row in folder.rows.items()})
+    if doubted := doubted_rows(folder.rows, lambda: _rounds_coarsely(study)):
+        folder.rows.update(doubted)
         folder.tidy()
     standing, done = {}, set()
     for case, (rest, perturbation) in product(study.cases, asked.items()):
@@ -121,6 +122,14 @@ def _take_stock(
         if not (longer or coarse or row.verdict == "error" or row.is_unchecked):
             done.add(row.key)
     return standing, {key for key in done if not folder.has_lost(standing[key])}
+
+
+def _rounds_coarsely(study: Study) -> bool:
+    """Whether the model can round scores to a tie, or has a constant that absorbs other values."""
+    if isinstance(study.goal, Decision) and study.goal.may_tie:
+        return True
+    case, context = study.cases[0], study.context
+    return has_rounding_terms(context.model_for(case).graph_at(context.layout.to_model(case.x)))
 
 
 def _borne_out(folder: Folder[AnyRow], context: Context, case: Case, row: AnyRow) -> bool:
