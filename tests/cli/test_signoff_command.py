@@ -319,19 +319,25 @@ def test_the_page_goes_from_the_outcomes_to_the_details():
     assert result.to_html().count("<img") == 1  # The counterexample, and no chart of one point.
 
 
-def test_a_failure_in_a_long_recording_is_played_around_its_moment():
-    weights = {"w": np.outer(np.eye(100)[0], [0, 1]), "b": [0.5, 0]}
-    save_onnx("plans/m.onnx", [("Gemm", "x w b", "y", {})], (1, 100), **weights)
-    clip = np.linspace(0.01, 0.02, 20_000)
-    clip[15_000] = 0.45
+@pytest.mark.parametrize("seconds", [20, 600])
+@pytest.mark.parametrize(("peak", "players"), [(0.45, 2), (0.6, 1)])
+def test_a_false_wake_is_played_around_its_moment(seconds, peak, players):
+    weights = {"w": np.outer(np.eye(1000)[0], [0, 1]), "b": [0.5, 0]}
+    save_onnx("plans/m.onnx", [("Gemm", "x w b", "y", {})], (1, 1000), **weights)
+    clip = np.linspace(0.01, 0.02, 1000 * seconds)
+    clip[-5000] = peak
     soundfile.write("plans/long.wav", clip, 1000, "FLOAT")
-    lines = 'data = "long.wav"', "window = 100", "sample_rate = 1000", "never = 1"
-    page = signoff(TOP, requirement("No wake", *lines, 'perturb = "gain:3"', "pr = 100")).to_html()
+    lines = 'data = "long.wav"', "window = 1000", "sample_rate = 1000", "never = 1", "timeout = 99"
+    result = signoff(TOP, requirement("No wake", *lines, 'perturb = "gain:3"', "pr = 100"))
+    page = Path("out/report.html").read_text("utf-8")
     sounds = re.findall(r"data:audio/wav;base64,(.*?)\"", page)
-    clean, disturbed = (soundfile.read(io.BytesIO(base64.b64decode(s)))[0] for s in sounds)
-    assert "at 15.10 s" in page
-    assert len(clean) == len(disturbed) <= 5000
-    assert (round(clean.max(), 2), disturbed.max() > 0.5) == (0.45, True)
+    clips = [soundfile.read(io.BytesIO(base64.b64decode(each)))[0] for each in sounds]
+    assert len(clips) == players
+    assert (clips[0].max(), clips[-1].max() > 0.5) == (pytest.approx(peak, abs=1e-3), True)
+    assert all(len(clip) <= 5000 for clip in clips)
+    assert f"at {seconds - 4}.00 s" in page
+    assert f"False wakes an hour: {3600 // seconds}," in page
+    assert result.status == 3
 
 
 def test_two_sign_offs_are_compared_requirement_by_requirement(capsys):

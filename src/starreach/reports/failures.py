@@ -8,6 +8,7 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -20,13 +21,12 @@ from starreach.reports.cells import as_counted
 from starreach.reports.figures import panels
 from starreach.reports.names import finding, grade, refuted_at
 from starreach.reports.tables import Table
+from starreach.results.folder import EXCERPT_SECONDS, SECONDS_BEFORE, clean_failure, load_array
 from starreach.results.rows import Row
 from starreach.results.steps import STEP_LETTERS
 
 #: The rows of one list. The details of a page have the rest.
 _MOST_LISTED = 20
-#: An excerpt's length, and the share of it that comes before the failure.
-_EXCERPT_SECONDS, _BEFORE = 5.0, 0.7
 #: The samples of a player, of all channels together: 5 s at 48 kHz, or 640 kB on a page.
 _MOST_SOUND = 240_000
 
@@ -43,8 +43,9 @@ def failures(report: Any, most_shown: int) -> str:
     # A sample is wrong without noise on every line of the table, and is listed once.
     wrong = list({row.sample: row for row in rows if row.verdict == "misclassified"}.values())
     open_ = [row for row in rows if row.verdict in ("unknown", "error") and isinstance(row, Row)]
-    shown = examples(report, most_shown)
-    parts = [counterexample(report, row) for row in shown]
+    parts = list(islice(filter(None, (_without_noise(report, row) for row in wrong)), most_shown))
+    shown = examples(report, max(most_shown - len(parts), 1))
+    parts += [counterexample(report, row) for row in shown]
     if any(row not in shown for row in refuted):
         lines = [[row.name, _heading(report, row), _in_brief(row)] for row in refuted]
         parts.append(listed("Refuted", ["sample", "perturbation", "counterexample"], lines))
@@ -138,12 +139,8 @@ def _known(row: Row) -> str:
 
 def counterexample(report: Any, row: Any) -> str:
     """Return the HTML of one counterexample: what happens, its picture, and any sound."""
-    name = f"Sample {row.name}" if row.name.isdigit() else row.name
     what = finding(row) or "the answer changes"
-    where = [
-        _heading(report, row),
-        *([f"stored as {row.counterexample}"] * bool(row.counterexample)),
-    ]
+    stored = f"stored as {row.counterexample}" * bool(row.counterexample)
     try:
         found, original, _ = report.along_time(row)
     except InputError as error:
@@ -153,45 +150,68 @@ def counterexample(report: Any, row: Any) -> str:
             body = _sound(found, original, rate, _moment(report, row), row.excerpt_start or 0)
         else:
             body = markup.image(plots.counterexample(found, original, None, ""), what)
-    return (
-        f'<div class="failure"><p>{markup.element("strong", name)}: {markup.text(what)}<br>'
-        f"{markup.element('small', ', '.join(where))}</p>{body}</div>"
-    )
+    return _card(row, what, "; ".join(filter(None, [_heading(report, row), row.note, stored])), body)
+
+
+def _without_noise(report: Any, row: Any) -> str:
+    """Return the HTML of a recording's first failure without noise, if its folder keeps that."""
+    rate = report.manifest.get("sample_rate")
+    if report.folder is None or (failure := clean_failure(row, rate)) is None:
+        return ""
+    try:
+        clip = load_array(report.folder, failure.path)
+    except InputError:
+        return ""
+    what = f"the model fails at {clock_time(failure.moment)}, with no disturbance"
+    body = _sound(None, clip, rate, failure.moment, failure.start)
+    return _card(row, what, f"stored as {failure.path}", body)
+
+
+def _card(row: Any, what: str, small_print: str, body: str) -> str:
+    name = markup.element("strong", f"Sample {row.name}" if row.name.isdigit() else row.name)
+    words = f"{name}: {markup.text(what)}<br>{markup.element('small', small_print)}"
+    return f'<div class="failure"><p>{words}</p>{body}</div>'
 
 
 def _moment(report: Any, row: Any) -> float | None:
     """Return the second at which a counterexample first fails, if the model answers over time."""
-    step, times = re.search(r" at step (\d+)$", row.becomes), report.manifest.get("step_seconds")
+    if isinstance(row, Row) and row.moment is not None:
+        return row.moment
+    step, times = re.search(r" at step (\d+)", row.becomes), report.manifest.get("step_seconds")
     return times[0] + times[1] * int(step[1]) if step and times else None
 
 
-def _sound(found: Array, original: Array, rate: int, moment: float | None, start: int) -> str:
-    """Draw and play an excerpt of a counterexample and of its original.
+def _sound(
+    found: Array | None, original: Array, rate: int, moment: float | None, start: int
+) -> str:
+    """Draw and play an excerpt of a clean clip and of its counterexample.
 
     Args:
-        found: The counterexample, as [samples, channel].
+        found: The counterexample, as [samples, channel], or None if the clean clip itself fails.
         original: The clean clip, likewise.
         rate: Their sample rate.
         moment: The second at which the model fails. If it is not known, the excerpt lies around
             the largest change.
         start: The sample of the recording at which the two arrays start.
     """
-    length = min(round(_EXCERPT_SECONDS * rate), _MOST_SOUND // found.shape[1], len(found))
-    at = np.abs(found - original).max(axis=1).argmax() if moment is None else moment * rate - start
-    first = int(np.clip(at - _BEFORE * length, 0, len(found) - length))
-    clean, disturbed = (clip[first : first + length].astype(float) for clip in (original, found))
-    figures, axes = zip(*(panels(height=2.3) for _ in range(3)), strict=True)
-    begins = (start + first) / rate
-    image = plots.draw_spectrograms([ax for (ax,) in axes], disturbed, clean, rate, begins)
+    length = min(round(EXCERPT_SECONDS * rate), _MOST_SOUND // original.shape[1], len(original))
+    clips = [original] if found is None else [original, found]
+    change = np.abs(clips[-1] - original).max(axis=1)
+    at = change.argmax() if moment is None else moment * rate - start
+    first = int(np.clip(at - length * SECONDS_BEFORE / EXCERPT_SECONDS, 0, len(original) - length))
+    clips = [clip[first : first + length].astype(float) for clip in clips]
     # One scale for both players keeps their levels comparable.
-    peak = max(1.0, np.abs(clean).max(), np.abs(disturbed).max())
-    players = [_player(clip / peak, rate) for clip in (clean, disturbed)]
+    peak = max(1.0, *(np.abs(clip).max() for clip in clips))
+    players = [_player(clip / peak, rate) for clip in clips] + [""] * (found is not None)
+    figures, axes = zip(*(panels(height=2.3) for _ in players), strict=True)
+    disturbed, begins = None if found is None else clips[1], (start + first) / rate
+    image = plots.draw_spectrograms([ax for (ax,) in axes], disturbed, clips[0], rate, begins)
     low, high = image.get_clim()
     note = f"Colours run from {low:.0f} to {high:.0f} dB of full scale."
     if moment is not None:
         note = f"The dashed line marks the failure, at {moment:.2f} s. {note}"
     parts = []
-    for figure, (ax,), below in zip(figures, axes, [*players, ""], strict=True):
+    for figure, (ax,), below in zip(figures, axes, players, strict=True):
         figure.set_figwidth(3.2)
         if moment is not None:
             ax.axvline(moment, color="white", linestyle="--", linewidth=1.2)

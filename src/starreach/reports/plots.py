@@ -249,13 +249,13 @@ def spectrograms(found: Array, original: Array, rate: int, heading: str) -> Figu
 
 
 def draw_spectrograms(
-    axes: Sequence[Axes], found: Array, original: Array, rate: int, start: float = 0.0
+    axes: Sequence[Axes], found: Array | None, original: Array, rate: int, start: float = 0.0
 ) -> AxesImage:
     """Draw the spectrograms of a clip, its counterexample and their difference, on one scale.
 
     Args:
         axes: One for each of the three.
-        found: The counterexample, as [samples, channel].
+        found: The counterexample, as [samples, channel]. With None, one panel shows the clip.
         original: The clean clip, likewise.
         rate: Their sample rate.
         start: The second of the recording at which they start.
@@ -263,12 +263,15 @@ def draw_spectrograms(
     Returns:
         The last image, whose colours are those of all three.
     """
-    clean, disturbed = original.mean(axis=1, dtype=float), found.mean(axis=1, dtype=float)
-    clips = {"clean": clean, "disturbed": disturbed, "difference": disturbed - clean}
+    clips = {"clean": (clean := original.mean(axis=1, dtype=float))}
+    if found is not None:
+        disturbed = found.mean(axis=1, dtype=float)
+        clips |= {"disturbed": disturbed, "difference": disturbed - clean}
     levels = {name: _levels(clip, rate) for name, clip in clips.items()}
     top = max(each.max() for each in levels.values())
     # Deep enough to show even a difference that nobody can hear.
-    bottom = min(top - _RANGE_DB, max(levels["difference"].max() - 20, top - 2 * _RANGE_DB))
+    faintest = min(each.max() for each in levels.values())
+    bottom = min(top - _RANGE_DB, max(faintest - 20, top - 2 * _RANGE_DB))
     extent = (start, start + len(clean) / rate, 0, rate / 2)
     for ax, (name, each) in zip(axes, levels.items(), strict=True):
         image = ax.imshow(

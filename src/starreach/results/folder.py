@@ -13,7 +13,7 @@ from dataclasses import replace
 from io import BytesIO
 from itertools import count
 from pathlib import Path
-from typing import Generic
+from typing import Generic, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -23,13 +23,15 @@ from starreach.base.errors import InputError
 from starreach.base.files import DRAFT_PREFIX, write_atomically
 from starreach.claims.claim import Claim
 from starreach.results.migrations import FORMAT, Manifest, migrated_manifest
-from starreach.results.rows import AnyRow, BaseRow, Key, Result, cells
+from starreach.results.rows import AnyRow, BaseRow, Key, Result, Row, cells
 from starreach.results.tables import csv_line, read_rows, to_csv
 
 MANIFEST, COUNTEREXAMPLES, ORIGINALS = "manifest.json", "counterexamples", "originals"
 CHECKPOINTS = "checkpoints"
 #: Superseded lines may add this many bytes to a table before it is rewritten.
 _MOST_SUPERSEDED = 2**22
+#: The length of the audio that is shown around a failure, and how much of it comes before.
+EXCERPT_SECONDS, SECONDS_BEFORE = 5.0, 3.5
 #: Every format has recorded these. Any other field of a claim may be absent.
 _ESSENTIAL = ("kind", "model_digest", "data_sha256", "layout", "classes", "goal", "settings")
 
@@ -81,6 +83,33 @@ def original_path(row: BaseRow) -> str:
     if row.excerpt_start is None:
         return f"{ORIGINALS}/{row.sample}.npy"
     return f"{ORIGINALS}/{Path(row.counterexample).name}"
+
+
+class CleanFailure(NamedTuple):
+    """The first failure of a recording without noise, and the excerpt that a folder keeps of it.
+
+    Attributes:
+        moment: The second at which the model is first wrong.
+        start: The excerpt's first sample.
+        stop: The sample after its last, if the recording is that long.
+        path: Its file in the folder, which holds [samples, channel].
+    """
+
+    moment: float
+    start: int
+    stop: int
+    path: str
+
+
+def clean_failure(row: BaseRow, rate: int | None) -> CleanFailure | None:
+    """Locate a row's first step that is wrong without noise, if it has one and its time."""
+    failures = row.failures() if isinstance(row, Row) and rate else []
+    moment = next((time for time, _, verdict in failures if verdict == "misclassified"), None)
+    if moment is None or rate is None:
+        return None
+    start = max(round((moment - SECONDS_BEFORE) * rate), 0)
+    stop = start + round(EXCERPT_SECONDS * rate)
+    return CleanFailure(moment, start, stop, f"{ORIGINALS}/{row.sample}_from_{start}.npy")
 
 
 def _stem(key: Key) -> str:
@@ -147,10 +176,10 @@ class Folder(Generic[AnyRow]):
         row, counterexample, original, details = result
         if counterexample is not None and original is not None and not row.counterexample:
             row = replace(row, counterexample=self._free_name(row.key))
-            self._save(original_path(row), original)
+            self.save_array(original_path(row), original)
             if details:
-                self._save(str(Path(row.counterexample).with_suffix(".npz")), details)
-            self._save(row.counterexample, counterexample)
+                self.save_array(str(Path(row.counterexample).with_suffix(".npz")), details)
+            self.save_array(row.counterexample, counterexample)
             if (rate := self.manifest.get("sample_rate")) is not None:
                 from starreach.datasets.audio import write_wav
 
@@ -185,7 +214,7 @@ class Folder(Generic[AnyRow]):
     def save_checkpoint(self, key: Key, arrays: dict[str, Array] | None) -> None:
         """Keep where the work on a row's recording stands. None says that it is finished."""
         if arrays is not None:
-            self._save(_checkpoint_path(key), arrays)
+            self.save_array(_checkpoint_path(key), arrays)
         elif self.has_checkpoint(key):
             (self.path / _checkpoint_path(key)).unlink()
             with suppress(OSError):  # Other rows may have one.
@@ -197,7 +226,8 @@ class Folder(Generic[AnyRow]):
         names = (f"{stem}{f'-{k}' if k > 1 else ''}.npy" for k in count(1))
         return next(name for name in names if self._owners.setdefault(name, key) == key)
 
-    def _save(self, name: str, x: Array | dict[str, Array]) -> None:
+    def save_array(self, name: str, x: Array | dict[str, Array]) -> None:
+        """Store an array, or several by name, at this path inside the folder."""
         content = BytesIO()
         if isinstance(x, dict):
             np.savez(content, allow_pickle=False, **x)
