@@ -159,7 +159,7 @@ def test_a_full_disk_stops_the_run_and_keeps_its_rows(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(folder.Folder, "_save", full)
+        patch.setattr(folder.Folder, "save_array", full)
         with pytest.raises(sr.InputError, match="No space left"):
             run(tmp_path)
         assert "falsified" not in [row["verdict"] for row in stored(tmp_path)]

@@ -150,7 +150,9 @@ def counterexample(report: Any, row: Any) -> str:
             body = _sound(found, original, rate, _moment(report, row), row.excerpt_start or 0)
         else:
             body = markup.image(plots.counterexample(found, original, None, ""), what)
-    return _card(row, what, "; ".join(filter(None, [_heading(report, row), row.note, stored])), body)
+    return _card(
+        row, what, "; ".join(filter(None, [_heading(report, row), row.note, stored])), body
+    )
 
 
 def _without_noise(report: Any, row: Any) -> str:

@@ -22,7 +22,7 @@ from starreach.claims.claim import Claim
 from starreach.model.tracer import has_rounding_terms
 from starreach.perturbations import Perturbation
 from starreach.properties.decisions import Decision
-from starreach.results.folder import Folder, load_array, open_folder
+from starreach.results.folder import Folder, clean_failure, load_array, open_folder, time_first
 from starreach.results.migrations import FORMAT, doubted_rows
 from starreach.results.rows import UNCHECKED, AnyRow, Key, RadiusRow, Result
 from starreach.studies.context import Context
@@ -79,6 +79,7 @@ def run_study(
             for case in sorted(study.cases, key=lambda case: -case.x.size)
             if (todo := [rest for rest in asked if (case.sample, *rest) in left])
         ]
+        cases = {case.sample: case for case, _ in plans}
         results = _results(study, asked, plans, make_task, rows, folder)
         for result, is_last in stack.enter_context(closing(results)):
             key: Key = result.row.key
@@ -92,8 +93,23 @@ def run_study(
                 found[key] = result
             if is_last:
                 left.discard(key)
+                if folder:
+                    _keep_clean_failure(folder, study, cases[result.row.sample], rows[key])
             tick(len(keys) - len(left), "" if is_last else _steps_so_far(result.row))
     return [rows[key] for key in keys], manifest, path, found
+
+
+def _keep_clean_failure(folder: Folder[AnyRow], study: Study, case: Case, row: AnyRow) -> None:
+    """Store the audio around a stream's first failure without noise, for a page to play."""
+    if (failure := clean_failure(row, study.sample_rate)) is None:
+        return
+    layout = study.layout
+    if case.recording is None:
+        clip = time_first(layout.to_model(case.x), layout.axes)[failure.start : failure.stop]
+    else:
+        whole = case.recording.whole
+        clip = whole.excerpt(failure.start, min(failure.stop, whole.length))
+    folder.save_array(failure.path, clip.reshape(len(clip), -1))
 
 
 def _take_stock(
