@@ -6,6 +6,7 @@ script exits with 1 if a bracket misses that share by more than the grid's own e
 """
 
 import time
+import warnings
 
 import common
 import numpy as np
@@ -75,4 +76,5 @@ def spotter(samples):
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("ignore", "the data has no labels")
     common.run_sections(__doc__, digits, spotter)

@@ -173,6 +173,42 @@ def test_the_bracket_holds_a_dense_grids_share(spotter, jobs):
     assert row.low < share < row.high
 
 
+@pytest.mark.parametrize(
+    "goal", [{"never": 1}, {"never": 1, "average": 2}, {"every_step": True, "threshold": (0.4, 1)}]
+)
+@pytest.mark.filterwarnings("ignore:.*no labels")
+def test_a_stream_fails_if_any_step_does(goal):
+    """The score is the sample, and each goal breaks at a gain that is known."""
+    x = [0.2, 0.8, 0.6, 0.1] if "never" in goal else [0.2, 1.6, 0.6, 0.1]
+    stream, data = sr.Stream(sr.Dense([[1.0]]), 1), sr.Dataset([x], sample_rate=RATE)
+    options = {"threshold": 1.0, "sample_rate": RATE, "full_scale": np.inf} | goal
+    edge = 0.4 / 0.6 if "every_step" in goal else 0.7 if "average" in goal else 0.8
+    exact = (6 + 20 * np.log10(edge)) / 12
+    assert_brackets(sr.probability(stream, data, sr.Gain(6), **options).rows[0], exact)
+
+
+def test_a_quantised_model_gets_its_bracket_by_enumeration(tmp_path):
+    pytest.importorskip("ai_edge_litert")
+    from tests.importers import tflite_files
+
+    path = tmp_path / "m.tflite"
+    tflite_files.perceptron(path, (1, 2), [np.eye(2)], [np.zeros(2)], step=0.05, float_ends=True)
+    model, data = sr.load_model(path), TWO_LOGITS[1]
+    wins = [np.diff(model([[3 - t, 1 + t]]))[0, 0] < 0 for t in np.linspace(-2, 2, 2001)[1::2]]
+    (row,) = sr.probability(model, data, CLOSING, timeout=120).rows
+    assert row.verdict == "tight", row.note
+    assert row.low - 0.001 <= 1 - np.mean(wins) <= row.high + 0.001
+    (row,) = sr.probability(model, data, CLOSING.at(0.5), timeout=120).rows
+    assert (row.verdict, row.high) == ("tight", 0)
+
+
+def test_the_method_test_decides_finite_sets_and_only_estimates_others(loud_enough):
+    gain, shift = sr.probability(*loud_enough, [sr.Gain(12), sr.Shift(2)], method="test").rows
+    assert (gain.verdict, gain.low, gain.high) == ("unknown", 0, 1)
+    assert 0.2 < gain.estimate < 0.4
+    assert_brackets(shift, 3 / 5)
+
+
 def blind():
     """Hide every failure, so that a query which has some stays open."""
     none = {"violates": lambda *_: False, "failing": lambda _, x: np.zeros(len(x), bool)}

@@ -17,7 +17,7 @@ from starreach.base import clock
 from starreach.base.arrays import Ints
 from starreach.base.clock import Deadline
 from starreach.base.errors import InputError, UnsupportedError
-from starreach.base.rounding import UNIT, gamma
+from starreach.base.rounding import gamma
 from starreach.base.text import one_line
 from starreach.claims.cases import Case
 from starreach.engines.heuristics import HEURISTICS
@@ -126,20 +126,16 @@ class FailureProbability:
         context, case, settings = self._context, self._case, self._context.settings
         if settings.method == TEST:
             return self._by_one_run(member)
+        if not context.has_graph:
+            return context.enumeration(case, member).failure_probability(distribution, deadline)
         # Splitting boxes gets nowhere with many parameters, but other methods may prove the whole.
         positions, splits = _positions(distribution), settings.method == "auto"
-        if (
-            not (splits and context.has_graph)
-            or _dimensions(distribution) > HEURISTICS.few_parameters
-        ):
+        if not splits or _dimensions(distribution) > HEURISTICS.few_parameters:
             seconds = max(deadline.left * (0.6 if splits and len(positions) else 1.0), 1e-3)
             outcome = context.decide_member(case, settings, (), False, member, seconds)
             if outcome.verdict == "verified":
                 return Mass(0.0, 0.0)
             self.note = outcome.note if outcome.verdict == "unknown" else self.note
-        if not context.has_graph:
-            parts = context.enumeration(case, member).parts(deadline)
-            return _bracket(*([*map(distribution.mass, boxes)] for boxes in parts))
         if not splits:
             return ANY
         with clock.paused():
@@ -200,12 +196,6 @@ class FailureProbability:
             "draws": draws,
             "failed_draws": failed,
         }
-
-
-def _bracket(passing: list[Mass], failing: list[Mass]) -> Mass:
-    """Bound the probability of a failure, from parts that pass and fail and do not overlap."""
-    holds, fails = (math.fsum(part.low for part in parts) for parts in (passing, failing))
-    return Mass(fails * (1 - gamma(4)), min(1 - holds * (1 - gamma(4)) + UNIT, 1.0))
 
 
 def _noisy_values(distribution: Distribution) -> Ints:
