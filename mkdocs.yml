@@ -45,6 +45,7 @@ nav:
   - User's guide:
       - tutorial.md
       - signing-off.md
+      - tflite.md
       - sensors.md
       - unknown.md
   - Reference:

@@ -115,6 +115,21 @@ def test_a_quantised_onnx_file_is_run_as_deployed_and_as_defined(nodes):
         assert (found == expected).mean() > 0.98
 
 
+@pytest.mark.parametrize(("kernels", "verdict"), [(None, "falsified"), ("optimised", "verified")])
+def test_a_file_that_the_session_computes_otherwise_is_not_verified_on_that_alone(kernels, verdict):
+    # As written, 0.09 rounds to 0. The optimiser merges the two pairs, and keeps the finer scale.
+    proto = quantised_onnx(
+        """p = QuantizeLinear(x, ys, z) r = DequantizeLinear(p, ys, z) q = QuantizeLinear(r, s, z)
+        a = DequantizeLinear(q, s, z) c = MatMul(a, first) y = Add(c, bias)""",
+        first=np.float32(np.outer(np.ones(64) / 64, np.eye(8)[0])),
+        bias=np.float32(0.04 * np.eye(8)[1]),
+    )
+    data, options = (np.full((1, 64), 0.09), [0]), {"layout": "bt", "classes": range(8)}
+    report = sr.verify(proto, data, sr.Shift(1), method="test", kernels=kernels, **options)
+    assert report.rows[0].verdict == verdict
+    assert ("fails under these kernels: reference" in report.rows[0].note) == (kernels is None)
+
+
 def test_an_input_whose_floats_get_past_its_quantiser_has_no_codes():
     beside = QOPERATOR.replace("y =", "e =") + " m = ReduceMean(x) y = Add(e, m)"
     assert sr.load_model(quantised_onnx(beside)).quantiser is None

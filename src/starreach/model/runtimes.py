@@ -93,7 +93,7 @@ class Quantiser:
         ends = np.iinfo(self.dtype)
         below = np.arange(ends.min, ends.max, dtype=np.float64)
         edges = below + (0.5 if self.rounding == "nearest" else below >= 0)
-        return (edges - self.zero_point) * self.scale
+        return np.asarray((edges - self.zero_point) * self.scale)
 
     @property
     def tolerance(self) -> float:

@@ -140,7 +140,7 @@ class Subgraph:
         free = [k for k, n in enumerate(indices(tensor.shapeSignature)) if n < 0 and k]
         declared = tuple(None if k in free else n for k, n in enumerate(shape))
         quantiser, stated = None, tensor.quantization
-        scales = () if stated is None or stated.scale is None else stated.scale
+        scales: Any = () if stated is None or stated.scale is None else stated.scale
         if kind in ("int8", "uint8", "int16") and len(scales) == 1 and 0 < scales[0] < np.inf:
             zero, *_ = *indices(stated.zeroPoint), 0
             quantiser = Quantiser(float(scales[0]), zero, np.dtype(kind))
@@ -250,7 +250,7 @@ class TfliteFile:
         """Make each resource variable an input for its old value and an output for its new one."""
         graph, operations = self._model.subgraphs[0], self.main.operations
         variables, first, latest, same = {}, {}, dict[Any, int](), dict[int, int]()
-        kept, starting = [], []
+        kept, starting = list[Any](), list[Any]()
         for raw, (kind, inputs, outputs, options) in zip(graph.operators, operations, strict=True):
             inputs = [same.get(k, k) for k in inputs]
             if kind == "VAR_HANDLE":

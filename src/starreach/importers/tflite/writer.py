@@ -107,8 +107,8 @@ class Writer:
     def body(self, inputs: Sequence[str], outputs: Sequence[str]) -> onnx.GraphProto:
         """Close the body of a loop."""
         ends = [self.add("Identity", name) for name in outputs]
-        ports = ([onnx.ValueInfoProto(name=name) for name in side] for side in (inputs, ends))
-        return helper.make_graph(self.nodes, "body", *ports)
+        takes, gives = ([onnx.ValueInfoProto(name=n) for n in side] for side in (inputs, ends))
+        return helper.make_graph(self.nodes, "body", takes, gives)
 
     def write(self, graph: Subgraph, inputs: dict[int, str], depth: int = 0) -> Values:
         """Translate a subgraph whose inputs have these names, and return all of its names."""
@@ -125,7 +125,7 @@ class Writer:
         return values
 
     def _translate(self, call: Call) -> None:
-        (kind, inputs, outputs, options), tensors = call.operation, call.graph.tensors
+        (kind, inputs, outputs, _), tensors = call.operation, call.graph.tensors
         if kind == "DEQUANTIZE" and tensors[inputs[0]].is_constant:
             call.values.widened[outputs[0]] = call.graph.dequantised(inputs[0])
             return
@@ -144,7 +144,7 @@ class Writer:
             raise UnsupportedError("this operator has no bound; see docs/tflite.md")
         results = TRANSLATIONS[kind](call)
         results = [results] if isinstance(results, str) else results
-        if "LSTM" not in kind and getattr(options, "fusedActivationFunction", 0):
+        if "LSTM" not in kind and call.option("fusedActivationFunction"):
             if (name := call.activation) not in ("RELU", *CLIPS):
                 raise UnsupportedError(f"most of LiteRT's kernels ignore a fused {name}")
             results = [self.activated(results[0], name)]
