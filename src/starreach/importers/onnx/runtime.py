@@ -29,8 +29,13 @@ from starreach.ir.tensor import MAX_SLOTS
 
 #: Without this limit onnxruntime would fold a huge constant, even in a branch that never runs.
 MEMORY_GUARD = {"optimization.constant_folding_max_output_size_in_bytes": str(MAX_SLOTS)}
-#: These leave quantised nodes unfused, and keep integer products from saturating.
-AS_WRITTEN = {"session.disable_quant_qdq": "1", "session.x64quantprecision": "1"}
+#: With these, quantised nodes are not fused, merged or dropped, and products do not saturate.
+AS_WRITTEN = {
+    "session.disable_quant_qdq": "1",
+    "session.disable_double_qdq_remover": "1",
+    "session.enable_quant_qdq_cleanup": "0",
+    "session.x64quantprecision": "1",
+}
 #: These occur in the names of the operators that quantise, or that compute on quantised values.
 QUANTISED = ("Quant", "quant", "Integer", "QLinear", "QGemm", "QAttention", "NBits")
 

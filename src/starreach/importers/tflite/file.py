@@ -171,7 +171,7 @@ class Subgraph:
         for kind, inputs, outputs, _ in reversed(self.operations):
             if index in outputs:
                 if kind not in (*_MOVES, "QUANTIZE", "DEQUANTIZE"):
-                    return kind == "LOGISTIC"
+                    return bool(kind == "LOGISTIC")
                 index = inputs[0]
         return False
 
