@@ -98,7 +98,9 @@ class PieceTask(ABC):
         return cast(DividedRecording, self.case.recording)
 
     def step(self, context: Context) -> list[PieceResult]:
-        start = clock.now()
+        # On a long recording, tracing and lowering count too, so that the time-out holds.
+        now = clock.now if self.recording.is_short else clock.now_with_set_up
+        start = now()
         try:
             with unchanging(context.run):
                 result = self._work(context.with_padding(self.piece.pad))
@@ -108,7 +110,7 @@ class PieceTask(ABC):
             words = str(error) if isinstance(error, InputError) else describe(error)
             return self.fail(context, one_line(words))
         self.done = True
-        return [replace(result, outcome=replace(result.outcome, seconds=clock.now() - start))]
+        return [replace(result, outcome=replace(result.outcome, seconds=now() - start))]
 
     def fail(self, context: Context, message: str) -> list[PieceResult]:
         self.done = True
