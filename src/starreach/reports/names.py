@@ -79,7 +79,8 @@ def finding(row: BaseRow) -> str:
     if not row.becomes:
         return row.parameters
     if not row.class_name:
-        return f"{row.parameters or 'the noise'} gives {row.becomes}"
+        when = "" if (moment := getattr(row, "moment", None)) is None else f" ({moment:.2f} s)"
+        return f"{row.parameters or 'the noise'} gives {row.becomes}{when}"
     return f"{row.parameters or 'the noise'} turns {row.class_name} into {row.becomes}"
 
 

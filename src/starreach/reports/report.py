@@ -46,6 +46,7 @@ from starreach.results.rows import (
     cells,
     columns,
 )
+from starreach.results.steps import wakes_an_hour
 from starreach.results.tables import read_rows, to_csv
 
 if TYPE_CHECKING:
@@ -301,6 +302,19 @@ class Report(BaseReport[Row]):
                 "counterexample at a smaller one"
             )
         return notes
+
+    def _small_print(self) -> list[str]:
+        groups: defaultdict[Key, list[Row]] = defaultdict(list)
+        for row in self.rows:
+            groups[row.key[1:]].append(row)
+        brackets = {self.names.heading(*key): wakes_an_hour(rows) for key, rows in groups.items()}
+        return super()._small_print() + [
+            one_line(
+                f"false wakes an hour, {what}: {ends[0]:.4g} found, {ends[1]:.4g} not excluded"
+            )
+            for what, ends in brackets.items()
+            if ends
+        ]
 
     def summary(self) -> "pd.DataFrame":
         """Return the cells as a data frame. A line on which no query ran has NaN seconds."""
