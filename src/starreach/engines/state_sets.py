@@ -183,7 +183,7 @@ def _with_states(inputs: InputSet, hull: Box) -> InputSet:
         limits=None,
         ball=None,
         # A point of a ball is not rounded into it, and `composed` then covers that rounding.
-        realise=inputs.realise or (inputs.ball and (lambda _, delta: delta)),
+        realise=inputs.realise if inputs.ball is None else lambda _, delta: delta,
     )
 
 

@@ -84,4 +84,5 @@ class WholeSample:
     def mean(self) -> Floats:
         """Each feature's mean over time, [features]."""
         tables = (block.reshape(len(block), -1) for block in self.blocks())
-        return self.measured("mean", lambda: np.sum([t.sum(0) for t in tables], 0) / self.length)
+        total = self.measured("sum", lambda: np.sum([t.sum(axis=0) for t in tables], axis=0))
+        return np.asarray(total / self.length)

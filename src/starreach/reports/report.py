@@ -304,7 +304,7 @@ class Report(BaseReport[Row]):
         return notes
 
     def _small_print(self) -> list[str]:
-        groups: defaultdict[Key, list[Row]] = defaultdict(list)
+        groups: defaultdict[tuple[Any, ...], list[Row]] = defaultdict(list)
         for row in self.rows:
             groups[row.key[1:]].append(row)
         brackets = {self.names.heading(*key): wakes_an_hour(rows) for key, rows in groups.items()}

@@ -30,7 +30,7 @@ from starreach.perturbations.signal import Signal
 from starreach.properties.decisions import Decision, Detector
 from starreach.properties.linear import Property
 from starreach.studies.context import Context
-from starreach.studies.cross_check import CLEARANCE, UNDEFINED
+from starreach.studies.cross_check import BROKEN, CLEARANCE, UNDEFINED
 from starreach.studies.piece_tasks import (
     SCANNED_MEMBERS,
     PieceResult,
@@ -72,7 +72,7 @@ class Carried:
         last: Each run's last decision, [runs].
         waiting: The cells that have still to cross the piece.
         crossed: Those that have, with the states after it.
-        lower: The least bound that those gave on each of the piece's clauses.
+        least: The least bound that those gave on each of the piece's clauses.
     """
 
     runs: Floats = field(default_factory=lambda: np.empty(0))
@@ -80,24 +80,21 @@ class Carried:
     last: Ints = field(default_factory=lambda: np.empty(0, np.int64))
     waiting: tuple[MemberCell, ...] = ()
     crossed: tuple[MemberCell, ...] = ()
-    lower: Floats = field(default_factory=lambda: np.empty(0))
+    least: Floats = field(default_factory=lambda: np.empty(0))
 
     def to_arrays(self) -> dict[str, Array]:
         cells = self.waiting + self.crossed
-        arrays = {name: getattr(self, name) for name in ("runs", "exact", "last", "lower")}
-        arrays |= {
-            f: np.array([getattr(c.states, f) for c in cells]) for f in StateSet._fields[:-2]
-        }
-        arrays["hulls"] = np.array([c.states[-2:] for c in cells])
-        return arrays | {"members": np.array([c.member for c in cells]), "count": len(self.waiting)}
+        arrays = {name: getattr(self, name) for name in ("runs", "exact", "last", "least")}
+        arrays |= {name: [getattr(c.states, name) for c in cells] for name in StateSet._fields}
+        arrays |= {"members": [cell.member for cell in cells], "count": len(self.waiting)}
+        return {name: np.asarray(value) for name, value in arrays.items()}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> Self:
-        parts = zip(*(arrays[name] for name in StateSet._fields[:-2]), strict=True)
-        each = zip(arrays["members"].tolist(), parts, arrays["hulls"], strict=True)
-        cells = tuple(MemberCell(member, StateSet(*own, *hull)) for member, own, hull in each)
-        count, runs = int(arrays["count"]), (arrays[name] for name in ("runs", "exact", "last"))
-        return cls(*runs, cells[:count], cells[count:], arrays["lower"])
+        sets = map(StateSet, *(arrays[name] for name in StateSet._fields))
+        cells, count = tuple(map(MemberCell, arrays["members"].tolist(), sets)), arrays["count"]
+        runs, exact, last, least = (arrays[name] for name in ("runs", "exact", "last", "least"))
+        return cls(runs, exact, last, cells[:count], cells[count:], least)
 
 
 class _Run(NamedTuple):
@@ -269,7 +266,7 @@ class StateProof(StateScan):
             waiting = [
                 MemberCell(k, StateSet.first(s.parameters, first)) for k, s in enumerate(sets)
             ]
-        lower = self.carried.lower if crossed else np.full(len(steps), np.inf)
+        lower = self.carried.least if crossed else np.full(len(steps), np.inf)
         hull, passes = hull_of([cell.states for cell in waiting]), dict[int, _Passes]()
         most = min(MOST_CELLS * 4**self.round, MOST_BYTES // (8 * len(first) ** 2 + 1))
         while waiting and not (passes and turn.passed):
@@ -293,12 +290,15 @@ class StateProof(StateScan):
                 crossed.append(MemberCell(member, result[1]))
         if waiting:
             unfinished = replace(
-                self.carried, waiting=(*waiting,), crossed=(*crossed,), lower=lower
+                self.carried, waiting=(*waiting,), crossed=(*crossed,), least=lower
             )
             letters = step_letters(held.counted, Outcome(clause_refuted=refuted))
             return self._result(letters=letters, refutation=found, carried=unfinished)
 
         margins = goal.step_margins(held, lower) if prop else np.full(len(refuted), -np.inf)
+        if (refuted & (margins > 0)).any():
+            letters = step_letters(held.counted, Outcome(clause_refuted=refuted))
+            return self._result(letters=letters, outcome=Outcome(note=BROKEN), refutation=found)
         letters = step_letters(held.counted, Outcome(clause_lower=margins, clause_refuted=refuted))
         is_open = (self._has("u") & (np.array(list(letters)) == "u")).any()
         again = bool(is_open) and any(each.can_split for each in passes.values())
@@ -390,7 +390,7 @@ class _Passes:
             least = np.minimum(least, self._refined(half, own, wanted, depth - 1))
             if not (wanted := wanted & (least > 0)).any():
                 return lower
-        return np.maximum(lower, least)
+        return np.asarray(np.maximum(lower, least))
 
     def _halves(self, given: StateSet, result: tuple[Floats, StateSet] | None) -> list[StateSet]:
         """Split the parameter that moves the states most, unless it is much the narrowest."""
