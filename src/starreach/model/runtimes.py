@@ -85,7 +85,7 @@ class Quantiser:
         return self._rounded(low - self._error(low)), self._rounded(high + self._error(high))
 
     def _error(self, steps: Floats) -> Floats:
-        return _FLOAT32_ERROR * (np.abs(steps) + abs(self.zero_point) + 1)
+        return np.asarray(_FLOAT32_ERROR * (np.abs(steps) + abs(self.zero_point) + 1))
 
     @property
     def thresholds(self) -> Floats:
@@ -93,7 +93,7 @@ class Quantiser:
         ends = np.iinfo(self.dtype)
         below = np.arange(ends.min, ends.max, dtype=np.float64)
         edges = below + (0.5 if self.rounding == "nearest" else below >= 0)
-        return np.asarray((edges - self.zero_point) * self.scale)
+        return (edges - self.zero_point) * self.scale
 
     @property
     def tolerance(self) -> float:
