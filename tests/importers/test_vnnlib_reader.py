@@ -140,7 +140,6 @@ def test_disjuncts_with_one_box_share_a_case():
     ("text", "error", "cause"),
     [
         ("", InputError, "X_0 is not declared"),
-        (DECLARED + "(assert (<= X_0 1))", InputError, "X_0 has no lower bound"),
         (HEAD + "(declare-const X_3 Real)", InputError, "X_2 is not declared"),
         (HEAD + "(assert (<= Y_2 0))", InputError, "line 2: 'Y_2' is neither"),
         (HEAD + "(assert (<= Y_0 nan))", InputError, "neither a number"),
@@ -149,8 +148,8 @@ def test_disjuncts_with_one_box_share_a_case():
         (HEAD + "(assert (<= Y_0 0)", InputError, "never closed"),
         (HEAD + ")", InputError, "outside any bracket"),
         (HEAD + "(assert (<= Y_0 (/ 1 0)))", InputError, "by zero"),
-        (HEAD + "(assert (<= (* Y_0 Y_1) 0))", UnsupportedError, "must be linear"),
-        (DECLARED + "(assert (<= 0 X_0 X_1))", InputError, "X_0 has no upper bound"),
+        (HEAD + "(assert (<= (/ Y_0 Y_1) 0))", UnsupportedError, "divides by a variable"),
+        (HEAD + f"(assert (<= (*{' Y_0' * 17}) 0))", UnsupportedError, "more than 16 variables"),
         (HEAD + "(declare-const x_0 Real)", InputError, "declared twice"),
         (HEAD + "(declare-const X_0_0 Real)", InputError, "same number of indices"),
         (HEAD + "(define-fun X_0 () Real 1)", InputError, "is taken"),

@@ -59,7 +59,7 @@ CAPABILITIES: dict[str, Callable[[], Iterable[object]]] = {
     "--multiple-input-output-theories": lambda: ["SIO", "MIO"],
     "--multiple-network-theories": lambda: ["SNET", "MENET", "MINET", "MNET"],
     "--multiple-node-comparison-theories": lambda: ["SNC", "MNC"],
-    "--arithmetic-complexity-theories": lambda: ["BND", "OUTC", "LIN"],
+    "--arithmetic-complexity-theories": lambda: ["BND", "OUTC", "LIN", "POLY"],
     "--optimised-disjunctive-reasoning": lambda: ["false"],
     "--serialise-assignments": lambda: ["true"],
 }

@@ -61,7 +61,7 @@ _IN_ANY_ARITHMETIC: dict[Any, RangeRule] = {
     object: lambda node, low, high: (-np.inf, np.inf),
 }
 #: A runtime's approximation of a function may leave its codomain, so these need real arithmetic.
-_OVER_THE_REALS: dict[Any, RangeRule] = _IN_ANY_ARITHMETIC | {
+OVER_THE_REALS: dict[Any, RangeRule] = _IN_ANY_ARITHMETIC | {
     Unary: lambda node, low, high: UNARY_FUNCTIONS[node.function].codomain,
     Vector: lambda node, low, high: node.function.codomain,
 }
@@ -86,6 +86,6 @@ def exact_ranges(graph: Graph, lower: Floats, upper: Floats, real: bool) -> tupl
     def apply(rule: RangeRule, node: Node, own: slice) -> None:
         low[own], high[own] = map(np.ravel, rule(node, low[node.x], high[node.x]))
 
-    rules = _OVER_THE_REALS if real else _IN_ANY_ARITHMETIC
+    rules = OVER_THE_REALS if real else _IN_ANY_ARITHMETIC
     graph.traverse({key: partial(apply, rule) for key, rule in rules.items()})
     return low[graph.output.ravel()], high[graph.output.ravel()]

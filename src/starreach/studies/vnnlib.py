@@ -26,6 +26,7 @@ from starreach.engines.settings import Settings
 from starreach.importers import load_model, vnnlib
 from starreach.importers.vnnlib.binding import ModelBinding
 from starreach.importers.vnnlib.cases import UnsafeCase
+from starreach.importers.vnnlib.constraints import factors
 from starreach.importers.vnnlib.declarations import NetworkDeclaration
 from starreach.importers.vnnlib.joining import join
 from starreach.ir.nodes import Graph
@@ -35,6 +36,7 @@ from starreach.model.runtimes import kernel_sets, under
 from starreach.model.tracer import UndecidedError
 from starreach.perturbations.inputs import InputSet
 from starreach.studies.cross_check import CrossCheck, Execution
+from starreach.studies.unbounded import decide_unbounded
 from starreach.studies.undecided import find_counterexample
 from starreach.studies.unions import decide_union
 
@@ -85,8 +87,9 @@ class VnnlibResult:
         return f"{self.answer}\n(" + "\n ".join(pairs) + ")"
 
 
-def _decimal(value: float) -> str:
-    return np.format_float_positional(float(value), trim="0")
+def _decimal(value: Any) -> str:
+    is_whole = isinstance(value, np.integer)
+    return np.format_float_positional(float(value), trim="-" if is_whole else "0")
 
 
 def _assigned(result: VnnlibResult, networks: list[NetworkDeclaration]) -> VnnlibResult:
@@ -189,8 +192,15 @@ class _CaseQuery:
             x = case.point(near, self.model.dtype).x.astype(self.model.dtype)
         with under(kernels):
             run = self.model.run(x.reshape(shape))
-        constrained = x[[case.variables.inputs[name] for name in case.constrained]]
-        output = np.concatenate([run.output.ravel(), constrained]).reshape(graph.output.shape)
+        inputs, outputs, _ = case.variables
+        y = run.output.ravel()
+        constrained = [
+            prod(float(x[inputs[n]] if n in inputs else y[outputs[n]]) for n in factors(name))
+            for name in case.constrained
+        ]
+        with np.errstate(over="ignore"):
+            added = np.array(constrained).astype(x.dtype)
+        output = np.concatenate([y, added]).reshape(graph.output.shape)
         x[[case.variables.inputs[name] for name in case.eliminated]] = 0
         return Execution(x.reshape(shape), output, run.logits)
 
@@ -219,7 +229,7 @@ def _decide_cases(model: Model, whole: vnnlib.VnnlibFile, settings: Settings) ->
     def replay(case: UnsafeCase) -> Outcome | None:
         """Try the centre and two corners, which needs no graph."""
         clock.check()
-        query = _CaseQuery(binding, case, whole, settings)
+        query = _CaseQuery(binding, case.within(1), whole, settings)
         for near in (query.box.centre, query.box.lower, query.box.upper):
             if found := query.witness(near):
                 witnesses.append(found)
@@ -228,6 +238,8 @@ def _decide_cases(model: Model, whole: vnnlib.VnnlibFile, settings: Settings) ->
 
     def decide(case: UnsafeCase, seconds: float) -> Outcome:
         clock.check()
+        if case.unbounded:
+            return decide_unbounded(case, binding, settings, decide, Deadline(seconds))
         query = _CaseQuery(binding, case, whole, settings)
         outcome = query.decide(seconds)
         if outcome.counterexample is not None and (found := query.witness(outcome.counterexample)):
@@ -260,7 +272,8 @@ def _decide_file(
         others = {first: model, **others}
     if whole.is_typed:
         settings = replace(settings, arithmetic="float32")
-    return _assigned(_decide_cases(join(networks, others), whole, settings), networks)
+    joined = join(networks, others, whole.fixed_value)
+    return _assigned(_decide_cases(joined, whole, settings), networks)
 
 
 def verify_vnnlib(model: Any, prop: str | PathLike[str], **options: Any) -> VnnlibResult:

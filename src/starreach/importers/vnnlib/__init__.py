@@ -17,7 +17,7 @@ from typing import NamedTuple
 from starreach.base.arrays import Floats
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.importers.vnnlib.cases import UnsafeCase, VariablePositions
-from starreach.importers.vnnlib.constraints import Comparison, Conjunction
+from starreach.importers.vnnlib.constraints import Comparison, Conjunction, contradict
 from starreach.importers.vnnlib.declarations import DeclaredQuery, TensorDeclaration, read_query
 from starreach.importers.vnnlib.formulas import (
     Bracket,
@@ -46,6 +46,11 @@ class VnnlibFile(NamedTuple):
     query: DeclaredQuery | None = None
     #: Whether its assertions round. The cases are then a little wider than they are.
     is_typed: bool = False
+
+    def fixed_value(self, element: str) -> Fraction | None:
+        """Return the value that every case gives an input of version 2.0, if there is one."""
+        values = {case.fixed_value(f"X:{element}") for case in self.cases} or {Fraction(0)}
+        return values.pop() if len(values) == 1 else None
 
     def confirms(self, x: Floats, y: Floats) -> bool:
         """Tell whether flat inputs and outputs that meet some case meet the typed assertions."""
@@ -109,9 +114,9 @@ def _cases(variables: VariablePositions, shared: Conjunction, choices: Formula) 
     cases: dict[object, UnsafeCase] = {}
     for choice in choices:
         whole = Conjunction(choice, shared)
-        whole.close(missing)
-        if not whole.is_false:
-            case = UnsafeCase(variables, whole.limits, whole.eliminated)
+        unbounded = whole.close(missing)
+        if not (whole.is_false or contradict(whole.atoms)):
+            case = UnsafeCase(variables, whole.limits, whole.eliminated, unbounded)
             case = cases.setdefault((frozenset(whole.own.values()), case.elimination_key), case)
             case.add(tuple(whole.atoms))
     return list(cases.values())

@@ -4,15 +4,19 @@ A file of version 1.0 only counts its inputs and outputs. `ModelBinding` finds w
 and extends the model so that a case's constraints between inputs become part of the graph.
 """
 
+from collections import Counter
 from collections.abc import Iterator
+from functools import reduce
 from math import prod
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
 
 from starreach.base.errors import InputError, UnsupportedError
+from starreach.importers.onnx.operators.elementwise import power
 from starreach.importers.vnnlib.cases import UnsafeCase, is_copy
-from starreach.importers.vnnlib.constraints import ONE, Term, below
+from starreach.importers.vnnlib.constraints import ONE, Term, below, factors
 from starreach.ir.nodes import Graph
 from starreach.ir.tensor import Tensor
 from starreach.model.axes import couples
@@ -23,7 +27,7 @@ from starreach.sets.box import Box
 
 
 class _ExtendedModel(Model):
-    """A model that computes its eliminated inputs, and adds the constrained ones to its outputs."""
+    """A model that computes its eliminated inputs, and adds what is constrained to its outputs."""
 
     def __init__(self, model: Model, case: UnsafeCase) -> None:
         self.model, self.eliminated, self.constrained = (
@@ -31,7 +35,7 @@ class _ExtendedModel(Model):
             dict(case.eliminated),
             case.constrained,
         )
-        self.positions = case.variables.inputs
+        self.positions, self.outputs = case.variables.inputs, case.variables.outputs
 
     def _value(self, x: Tensor, name: str, term: Term) -> Tensor:
         addends = [(below(c), x[self.positions[n]]) for n, c in term.items() if n != ONE]
@@ -48,8 +52,17 @@ class _ExtendedModel(Model):
         for name, term in self.eliminated.items():
             slots[self.positions[name]] = self._value(flat, name, term).slots
         y = self.model.build(Tensor(x.builder, slots.reshape(x.shape)))
-        constrained = slots[[self.positions[name] for name in self.constrained]]
-        return Tensor(x.builder, np.concatenate([y.slots.ravel(), constrained]))
+        y, inputs = y.reshape(-1), Tensor(x.builder, slots)
+
+        def variable(name: str) -> Tensor:
+            return y[self.outputs[name]] if name in self.outputs else inputs[self.positions[name]]
+
+        def column(name: str) -> Tensor:
+            degrees = Counter(factors(name)).items()
+            return reduce(mul, (power(variable(n), float(degree)) for n, degree in degrees))
+
+        added = [column(name).slots.ravel() for name in self.constrained]
+        return Tensor(x.builder, np.concatenate([y.slots, *added]))
 
 
 def _shapes(model: Model, inputs: int) -> Iterator[Shape]:
@@ -150,7 +163,7 @@ class ModelBinding:
         self.dtype, self._extended = dtype, dict[object, Model]()
         declared = getattr(model, "declared", None) or model.input_shape or ()
         self.model, self.shape, _ = _choose(
-            list(_candidates(model, case, declared, dtype)), declared
+            list(_candidates(model, case.within(1), declared, dtype)), declared
         )
 
     def for_case(self, case: UnsafeCase) -> tuple[Model, Box]:

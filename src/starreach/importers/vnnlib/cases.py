@@ -6,10 +6,11 @@ property, and it rounds inward and checks exactly to give a witness.
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import mul
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +25,9 @@ from starreach.importers.vnnlib.constraints import (
     Side,
     Term,
     below,
+    factors,
     is_magnitude,
+    is_monomial,
     magnitude,
 )
 from starreach.properties.linear import Property
@@ -61,21 +64,49 @@ class ExactPoint(NamedTuple):
 class UnsafeCase:
     """Inputs that meet the bounds and equations are unsafe where all atoms of some clause hold.
 
-    Engines see the model's outputs followed by the `constrained` inputs, so an atom on inputs is
-    like any other. In their box, an eliminated input stands for its distance from its term.
+    Engines see the model's outputs followed by the `constrained` inputs and monomials, so an atom
+    on those is like any other. In their box, an eliminated input stands for its distance from its
+    term. A case with `unbounded` sides has no box, and only its parts `within` a radius do.
     """
 
     variables: VariablePositions
     limits: Mapping[Side, InputBound]
     eliminated: Mapping[str, Term]
+    unbounded: tuple[Side, ...] = ()
     clauses: list[tuple[Inequality, ...]] = field(default_factory=list)
     constrained: list[str] = field(default_factory=list)
 
     def add(self, clause: tuple[Inequality, ...]) -> None:
         """Add a clause. All must be added before the case is used in any other way."""
         self.clauses.append(clause)
-        if inputs := {name for atom in clause for name, _ in atom.coefficients if name[0] == "X"}:
-            self.constrained[:] = sorted(inputs.union(self.constrained))
+        if names := {name for atom in clause for name, _ in atom.coefficients if name[0] in "XZ"}:
+            self.constrained[:] = sorted(names.union(self.constrained))
+
+    def within(self, radius: int) -> "UnsafeCase":
+        """Return the part that goes this far on each unbounded side, from 0 or the other limit."""
+        if not self.unbounded:
+            return self
+        limits = dict(self.limits)
+        for name, side in self.unbounded:
+            start = max(-other.value, 0) if (other := self.limits.get((name, -side))) else 0
+            limits[name, side] = InputBound(name, side, Fraction(start + radius), False)
+        return replace(self, limits=limits, unbounded=())
+
+    def beyond(self, radius: int) -> Iterator["UnsafeCase"]:
+        """Yield a part for each unbounded side. Together they cover what `within` leaves out."""
+        inner = self.within(radius).limits
+        for name, side in self.unbounded:
+            limit = InputBound(name, -side, -inner[name, side].value, False)
+            others = tuple(key for key in self.unbounded if key != limit.key)
+            yield replace(self, limits={**self.limits, limit.key: limit}, unbounded=others)
+
+    def fixed_value(self, name: str) -> Fraction | None:
+        """Return the one value that the limits leave an input, if they leave only one."""
+        if name in self.eliminated:
+            term = self.eliminated[name]
+            return term.get(ONE, Fraction(0)) if term.keys() <= {ONE} else None
+        low, high = (self.limits.get((name, side)) for side in (-1, 1))
+        return high.value if low and high and high.value == -low.value else None
 
     @property
     def elimination_key(self) -> object:
@@ -184,13 +215,18 @@ class UnsafeCase:
 
     @property
     def is_rounded(self) -> bool:
-        """Whether an output has a coefficient that is not a float, or its magnitude is needed."""
+        """Whether `safe` needs the outputs' magnitudes, as for a coefficient that is no float."""
         pairs = (pair for clause in self.clauses for atom in clause for pair in atom.coefficients)
-        return any(n[:2] == "|Y" or (n[0] == "Y" and below(c) != c) for n, c in pairs)
+        return any(
+            n[:2] == "|Y" or (n[0] == "Y" and below(c) != c) or is_monomial(n.strip("|"))
+            for n, c in pairs
+        )
 
     def _most(self, name: str, sizes: Floats) -> Fraction:
         """Bound a variable's magnitude, given `sizes`, which bound those of the outputs."""
-        if name in self.variables.outputs:
+        if is_monomial(name):
+            size = math.prod((self._most(n, sizes) for n in factors(name)), start=Fraction(1))
+        elif name in self.variables.outputs:
             size = Fraction(sizes[self.variables.outputs[name]])
         else:
             size = (
@@ -201,6 +237,14 @@ class UnsafeCase:
         if size > MAX_MAGNITUDE:
             raise UnsupportedError("an assertion's arithmetic may overflow; declare the type real")
         return size
+
+    def _monomial_cast_error(self, name: str, sizes: Floats) -> Fraction:
+        """Bound how far a monomial moves when each of its inputs is cast to float32."""
+        plain = cast = Fraction(1)
+        for factor in factors(name):
+            size = self._most(factor, sizes)
+            plain, cast = plain * size, cast * (size + (CAST * size + FLUSH) * (factor[0] == "X"))
+        return cast - plain
 
     def safe(self, sizes: Floats, dtype: type[np.floating] = np.float64) -> Property:
         """Return a property which implies that some atom of each clause fails.
@@ -225,6 +269,9 @@ class UnsafeCase:
                 constant -= (coefficient - Fraction(rounded)) * size
                 if name[0] == "X" and dtype is np.float32:
                     constant -= self._cast_error({name: Fraction(rounded)})
+                elif is_monomial(name) and dtype is np.float32:
+                    error = self._monomial_cast_error(name, sizes)
+                    constant -= (abs(coefficient) + coefficient - Fraction(rounded)) * error
             bias[row] = below(constant)
         return Property(weight, bias, np.array([k for k, _ in atoms]))
 
@@ -256,10 +303,10 @@ class UnsafeCase:
             return False
 
         def values_at(x: ExactPoint) -> dict[str, Fraction]:
-            values = {
-                name: x(inputs[name]) if name in inputs else Fraction(float(y[outputs[name]]))
-                for name in self._names
-            }
+            def value(name: str) -> Fraction:
+                return x(inputs[name]) if name in inputs else Fraction(float(y[outputs[name]]))
+
+            values = {name: reduce(mul, map(value, factors(name))) for name in self._names}
             return values | {magnitude(name): abs(value) for name, value in values.items()}
 
         readings = [(values_at(point), Fraction(0))]
@@ -273,7 +320,7 @@ class UnsafeCase:
 
         def holds(atom: Inequality, values: dict[str, Fraction], tolerance: Fraction) -> bool:
             total = sum((c * values[n] for n, c in atom.coefficients), atom.constant)
-            has_output = any(name.strip("|") in outputs for name, _ in atom.coefficients)
+            has_output = any(n in outputs for name, _ in atom.coefficients for n in factors(name))
             return atom.holds_at(total if has_output else total - tolerance)
 
         return any(

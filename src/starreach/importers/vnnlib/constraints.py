@@ -3,25 +3,31 @@
 `Conjunction` sorts comparisons into bounds on single inputs, equations between inputs, which it
 eliminates, and the remaining inequalities, which are called atoms. `cases` turns those into floats.
 
-A variable's name starts with X for an input, and with Y for an output. Within bars it stands
-for that variable's magnitude, by which a rounded comparison is widened.
+A variable's name starts with X for an input, and with Y for an output. A monomial in those is one
+more variable, whose name starts with Z, so a polynomial is a linear term too. Within bars a name
+stands for that variable's magnitude, by which a rounded comparison is widened.
 """
 
 import math
 import sys
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
+from itertools import product
 from typing import NamedTuple, TypeAlias
 
 from starreach.base import clock
-from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.errors import UnsupportedError
 
 #: A number's denominator. Any float64, written out in full, is within it.
 MAX_BITS = 8_192
 ONE = ""
 #: Magnitudes and their factors stay under this, so that a product of two is far from overflow.
 MAX_MAGNITUDE = 2**60
+#: The degree of a monomial, and the monomials of one product once it is multiplied out.
+MAX_DEGREE, MAX_MONOMIALS = 16, 100_000
+#: The search for a contradiction may combine this many coefficients for each one that it is given.
+ELIMINATION_EFFORT = 64
 
 #: Coefficients by variable. The constant's name is `ONE`.
 Term: TypeAlias = dict[str, Fraction]
@@ -33,6 +39,32 @@ def magnitude(name: str) -> str:
 
 def is_magnitude(name: str) -> bool:
     return name.startswith("|")
+
+
+def is_monomial(name: str) -> bool:
+    return name.startswith("Z:")
+
+
+def factors(name: str) -> list[str]:
+    """List the inputs and outputs whose product a name stands for, or whose magnitudes' product."""
+    return [factor for factor in name.strip("|").removeprefix("Z:").split("*") if factor]
+
+
+def _product_name(a: str, b: str) -> str:
+    if not (a and b):
+        return a or b
+    if len(names := sorted(factors(a) + factors(b))) > MAX_DEGREE:
+        raise UnsupportedError(f"a product has more than {MAX_DEGREE} variables")
+    name = "Z:" + "*".join(names)
+    return magnitude(name) if is_magnitude(a) else name
+
+
+def multiplied(a: Term, b: Term) -> Term:
+    """Multiply out two terms, which are both in variables or both in magnitudes."""
+    if len(a) * len(b) > MAX_MONOMIALS and a.keys() - {ONE} and b.keys() - {ONE}:
+        raise UnsupportedError(f"a product is past the limit of {MAX_MONOMIALS:,} monomials")
+    clock.check()
+    return combined((c, {_product_name(m, n): d for n, d in b.items()}) for m, c in a.items())
 
 
 def combined(parts: Iterable[tuple[Fraction | int, Term]]) -> Term:
@@ -124,6 +156,48 @@ def comparison(term: Term, strict: bool) -> Comparison | bool:
         return atom
     ((name, factor),) = coefficients
     return InputBound(name, 1 if factor > 0 else -1, -atom.constant / abs(factor), strict)
+
+
+def contradict(atoms: Sequence[Inequality]) -> bool:
+    """Tell whether no values at all meet these atoms, by Fourier-Motzkin elimination.
+
+    Bounds on a margin cannot show that for atoms that touch, as y < z and z < y do. Each step adds
+    positive multiples of two atoms in exact arithmetic, so True is a proof. The search gives up,
+    with False, once it has taken more than `ELIMINATION_EFFORT`.
+    """
+    effort = ELIMINATION_EFFORT * sum(len(atom.coefficients) for atom in atoms)
+    while len(atoms) > 1 and effort > 0:
+        clock.check()
+        signs = Counter((name, c > 0) for atom in atoms for name, c in atom.coefficients)
+        effort -= signs.total()
+        pairs = {name: signs[name, True] * signs[name, False] for name, _ in signs}
+        if not all(pairs.values()):  # A variable with one sign can meet all of its atoms.
+            atoms = [atom for atom in atoms if all(pairs[name] for name, _ in atom.coefficients)]
+            continue
+        pivot = min(pairs, key=pairs.__getitem__)
+        terms = [(atom.term, atom) for atom in atoms]
+        rising, falling = ([(t, a) for t, a in terms if s * t.get(pivot, 0) > 0] for s in (1, -1))
+        atoms = [atom for term, atom in terms if pivot not in term]
+        for (a, first), (b, second) in product(rising, falling):
+            if (effort := effort - len(a) - len(b)) < 0:
+                return False
+            try:
+                total = combined([(1 / a[pivot], a), (-1 / b[pivot], b)])
+            except UnsupportedError:  # Its numbers have grown too long.
+                return False
+            constant, strict = total.pop(ONE, Fraction(0)), first.strict or second.strict
+            atom = Inequality(tuple(total.items()), constant, strict)
+            if total:
+                atoms.append(atom)
+            elif not atom.holds_at(constant):
+                return True
+    return False
+
+
+def _root_above(value: Fraction) -> Fraction:
+    """Return a fraction just above the square root of a value, or of 0 if that is negative."""
+    scaled = max(value.numerator, 0) * value.denominator << 128
+    return Fraction(math.isqrt(scaled) + 1, value.denominator << 64)
 
 
 #: An input's name, and 1 for its upper limit or −1 for its lower one.
@@ -220,31 +294,44 @@ class Conjunction:
         atoms, self.atoms = self.atoms, []
         self._add(map(self._without_eliminated, [*atoms, *limits]))
 
-    def close(self, missing: Sequence[Side]) -> None:
-        """Derive from the atoms each of these limits that is not given, as x ≤ 1 from x + y ≤ 1."""
+    def close(self, missing: Sequence[Side]) -> tuple[Side, ...]:
+        """Derive from the atoms each of these limits that is not given, as x ≤ 1 from x + y ≤ 1.
+
+        Returns:
+            The sides that are left with no limit.
+        """
         wanted = {key for key in missing if key not in self.own and key[0] not in self.eliminated}
         while wanted and not self.is_false:
             found = [limit for atom in self.atoms for limit in self._implied(atom, wanted)]
             if not found:
-                name, side = next(key for key in missing if key in wanted)
-                raise InputError(
-                    f"{name.removeprefix('X:')} has no {'upper' if side > 0 else 'lower'} bound; "
-                    "give it one"
-                )
+                break
             self._add(found)
             wanted -= {limit.key for limit in found}
+        return tuple(key for key in missing if key in wanted)
 
     def _implied(self, atom: Inequality, wanted: set[Side]) -> Iterable[InputBound]:
+        """Yield limits on each input of an atom, from the least that its other addends can be."""
         clock.check()
-        sides = {name: 1 if c > 0 else -1 for name, c in atom.coefficients}
+        linear, constant = dict(atom.coefficients), atom.constant
+        # a·x² + b·x is a·(x − centre)² less a constant, and such a square is at least 0.
+        squares = []
+        for name, a in atom.coefficients:
+            if is_monomial(name) and a > 0 and factors(name) == 2 * [x := factors(name)[0]]:
+                centre = -linear.pop(x, Fraction(0)) / (2 * linear.pop(name))
+                constant -= a * centre**2
+                squares.append((x, a, centre))
+        sides = {name: 1 if c > 0 else -1 for name, c in linear.items()}
         # Each addend c·x is least at the limit on the side opposite to its coefficient's.
         least = {
             name: -abs(c) * limit.value
-            for name, c in atom.coefficients
+            for name, c in linear.items()
             if (limit := self._limit(name, -sides[name]))
         }
-        total = sum(least.values(), atom.constant)
-        for name, c in atom.coefficients:
+        total = sum(least.values(), constant)
+        for name, c in linear.items():
             others_are_limited = len(least) + (name not in least) == len(sides)
             if (name, sides[name]) in wanted and others_are_limited:
                 yield InputBound(name, sides[name], (least.get(name, 0) - total) / abs(c), False)
+        for (name, a, centre), side in product(squares, (-1, 1)):
+            if (name, side) in wanted and len(least) == len(sides):
+                yield InputBound(name, side, side * centre + _root_above(-total / a), False)

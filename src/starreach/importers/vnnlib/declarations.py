@@ -19,6 +19,8 @@ from starreach.model.shapes import Shape
 MAX_VARIABLES = 2**22
 #: Each spelling that is read, and its meaning. The standard's example files write `Real`.
 TYPES = {"Real": "real"} | {name: name for name in ("real", "float16", "float32", "float64")}
+#: An input may have one of these too, if the assertions fix its value.
+INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 
 _OPERATORS = {
     **{"And": "and", "Or": "or", "Equal": "==", "NotEqual": "!="},
@@ -113,12 +115,14 @@ def _complaint(report: str) -> str:
 def _declaration(definition: Any) -> TensorDeclaration:
     # Its `dtype` is the same for `Real` and for a misspelt type.
     spelling = str(definition).split()[2]
-    if spelling not in TYPES:
+    if spelling not in (*TYPES, *INTEGERS):
         raise UnsupportedError(
-            f"{definition.name} has the type {spelling[:40]}; only real and float types are read"
+            f"{definition.name} has the type {spelling[:40]}; only real, float and integer types "
+            "are read"
         )
     node = definition.onnx_name and re.sub(r'\\(["\\])', r"\1", definition.onnx_name[1:-1])
-    return TensorDeclaration(definition.name, TYPES[spelling], tuple(definition.shape), node)
+    kind = TYPES.get(spelling, spelling)
+    return TensorDeclaration(definition.name, kind, tuple(definition.shape), node)
 
 
 def _network(network: Any) -> NetworkDeclaration:

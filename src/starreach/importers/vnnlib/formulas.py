@@ -1,7 +1,7 @@
 """The S-expressions of a VNN-LIB file, and their formulas in disjunctive normal form.
 
 `commands` splits a text into expressions. `FormulaReader` multiplies an expression out into an `or`
-of `and`s of the linear comparisons of `constraints`.
+of `and`s of the comparisons of `constraints`.
 """
 
 import re
@@ -21,6 +21,7 @@ from starreach.importers.vnnlib.constraints import (
     Term,
     combined,
     comparison,
+    multiplied,
 )
 
 MAX_NESTING = 100
@@ -134,7 +135,7 @@ class FormulaReader:
         self._limits: dict[object, InputBound] = {}
 
     def term(self, expression: Expression) -> Term:
-        """Read an arithmetic expression as a linear term."""
+        """Read an arithmetic expression as a polynomial."""
         if isinstance(expression, str):
             if expression in self.names:
                 return self.names[expression]
@@ -144,23 +145,18 @@ class FormulaReader:
         clock.check()
         operator, arguments = _head(expression)
         if operator not in ("+", "-", "*", "/") or not arguments:
-            raise UnsupportedError(f"({operator[:40]} …) is not a linear term; use +, -, * and /")
+            raise UnsupportedError(f"({operator[:40]} …) is not a term; use +, -, * and /")
         first, *rest = map(self.term, arguments)
         if operator == "-" and not rest:
             return combined([(-1, first)])
         if operator in "+-":
             return combined([(1, first), *((1 if operator == "+" else -1, t) for t in rest)])
         for factor in rest:
-            if operator == "*" and set(first) <= {ONE}:
-                first, factor = factor, first
-            if not set(factor) <= {ONE}:
-                raise UnsupportedError(
-                    "a term multiplies or divides by a variable; it must be linear"
-                )
-            value = factor.get(ONE, Fraction(0))
-            if operator == "/" and not value:
+            if operator == "/" and not set(factor) <= {ONE}:
+                raise UnsupportedError("a term divides by a variable; multiply both sides by it")
+            if operator == "/" and not factor.get(ONE):
                 raise InputError("a term divides by zero")
-            first = combined([(value if operator == "*" else 1 / value, first)])
+            first = multiplied({ONE: 1 / factor[ONE]} if operator == "/" else factor, first)
         return first
 
     def _compared(self, a: Expression, b: Expression, side: int, strict: bool) -> Formula:

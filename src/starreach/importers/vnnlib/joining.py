@@ -1,9 +1,11 @@
 """The networks of a VNN-LIB 2.0 query side by side, as one model of one flat input."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
+from fractions import Fraction
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -18,13 +20,17 @@ from starreach.importers.onnx.file import read_onnx
 from starreach.importers.onnx.inputs import FLOATS
 from starreach.importers.onnx.protos import Port, input_ports
 from starreach.importers.onnx.runtime import Runtime
-from starreach.importers.vnnlib.declarations import NetworkDeclaration, TensorDeclaration
+from starreach.importers.vnnlib.declarations import INTEGERS, NetworkDeclaration, TensorDeclaration
 from starreach.ir.tensor import Tensor
 from starreach.model.agreement import probe
 from starreach.model.base import Model, RunResult
 from starreach.model.shapes import Declared, Shape, conform, show
 
 _FLAT = "all the declared inputs"
+#: A witness holds its integers among floats, and float32 has every whole number up to this.
+MAX_INTEGER = 2**24
+#: Gives the value to which the assertions fix an input's element, or None.
+FixedValue = Callable[[str], Fraction | None]
 
 
 class _NetworkModel(NamedTuple):
@@ -99,10 +105,11 @@ def _input_shapes(graph: onnx.GraphProto, network: NetworkDeclaration) -> dict[P
                 del graph.initializer[k]
     ports = input_ports(graph)
     _check_count("input", network.inputs, len(ports))
-    if odd := [port for port in ports if port.kind not in FLOATS or port.kind != ports[0].kind]:
+    free = [port for port in ports if port.type_name not in INTEGERS] or ports
+    if odd := [port for port in free if port.kind not in FLOATS or port.kind != free[0].kind]:
         raise UnsupportedError(
             f"the input {odd[0].name!r} has type {odd[0].type_name}; a network's inputs must all "
-            "have one float type"
+            "have one float type, apart from integers that the assertions fix"
         )
     return {
         port: _fitted(tensor, port.shape, port.dtype, f"the input {port.name!r}")
@@ -110,8 +117,32 @@ def _input_shapes(graph: onnx.GraphProto, network: NetworkDeclaration) -> dict[P
     }
 
 
+def _integers(
+    network: NetworkDeclaration, shapes: dict[Port, Shape], fixed: FixedValue
+) -> dict[str, Array]:
+    """Return the value of each of the model's integer inputs."""
+    arrays = {}
+    for tensor, (port, shape) in zip(network.inputs, shapes.items(), strict=True):
+        if port.kind in FLOATS:
+            continue
+        held = np.iinfo(port.dtype)
+        least, most, values = max(held.min, -MAX_INTEGER), min(held.max, MAX_INTEGER), []
+        for element in tensor.elements():
+            if (value := fixed(element)) is None or value % 1 or not least <= value <= most:
+                raise UnsupportedError(
+                    f"the input {port.name!r} is an integer, so {element} needs one whole value "
+                    f"from {least:,} to {most:,}, as in (assert (== {element} 1))"
+                )
+            values.append(int(value))
+        arrays[port.name] = np.array(values, port.dtype).reshape(shape)
+    return arrays
+
+
 def _show_results(
-    proto: onnx.ModelProto, network: NetworkDeclaration, shapes: dict[Port, Shape]
+    proto: onnx.ModelProto,
+    network: NetworkDeclaration,
+    shapes: dict[Port, Shape],
+    integers: Mapping[str, Array],
 ) -> list[str]:
     """Make the hidden values outputs too, check all outputs, and return their names."""
     graph = proto.graph
@@ -122,11 +153,12 @@ def _show_results(
             raise InputError(f"no node has the output {tensor.node!r}, which {tensor.name} names")
     names = [*(str(t.node) for t in network.hidden), *(value.name for value in graph.output)]
     feeds = {port.name: probe(shape).astype(port.dtype) for port, shape in shapes.items()}
+    feeds |= integers
     for tensor, name, y in zip(network.results, names, Runtime(proto, names)(feeds), strict=True):
         if not isinstance(y, np.ndarray) or y.dtype.kind != "f":
             raise UnsupportedError(f"{name!r}, which {tensor.name} stands for, is not of floats")
         # A float64 model may have been run in float32, for want of kernels.
-        is_wide = tensor.type == "float64" and all(x.dtype == float for x in feeds.values())
+        is_wide = tensor.type == "float64" and any(x.dtype == float for x in feeds.values())
         _fitted(tensor, y.shape, float if is_wide else y.dtype, repr(name))
         if all(value.name != name for value in graph.output):
             kind = helper.np_dtype_to_tensor_dtype(np.dtype(float) if is_wide else y.dtype)
@@ -134,28 +166,36 @@ def _show_results(
     return names
 
 
-def _merge_inputs(graph: onnx.GraphProto, shapes: dict[Port, Shape]) -> Shape:
-    """Give the graph one flat input, from which the others are gathered."""
+def _merge_inputs(
+    graph: onnx.GraphProto, shapes: dict[Port, Shape], integers: Mapping[str, Array]
+) -> Shape:
+    """Give the graph one flat input, from which the floats are gathered. Integers are stored."""
     size, names = 0, {port.name for port in shapes}
     for port, shape in shapes.items():
         where = f"{_FLAT}: {port.name}"
         positions = size + np.arange(prod(shape), dtype=np.int64).reshape(shape)
-        graph.initializer.append(numpy_helper.from_array(np.asarray(positions), where))
-        graph.node.insert(0, helper.make_node("Gather", [_FLAT, where], [port.name]))
-        graph.input.append(helper.make_tensor_value_info(where, onnx.TensorProto.INT64, shape))
+        stored = numpy_helper.from_array(integers.get(port.name, np.asarray(positions)), where)
+        op, reads = ("Identity", [where]) if port.name in integers else ("Gather", [_FLAT, where])
+        graph.initializer.append(stored)
+        graph.node.insert(0, helper.make_node(op, reads, [port.name]))
+        graph.input.append(helper.make_tensor_value_info(where, stored.data_type, shape))
         size += prod(shape)
     for k in reversed(range(len(graph.input))):
         if graph.input[k].name in names:
             del graph.input[k]
-    graph.input.append(helper.make_tensor_value_info(_FLAT, next(iter(shapes)).kind, [size]))
+    kind = next(port.kind for port in shapes if port.name not in integers)
+    graph.input.append(helper.make_tensor_value_info(_FLAT, kind, [size]))
     return (size,)
 
 
-def _from_onnx(proto: onnx.ModelProto, network: NetworkDeclaration) -> _NetworkModel:
+def _from_onnx(
+    proto: onnx.ModelProto, network: NetworkDeclaration, fixed: FixedValue
+) -> _NetworkModel:
     shapes = _input_shapes(proto.graph, network)
-    names = _show_results(proto, network, shapes)
+    integers = _integers(network, shapes, fixed)
+    names = _show_results(proto, network, shapes, integers)
     (shape, *others) = shapes.values()
-    shape = _merge_inputs(proto.graph, shapes) if others or not shape else shape
+    shape = _merge_inputs(proto.graph, shapes, integers) if others or not shape else shape
     return _NetworkModel(load_model(proto, probe(shape), output=names).unbatched(), shape)
 
 
@@ -190,22 +230,26 @@ def _check_sources(networks: list[NetworkDeclaration], sources: Mapping[str, Any
             raise InputError(f"network {name} is declared equal-to {source}; give it no model")
 
 
-def join(networks: list[NetworkDeclaration], sources: Mapping[str, Any]) -> JoinedNetworks:
+def join(
+    networks: list[NetworkDeclaration], sources: Mapping[str, Any], fixed: FixedValue
+) -> JoinedNetworks:
     """Join the networks, for each of whose names `sources` has a `Model`, ONNX file or proto."""
     _check_sources(networks, sources)
     made: dict[object, _NetworkModel] = {}
+    read = cache(read_onnx)
     parts = []
     for network in networks:
         source = sources[network.source]
-        key = network.source, *(tensor[1:] for tensor in network.tensors)
+        key: tuple[object, ...] = network.source, *(tensor[1:] for tensor in network.tensors)
         with _naming(network):
-            if key in made:
-                pass
-            elif isinstance(source, str | os.PathLike):
-                made[key] = _from_onnx(read_onnx(source), network)
-            elif isinstance(source, onnx.ModelProto):
-                made[key] = _from_onnx(deepcopy(source), network)
-            else:
+            source = read(source) if isinstance(source, str | os.PathLike) else source
+            is_file = isinstance(source, onnx.ModelProto)
+            if is_file and any(Port.of(value).kind not in FLOATS for value in source.graph.input):
+                # A model stores its integer inputs, so a copy with other values is another model.
+                key += tuple(fixed(name) for tensor in network.inputs for name in tensor.elements())
+            if key not in made and is_file:
+                made[key] = _from_onnx(deepcopy(source), network, fixed)
+            elif key not in made:
                 made[key] = _from_model(load_model(source), network)
         parts.append(made[key])
     return JoinedNetworks(parts)

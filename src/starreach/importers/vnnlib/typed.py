@@ -24,6 +24,7 @@ from starreach.importers.vnnlib.constraints import (
     combined,
     comparison,
     magnitude,
+    multiplied,
 )
 from starreach.importers.vnnlib.formulas import Expression, Formula, FormulaReader
 
@@ -72,7 +73,8 @@ def _words(expression: Expression) -> Iterator[str]:
 def _type_of(sides: Sequence[Expression], types: Mapping[str, str]) -> Float | None:
     """Return the type that a comparison's variables share, as the package has checked."""
     for word in (word for side in sides for word in _words(side) if word[1:2] == ":"):
-        return np.dtype(types[word[2:].partition("[")[0]]).type
+        dtype = np.dtype(types[word[2:].partition("[")[0]])
+        return dtype.type if dtype.kind == "f" else np.float64  # It holds a fixed integer exactly.
     return None
 
 
@@ -169,15 +171,20 @@ class TypedReader(FormulaReader):
 
 
 def _product_error(parts: list[_Rounded], relative: Fraction, dtype: Float) -> Term:
-    *factors, last = sorted(parts, key=lambda part: bool(part.size.keys() - {ONE}))
-    if any(factor.size.keys() - {ONE} for factor in factors):
-        raise UnsupportedError("a term multiplies by a variable; it must be linear")
-    sizes = [factor.size.get(ONE, Fraction(0)) for factor in factors]
-    exact = prod(abs(factor.term.get(ONE, Fraction(0))) for factor in factors)
-    pairs = [(exact, last.error), (prod(sizes) * (1 + relative) - exact, last.size)]
+    """Bound the error of a product whose roundings together have this relative size."""
+    one = {ONE: Fraction(1)}
+    size = reduce(multiplied, (part.size for part in parts))
+    exact = reduce(multiplied, (part._replace(error={}).size for part in parts))
+    pairs = [(1 + relative, size), (Fraction(-1), exact)]
     if relative:
-        # Each product may underflow by half a subnormal, which the later factors then scale.
+        # Each product may underflow by half a subnormal, which the later factors then scale. This
+        # term names every partial product's magnitude, and so has each checked for overflow.
         tiny = _exact(np.finfo(dtype).smallest_subnormal) * len(parts)
-        tiny *= _gain(sizes)
-        pairs += [(tiny, {ONE: Fraction(1)}), (tiny, last.size)]
+        tiny *= _gain(part.size.get(ONE, Fraction(0)) for part in parts if _is_constant(part))
+        later = (combined([(1, one), (1, part.size)]) for part in parts if not _is_constant(part))
+        pairs.append((tiny, reduce(multiplied, later, one)))
     return combined(pairs)
+
+
+def _is_constant(part: _Rounded) -> bool:
+    return part.size.keys() <= {ONE}
