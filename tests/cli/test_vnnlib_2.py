@@ -402,18 +402,16 @@ def test_the_standard_s_own_examples(public, tmp_path):
                     sr.verify_vnnlib(None, copy)
                 continue
             onnx.save(random_model(query.networks[0], random), model := tmp_path / "m.onnx")
-            try:
-                result = sr.verify_vnnlib(model, copy, timeout=60)
-            except sr.InputError as error:
-                outcomes[path.stem] = str(error).removeprefix(f"{copy}: ")
+            if len(query.networks) > 1:
+                with pytest.raises(sr.InputError, match="needs a model of its own"):
+                    sr.verify_vnnlib(model, copy)
                 continue
+            result = sr.verify_vnnlib(model, copy, timeout=60)
             outcomes[path.stem] = result.answer
             if result.answer == "sat":
                 check_witness(copy, [model], result.assignment)
             check_cases(query, parse(copy.read_text()), random)
-    assert outcomes.pop("mnist") == "X[0,1] has no lower bound; give it one"
-    assert outcomes.pop("multiple_networks") == "A[1] has no lower bound; give it one"
-    assert len(outcomes) == 8
+    assert len(outcomes) == 9
     assert set(outcomes.values()) == {"sat", "unsat"}
 
 
@@ -421,7 +419,7 @@ def check_cases(query, specification, random):
     """Our cases and the package's tree agree at random points, in and around the box."""
     (net,), case = query.networks, next(iter(specification.cases), None)
     ones = np.ones(net.inputs[0].shape)
-    box = case.box(ones.shape) if case else Box(-ones, ones)
+    box = case.within(1).box(ones.shape) if case else Box(-ones, ones)
     for _ in range(100):
         x = box.lower + (box.upper - box.lower) * random.uniform(-0.05, 1.05, box.lower.shape)
         scale = random.choice([1, 20])

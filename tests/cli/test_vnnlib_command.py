@@ -102,8 +102,8 @@ def test_a_float32_proof_covers_the_cast_of_the_input(tmp_path, limits):
         "(declare-const X_0 Real)(declare-const Y_0 Real)"
         f"(assert {limits})(assert (>= Y_0 0.100000001))"
     )
-    answer = "unknown" if "1e300" in limits else "sat"
-    assert sr.verify_vnnlib(model, prop, method="interval", arithmetic="float32").answer == answer
+    bounded = sr.verify_vnnlib(model, prop, method="interval", arithmetic="float32")
+    assert (bounded.answer, bounded.note) == ("unknown", "")
     if "1e300" not in limits:
         # The file as it runs is unsafe, and that outranks a proof over the reals.
         for arithmetic in ("real", "float32"):
@@ -140,8 +140,10 @@ def test_a_float32_proof_covers_the_casts_of_constrained_inputs(tmp_path, relati
         f"{DECLARED}(assert (<= 0 X_0 1))(assert (<= 0 X_1 2))"
         f"(assert ({relation} X_1 (+ X_0 0.1)))(assert (>= Y_0 1.10000001))"
     )
-    answer = "sat" if relation == "=" else "unknown"
-    assert sr.verify_vnnlib(model, prop, method="star", arithmetic="float32").answer == answer
+    bounded = sr.verify_vnnlib(model, prop, method="star", arithmetic="float32")
+    assert (bounded.answer, bounded.note) == ("unknown", "")
+    if relation == "=":
+        assert sr.verify_vnnlib(model, prop, arithmetic="float32").answer == "sat"
     prop.write_text(prop.read_text().replace("1.10000001", "1.1001"))
     assert sr.verify_vnnlib(model, prop, arithmetic="float32").answer == "unsat"
 
