@@ -83,6 +83,7 @@ nav:
       - star-methods.md
       - Relaxations: relaxations.md
       - Few parameters: parameters.md
+      - Shares and probabilities: probability.md
       - Convolutions and slopes: convolutions.md
       - Norms and budgets: norms.md
       - Attention: attention.md

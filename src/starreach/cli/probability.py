@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
     perturbations = read_perturbations(arguments)
     model, data = shared.inputs(arguments)
     options = shared.options(arguments) | {"progress": True, "isolate": arguments.in_worker}
-    options |= {"distribution": arguments.distribution, "precision": arguments.precision}
-    report = probability(model, data, perturbations, **options)
+    options["precision"] = arguments.precision
+    report = probability(model, data, perturbations, distribution=arguments.distribution, **options)
     print(f"\n{report.table(by_sample=True).to_text()}")
     return show(report)

@@ -110,8 +110,8 @@ def probability_text(value: float | None, rounding: Literal["nearest", "down", "
 
 def probability_cells(row: ProbabilityRow) -> dict[str, str]:
     """Write a row's bounds and its estimate, by the heading of their column."""
-    ends = row.low, row.high, row.estimate_low, row.estimate_high
-    low, high, least, most = map(probability_text, ends, ("down", "up", "down", "up"))
+    low, least = (probability_text(end, "down") for end in (row.low, row.estimate_low))
+    high, most = (probability_text(end, "up") for end in (row.high, row.estimate_high))
     cells = low, high, probability_text(row.estimate, "nearest"), f"{least} to {most}", row.draws
     shown = row.verdict != "misclassified"
     return {name: str(cell) * shown for name, cell in zip(PROBABILITY_COLUMNS, cells, strict=True)}

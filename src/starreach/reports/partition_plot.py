@@ -55,7 +55,7 @@ def _parts(
     query: Query, failures: Property, scales: list[Scale], settings: Settings, deadline: Deadline
 ) -> list[tuple[str, Box]]:
     """Cover the range of a query's parameters with boxes that each have a verdict."""
-    inputs, count, parts = inputs_of(query), len(scales), []
+    inputs, count, parts = inputs_of(query), len(scales), list[tuple[str, Box]]()
 
     def area(box: Box) -> float:
         """Return a box's area in the picture, or 0 if it is outside the input constraints."""

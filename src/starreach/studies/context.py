@@ -281,7 +281,11 @@ class Context:
             return outcome
 
         def others() -> Iterator[Signal]:
-            return (member for k, member in enumerate(members()) if k not in decided)
+            nonlocal left
+            for k, member in enumerate(members()):
+                left = max(left, k + 1 - len(decided))  # A user's kind may not state its count.
+                if k not in decided:
+                    yield member
 
         rest, left = Outcome(timed_out=True), max(count - len(decided), 1)
         if not (decided and deadline.passed):

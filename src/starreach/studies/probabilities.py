@@ -105,7 +105,7 @@ class FailureProbability:
 
     def bracket(self) -> Mass:
         """Prove a lower and an upper bound. Each member gets its share of the time that is left."""
-        deadline, brackets = self._deadline.share(1 - HEURISTICS.estimate_share), []
+        deadline, brackets = self._deadline.share(1 - HEURISTICS.estimate_share), list[Mass]()
         for left, pair in zip(range(self._count, 0, -1), self._members(), strict=True):
             if brackets and deadline.passed:
                 brackets += [ANY] * left
