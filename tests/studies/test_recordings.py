@@ -125,6 +125,7 @@ def test_a_counterexample_is_an_excerpt_that_reproduces(stateful, tmp_path):
     assert row.failures()[0][0] <= 0.04 + 0.02 * fires.argmax()
     assert (row.verdict, row.duration) == ("misclassified", 10)
     assert row.wakes_found == row.wakes_possible == 360 * count_wakes(row.steps, "mf", 0.02) > 0
+    assert f"gain 2 dB: {row.wakes_found:.4g} found" in repr(report)
     assert wakes_an_hour([row, row]) == (row.wakes_found, row.wakes_found)
 
 

@@ -52,6 +52,8 @@ def show(report: "BaseReport[Any]") -> int:
     """
     print(f"\n{report.table().to_text()}\n")
     say(*report.legend, *(f"note: {note}" for note in report.notes), *report.grades)
+    for line in report.false_wakes:
+        say(line)
     for row in report.mildest():
         say(f"counterexample: {report.in_words(row)}")
     say(f"total runtime: {sum(row.seconds for row in report.rows):.2f} s")

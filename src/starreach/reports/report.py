@@ -135,6 +135,11 @@ class BaseReport(ABC, Generic[AnyRow]):
             lines[_MOST_NOTES:] = [f"{more} more are in the columns proved_share and draws"]
         return [f"open: {line}" for line in lines]
 
+    @property
+    def false_wakes(self) -> list[str]:
+        """Under `never` on a stream, a line for each set with its bracket on false wakes."""
+        return []
+
     def has_counterexample(self, row: AnyRow) -> bool:
         stored = bool(row.counterexample) and Path(self.folder or "", row.counterexample).is_file()
         return stored or row.key in self._found
@@ -226,7 +231,7 @@ class BaseReport(ABC, Generic[AnyRow]):
 
     def _small_print(self) -> list[str]:
         lines = [*self.legend, *self.manifest.get("remarks", [])]
-        lines += [*(f"note: {note}" for note in self.notes), *self.grades]
+        lines += [*(f"note: {note}" for note in self.notes), *self.grades, *self.false_wakes]
         return [one_line(str(line)) for line in lines]
 
     def __repr__(self) -> str:
@@ -303,15 +308,14 @@ class Report(BaseReport[Row]):
             )
         return notes
 
-    def _small_print(self) -> list[str]:
+    @property
+    def false_wakes(self) -> list[str]:
         groups: defaultdict[tuple[Any, ...], list[Row]] = defaultdict(list)
         for row in self.rows:
             groups[row.key[1:]].append(row)
         brackets = {self.names.heading(*key): wakes_an_hour(rows) for key, rows in groups.items()}
-        return super()._small_print() + [
-            one_line(
-                f"false wakes an hour, {what}: {ends[0]:.4g} found, {ends[1]:.4g} not excluded"
-            )
+        return [
+            f"false wakes an hour, {what}: {ends[0]:.4g} found, {ends[1]:.4g} not excluded"
             for what, ends in brackets.items()
             if ends
         ]

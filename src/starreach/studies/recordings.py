@@ -18,7 +18,8 @@ from starreach import __version__
 from starreach.base import clock
 from starreach.base.arrays import Array
 from starreach.claims.cases import Case
-from starreach.claims.pieces import DividedRecording, Piece
+from starreach.claims.pieces import SHORT, DividedRecording, Piece
+from starreach.engines.settings import TEST
 from starreach.results.folder import Folder
 from starreach.results.rows import Key, Result, Row
 from starreach.results.steps import joined
@@ -35,9 +36,11 @@ SCAN_SHARE = 1 / 3
 SCANNED_PIECES = 8
 #: A piece gets this many times its even share of the time that is left, and at least these seconds.
 SHARES, LEAST_SECONDS = 4, 0.5
+#: The start of a stream with states gets this share of the time that is left.
+START_SHARE = 1 / 3
 #: A stream with states is gone through at most this often.
 MOST_ROUNDS = 6
-_ATTACKING_METHODS = ("auto", "test")
+_ATTACKING_METHODS = ("auto", TEST)
 #: The bound on a proved step whose own bound was not kept, as from an earlier run.
 _POSITIVE = float(np.finfo(float).tiny)
 
@@ -52,6 +55,8 @@ class _Position:
     least_seconds: float = LEAST_SECONDS
     #: Whether this round has met a step that more effort might decide.
     again: bool = False
+    #: Whether the start of a recording with states has had its turn as an ordinary query.
+    started: bool = False
 
 
 class RecordingRow(ABC):
@@ -262,7 +267,7 @@ class SequentialWindows(RecordingRow):
         # Nothing after the last open step matters.
         end = self._letters.rfind(b"u") // len(recording.table) + 1
         at.scanned = recording.windows if at.scanned >= end else at.scanned
-        if at.proved >= end or self._context.settings.method == "test":
+        if at.proved >= end or (at.started and self._context.settings.method == TEST):
             self._scan_spent = -np.inf
             if not self._may_scan:
                 self._is_over = not at.again or at.round + 1 == MOST_ROUNDS
@@ -276,6 +281,10 @@ class SequentialWindows(RecordingRow):
         if self._may_scan:
             piece = recording.piece(at.scanned, SCANNED_PIECES * size)
             return self._task(self._tasks.StateScan, piece, np.inf, self._scan, at.round)
+        if not at.started:  # Its first states are known exactly, so every method applies to it.
+            return self._task(
+                WindowProof, recording.piece(0, SHORT * size), START_SHARE * self._left
+            )
         piece = recording.piece(at.proved, size)
         step = recording.steps_of(piece).start
         follows_proof = not step or self._letters[step - 1 : step] == b"v"
@@ -288,6 +297,9 @@ class SequentialWindows(RecordingRow):
             return
         if result.is_scan:
             self._scan, at.scanned = (carried, result.piece.stop) if carried else (self._scan, end)
+            return
+        if not at.started:
+            at.started = True
             return
         at.again |= result.outcome.timed_out
         self._proof = carried or self._tasks.Carried()
