@@ -65,6 +65,7 @@ nav:
       - perturbations.md
       - audio.md
       - goals.md
+      - recordings.md
       - results.md
       - plans.md
       - plots.md
