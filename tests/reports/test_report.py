@@ -1,6 +1,8 @@
 import csv
 import io
 import re
+from collections import Counter
+from dataclasses import replace
 from html.parser import HTMLParser
 
 import numpy as np
@@ -146,3 +148,10 @@ def test_a_plot_of_loud_audio_saturates_as_verify_does():
         figure = sr.plot_output_ranges(sr.Dense(np.eye(2)), clip, sr.Gain(6), full_scale=full_scale)
         own = figure.axes[0].collections[1].get_segments()[0][:, 1]
         assert top <= own[1] + 1e-9 < top + 0.4
+
+
+def test_one_refuted_step_of_an_hour_has_a_column_of_the_plot(report):
+    row = replace(report.rows[0], steps="v" * 12_345 + "f" + "v" * 100_000)
+    (image,) = sr.Report([row], report.manifest).plot_steps().axes[0].images
+    columns = [tuple(colour) for colour in image.get_array()[0]]
+    assert sorted(Counter(columns).values()) == [1, 199]

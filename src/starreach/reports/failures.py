@@ -43,7 +43,9 @@ def failures(report: Any, most_shown: int) -> str:
     # A sample is wrong without noise on every line of the table, and is listed once.
     wrong = list({row.sample: row for row in rows if row.verdict == "misclassified"}.values())
     open_ = [row for row in rows if row.verdict in ("unknown", "error") and isinstance(row, Row)]
-    parts = list(islice(filter(None, (_without_noise(report, row) for row in wrong)), most_shown))
+    parts = list(
+        islice(filter(None, (failure_without_noise(report, row) for row in wrong)), most_shown)
+    )
     shown = examples(report, max(most_shown - len(parts), 1))
     parts += [counterexample(report, row) for row in shown]
     if any(row not in shown for row in refuted):
@@ -155,7 +157,7 @@ def counterexample(report: Any, row: Any) -> str:
     )
 
 
-def _without_noise(report: Any, row: Any) -> str:
+def failure_without_noise(report: Any, row: Any) -> str:
     """Return the HTML of a recording's first failure without noise, if its folder keeps that."""
     rate = report.manifest.get("sample_rate")
     if report.folder is None or (failure := clean_failure(row, rate)) is None:

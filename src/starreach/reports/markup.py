@@ -57,6 +57,7 @@ tr, figure, .failure, #signature, .line { break-inside: avoid; }
 .requirement > h3 { display: flex; justify-content: space-between; align-items: baseline;
                     gap: 1rem; margin: 0; overflow-wrap: anywhere; }
 p.undecided { padding: 0 .4rem; }
+.requirement > h3 > :last-child { white-space: nowrap; }
 .requirement a { color: inherit; text-decoration: none; }
 .line { display: grid; grid-template-columns: 3fr 2fr; gap: .1rem 2rem; margin-top: .35rem;
         overflow-wrap: anywhere; }
@@ -68,7 +69,8 @@ p.undecided { padding: 0 .4rem; }
 .wrong { background: #555; }
 .failure { margin: 1rem 0; padding: .6rem .8rem; border: 1px solid #dde3ea; border-radius: .4rem; }
 .failure > p { margin: 0; overflow-wrap: anywhere; }
-.panels { display: grid; grid-template-columns: repeat(auto-fit, minmax(13rem, 1fr)); gap: .6rem; }
+.panels { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(15rem, 100%), 1fr));
+          gap: .6rem; }
 figure { margin: .5rem 0; }
 img { max-width: 100%; display: block; }
 audio { width: 100%; height: 2.2rem; }

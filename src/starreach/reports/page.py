@@ -9,13 +9,20 @@ import json
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Any
 
 from starreach import __version__
 from starreach.claims.claim import Claim
 from starreach.reports import markup
 from starreach.reports.cells import PRCell, as_counted, is_implied, line_key, percent_text
-from starreach.reports.failures import clock_time, counterexample, failures, listed
+from starreach.reports.failures import (
+    clock_time,
+    counterexample,
+    failure_without_noise,
+    failures,
+    listed,
+)
 from starreach.reports.markup import bullets, element, folded
 from starreach.reports.names import Names, finding, probability_cells
 from starreach.reports.requirements import FAILED, MET, UNDECIDED, Gate, Requirement, counts, tally
@@ -112,24 +119,20 @@ def comparison_page(changes: Any) -> str:
         if (comparison := each.comparison) is not None:
             body += markup.table(comparison.table())
             lost.append(_under(title, _lost(comparison)))
-            gained = comparison.listing(comparison.gained)
-            listing = listed("Gained", gained.header, gained.rows)
-            details.append(_under(title, bullets(comparison.notes()) + listing))
+            gained = _changed("Gained", comparison, comparison.gained)
+            details.append(_under(title, bullets(comparison.notes()) + gained))
         outcomes.append(f'<div class="requirement">{heading}{body}</div>')
     run: list[tuple[str, object]] = [(side, str(folder)) for side, folder in sides.items()]
     run += [*_hashes(before, "model", " before"), *_hashes(after, "model", " after")]
     run += [*_hashes(after, "data"), ("This page", _written_now())]
-    differences = [
-        _under(element("h4", each.name) * bool(each.name), bullets(each.comparison.differences()))
-        for each in changes.requirements
-        if each.comparison is not None
-    ]
-    claim = markup.facts(run) + _under("<h3>Where the claims differ</h3>", "".join(differences))
+    compared = (each.comparison for each in changes.requirements if each.after)
+    differences = bullets(_merged(each.differences() if each else [] for each in compared))
+    claim = markup.facts(run) + _under("<h3>Where the claims differ</h3>", differences)
     sections = {
         "Changes": "".join(outcomes) + _terms(()),
         "The claim": claim + "<h3>What is claimed after the change</h3>" + _sentences(after),
         "Lost proofs": "".join(lost) or element("p", "No sample that both runs have lost a proof."),
-        "Details": "".join(details),
+        "Details": "".join(details) + _front_ends(after),
         "Signature": _signature(after),
     }
     outcome = FAILED if changes.has_loss else MET
@@ -139,12 +142,24 @@ def comparison_page(changes: Any) -> str:
 
 
 def _lost(comparison: Any) -> str:
-    """Show the later run's counterexamples to proofs of the earlier, and list all lost proofs."""
-    after, lost = comparison.after, comparison.lost
-    refuted = [pair.after for pair in lost if after.has_counterexample(pair.after)]
-    shown = "".join(counterexample(after, row) for row in refuted[:_MOST_SHOWN])
-    listing = comparison.listing(lost)
-    return shown + listed("Lost", listing.header, listing.rows)
+    """Show how the later run fails where the earlier had a proof, and list all lost proofs."""
+    after, rows = comparison.after, [pair.after for pair in comparison.lost]
+    cards = (
+        failure_without_noise(after, row)
+        or (counterexample(after, row) if after.has_counterexample(row) else "")
+        for row in rows
+    )
+    shown = dict.fromkeys(islice(filter(None, cards), _MOST_SHOWN))
+    return "".join(shown) + _changed("Lost", comparison, comparison.lost)
+
+
+def _changed(heading: str, comparison: Any, pairs: list[Any]) -> str:
+    """List the samples whose verdicts changed, in fewer columns than a terminal has."""
+    lines = [
+        [name, f"{kind} at {size}", f"{before} → {after}", found]
+        for kind, size, _, name, _, before, after, found in comparison.listing(pairs).rows
+    ]
+    return listed(heading, ["sample", "perturbation", "verdict", "counterexample"], lines)
 
 
 def _terms(shares: Collection[str], *more: str) -> str:
@@ -334,9 +349,12 @@ def _details(parts: Sequence[Requirement]) -> str:
     legend = dict.fromkeys(line for part in parts for line in part.report.legend)
     if parts[0].report.kind is Row:
         html.append(element("p", " ".join(legend), "quiet"))
-    front_ends = _merged(_said(part.report.claim, "front_end".__eq__) for part in parts)
-    paragraphs = "".join(element("p", line, "quiet") for line in front_ends)
-    return "".join(html) + _under("<h3>The front end</h3>", paragraphs)
+    return "".join(html) + _front_ends(parts)
+
+
+def _front_ends(parts: Sequence[Requirement]) -> str:
+    lines = _merged(_said(part.report.claim, "front_end".__eq__) for part in parts)
+    return _under("<h3>The front end</h3>", "".join(element("p", line, "quiet") for line in lines))
 
 
 def _details_of(report: Any) -> Iterator[str]:
@@ -350,7 +368,7 @@ def _details_of(report: Any) -> Iterator[str]:
     points = Counter(line for line, _ in sizes)
     if max(points.values(), default=0) > 1 and report.kind is not ProbabilityRow:
         yield markup.image(report.plot_pr(), "Percentage robustness against epsilon")
-    if is_verify and any(row.steps for row in rows):
+    if is_verify and any(row.steps and row.verdict != "verified" for row in rows):
         yield markup.image(report.plot_steps(), "Each step's verdict over time")
     if is_verify and any(row.label is not None for row in rows):
         yield folded("Each class", markup.table(report.table(by_class=True)))

@@ -32,7 +32,7 @@ from starreach.results.rows import RadiusRow, Row
 from starreach.results.steps import STEP_LETTERS
 
 _MOST_FEATURES, _MOST_PANELS, _LEGEND_WIDTH = 12, 8, 28
-_DODGE_POINTS, _MOST_TICKS = 4, 12
+_DODGE_POINTS, _MOST_TICKS, _MOST_COLUMNS = 4, 12, 200
 #: An axis whose values span more than this ratio is logarithmic.
 _LOG_RATIO = 30
 #: A spectrogram's window, its most frames, and the range of its colours.
@@ -327,13 +327,15 @@ def _short(name: str) -> str:
 
 
 def _step_bars(ax: Axes, rows: list[Row], first: float, interval: float) -> None:
-    colours = {
-        STEP_LETTERS[verdict]: to_rgb(colour) for verdict, (_, colour) in _STEP_LOOKS.items()
-    }
     count = max(len(row.steps) for row in rows)
-    picture = np.ones((len(rows), count, 3))
+    # A column of a long stream stands for several steps, and shows the worst, so none is hidden.
+    edges = np.linspace(0, count, min(count, _MOST_COLUMNS), endpoint=False).astype(int)
+    picture = np.ones((len(rows), len(edges), 3))
     for line, row in zip(picture, rows, strict=True):
-        line[: len(row.steps)] = [colours[letter] for letter in row.steps]
+        letters = np.frombuffer(row.steps.ljust(count).encode(), np.uint8)
+        for verdict in ("verified", "unknown", "falsified", "misclassified"):
+            has = np.logical_or.reduceat(letters == ord(STEP_LETTERS[verdict]), edges)
+            line[has] = to_rgb(_STEP_LOOKS[verdict][1])
     start = first - interval / 2
     extent = start, start + count * interval, len(rows) - 0.5, -0.5
     ax.imshow(picture, aspect="auto", interpolation="nearest", extent=extent)
