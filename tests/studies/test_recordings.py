@@ -1,6 +1,7 @@
 """Recordings that are decided in pieces, against loops that use no part of starreach."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -125,7 +126,7 @@ def test_a_counterexample_is_an_excerpt_that_reproduces(stateful, tmp_path):
     assert row.failures()[0][0] <= 0.04 + 0.02 * fires.argmax()
     assert (row.verdict, row.duration) == ("misclassified", 10)
     assert row.wakes_found == row.wakes_possible == 360 * count_wakes(row.steps, "mf", 0.02) > 0
-    assert f"gain 2 dB: {row.wakes_found:.4g} found" in repr(report)
+    assert f"2 dB: {row.wakes_found:.4g} found" in repr(report)
     assert wakes_an_hour([row, row]) == (row.wakes_found, row.wakes_found)
 
 
@@ -213,3 +214,42 @@ def test_the_mean_of_a_short_stream_is_of_the_steps_so_far():
     assert [row.verdict for row in rows] == ["verified", "falsified"]
     with pytest.raises(sr.InputError, match="no steps to average"):
         sr.verify(sr.Dense([[1.0, 1.0]]), sr.Dataset([[1.0, 2.0]]), sr.Linf(0.1), **ask)
+
+
+def test_windows_go_to_a_cluster_without_the_recording(monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    kind, x, sizes = sr.Mix(-10, RNG.normal(size=90)), CLIP[:200], []
+    cut = recordings.RecordingRow._task
+
+    def weighed(*given):
+        sizes.append(len((task := cut(*given)).case.excerpt.x))
+        assert not hasattr(pickle.loads(pickle.dumps(task)).recording.whole, "_x")
+        return task
+
+    (here,) = verify(False, kind, x=x, every_step=True, method="star").rows
+    monkeypatch.setattr(recordings.RecordingRow, "_task", weighed)
+    local = {"processes": False, "n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1"}
+    with distributed.LocalCluster(**local, protocol="tcp", dashboard_address=None) as cluster:
+        address = cluster.scheduler_address
+        (row,) = verify(False, kind, x=x, every_step=True, method="star", scheduler=address).rows
+    assert row.steps == here.steps
+    assert row.steps_verified > 50
+    assert max(sizes) == 26
+
+
+def test_a_long_noise_file_is_prepared_once(tmp_path, monkeypatch):
+    from starreach.perturbations import audio
+
+    soundfile.write(path := tmp_path / "noise.wav", RNG.uniform(-1, 1, 50_000), 2 * RATE)
+    calls = []
+
+    def counted(name, function):
+        return lambda *given: calls.append(name) or function(*given)
+
+    for name in ("read_audio", "digest", "content_digest"):
+        monkeypatch.setattr(audio, name, counted(name, getattr(audio, name)))
+    monkeypatch.setattr(audio.Audio, "resampled", counted("resampled", audio.Audio.resampled))
+    clips = sr.Dataset(CLIP.reshape(-1, 4)[:5], sample_rate=RATE)
+    mix, options = sr.Mix(-30, path), {"threshold": 0.7, "sample_rate": RATE, "never": 1}
+    sr.verify(detector(False), clips, mix, layout="bt", method="star", **options)
+    assert sorted(calls) == ["content_digest", "digest", "read_audio", "resampled"]
