@@ -30,8 +30,8 @@ from starreach.studies.workers.pool import Task
 if TYPE_CHECKING:
     from starreach.studies.carried_states import Carried
 
-#: A scan takes at most this share of the time-out.
-SCAN_SHARE = 1 / 3
+#: The preparation of the data, and a scan, take at most these shares of the time-out.
+PREPARATION_SHARE, SCAN_SHARE = 1 / 4, 1 / 3
 #: One task scans this many pieces of independent windows.
 SCANNED_PIECES = 8
 #: A piece gets this many times its even share of the time that is left, and at least these seconds.
@@ -68,10 +68,18 @@ class RecordingRow(ABC):
         key: The perturbation, in `Context.perturbations`.
         stored: The row that an earlier run left, if any.
         folder: Where checkpoints are kept, if anywhere.
+        prepared: This row's share of the seconds that reading and hashing the data took. They grow
+            with a long recording, so they count towards its time-out.
     """
 
     def __init__(
-        self, context: Context, case: Case, key: Key, stored: Row | None, folder: Folder[Any] | None
+        self,
+        context: Context,
+        case: Case,
+        key: Key,
+        stored: Row | None,
+        folder: Folder[Any] | None,
+        prepared: float,
     ) -> None:
         self._context, self._case, self._key, self._folder = context, case, key, folder
         self._recording = cast(DividedRecording, case.recording)
@@ -84,7 +92,8 @@ class RecordingRow(ABC):
         self._has_refutation = bool(stored and stored.parameters)
         if stored and folder and folder.has_lost(stored):
             self._letters, self._has_refutation = self._letters.replace(b"f", b"u"), False
-        self._spent = self._scan_spent = 0.0
+        most = 0.0 if self._recording.is_short else PREPARATION_SHARE * context.settings.timeout
+        self._spent, self._scan_spent = min(prepared, most), 0.0
         self._stage = stored.stage if stored else ""
         self._note, self._is_error = "", False
         self._running: list[Piece] = []
@@ -365,10 +374,7 @@ class Schedule:
             yield from ((each, True) for each in self._ended.popleft().finish())
 
 
-def recording_row(
-    context: Context, case: Case, key: Key, stored: Row | None, folder: Folder[Any] | None
-) -> RecordingRow:
+def recording_row(context: Context, case: Case, *given: Any) -> RecordingRow:
     """Start or resume the work on a divided recording. The arguments are `RecordingRow`'s."""
     is_sequential = cast(DividedRecording, case.recording).is_sequential
-    kind = SequentialWindows if is_sequential else IndependentWindows
-    return kind(context, case, key, stored, folder)
+    return (SequentialWindows if is_sequential else IndependentWindows)(context, case, *given)

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from starreach import __version__
+from starreach.base import clock
 from starreach.base.errors import InputError
 from starreach.claims.cases import Case
 from starreach.claims.claim import Claim
@@ -80,7 +81,7 @@ def run_study(
             if (todo := [rest for rest in asked if (case.sample, *rest) in left])
         ]
         cases = {case.sample: case for case, _ in plans}
-        results = _results(study, asked, plans, make_task, rows, folder)
+        results = _results(study, asked, plans, make_task, rows, folder or None)
         for result, is_last in stack.enter_context(closing(results)):
             key: Key = result.row.key
             if (old := rows.get(key)) is not None:
@@ -195,8 +196,9 @@ def _results(
         context = replace(context, settings=replace(context.settings, jobs=jobs // workers))
         if workers > 1 or options.isolate:
             pool = ProcessPool(context, workers)
+    prepared = (clock.now_with_set_up() - study.began) / max(len(divided), 1)
     recordings = (
-        recording_row(context, case, key, stored.get((case.sample, *key)), folder)
+        recording_row(context, case, key, stored.get((case.sample, *key)), folder, prepared)
         for case, key in divided
     )
     # A cluster has two slots for each of its threads.

@@ -2,7 +2,9 @@
 
 import warnings
 from functools import cached_property
+from typing import Any
 
+from starreach.base import clock
 from starreach.base.text import one_line
 from starreach.claims.claim import Claim, claim_lines
 from starreach.claims.problem import VerificationProblem
@@ -12,6 +14,11 @@ from starreach.studies.context import Context, TraceDigest
 
 class Study(VerificationProblem):
     """What `run_study`, `harden` and the plots work on."""
+
+    def __init__(self, *given: Any, **options: Any) -> None:
+        #: When the preparation began, on the clock that leaves out compilation alone.
+        self.began = clock.now_with_set_up()
+        super().__init__(*given, **options)
 
     @cached_property
     def context(self) -> Context:
