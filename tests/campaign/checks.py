@@ -29,6 +29,7 @@ from starreach.ir.packed import OpKind
 from starreach.sets.box import Box
 from starreach.sets.star import Star, StarUnion
 from starreach.solvers.matrices import dense
+from tests.campaign.meshes import mesh_pass, mesh_search
 from tests.campaign.oracle import Escape, larger
 from tests.networks import explored, heuristics
 
@@ -373,6 +374,7 @@ BOX_CHECKS = {
     "optimised slopes": (optimised_slopes, 0.1),
     "decide deep": (partial(as_if_deep, partial(decided, "star")), 0.1),
     "ellipsoidal pass": (ellipsoidal_pass, 0.2),
+    "mesh pass": (partial(mesh_pass, _margins), 0.4),
 }
 STAR_CHECKS = {
     "reach interval": (partial(reached, "interval"), 0.02),
@@ -388,4 +390,4 @@ SET_CHECKS = {
         **{"interval": 0.2, "star": 1.0, "deeppoly": 0.2},
         **{"star-lp": 0.03, "exact-star": 0.03, "auto": 0.1},
     }.items()
-}
+} | {"disturbed, mesh": (partial(mesh_search, _clauses_hold), 0.5)}

@@ -55,7 +55,14 @@ class Findings:
         knees = np.full(whole.box.lower.size, np.inf)
         knees[: whole.parameters] = inputs.knees
         self.problem = self.unguarded = Problem(
-            whole.program, whole.box, prop, settings, whole.ball, None, inputs.phasors, knees
+            whole.program,
+            whole.box,
+            prop,
+            settings,
+            whole.ball,
+            phasors=inputs.phasors,
+            knees=knees,
+            parameters=whole.parameters,
         )
         if whole.constraints is not None:
             self.problem = self.unguarded.guarded(whole.constraints)
@@ -64,7 +71,7 @@ class Findings:
         self.per_clause = query.broken is not None
         self.stage, self.branches, self.proved_share = "", 0, 0.0
         self.sampler = query.distribution and Sampler(query.distribution, query.dtype, query.fails)
-        self._own_lower = self.lower.copy()
+        self._own_lower, self._concrete = self.lower.copy(), whole.program
         self._corner: Array | None = None
         self._found: Outcome | None = None
         self._counterexamples: list[Array] = []
@@ -79,10 +86,12 @@ class Findings:
 
     def concrete_program(self) -> Program:
         """Return the program without fused vector operations, which serve only for bounds."""
-        if not self.problem.program.is_fused:
-            return self.problem.program
-        program = lower(self._query.graph, logits=self._query.logits, bands=False)
-        return composed(program, self._inputs, self.problem.settings.arithmetic).program
+        if self._concrete.is_fused:
+            program = lower(self._query.graph, logits=self._query.logits, bands=False)
+            self._concrete = composed(
+                program, self._inputs, self.problem.settings.arithmetic
+            ).program
+        return self._concrete
 
     def add(self, bounds: Bounds, *, guarded: bool = True) -> None:
         """Keep bounds on the clauses of `problem` or, if not `guarded`, of `unguarded`."""

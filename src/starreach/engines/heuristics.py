@@ -233,6 +233,37 @@ class Heuristics:
     #: It takes the margin to be this small, so that contraction goes close up to the boundary.
     partition_scale: float = 1e-6
 
+    # Input splitting with the mesh domain
+
+    #: A mesh over one, two, three or four parameters has up to this many nodes.
+    mesh_nodes: tuple[int, ...] = (64, 320, 700, 1300)
+    #: With more parameters than this, a mesh pays only where a zonotope's order is worth reducing.
+    mesh_few_axes: int = 3
+    #: A mesh has fewer nodes if its live values would otherwise hold more numbers than this.
+    mesh_values: int = 2**23
+    #: A probe has this many cells along each of its axes.
+    mesh_probe_cells: tuple[int, ...] = (15, 5, 3, 2)
+    #: An error gets a noise symbol once it is this share of its operation's mean deviation.
+    mesh_symbol_share: float = 0.02
+    #: A pass ends once its deviations are this share of the values' magnitudes, plus 2.
+    mesh_blow_up: float = 0.5
+    #: At first, a box gets a pass if it is at most this long.
+    mesh_first_length: float = 0.3
+    #: After a pass whose errors outgrew the margins, the limit is this share of that box's length.
+    mesh_shortening: float = 0.7
+    #: After any other, it is at least that length times this power of the margins over the errors.
+    mesh_room_power: float = 0.2
+    #: That factor is at most this.
+    mesh_growth: float = 1.5
+    #: Local operations count for this share in a box's length, as their errors do not compound.
+    mesh_local_length: float = 0.05
+    #: They count for this much more when the nodes are shared out among the axes.
+    mesh_local_nodes: float = 0.7
+    #: A box that is this many times shorter than the limit starts to get fewer nodes.
+    mesh_short_nodes: float = 2.0
+    #: Open cells are covered by blocks that they fill to this share.
+    mesh_fill: float = 0.4
+
     # Hyperplane splitting
 
     #: The state is split ahead of the first step at which new error is this share of an output.

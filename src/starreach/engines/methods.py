@@ -16,6 +16,7 @@ from starreach.base.clock import Deadline
 from starreach.engines.attack import Attack
 from starreach.engines.domains import AbstractDomain, zonotope
 from starreach.engines.domains.deep_networks import is_deep_and_wide
+from starreach.engines.domains.zonotope.ellipsoidal_reduction import pays
 from starreach.engines.findings import SAMPLING, Findings
 from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.packing import pack
@@ -50,6 +51,12 @@ class SharedWork:
         """Whether the zonotope's generators would not fit, so that DeepPoly must take its place."""
         problem = self.findings.problem
         return problem.settings.uses_star and is_deep_and_wide(problem.program)
+
+    @cached_property
+    def starts_with_mesh(self) -> bool:
+        """Whether a zonotope or an attack would cost about as much as a whole proof on a mesh."""
+        problem = self.findings.problem
+        return _is_smooth(self) and problem.suits_mesh_alone and pays(pack(problem.program))
 
 
 class Stage(NamedTuple):
@@ -154,6 +161,14 @@ def _is_smooth(work: SharedWork) -> bool:
     return not work.findings.problem.is_piecewise_linear
 
 
+def _starts_with_zonotope(work: SharedWork) -> bool:
+    return not (work.starts_with_mesh or work.skips_zonotope)
+
+
+def _starts_with_deeppoly(work: SharedWork) -> bool:
+    return not work.starts_with_mesh and work.skips_zonotope
+
+
 def _is_near_few(work: SharedWork) -> bool:
     return len(work.findings.problem.free) <= 2 * HEURISTICS.few_parameters
 
@@ -203,10 +218,10 @@ METHODS = {
     # The zonotope goes first wherever it costs no more than the attack, as it always gives a bound.
     "auto": Method(
         (
-            Stage("star", _zonotope, suits=lambda work: not work.skips_zonotope),
+            Stage("star", _zonotope, suits=_starts_with_zonotope),
             Stage(SAMPLING, _sample, 0.1, lambda work: work.findings.sampler is not None),
-            Stage("attack", _first_attack),
-            Stage("deeppoly", _deeppoly, suits=lambda work: work.skips_zonotope),
+            Stage("attack", _first_attack, suits=lambda work: not work.starts_with_mesh),
+            Stage("deeppoly", _deeppoly, suits=_starts_with_deeppoly),
             Stage("branch-and-bound", _branch, 0.1, _branches_early),
             Stage("deeppoly", _deeppoly, 0.25, _suits_deeppoly),
             Stage("deeppoly", _deeppoly, 0.5, _is_large_relu_network),

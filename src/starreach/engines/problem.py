@@ -15,9 +15,11 @@ from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.settings import TEST, Settings
 from starreach.ir.levels import with_levels
 from starreach.ir.lowering import lower
-from starreach.ir.nodes import Graph
+from starreach.ir.nodes import Graph, Vector
 from starreach.ir.ops import Program
+from starreach.ir.packing import pack
 from starreach.properties.linear import Property
+from starreach.relaxations.vectors import Primitive
 from starreach.sets.ball import Ball
 from starreach.sets.box import Box
 
@@ -65,6 +67,8 @@ class Problem:
     #: These two are as in an `InputSet`, but `knees` also covers any noise.
     phasors: tuple[tuple[int, int], ...] = ()
     knees: Floats | float = np.inf
+    #: How many of the first parameters are a set's own. Any others are noise, or a box's inputs.
+    parameters: int = 0
 
     @property
     def in_ball(self) -> slice:
@@ -81,6 +85,32 @@ class Problem:
     @property
     def has_few_parameters(self) -> bool:
         return len(self.free) <= HEURISTICS.few_parameters
+
+    @cached_property
+    def mesh_axes(self) -> Ints:
+        """The parameters that a mesh can run along: all, or all but the noise, or none."""
+        most = len(HEURISTICS.mesh_nodes)
+        axes = self.free if len(self.free) <= most else self.free[self.free < self.parameters]
+        if not 0 < len(axes) <= most:
+            return axes[:0]
+        fits = pack(self.program).homes.max() * min(HEURISTICS.mesh_nodes) < HEURISTICS.mesh_values
+        return axes if fits else axes[:0]
+
+    @cached_property
+    def suits_mesh_alone(self) -> bool:
+        """Whether no other strategy could gain on the mesh domain.
+
+        That cannot split noise, mix a constraint's atom with a clause's, or follow the bend of an
+        attention or a norm.
+        """
+        return (
+            0 < len(self.mesh_axes) == len(self.free)
+            and self.own_prop is None
+            and not any(
+                isinstance(op, Vector) and isinstance(op.function, Primitive)
+                for op in self.program.ops
+            )
+        )
 
     @cached_property
     def is_piecewise_linear(self) -> bool:

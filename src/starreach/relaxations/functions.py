@@ -83,8 +83,9 @@ class UnaryFunction(Entry):
     slope: Callable[[float, float, float], float]
     #: Where f has cancelling terms: an absolute error of both `value` and `slope`.
     absolute_error: float = 0.0
-    #: f″(x) / 2, as accurate as the slope, for a function whose f‴ keeps one sign where defined.
-    bend: Callable[[float, float, float], float] = lambda x, p, q: nan
+    #: A range that holds f″ on [l, u], with each end as accurate as the slope. Without one, the
+    #: mesh domain bounds what lies between its nodes by the slopes alone, which is looser.
+    curvature: Callable[[float, float, float, float], Pair] = lambda l, u, p, q: (-inf, inf)
     #: (a, x, p) → where f′ is nearest to a, on the piece that holds x. An error here costs only
     #: tightness. NaN means that the point is searched for.
     touching_point: Callable[[float, float, float], float] = lambda a, x, p: nan
@@ -158,6 +159,12 @@ def _wave_turns(l: float, u: float, peak: float) -> Pair:
     return low, 1.0 if far or np.ceil(start) <= end else -inf
 
 
+def _bell(l: float, u: float, factor: float, peak: float) -> Pair:
+    """Bound factor·σ″ on [l, u], given its peak. It has the sign of −x, and |σ″| ≤ σ′ ≤ e^−|x|."""
+    size = min(factor * math.exp(-max(l, -u, 0.0)), peak)
+    return -size if u > 0 else 0.0, size if l < 0 else 0.0
+
+
 def _gelu_logit(x: float) -> float:
     """Return v with GELU_TANH(x) = x·σ(v). The factor is 2·√(2/π)."""
     return 1.5957691216057308 * (x + 0.044715 * x * x * x)
@@ -185,7 +192,7 @@ def _leg(hypotenuse: float) -> float:
 
 
 #: The functions above that formulas call.
-HELPERS = (sigmoid, quick_tanh, _wave_breaks, _wave_turns, _gelu_logit, _tan_zero, _leg)
+HELPERS = (_bell, sigmoid, quick_tanh, _wave_breaks, _wave_turns, _gelu_logit, _tan_zero, _leg)
 
 
 def _no_error(x: float, y: float, out: float, p: float) -> float:
@@ -278,6 +285,7 @@ class Fn(IntEnum):
         array=lambda x, p, q: _special().expit(x),
         value=lambda x, p, q: sigmoid(x),
         slope=lambda x, p, q: sigmoid(x) * sigmoid(-x),
+        curvature=lambda l, u, p, q: _bell(l, u, 1.0, 0.0963),
         touching_point=lambda a, x, p: math.copysign(
             2.0 * math.acosh(max(0.5 / math.sqrt(max(a, SMALL)), 1.0)), x
         ),
@@ -289,6 +297,7 @@ class Fn(IntEnum):
         array=lambda x, p, q: np.tanh(x),
         value=lambda x, p, q: math.tanh(x),
         slope=lambda x, p, q: 4.0 * sigmoid(2.0 * x) * sigmoid(-2.0 * x),
+        curvature=lambda l, u, p, q: _bell(2.0 * l, 2.0 * u, 8.0, 0.77),
         touching_point=lambda a, x, p: math.copysign(
             math.acosh(max(1.0 / math.sqrt(max(a, SMALL)), 1.0)), x
         ),
@@ -298,7 +307,7 @@ class Fn(IntEnum):
         array=lambda x, p, q: x * x,
         value=lambda x, p, q: x * x,
         slope=lambda x, p, q: 2.0 * x,
-        bend=lambda x, p, q: 1.0,
+        curvature=lambda l, u, p, q: (2.0, 2.0),
         touching_point=lambda a, x, p: a / 2.0,
         turns=lambda l, u, p, q: (0.0 if l < 0 < u else inf, -inf),
         codomain=(0.0, inf),
@@ -310,7 +319,7 @@ class Fn(IntEnum):
         array=lambda x, p, q: np.log(x),
         value=lambda x, p, q: math.log(x),
         slope=lambda x, p, q: 1.0 / x,
-        bend=lambda x, p, q: -0.5 / x / x,
+        curvature=lambda l, u, p, q: (-1.0 / l / l, 0.0),
         touching_point=lambda a, x, p: 1.0 / max(a, SMALL),
         defined=lambda l, u, p, q: l > 0,
         float32_error=lambda x, y, out, p: ACTIVATION * (1.0 + out + p),
@@ -319,6 +328,7 @@ class Fn(IntEnum):
         array=lambda x, p, q: np.exp(x),
         value=lambda x, p, q: math.exp(x),
         slope=lambda x, p, q: math.exp(x),
+        curvature=lambda l, u, p, q: (0.0, math.exp(u)),
         touching_point=lambda a, x, p: math.log(max(a, SMALL)),
         codomain=(0.0, inf),
         never_negative=True,
@@ -327,7 +337,7 @@ class Fn(IntEnum):
         array=lambda x, p, q: np.sqrt(x),
         value=lambda x, p, q: math.sqrt(x),
         slope=lambda x, p, q: 0.5 / math.sqrt(x),
-        bend=lambda x, p, q: -0.125 / math.sqrt(x) / x,
+        curvature=lambda l, u, p, q: (-0.25 / math.sqrt(l) / l if l > 0 else -inf, 0.0),
         touching_point=lambda a, x, p: 0.25 / a / a if a > 0 else inf,
         defined=lambda l, u, p, q: l >= 0,
         codomain=(0.0, inf),
@@ -339,6 +349,7 @@ class Fn(IntEnum):
         array=lambda x, p, q: 1 / x,
         value=lambda x, p, q: 1.0 / x,
         slope=lambda x, p, q: -1.0 / x / x,
+        curvature=lambda l, u, p, q: (0.0, 2.0 / l / l / l) if l > 0 else (2.0 / u / u / u, 0.0),
         touching_point=lambda a, x, p: math.copysign(1.0 / math.sqrt(max(-a, SMALL)), x),
         defined=lambda l, u, p, q: l > 0 or u < 0,
         float32_error=lambda x, y, out, p: ACTIVATION * (out + p),
@@ -347,6 +358,7 @@ class Fn(IntEnum):
         array=lambda x, p, q: np.logaddexp(x, 0),
         value=lambda x, p, q: max(x, 0.0) + math.log1p(math.exp(-abs(x))),
         slope=lambda x, p, q: sigmoid(x),
+        curvature=lambda l, u, p, q: (0.0, 0.25),
         touching_point=lambda a, x, p: math.log(max(a, SMALL) / max(1.0 - a, SMALL)),
         codomain=(0.0, inf),
         # Some kernels compute log(1 + eˣ), and eˣ overflows at 88.7.
@@ -412,6 +424,7 @@ class Fn(IntEnum):
         array=lambda x, p, q: np.sin(x),
         value=lambda x, p, q: math.sin(x),
         slope=lambda x, p, q: math.cos(x),
+        curvature=lambda l, u, p, q: (-1.0, 1.0),
         absolute_error=_CANCELLING,
         breaks=lambda l, u, p, q: _wave_breaks(l, u, 0.0),
         turns=lambda l, u, p, q: _wave_turns(l, u, math.pi / 2),
@@ -422,6 +435,7 @@ class Fn(IntEnum):
         array=lambda x, p, q: np.cos(x),
         value=lambda x, p, q: math.cos(x),
         slope=lambda x, p, q: -math.sin(x),
+        curvature=lambda l, u, p, q: (-1.0, 1.0),
         absolute_error=_CANCELLING,
         breaks=lambda l, u, p, q: _wave_breaks(l, u, math.pi / 2),
         turns=lambda l, u, p, q: _wave_turns(l, u, 0.0),

@@ -88,6 +88,7 @@ class _Workspace:
             closed=np.empty(count),
             candidate=np.empty(k),
             positions=positions,
+            knees=np.broadcast_to(problem.knees, self._centre.shape)[positions],
             widths=problem.box.upper[positions] - problem.box.lower[positions],
             loaded_at=loaded_at[positions],
             columns=np.empty(k, np.int64),

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
-from starreach.engines.branching.scores import attribute_op, attribute_products, attribute_row
+from starreach.engines.branching.scores import attribute_op, attribute_row
 from starreach.engines.domains.zonotope.margins import BEST, ClauseTable, bound_clause
 from starreach.engines.domains.zonotope.rows import add_scaled, clear, copy, extent, norm
 from starreach.engines.domains.zonotope.state import DONE, FAILED, FRESH, State
@@ -128,6 +128,7 @@ class InputSplitter(NamedTuple):
     closed: Floats  # for each clause, a bound over all that has left the stack
     candidate: Floats  # the parameters with the lowest estimated margin
     positions: Ints  # each parameter's place among the inputs
+    knees: Floats  # the magnitude beyond which it is split on a logarithmic scale
     widths: Floats  # the width of its whole range
     loaded_at: Ints  # the operation that loads it
     columns: Ints  # its noise symbol in the pass, or −1
@@ -152,6 +153,13 @@ def _move(stack: BranchStack, target: int, source: int) -> None:
     for p in range(stack.sides.shape[1]):
         stack.sides[target, p] = stack.sides[source, p]
     copy(stack.bounds[target], stack.bounds[source])
+
+
+@kernel
+def _middle(low: float, high: float, knee: float) -> float:
+    """Return where to bisect a range, on the scale that is logarithmic beyond the knee."""
+    middle = knee * math.sinh(math.asinh(low / knee) / 2 + math.asinh(high / knee) / 2)
+    return middle if low < middle < high else low / 2 + high / 2
 
 
 @kernel
@@ -204,7 +212,6 @@ def _add_scores(
         private = abs(table.weights[j]) * state.values[table.slots[j]].error
         add_scaled(scores, private, h.shares[program.slots[table.slots[j]].owner])
         error += private
-    attribute_products(row, state.control[0].squared, h.columns, scores)
     for p in range(len(scores)):
         scores[p] += h.generator_weight * abs(row[h.columns[p]]) if h.columns[p] >= 0 else 0.0
     weight, estimate = -plane / norm(scores), plane + 1.5 * error
@@ -337,7 +344,7 @@ def explore(program: Packed, state: State, h: InputSplitter) -> int:
             _move(stack, top + 2, top)
             p, cursor.phase = stack.branches[top].choice, ALONE  # The root has had no pass yet.
             if p != NONE:
-                middle = stack.sides[top, p].lower / 2 + stack.sides[top, p].upper / 2
+                middle = _middle(stack.sides[top, p].lower, stack.sides[top, p].upper, h.knees[p])
                 stack.sides[top + 1, p].upper = stack.sides[top + 2, p].lower = middle
                 cursor.phase, cursor.fork = SHARED, h.loaded_at[p]
             restore(program.ops, h.now, h.root)

@@ -106,7 +106,9 @@ class Partition:
 
     def _new_strategy(self, target: int) -> tuple[BoxSplitting, int]:
         problem = self._problem_for(target)
-        strategy = box_splitting(problem, self._positions, HEURISTICS.partition_scale)
+        strategy = box_splitting(
+            self._findings, problem, self._positions, HEURISTICS.partition_scale
+        )
         return strategy, problem.prop.clause_count
 
     def _box(self, target: int, branch: Branch) -> Box:

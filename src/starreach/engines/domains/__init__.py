@@ -1,7 +1,7 @@
 """The abstract domains: ways to bound a program over one set of inputs, without splitting it.
 
 `zonotope`, `deeppoly` and `star_lp` are each an `AbstractDomain`. `relu` is the bound that is
-compiled into ReLU splitting.
+compiled into ReLU splitting, and `mesh` the one that input splitting uses for few parameters.
 """
 
 from typing import Any, NamedTuple, Protocol
