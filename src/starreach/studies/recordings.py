@@ -36,10 +36,15 @@ PREPARATION_SHARE, SCAN_SHARE = 1 / 4, 1 / 3
 SCANNED_PIECES = 8
 #: A piece gets this many times its even share of the time that is left, and at least these seconds.
 SHARES, LEAST_SECONDS = 4, 0.5
+#: However long the time-out, no piece holds up the others for longer than this many times that.
+MOST_TIMES_LEAST = 60
 #: The start of a stream with states gets this share of the time that is left.
 START_SHARE = 1 / 3
+#: In the first round, that is at most this.
+_MOST_START_SECONDS = 120
 #: A stream with states is gone through at most this often.
 MOST_ROUNDS = 6
+_TIME_IS_UP = "the time was up, and the same command goes on from the open steps"
 _ATTACKING_METHODS = ("auto", TEST)
 #: The bound on a proved step whose own bound was not kept, as from an earlier run.
 _POSITIVE = float(np.finfo(float).tiny)
@@ -169,7 +174,8 @@ class RecordingRow(ABC):
         if "v" in result.letters:
             self._margin = min(self._margin, max(outcome.margin_lower, _POSITIVE))
         if not self._is_error:
-            self._is_error, self._note = outcome.verdict == "error", outcome.note or self._note
+            self._is_error = outcome.verdict == "error"
+            self._note = self._note if outcome.timed_out else outcome.note or self._note
         self._stage = self._stage if self._has_refutation else outcome.stage or self._stage
         old = self._letters[steps].decode()
         self._letters[steps] = (new := joined(old, result.letters)).encode()
@@ -205,6 +211,8 @@ class RecordingRow(ABC):
         """Yield the last row of this run. The checkpoint stays if more time could decide more."""
         first = self._case.cut(self._recording.piece(0, self._recording.size), self._perturbation)
         note = self._note if self._is_error or b"u" in self._letters else ""
+        if b"u" in self._letters and not (self._is_over or self._is_error):
+            note = "; ".join(filter(None, [note, _TIME_IS_UP if self._folder else ""]))
         if not (note or self._perturbation.description.audio) and first.x.any():
             note = first.note(self._perturbation)
         self._note = self._context.note(first, self._perturbation, note)
@@ -239,7 +247,8 @@ class IndependentWindows(RecordingRow):
         pieces = self._letters.count(b"u", step) / (frames * size)
         at.proved = piece.stop
         share = self._left * min(SHARES * workers / pieces, 1.0 if pieces <= workers else 0.5)
-        return self._task(WindowProof, piece, max(share, at.least_seconds))
+        seconds = np.clip(share, at.least_seconds, MOST_TIMES_LEAST * at.least_seconds)
+        return self._task(WindowProof, piece, float(seconds))
 
     def _advance(self, result: PieceResult) -> None:
         if result.is_scan:
@@ -292,7 +301,9 @@ class SequentialWindows(RecordingRow):
             return self._task(self._tasks.StateScan, piece, np.inf, self._scan, at.round)
         if not at.started:  # Its first states are known exactly, so every method applies to it.
             return self._task(
-                WindowProof, recording.piece(0, SHORT * size), START_SHARE * self._left
+                WindowProof,
+                recording.piece(0, SHORT * size),
+                min(START_SHARE * self._left, _MOST_START_SECONDS * 4**at.round),
             )
         piece = recording.piece(at.proved, size)
         step = recording.steps_of(piece).start
