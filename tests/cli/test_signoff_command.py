@@ -226,6 +226,7 @@ def test_names_stay_text_and_never_share_a_folder():
         ("= 75", '= 75\ninput = {h = "h.npy"}', "no file or folder plans/h.npy"),
         ("= 75", '= 75\nmodel = "d.npz"', "d.npz"),
         ("= 75", "= 75\ndepth = 2", "`depth` applies only to `method` deeppoly"),
+        ("= 75", '= 75\nmodel = "short.onnx"', "give `window` and `hop`"),
         ("= 75", "= 75\nnever = 1", "`accuracy` needs labels"),
         (
             "= 75",
@@ -236,6 +237,7 @@ def test_names_stay_text_and_never_share_a_folder():
 )
 def test_a_fault_anywhere_is_named_before_any_query(old, new, cause, capsys, queries):
     save_onnx("plans/steps.onnx", [("Relu", "x", "y", {})], (1, "time", 2))
+    save_onnx("plans/short.onnx", [("Relu", "x", "y", {})], (1, 1, 2))
     assert command((TOP + QUIET + LOUD).replace(old, new)) == 2
     (line,) = capsys.readouterr().err.replace("\\", "/").splitlines()
     assert cause in line

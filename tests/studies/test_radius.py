@@ -52,7 +52,7 @@ def test_radii_are_stored_and_resumed(tmp_path):
     opened = sr.load_report(tmp_path)
     assert opened.rows == first.rows
     assert first_wins()(opened.counterexample(opened.rows[1])).argmax() == 1
-    assert opened.to_html().count("<img") == 2
+    assert opened.to_html().count("<img") == 3  # Both counterexamples, and the curve.
     with pytest.raises(sr.InputError, match="another command"):
         sr.verify(first_wins(), pairs(0.3, 2), sr.Linf(1), out=tmp_path)
 

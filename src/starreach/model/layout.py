@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise, permutations, product
+from math import prod
 from typing import Protocol
 
 import numpy as np
@@ -260,6 +261,11 @@ def _no_fit(model: Traceable, samples: list[Shape], rejected: list[Layout]) -> s
                 "; if each sample is stored as features × time, transpose it (for linf and db, "
                 f"{_option(rejected[0])} does as well)"
             )
+    fixed = [n for n in (model.input_shape or ())[1:] if isinstance(n, int)]
+    if fixed and len(fixed) == len(model.input_shape or ()) - 1:
+        size = prod(fixed)
+        if any(prod(each) >= 2 * size and size % prod(each[1:]) == 0 for each in samples):
+            problem += "; to run the model along a longer recording, give `window=` and `hop=`"
     return problem
 
 
