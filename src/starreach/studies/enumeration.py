@@ -21,7 +21,7 @@ from starreach.base.arrays import Array, Bools, Floats
 from starreach.base.clock import Deadline
 from starreach.base.rounding import gamma, up
 from starreach.engines.enumeration.cells import Enumerator, Precision, Vectors
-from starreach.engines.enumeration.scalar_program import PARAMETERS, scalar_program
+from starreach.engines.enumeration.scalar_program import PARAMETERS, scalar_programs
 from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.query import Outcome
 from starreach.engines.sampling import Sampler
@@ -43,7 +43,7 @@ MAX_AMBIGUOUS = 10
 #: No form's error needs to be under half this share of a step, on the first way through the range.
 LEAST_TOLERANCE = 1e-4
 #: `Precision.share` for one parameter and for two, and `Precision.depth` for a set with noise.
-SHARES, NOISY_DEPTH = (0.3, 1.0), 10
+SHARES, NOISY_DEPTH = (0.3, 0.4), 10
 #: The listing ends after this many cells with too many vectors.
 MAX_UNCOVERED = 256
 #: For each batch of cells, the search for a failing point ends after this many that pass.
@@ -166,8 +166,8 @@ class Enumeration:
         if listed.limits is not None:
             matrix, bound = listed.limits
             limits = np.column_stack([np.pad(matrix, [(0, 0), (0, PARAMETERS - count)]), bound])
-        self._program = scalar_program(runner.graph, listed)
-        self._enumerator = Enumerator(self._program, runner.thresholds, limits)
+        _, self._program = programs = scalar_programs(runner.graph, listed)
+        self._enumerator = Enumerator(programs, runner.thresholds, limits)
         #: By its digest, where each vector that has been run fails. None stands for nowhere.
         self._known: dict[bytes, Bools | None] = {}
         #: The least margins so far, each with parameters near which it is met.

@@ -1,10 +1,10 @@
-"""Bounds on the values of a `ScalarProgram` in a box of its two parameters, by affine arithmetic.
+"""Bounds on the values of a `ScalarProgram` in a box of its two variables, by affine arithmetic.
 
 For every θ in the box, each value that has been bounded satisfies
 
     |value − constant − slope0·θ₀ − slope1·θ₁| ≤ error    and    lower ≤ value ≤ upper.
 
-This is a zonotope whose only noise symbols are the parameters, and it takes the zonotope's linear
+This is a zonotope whose only noise symbols are the variables, and it takes the zonotope's linear
 relaxations. A value is bounded only when a feature needs it. One that is linear in the box keeps
 its form in every part of the box. See de Figueiredo and Stolfi, "Affine Arithmetic: Concepts and
 Applications", Numerical Algorithms, 2004.
@@ -16,13 +16,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
-from starreach.base.rounding import TINY, UNIT
+from starreach.base.rounding import LIBM, TINY, UNIT
 from starreach.engines.enumeration.scalar_program import AFFINE, PARAMETERS, ScalarProgram
 from starreach.jit.compiler import kernel
 from starreach.jit.structs import by_address
 from starreach.relaxations.binary import WORKSPACE
 from starreach.relaxations.elementwise import parallel_relaxation
-from starreach.relaxations.functions import TWO, Fn2
+from starreach.relaxations.functions import TWO, Fn, Fn2
 from starreach.relaxations.polygon import PreActivationBounds
 
 #: The record of one value. `size` bounds the sum of the magnitudes of its form's terms. A `smear`
@@ -170,11 +170,29 @@ def _magnitude(x: Any, y: Any, cell: Cell) -> tuple[float, float, float, float, 
 
 
 @kernel
+def _logarithm(lower: float, upper: float) -> tuple[float, float, float, float, float, float]:
+    """Relax log x at its tangent, on a narrow positive range, with one call of the logarithm.
+
+    For x = m·(1 + s) with |s| ≤ r < 1, log x − log m − s lies from −r² / (2·(1 − r)) to 0.
+    """
+    m = lower / 2 + upper / 2
+    slope, value = 1 / m, math.log(m)
+    r = (upper - lower) / 2 * slope + 8 * UNIT
+    pad = 2 * LIBM * (abs(value) + 1)
+    gap = r * r / (2 - 2 * r) + pad
+    return slope, 0.0, value - 1 - gap, value - 1 + pad, value - r - gap, value + r + pad
+
+
+@kernel
 def _relaxation(
     f: int, x: Any, y: Any, p: float, q: float, cell: Cell, workspace: Floats
 ) -> tuple[float, float, float, float, float, float]:
     """Relax a function of x, or of x and y, in the box. The result is `parallel_relaxation`'s."""
     (xl, xu), (yl, yu), low, high = span(x, cell), span(y, cell), -math.inf, math.inf
+    if f == Fn.CLIP and p <= xl and xu <= q:
+        return 1.0, 0.0, 0.0, 0.0, xl, xu
+    if f == Fn.LOG and xl > _SMALL and xu < 1.5 * xl:
+        return _logarithm(xl, xu)
     if f == Fn2.MAXIMUM:
         radius = _radius(x, 1.0, y, -1.0, cell) + 32 * UNIT * (x.size + y.size)
         lead = middle(x, cell) - middle(y, cell)
@@ -210,6 +228,20 @@ def _elementwise(program: ScalarProgram, forms: Forms, slot: int, cell: Cell) ->
     v.lower, v.upper = lower, upper
     v.smear0 = steep_x * x.smear0 + steep_y * y.smear0
     v.smear1 = steep_x * x.smear1 + steep_y * y.smear1
+
+
+@kernel
+def substitute(result: Any, v: Any, x: Any, y: Any, cell: Cell) -> None:
+    """Rewrite the form v, whose own variables have the forms x and y, in the variables of those."""
+    a, b = v.slope0, v.slope1
+    result.constant = v.constant + a * x.constant + b * y.constant
+    result.slope0, result.slope1 = a * x.slope0 + b * y.slope0, a * x.slope1 + b * y.slope1
+    rounding = 8 * UNIT * (abs(v.constant) + abs(a) * x.size + abs(b) * y.size)
+    result.error = v.error + abs(a) * x.error + abs(b) * y.error + rounding
+    result.lower, result.upper = v.lower, v.upper
+    result.smear0 = v.smear0 * x.smear0 + v.smear1 * y.smear0
+    result.smear1 = v.smear0 * x.smear1 + v.smear1 * y.smear1
+    _finish(result, cell)
 
 
 @kernel

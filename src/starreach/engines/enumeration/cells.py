@@ -7,7 +7,7 @@ possible, and a depth-first search cuts the cell's polygon by one feature after 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from starreach.engines.enumeration.affine_forms import (
     middle,
     new_forms,
     span,
+    substitute,
 )
 from starreach.engines.enumeration.scalar_program import PARAMETERS, ScalarProgram
 from starreach.jit.compiler import kernel
@@ -115,6 +116,14 @@ class _Search(NamedTuple):
     owners: Ints
     cells: Floats
     states: Ints
+
+
+@by_address
+class _Bounded(NamedTuple):
+    """A program with its values."""
+
+    program: ScalarProgram
+    forms: Forms
 
 
 @kernel
@@ -227,25 +236,26 @@ def _list_vectors(search: _Search, entries: Array, cell: Cell, band: float) -> b
 
 @kernel
 def _open_features(
-    program: ScalarProgram, forms: Forms, search: _Search, item: Any, cell: Cell, band: float
+    variables: _Bounded, front: _Bounded, search: _Search, item: Any, cell: Cell, band: float
 ) -> tuple[int, int]:
     """Put a cell's open features after its parent's in the pool, and set the others' levels.
 
     Returns:
         Where they end in the pool, and how many values were bounded.
     """
-    end, work = item.last, 0
+    end, work, now, slots = item.last, 0, search.counts[_NOW], variables.program.features
+    for d in range(PARAMETERS):
+        bound(variables.program, variables.forms, slots[d], cell, now)
+    x, y = variables.forms.values[slots[0]], variables.forms.values[slots[1]]
+    box = enter(front.forms, x.lower, x.upper, y.lower, y.upper, item.settled)
     for k in range(item.first, item.last):
         search.pool[end] = search.pool[k]
         entry = search.pool[end]
         _narrow(entry, search.thresholds, cell, band)
         if entry.least < entry.most and not entry.is_final:
-            slot = program.features[entry.feature]
-            work += bound(program, forms, slot, cell, search.counts[_NOW])
-            v = forms.values[slot]
-            entry.constant, entry.slope0, entry.slope1 = v.constant, v.slope0, v.slope1
-            entry.error, entry.size, entry.lower, entry.upper = v.error, v.size, v.lower, v.upper
-            entry.smear0, entry.smear1 = v.smear0, v.smear1
+            slot = front.program.features[entry.feature]
+            work += bound(front.program, front.forms, slot, box, now)
+            substitute(entry, front.forms.values[slot], x, y, cell)
             _narrow(entry, search.thresholds, cell, band)
         search.current[entry.feature] = entry.least
         end += entry.least < entry.most
@@ -284,29 +294,33 @@ def _choose(entries: Array, cell: Cell, depth: int, precision: Precision) -> int
 
 @kernel
 def _search(
-    program: ScalarProgram, forms: Forms, search: _Search, precision: Precision, root: Floats
+    variables: _Bounded, front: _Bounded, search: _Search, precision: Precision, least: Floats
 ) -> None:
-    """Go on with the waiting cells, depth first, until there are none or a batch is full."""
+    """Go on with the waiting cells, depth first, until there are none or a batch is full.
+
+    A cell in which a parameter's magnitude is under its `least` is deferred.
+    """
     counts, work = search.counts, 0
     counts[_ROWS] = counts[_LEAVES] = 0
     while counts[_WAITING] and max(counts[_ROWS], counts[_LEAVES]) < BATCH and work < MAX_WORK:
         counts[_WAITING], counts[_NOW] = counts[_WAITING] - 1, counts[_NOW] + 1
         item = search.waiting[counts[_WAITING]]
-        cell = enter(forms, item.low0, item.high0, item.low1, item.high1, item.settled)
+        cell = enter(variables.forms, item.low0, item.high0, item.low1, item.high1, 0)
         _start_polygon(search, cell)
         state = COVERED
         if search.sizes[0]:
-            end, spent = _open_features(program, forms, search, item, cell, precision.band)
+            end, spent = _open_features(variables, front, search, item, cell, precision.band)
             entries, work = search.pool[item.last : end], work + spent
             d = _choose(entries, cell, item.depth, precision)
             if d < 0:
                 fits = len(entries) <= MAX_OPEN
                 listed = fits and _list_vectors(search, entries, cell, precision.band)
                 state = COVERED if listed else UNCOVERED
-            elif item.depth == MAX_DEPTH or forms.values[d].size * MAX_SHRINKAGE < root[d]:
+                work += 0 if listed or not fits else search.levels.size // 16
+            elif item.depth == MAX_DEPTH or variables.forms.values[d].size < least[d]:
                 state = DEFERRED
             else:
-                item.first, item.last, item.settled = item.last, end, forms.trail[0]
+                item.first, item.last, item.settled = item.last, end, front.forms.trail[0]
                 item.depth += 1
                 search.waiting[counts[_WAITING] + 1] = item
                 first = search.waiting[counts[_WAITING] + 1]
@@ -326,13 +340,16 @@ class Enumerator:
     """Lists the code vectors of one front end on one set, in any box of the parameters.
 
     Args:
-        program: The features, as a function of the parameters.
+        programs: The result of `scalar_programs`.
         thresholds: The values at which the level rises, in order.
         limits: [constraints, 3]. A row (a₀, a₁, b) says that a·θ ≤ b in the set.
     """
 
-    def __init__(self, program: ScalarProgram, thresholds: Floats, limits: Floats) -> None:
-        self._program, self._forms, features = program, new_forms(program), len(program.features)
+    def __init__(
+        self, programs: Sequence[ScalarProgram], thresholds: Floats, limits: Floats
+    ) -> None:
+        self._variables, self._front = (_Bounded(each, new_forms(each)) for each in programs)
+        features = len(self._front.program.features)
         rows = max(min(MAX_ROWS, MAX_LEVELS // features), 2 * BATCH)
         self._search = _Search(
             thresholds=np.ascontiguousarray(thresholds),
@@ -366,9 +383,10 @@ class Enumerator:
         while roots:
             root = roots.pop()
             search.pool[:features], search.counts[_WAITING] = self._unknown, 1
+            least = np.abs(root).max(axis=1) / MAX_SHRINKAGE
             search.waiting[0] = (*root.ravel(), 0, features, 0, 0)
             while search.counts[_WAITING]:
-                _search(self._program, self._forms, search, precision, np.abs(root).max(axis=1))
+                _search(self._variables, self._front, search, precision, least)
                 rows, leaves = search.counts[[_ROWS, _LEAVES]]
                 cells, states = search.cells[:leaves], search.states[:leaves]
                 roots += list(cells[states == DEFERRED])

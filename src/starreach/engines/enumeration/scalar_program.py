@@ -1,8 +1,8 @@
 """A front end on a set of inputs, as a straight-line program of scalar operations.
 
-Its inputs are the set's two parameters. All that the front end computes linearly from its input,
-such as a spectrum, is computed here once, as a combination of the set's few coefficients. Unlike
-a `Program`, it can be run for a single feature, which then pays only for the values that it reads.
+Its inputs are two variables. All that the front end computes linearly from its input, such as a
+spectrum, is computed here once, as a combination of the set's few coefficients. Unlike a `Program`,
+it can be run for a single feature, which then pays only for the values that it reads.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from starreach.jit.structs import by_address
 from starreach.perturbations.inputs import InputSet
 from starreach.relaxations.functions import Fn
 
-#: The first slots hold the parameters. A set with fewer has the others fixed at 0.
+#: The first slots hold the variables. A set with fewer parameters has the others fixed at 0.
 PARAMETERS = 2
 #: The `function` of a weighted sum, and the slot of a value that has not been written.
 AFFINE = NOWHERE = -1
@@ -241,8 +241,11 @@ def _distinct(graph: Graph, forms: Floats, extra: Ints) -> tuple[Ints, Ints]:
     return firsts, kinds.ravel()
 
 
-def scalar_program(graph: Graph, inputs: InputSet) -> ScalarProgram:
-    """Write a front end's output as a function of a set's parameters.
+def scalar_programs(graph: Graph, inputs: InputSet) -> tuple[ScalarProgram, ScalarProgram]:
+    """Write two variables as a function of a set's parameters, and a front end as one of those.
+
+    The variables are the set's coefficients if it has two, as a hum does, since a spectrum is
+    linear in those. Otherwise they are the parameters.
 
     Args:
         graph: The front end. Each row of its output is the input of one run of the model.
@@ -251,8 +254,10 @@ def scalar_program(graph: Graph, inputs: InputSet) -> ScalarProgram:
     Raises:
         UnsupportedError: The front end is too large, or has a vector operation.
     """
-    writer, (nodes, size) = _Writer(), _nodes(graph)
-    coefficients = _coefficients(writer, inputs)
+    first, writer, (nodes, size) = _Writer(), _Writer(), _nodes(graph)
+    variables, coefficients = _coefficients(first, inputs), writer.parameters
+    if len(variables) != PARAMETERS:
+        variables, coefficients = first.parameters, _coefficients(writer, inputs)
     # A linear value is its form plus what saturation adds, and gets a slot only once it is read.
     forms, is_linear = np.zeros((2, len(coefficients) + 1, size)), np.zeros(size, np.bool_)
     slots, extra = np.full((2, size), NOWHERE)
@@ -278,4 +283,5 @@ def scalar_program(graph: Graph, inputs: InputSet) -> ScalarProgram:
             terms = terms._replace(owners=owners)
             extra[start + results] = writer.affine(terms, np.zeros(len(results)))
     firsts, copies = _distinct(graph, forms, extra)
-    return writer.program(written(graph.output.ravel()[firsts]), copies)
+    features = writer.program(written(graph.output.ravel()[firsts]), copies)
+    return first.program(variables, np.arange(PARAMETERS)), features
