@@ -16,8 +16,10 @@ from starreach.ir.nodes import Graph, Linear
 from starreach.model.axes import depths
 from starreach.model.base import Model, Sequential
 from starreach.model.layout import Layout
+from starreach.model.runtimes import has_graph
 from starreach.model.stream import Stream
 from starreach.model.wrappers import Arranged
+from starreach.properties.output_kind import output_kind
 
 
 def ends_in_stream(model: Model) -> bool:
@@ -48,6 +50,8 @@ def find_step_axis(
     try:
         longer = model.replay(layout.to_model(np.concatenate([x, x])), logits=False).shape
     except InputError:
+        if not has_graph(model):
+            return _stated_step_axis(graph, x, layout, options)
         return _wired_step_axis(graph, x, layout, options)
     return next((k for k, (a, b) in enumerate(zip(shape, longer, strict=False)) if a != b), None)
 
@@ -62,6 +66,40 @@ def find_frame_axis(graph: Graph, layout: Layout) -> int | None:
         return None
     found = [k for k in axes if _repeats_weights(last, k, layout.axes.index("t"))]
     return found[0] if len(found) == 1 else None
+
+
+def _stated_step_axis(graph: Graph, x: Array, layout: Layout, options: VerifyOptions) -> int | None:
+    """Find the axis of steps of a model with a fixed length and no wiring to go by.
+
+    `graph` is an `opaque_graph`, so only the sizes, a last sigmoid and the options can tell.
+    """
+    shape = graph.output.shape
+    axes = [k for k, size in enumerate(shape) if size > 1]
+    if len(axes) != 1:
+        usual = axes[-1:] if layout.transposed else axes[:1]
+        named = [k for k in axes if options.classes and shape[k] != len(options.classes)]
+        return next(
+            iter(named if len(named) == 1 else (k for k in usual if shape[k] == len(x))), None
+        )
+    as_long = shape[axes[0]] == len(x) and x.ndim > 1
+    if (
+        options.output_step is not None
+        or options.every_step
+        or (as_long and not options.classifies)
+    ):
+        return axes[0]
+    check_are_classes(graph, options, as_long=as_long)
+    return None
+
+
+def check_are_classes(graph: Graph, options: VerifyOptions, *, as_long: bool = False) -> None:
+    """Ask for the classes if the last axis of an `opaque_graph` may count a detector's steps."""
+    count, detects = graph.output.shape[-1], output_kind(graph, np.arange(1)).from_sigmoid
+    if options.classifies and options.classes is None and count > 1 and (as_long or detects):
+        raise InputError(
+            f"the model's {count} outputs may be classes, or one score at each of its steps; name "
+            "the classes with `classes=`, or give `every_step=True` outside a stream"
+        )
 
 
 def _wired_step_axis(graph: Graph, x: Array, layout: Layout, options: VerifyOptions) -> int | None:

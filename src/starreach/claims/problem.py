@@ -22,7 +22,12 @@ from starreach.claims.cases import Case
 from starreach.claims.claim import Claim, model_facts, recorded_settings, set_facts
 from starreach.claims.input_preparation import naming
 from starreach.claims.options import VerifyOptions
-from starreach.claims.output_selection import ends_in_stream, find_frame_axis, find_step_axis
+from starreach.claims.output_selection import (
+    check_are_classes,
+    ends_in_stream,
+    find_frame_axis,
+    find_step_axis,
+)
 from starreach.claims.pieces import DividedRecording, piece_windows, short_length
 from starreach.claims.specification import ClassSpecification, ValueSpecification
 from starreach.claims.stream_steps import check_stream_step
@@ -132,6 +137,8 @@ class VerificationProblem:
             with naming(data, shortest):
                 x = self._cast(shortest)
                 self.step_axis = find_step_axis(shapes_only, graph, x, layout, options)
+        elif not has_graph(self.model):
+            check_are_classes(graph, options)
         elif options.classifies and (axis := find_frame_axis(graph, layout)):
             self._frame_axis = axis
             self.remarks.append(f"each window decides {graph.output.shape[axis]} steps")

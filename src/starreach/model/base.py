@@ -228,7 +228,7 @@ class Model(ABC):
             return RunResult.stacked([self.run(x) for x in points])
         batch = real_array(points, "the input")
         graph = self.graph_at(batch[0])
-        if any(self.graph_at(x) is not graph for x in batch[1:]):
+        if (batch[0].shape,) not in self._traces.of(self).graphs:  # It depends on the point.
             return RunResult.stacked([self.run(x) for x in batch])
         both = replace(graph, output=np.stack([graph.output, graph.logits]))
         step = max(BATCH_VALUES // graph.starts[-1], 1)

@@ -148,7 +148,7 @@ class Context:
         y = next(iter(replayer.wrong_outputs(x).values()), None)
         y = replayer.output(x) if y is None else y
         step = int(self.goal.wrong_steps(case.expected, y).argmax())
-        decided = self.goal.decide(self.goal.means(y, len(case.expected.classes)))[step]
+        decided = self.goal.decide(self.goal.decided_scores(case.expected.classes, y))[step]
         return self.decision_words(case, decided, step)
 
     def decision_words(self, case: Case, decided: int, step: int) -> str:

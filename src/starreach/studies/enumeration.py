@@ -49,7 +49,10 @@ MAX_UNCOVERED = 256
 #: For each batch of cells, the search for a failing point ends after this many that pass.
 MAX_MISSES = 8
 #: The runtime cross-check takes this many of the vectors with the least margins.
-WEAKEST = 4
+WEAKEST = 2
+#: For a probability, cells that pass in part are halved up to this many times, until they are
+#: under this share of those that fail.
+HALVINGS, MIXED_SHARE = 8, 0.01
 #: Vectors are run in chunks, which grow while they take under this many seconds.
 CHUNK_SECONDS = 0.02
 
@@ -326,7 +329,7 @@ class Enumeration:
         """Test a proof at a few points from end to end, and say why it is not accepted, if so.
 
         Each point must give a vector that was run, and the same output as that gave. For a clip
-        from a PCM file, the weakest points are also run at that file's resolution.
+        from a PCM file, the weakest points and the ends are also run at that file's resolution.
         """
         evidence, runner, replayer = self._evidence, self._runner, self._evidence.replayer
         weakest = [point for _, centre in self._weakest if (point := self._point(np.array(centre)))]
@@ -345,7 +348,8 @@ class Enumeration:
                 evidence.doubted[:] = True
                 return MISSED
         note = ""
-        for x, _ in weakest if (step := replayer.case.pcm_step) else ():
+        ends = filter(None, map(self._point, self._root.T))
+        for x, _ in (*weakest, *ends) if (step := replayer.case.pcm_step) else ():
             wrong = evidence.wrong_parts((np.round(x / step) * step).astype(x.dtype))
             if (wrong & ~(evidence.doubted | evidence.refuted)).any():
                 evidence.doubted, note = evidence.doubted | wrong, ROUNDED_TO_PCM
@@ -354,16 +358,22 @@ class Enumeration:
     def failure_probability(self, distribution: Distribution, deadline: Deadline) -> Mass:
         """Bound the probability of a failure, by where all vectors fail and where all pass."""
         passing, failing, is_whole = list[Floats](), list[Floats](), [True, True]
-        for vectors, doubtful in self._listed(self._root, self._precisions[0], deadline):
-            fails, count = doubtful.any(axis=1), len(vectors.cells)
-            bad, good = (np.bincount(vectors.owners[k], minlength=count) for k in (fails, ~fails))
-            for side, (found, others) in enumerate([(passing, bad), (failing, good)]):
-                found.append(vectors.cells[vectors.covered & (others == 0)])
-                is_whole[side] &= len(found[-1]) == count
-            for k in np.flatnonzero(bad * good * (self._count == 1)):
-                own = vectors.owners == k
-                passing.append(_gaps(vectors.cells[k], vectors.boxes[own & fails]))
-                failing.append(_gaps(vectors.cells[k], vectors.boxes[own & ~fails]))
+        boxes = [self._root]
+        for _ in range(HALVINGS + 1):
+            mixed = []
+            for box in boxes:
+                for judged in self._listed(box, self._precisions[0], deadline):
+                    sides = self._sides(judged)
+                    for k, found in enumerate((passing, failing, mixed)):
+                        found += sides[k]
+                    for k in range(2):
+                        is_whole[k] &= len(sides[k][0]) == len(judged.vectors.cells)
+                if self._stopped:
+                    break
+            left = self._mass(distribution, mixed)
+            if self._stopped or left <= MIXED_SHARE * self._mass(distribution, failing):
+                break
+            boxes = [part for cell in np.concatenate(mixed) for part in _quarters(cell)]
         if self._is_undefined or (not self._stopped and self._cross_check() == MISSED):
             return Mass(0.0, 1.0)
         holds, fails_surely = (
@@ -371,6 +381,26 @@ class Enumeration:
             for whole, cells in zip(is_whole, (passing, failing), strict=True)
         )
         return Mass(fails_surely, 0.0 if holds == 1 else min(float(up(1 - holds)), 1.0))
+
+    def _sides(self, judged: _Judged) -> tuple[list[Floats], list[Floats], list[Floats]]:
+        """Return arrays of boxes that pass, that fail, and that are worth halving.
+
+        The first array of each has whole cells. With one parameter, a cell that has vectors of both
+        kinds is divided at once, by where each vector can occur.
+        """
+        vectors, fails = judged.vectors, judged.doubtful.any(axis=1)
+        cells, owners = vectors.cells, vectors.owners
+        bad, good = (np.bincount(owners[k], minlength=len(cells)) for k in (fails, ~fails))
+        passing, failing = ([cells[vectors.covered & (others == 0)]] for others in (bad, good))
+        for k in np.flatnonzero(bad * good * (self._count == 1)):
+            passing.append(_gaps(cells[k], vectors.boxes[(owners == k) & fails]))
+            failing.append(_gaps(cells[k], vectors.boxes[(owners == k) & ~fails]))
+        return passing, failing, [cells[bad * good * (self._count > 1) > 0]]
+
+
+def _quarters(cell: Floats) -> list[Floats]:
+    halves = [[(a, a / 2 + b / 2), (a / 2 + b / 2, b)] for a, b in cell.tolist()]
+    return [np.array(box) for box in itertools.product(*map(dict.fromkeys, halves))]
 
 
 def _gaps(cell: Floats, boxes: Floats) -> Floats:

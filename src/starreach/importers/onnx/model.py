@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import replace
 from functools import cached_property
@@ -41,12 +42,17 @@ from starreach.ir.tensor import Builder, Tensor
 from starreach.model.agreement import probe
 from starreach.model.axes import batch_axis
 from starreach.model.base import Model, RunResult, listing, real_array
+from starreach.model.batches import rows_are_independent
 from starreach.model.runtimes import ONLY_RUNS, Quantiser, RuntimeModel
 from starreach.model.shapes import Shape, check_size, conform, fits, show, trial_lengths
 from starreach.model.tracer import Tracer, deployed_in
 
 #: An output of these types is a class or a count, which a goal would take for a score.
 INDICES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+#: From this many points on, they are run `BATCH` at a time, which pays for checking that they may.
+LEAST_BATCHED, BATCH = 256, 32
+#: A model with more values than this in a batch gains little from one.
+MAX_BATCH_VALUES = 1_000_000
 #: One output's name, or several, or `...` for all. Several are flattened and joined.
 Outputs = str | Sequence[str] | EllipsisType | None
 
@@ -303,6 +309,33 @@ class OnnxModel(RuntimeModel):
         logits = y if logits is None else logits
         carried = dict(zip(states, new, strict=True))
         return RunResult(y[first], logits[first], carried, self._file.narrowed)
+
+    def run_batch(self, points: Sequence[Array] | Array) -> RunResult:
+        if len(points) < LEAST_BATCHED or (axis := self._batch_axis(points[0].shape)) is None:
+            return super().run_batch(points)
+        # Every batch has the one size that was checked, so the last is filled up.
+        rows = np.arange(-(-len(points) // BATCH) * BATCH).reshape(-1, BATCH) % len(points)
+        runs = [self.run(np.concatenate([points[k] for k in row], axis)) for row in rows]
+        outputs, logits, *_ = zip(*runs, strict=True)
+        ys = (np.concatenate(each)[: len(points), None] for each in (outputs, logits))
+        return RunResult(next(ys), next(ys), narrowed=self._file.narrowed)
+
+    def _batch_axis(self, shape: Shape) -> int | None:
+        """Find an axis along which `BATCH` inputs of this shape each get their own result."""
+        facts, declared = self._traces.of(self).facts, self.declared or ()
+        if type(self) is not OnnxModel or self.inputs.others or len(declared) != len(shape):
+            return None
+        if (key := ("batch axis", shape)) not in facts:
+            facts[key] = None
+            for axis in (k for k, n in enumerate(declared[:2]) if not isinstance(n, int)):
+                with suppress(InputError):
+                    single = self.graph(shape)
+                    if shape[axis] == 1 and single.starts[-1] * BATCH <= MAX_BATCH_VALUES:
+                        batch = self.graph((*shape[:axis], BATCH, *shape[axis + 1 :]))
+                        facts[key] = axis if rows_are_independent(single, batch, axis) else None
+                        break
+        found: int | None = facts[key]
+        return found
 
     def _execute(
         self, feeds: Mapping[str, Array], carried: tuple[str, ...]
