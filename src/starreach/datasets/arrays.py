@@ -255,7 +255,7 @@ def _check_unused(name: str, values: Any, parts: Mapping[str, Any], options: Rea
         if len(np.unique(np.concatenate([np.unique(each) for each in padding]))) == 1:
             raise InputError(
                 f"the sequences are padded past the lengths in {name}; call it lengths to cut "
-                f'them, or give `extras=["{name}"]` to keep the padding'
+                "them. To keep the padding, remove it, or name it in the extras of load_dataset"
             )
     is_labelled = "y" in parts or "targets" in parts or options.label == "none"
     # Names and numbers that are all different identify the samples.
