@@ -178,7 +178,9 @@ class Context:
         with clock.paused(), unchanging(self.run):
             self._check_copy()
             graph = self.model_for(case).graph(inputs.shape, self._hull(member))
-        return replace(self._query(case, inputs, graph), distribution=Distribution(member, inputs))
+        # A scan has run the pieces of a recording, and their rows keep no draws or shares.
+        distribution = None if case.recording else Distribution(member, inputs)
+        return replace(self._query(case, inputs, graph), distribution=distribution)
 
     def _query(self, case: Case, inputs: InputSet, graph: Graph) -> Query:
         with clock.paused():
