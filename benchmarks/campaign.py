@@ -3,6 +3,7 @@
 python benchmarks/campaign.py --cases 5000    the engines, against high precision
 python benchmarks/campaign.py --files 2000    ONNX files end to end, against onnxruntime
 python benchmarks/campaign.py --files 500 --tflite    float TFLite files, against LiteRT
+python benchmarks/campaign.py --files 300 --quantised    quantised files, against dense grids
 """
 
 import argparse
@@ -55,6 +56,8 @@ def check_files(options):
         from tests.campaign.files.tflite import random_tflite
 
         run = partial(run, only=["verify"], draw=random_tflite)
+    if options.quantised:
+        from tests.campaign.files.quantised import run
     total = total_of(run, options.files, options)
     print_header("Question", "Refuted by a known point", "Answer", "Count")
     for (question, refuted, answer), count in sorted(total.answers.items()):
@@ -78,6 +81,7 @@ def main() -> int:
     size.add_argument("--cases", type=int, default=5000)
     size.add_argument("--files", type=int)
     parser.add_argument("--tflite", action="store_true", help="with --files, draw TFLite files")
+    parser.add_argument("--quantised", action="store_true", help="with --files, draw int8 files")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--first", type=int, default=0, help="the first case's or file's number")
