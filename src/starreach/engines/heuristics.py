@@ -83,6 +83,8 @@ class Heuristics:
     ellipsoid_period: int = 4
     #: It first runs after this many new noise symbols.
     ellipsoid_first: int = 800
+    #: It no longer runs once only this share of the program's multiplications is left.
+    ellipsoid_last_share: float = 0.04
     #: It pays once a program's multiplications, times its noise symbols, come to this.
     ellipsoid_min_work: float = 4e9
 
@@ -236,7 +238,7 @@ class Heuristics:
     # Input splitting with the mesh domain
 
     #: A mesh over one, two, three or four parameters has up to this many nodes.
-    mesh_nodes: tuple[int, ...] = (64, 320, 700, 1300)
+    mesh_nodes: tuple[int, ...] = (128, 320, 700, 1300)
     #: With more parameters than this, a mesh pays only where a zonotope's order is worth reducing.
     mesh_few_axes: int = 3
     #: A mesh has fewer nodes if its live values would otherwise hold more numbers than this.
@@ -244,11 +246,11 @@ class Heuristics:
     #: A probe has this many cells along each of its axes.
     mesh_probe_cells: tuple[int, ...] = (15, 5, 3, 2)
     #: An error gets a noise symbol once it is this share of its operation's mean deviation.
-    mesh_symbol_share: float = 0.02
+    mesh_symbol_share: float = 0.005
     #: A pass ends once its deviations are this share of the values' magnitudes, plus 2.
     mesh_blow_up: float = 0.5
     #: At first, a box gets a pass if it is at most this long.
-    mesh_first_length: float = 0.3
+    mesh_first_length: float = 0.16
     #: After a pass whose errors outgrew the margins, the limit is this share of that box's length.
     mesh_shortening: float = 0.7
     #: After any other, it is at least that length times this power of the margins over the errors.

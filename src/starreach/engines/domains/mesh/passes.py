@@ -47,6 +47,9 @@ from starreach.relaxations.binary import WORKSPACE
 from starreach.relaxations.functions import TWO, Fn, Fn2
 from starreach.relaxations.vectors import Primitive
 
+#: For each type of generators, where the kernels are that `advance` calls.
+_addresses: dict[np.dtype[np.floating], tuple[int, int]] = {}
+
 
 class CellBounds(NamedTuple):
     """What a pass has found out about some clauses.
@@ -269,13 +272,12 @@ class MeshPass:
     def _advance(self, stop: int, deadline: Deadline) -> bool:
         """Run the operations before `stop`. False means that the pass has ended early."""
         forward, work, mesh = self.zonotope, self._packed.work, self.mesh
+        addresses = _addresses[forward.state.arena.dtype]
         while forward.op < stop and not (forward.failed or deadline.passed):
             pause = int(np.searchsorted(work, work[forward.op] + HEURISTICS.deadline_stride))
             # An output's deviation lives only until its atoms are ready, so they are bounded then.
             pause = min(pause, int(self._pauses[np.searchsorted(self._pauses, forward.op + 1)]))
-            status = advance(
-                self._packed, self._deviations, forward.state, mesh, self._addresses, pause
-            )
+            status = advance(self._packed, self._deviations, forward.state, mesh, addresses, pause)
             if status == VECTOR:
                 op, first = self._program.ops[forward.op], self._program.first[forward.op]
                 assert isinstance(op, Vector)
@@ -307,10 +309,11 @@ class MeshPass:
             packed=self._deviations,
         )
         forward.state.control["parameter_ops"], self.mesh.control["transformed"] = 0, -1
-        self._addresses = (
-            address_of(transform, self._packed, self._deviations, self.mesh, 0),
-            address_of(run, self._deviations, forward.state, 0, False),
-        )
+        if (dtype := forward.state.arena.dtype) not in _addresses:
+            _addresses[dtype] = (
+                address_of(transform, self._packed, self._deviations, self.mesh, 0),
+                address_of(run, self._deviations, forward.state, 0, False),
+            )
         clauses = clauses[np.argsort(self._ready[clauses], kind="stable")]
         for group in np.split(clauses, np.flatnonzero(np.diff(self._ready[clauses])) + 1):
             if not self._advance(int(self._ready[group[0]]), deadline):

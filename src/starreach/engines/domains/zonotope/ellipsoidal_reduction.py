@@ -38,6 +38,13 @@ class EllipsoidalPass(ZonotopePass):
         self.state.control["reduce_at"] = self.columns + HEURISTICS.ellipsoid_first
 
     def serve(self, status: int) -> None:
+        work, control = self.packed.work, self.state.control
+        if (
+            status == REDUCE
+            and work[-1] - work[self.op] < HEURISTICS.ellipsoid_last_share * work[-1]
+        ):
+            control["reduce_at"] = 2 * self.columns
+            return
         with np.errstate(all="ignore"):
             reduced = status == REDUCE and reduce_to_ellipsoid(self.packed, self.state)
         if not reduced:
