@@ -15,18 +15,20 @@ def background():
     speakers = sorted({path.name.split("_")[1] for path in folder.glob("0_*_5.wav")})
     names = [f"{digit}_{speaker}_5.wav" for digit, speaker in enumerate(speakers)]
     clips = [sr.load_dataset(folder / name).sequences[0] for name in names]
-    return sum(np.resize(clip / clip.std(), 16000) for clip in clips)
+    return sum(np.resize(clip / clip.std(), 80000) for clip in clips)
 
 
 def table():
     """By name: the network, the set, and the least share that must be decided, in percent."""
-    gain, mix, hum = sr.Gain(6), sr.Mix(-20, background()), sr.Hum(-20)
+    gain, hum, noise = sr.Gain(6), sr.Hum(-20), background()
+    mix, chain = sr.Mix(-20, noise), gain.then(sr.Mix(-20, noise, offsets=[0])).then(hum)
     return {
         "gain": ("fsdd_waveform", gain, 98),
+        "loud": ("fsdd_waveform", sr.Gain(12), 95),
         "mix": ("fsdd_waveform", mix, 98),
         "hum": ("fsdd_waveform", hum, 98),
-        "eq": ("fsdd_waveform", sr.Equaliser(3, [500, 1500]), 90),
-        "gain+mix+hum": ("fsdd_waveform", gain.then(mix).then(hum), 80),
+        "eq": ("fsdd_waveform", sr.Equaliser(3, [500, 1500]), 95),
+        "gain+mix+hum": ("fsdd_waveform", chain, 88),
         "bias": ("vowels_lstm", sr.Bias(0.05), 75),
         "scale": ("vowels_lstm", sr.Scale(0.1), 85),
         "drift": ("vowels_lstm", sr.Drift(0.05), 85),

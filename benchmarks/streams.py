@@ -86,7 +86,7 @@ def _whole_call(call, length):
             return
         noise = CALLS[call]
         data, options = sr.Dataset([x], sample_rate=RATE), {"method": "star", "timeout": 600}
-        (row,) = sr.verify(silero(), data, noise, every_step=True, **options).rows
+        (row,) = sr.verify(silero(), data, noise, every_step=True, sample_rate=RATE, **options).rows
         assert row.verdict != "error", row.note
 
     warnings.simplefilter("ignore")
@@ -167,7 +167,7 @@ def steps(arguments):
     """Silero's steps, each held to its decision without noise, in 60 s a clip."""
     common.print_header(*COLUMNS)
     for perturbation in _chosen(arguments, sr.Gain(1), sr.Hum(-30)):
-        rows = _rows(silero(), perturbation, arguments, 60, every_step=True)
+        rows = _rows(silero(), perturbation, arguments, 60, every_step=True, sample_rate=RATE)
         counts = [sum(getattr(row, f"steps_{v}") or 0 for row in rows) for v in VERDICTS]
         _report(["silero_vad"], perturbation, counts, rows, arguments)
 
