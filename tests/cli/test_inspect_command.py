@@ -19,11 +19,11 @@ def test_a_supported_model(tmp_path, capsys):
 
 
 def test_every_unsupported_node_is_listed(tmp_path, capsys):
-    proto = model([node("Shrink", "x", "a"), node("Relu", "a", "b"), node("Tan", "b")], [1, 3])
+    proto = model([node("Det", "x", "a"), node("Relu", "a", "b"), node("LRN", "b")], [1, 3])
     assert main(["inspect", str(save(proto, tmp_path / "m.onnx"))]) == 2
     out, err = capsys.readouterr()
     problems = out.split("unsupported:\n")[1].splitlines()
-    assert [line.split()[0] for line in problems] == ["Shrink", "Tan"]
+    assert [line.split()[0] for line in problems] == ["Det", "LRN"]
     assert err.count("\n") == 1
 
 

@@ -84,7 +84,7 @@ def test_other_precisions(dtype, tolerance):
     np.testing.assert_allclose(loaded.evaluate(x), run(classifier(), x.astype("f")), atol=tolerance)
 
 
-@pytest.mark.parametrize("to", ["FLOAT16", "BFLOAT16", "INT32", "BOOL"])
+@pytest.mark.parametrize("to", ["FLOAT16", "BFLOAT16", "INT32"])
 def test_a_cast_that_loses_precision_is_refused(to):
     down = node("Cast", "x", "low", to=getattr(TensorProto, to), name="down")
     refused(
@@ -276,8 +276,7 @@ def test_metadata():
 @pytest.mark.parametrize(
     ("layer", "words"),
     [
-        (node("Shrink", "x"), "Shrink node 'y': is discontinuous"),
-        (node("Tan", "x"), "Tan node 'y': is not supported"),
+        (node("Det", "x"), "Det node 'y': is not supported"),
         (node("ArgMin", "x"), "export the scores"),
         (node("RandomNormalLike", "x"), "is random"),
         (node("Dropout", "x half true"), "training mode"),

@@ -5,7 +5,10 @@ from pathlib import Path
 
 import mpmath
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
+from scipy.special import ndtr
 
 import starreach as sr
 from starreach.importers.onnx.operators import OPERATORS
@@ -175,4 +178,110 @@ def test_the_manual_lists_exactly_the_supported_operators():
     page = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
     section = page.split("## Supported operators")[1].split("\n## ")[0]
     cells = [line.split("|")[2] for line in section.splitlines() if line.startswith("|")]
-    assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(OPERATORS)
+    assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(
+        name.rpartition(".")[2] for name in OPERATORS
+    )
+
+
+#: Each operator's opset, the range of x, its options, and its formula in numpy.
+ELEMENTWISE = [
+    *((op, 18, (-0.9, 0.9), {}, getattr(np, op.lower())) for op in ("Tan", "Sinh", "Cosh")),
+    *(
+        (f"A{name}", 18, (-0.9, 0.9), {}, getattr(np, f"arc{name}"))
+        for name in ("sin", "cos", "tanh")
+    ),
+    ("Atan", 18, (-9, 9), {}, np.arctan),
+    ("Asinh", 18, (-9, 9), {}, np.arcsinh),
+    ("Acosh", 18, (1.1, 9), {}, np.arccosh),
+    ("Expm1", 29, (-2, 2), {}, np.expm1),
+    ("Log1p", 29, (-0.5, 2), {}, np.log1p),
+    ("Shrink", 18, (-2, 2), {"bias": 0.25}, lambda x: (x - np.sign(x) / 4) * (abs(x) > 0.5)),
+    ("Shrink", 18, (-2, 2), {"bias": 0.5}, lambda x: x - np.clip(x, -0.5, 0.5)),
+    ("Mod", 18, (-9, 9), {"fmod": 1}, lambda x: np.fmod(x, -1.75)),
+    ("Mod", 28, (-9, 9), {}, lambda x: np.mod(x, -1.75)),
+    ("SwiGLU", 28, (-3, 3), {"alpha": 2.0}, lambda x: -1.75 * x / (1 + np.exp(-2 * x))),
+    ("GeGLU", 29, (-3, 3), {}, lambda x: -1.75 * x * ndtr(x)),
+]
+
+
+@pytest.mark.parametrize(("op", "opset", "ends", "options", "formula"), ELEMENTWISE)
+def test_the_bounds_of_an_elementwise_operator_hold_its_values(op, opset, ends, options, formula):
+    if opset > onnx.defs.onnx_opset_version():
+        pytest.skip(f"the onnx package has no opset {opset}")
+    layer = node(op, "x b" if op in ("Mod", "SwiGLU", "GeGLU") else "x", **options)
+    loaded = sr.load_model(model([layer], [40], {"b": np.full(40, -1.75)}, opset=opset))
+    edges = np.linspace(*ends, 41)
+    lower, upper = sr.reach(loaded, sr.Star.from_bounds(edges[:-1], edges[1:]), "star").bounds()
+    values = formula(np.linspace(edges[:-1], edges[1:], 50))
+    assert (lower <= values).all()
+    assert (values <= upper).all()
+    assert np.median(upper - lower) <= 1.5 * np.median(np.ptp(values, axis=0))
+
+
+@pytest.mark.parametrize(
+    "op", ["Tan", "Sinh", "Cosh", "Asin", "Acos", "Atan", "Asinh", "Acosh", "Atanh"]
+)
+@np.errstate(all="ignore")
+def test_onnxruntime_is_as_accurate_as_float32_proofs_assume(op):
+    sizes = 10 ** np.random.default_rng(0).uniform(-8, 6, 5000)
+    x = np.r_[sizes, -sizes, 1 + sizes, 1 - sizes, np.pi / 2 - sizes].astype(np.float32)
+    entry = sr.Fn[op.upper()].entry
+    x = x[np.isfinite(entry.array(x, 0, 0))].astype(np.float64)
+    found, true = run(model([node(op, "x")], [None]), x.astype(np.float32)), entry.array(x, 0, 0)
+    allowed = np.vectorize(entry.float32_error)(abs(x), 0, abs(true), 0) * 2.0**-24
+    assert (abs(found - true) <= allowed).all()
+
+
+@pytest.mark.parametrize("length", [None, 8, 9, 13])
+def test_the_inverse_real_transform(length):
+    layer = node("DFT", "x n" if length else "x", inverse=1, onesided=1)
+    x = RNG.normal(size=(2, 5, 2))
+    found = sr.load_model(model([layer], [2, 5, 2], {"n": length or 0})).evaluate(x)
+    np.testing.assert_allclose(found[..., 0], np.fft.irfft(x @ [1, 1j], length), atol=1e-6)
+
+
+def test_a_denoiser_with_an_inverse_real_transform_is_proved(evidence):
+    files = (evidence / "cases" / "istft-denoiser" / name for name in ("model.onnx", "data.npz"))
+    rows = sr.verify(*files, sr.Linf(1e-4), tolerance=0.01, timeout=60).rows
+    assert {row.verdict for row in rows} == {"verified"}
+
+
+@pytest.mark.parametrize("shape", [[2, 3, 16], [2, 2, 3, 8]])
+@pytest.mark.parametrize("options", [{}, {"interleaved": 1}, {"rotary_embedding_dim": 4}])
+@pytest.mark.parametrize("positions", [False, True])
+def test_rotary_embeddings(shape, options, positions):
+    angles = RNG.normal(
+        size=(*((5,) if positions else (2, 3)), options.get("rotary_embedding_dim", 8) // 2)
+    )
+    constants = {"c": np.cos(angles), "s": np.sin(angles), "p": RNG.integers(0, 5, (2, 3))}
+    layer = node("RotaryEmbedding", "x c s" + " p" * positions, num_heads=2, **options)
+    agree(model([layer], shape, constants, opset=23), shape)
+
+
+@pytest.mark.parametrize("name", ["model", "logits"])
+def test_signs_may_come_before_a_trailing_softmax(evidence, name):
+    folder = evidence / "cases" / "sign-then-softmax"
+    assert sr.verify_vnnlib(folder / f"{name}.onnx", folder / "prop.vnnlib").answer == "sat"
+
+
+@pytest.mark.parametrize("head", ["Softmax", "LogSoftmax", "Sigmoid"])
+def test_constant_logits_are_proved_and_refuted(head):
+    layers = [node("Sign", "x", "s"), node(head, "s", "p"), node("Flatten", "p")]
+    data = sr.Dataset([[0.5, -0.5]], [0])
+    rows = sr.verify(model(layers, [1, 2]), data, [sr.Linf(0.4), sr.Linf(0.6)]).rows
+    assert [row.verdict for row in rows] == ["verified", "falsified"]
+
+
+def test_files_that_cannot_be_read_get_the_true_reason(tmp_path):
+    relu, options = model([node("Relu", "x")], [2]), onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "m.ort"), 4
+    onnxruntime.InferenceSession(relu.SerializeToString(), options)
+    relu.graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.BFLOAT16
+    newer = model([node("Relu", "x")], [2], opset=onnx.defs.onnx_opset_version() + 1)
+    for source, words in (
+        (tmp_path / "m.ort", "ORT format"),
+        (relu, "bfloat16, whose rounding .* in float32"),
+        (newer, "upgrade the onnx package"),
+    ):
+        with pytest.raises(sr.UnsupportedError, match=words):
+            sr.load_model(source)

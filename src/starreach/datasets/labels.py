@@ -58,12 +58,17 @@ def map_labels(
         raise InputError("the data has no labels; give them with `labels=`")
     present, inverse = np.unique(data.labels, return_inverse=True)
     used = [str(i) if data.class_names is None else data.class_names[i] for i in present]
+    stated = tuple(map(class_name, model_classes or ()))
     doubt: Doubt = None
     if classes is not None:
         names, reason = listed_classes(classes, outputs), "as given"
     elif data.class_names is not None:
         names, reason = _by_name(data.class_names, used, outputs, model_classes)
         doubt = "order" if reason == _BY_POSITION else None
+    elif len(stated) == outputs and set(used) <= set(stated):
+        names, reason = stated, "by the model's class names"
+        # Labels that could also be the outputs' positions are checked against the answers.
+        doubt = "order" if present[-1] < outputs and names != _numbered(0, outputs)[0] else None
     elif present[0] == 1 and present[-1] == outputs:
         names, reason = _numbered(1, outputs)
     else:

@@ -23,10 +23,13 @@ ACTIVATIONS = {
 }
 JUMPING = {
     **{name: (1, {}) for name in ("Sign", "Floor", "Ceil", "Sin", "Cos")},
+    **{name: (9, {}) for name in ("Atan", "Asinh")},
     "Round": (11, {}),
     "ThresholdedRelu": (10, {"alpha": (-1, 1)}),
     "Shrink": (9, {"bias": (-1, 1), "lambd": (0, 1)}),
 }
+#: Functions that are defined, and moderate, between −1 and 1.
+NEAR_0 = ["Tan", "Asin", "Acos", "Atanh", "Sinh", "Cosh"]
 REDUCTIONS = ["Sum", "Mean", "Max", "Min", "SumSquare", "L1", "L2", "LogSumExp", "LogSum", "Prod"]
 #: The share of blocks that are inside a local function.
 FUNCTIONS = 0.2
@@ -72,6 +75,10 @@ def curve(s, x, shape):
         lambda: s.op("PRelu", x, s.normal(*s.pick([(1,), shape[2:], (shape[1], 1)]))),
         lambda: s.op(s.pick(["Log", "Sqrt", "Reciprocal"]), positive(s, x)),
         lambda: s.op("Exp", s.op("Tanh", x)),
+        lambda: s.since(9) or s.op(s.pick(NEAR_0), s.op("Mul", s.op("Tanh", x), 0.875)),
+        lambda: s.since(9) or s.op("Acosh", s.op("Add", positive(s, x), s.between(1, 2))),
+        lambda: s.since(10) or s.op("Mod", x, s.between(0.5, 3), fmod=1),
+        lambda: s.op("Pow", positive(s, x), s.op("Tanh", x)),
         lambda: s.op("Pow", s.op("Tanh", x), float(s.count(0, 5))),
         lambda: s.op("Pow", positive(s, x), s.pick([-2.0, -0.5, 0.3, 0.5, 1.5])),
         lambda: s.op("Pow", s.between(0.5, 3), s.op("Tanh", x)),

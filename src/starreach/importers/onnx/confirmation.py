@@ -31,9 +31,13 @@ OPTIONS: dict[str, Callable[[Any], bool]] = {
     "gamma": lambda gamma: gamma > 0,
     "activations": lambda names: [n.lower() for n in names] in USUAL_ACTIVATIONS,
     "spatial": bool,
+    "inverse": lambda inverse: not inverse,
     **dict.fromkeys(["ceil_mode", "output_shape", "clip", "input_forget"], lambda value: not value),
 }
-ALWAYS = ("Resize", "Upsample", "ScatterND", "ScatterElements", "ConvTranspose", "Attention")
+ALWAYS = (
+    *("Resize", "Upsample", "ScatterND", "ScatterElements", "ConvTranspose", "Attention"),
+    "RotaryEmbedding",
+)
 #: Wide enough to reach past the bends of activations.
 SCALE = 4.0
 

@@ -24,6 +24,7 @@ from starreach.importers.onnx.protos import opset, tensors
 MAX_BYTES = 2**30
 CHUNK = 2**24
 OLDEST_OPSET = 7
+ORT_IDENTIFIER = b"ORTM"
 CONVERSION_ERRORS = (
     RuntimeError,
     onnx.checker.ValidationError,
@@ -88,6 +89,11 @@ def read_with_hashes(source: str | os.PathLike[str]) -> tuple[onnx.ModelProto, d
         model = onnx.load_model_from_string(content)
     except DecodeError:
         model = onnx.ModelProto()
+    if content[4:8] == ORT_IDENTIFIER:
+        raise UnsupportedError(
+            f"{path} is in onnxruntime's own ORT format, which starreach does not read; give the "
+            ".onnx file that it was converted from"
+        )
     if not model.graph.output:
         exporter = EXPORT_FIRST.get(path.suffix.lower())
         fix = f"; export it to ONNX with {exporter}" if exporter else ", or is damaged"
@@ -119,6 +125,11 @@ def _sha256(path: Path) -> str:
 
 def normalised(model: onnx.ModelProto) -> onnx.ModelProto:
     """Return the model with its own functions written out, in an opset that onnxruntime runs."""
+    if (version := opset(model)) > (newest := onnx.defs.onnx_opset_version()):
+        raise UnsupportedError(
+            f"the model is in opset {version}, and onnx {onnx.__version__} defines the operators "
+            f"only up to opset {newest}; upgrade the onnx package, or export in an older opset"
+        )
     model = inlined(model) if model.functions else model
     try:
         return _in_supported_opset(model)

@@ -231,6 +231,11 @@ def _is_switch(port: Port) -> bool:
 def _check_type(data: Port, body: Body) -> None:
     if data.kind in FLOATS:
         return
+    if "float" in data.type_name:
+        raise UnsupportedError(
+            f"the input {data.name!r} has type {data.type_name}, whose rounding no proof covers; "
+            "export the model in float32"
+        )
     readers = [f", read by {node.label}," for node in body.nodes if data.name in node.inputs]
     if data.kind in BYTES or any("Quant" in reader for reader in readers):
         advice = "the file gives it no single scale, so export the model with a float input"

@@ -142,6 +142,8 @@ class OnnxModel(RuntimeModel):
                 "JSON list"
             ) from error
         self.sample_rate = None if rate is None else int(rate)
+        if names is None and len(self.outputs) == 1:
+            names = self._file.class_names.get(self.outputs[0])
         self.class_names = None if names is None else tuple(map(str, names))
 
     @property

@@ -15,9 +15,11 @@ from onnx import helper, numpy_helper
 from starreach.base import clock
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
-from starreach.importers.onnx.protos import STANDARD, opset
+from starreach.importers.onnx.protos import PASSING, STANDARD, opset
 from starreach.model.shapes import check_size
 
+#: Margins are taken before one of these, if it ends the model.
+HEADS = ("Softmax", "LogSoftmax", "Sigmoid")
 CARRYING_SCORES = (
     *("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose"),
     *("Identity", "Cast", "Where"),
@@ -67,6 +69,18 @@ class Node:
                 seen.add(node)
                 waiting += node.readers
         return True
+
+    @cached_property
+    def is_trailing(self) -> bool:
+        """Whether the result reaches an output of its graph by being only moved about."""
+        waiting, seen = list(self.readers), set()
+        while waiting:
+            if (node := waiting.pop()) is None:
+                return True
+            if node.op in (*PASSING, "Gather", "Slice", "If") and node not in seen:
+                seen.add(node)
+                waiting += node.readers
+        return False
 
     @cached_property
     def alone(self) -> onnx.NodeProto:

@@ -15,13 +15,13 @@ from starreach.base import clock
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
 from starreach.importers.onnx.file import normalised
-from starreach.importers.onnx.parsed import Body, Node, parse_model
-from starreach.importers.onnx.protos import PASSING, STANDARD, Port, opset, reads, subgraphs
+from starreach.importers.onnx.labels import show_scores
+from starreach.importers.onnx.parsed import HEADS, Body, Node, parse_model
+from starreach.importers.onnx.protos import PASSING, Port, opset, reads, subgraphs
 from starreach.importers.onnx.registry import WeightCache
 from starreach.importers.onnx.runtime import AS_WRITTEN, Runtime
 
 Names = tuple[str, ...]
-HEADS = ("Softmax", "LogSoftmax", "Sigmoid")
 SUFFIX = "/of the logits"
 
 
@@ -59,29 +59,6 @@ def _rename(node: onnx.NodeProto, renamed: set[str]) -> None:
         renamed.update(filter(None, node.output))
         node.output[:] = [name and name + SUFFIX for name in node.output]
     node.ClearField("name")
-
-
-def _show_scores(model: onnx.ModelProto) -> dict[str, int]:
-    """Make each output that picks the best class give the scores. Return their class axes."""
-    graph, axes = model.graph, {}
-    makers = {
-        node.output[0]: node for node in graph.node if node.output and node.domain in STANDARD
-    }
-    read = set().union(*map(reads, graph.node))
-    for output in graph.output:
-        node = last = makers.get(output.name)
-        for _ in makers:  # a damaged file may have a circle
-            if node is None or node.op_type not in PASSING or not node.input:
-                break
-            node = makers.get(node.input[0])
-        if last is None or node is None or node.op_type != "ArgMax" or output.name in read:
-            continue
-        options = {a.name: a.i for a in node.attribute}
-        if not options.get("select_last_index"):  # ties would go the other way
-            axes[output.name] = options.get("axis", 0)
-            last.CopyFrom(helper.make_node("Identity", node.input[:1], [output.name]))
-            output.ClearField("type")
-    return axes
 
 
 def _find_tail(body: Body) -> Tail | None:
@@ -125,8 +102,8 @@ class ParsedFile:
         self._config = dict(config or {})
         with clock.paused():
             self.original = onnx.load_model_from_string(content)
-            #: For each output that was an `ArgMax` and is now its scores, the axis of the classes.
-            self.class_axes = _show_scores(self.original)
+            #: The outputs that were classes and are now scores, as `ClassOutputs` describes them.
+            self.class_axes, self.class_names = show_scores(self.original)
             self.flat = normalised(self.original)
         self.outputs = [Port.of(value) for value in self.original.graph.output]
         if not self.outputs or not all(port.name for port in self.outputs):

@@ -10,6 +10,8 @@ from starreach.model.shapes import Declared
 
 #: The two spellings of ONNX's own domain.
 STANDARD = ("", "ai.onnx")
+#: The domain of classical machine learning.
+ML = "ai.onnx.ml"
 #: These operators keep every element exactly once.
 RESHAPING = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
 #: These pass a value on, perhaps in another shape.

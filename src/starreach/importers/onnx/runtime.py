@@ -9,7 +9,7 @@ an equivalent that it can.
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from functools import cache
 from tempfile import TemporaryDirectory
@@ -238,13 +238,27 @@ def _same(node: onnx.NodeProto) -> list[onnx.NodeProto]:
     return [node]
 
 
-def _erfc(node: onnx.NodeProto) -> list[onnx.NodeProto]:
-    one, erf = (f"{node.output[0]}/{part}" for part in ("one", "erf"))
-    return [
-        helper.make_node("Constant", [], [one], value=numpy_helper.from_array(np.ones((), "f"))),
-        helper.make_node("Erf", node.input, [erf]),
-        helper.make_node("Sub", [one, erf], node.output),
-    ]
+def _formula(text: str) -> Callable[[onnx.NodeProto], list[onnx.NodeProto]]:
+    """Make a rewrite from nodes in ONNX's text syntax, which compute y from x and any second z.
+
+    They may read `one`, and `alpha`, the node's attribute or 1. A `Gelu` gets its attributes.
+    """
+
+    def rewrite(node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        alpha = next((a.f for a in node.attribute if a.name == "alpha"), 1.0)
+        made = [
+            helper.make_node("Constant", [], [name], value=numpy_helper.from_array(value))
+            for name, value in (("one", np.ones((), "f")), ("alpha", np.array(alpha, "f")))
+        ]
+        made += map(onnx.parser.parse_node, text.split(";"))
+        given = dict(zip("xz", node.input, strict=False), y=node.output[0])
+        for new in made:
+            new.attribute.extend(node.attribute if new.op_type == "Gelu" else ())
+            for names in (new.input, new.output):
+                names[:] = [given.get(name, f"{node.output[0]}/{name}") for name in names]
+        return made
+
+    return rewrite
 
 
 def _time_first(node: onnx.NodeProto) -> list[onnx.NodeProto]:
@@ -265,7 +279,15 @@ def _time_first(node: onnx.NodeProto) -> list[onnx.NodeProto]:
     return [*before, node, *after]
 
 
-REWRITES = {"Erfc": _erfc, **dict.fromkeys(["LSTM", "GRU", "RNN"], _time_first)}
+REWRITES = {
+    "Erfc": _formula("e = Erf(x); y = Sub(one, e)"),
+    "Expm1": _formula("e = Exp(x); y = Sub(e, one)"),
+    "Log1p": _formula("s = Add(x, one); y = Log(s)"),
+    "GeGLU": _formula("g = Gelu(x); y = Mul(g, z)"),
+    "Swish": _formula("a = Mul(x, alpha); s = Sigmoid(a); y = Mul(s, x)"),
+    "SwiGLU": _formula("a = Mul(x, alpha); s = Sigmoid(a); g = Mul(s, x); y = Mul(g, z)"),
+    **dict.fromkeys(["LSTM", "GRU", "RNN"], _time_first),
+}
 
 
 def _narrow_to_float32(model: onnx.ModelProto) -> None:

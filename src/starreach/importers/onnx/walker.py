@@ -28,7 +28,7 @@ from starreach.importers.onnx.operators import OPERATORS, refusal
 from starreach.importers.onnx.operators.control import CARRYING
 from starreach.importers.onnx.operators.logic import as_operand, propagate
 from starreach.importers.onnx.operators.masks import Undecided, undecided_error
-from starreach.importers.onnx.parsed import Body, Node
+from starreach.importers.onnx.parsed import HEADS, Body, Node
 from starreach.importers.onnx.protos import RESHAPING, SELECTING
 from starreach.importers.onnx.registry import Call, Tracing
 from starreach.importers.onnx.runtime import node_runtime
@@ -137,6 +137,9 @@ class Walker(Tracing):
             if (propagated := propagate(call, values)) is not None:
                 return propagated
             values = list(map(as_operand, values))
+        if node.op in HEADS and node.is_trailing:
+            # Decided comparisons can make the logits constant, and margins still need them.
+            values = [self.builder.tensor(values[0])]
         variable = [k for k, value in enumerate(values) if isinstance(value, Tensor)]
         if entry is None and (reason := refusal(node.op, bool(variable))):
             raise UnsupportedError(reason)

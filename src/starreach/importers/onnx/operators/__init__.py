@@ -3,6 +3,8 @@
 `../registry.py` explains how to add one.
 """
 
+from onnx import TensorProto
+
 from starreach.importers.onnx.operators import (  # noqa: F401 (importing them fills the table)
     attention,
     control,
@@ -14,9 +16,11 @@ from starreach.importers.onnx.operators import (  # noqa: F401 (importing them f
     reductions,
     resizing,
     spectral,
+    tabular,
     windows,
 )
 from starreach.importers.onnx.parsed import Body
+from starreach.importers.onnx.protos import ML
 from starreach.importers.onnx.registry import OPERATORS
 from starreach.importers.onnx.runtime import QUANTISED
 
@@ -27,10 +31,6 @@ ADVICE = {
     **dict.fromkeys(
         ["ArgMax", "ArgMin", "TopK", "Hardmax"],
         "picks a class, which has no useful bound; export the scores, and name them with `output=`",
-    ),
-    **dict.fromkeys(
-        ["Mod", "Shrink"],
-        "is discontinuous; move it out of the model, into the preparation of the data",
     ),
 }
 #: Their results may be constant though an input is not. A loop's outputs may be counters, and a
@@ -46,6 +46,8 @@ def refusal(op: str, variable: bool) -> str | None:
         if "NBits" in op:
             return "is a quantised kernel of onnxruntime's own"
         return "the model's activations are quantised"
+    if op.startswith(ML):
+        return "is not among the scalers and linear models that have a bound; see docs/models.md"
     if "." in op:
         return "is not a standard ONNX operator; export with standard operators and no optimiser"
     if variable:
@@ -64,6 +66,7 @@ def unsupported(body: Body, variable: set[str]) -> list[str]:
             lines.append(f"{node.label}: {reason}")
         for inner in node.bodies:
             lines += unsupported(inner, variable)
-        if depends and node.op not in MAY_BE_CONSTANT:
+        is_mask = node.op == "Cast" and node.get("to") == TensorProto.BOOL
+        if depends and node.op not in MAY_BE_CONSTANT and not is_mask:
             variable.update(node.outputs)
     return lines

@@ -1,4 +1,4 @@
-"""The handler of ONNX's `Attention` operator, with its masks, caches and grouped heads."""
+"""The handlers of `RotaryEmbedding`, and of `Attention` with its masks, caches and groups."""
 
 from typing import Any
 
@@ -72,3 +72,24 @@ def _attention(
         scores = masked(scores, bias)
     result = matmul(call, scores.softmax(), values)
     return joined_heads(result) if flat else result, k, v
+
+
+@operator("RotaryEmbedding")
+def _rotary_embedding(
+    call: Call, x: Tensor, cos: Array, sin: Array, positions: Array | None = None
+) -> Tensor:
+    """Turn pairs of each head's features by an angle that depends on the step.
+
+    See Su et al., "RoFormer: Enhanced Transformer with Rotary Position Embedding", 2021.
+    """
+    heads = split_heads(x, call.get("num_heads")) if x.ndim == 3 else x
+    size = call.get("rotary_embedding_dim") or heads.shape[-1]
+    cos, sin = ((table if positions is None else table[positions])[:, None] for table in (cos, sin))
+    first, second = np.s_[..., : size // 2], np.s_[..., size // 2 : size]
+    if call.get("interleaved"):
+        first, second = np.s_[..., :size:2], np.s_[..., 1:size:2]
+    a, b, slots = heads[first], heads[second], heads.slots.copy()
+    slots[first] = x.builder.combine([(cos, a), (-sin, b)]).slots
+    slots[second] = x.builder.combine([(sin, a), (cos, b)]).slots
+    turned = Tensor(x.builder, slots)
+    return joined_heads(turned) if x.ndim == 3 else turned

@@ -25,6 +25,18 @@ def _celu(x: Tensor, alpha: float) -> Tensor:
     return x.relu() + alpha * (elu(exponent) if alpha > 0 else exponent.apply(Fn.EXP) - 1.0)
 
 
+def _shrink(x: Tensor, lambd: float, bias: float) -> Tensor:
+    """Compute x − bias above λ, x + bias below −λ and 0 between, as ramps and their jumps."""
+    if lambd < 0:
+        raise UnsupportedError("its lambd is negative, so its two cases overlap")
+    terms: list[tuple[float, Tensor]] = []
+    for sign, past in ((1.0, x - lambd), (-1.0, -lambd - x)):
+        terms.append((sign, past.relu()))
+        if bias != lambd:
+            terms.append((sign * (lambd - bias), past.apply(Fn.STEP)))
+    return x.builder.combine(terms)
+
+
 #: Functions of one tensor, with their attributes' defaults in the order of their parameters.
 UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
     "Relu": (Tensor.relu, {}),
@@ -42,18 +54,19 @@ UNARY: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
     "Softsign": (FUNCTIONS["softsign"], {}),
     "Abs": (partial(leaky_relu, alpha=-1.0), {}),
     "Neg": (Tensor.__neg__, {}),
-    "Exp": (partial(Tensor.apply, function=Fn.EXP), {}),
-    "Log": (partial(Tensor.apply, function=Fn.LOG), {}),
-    "Sqrt": (partial(Tensor.apply, function=Fn.SQRT), {}),
-    "Sin": (partial(Tensor.apply, function=Fn.SIN), {}),
-    "Cos": (partial(Tensor.apply, function=Fn.COS), {}),
-    "Floor": (partial(Tensor.apply, function=Fn.FLOOR), {}),
+    **{
+        name: (partial(Tensor.apply, function=Fn[name.upper()]), {})
+        for name in (
+            *("Exp", "Log", "Sqrt", "Reciprocal", "Erf", "Floor", "Round", "Sin", "Cos", "Tan"),
+            *("Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
+        )
+    },
+    "Expm1": (lambda x: x.apply(Fn.EXP) - 1.0, {}),
+    "Log1p": (lambda x: (x + 1.0).apply(Fn.LOG), {}),
+    "Shrink": (_shrink, {"lambd": 0.5, "bias": 0.0}),
     "Ceil": (lambda x: -(-x).apply(Fn.FLOOR), {}),
-    "Round": (partial(Tensor.apply, function=Fn.ROUND), {}),
     "ThresholdedRelu": (lambda x, alpha: x * (x - alpha).apply(Fn.STEP), {"alpha": 1.0}),
-    "Erf": (partial(Tensor.apply, function=Fn.ERF), {}),
     "Erfc": (lambda x: 1 - x.apply(Fn.ERF), {}),  # not ONNX, but Keras writes it for GELU
-    "Reciprocal": (partial(Tensor.apply, function=Fn.RECIPROCAL), {}),
 }
 
 
@@ -67,6 +80,14 @@ def _unary(call: Call, x: Tensor) -> Tensor:
 @operator("Gelu")
 def _gelu(call: Call, x: Tensor) -> Tensor:
     return FUNCTIONS["gelu_tanh" if call.get("approximate") == "tanh" else "gelu"](x)
+
+
+@operator("GeGLU", "SwiGLU", variable=ANY)
+def _gated_unit(call: Call, gate: Any, value: Any) -> Tensor:
+    gate = call.builder.tensor(gate)
+    if call.node.op == "GeGLU":
+        return scaled(_gelu(call, gate), value)
+    return scaled(UNARY["Swish"][0](gate, call.get("alpha", 1.0)), value)
 
 
 def _leaves_alone(x: Tensor, constant: Array | float, neutral: float) -> bool:
@@ -145,13 +166,22 @@ def _divide(call: Call, a: Any, b: Any) -> Any:
     return a / b
 
 
+@operator("Mod", variable=ANY)
+def _remainder(call: Call, a: Any, b: Any) -> Any:
+    """Compute a − q·b, where q is a/b rounded down or, with `fmod`, towards 0."""
+    ratio = _divide(call, a, b)
+    if not call.get("fmod"):
+        return a - ratio.apply(Fn.FLOOR) * b
+    return a - (ratio.relu().apply(Fn.FLOOR) - (-ratio).relu().apply(Fn.FLOOR)) * b
+
+
 @operator("Pow", variable=ANY)
 def _pow(call: Call, x: Any, exponent: Tensor | Array) -> Tensor:
     if isinstance(exponent, Tensor):
-        if isinstance(x, Tensor) or (x <= 0).any():
-            raise UnsupportedError(
-                "an exponent that depends on the input needs a constant base > 0"
-            )
+        if isinstance(x, Tensor):  # It has a bound where the base is above 0.
+            return (x.apply(Fn.LOG) * exponent).apply(Fn.EXP)
+        if (x <= 0).any():
+            raise UnsupportedError("an exponent that depends on the input needs a base above 0")
         return scaled(exponent, np.log(x.astype(np.float64))).apply(Fn.EXP)
     return _by_value(x, exponent, power)
 

@@ -189,9 +189,9 @@ def propagate(call: Call, values: Sequence[Any]) -> Sequence[Any] | None:
     if op in COMPARISONS:
         return [compare(call, op, *values)]
     if op == "Xor":
-        return [_negated(compare(call, "Equal", *values))]
+        return [negated(compare(call, "Equal", *values))]
     if op == "Not":
-        return [_negated(first)]
+        return [negated(first)]
     if (continuous := _continuous(op, first, values)) is not None:
         return [continuous]
     if op == "Where" and values[0] is first:
@@ -201,7 +201,7 @@ def propagate(call: Call, values: Sequence[Any]) -> Sequence[Any] | None:
     return _counted(call, values, first) if _is_monotone(call, values) else None
 
 
-def _negated(mask: Any) -> Any:
+def negated(mask: Any) -> Any:
     if not isinstance(mask, Undecided):
         return np.asarray(~mask)
     tensor = None if mask.tensor is None else 1.0 - mask.tensor

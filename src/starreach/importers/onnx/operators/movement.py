@@ -10,6 +10,7 @@ import onnx
 from starreach.base.arrays import Array, Ints
 from starreach.base.errors import MismatchError, UnsupportedError
 from starreach.importers.onnx.operators.elementwise import is_mask, masked
+from starreach.importers.onnx.operators.logic import compare, negated
 from starreach.importers.onnx.protos import SELECTING
 from starreach.importers.onnx.registry import ANY, Call, axes_of, operator
 from starreach.ir.tensor import SHORT_SUM, Operand, Tensor
@@ -153,7 +154,9 @@ def _constant(call: Call) -> Array:
 
 
 @operator("Cast")
-def _cast(call: Call, x: Tensor) -> Tensor:
+def _cast(call: Call, x: Tensor) -> Any:
+    if call.get("to") == onnx.TensorProto.BOOL:
+        return negated(compare(call, "Equal", x, np.zeros((), call.walker.dtype)))
     return _converted(call, x, onnx.helper.tensor_dtype_to_np_dtype(call.get("to")))
 
 

@@ -5,7 +5,6 @@ from functools import lru_cache
 import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
-from starreach.base.errors import UnsupportedError
 from starreach.importers.onnx.registry import Call, operator
 from starreach.ir.tensor import Tensor
 from starreach.layers.windows import Window, patches
@@ -26,6 +25,15 @@ def _fourier(n: int, used: int, parts: int, bins: int, inverse: bool) -> Floats:
     cos, sin = _sine(quarters + n, n), _sine(quarters if inverse else -quarters, n)
     matrix = np.array([[cos, -sin], [sin, cos]])[:, :parts].transpose(2, 0, 3, 1)
     return np.asarray(matrix.reshape(2 * bins, -1) / (n if inverse else 1))
+
+
+def _inverse_real(n: int, used: int) -> Floats:
+    """Build the inverse DFT of length n from the first bins of a real signal, as [n, used · 2].
+
+    Each bin also stands for its conjugate, apart from those at 0 and n/2, which are their own.
+    """
+    copies = np.where(2 * np.arange(used) % n, 2.0, 1.0)
+    return _fourier(n, used, 2, n, True)[::2] * copies.repeat(2)
 
 
 def _windowed(window: Array, parts: int, bins: int) -> Floats:
@@ -57,13 +65,18 @@ def _stft(
 
 @operator("DFT")
 def _dft(call: Call, x: Tensor, length: Array | None = None, axis: Array | None = None) -> Tensor:
-    if call.get("inverse") and call.get("onesided"):
-        raise UnsupportedError("the one-sided inverse transform is not supported")
     _mark_fft(x)
     along = call.get("axis", 1 if call.node.opset < 20 else -2) if axis is None else axis.item()
-    n = x.shape[along] if length is None else length.item()
-    signal = x.move(lambda slots: np.moveaxis(slots, along, -2))[..., :n, :]
-    *lead, used, parts = signal.shape
-    bins = n // 2 + 1 if call.get("onesided") else n
-    y = signal.reshape(*lead, -1).linear(_fourier(n, used, parts, bins, bool(call.get("inverse"))))
-    return y.reshape(*lead, bins, 2).move(lambda slots: np.moveaxis(slots, -2, along))
+    inverse, onesided = bool(call.get("inverse")), call.get("onesided")
+    signal = x.move(lambda slots: np.moveaxis(slots, along, -2))
+    *lead, given, parts = signal.shape
+    if inverse and onesided:
+        n = 2 * (given - 1) if length is None else length.item()
+        used, shape = min(given, n // 2 + 1), (n, 1)
+        matrix = _inverse_real(n, used)
+    else:
+        n = given if length is None else length.item()
+        used, shape = min(given, n), (n // 2 + 1 if onesided else n, 2)
+        matrix = _fourier(n, used, parts, shape[0], inverse)
+    y = signal[..., :used, :].reshape(*lead, -1).linear(matrix)
+    return y.reshape(*lead, *shape).move(lambda slots: np.moveaxis(slots, -2, along))
