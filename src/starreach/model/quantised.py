@@ -25,6 +25,7 @@ class QuantisedInput(Model):
 
     Attributes:
         has_front_end: Whether those values are computed, and not just those of the model's input.
+        limit: The magnitude up to which the quantiser is sure to saturate, and not to wrap around.
 
     Raises:
         UnsupportedError: The model's output is not known to depend on integer codes alone.
@@ -53,6 +54,7 @@ class QuantisedInput(Model):
             raise UnsupportedError("its input is not statically quantised")
         self._file: RuntimeModel = model
         self.quantiser: Quantiser = model.quantiser
+        self.limit = 2.0**30 * self.quantiser.scale if model.quantiser_wraps else np.inf
 
     def build(self, x: Tensor) -> Tensor:
         runs = [x]
@@ -64,7 +66,9 @@ class QuantisedInput(Model):
             elif isinstance(part, Stream):
                 windows = part.windows(runs[0])
                 runs = [windows[k] for k in range(windows.shape[0])]
-        return Tensor(x.builder, np.stack([each.slots for each in runs]))
+        values = Tensor(x.builder, np.stack([each.slots for each in runs]))
+        # Equal inputs are taken to get equal codes, and values that are computed never are.
+        return values if self._file.quantises_in_order else values * 1.0
 
     def outputs(self, codes: Array, kernels: str | None) -> Floats:
         """Run the rest of the model under one kernel set. Each stream starts from its first states.

@@ -124,6 +124,20 @@ class RuntimeModel(Model):
     def quantiser(self) -> Quantiser | None:
         """The input's quantiser, if the output depends on the input through its codes alone."""
 
+    @property
+    def quantises_in_order(self) -> bool:
+        """Whether equal values of the input get equal codes, but for the last few of them.
+
+        A vectorised quantiser may round a tie in its last few values another way. If the file moves
+        its values first, those may be any of the input's.
+        """
+        return True
+
+    @property
+    def quantiser_wraps(self) -> bool:
+        """Whether the file's quantiser overflows an int32 before it saturates."""
+        return False
+
     @abstractmethod
     def run_codes(self, codes: Array, kernels: str | None = None, *, carry: bool = False) -> Array:
         """Run the file on each row of codes, one row at a time.

@@ -27,12 +27,11 @@ from starreach.model.shapes import Declared
 
 #: A flatbuffer has its schema's identifier after the offset of its root.
 IDENTIFIER = b"TFL3"
-#: Quantising after one of these is the same as quantising before it.
-_MOVES = (
-    *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE"),
-    *("STRIDED_SLICE", "SLICE", "PAD", "GATHER", "UNPACK"),
-)
+_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS")
+#: Quantising after one of these is the same as quantising before it, except at a tie.
+_MOVES = (*_RESHAPES, "TRANSPOSE", "STRIDED_SLICE", "SLICE", "PAD", "GATHER", "UNPACK")
 _RESOURCES = ("CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE")
+_CALLERS = ("WHILE", "IF", "STABLEHLO_COMPOSITE", "STABLEHLO_WHILE", "STABLEHLO_CASE")
 _NUMBERS = "bool float16 float32 float64 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
 _COMPARED_STEPS = 8
 
@@ -175,18 +174,31 @@ class Subgraph:
                 index = inputs[0]
         return False
 
+    def _readers(self, index: int) -> tuple[list[Operation], set[int]]:
+        """Return the operators that read a tensor's values, and the tensors that they move to."""
+        holding, readers = {index}, []
+        for op in self.operations:
+            if not holding.isdisjoint(op.inputs) and op.kind != "SHAPE":
+                readers.append(op)
+                if op.kind in _MOVES and holding.isdisjoint(op.inputs[1:]):
+                    holding.update(op.outputs)
+        return readers, holding
+
+    def is_reordered(self, index: int) -> bool:
+        """Tell whether a tensor's values change places before anything computes on them."""
+        return any(op.kind in _MOVES and op.kind not in _RESHAPES for op in self._readers(index)[0])
+
     def quantiser_behind(self, index: int) -> Quantiser | None:
-        """Return the one quantiser that every use of a float tensor goes through, if any."""
-        holding, found = {index}, set()
-        for kind, inputs, outputs, _ in self.operations:
-            if holding.isdisjoint(inputs) or kind == "SHAPE":
-                continue
-            if kind in _MOVES and holding.isdisjoint(inputs[1:]):
-                holding.update(outputs)
-            else:
-                found.add(self.tensors[outputs[0]].quantiser if kind == "QUANTIZE" else None)
+        """Return the one quantiser that gives each value of a float tensor one code, if any."""
+        readers, holding = self._readers(index)
+        ends = [op for op in readers if holding.isdisjoint(op.outputs)]
+        found = {self.tensors[y[0]].quantiser if k == "QUANTIZE" else None for k, _, y, _ in ends}
+        # LiteRT rounds a tie by its position, so a value that is read in two places has two codes.
+        is_copied = len(ends) > 1 or any(op.kind == "GATHER" for op in readers)
         # A state's next value is an output too.
-        return found.pop() if len(found) == 1 and holding.isdisjoint(self.outputs) else None
+        if (is_copied and self.is_reordered(index)) or not holding.isdisjoint(self.outputs):
+            return None
+        return found.pop() if len(found) == 1 else None
 
 
 class TfliteFile:
@@ -231,16 +243,21 @@ class TfliteFile:
         if sum(len(buffer.data) for buffer in buffers if buffer.data is not None) > MAX_BYTES:
             raise UnsupportedError(f"the model's weights are past the limit of {MAX_BYTES:,} bytes")
 
-    def _check_state_is_in_main(self) -> None:
+    def called_subgraphs(self) -> list[Subgraph]:
+        """Return the subgraphs that a loop, a branch or a composite operator may run."""
         calls = (op for op in self.main.operations if op.kind == "CALL_ONCE")
         initialisers = {op.options.initSubgraphIndex for op in calls}
-        called = any(
-            op.kind in ("WHILE", "IF", "STABLEHLO_COMPOSITE") for op in self.main.operations
-        )
-        for index in set(range(1, len(self._model.subgraphs) if called else 0)) - initialisers:
-            inner = self.subgraph(index)
-            assigns = any(op.kind == "ASSIGN_VARIABLE" for op in inner.operations)
-            if assigns or any(tensor.is_variable for tensor in inner.tensors):
+        if not any(op.kind in _CALLERS for op in self.main.operations):
+            return []
+        others = range(1, len(self._model.subgraphs))
+        return [self.subgraph(index) for index in others if index not in initialisers]
+
+    def _check_state_is_in_main(self) -> None:
+        changes = any(op.kind == "ASSIGN_VARIABLE" for op in self.main.operations)
+        for inner in self.called_subgraphs():
+            kinds = {op.kind for op in inner.operations}
+            has_state = "ASSIGN_VARIABLE" in kinds or (changes and "READ_VARIABLE" in kinds)
+            if has_state or any(tensor.is_variable for tensor in inner.tensors):
                 raise UnsupportedError(
                     "the model keeps state inside a loop or a branch, where it cannot be reset; "
                     "convert it with its states as inputs and outputs"

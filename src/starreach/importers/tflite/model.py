@@ -129,6 +129,15 @@ class TfliteModel(OnnxModel):
         return data.quantiser or self.tflite.main.quantiser_behind(index)
 
     @property
+    def quantises_in_order(self) -> bool:
+        index, _ = self._ports[self.inputs.data.name]
+        return self.takes_codes or not self.tflite.main.is_reordered(index)
+
+    @property
+    def quantiser_wraps(self) -> bool:
+        return not self.takes_codes and self.kernel_sets != ("xnnpack",)
+
+    @property
     def ends_in_sigmoid(self) -> bool:
         return all(self.tflite.main.ends_in_sigmoid(self._ports[name][0]) for name in self.outputs)
 
@@ -219,8 +228,9 @@ class TfliteModel(OnnxModel):
         return hashlib.sha256(self.flatbuffer).hexdigest()
 
     def _without_graph(self, reason: str) -> Self:
-        operations = self.tflite.main.operations
-        if random := [op.kind for op in operations if op.kind.startswith(("RANDOM", "MULTINOM"))]:
+        graphs = self.tflite.main, *self.tflite.called_subgraphs()
+        kinds = (op.kind for graph in graphs for op in graph.operations)
+        if random := [kind for kind in kinds if kind.startswith(("RANDOM", "MULTINOM"))]:
             raise UnsupportedError(f"{random[0]} is random, so the model has no one answer")
         return self._changed(no_bound=reason)
 
