@@ -258,10 +258,8 @@ class Context:
             from starreach.studies.evidence import Evidence
             from starreach.studies.finite_sets import judge_points, run_members
 
-        deadline, evidence = (
-            clock.Deadline(settings.timeout),
-            Evidence(self.replayer(case), each_step),
-        )
+        deadline = clock.Deadline(settings.timeout)
+        evidence = Evidence(self.replayer(case), each_step)
         judge: Callable[[Array], Any] = partial(judge_points, evidence, has_graph=self.has_graph)
         if not self.has_graph and settings.method != TEST:
             with clock.paused():
@@ -281,6 +279,7 @@ class Context:
         )
         if is_final:
             return outcome
+        rest, left = Outcome(timed_out=True), max(count - len(decided), 1)
 
         def others() -> Iterator[Signal]:
             nonlocal left
@@ -289,7 +288,6 @@ class Context:
                 if k not in decided:
                     yield member
 
-        rest, left = Outcome(timed_out=True), max(count - len(decided), 1)
         if not (decided and deadline.passed):
             rest = decide_union(others, left, decide, deadline.left, each_clause=each_step)
         share = (len(decided) + rest.proved_share * left) / (len(decided) + left) * (1 - gamma(4))
@@ -302,23 +300,20 @@ class Context:
             from starreach.studies.enumeration import Enumeration
             from starreach.studies.evidence import Evidence
 
-        evidence, inputs = (
-            Evidence(self.replayer(case), each_step),
-            member.inputs(self.layout.to_model),
-        )
+        evidence = Evidence(self.replayer(case), each_step)
+        inputs = member.inputs(self.layout.to_model)
         with unchanging(self.run):
             return Enumeration(evidence, member, inputs, self._hull(member), self.settings.slack)
 
     def _tested(self, case: Case, member: Signal, each_step: bool, seconds: float) -> Outcome:
         """Run corners and draws of one member, which can refute it but proves nothing."""
         with clock.paused():
+            from starreach.engines.findings import SAMPLING
             from starreach.engines.sampling import Sampler
-            from starreach.studies.evidence import SAMPLING, TEST_POINTS, Evidence
+            from starreach.studies.evidence import TEST_POINTS, Evidence
 
-        evidence, inputs = (
-            Evidence(self.replayer(case), each_step),
-            member.inputs(self.layout.to_model),
-        )
+        evidence = Evidence(self.replayer(case), each_step)
+        inputs = member.inputs(self.layout.to_model)
         sampler = Sampler(
             Distribution(member, inputs), case.x.dtype.type, evidence.replayer.failing
         )

@@ -264,7 +264,7 @@ class Enumeration:
         Returns:
             Arrays of the cells that are proved, and whether every cell was reached.
         """
-        evidence, proved, early = self._evidence, [], deadline.share(0.1)
+        evidence, proved, early = self._evidence, list[Floats](), deadline.share(0.1)
         left = [(self._root, ~evidence.refuted)]
         for turn, precision in enumerate(self._precisions):
             boxes, left = left, []
@@ -343,7 +343,7 @@ class Enumeration:
             levels[self._program.copies] = least[0]
             ours = runner.front.outputs(runner.codes(least), replayer.kernel_sets[0])[0]
             same = np.allclose(ours[replayer.case.watched], replayer.output(x), 1e-5, 1e-7)
-            if not (same and hashlib.sha256(levels).digest() in self._known):
+            if not (same and hashlib.sha256(levels.data).digest() in self._known):
                 evidence.replay(x, theta, self._member, CROSS_CHECK)
                 evidence.doubted[:] = True
                 return MISSED
@@ -360,7 +360,7 @@ class Enumeration:
         passing, failing, is_whole = list[Floats](), list[Floats](), [True, True]
         boxes = [self._root]
         for _ in range(HALVINGS + 1):
-            mixed = []
+            mixed: list[Floats] = []
             for box in boxes:
                 for judged in self._listed(box, self._precisions[0], deadline):
                     sides = self._sides(judged)

@@ -124,7 +124,8 @@ class FailureProbability:
         self, member: Signal, distribution: Distribution, deadline: Deadline
     ) -> Mass:
         context, case, settings = self._context, self._case, self._context.settings
-        if settings.method == TEST:
+        is_run = member.point is not None and settings.arithmetic == "real" and context.has_graph
+        if settings.method == TEST or is_run:
             return self._by_one_run(member)
         if not context.has_graph:
             return context.enumeration(case, member).failure_probability(distribution, deadline)
@@ -153,7 +154,9 @@ class FailureProbability:
         if member.point is None:
             return ANY
         x = self._context.layout.to_model(member.point).astype(self._case.x.dtype)
-        return Mass(*[float(self._context.violates(self._case)(x))] * 2)
+        if (replayer := self._context.replayer(self._case)).violates(x):
+            return Mass(1.0, 1.0)
+        return Mass(0.0, 0.0) if np.isfinite(replayer.output(x)).all() else ANY
 
     def draw(self, most: int) -> tuple[int, int]:
         """Run independent draws from the whole set, and return how many failed, and of how many.
