@@ -84,6 +84,7 @@ nav:
       - star-methods.md
       - Relaxations: relaxations.md
       - Few parameters: parameters.md
+      - The mesh domain: mesh.md
       - Enumeration and finite sets: enumeration.md
       - Shares and probabilities: probability.md
       - Convolutions and slopes: convolutions.md
