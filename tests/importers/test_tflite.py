@@ -3,6 +3,7 @@
 import gzip
 import pickle
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -247,3 +248,15 @@ def test_a_mutated_file_runs_or_is_refused_in_one_line(tmp_path):
     fates = fuzz(tmp_path, range(32))
     assert 0 < fates.count("runs") < len(fates)
     assert not any("\n" in fate for fate in fates)
+
+
+def test_a_packed_label_file_names_the_classes(tmp_path):
+    path = perceptron(tmp_path / "m.tflite", [1, 3], [np.eye(3)], [np.zeros(3)])
+    assert sr.load_model(path).class_names is None
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("labels.txt", "silence\r\nyes\r\nno\r\n")
+        archive.writestr("other_labels.txt", "one\ntwo\n")
+    assert sr.load_model(path).class_names == ("silence", "yes", "no")
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("labels_fr.txt", "silence\noui\nnon\n")
+    assert sr.load_model(path).class_names is None

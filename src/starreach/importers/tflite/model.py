@@ -21,6 +21,7 @@ from starreach.importers.onnx.layer import OnnxLayer
 from starreach.importers.onnx.model import OnnxModel, Outputs
 from starreach.importers.onnx.runtime import Runtime
 from starreach.importers.tflite.file import TensorInfo, TfliteFile, read_tflite
+from starreach.importers.tflite.labels import packed_labels
 from starreach.importers.tflite.runtime import litert, naming_litert, working_kernel_sets
 from starreach.importers.tflite.translation import NEXT, interface, translated
 from starreach.model.base import Model
@@ -80,6 +81,9 @@ class TfliteModel(OnnxModel):
         super().__init__(proto, {**first, **(inputs or {})}, output, {**pairs, **(states or {})})
         self.kernel_sets, self.no_bound = working, no_bound or self.no_bound
         self.translation = self.content
+        shapes = {tensor.name: tensor.shape for tensor in file.main.tensors}
+        if len(self.outputs) == 1 and (shape := shapes.get(self.outputs[0])):
+            self.class_names = packed_labels(flatbuffer, shape[-1])
 
     @property
     def tflite(self) -> TfliteFile:
