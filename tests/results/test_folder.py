@@ -42,7 +42,7 @@ def asked(monkeypatch):
     def spy(query, settings):
         seen.append(box_of(query).centre[0, 0] / 2)
         # The tie would stay open for the whole time-out.
-        return Outcome(-1e-9, "star") if seen[-1] == 1 else real(query, settings)
+        return Outcome(-1e-9, "star", timed_out=True) if seen[-1] == 1 else real(query, settings)
 
     monkeypatch.setattr(decide, "decide", spy)
     return seen

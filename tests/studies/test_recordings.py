@@ -253,3 +253,32 @@ def test_a_long_noise_file_is_prepared_once(tmp_path, monkeypatch):
     mix, options = sr.Mix(-30, path), {"threshold": 0.7, "sample_rate": RATE, "never": 1}
     sr.verify(detector(False), clips, mix, layout="bt", method="star", **options)
     assert sorted(calls) == ["content_digest", "digest", "read_audio", "resampled"]
+
+
+def test_a_recording_with_no_finite_scores_excludes_no_wake():
+    nodes = [node("Log", "x", "a"), node("MatMul", "a W", "b"), node("Sigmoid", "b")]
+    step = sr.load_model(model(nodes, [1, 4], {"W": np.ones((4, 1))}, outputs={"y": [1, 1]}))
+    data = sr.Dataset([np.r_[-1, np.full(1999, 0.1)]], sample_rate=RATE)
+    stream = sr.Stream(step, 4, 2, layout="bt")
+    (row,) = sr.verify(stream, data, sr.Gain(1), never=1, sample_rate=RATE).rows
+    assert (row.verdict, row.steps) == ("error", "u" * 999)
+    assert (row.wakes_found, row.wakes_possible) == (0, 3600)
+
+
+def test_a_longer_time_out_retries_only_what_ran_out_of_time(tmp_path):
+    def ask(x, timeout):
+        options = {"every_step": True, "method": "interval", "timeout": timeout}
+        return verify(False, x=x, out=tmp_path / str(len(x)), **options).rows[0]
+
+    for x in CLIP[:26], CLIP[:90]:  # The first is a single query.
+        first = ask(x, 100)
+        assert (first.steps_unknown > 0, first.timed_out) == (True, 0)
+        assert ask(x, 200) == first
+    assert (first := ask(CLIP, 1e-4)).timed_out == 1
+    assert ask(CLIP, 100).steps_unknown < first.steps_unknown
+
+
+def test_a_checkpoint_keeps_cases_with_different_numbers_of_parameters(tmp_path):
+    noises = [np.r_[CLIP[:250], np.zeros(250)], CLIP[:500]]
+    (row,) = verify(True, sr.Mix(-70, noises), x=CLIP[:250], every_step=True, out=tmp_path).rows
+    assert row.steps == "v" * 124

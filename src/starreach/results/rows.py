@@ -70,8 +70,13 @@ class BaseRow(ABC):
 
     @property
     def is_open(self) -> bool:
-        """Whether more time could decide more."""
+        """Whether something is left to decide."""
         return self.verdict == "unknown"
+
+    @property
+    def needs_time(self) -> bool:
+        """Whether a longer time-out could decide more."""
+        return self.is_open
 
     @abstractmethod
     def unproved(self) -> Self:
@@ -104,6 +109,8 @@ class Row(BaseRow):
     steps_falsified: int | None = None
     steps_unknown: int | None = None
     steps: str = ""
+    #: For an open row: 1 if the time ran out, and 0 if the method came to its end before.
+    timed_out: int | None = None
     #: Only an `unknown` row has these two, which grade its answer.
     proved_share: float | None = None
     draws: int | None = None
@@ -123,6 +130,8 @@ class Row(BaseRow):
         for verdict in ("verified", "falsified", "unknown"):
             count = self.steps.count(STEP_LETTERS[verdict]) if self.steps else None
             object.__setattr__(self, f"steps_{verdict}", count)
+        if not self.is_open:
+            object.__setattr__(self, "timed_out", None)
 
     @property
     def key(self) -> Key:
@@ -135,6 +144,11 @@ class Row(BaseRow):
     @property
     def is_open(self) -> bool:
         return self.verdict == "unknown" or bool(self.steps_unknown)
+
+    @property
+    def needs_time(self) -> bool:
+        # Another release's methods may go further.
+        return self.is_open and (self.timed_out != 0 or self.version != __version__)
 
     def unproved(self) -> Self:
         steps = self.steps.replace(STEP_LETTERS["verified"], STEP_LETTERS["unknown"])
@@ -149,7 +163,7 @@ class Row(BaseRow):
             row = replace(row, verdict=old.verdict, stage=old.stage, **old._refutation())
         elif old.parameters and not self.parameters:  # The counterexample is the earlier one.
             row = replace(row, **old._refutation())
-        return replace(row, steps=joined(self.steps, old.steps))
+        return replace(row, steps=joined(self.steps, old.steps), timed_out=self.timed_out)
 
     def timed(self, start: float, hop: float, duration: float, *, wakes: bool) -> Self:
         """This row with the times of its steps and, if `wakes`, its failures counted as those."""

@@ -85,14 +85,21 @@ class Carried:
     def to_arrays(self) -> dict[str, Array]:
         cells = self.waiting + self.crossed
         arrays = {name: getattr(self, name) for name in ("runs", "exact", "last", "least")}
-        arrays |= {name: [getattr(c.states, name) for c in cells] for name in StateSet._fields}
+        for member, name in product({cell.member for cell in cells}, StateSet._fields):
+            # Members may differ in their number of parameters.
+            own = (cell.states for cell in cells if cell.member == member)
+            arrays[f"{name} {member}"] = [getattr(states, name) for states in own]
         arrays |= {"members": [cell.member for cell in cells], "count": len(self.waiting)}
         return {name: np.asarray(value) for name, value in arrays.items()}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Array]) -> Self:
-        sets = map(StateSet, *(arrays[name] for name in StateSet._fields))
-        cells, count = tuple(map(MemberCell, arrays["members"].tolist(), sets)), arrays["count"]
+        members, count = arrays["members"].tolist(), arrays["count"]
+        sets = {
+            k: map(StateSet, *(arrays[f"{name} {k}"] for name in StateSet._fields))
+            for k in set(members)
+        }
+        cells = tuple(MemberCell(k, next(sets[k])) for k in members)
         runs, exact, last, least = (arrays[name] for name in ("runs", "exact", "last", "least"))
         return cls(runs, exact, last, cells[:count], cells[count:], least)
 

@@ -103,12 +103,13 @@ class RecordingRow(ABC):
         self._note, self._is_error = "", False
         self._running: list[Piece] = []
         self._workers = 1
-        self._at, self._is_over = _Position(), False
+        self._at, self._is_over, self._has_timed_out = _Position(), False, False
         arrays = folder.checkpoint(self.key) if folder else {}
         # A checkpoint has passed steps whose verdicts only the row knows.
         is_whole = stored is not None and stored.steps.encode() == self._letters
         if is_whole and arrays.get("made for") == self._signature:
             self._restore(arrays)
+            self._has_timed_out = True
         self._save()
 
     @property
@@ -171,6 +172,7 @@ class RecordingRow(ABC):
         self._running.remove(result.piece)
         self._spent += seconds
         self._scan_spent += seconds * result.is_scan
+        self._has_timed_out |= outcome.timed_out
         if "v" in result.letters:
             self._margin = min(self._margin, max(outcome.margin_lower, _POSITIVE))
         if not self._is_error:
@@ -204,6 +206,7 @@ class RecordingRow(ABC):
             seconds=round(self._spent, 6),
             stage=self._stage,
             note=self._note,
+            timed_out=int(self._has_timed_out or not self._is_over),
             steps=letters.decode(),
         )
 

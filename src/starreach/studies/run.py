@@ -132,7 +132,7 @@ def _take_stock(
         if row.version == UNCHECKED and not _borne_out(folder, study.context, case, row):
             continue
         standing[row.key] = row.unproved() if row.is_unchecked else row
-        longer = row.is_open and study.context.settings.timeout > row.timeout
+        longer = row.needs_time and study.context.settings.timeout > row.timeout
         longer |= folder.has_checkpoint(row.key)
         # A migrated folder does not say to what precision its radii were sought.
         coarse = isinstance(row, RadiusRow) and is_too_coarse(row, perturbation, claim.precision)

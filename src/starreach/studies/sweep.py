@@ -19,10 +19,21 @@ from starreach.results.rows import COUNTEREXAMPLE_AT, PROOF_AT, Key, Result, Row
 from starreach.results.steps import STEP_LETTERS
 from starreach.studies.context import Context
 
+#: A query that took this share of its time-out may have had a part cut short: a stage of `auto`,
+#: or else a member of a union.
+_STAGE_SHARE, _MEMBER_SHARE = 0.1, 0.5
+
 
 def _inside(inner: Iterator[Signal], outer: Iterator[Signal]) -> bool:
     """Whether each inner member lies in an outer one of its own, in the same order."""
     return all(any(wide.holds(member) for wide in outer) for member in inner)
+
+
+def _timed_out(context: Context, outcome: Outcome) -> int:
+    """Whether the time may have ended a query, or a part of it."""
+    settings = context.settings
+    share = _STAGE_SHARE if settings.method == "auto" and context.has_graph else _MEMBER_SHARE
+    return int(outcome.timed_out or outcome.seconds >= share * settings.timeout)
 
 
 class Sweep:
@@ -130,6 +141,7 @@ class Sweep:
             margin_lower=float(outcome.margin_lower),
             seconds=round(outcome.seconds, 6),
             stage=outcome.stage,
+            timed_out=_timed_out(context, outcome),
             proved_share=outcome.proved_share,
             draws=outcome.draws,
             note=context.note(case, perturbation, outcome.note or case.note(perturbation)),
@@ -151,7 +163,8 @@ class Bisection(Sweep):
     ) -> list[Result[Row]]:
         if outcome.verdict != "unknown":
             return self._settle(context, asked, outcome)
-        family, skipped = self._families[0], Outcome(note="not tried: see a smaller eps")
+        family = self._families[0]
+        skipped = Outcome(note="not tried: see a smaller eps", timed_out=True)
         larger = [context.perturbations[key] for key in family if key[-1] > asked.eps]
         del family[len(family) - len(larger) :]
         return [self._result(context, other, skipped) for other in larger]
@@ -190,7 +203,11 @@ class StepSweep(Sweep):
         return super()._implied(context, asked, outcome) if proved else []
 
     def _letters(self, outcome: Outcome) -> str:
-        return step_letters(self._case.expected.counted, outcome)
+        case = self._case
+        if case.verdict == "error":  # Scores that are not finite say nothing of any step.
+            steps = case.recording.steps if case.recording else len(case.expected.counted)
+            return STEP_LETTERS["unknown"] * steps
+        return step_letters(case.expected.counted, outcome)
 
     def _result(
         self, context: Context, perturbation: Perturbation, outcome: Outcome
@@ -198,7 +215,8 @@ class StepSweep(Sweep):
         result = super()._result(context, perturbation, outcome)
         right = self._case.expected.counted.all() or outcome.verdict == "error"
         verdict = outcome.verdict if right else "misclassified"
-        row = replace(result.row, verdict=verdict, steps=self._letters(outcome))
+        steps, timed_out = self._letters(outcome), _timed_out(context, outcome)
+        row = replace(result.row, verdict=verdict, steps=steps, timed_out=timed_out)
         if (x := outcome.counterexample) is not None:
             step = int(context.replayer(self._case).wrong_steps(x).argmax())
             row = replace(row, moment=context.moment(step))
