@@ -68,6 +68,58 @@ def stated_rate(model: Model, data: Dataset) -> int | None:
     return None
 
 
+def along_recordings(model: Model, data: Dataset, options: VerifyOptions) -> Model:
+    """Under `never`, slide a model whose front end fixes its window along any longer recording.
+
+    No file states the hop, so a window starts at every frame. That covers every deployment whose
+    hop is a whole number of frames. Any other model is returned as it is.
+
+    Raises:
+        InputError: The front end would cut a recording short, and the decisions depend on the hop.
+    """
+    if options.never is None or not (window := _settled_window(model)):
+        return model
+    design = next(part for part in model.submodels() if isinstance(part, MFCC)).design
+    clips = [(len(each.samples), each.rate) for each in data.recordings or ()]
+    clips = clips or [(len(x), data.sample_rate or design.sample_rate) for x in data.sequences]
+    if max(n * design.sample_rate / rate for n, rate in clips) < window + design.frame_step:
+        return model
+    if model.provenance()["stream"]:
+        raise InputError(
+            f"the front end cuts each recording to its first {window} samples; leave its "
+            "clip_length out"
+        )
+    if options.average > 1 or options.output_step is not None or model.carries_state:
+        raise InputError(
+            f"a recording is longer than the {window} samples that the model reads, and its "
+            f"decisions depend on how often it is run; give `window={window}` and `hop=`"
+        )
+    return Stream(model, window, design.frame_step)
+
+
+def _settled_window(model: Model) -> int | None:
+    """Return the samples that a front end and its model read, if their files leave no choice."""
+    if not (isinstance(model, Sequential) and isinstance(front := model.models[0], MFCC)):
+        return None
+    design, frames = front.design, _fixed_frames(model, front)
+    # Padding or a level would make the features depend on where the last frame ends.
+    if design.clip_length or not frames or (design.padding, design.normalise) != ("none", "none"):
+        return design.clip_length
+    span = design.n_fft if design.pad_window else design.frame_length
+    return span + (frames - 1 + design.drop_last_frame) * design.frame_step
+
+
+def _fixed_frames(model: Sequential, front: MFCC) -> int | None:
+    """Return the number of frames that the model behind a front end takes, if that is fixed."""
+    behind = (part.input_shape for part in model.models[-1].submodels() if part.input_shape)
+    sizes = [n for n in next(behind, ()) if isinstance(n, int) and n > 1]
+    if len(sizes) not in (1, 2) or model.provenance()["stream"]:
+        return None
+    if len(sizes) == 1 and sizes[0] <= front.features:  # Its time axis is free.
+        return None
+    return math.prod(sizes) // front.features
+
+
 def fitted(model: Model, data: Dataset, options: VerifyOptions) -> tuple[Dataset, int | None]:
     """Resample, mix down and pad any clips to what the model takes.
 
@@ -94,19 +146,15 @@ def _fixed_length(model: Model, lengths: list[int]) -> int | None:
     """Return the length that the model needs of clips, where one of these may be too short."""
     if model.input_shape is not None:
         return max((n for n in model.input_shape if isinstance(n, int)), default=None)
+    if isinstance(model, Stream) and not model.pad and model.window == _settled_window(model.model):
+        return model.window if min(lengths) < model.window else None
     if not (isinstance(model, Sequential) and isinstance(front := model.models[0], MFCC)):
         return None
-    # The model behind a front end fixes the frames, of which each further step gives one more.
-    behind = (part.input_shape for part in model.models[-1].submodels() if part.input_shape)
-    sizes = [n for n in next(behind, ()) if isinstance(n, int) and n > 1]
-    if len(sizes) not in (1, 2) or model.provenance()["stream"]:
-        return None
-    if len(sizes) == 1 and sizes[0] <= front.features:  # Its time axis is free.
+    if not (wanted := _fixed_frames(model, front)):
         return None
     with suppress(InputError):  # Clips that have no frame at all are refused later.
-        frames, features = front.graph((max(lengths),)).output.shape
-        wanted, step = math.prod(sizes) // features, front.design.frame_step
-        length = max(lengths) + (wanted - frames) * step
+        frames, step = front.graph((max(lengths),)).output.shape[0], front.design.frame_step
+        length = max(lengths) + (wanted - frames) * step  # Each further step gives a frame.
         if front.graph((max(min(lengths), length - step),)).output.shape[0] < wanted:
             return int(length)
     return None

@@ -5,6 +5,7 @@ Both live beside the command line because a plan's keys are the flags of `verify
 
 import argparse
 import warnings
+from collections import defaultdict
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -79,7 +80,7 @@ def signoff(plan: str | Path, out: str | Path, **options: Any) -> "SignOff":
 
     stored.check_signoff_folder(out)
     with reading(planned.path):
-        checked = [_check(each, options) for each in planned.requirements]
+        checked = _check_all(planned.requirements, options)
     requirements: list[Requirement] = []
     with stored.open_signoff_folder(out):
         for each, (claim, keys, floors) in zip(planned.requirements, checked, strict=True):
@@ -114,6 +115,31 @@ def _call(planned: PlannedRequirement, options: dict[str, Any]) -> tuple[Any, An
     if "title" in arguments:
         keywords["title"] = arguments.title
     return *shared.inputs(arguments), perturbations, keywords
+
+
+def _check_all(requirements: list[PlannedRequirement], options: dict[str, Any]) -> list[_Checked]:
+    """Check every requirement, and settle the names of the classes for those that need them.
+
+    A recording in which a word must never fire has no labels. So a requirement that names a class
+    and gives no `classes` takes those that another one's labels have settled for the same model.
+    """
+    checked: dict[str, _Checked] = {}
+    known: dict[str, set[tuple[str, ...]]] = defaultdict(set)
+    for each in sorted(requirements, key=_lacks_classes):
+        given = vars(each.arguments)
+        orders = known[repr([given["model"], given.get("output")])]
+        if _lacks_classes(each) and len(orders) == 1:
+            given["classes"] = list(*orders)
+        checked[each.name] = _check(each, options)
+        if classes := checked[each.name].claim.classes:
+            orders.add(tuple(classes))
+    return [checked[each.name] for each in requirements]
+
+
+def _lacks_classes(planned: PlannedRequirement) -> bool:
+    """Tell whether a requirement bars a class by a word, and does not list the classes."""
+    given = vars(planned.arguments)
+    return "classes" not in given and not given.get("never", "0").strip().isdecimal()
 
 
 def _check(planned: PlannedRequirement, options: dict[str, Any]) -> _Checked:

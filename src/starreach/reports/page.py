@@ -316,7 +316,7 @@ def _sentences(parts: Sequence[Requirement]) -> str:
         model, data = part.files.get("model", "the model"), part.files.get("data", "the data")
         count = len({row.sample for row in part.report.rows})
         start = f"The claim is about {model}, on {count:,} sample{'s' * (count != 1)} of {data}."
-        asked = [line for name in _ASKED for line in _said(claim, name.__eq__)]
+        asked = _said(claim, _ASKED[:1].__contains__) + _said(claim, _ASKED[1:].__contains__)
         html.append(heading + element("p", " ".join([start, *asked])))
     html.append(_under("<h3>Conditions</h3>", bullets(_merged(map(_conditions, claims)))))
     return "".join(
