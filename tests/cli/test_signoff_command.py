@@ -227,6 +227,7 @@ def test_names_stay_text_and_never_share_a_folder():
         ("= 75", '= 75\nmodel = "d.npz"', "d.npz"),
         ("= 75", "= 75\ndepth = 2", "`depth` applies only to `method` deeppoly"),
         ("= 75", '= 75\nmodel = "short.onnx"', "give `window` and `hop`"),
+        ("= 75", "= 0.75", 'it is a percentage; write 75, or "0.75%"'),
         ("= 75", "= 75\nnever = 1", "`accuracy` needs labels"),
         (
             "= 75",

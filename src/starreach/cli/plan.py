@@ -195,6 +195,10 @@ def _values(table: Mapping[str, Any], folder: Path, other_keys: list[str]) -> di
             raise InputError(f"unknown key `{key}`; {hint}")
         action = keys[key]
         try:
+            if key in _GATES and type(value) in (int, float) and 0 < value <= 1:
+                raise InputError(
+                    f'it is a percentage; write {100 * value:g}, or "{value:g}%" for so little'
+                )
             if value is not False:
                 value = _of_flag(action, value, folder) if action else _of_keyword(key, value)
         except (InputError, argparse.ArgumentTypeError) as error:

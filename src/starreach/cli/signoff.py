@@ -128,8 +128,10 @@ def _check_all(requirements: list[PlannedRequirement], options: dict[str, Any]) 
     for each in sorted(requirements, key=_lacks_classes):
         given = vars(each.arguments)
         orders = known[repr([given["model"], given.get("output")])]
-        if _lacks_classes(each) and len(orders) == 1:
-            given["classes"] = list(*orders)
+        if _lacks_classes(each):
+            word = given["never"].strip().casefold()
+            if len(having := [names for names in orders if word in map(str.casefold, names)]) == 1:
+                given["classes"] = list(having[0])
         checked[each.name] = _check(each, options)
         if classes := checked[each.name].claim.classes:
             orders.add(tuple(classes))
