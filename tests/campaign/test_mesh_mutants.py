@@ -7,7 +7,8 @@ from starreach.engines.branching import mesh_splitting
 from starreach.engines.domains.mesh import elementwise, passes, rows, transformers, vectors
 from starreach.engines.domains.zonotope.state import DONE
 from starreach.ir.packed import OpKind
-from starreach.jit.interpreter import _as_in_a_kernel
+from starreach.jit import tables
+from starreach.jit.interpreter import interpreted
 from starreach.relaxations import interpolation
 from tests.campaign import meshes
 from tests.campaign.runner import run
@@ -49,13 +50,13 @@ def spoil(patch, module, old, new):
     for each in (interpolation, rows, elementwise, transformers):
         copy = edited(each, *((old, new) if each is module else ()), **names)
         names |= {k: v for k, v in copy.items() if getattr(v, "__module__", "") == each.__name__}
-    advance = passes.advance
+    advance, transform = passes.advance, interpreted(names["transform"])
+    patch.setattr(tables, "INTERPRETED", True)
 
     def stepwise(program, deviations, state, mesh, addresses, stop):
         while (i := int(state.control["op"][0])) < stop:
             if mesh.control["transformed"] != i and program.ops["kind"][i] != OpKind.VECTOR:
-                tables = map(_as_in_a_kernel, (program, deviations, mesh))
-                if (status := names["transform"](*tables, i)) != DONE:
+                if (status := transform(program, deviations, mesh, i)) != DONE:
                     return status
                 mesh.control["transformed"] = i
             if (status := advance(program, deviations, state, mesh, addresses, i + 1)) != DONE:

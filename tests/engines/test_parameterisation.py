@@ -33,7 +33,7 @@ def drawn(inputs, count=300):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize(("k", "noise"), [(1, 0.0), (2, 0.003), (4, 0.0), (7, 0.0)])
-def test_each_output_is_its_form_at_the_parameters(k, noise, dtype):
+def test_each_output_is_its_form_at_the_parameters_and_their_products(k, noise, dtype):
     graph = log_bands()
     inputs = few(graph, k, 0.1 / k, noise)
     front = composed(lower(graph), inputs, "real")
@@ -41,9 +41,14 @@ def test_each_output_is_its_form_at_the_parameters(k, noise, dtype):
     assert forward.run()
     rows, v = forward.rows(forward.packed.outputs), forward.state.values[forward.packed.outputs]
     theta, x = drawn(inputs)
-    off = graph.evaluate(x).reshape(len(x), -1) - v["centre"] - theta @ rows[:, :k].T
-    rest = np.abs(rows[:, k:]).sum(axis=1) + v["error"]
+    pairs = [(i, j) for i in range(k) for j in range(i, k)] if k <= 4 else []
+    products = [theta[:, i] * theta[:, j] * (1 + (i == j)) - (i == j) for i, j in pairs]
+    known = np.column_stack([theta, *products])
+    off = graph.evaluate(x).reshape(len(x), -1) - v["centre"] - known @ rows[:, : known.shape[1]].T
+    rest = np.abs(rows[:, known.shape[1] :]).sum(axis=1) + v["error"]
     assert (np.abs(off) <= rest + 1e-12).all()
+    if pairs and not noise:  # most of the curvature is shared
+        assert np.median(rest / np.abs(rows[:, k : known.shape[1]]).sum(axis=1)) < 0.5
 
 
 def test_a_star_through_band_energies_is_seen_by_its_variables():

@@ -83,6 +83,8 @@ class UnaryFunction(Entry):
     slope: Callable[[float, float, float], float]
     #: Where f has cancelling terms: an absolute error of both `value` and `slope`.
     absolute_error: float = 0.0
+    #: f″(x) / 2, as accurate as the slope, for a function whose f‴ keeps one sign where defined.
+    bend: Callable[[float, float, float], float] = lambda x, p, q: nan
     #: A range that holds f″ on [l, u], with each end as accurate as the slope. Without one, the
     #: mesh domain bounds what lies between its nodes by the slopes alone, which is looser.
     curvature: Callable[[float, float, float, float], Pair] = lambda l, u, p, q: (-inf, inf)
@@ -307,6 +309,7 @@ class Fn(IntEnum):
         array=lambda x, p, q: x * x,
         value=lambda x, p, q: x * x,
         slope=lambda x, p, q: 2.0 * x,
+        bend=lambda x, p, q: 1.0,
         curvature=lambda l, u, p, q: (2.0, 2.0),
         touching_point=lambda a, x, p: a / 2.0,
         turns=lambda l, u, p, q: (0.0 if l < 0 < u else inf, -inf),
@@ -319,6 +322,7 @@ class Fn(IntEnum):
         array=lambda x, p, q: np.log(x),
         value=lambda x, p, q: math.log(x),
         slope=lambda x, p, q: 1.0 / x,
+        bend=lambda x, p, q: -0.5 / x / x,
         curvature=lambda l, u, p, q: (-1.0 / l / l, 0.0),
         touching_point=lambda a, x, p: 1.0 / max(a, SMALL),
         defined=lambda l, u, p, q: l > 0,
@@ -337,6 +341,7 @@ class Fn(IntEnum):
         array=lambda x, p, q: np.sqrt(x),
         value=lambda x, p, q: math.sqrt(x),
         slope=lambda x, p, q: 0.5 / math.sqrt(x),
+        bend=lambda x, p, q: -0.125 / math.sqrt(x) / x,
         curvature=lambda l, u, p, q: (-0.25 / math.sqrt(l) / l if l > 0 else -inf, 0.0),
         touching_point=lambda a, x, p: 0.25 / a / a if a > 0 else inf,
         defined=lambda l, u, p, q: l >= 0,

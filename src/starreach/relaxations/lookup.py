@@ -33,6 +33,7 @@ never_negative = _lookup("never_negative", False)
 
 value = _lookup("value", nan)
 slope = _lookup("slope", nan)
+bend = _lookup("bend", nan)
 curvature = _lookup("curvature", (-inf, inf))
 absolute_error = _lookup("absolute_error", inf)
 touching_point = _lookup("touching_point", nan)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from starreach.base.arrays import Array, Floats, Ints
-from starreach.engines.branching.scores import attribute_op, attribute_row
+from starreach.engines.branching.scores import attribute_op, attribute_products, attribute_row
 from starreach.engines.domains.zonotope.margins import BEST, ClauseTable, bound_clause
 from starreach.engines.domains.zonotope.rows import add_scaled, clear, copy, extent, norm
 from starreach.engines.domains.zonotope.state import DONE, FAILED, FRESH, State
@@ -212,6 +212,7 @@ def _add_scores(
         private = abs(table.weights[j]) * state.values[table.slots[j]].error
         add_scaled(scores, private, h.shares[program.slots[table.slots[j]].owner])
         error += private
+    attribute_products(row, state.control[0].squared, h.columns, scores)
     for p in range(len(scores)):
         scores[p] += h.generator_weight * abs(row[h.columns[p]]) if h.columns[p] >= 0 else 0.0
     weight, estimate = -plane / norm(scores), plane + 1.5 * error

@@ -95,3 +95,14 @@ def attribute_row(origins: Ints, row: Floats, shares: Floats, out: Floats) -> fl
             part += abs(row[k])
     add_scaled(out, part, shares[maker])
     return total + part
+
+
+@kernel
+def attribute_products(row: Floats, k: int, columns: Ints, out: Floats) -> None:
+    """Add half of each product's generator, as in `monomials`, to each of its two parameters."""
+    column = k
+    for i in range(k):
+        for j in range(i, k):
+            for p in range(len(columns)):
+                out[p] += abs(row[column]) * (int(columns[p] == i) + int(columns[p] == j)) / 2
+            column += 1

@@ -184,7 +184,7 @@ class MeshPass:
             control["model_unit"], control["model_tiny"] = LIMITS[np.float32]
         control["symbol_share"] = HEURISTICS.mesh_symbol_share
         control["blow_up"] = HEURISTICS.mesh_blow_up
-        self._memory = none = np.empty((0, 0))
+        self._memory, none = np.empty(0), np.empty((0, 0))
         self.mesh = Mesh(
             control=control,
             roles=roles,

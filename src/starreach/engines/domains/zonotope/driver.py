@@ -17,6 +17,7 @@ from starreach.engines.domains.zonotope.balls import (
     widen,
 )
 from starreach.engines.domains.zonotope.elementwise import apply_elementwise
+from starreach.engines.domains.zonotope.monomials import MAX_SQUARED
 from starreach.engines.domains.zonotope.rows import (
     add_columns,
     clear,
@@ -132,6 +133,11 @@ def _load(program: Packed, state: State, i: int) -> None:
         row = state.arena[row_at(block, r)]
         clear(row)
         copy(row, state.source_rows[position])
+    if i == 0 and control.parameter_ops:  # a set's parameters
+        k = control.squared = control.columns if control.columns <= MAX_SQUARED else 0
+        for _ in range(k * (k + 1) // 2):
+            state.origins[control.columns] = FRESH
+            control.columns += 1
 
 
 @kernel

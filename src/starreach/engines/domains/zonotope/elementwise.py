@@ -10,6 +10,7 @@ import math
 from starreach.base.arrays import Array, Ints
 from starreach.base.rounding import TINY, UNIT
 from starreach.engines.domains.zonotope.balls import held_balls
+from starreach.engines.domains.zonotope.monomials import GAIN, add_products, second_order
 from starreach.engines.domains.zonotope.rows import (
     add_row,
     clear,
@@ -31,6 +32,7 @@ from starreach.relaxations.binary import bounds_at
 from starreach.relaxations.elementwise import parallel_relaxation
 from starreach.relaxations.functions import TWO, Fn2
 from starreach.relaxations.narrow_gates import taylor_relaxation
+from starreach.relaxations.parabolas import NO_PARABOLA, has_parabola
 from starreach.relaxations.polygon import XL, XU, YL, YU, PreActivationBounds
 
 #: Below this half-width, Taylor's bound on a gate is as good as the octagon's. It must stay
@@ -99,6 +101,8 @@ def apply_elementwise(program: Packed, state: State, i: int, relax: bool) -> boo
     spare, work = blocks[i].offset + extent(op.size, width), state.scratch.workspace
     xs = ys = arena[:0]
     errors, spans = 0.0, TINY
+    first_tile = width > 0 and arena[tiles_at(blocks[i], op.size)][0] == 0
+    squared = control.squared if first_tile and has_parabola(f) else 0
     balls = state.scratch.balls[: held_balls(state, arena[tiles_at(blocks[i], op.size)])]
     for r in range(op.size):
         x_slot = reads[op.reads + r]
@@ -161,6 +165,12 @@ def apply_elementwise(program: Packed, state: State, i: int, relax: bool) -> boo
             v.centre = a * x.centre + b * y.centre + (low / 2 + high / 2)
             size = abs(a * x.centre) + abs(b * y.centre) + abs(low) + abs(high)
             error = (high - low) / 2 + 8 * UNIT * size
+        fit = NO_PARABOLA
+        if squared and error > 64 * unit * (v.upper - v.lower):
+            fit = second_order(op, x, y, xs, ys, squared, unit, control.tiny)
+        bent = fit.error < GAIN * error
+        if bent:
+            v.centre, a, b, error = fit.value, fit.a, fit.b, fit.error
         v.mass, v.slack = max(-v.lower, v.upper), 0.0
         if control.model_unit:
             size_x, size_y = max(-x.lower, x.upper), max(-y.lower, y.upper)
@@ -174,7 +184,10 @@ def apply_elementwise(program: Packed, state: State, i: int, relax: bool) -> boo
         error += control.tiny * (4 * width * (1 + abs(a) + abs(b)) + x.radius + y.radius)
         v.error = (error + v.slack) * (1 + 16 * UNIT) + TINY
         v.radius = PENDING
-        if (a == 0 or x.radius == 0) and (b == 0 or y.radius == 0):
+        if bent:
+            combine(arena[row_at(blocks[i], r)], a, xs, b, ys)
+            add_products(arena[row_at(blocks[i], r)], fit, xs, ys, squared)
+        elif (a == 0 or x.radius == 0) and (b == 0 or y.radius == 0):
             v.radius = 0.0
             clear(arena[row_at(blocks[i], r)])
         elif width:

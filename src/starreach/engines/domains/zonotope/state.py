@@ -65,6 +65,7 @@ CONTROL = np.dtype(
         ("balls", np.int64),  # entries of State.balls in use
         ("head", np.int64),  # columns in the head
         ("parameter_ops", np.int64),  # the head ends with the columns of this many operations
+        ("squared", np.int64),  # how many of the first columns have their products in `monomials`
         ("live", np.int64),  # entries of State.live in use
         ("needed", np.int64),  # the arena size that the next operation needs
         ("reduce_at", np.int64),  # pause for order reduction before a block this wide
