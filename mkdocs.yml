@@ -90,5 +90,6 @@ nav:
       - Convolutions and slopes: convolutions.md
       - Norms and budgets: norms.md
       - Attention: attention.md
+      - Two runs, and uncertain weights: differences.md
       - rounding.md
       - Soundness campaigns: soundness.md

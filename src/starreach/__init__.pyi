@@ -85,3 +85,6 @@ __version__: str
 from .perturbations import L1 as L1
 from .perturbations import L2 as L2
 from .perturbations import SNR as SNR
+from .perturbations import WeightNoise as WeightNoise
+from .studies.differences import Difference as Difference
+from .studies.differences import difference as difference

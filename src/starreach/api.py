@@ -96,7 +96,9 @@ def radius(
         True
     """
     _check_precision(precision)
-    study = Study(model, data, first_guesses(perturbations), *split_options(options))
+    study = Study(
+        model, data, first_guesses(perturbations), *split_options(options), moves_weights=True
+    )
     asked = {(p.name, p.options): p for p in study.perturbations}
     search = partial(RadiusSearch, precision=precision)
     return Radii(*run_study(study, study.claim("radius", precision), RadiusRow, asked, search))

@@ -9,9 +9,10 @@ import numpy as np
 from tests.campaign.cases import Case, Shaken
 from tests.campaign.checks import BOX_CHECKS, SET_CHECKS, STAR_CHECKS
 from tests.campaign.oracle import Escape
+from tests.campaign.twins import TWIN_CHECKS
 from tests.networks import heuristics
 
-CHECKS = BOX_CHECKS | STAR_CHECKS | SET_CHECKS
+CHECKS = BOX_CHECKS | STAR_CHECKS | SET_CHECKS | TWIN_CHECKS
 
 
 @dataclass
@@ -47,7 +48,7 @@ def as_if_large(draw):
 
 def _chosen(case, effort):
     """The checks for a case. A star that is no box gets only `reach`, but one method at least."""
-    shares = {name: share for name, (_, share) in (BOX_CHECKS | STAR_CHECKS).items()}
+    shares = {name: share for name, (_, share) in (BOX_CHECKS | STAR_CHECKS | TWIN_CHECKS).items()}
     if isinstance(case.inputs, Shaken):
         shares = {name: share for name, (_, share) in SET_CHECKS.items()}
     elif case.inputs.box is None:

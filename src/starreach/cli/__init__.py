@@ -30,6 +30,7 @@ COMMANDS = {
     "signoff": "run a plan of requirements, and write a report for their reviewer",
     "radius": "find each sample's largest proved and smallest refuted eps",
     "probability": "prove bounds on how likely each sample is to fail, and estimate it",
+    "difference": "bound how far two models' outputs can be apart, as after compression",
     "report": "write a results folder or a sign-off as one HTML page, or as a table",
     "table": "lay out results folders for a paper, with eps by perturbation",
     "compare": "set two results folders or sign-offs side by side, with the proofs lost and gained",

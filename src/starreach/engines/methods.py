@@ -157,6 +157,14 @@ def _branch(work: SharedWork, deadline: Deadline) -> None:
     work.search.run(deadline)
 
 
+def _differences(work: SharedWork, deadline: Deadline) -> None:
+    load("differences").bound_differences(work.findings, work.attack, deadline)
+
+
+def _compares_runs(work: SharedWork) -> bool:
+    return not work.skips_zonotope and load("differences").compares_runs(work.findings.problem)
+
+
 def _is_smooth(work: SharedWork) -> bool:
     return not work.findings.problem.is_piecewise_linear
 
@@ -221,6 +229,7 @@ METHODS = {
             Stage("star", _zonotope, suits=_starts_with_zonotope),
             Stage(SAMPLING, _sample, 0.1, lambda work: work.findings.sampler is not None),
             Stage("attack", _first_attack, suits=lambda work: not work.starts_with_mesh),
+            Stage("differences", _differences, 0.9, _compares_runs),
             Stage("deeppoly", _deeppoly, suits=_starts_with_deeppoly),
             Stage("branch-and-bound", _branch, 0.1, _branches_early),
             Stage("deeppoly", _deeppoly, 0.25, _suits_deeppoly),

@@ -6,6 +6,7 @@ until it becomes a row.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -73,6 +74,9 @@ class Outcome:
         member: The member of a perturbation's union that holds the counterexample.
         seconds: The time that the query took.
         fixed_verdict: A verdict that does not follow from the bound, such as `error`.
+        weights: Under noise on the weights, the tensors with which the counterexample fails.
+        model: The model with those tensors.
+        model_file: Its ONNX file, if it has one.
     """
 
     margin_lower: float = -np.inf
@@ -91,6 +95,9 @@ class Outcome:
     member: Signal | None = None
     seconds: float = 0.0
     fixed_verdict: str = ""
+    weights: dict[str, Array] | None = None
+    model: Any = None
+    model_file: bytes | None = None
 
     @property
     def verdict(self) -> str:

@@ -52,6 +52,8 @@ class Builder:
         self.not_float32: str | None = None
         #: Whether there has been a product of two matrices, or a mask for a softmax.
         self.attends = False
+        #: The inputs from this slot on are weights. A product with a matrix of them is one node.
+        self.first_weight: int | None = None
         self._nodes: list[Node] = []
         self._sources: list[str] = []
         self._matrices: dict[Any, tuple[Array, Floats]] = {}
@@ -113,6 +115,13 @@ class Builder:
             self._matrices[key] = weight, np.ascontiguousarray(self.finite(weight))
         return self._matrices[key][1]
 
+    def is_weight_matrix(self, value: Operand) -> bool:
+        """Tell whether a value is a matrix of the inputs that `first_weight` marks as weights."""
+        if self.first_weight is None or not isinstance(value, Tensor) or value.ndim != 2:
+            return False
+        slots = value.slots
+        return bool(self.first_weight <= slots.min() <= slots.max() < self.input.slots.size)
+
     def tensor(self, value: Operand) -> Tensor:
         """Return a tensor as it is, and make anything else a constant."""
         if isinstance(value, Tensor):
@@ -165,15 +174,16 @@ class Builder:
         slots[order] = self.add(make(*(array.ravel()[order] for array in arrays)))
         return Tensor(self, slots.reshape(arrays[0].shape))
 
-    def combine(
-        self, terms: Sequence[tuple[Array | float, Tensor]], bias: Array | float = 0.0
-    ) -> Tensor:
+    def combine(self, terms: Sequence[tuple[Operand, Tensor]], bias: Operand = 0.0) -> Tensor:
         """Make bias + Σ scale·tensor over the terms, with broadcasting."""
-        k = len(terms)
+        fixed = [(1.0, s * x) if isinstance(s, Tensor) else (s, x) for s, x in terms]
+        if isinstance(bias, Tensor):
+            fixed, bias = [*fixed, (1.0, bias)], 0.0
+        k = len(fixed)
         return self.elementwise(
             lambda *flat: Sum(np.array(flat[k:-1]), np.array(flat[:k]), flat[-1]),
-            *(tensor.slots for _, tensor in terms),
-            *(self.finite(scale) for scale, _ in terms),
+            *(tensor.slots for _, tensor in fixed),
+            *(self.finite(scale) for scale, _ in fixed),
             self.finite(bias),
         )
 
@@ -263,15 +273,28 @@ class Tensor:
     def transpose(self, *axes: int) -> Tensor:
         return self.move(lambda slots: slots.transpose(*axes))
 
-    def linear(self, weight: Array, bias: Array | None = None) -> Tensor:
+    def linear(self, weight: Array | Tensor, bias: Array | Tensor | None = None) -> Tensor:
         """Apply weight @ x + bias along the last axis. The weight is [output, input]."""
         if weight.ndim != 2 or self.shape[-1:] != weight.shape[1:]:
             raise InputError(
                 f"{self.builder.source}: weights of shape {list(weight.shape)} (outputs, inputs) "
                 f"do not fit a value of shape {list(self.shape)}"
             )
-        node = Linear(self.builder.matrix(weight), self.slots.reshape(-1, self.shape[-1]))
-        result = Tensor(self.builder, self.builder.add(node).reshape(*self.shape[:-1], len(weight)))
+        builder, rows = self.builder, self.slots.reshape(-1, self.shape[-1])
+        if not isinstance(weight, Tensor):
+            slots = builder.add(Linear(builder.matrix(weight), rows))
+        elif builder.is_weight_matrix(weight):
+            operands = np.vstack([rows, weight.slots])
+            slots = builder.add(Vector(MatrixProduct(), operands, weight.shape[0]))
+        else:
+            builder._check_room(len(rows) * weight.slots.size)
+            slots = (weight * self[..., None, :]).sum(-1).slots
+            if rows.shape[1] > SHORT_SUM:  # A kernel may add the products onto a bias.
+                builder.not_float32 = (
+                    f"{builder.source}: float32 proofs cover at most {SHORT_SUM} inputs to a "
+                    "layer whose weights vary"
+                )
+        result = Tensor(builder, slots.reshape(*self.shape[:-1], weight.shape[0]))
         return result if bias is None else result + bias
 
     def __matmul__(self, other: Tensor) -> Tensor:

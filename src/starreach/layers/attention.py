@@ -126,7 +126,7 @@ class Positions(Model):
         if self.table is None:
             angles = np.arange(steps)[:, None] / 10_000 ** (np.arange(n) // 2 * 2 / n)
             return x + np.where(np.arange(n) % 2, np.cos(angles), np.sin(angles))
-        if self.table.shape[1:] != (n,) or len(self.table) < steps:
+        if self.table.shape[1:] != (n,) or self.table.shape[0] < steps:
             raise InputError(
                 f"a table of shape {list(self.table.shape)} does not cover {steps} steps of {n} "
                 "features"
@@ -148,7 +148,9 @@ class ClassToken(Model):
 
     def build(self, x: Tensor) -> Tensor:
         _check_sequence(x)
-        if len(self.token) != x.shape[-1]:
-            raise InputError(f"a token of {len(self.token)} features does not fit {x.shape[-1]}")
-        first = np.broadcast_to(self.token, (*x.shape[:-2], 1, x.shape[-1]))
+        if (features := self.token.shape[0]) != x.shape[-1]:
+            raise InputError(f"a token of {features} features does not fit {x.shape[-1]}")
+        first = x.builder.move(
+            lambda s: np.broadcast_to(s, (*x.shape[:-2], 1, features)), self.token
+        )
         return x.builder.concatenate([first, x], -2)

@@ -22,13 +22,13 @@ State: TypeAlias = tuple[Tensor | None, ...]
 class RecurrentCell:
     """A cell's weights [gates · units, inputs] and [gates · units, units], biases and options."""
 
-    weight: Array
-    recurrence: Array
-    bias: Array | None
-    recurrent_bias: Array | None
+    weight: Array | Tensor
+    recurrence: Array | Tensor
+    bias: Array | Tensor | None
+    recurrent_bias: Array | Tensor | None
     activations: Sequence[Function]
     #: LSTM: [3, units], for the input, forget and output gates.
-    peepholes: Array | None = None
+    peepholes: Array | Tensor | None = None
     #: LSTM: the forget gate is 1 − the input gate.
     coupled: bool = False
     #: GRU: the reset gate multiplies R·h + b, not h.
@@ -114,7 +114,14 @@ def unroll(
     # The first step stands apart, as it may have no state to read.
     last = step(cell, xs[0], state)
     every = last[0][None]
-    if xs.shape[0] > 1:
+    if any(isinstance(part, Tensor) for part in vars(cell).values()):
+        # A step that is traced apart could not read weights that are values of this graph.
+        outputs = [last[0]]
+        for t in range(1, xs.shape[0]):
+            last = step(cell, xs[t], last)
+            outputs.append(last[0])
+        every = x.builder.stack(outputs)
+    elif xs.shape[0] > 1:
 
         def advance(x: Tensor, state: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
             new = step(cell, x, tuple(state))

@@ -93,19 +93,22 @@ def kernel_matrix(weight: Array) -> Floats:
     return np.array(np.moveaxis(weight, 1, -1), np.float64, order="C").reshape(len(weight), -1)
 
 
-def convolve(x: Tensor, matrix: Floats, windows: Sequence[Window], groups: int = 1) -> Tensor:
+def convolve(
+    x: Tensor, matrix: Floats | Tensor, windows: Sequence[Window], groups: int = 1
+) -> Tensor:
     """Cross-correlate x [..., *space, channels] with a kernel, given as its `kernel_matrix`."""
     under = zero_filled(x, patches(x.slots, windows))
     *lead, taps, channels = under.shape
-    if groups < 1 or len(matrix) % groups or taps * channels != matrix.shape[1] * groups:
+    outputs = matrix.shape[0]
+    if groups < 1 or outputs % groups or taps * channels != matrix.shape[1] * groups:
         expected = matrix.shape[1] // taps * groups
         raise InputError(f"the convolution takes {expected} channels, not {channels}")
-    width, each = matrix.shape[1], len(matrix) // groups
+    width, each = matrix.shape[1], outputs // groups
     grouped = under.move(
         lambda slots: slots.reshape(*lead, taps, groups, -1).swapaxes(-3, -2)
     ).reshape(*lead, groups, width)
     if groups > 1 and width <= NARROW_GROUP:
-        source = grouped[..., np.arange(len(matrix)) // each, :]
+        source = grouped[..., np.arange(outputs) // each, :]
         return x.builder.combine([(matrix[:, k], source[..., k]) for k in range(width)])
     parts = [grouped[..., g, :].linear(matrix[g * each : (g + 1) * each]) for g in range(groups)]
     return x.builder.concatenate(parts, -1)

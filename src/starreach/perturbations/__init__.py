@@ -18,6 +18,7 @@ from starreach.perturbations.description import Description
 from starreach.perturbations.noise import L1, L2, MFAI, MFSI, SFAI, SFSI, SNR, Decibel, Linf
 from starreach.perturbations.series import Bias, Drift, Drop, Scale, Shift
 from starreach.perturbations.user_sets import Directions, UserBox, UserStar
+from starreach.perturbations.weights import WeightNoise
 
 __all__ = [
     "KINDS",
@@ -48,6 +49,7 @@ __all__ = [
     "Shift",
     "UserBox",
     "UserStar",
+    "WeightNoise",
     "first_guesses",
     "listed",
 ]
@@ -61,6 +63,7 @@ KINDS: dict[str, type[Perturbation]] = {
         *(L2, L1, SNR),
         *(Gain, Mix, Hum, Equaliser, Echo, Reverb),
         *(Bias, Scale, Drift, Shift, Drop, Directions, UserStar),
+        WeightNoise,
     )
 }
 

@@ -236,18 +236,19 @@ class UserStar(Perturbation):
         slack = np.abs(origin) * 2.0**-23  # The sample was rounded to the model's type.
         if star.within(origin - slack, origin + slack).is_empty():
             raise InputError("the star does not contain the sample; widen it, or choose `samples=`")
-        centre, columns, error, matrix, limit = self._arrays()
+        return signal + self.offsets(origin.reshape(shape)) * self.eps
+
+    def offsets(self, origin: Floats) -> Signal:
+        """Returns the star less `origin`, in the shape of that array."""
+        shape, (centre, columns, error, matrix, limit) = origin.shape, self._arrays()
         # A variable that moves one value and meets no constraint is box noise, which costs less.
         alone = (np.diff(columns.indptr) <= 1) & ~matrix.any(axis=0)
         spread = abs(columns[:, alone]).sum(axis=1) * (1 + gamma(int(alone.sum())))
         alphas = {j: Parameter(f"star variable {j} at", -1.0, 1.0) for j in np.flatnonzero(~alone)}
-        change = (
-            Signal.of(centre.reshape(shape), error.reshape(shape)) - origin.reshape(shape)
-        ).plus(alpha * columns[:, [j]].toarray().reshape(shape) for j, alpha in alphas.items())
+        change = (Signal.of(centre.reshape(shape), error.reshape(shape)) - origin).plus(
+            alpha * columns[:, [j]].toarray().reshape(shape) for j, alpha in alphas.items()
+        )
         if spread.any():
             change = change.noisy(-spread.reshape(shape), spread.reshape(shape), name="star noise")
         rows = ({alphas[j]: float(row[j]) for j in np.flatnonzero(row)} for row in matrix)
-        return (
-            signal
-            + replace(change, limits=tuple(zip(rows, limit.tolist(), strict=True))) * self.eps
-        )
+        return replace(change, limits=tuple(zip(rows, limit.tolist(), strict=True)))

@@ -19,7 +19,7 @@ from starreach.base.errors import InputError
 from starreach.reports import markup, plots
 from starreach.reports.cells import as_counted
 from starreach.reports.figures import panels
-from starreach.reports.names import finding, grade, refuted_at
+from starreach.reports.names import finding, grade, moves_weights, refuted_at
 from starreach.reports.tables import Table
 from starreach.results.folder import EXCERPT_SECONDS, SECONDS_BEFORE, clean_failure, load_array
 from starreach.results.rows import Row
@@ -144,6 +144,8 @@ def counterexample(report: Any, row: Any) -> str:
     what = finding(row) or "the answer changes"
     stored = f"stored as {row.counterexample}" * bool(row.counterexample)
     try:
+        if moves_weights(row):
+            raise InputError("The changed weights are stored beside the input, under its name.")
         found, original, _ = report.along_time(row)
     except InputError as error:
         body = markup.element("p", error)

@@ -74,6 +74,11 @@ def refuted_at(row: BaseRow) -> float:
     return row.refuted if isinstance(row, RadiusRow) else cast(Row, row).eps
 
 
+def moves_weights(row: BaseRow) -> bool:
+    """Tell whether a row is about noise on the weights, alone or in a chain."""
+    return "weights" in row.perturbation.split("+")
+
+
 def finding(row: BaseRow) -> str:
     """Put a row's counterexample into words, as in "gain -5.2 dB turns 3 into 8"."""
     if not row.becomes:

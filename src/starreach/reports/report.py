@@ -12,8 +12,10 @@ from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -30,6 +32,7 @@ from starreach.reports.names import (
     finding,
     grade,
     kind_order,
+    moves_weights,
     probability_cells,
     probability_text,
     refuted_at,
@@ -161,13 +164,39 @@ class BaseReport(ABC, Generic[AnyRow]):
         """Return a row's counterexample, in the model's input shape."""
         return self._pair(row)[0]
 
+    def model_file(self, row: AnyRow) -> bytes:
+        """Return the ONNX file that fails on a row's counterexample, under `WeightNoise`."""
+        content = self._found[row.key].model_file if row.key in self._found else None
+        if not (content := content or self._beside(row, ".onnx")):
+            raise InputError("the row has no counterexample that is an ONNX file")
+        return content
+
+    def weights(self, row: AnyRow) -> dict[str, Array]:
+        """Return the tensors with which a row's counterexample fails, under `WeightNoise`."""
+        if not (moves_weights(row) and self.has_counterexample(row)):
+            raise InputError("the row has no counterexample with changed weights")
+        if row.key in self._found:
+            return dict(self._found[row.key].details or {})
+        try:
+            return dict(np.load(BytesIO(self._beside(row, ".npz"))))
+        except (ValueError, EOFError, TypeError, BadZipFile) as error:
+            raise InputError(f"the weights of {row.counterexample} are lost or damaged") from error
+
+    def _beside(self, row: AnyRow, suffix: str) -> bytes:
+        """Read a file that the folder keeps beside a counterexample. It is empty if none is."""
+        if not (self.folder and row.counterexample):
+            return b""
+        path = Path(self.folder, row.counterexample).with_suffix(suffix).resolve()
+        is_kept = path.is_relative_to(Path(self.folder).resolve()) and path.is_file()
+        return path.read_bytes() if is_kept else b""
+
     def _pair(self, row: AnyRow | None) -> tuple[Array, Array, AnyRow]:
         """Return the counterexample, the original and the row: this one, or the first with any."""
         row = row or next(filter(self.has_counterexample, self.rows), None)
         if row is None or not self.has_counterexample(row):
             raise InputError("there is no counterexample to show")
         if row.key in self._found:
-            _, counterexample, original, _ = self._found[row.key]
+            _, counterexample, original, *_ = self._found[row.key]
             return np.asarray(counterexample), np.asarray(original), row
         return self._load(row.counterexample), self._load(original_path(row)), row
 

@@ -173,12 +173,14 @@ class Folder(Generic[AnyRow]):
 
     def add(self, result: Result[AnyRow]) -> AnyRow:
         """Store a result, and return its row with the path of any counterexample."""
-        row, counterexample, original, details = result
+        row, counterexample, original, details, model_file = result
         if counterexample is not None and original is not None and not row.counterexample:
             row = replace(row, counterexample=self._free_name(row.key))
             self.save_array(original_path(row), original)
             if details:
                 self.save_array(str(Path(row.counterexample).with_suffix(".npz")), details)
+            if model_file:
+                write_atomically((self.path / row.counterexample).with_suffix(".onnx"), model_file)
             self.save_array(row.counterexample, counterexample)
             if (rate := self.manifest.get("sample_rate")) is not None:
                 from starreach.datasets.audio import write_wav

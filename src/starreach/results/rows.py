@@ -272,8 +272,10 @@ class Result(NamedTuple, Generic[AnyRow]):
     row: AnyRow
     counterexample: Array | None = None
     original: Array | None = None
-    #: For an excerpt, the further arrays that reproduce it, by name.
+    #: For an excerpt or under noise on the weights, the further arrays that reproduce it, by name.
     details: dict[str, Array] | None = None
+    #: Under noise on the weights, the ONNX file that fails.
+    model_file: bytes | None = None
 
 
 @cache

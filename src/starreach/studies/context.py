@@ -35,6 +35,7 @@ from starreach.perturbations import Perturbation
 from starreach.perturbations.distribution import Distribution
 from starreach.perturbations.inputs import InputSet
 from starreach.perturbations.signal import Signal
+from starreach.perturbations.weights import weight_noise
 from starreach.properties.decisions import NONE, Decision
 from starreach.properties.goals import Goal
 from starreach.properties.linear import Property
@@ -170,7 +171,10 @@ class Context:
         if outcome.counterexample is None or outcome.member is None or outcome.parameters is None:
             return {}
         words = one_line(outcome.member.words(outcome.parameters))
-        return {"parameters": words, "becomes": self.becomes(case, outcome.counterexample)}
+        if outcome.model is not None:
+            words = ", ".join(filter(None, [words, "a change of the weights"]))
+        failing = self if outcome.model is None else replace(self, model=outcome.model)
+        return {"parameters": words, "becomes": failing.becomes(case, outcome.counterexample)}
 
     def query(self, case: Case, member: Signal) -> Query:
         """The question about one member of a set. Its graph holds on all of that member."""
@@ -227,7 +231,9 @@ class Context:
                 raise InputError(f"{perturbation.name} gives no set for this sample")
             only_runs = settings.method == TEST or not self.has_graph
             with unchanging(self.run):
-                if len(first) == 1 and not (only_runs and first[0].point is not None):
+                if weight_noise(perturbation):
+                    outcome = self._under_weight_noise(case, perturbation, settings, stages)
+                elif len(first) == 1 and not (only_runs and first[0].point is not None):
                     outcome = decide(first[0], settings.timeout)
                 else:
                     count = max(perturbation.combinations(case.seen_by(perturbation)), len(first))
@@ -242,6 +248,11 @@ class Context:
         except Exception as error:
             outcome = Outcome(note=describe(error), fixed_verdict="error")
         return replace(outcome, seconds=clock.now() - start)
+
+    def _under_weight_noise(
+        self, case: Case, perturbation: Perturbation, settings: Settings, stages: Sequence["Stage"]
+    ) -> Outcome:
+        raise UnsupportedError("noise on the weights is not supported here")
 
     def _decide_members(
         self,

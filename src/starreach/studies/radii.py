@@ -17,6 +17,7 @@ from starreach.engines.query import Outcome
 from starreach.engines.settings import TEST
 from starreach.perturbations import Perturbation, Sample
 from starreach.perturbations.signal import Signal
+from starreach.perturbations.weights import weight_noise
 from starreach.results.rows import Key, RadiusRow, Result
 from starreach.studies.context import Context, describe
 
@@ -184,7 +185,8 @@ class Bracket:
         method, stages = ("auto", ATTACK_ALONE) if name == "attack" else (name, ())
         settings = replace(self._context.settings, method=method, timeout=seconds)
         asked = self._levels.at(level)
-        if self._context.settings.method in _CHEAP and math.isfinite(self.proved):
+        is_cheap = self._context.settings.method in _CHEAP
+        if is_cheap and math.isfinite(self.proved) and not weight_noise(asked):
             asked = SetDifference(asked, self._levels.at(self.proved))
         outcome = self._context.ask(self._case, asked, settings, stages=stages)
         self.error, self.reason = outcome.verdict == "error", outcome.note or self.reason
@@ -194,7 +196,7 @@ class Bracket:
             self.proved = level
         elif outcome.counterexample is not None:
             self.refuted, self.refutation = level, outcome
-            if not self._whole:
+            if not self._whole and outcome.weights is None:
                 self._shrink(outcome)
         return outcome
 
@@ -277,7 +279,8 @@ class RadiusSearch:
             ),
             **context.finding(case, bracket.refutation),
         )
-        return [Result(row, bracket.refutation.counterexample, context.layout.to_model(case.x))]
+        found, original = bracket.refutation, context.layout.to_model(case.x)
+        return [Result(row, found.counterexample, original, found.weights, found.model_file)]
 
     def fail(self, context: Context, message: str) -> list[Result[RadiusRow]]:
         guess = context.perturbations[self._guesses.pop(0)]

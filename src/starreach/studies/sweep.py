@@ -15,6 +15,7 @@ from starreach.claims.cases import Case
 from starreach.engines.query import Outcome
 from starreach.perturbations import Perturbation
 from starreach.perturbations.signal import Signal
+from starreach.perturbations.weights import weight_noise
 from starreach.results.rows import COUNTEREXAMPLE_AT, PROOF_AT, Key, Result, Row
 from starreach.results.steps import STEP_LETTERS
 from starreach.studies.context import Context
@@ -134,6 +135,8 @@ class Sweep:
         self, context: Context, perturbation: Perturbation, outcome: Outcome
     ) -> Result[Row]:
         case = self._case
+        # A verdict on the sample alone says much if the weights move.
+        remark = "" if weight_noise(perturbation) and not case.verdict else case.note(perturbation)
         row = Row(
             **case.identity(perturbation, context.settings),
             eps=perturbation.eps,
@@ -144,12 +147,13 @@ class Sweep:
             timed_out=_timed_out(context, outcome),
             proved_share=outcome.proved_share,
             draws=outcome.draws,
-            note=context.note(case, perturbation, outcome.note or case.note(perturbation)),
+            note=context.note(case, perturbation, outcome.note or remark),
             **context.finding(case, outcome),
         )
         if outcome.counterexample is None:
             return Result(row)
-        return Result(row, outcome.counterexample, context.layout.to_model(case.x))
+        original = context.layout.to_model(case.x)
+        return Result(row, outcome.counterexample, original, outcome.weights, outcome.model_file)
 
 
 class Bisection(Sweep):

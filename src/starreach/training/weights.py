@@ -4,26 +4,27 @@
 them into the one vector that the trainer changes, and writes such a vector back into the file.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from copy import copy, deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, numpy_helper
+from onnx import numpy_helper
 
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.importers.onnx.model import OnnxModel
-from starreach.importers.onnx.operators import QUANTISED
-from starreach.importers.onnx.protos import PASSING, graphs
+from starreach.importers.onnx.weights import (
+    FLOATS,
+    STATISTICS,
+    overwrite,
+    quantised_weight,
+    sources,
+    stored,
+)
 from starreach.model.base import Model
-
-FLOATS = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16
-BYTES = TensorProto.INT8, TensorProto.UINT8, TensorProto.INT4, TensorProto.UINT4
-#: An operator's inputs that hold the statistics of a normalisation.
-STATISTICS = {"BatchNormalization": (3, 4), "Sub": (1,), "Div": (1,)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,7 @@ class WeightTensor:
     """A stored tensor, with any exact copies. Its zeros stay zeros, as a pruned model needs."""
 
     name: str
-    #: Where `_stored` lists each copy.
+    #: Where `stored` lists each copy.
     places: tuple[int, ...]
     array: Array
 
@@ -70,14 +71,12 @@ class WeightVector:
     def file(self, values: Array) -> bytes:
         """Returns the ONNX file with these values. Only the tensors' data is not the original's."""
         proto = onnx.load_model_from_string(onnx_part(self.model).content)
-        stored = [tensor for _, tensor in _stored(proto)]
+        tensors = [tensor for _, tensor in stored(proto)]
         for k, weight in enumerate(self.tensors):
             array = weight.array.copy()
             array[array != 0] = values[self.owners == k]
             for place in weight.places:
-                for field in ("float_data", "double_data", "int32_data"):
-                    stored[place].ClearField(field)
-                stored[place].raw_data = numpy_helper.from_array(array).raw_data
+                overwrite(tensors[place], array)
         content: bytes = proto.SerializeToString()
         return content
 
@@ -104,19 +103,6 @@ def onnx_part(model: Model) -> OnnxModel:
     return found[0]
 
 
-def _graphs(proto: onnx.ModelProto) -> Iterator[Any]:
-    return (graph for owner in (proto.graph, *proto.functions) for graph in graphs(owner))
-
-
-def _stored(proto: onnx.ModelProto) -> Iterator[tuple[str, TensorProto]]:
-    """Yields initializers and `Constant` nodes, in subgraphs and functions too."""
-    for graph in _graphs(proto):
-        yield from ((tensor.name, tensor) for tensor in getattr(graph, "initializer", ()))
-        for node in graph.node:
-            if node.op_type == "Constant":
-                yield from ((node.output[0], a.t) for a in node.attribute if a.HasField("t"))
-
-
 def candidates(model: Model) -> list[WeightTensor]:
     """Lists the tensors that look trained.
 
@@ -124,30 +110,21 @@ def candidates(model: Model) -> list[WeightTensor]:
         UnsupportedError: The model has quantised weights.
     """
     proto = onnx.load_model_from_string(onnx_part(model).content)
-    nodes = [node for graph in _graphs(proto) for node in graph.node]
-    _refuse_quantised(proto, nodes)
-    makers = {name: node for node in nodes for name in node.output}
-
-    def source(name: str) -> str:
-        for _ in makers:  # Subgraphs may use one name twice, so this could go round.
-            if name not in makers or makers[name].op_type not in PASSING:
-                break
-            name = makers[name].input[0]
-        return name
-
+    if name := quantised_weight(proto):
+        raise UnsupportedError(
+            f"the weight {name!r} is quantised, and training would take it off its grid; "
+            "harden the float model, and then quantise and verify that"
+        )
     statistics, biases = set[str](), set[str]()
-    for node in nodes:
-        inputs = list(map(source, node.input))
+    for node, inputs, follows_product in sources(proto):
         statistics.update(inputs[k] for k in STATISTICS.get(node.op_type, ()))
         if node.op_type in ("Gemm", "Conv"):
             biases.update(inputs[2:])
-        if node.op_type == "Add" and any(
-            makers[n].op_type == "MatMul" for n in makers.keys() & inputs
-        ):
+        if node.op_type == "Add" and follows_product:
             biases.update(inputs)
 
     found: dict[Any, WeightTensor] = {}
-    for place, (name, tensor) in enumerate(_stored(proto)):
+    for place, (name, tensor) in enumerate(stored(proto)):
         if tensor.data_type not in FLOATS or name in statistics:
             continue
         array = numpy_helper.to_array(tensor)
@@ -167,15 +144,3 @@ def _looks_trained(array: Array, is_bias: bool) -> bool:
     is_table = levels[-1] == 1 and (wide == 1).sum() >= min(wide.shape[-1:], default=2) // 2 > 1
     is_round = (wide * 16 == np.round(wide * 16)).all()
     return not (is_table or is_round or (len(levels) == 1 and array.size > 2))
-
-
-def _refuse_quantised(proto: onnx.ModelProto, nodes: Sequence[onnx.NodeProto]) -> None:
-    names = [
-        *(name for name, t in _stored(proto) if t.data_type in BYTES and len(t.dims) > 1),
-        *(node.input[0] for node in nodes if any(word in node.op_type for word in QUANTISED)),
-    ]
-    if names:
-        raise UnsupportedError(
-            f"the weight {names[0]!r} is quantised, and training would take it off its grid; "
-            "harden the float model, and then quantise and verify that"
-        )

@@ -18,7 +18,7 @@ import numpy as np
 from starreach.base.arrays import Array
 from starreach.importers.onnx.limits import check_growth
 from starreach.importers.onnx.parsed import Body, Node
-from starreach.ir.tensor import Builder
+from starreach.ir.tensor import Builder, Tensor
 
 Result = TypeVar("Result")
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -112,6 +112,12 @@ class Call:
     @property
     def builder(self) -> Builder:
         return self.walker.builder
+
+    def rearranged(self, weight: Any, move: Callable[..., Array], *options: object) -> Any:
+        """Apply a function that only moves data to weights, which may depend on the input."""
+        if isinstance(weight, Tensor):
+            return weight.move(lambda slots: move(slots, *options).astype(np.int64))
+        return self.walker.prepared(weight, move, *options)
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.node.get(attribute, default)

@@ -37,6 +37,10 @@ def _apply(x: Tensor, weights: Floats) -> Tensor:
 def _product(a: Tensor, b: Tensor) -> Tensor:
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(f"shapes {list(a.shape)} and {list(b.shape)} do not multiply")
+    if a.builder.is_weight_matrix(b):
+        return a.linear(_swap(b))
+    if a.builder.is_weight_matrix(a):
+        return _swap(_swap(b).linear(a))
     if a.shape[-2] > 1 and b.shape[-1] > 1:
         return a @ b
     check_size(np.broadcast_shapes((*a.shape, 1), (*b.shape[:-2], 1, *b.shape[-2:])))

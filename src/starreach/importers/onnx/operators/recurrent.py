@@ -82,11 +82,14 @@ def _cells(
     weight, recurrence, bias, peepholes = weights
     units = recurrence.shape[-1]
     rows = len(kind.order) * units
-    weight, recurrence = (call.walker.prepared(w, _reordered, kind.order) for w in weights[:2])
+    weight, recurrence = (call.rearranged(w, _reordered, kind.order) for w in weights[:2])
     functions, each = list(_activations(call, kind, directions)), len(kind.activations)
     for d in range(directions):
         biases = np.zeros((2, rows)) if bias is None else bias[d].reshape(2, rows)
-        first, second = (b if b.any() else None for b in _reordered(biases, kind.order))
+        biases = call.rearranged(biases, _reordered, kind.order)
+        first, second = (
+            b if isinstance(b, Tensor) or b.any() else None for b in (biases[0], biases[1])
+        )
         yield cells.RecurrentCell(
             weight[d],
             recurrence[d],
@@ -99,7 +102,7 @@ def _cells(
         )
 
 
-@operator(*CELLS, variable=(0, 5, 6), always=True)
+@operator(*CELLS, variable=(0, 1, 2, 3, 5, 6, 7), always=True)
 def _recurrent(call: Call, x: Any, *rest: Any) -> tuple[Tensor, ...]:
     given: list[Any] = [*rest, *[None] * 7]
     weight, recurrence, bias, lengths, h, c, peepholes = given[:7]

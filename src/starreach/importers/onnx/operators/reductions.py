@@ -74,17 +74,23 @@ def _softmax(call: Call, x: Tensor) -> Tensor:
         return rows.softmax(axis, log=call.node.op == "LogSoftmax").reshape(*x.shape)
 
 
-def _per_channel(values: Array, x: Tensor) -> Array:
-    return np.asarray(values, np.float64).reshape(-1, *[1] * (x.ndim - 2))
+def _per_channel(values: Any, x: Tensor, repeats: int = 1) -> Any:
+    def spread(array: Array) -> Array:
+        return array.repeat(repeats).reshape(-1, *[1] * (x.ndim - 2))
+
+    return values.move(spread) if isinstance(values, Tensor) else spread(values.astype(np.float64))
 
 
-@operator("BatchNormalization")
-def _batch_norm(call: Call, x: Tensor, *parameters: Array) -> Tensor:
+@operator("BatchNormalization", variable=(0, 1, 2))
+def _batch_norm(call: Call, operand: Any, *parameters: Any) -> Tensor:
+    x = call.builder.tensor(operand)
     if call.get("training_mode") or any(call.node.outputs[1:]):
         raise UnsupportedError("is in training mode; call model.eval() before exporting")
     # With spatial=0, of opsets before 9, each position has its own statistics.
     scale, bias, mean, variance = (
-        _per_channel(values, x) if values.ndim == 1 else values.astype(np.float64)
+        _per_channel(values, x)
+        if values.ndim == 1
+        else _per_channel(values, x).reshape(*values.shape)
         for values in parameters
     )
     return standardised(x, scale, bias, mean, variance, call.get("epsilon", EPSILON))
@@ -98,13 +104,14 @@ def _layer_norm(call: Call, x: Any, scale: Any, bias: Any = None) -> Tensor:
     return shifted(scaled(unit_power(centred, axes, call.get("epsilon", EPSILON)), scale), bias)
 
 
-@operator("InstanceNormalization", "GroupNormalization")
-def _group_norm(call: Call, x: Tensor, scale: Array, bias: Array) -> Tensor:
+@operator("InstanceNormalization", "GroupNormalization", variable=(0, 1, 2))
+def _group_norm(call: Call, operand: Any, scale: Any, bias: Any) -> Tensor:
+    x = call.builder.tensor(operand)
     batch, channels = x.shape[:2]
     groups = x.reshape(batch, call.get("num_groups", channels), -1)
     normal = unit_power(groups - groups.mean(2, True), [2], call.get("epsilon", EPSILON))
     # Opset 18 has one scale for each group, and later ones have one for each channel.
-    scale, bias = (_per_channel(v.repeat(channels // len(v)), x) for v in (scale, bias))
+    scale, bias = (_per_channel(v, x, channels // v.shape[0]) for v in (scale, bias))
     return shifted(scaled(normal.reshape(*x.shape), scale), bias)
 
 

@@ -1,6 +1,7 @@
 """The handlers of convolution and pooling, which put channels last for `layers/windows.py`."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -43,9 +44,9 @@ def _windows(call: Call, x: Tensor, sizes: tuple[int, ...]) -> list[Window]:
     return found
 
 
-@operator("Conv")
-def _conv(call: Call, x: Tensor, weight: Array, bias: Array | None = None) -> Tensor:
-    matrix = call.walker.prepared(weight, windows.kernel_matrix)
+@operator("Conv", variable=(0, 1, 2))
+def _conv(call: Call, operand: Any, weight: Any, bias: Any = None) -> Tensor:
+    x, matrix = call.builder.tensor(operand), call.rearranged(weight, windows.kernel_matrix)
     shape = _windows(call, x, weight.shape[2:])
     y = windows.convolve(_channels_last(x), matrix, shape, call.get("group", 1))
     return _channels_first(shifted(y, bias))
@@ -57,9 +58,10 @@ def _transposed_matrix(weight: Array, groups: int) -> Floats:
     return windows.kernel_matrix(np.flip(kernel, tuple(range(2, kernel.ndim))))
 
 
-@operator("ConvTranspose")
-def _conv_transpose(call: Call, x: Tensor, weight: Array, bias: Array | None = None) -> Tensor:
+@operator("ConvTranspose", variable=(0, 1, 2))
+def _conv_transpose(call: Call, operand: Any, weight: Any, bias: Any = None) -> Tensor:
     """Convolve the flipped kernel with the input, which is first spread out by the stride."""
+    x = call.builder.tensor(operand)
     groups, mode = call.get("group", 1), call.get("auto_pad", "NOTSET")
     slots, plain = _channels_last(x).slots, []
     for k, window in enumerate(_windows(call, x, weight.shape[2:])):
@@ -76,7 +78,7 @@ def _conv_transpose(call: Call, x: Tensor, weight: Array, bias: Array | None = N
         spread = np.moveaxis(slots, 1 + k, -1)[..., np.where(real, source, 0)]
         slots = np.moveaxis(np.where(real, spread, -1), -1, 1 + k)
         plain.append(Window(window.size, dilation=window.dilation))
-    matrix = call.walker.prepared(weight, _transposed_matrix, groups)
+    matrix = call.rearranged(weight, _transposed_matrix, groups)
     y = windows.convolve(Tensor(x.builder, slots), matrix, plain, groups)
     return _channels_first(shifted(y, bias))
 
