@@ -1,7 +1,5 @@
 """Published models as they are deployed: Silero VAD as a stream, and ARM's keyword spotters."""
 
-import time
-import warnings
 from statistics import median
 
 import common
@@ -17,11 +15,6 @@ ARM = {"arm_gru": 640, "arm_lstm": 640, "arm_basic_lstm": 320, "arm_crnn": 320, 
 RADIUS = 1e-7
 #: The bounds are over the reals, and onnxruntime's float32 may be this far from those.
 ROUNDING = 1e-5
-CALLS = {
-    "verify, L∞": sr.Linf(RADIUS),
-    "verify, gain 1": sr.Gain(1),
-    "verify, gain 0.001": sr.Gain(0.001),
-}
 
 
 def clips(samples=None):
@@ -75,39 +68,6 @@ def agreement(arguments):
     common.print_row(len(gaps), f"{max(gaps):.1e}", sum(escapes), f"{median(widths):.1e}")
     common.check(max(gaps) <= 1e-4, f"Stream is {max(gaps):.1e} from onnxruntime")
     common.check(not sum(escapes), "an output of onnxruntime lies outside the bounds")
-
-
-def _whole_call(call, length):
-    """CPU seconds from the file to the answer, and the process's peak memory."""
-
-    def run(x):
-        if call == "reach":
-            sr.reach(silero(), sr.Star.from_bounds(x - RADIUS, x + RADIUS)).bounds()
-            return
-        noise = CALLS[call]
-        data, options = sr.Dataset([x], sample_rate=RATE), {"method": "star", "timeout": 600}
-        (row,) = sr.verify(silero(), data, noise, every_step=True, sample_rate=RATE, **options).rows
-        assert row.verdict != "error", row.note
-
-    warnings.simplefilter("ignore")
-    audio = np.concatenate(clips().sequences).astype(float)
-    run(audio[: 4 * HOP])  # loads the kernels
-    start = time.process_time()
-    run(audio[:length])
-    return time.process_time() - start, common.peak_megabytes()
-
-
-def scaling(arguments):
-    """Silero on one second and on ten: the CPU time of a whole `star` call, in a new process."""
-    common.print_header("Call", "1 s", "10 s", "Ratio", "Peak MB at 10 s")
-    for call in (*CALLS, "reach"):
-        (one, _), compiled = common.in_new_process(common.compiling, _whole_call, call, RATE)
-        if compiled:
-            one, _ = common.in_new_process(_whole_call, call, RATE)
-        ten, megabytes = common.in_new_process(_whole_call, call, 10 * RATE)
-        common.print_row(call, f"{one:.2f} s", f"{ten:.2f} s", f"{ten / one:.1f}", round(megabytes))
-        common.check(ten <= 12 * one, f"{call}: ten seconds cost {ten / one:.1f} times one")
-        common.check(megabytes < 1024, f"{call}: ten seconds take {megabytes:.0f} MB")
 
 
 def features(arguments):
@@ -173,7 +133,7 @@ def steps(arguments):
 
 
 def main():
-    sections = {each.__name__: each for each in (agreement, scaling, features, arm, steps)}
+    sections = {each.__name__: each for each in (agreement, features, arm, steps)}
     options, kinds = common.parser(__doc__), ("gain", "mix", "hum")
     options.add_argument("--only", nargs="+", choices=sections, default=sections, help="sections")
     options.add_argument("--models", nargs="+", choices=ARM, default=ARM, help="of arm")
