@@ -173,10 +173,11 @@ def _clips(samples):
 def _table(title, rows, queries):
     counts, proofs = Counter(row.verdict for row in rows), [r for r in rows if r.has_proof]
     seconds = [queries[row.sample][0] for row in rows if row.sample in queries]
+    runs = median(queries[row.sample][1] for row in proofs) if proofs else 0
     common.print_row(
         title,
         *(counts[verdict] for verdict in ("verified", "falsified", "unknown")),
-        f"{median(queries[row.sample][1] for row in proofs):,.0f}" if proofs else "",
+        f"{runs:,.0f}" if runs else "",
         *(f"{each:.1f}" for each in (median(seconds), max(seconds))),
     )
     return counts, max(seconds)
