@@ -319,7 +319,9 @@ def model_facts(provenance: Mapping[str, Any], digest: str) -> dict[str, Any]:
         inputs |= {name + where: source for name, source in file["fixed_inputs"].items()}
         for name, state in file["states"].items():
             inputs[name + where] = (state["first"] or {"value": 0.0}) | {"state": True}
-    runtimes = dict.fromkeys(map(_runtime, files))
+    runtimes, outputs = dict.fromkeys(map(_runtime, files)), files[-1]["outputs"] if files else []
+    if metric := provenance.get("reconstruction"):
+        outputs = [f"the {metric} of {', '.join(outputs) or 'the output'} against the input"]
     return {
         "model_sha256": " and ".join(file["sha256"] for file in files) or digest,
         "runtime": " and ".join(runtimes) or None,
@@ -328,7 +330,7 @@ def model_facts(provenance: Mapping[str, Any], digest: str) -> dict[str, Any]:
         "front_end": provenance["front_end"],
         "stream": provenance["stream"],
         "fixed_inputs": inputs,
-        "outputs": files[-1]["outputs"] if files else [],
+        "outputs": outputs,
         "model_digest": digest,
     }
 

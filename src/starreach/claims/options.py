@@ -110,12 +110,12 @@ class VerifyOptions:
     average: int = _goal(
         1, "decide on the mean scores of this many steps, up to each one", parse=int, metavar="N"
     )
-    tolerance: ArrayLike | None = _goal(
+    tolerance: ArrayLike | Mapping[Any, Any] | None = _goal(
         None,
-        "for a regression, how far the outputs may move: one number, or one for each",
-        parse=float,
+        "for a regression, how far the outputs may move, as in 0.5, 5% or, for below and above, "
+        "10:2; one for all, one for each, or some by name",
         nargs="+",
-        metavar="X",
+        metavar="[NAME=]X",
     )
     around: str = _goal("output", "the centre of the tolerance", choices=("output", "target"))
 

@@ -295,7 +295,7 @@ class VerificationProblem:
         """Tie the perturbations to the data, and try each on every sample at its largest ε."""
         options, data, layout = self.options, self.data, self.layout
         self.perturbations = [
-            each.bound(data.sequences, self.sample_rate, options.full_scale)
+            each.bound(data.sequences, self.sample_rate, options.full_scale, data.feature_names)
             for each in perturbations
         ]
         about = [each.description for each in self.perturbations]

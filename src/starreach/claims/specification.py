@@ -16,10 +16,11 @@ from starreach.base.errors import InputError
 from starreach.claims.labels import Labelling
 from starreach.claims.options import VerifyOptions
 from starreach.claims.output_selection import selected_scores, selected_values
+from starreach.claims.tolerances import within
 from starreach.datasets import Dataset
 from starreach.engines.settings import Settings
 from starreach.ir.nodes import Graph
-from starreach.model.base import Model, real_array
+from starreach.model.base import Model
 from starreach.properties.decisions import (
     NONE,
     Accepted,
@@ -52,6 +53,13 @@ class Expectation:
     class_name: str = ""
 
 
+def _output_names(data: Dataset, options: VerifyOptions) -> list[list[str]]:
+    """List what a regression's outputs may be called. A forecast has the features' names."""
+    listed = options.classes.split(",") if isinstance(options.classes, str) else options.classes
+    namings = listed, [data.target_name] if data.target_name else None, data.feature_names
+    return [[str(name).strip() for name in names] for names in namings if names is not None]
+
+
 class ValueSpecification:
     """A tolerance or a property, which is about the output's values as they are."""
 
@@ -67,8 +75,7 @@ class ValueSpecification:
         elif options.around == "target" and data.targets is None:
             raise InputError("the data has no targets for the tolerance to lie around")
         else:
-            tolerance: Any = options.tolerance
-            self.goal = Within(real_array(tolerance, "the tolerance"), options.around)
+            self.goal = within(options.tolerance, options.around, _output_names(data, options))
         self.words = str(self.goal)
         self.remarks, self.warnings = list[str](), list[str]()
         #: For each sample that was compared with its target: the outputs less the targets.
@@ -79,6 +86,11 @@ class ValueSpecification:
         watched = selected_values(output.shape, self._step_axis, self._step)
         y, expected = output.astype(float).ravel()[watched.ravel()], None
         if isinstance(self.goal, Within):
+            if self.goal.positions and watched.ndim > 1 and self._step_axis == output.ndim - 1:
+                raise InputError(
+                    "a tolerance by name is for the output's last axis, but that counts steps; "
+                    "give an array of the output's shape, or choose a step with `output_step=`"
+                )
             target = self._target(i, watched)
             if target is not None and np.isfinite(y).all():
                 self._errors.append(y - target.ravel())

@@ -112,6 +112,11 @@ def add_inputs(parser: argparse.ArgumentParser, split: str = "test") -> None:
     _add_options(parser, names)
     add = group(parser, _READING)
     add("--front-end", metavar="FILE.toml", help="put this MFCC front end before the model")
+    add(
+        "--reconstruction",
+        choices=("mae", "mse"),
+        help="score an autoencoder by this error of its output against its input",
+    )
     add("--labels", metavar="FILE", help="the labels or targets, if they are not in DATA")
     splits = ("train", "validation", "test", "all")
     add("--split", choices=splits, help=f"the part of data that has splits (default: {split})")
@@ -223,6 +228,10 @@ def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:
         features=given.get("features"),
         extras=model.for_data(None).sample_inputs,
     )
+    if "reconstruction" in given:
+        from starreach.claims.reconstruction import ReconstructionError
+
+        model = ReconstructionError(model, arguments.reconstruction)
     if "front_end" in given:
         from starreach.layers.mfcc import MFCC
 

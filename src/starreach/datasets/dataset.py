@@ -26,6 +26,7 @@ class Dataset:
         class_names: The names that the labels index, if there are any.
         names: What reports call each sample.
         feature_names: The columns of a table that are the features.
+        target_name: The column of a table that was named as the target.
         sample_rate: The rate of audio in Hz.
         pcm_steps: The resolution of each clip's file, or 0 for one that holds floats.
         extras: Further arrays by name, with an entry for every sample, for a model's other inputs.
@@ -44,6 +45,7 @@ class Dataset:
     class_names: tuple[str, ...] | None
     names: tuple[str, ...]
     feature_names: tuple[str, ...] | None
+    target_name: str | None
     sample_rate: int | None
     pcm_steps: Floats | None
     extras: dict[str, list[Array]]
@@ -59,6 +61,7 @@ class Dataset:
         class_names: Iterable[str] | None = None,
         names: Iterable[str] | None = None,
         feature_names: Iterable[str] | None = None,
+        target_name: str | None = None,
         sample_rate: int | None = None,
         pcm_steps: Any = None,
         extras: Mapping[str, Iterable[Any]] | None = None,
@@ -86,6 +89,7 @@ class Dataset:
             "sequences": _checked(given, own_names),
             "class_names": classes,
             "feature_names": None if feature_names is None else tuple(feature_names),
+            "target_name": target_name,
             "sample_rate": sample_rate,
             "extras": others,
             "recordings": None if recordings is None else list(recordings),

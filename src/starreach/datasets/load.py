@@ -87,7 +87,8 @@ def load_dataset(
         extras=[extras] if isinstance(extras, str) else extras,
     )
     if labels is None and targets is None:
-        return _read(source, options)
+        data = _read(source, options)
+        return data if target is None else data.replace(target_name=target)
     # The named columns are the data's if it is a table, and otherwise those of the labels' table.
     plain = replace(options, id=None, time=None, label=None, target=None)
     for_data, for_answers = (options, plain) if _is_table(source) else (plain, options)
@@ -107,7 +108,7 @@ def load_dataset(
             found, lacking = found | answers, None if has_splits else lacking
     if lacking is not None:
         raise lacking
-    return data.replace(**found)
+    return data.replace(**found, target_name=target)
 
 
 def _is_table(source: Any) -> bool:

@@ -290,6 +290,10 @@ class Model(ABC):
         """Return the model with no axis taken for a fixed batch that one sample fills."""
         return self
 
+    def for_layout(self) -> Model:
+        """Return the model whose graph shows which axis of the input is which."""
+        return self
+
     def with_all_outputs(self) -> Model:
         """Return the model whose output is all those of its file, flattened and joined."""
         return self

@@ -39,6 +39,8 @@ class Traceable(Protocol):
 
     def unbatched(self) -> Traceable: ...
 
+    def for_layout(self) -> Traceable: ...
+
     def __call__(self, x: Array) -> Array: ...
 
 
@@ -105,7 +107,7 @@ def resolve_layout(model: Traceable, shapes: Iterable[Shape], layout: str | None
     Raises:
         InputError: No layout fits, or several do and give different functions.
     """
-    samples = sorted(set(map(tuple, shapes)))
+    model, samples = model.for_layout(), sorted(set(map(tuple, shapes)))
     try:
         return _resolve(model, samples, layout)
     except InputError:

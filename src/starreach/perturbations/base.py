@@ -332,7 +332,11 @@ class Perturbation(ABC):
         return self.at(min(round(eps) if about.whole else eps, about.highest))
 
     def bound(
-        self, clips: Sequence[Array], rate: int | None = None, full_scale: float | None = None
+        self,
+        clips: Sequence[Array],
+        rate: int | None = None,
+        full_scale: float | None = None,
+        feature_names: Sequence[str] | None = None,
     ) -> Self:
         """Returns a copy that is tied to a data set, as `verify`, `radius` and `harden` use it.
 
@@ -341,6 +345,7 @@ class Perturbation(ABC):
             rate: Their sample rate in Hz, if they have one.
             full_scale: The level at which audio saturates, or `inf` for none. By default it is
                 any level given before, or else 1 if all the clips lie in [−1, 1], or else none.
+            feature_names: The names of the features, for a kind that was given some by name.
 
         Example:
             >>> import starreach as sr
@@ -351,17 +356,21 @@ class Perturbation(ABC):
         if full_scale is not None and not (isinstance(full_scale, Real) and full_scale > 0):
             raise InputError(f"full_scale must be a number above 0, or inf, not {full_scale!r}")
         full_scale = full_scale or (self._binding.given if self._binding else None)
-        level, words = math.inf, [self._own_options()]
+        result = copy.copy(self._named(feature_names or ()))
+        level, words = math.inf, [result._own_options()]
         if self.description.audio:
             level = _default_full_scale(clips) if full_scale is None else float(full_scale)
             words += [f"full_scale={level!r}".removesuffix(".0")] * (level != 1)
         series = self._is_on_series(clips, rate)
-        words += dict.fromkeys(part._prepare(rate, series) for part in _kinds(self))
-        result = copy.copy(self)
+        words += dict.fromkeys(part._prepare(rate, series) for part in _kinds(result))
         object.__setattr__(
             result, "_binding", _Binding(level, " ".join(filter(None, words)), full_scale)
         )
         return result
+
+    def _named(self, feature_names: Sequence[str]) -> Self:
+        """Returns the same kind with the position of each feature that it knows only by name."""
+        return self
 
     def _prepare(self, rate: int | None, series: bool) -> str:
         """Does the work that all samples share, and returns any option that the data settles.
@@ -541,6 +550,9 @@ class Chain(Perturbation):
 
     def at(self, eps: float) -> Self:
         return self._changed(parts=(*self.parts[:-1], self.parts[-1].at(eps)))
+
+    def _named(self, feature_names: Sequence[str]) -> Self:
+        return self._changed(parts=tuple(part._named(feature_names) for part in self.parts))
 
     def scaled(self, factor: float) -> Self:
         return self._changed(parts=(*self.parts[:-1], self.parts[-1].scaled(factor)))

@@ -9,10 +9,10 @@ FMAS 2023.
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Integral
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,19 +27,41 @@ from starreach.relaxations.norms import Norm
 from starreach.sets.box import Box
 
 
-def _one_feature(positions: list[int]) -> dict[str, int]:
-    if len(positions) != 1:
-        raise InputError("sfsi and sfai move a single feature; give one `feature=`")
-    return {"feature": positions[0]}
+def _one_feature(features: dict[int | str, float]) -> dict[str, int | str]:
+    if list(features.values()) != [1]:
+        raise InputError("sfsi and sfai move a single feature; give one `feature=`, with no factor")
+    return {"feature": next(iter(features))}
 
 
-def positions(text: str) -> list[int]:
-    return [int(part) for part in text.split(",")]
+def features(text: str) -> dict[int | str, float]:
+    """Reads positions or names, each with any factor on ε, as in "0,3" or "s4=0.1,s7=5"."""
+    found: dict[int | str, float] = {}
+    for part in text.split(","):
+        name, _, factor = part.rpartition("=") if "=" in part else (part, "", "1")
+        key = int(name) if name.strip().removeprefix("-").isdecimal() else name.strip()
+        if key == "" or found.setdefault(key, float(factor)) != float(factor):
+            raise ValueError(text)
+    return found
+
+
+def position_of(name: str, names: Sequence[str]) -> int:
+    """Finds a feature by its name, in any letter case that leaves no doubt."""
+    for spell in (str, str.casefold):
+        if (spelt := list(map(spell, names))).count(spell(name)) == 1:
+            return spelt.index(spell(name))
+    known = f"its features are {', '.join(names)}" if names else "its features have no names"
+    raise InputError(
+        f"the data has no single feature {name!r}; {known}, and positions count from 0"
+    )
 
 
 FEATURE = Flag(
     "feature",
-    {"type": positions, "metavar": "F", "help": "from 0, as in 2 or 0,3 (default: first, or all)"},
+    {
+        "type": features,
+        "metavar": "F[=FACTOR]",
+        "help": "positions from 0 or names, as in 0,3 or s4=0.1,s7=5 (default: first, or all)",
+    },
     _one_feature,
 )
 _STEP = Flag("step", {"type": int, "metavar": "T", "help": "from 0 (default: -1, the last)"})
@@ -49,7 +71,7 @@ _CLIP = Flag(
 _OF_MEAN = Description(axis="ε (share of the mean)", unit="%", guess=0.1, by_feature=True)
 
 
-def only(index: int | None, size: int, what: str) -> slice:
+def only(index: int | str | None, size: int, what: str) -> slice:
     """Selects the one position `index` of an axis, or all of them for None."""
     if index is None:
         return slice(None)
@@ -59,7 +81,7 @@ def only(index: int | None, size: int, what: str) -> slice:
 
 
 def _about_mean(
-    sample: Sample, eps: float, feature: int | None, step: int | None
+    sample: Sample, eps: float, feature: int | str | None, step: int | None
 ) -> tuple[Floats, Floats]:
     """Returns the sides of a box in which values move by ε·|their feature's mean over time|.
 
@@ -97,8 +119,19 @@ class BoxKind(Perturbation):
         return 0, 0
 
 
+class _OneFeature(BoxKind):
+    """A kind that moves one feature, which is given by its position or its name."""
+
+    feature: int | str
+
+    def _named(self, feature_names: Sequence[str]) -> Self:
+        if not isinstance(self.feature, str):
+            return self
+        return self._changed(feature=position_of(self.feature, feature_names))
+
+
 @dataclass(frozen=True)
-class SFSI(BoxKind):
+class SFSI(_OneFeature):
     """Single feature, single instance: one value moves by ε·|its feature's mean over time|.
 
     `feature` and `step` count from 0, or if negative from the end. ε is a fraction: 0.5 is 50%.
@@ -117,7 +150,7 @@ class SFSI(BoxKind):
     )
     eps: float
     _: KW_ONLY
-    feature: int = 0
+    feature: int | str = 0
     step: int = -1
 
     def _sides(self, sample: Sample) -> tuple[Floats, Floats]:
@@ -125,7 +158,7 @@ class SFSI(BoxKind):
 
 
 @dataclass(frozen=True)
-class SFAI(BoxKind):
+class SFAI(_OneFeature):
     """Single feature, all instances: one feature moves by ε·|its mean over time| at every step.
 
     `feature` counts from 0, or if negative from the end. ε is a fraction: 0.5 is 50%.
@@ -144,7 +177,7 @@ class SFAI(BoxKind):
     )
     eps: float
     _: KW_ONLY
-    feature: int = 0
+    feature: int | str = 0
 
     def _sides(self, sample: Sample) -> tuple[Floats, Floats]:
         return _about_mean(sample, self.eps, self.feature, None)

@@ -6,11 +6,12 @@ are unions with one member for each case.
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations, product
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -19,16 +20,52 @@ from starreach.base.errors import InputError
 from starreach.base.rounding import UNIT
 from starreach.perturbations.base import MOST_COMBINATIONS, Perturbation, Sample
 from starreach.perturbations.description import Description
-from starreach.perturbations.noise import FEATURE, only
+from starreach.perturbations.identity import digest
+from starreach.perturbations.noise import FEATURE, only, position_of
 from starreach.perturbations.signal import Parameter, Signal
 
-_FEATURES = replace(FEATURE, keywords=lambda positions: {"features": positions})
+_FEATURES = replace(FEATURE, keywords=lambda features: {"features": features})
 _STEPS = Description(axis="ε (steps)", unit="steps", whole=True, guess=1.0, by_feature=True)
+
+
+#: A label that would be longer than this counts its features, in place of listing them.
+_LONGEST_LABEL = 32
+
+
+class _Feature(NamedTuple):
+    """A feature that moves by `factor`·ε. One that has a name gets its position from the data."""
+
+    name: str
+    position: int | None
+    factor: float
+
+    def __str__(self) -> str:
+        return f"{self.name or self.position}{f'×{self.factor:g}' * (self.factor != 1)}"
+
+
+def _chosen_features(given: Any, kind: str) -> tuple[int, ...] | tuple[_Feature, ...]:
+    """Reads the argument `features`. Positions with no factor stay plain numbers."""
+    if not hasattr(given, "items"):  # A dictionary and a pandas series have that.
+        keys = list(given) if np.iterable(given) and not isinstance(given, str) else [given]
+        if keys and all(isinstance(key, _Feature) for key in keys):
+            return tuple(keys)
+    pairs = list(given.items()) if hasattr(given, "items") else [(key, 1) for key in keys]
+    if not pairs or not all(isinstance(k, Integral | str) and k is not True for k, _ in pairs):
+        raise InputError(f"the features of {kind} are positions from 0 or names, not {given!r}")
+    for key, factor in pairs:
+        if not (isinstance(factor, Real) and 0 <= factor < math.inf):
+            raise InputError(f"the factor of feature {key} must be 0 or more, not {factor!r}")
+    if all(isinstance(key, Integral) and factor == 1 for key, factor in pairs):
+        return tuple(sorted({int(key) for key, _ in pairs}))
+    return tuple(
+        _Feature(str(k), None, float(f)) if isinstance(k, str) else _Feature("", int(k), float(f))
+        for k, f in dict(pairs).items()
+    )
 
 
 @dataclass(frozen=True)
 class _PerFeature(Perturbation):
-    """One parameter from −ε to ε for each feature, or for each of `features`."""
+    """One parameter for each feature, or for each of `features`, from −ε to ε times its factor."""
 
     description = Description(guess=0.01, by_feature=True, flags=(_FEATURES,))
     eps: float
@@ -37,19 +74,39 @@ class _PerFeature(Perturbation):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.features is not None:
-            given = list(self.features) if np.iterable(self.features) else [self.features]
-            if not given or not all(
-                np.asarray(f).dtype.kind in "iu" and not np.ndim(f) for f in given
-            ):
-                raise InputError(
-                    f"the features of {self.name} are positions from 0, not {self.features!r}"
-                )
-            object.__setattr__(self, "features", tuple(sorted(set(map(int, given)))))
+            object.__setattr__(self, "features", _chosen_features(self.features, self.name))
+
+    @property
+    def _is_plain(self) -> bool:
+        return not (self.features and isinstance(self.features[0], _Feature))
+
+    def _located(self, names: Sequence[str] = ()) -> list[_Feature]:
+        """Lists `features` with their positions, in the order of those."""
+        if self._is_plain:
+            return [_Feature("", position, 1.0) for position in self.features]
+        located = (
+            f._replace(position=position_of(f.name, names)) if f.position is None else f
+            for f in self.features
+        )
+        return sorted(located, key=lambda f: f.position)
+
+    def _named(self, feature_names: Sequence[str]) -> Self:
+        return self if self._is_plain else self._changed(features=self._located(feature_names))
 
     @cached_property
     def _worded(self) -> dict[str, str]:
         listed = ",".join(map(str, self.features or ()))
-        return {"features": listed and f"features={listed}"}
+        if self._is_plain:
+            return {"features": listed and f"features={listed}"}
+        label = f"features={listed}"
+        label = label if len(label) <= _LONGEST_LABEL else f"on {len(self.features)} features"
+        return {"features": f"{label}@{digest(np.array([f[1:] for f in self.features], float))}"}
+
+    def _details(self) -> str:
+        if self._is_plain:
+            return super()._details()
+        factors = (f"{f.factor!r} for {f.name or f'feature {f.position}'}" for f in self.features)
+        return f"times {', '.join(factors)}; no other feature moves"
 
     def _step(self, sample: Sample) -> Floats:
         """Returns the values that count as features."""
@@ -64,12 +121,18 @@ class _PerFeature(Perturbation):
 
     def disturb(self, signal: Signal, sample: Sample) -> Signal:
         count, shape = self._step(sample).size, self._step(sample).shape
-        chosen = {only(f, count, "feature").start for f in self.features or range(count)}
+        every = [_Feature("", position, 1.0) for position in range(count)]
+        chosen: dict[int, _Feature] = {}
+        for each in self._located() if self.features else every:
+            position = only(each.position, count, "feature").start
+            if chosen.setdefault(position, each).factor != each.factor:
+                raise InputError(f"feature {position} of {self.name} is given two factors")
 
-        def part(feature: int) -> Signal:
-            mask = np.eye(1, count, feature).reshape(shape)
-            name = self.name if count == 1 else f"feature {feature} {self.name}"
-            change = Parameter(name, -self.eps, self.eps)
+        def part(position: int) -> Signal:
+            mask, feature = np.eye(1, count, position).reshape(shape), chosen[position]
+            name = f"{feature.name or f'feature {position}'} {self.name}"
+            most = self.eps * feature.factor
+            change = Parameter(self.name if count == 1 else name, -most, most)
             if self.description.unit == "%":
                 change = replace(change, unit="%", shown=lambda share: 100 * share)
             return self._direction(signal, sample, mask).times(change)
@@ -80,10 +143,11 @@ class _PerFeature(Perturbation):
 class Bias(_PerFeature):
     """x[t, f] + b_f, with |b_f| ≤ ε: each sensor is off by a constant.
 
-    `features` lists the positions of those that move, from 0. By default all do.
+    `features` lists those that move, by their positions from 0 or their names in the data. By
+    default all do. A dictionary gives each a factor on ε, as in `{"s4": 0.1, "s7": 5}`.
 
     Example:
-        >>> Bias(0.5, features=[1]).box([[1, 8], [3, 8]]).upper.round(9).tolist()
+        >>> Bias(0.25, features={1: 2}).box([[1, 8], [3, 8]]).upper.round(9).tolist()
         [[1.0, 8.5], [3.0, 8.5]]
     """
 
@@ -99,7 +163,7 @@ class Bias(_PerFeature):
 class Scale(_PerFeature):
     """x[t, f]·(1 + s_f), with |s_f| ≤ ε: each sensor's sensitivity is off.
 
-    `features` lists the positions of those that move, from 0. By default all do.
+    `features` chooses those that move, as for `Bias`.
 
     Example:
         >>> Scale(0.5).box([[1, 8], [-2, 8]]).upper.round(9).tolist()
@@ -121,7 +185,7 @@ class Scale(_PerFeature):
 class Drift(_PerFeature):
     """x[t, f] + d_f·t/(T − 1), with |d_f| ≤ ε: each sensor's offset grows steadily from 0.
 
-    `features` lists the positions of those that move, from 0. By default all do.
+    `features` chooses those that move, as for `Bias`.
 
     Example:
         >>> Drift(1).box([[0], [0], [0]]).upper.round(9).tolist()

@@ -6,6 +6,7 @@ a tolerance. `watched` has the flat positions of the outputs that it is about.
 """
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -74,46 +75,62 @@ class Within(_OnOutputs):
     """The goal of a regression: each output stays near its clean value or its target.
 
     Attributes:
-        tolerance: One number, or one for each output of a step.
+        sizes: [..., 2, 2]: for falling and for rising, an absolute tolerance and a share of the
+            centre's magnitude, which add up. The leading axes broadcast against the output.
         around: "output" or "target".
+        words: The goal in words, up to its centre.
+        positions: If only some outputs of a step are held, the position of each row of `sizes`.
+        width: How many outputs a step must have for those positions to be right, or 0 for any.
     """
 
-    tolerance: Floats
+    sizes: Floats
     around: str
+    words: str
+    positions: Sequence[int] = ()
+    width: int = 0
 
     def __post_init__(self) -> None:
         if self.around not in ("output", "target"):
             raise InputError(f"around must be 'output' or 'target', not {self.around!r}")
-        if not (self.tolerance.size and np.all((self.tolerance > 0) & (self.tolerance < np.inf))):
-            raise InputError(f"the tolerance must be finite and above 0, not {self._text()}")
-
-    def _text(self) -> str:
-        return ", ".join(map(repr, self.tolerance.ravel().tolist()))
 
     def __str__(self) -> str:
         centre = "its value without noise" if self.around == "output" else "its target"
-        return f"each output stays within {self._text()} of {centre}"
+        return f"{self.words} of {centre}"
 
     def _each(self, centre: Floats) -> Floats:
+        """Return how far each flat output may fall and rise, [2, outputs]."""
+        sizes, shape = self.sizes, centre.squeeze().shape or (1,)
+        if self.positions:
+            if self.width not in (0, shape[-1]) or max(self.positions) >= shape[-1]:
+                raise InputError(
+                    f"the tolerance names outputs among {self.width or max(self.positions) + 1}, "
+                    f"but the output has the shape {list(shape)}, with {shape[-1]} on its last axis"
+                )
+            sizes = np.tile([np.inf, 0.0], (shape[-1], 2, 1))
+            sizes[list(self.positions)] = self.sizes
         try:
-            return np.broadcast_to(self.tolerance.squeeze(), centre.squeeze().shape).ravel()
+            absolute, relative = np.broadcast_to(sizes, (*shape, 2, 2)).reshape(-1, 2, 2).T
         except ValueError:
             raise InputError(
-                f"there are {self.tolerance.size} tolerances, but the output has the shape "
+                f"there are {sizes.size // 4} tolerances, but the output has the shape "
                 f"{list(centre.shape)}; give one, or one for each output"
             ) from None
+        return np.asarray(absolute + relative * np.abs(centre.ravel()))
 
     def limits(self, centre: Floats) -> tuple[Floats, Floats]:
         """Return the flat ends of the tolerance around `centre`, which has the output's shape."""
-        return centre.ravel() - self._each(centre), centre.ravel() + self._each(centre)
+        below, above = self._each(centre)
+        return centre.ravel() - below, centre.ravel() + above
 
     def prop(self, expected: Floats, watched: Ints, outputs: int) -> Property:
         (lower, upper), none = self.limits(expected), np.full(len(watched), -1)
         plus, minus, bias = np.r_[watched, none], np.r_[none, watched], np.r_[-lower, upper]
-        return differences(plus, minus, bias, np.arange(len(bias)), outputs)
+        held = bias != np.inf
+        return differences(plus[held], minus[held], bias[held], np.arange(held.sum()), outputs)
 
     def broken(self, expected: Floats, y: Floats) -> bool:
-        return bool((np.abs(y - expected.ravel()) > self._each(expected)).any())
+        change = y - expected.ravel()
+        return bool((np.array([-change, change]) > self._each(expected)).any())
 
 
 @dataclass(frozen=True, eq=False)
