@@ -209,7 +209,8 @@ def opaque_graph(model: Model, x: Array) -> Graph:
     total = builder.input.reshape(1, -1).linear(np.ones((1, x.size)))[0, 0]
     y = builder.combine([(np.ones(shape), total)])
     *_, last = model.submodels()
-    if isinstance(last, RuntimeModel) and last.ends_in_sigmoid:
+    is_score = "reconstruction" in model.provenance()
+    if isinstance(last, RuntimeModel) and last.ends_in_sigmoid and not is_score:
         y = y.apply(Fn.SIGMOID)
     return builder.finish(Tensor(builder, y.slots))
 
