@@ -19,6 +19,9 @@ FORECAST = model([*LAST, node("Mul", "step k")], [1, 4, 3], {"last": 3, "k": [1.
 TOTAL = model([*LAST, node("MatMul", "step w")], [1, 4, 3], {"last": 3, "w": np.ones((3, 1))})
 
 
+BOX = sr.UserBox([0.5, 9.5, 99.5], [2, 11, 101])
+
+
 def table(**columns):
     return sr.load_dataset(
         FRAME.assign(**columns), id="unit", time="cycle", target=next(iter(columns), None)
@@ -44,7 +47,7 @@ def test_a_frame_with_a_row_for_each_sample():
     frame = pd.DataFrame({"age": [1.0, 5.0], "dose": [3.0, 2.0], "label": ["ill", "well"]})
     network = model([node("MatMul", "x w")], [None, 2], {"w": [[0.0, 1], [1, 0]]})
     faults = [sr.Bias(1, {"age": 1.9}), sr.Bias(1, {"Age": 1.5, "dose": 0.6})]
-    rows = sr.verify(network, frame, faults, samples=[0]).rows
+    rows = sr.verify(network, frame.assign(id=[1, 2]), faults, samples=[0]).rows
     assert sorted(row.verdict for row in rows) == ["falsified", "verified"]
 
 
@@ -119,7 +122,7 @@ def test_bad_features(features, words):
     ],
 )
 def test_tolerances_by_side_share_and_name(tolerance, answer):
-    assert verdict(FORECAST, table(), sr.UserBox(-0.5, 1.0), tolerance=tolerance) == answer
+    assert verdict(FORECAST, table(), BOX, tolerance=tolerance) == answer
 
 
 @pytest.mark.parametrize(("tolerance", "answer"), [("5:0", "verified"), ("0:5", "misclassified")])
