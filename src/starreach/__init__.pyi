@@ -5,8 +5,8 @@ from .api import reach as reach
 from .api import verify as verify
 from .base.errors import InputError as InputError
 from .base.errors import UnsupportedError as UnsupportedError
-from .cli.signoff import signoff as signoff
 from .claims.reconstruction import ReconstructionError as ReconstructionError
+from .cli.signoff import signoff as signoff
 from .datasets import Dataset as Dataset
 from .datasets import case_studies as case_studies
 from .datasets import load_dataset as load_dataset
