@@ -9,6 +9,7 @@ the key of a results folder. To make a verdict depend on something new, add one 
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import MISSING, Field, asdict, dataclass, field, fields, replace
+from functools import partial
 from typing import Any, Self
 
 from starreach.base.errors import InputError
@@ -111,6 +112,15 @@ def _threshold(band: list[float]) -> str:
     if off < on:
         return f"Class 1 starts at a score above {on:g}, and ends at {off:g}."
     return f"A score above {on:g} is class 1, and any other is class 0."
+
+
+def _firing(goal: str, band: list[float]) -> str:
+    """Word the threshold of a goal that bars a class. Class 0 of a single score lies under it."""
+    off, on = band
+    if "(output 0) never fires" not in goal or "by its own score" in goal:
+        return f"The class fires when the score is above {on:g}."
+    start = f", and at the start until it is above {on:g}" * (off < on)
+    return f"The class fires when the score is {off:g} or less{start}."
 
 
 def _distribution(name: str) -> str:
@@ -224,13 +234,13 @@ class Claim:
 
     def sentences(self) -> list[str]:
         """Say in plain words what is claimed."""
+        special: dict[str, Callable[[Any], str]] = {}
+        if self._is_enumerated:
+            special["settings"] = _enumeration
+        if self.goal and ") never fires" in self.goal:
+            special["threshold"] = partial(_firing, self.goal)
         facts = [
-            (
-                _enumeration
-                if fact.name == "settings" and self._is_enumerated
-                else fact.metadata["words"],
-                getattr(self, fact.name),
-            )
+            (special.get(fact.name, fact.metadata["words"]), getattr(self, fact.name))
             for fact in self._recorded()
         ]
         return [line for words, value in facts if value for line in words(value).splitlines()]
@@ -248,6 +258,8 @@ class Claim:
             lines.append("The goal uses no labels or targets, so it does not show accuracy.")
         if self.front_end:
             lines.append("Another implementation of the front end may give other features.")
+            if length := self.front_end.get("clip_length"):
+                lines.append(f"The front end cuts off all but the first {length} samples it gets.")
         if self.runtime:
             lines.append("A converted or quantised copy of the model's file is another model.")
         if self.kernels:

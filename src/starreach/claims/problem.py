@@ -91,7 +91,8 @@ class VerificationProblem:
         model = model if isinstance(model, Model) else load_model(model)
         model = with_runtime(model, options.kernels, options.input_rounding)
         self.data = input_preparation.data_for(data, options, model.for_data(None).sample_inputs)
-        self.model: Model = model.for_data(self.data.extras)
+        model = model.for_data(self.data.extras)
+        self.model: Model = input_preparation.along_recordings(model, self.data, options)
         if settings.arithmetic == "float32" and self.model.dtype is np.float16:
             raise InputError("the model runs in float16, which float32 arithmetic does not cover")
         if self.model.picks_class and (options.band or not options.classifies):
