@@ -103,6 +103,7 @@ def test_a_dense_layers_radius_is_the_one_that_a_formula_gives(width):
     weight, x = np.array([[1.0] * width, [0.0] * width]), np.ones(width)
     (row,) = sr.radius(sr.Dense(weight), sr.Dataset([x], [0]), sr.WeightNoise, timeout=60).rows
     assert 0.49 < row.proved < 0.5 <= row.refuted < 0.51
+    assert not row.note
 
 
 @pytest.mark.parametrize("chain", [sr.Linf(0.5).then, lambda noise: noise.then(sr.Scale(0.5))])
@@ -161,6 +162,8 @@ def test_what_cannot_move_weights_says_so():
         sr.probability(*ask, sr.WeightNoise(0.1))
     with pytest.raises(sr.UnsupportedError, match="is for verify, radius"):
         sr.verify(*ask, sr.WeightNoise(0.1), method="test")
+    with pytest.raises(sr.InputError, match="no set of inputs"):
+        sr.Linf(0.1).then(sr.WeightNoise(0.1)).star([1.0])
 
 
 @pytest.mark.parametrize("answer", ["sat", "unsat"])

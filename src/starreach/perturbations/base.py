@@ -288,6 +288,8 @@ class Perturbation(ABC):
         from starreach.sets.algebra import numbers
         from starreach.sets.star import StarUnion
 
+        if any(part.name == "weights" for part in _kinds(self)):
+            raise InputError("weights disturbs the model, so it gives no set of inputs")
         given = sample = numbers(x, "the sample")
         is_clip = self.description.audio or sample_rate is not None
         while sample.ndim > (1 if is_clip else 2) and len(sample) == 1:

@@ -267,7 +267,8 @@ class RadiusSearch:
         except Exception as error:
             bracket.error, bracket.reason = True, describe(error)
         proved = bracket.eps(bracket.proved)
-        note = case.note(guess.at(proved)) if math.isfinite(proved) else ""
+        is_plain = math.isfinite(proved) and not weight_noise(guess)
+        note = case.note(guess.at(proved)) if is_plain else ""
         row = replace(
             row,
             proved=proved,
