@@ -47,7 +47,7 @@ def test_a_frame_with_a_row_for_each_sample():
     frame = pd.DataFrame({"age": [1.0, 5.0], "dose": [3.0, 2.0], "label": ["ill", "well"]})
     network = model([node("MatMul", "x w")], [None, 2], {"w": [[0.0, 1], [1, 0]]})
     faults = [sr.Bias(1, {"age": 1.9}), sr.Bias(1, {"Age": 1.5, "dose": 0.6})]
-    rows = sr.verify(network, frame.assign(id=[1, 2]), faults, samples=[0]).rows
+    rows = sr.verify(network, frame, faults, samples=[0]).rows
     assert sorted(row.verdict for row in rows) == ["falsified", "verified"]
 
 
@@ -211,3 +211,9 @@ def test_what_is_no_reconstruction_is_refused():
         sr.ReconstructionError(TOTAL)(np.ones((1, 4, 3)))
     with pytest.raises(sr.InputError, match="mae or mse"):
         sr.ReconstructionError(TOTAL, "rmse")
+
+
+def test_rows_are_not_taken_for_samples_if_the_model_joins_them():
+    frame = pd.DataFrame({"age": [1.0, 5.0], "dose": [3.0, 2.0]})
+    with pytest.raises(sr.InputError, match="says which sample or step a row is"):
+        verdict(model([node("ReduceMax", "x")], [None, 2]), frame, sr.Bias(1), tolerance=1)

@@ -19,7 +19,10 @@ from starreach.claims.pieces import short_length
 from starreach.claims.stream_steps import stream_advice
 from starreach.datasets import Dataset, load_dataset
 from starreach.datasets.audio import fit_audio
+from starreach.datasets.options import UnknownRowsError
 from starreach.layers.mfcc import MFCC
+from starreach.model.agreement import probe
+from starreach.model.axes import couples
 from starreach.model.base import Model, Sequential
 from starreach.model.layout import Layout, resolve_layout
 from starreach.model.stream import Stream
@@ -29,8 +32,34 @@ from starreach.perturbations import Perturbation
 _RATE_INPUTS = ("sr", "sample_rate", "sampling_rate")
 
 
+def _takes_rows(model: Model) -> bool:
+    """Tell whether a model's input is [samples, features], as a scikit-learn pipeline's is."""
+    model = model.given(None).for_layout()
+    match model.input_shape:
+        case (1, int()):
+            return True
+        case (None | str(), int(features)):
+            with suppress(InputError):
+                return not couples(model.graph_at(probe((2, features))), 0)
+    return False
+
+
+def load_for(model: Model | None, source: Any, *labels: Any, **options: Any) -> Dataset:
+    """Call `load_dataset`. If nothing says what a table's rows are, the model's input may."""
+    try:
+        return load_dataset(source, *labels, **options)
+    except UnknownRowsError:
+        if model is None or not _takes_rows(model):
+            raise
+    return load_dataset(source, *labels, **options, row_samples=True)
+
+
 def data_for(
-    source: Any, options: VerifyOptions, extras: tuple[str, ...], split: str | None = None
+    source: Any,
+    options: VerifyOptions,
+    extras: tuple[str, ...],
+    split: str | None = None,
+    model: Model | None = None,
 ) -> Dataset:
     """Read the data, with its answers as the labels or the targets that the goal needs.
 
@@ -39,10 +68,11 @@ def data_for(
         options: They choose the goal.
         extras: The names of the further arrays that the model takes.
         split: As for `load_dataset`.
+        model: The model, whose input may settle what a table's rows are.
     """
     regression, every_step = options.tolerance is not None, options.every_step
-    data = load_dataset(
-        source, regression=regression, every_step=every_step, extras=extras, split=split
+    data = load_for(
+        model, source, regression=regression, every_step=every_step, extras=extras, split=split
     )
     if regression and data.targets is None and data.class_names is None:
         # Whole numbers, such as cycles left, load as labels.

@@ -210,12 +210,13 @@ def streamed(model: "Model", arguments: argparse.Namespace, layout: str | None =
 
 def inputs(arguments: argparse.Namespace) -> tuple["Model", "Dataset"]:
     """Load the model, with any front end and stream around it, and the data."""
-    from starreach.datasets import load_dataset
+    from starreach.claims.input_preparation import load_for
     from starreach.importers import load_model
 
     given = vars(arguments)
     model = load_model(arguments.model, **model_choices(arguments))
-    data = load_dataset(
+    data = load_for(
+        None if "front_end" in given or "window" in given else model,
         arguments.data,
         given.get("labels"),
         every_step="every_step" in given,

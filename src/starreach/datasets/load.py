@@ -42,6 +42,7 @@ def load_dataset(
     label: str | None = None,
     target: str | None = None,
     features: str | Sequence[str] | None = None,
+    row_samples: bool = False,
     extras: Collection[str] = (),
     max_bytes: int = MAX_BYTES,
 ) -> Dataset:
@@ -63,6 +64,7 @@ def load_dataset(
             table with no header it is "first" or "last".
         target: The column or the named array that holds a regression's targets.
         features: The feature columns of a table, in the model's order.
+        row_samples: Whether each row of a table with no ids and no times is a sample of one step.
         extras: The names of further arrays that the model takes. Every array with an entry for each
             sample is kept, and a warning names those that are neither used nor listed here.
         max_bytes: The limit on the decompressed size.
@@ -83,6 +85,7 @@ def load_dataset(
         time=time,
         label=label,
         target=target,
+        row_samples=row_samples,
         max_bytes=max_bytes,
         extras=[extras] if isinstance(extras, str) else extras,
     )

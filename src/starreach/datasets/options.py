@@ -22,6 +22,10 @@ SPLIT_OF = {name: split for split, names in SPLIT_NAMES.items() for name in name
 MAX_SAMPLES = 10**6
 
 
+class UnknownRowsError(InputError):
+    """A table's rows may be samples or steps, and no column says which."""
+
+
 class NoSuchSplitError(InputError):
     """The data lacks the split that was asked for. `splits` are those that it has, if any."""
 
@@ -44,6 +48,8 @@ class ReadOptions:
     split: str | None = None
     regression: bool = False
     every_step: bool = False
+    #: A table with no column of ids or times has a sample of one step in each row.
+    row_samples: bool = False
     features: Sequence[str] | None = None
     id: str | None = None
     time: str | None = None

@@ -30,7 +30,7 @@ from starreach.base.tables import (
 )
 from starreach.datasets.audio import read_clips
 from starreach.datasets.dataset import Dataset
-from starreach.datasets.options import SPLIT_OF, ReadOptions, step_answers
+from starreach.datasets.options import SPLIT_OF, ReadOptions, UnknownRowsError, step_answers
 from starreach.datasets.times import in_order
 
 #: What people call each column, as `column_key` spells it, and in order of preference.
@@ -169,13 +169,13 @@ def read_table(table: TextTable, folder: Path, options: ReadOptions) -> Dataset:
     if len(samples) == len(table) and (wide := _wide_order(header, roles, options)) is not None:
         sequences, names = list(values[:, wide[0]]), wide[1]
     else:
-        if roles.id is None and roles.time is None:
-            raise InputError(
+        if roles.id is None and roles.time is None and not options.row_samples:
+            raise UnknownRowsError(
                 f"no column among {table.names()} says which sample or step a row is; name one "
                 "with `id=` or `time=`, or call the columns t0, t1, ... if each row is a sample"
             )
-        if roles.id is None:  # one recording
-            samples = {"0": in_order(table.columns[roles.time or 0], [np.arange(len(table))])[0]}
+        if roles.id is None and roles.time is not None:  # one recording
+            samples = {"0": in_order(table.columns[roles.time], [np.arange(len(table))])[0]}
         _check_order(header, options)
         sequences = [values[at] for at in samples.values()]
     answers = table_answers(table, roles.label, samples, classes, options)
