@@ -90,7 +90,8 @@ class VerificationProblem:
         self.options, self.settings = options, settings
         model = model if isinstance(model, Model) else load_model(model)
         model = with_runtime(model, options.kernels, options.input_rounding)
-        self.data = input_preparation.data_for(data, options, model.for_data(None).sample_inputs)
+        extras = model.for_data(None).sample_inputs
+        self.data = input_preparation.data_for(data, options, extras, model=model)
         model = model.for_data(self.data.extras)
         self.model: Model = input_preparation.along_recordings(model, self.data, options)
         if settings.arithmetic == "float32" and self.model.dtype is np.float16:

@@ -50,10 +50,12 @@ def _chosen_features(given: Any, kind: str) -> tuple[int, ...] | tuple[_Feature,
         if keys and all(isinstance(key, _Feature) for key in keys):
             return tuple(keys)
     pairs = list(given.items()) if hasattr(given, "items") else [(key, 1) for key in keys]
-    if not pairs or not all(isinstance(k, Integral | str) and k is not True for k, _ in pairs):
+    if not pairs or not all(
+        isinstance(k, Integral | str) and not isinstance(k, bool) for k, _ in pairs
+    ):
         raise InputError(f"the features of {kind} are positions from 0 or names, not {given!r}")
     for key, factor in pairs:
-        if not (isinstance(factor, Real) and 0 <= factor < math.inf):
+        if not (isinstance(factor, Real) and 0 <= float(factor) < math.inf):
             raise InputError(f"the factor of feature {key} must be 0 or more, not {factor!r}")
     if all(isinstance(key, Integral) and factor == 1 for key, factor in pairs):
         return tuple(sorted({int(key) for key, _ in pairs}))

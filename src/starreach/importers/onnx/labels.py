@@ -45,7 +45,7 @@ def _raw_scores(classifier: onnx.NodeProto, output: str) -> onnx.NodeProto:
 
     One row of weights gives the second label where its score s is above 0, as (−s, s) does.
     """
-    options = _attributes(classifier) | {"post_transform": "NONE"}
+    options: dict[str, Any] = _attributes(classifier) | {"post_transform": "NONE"}
     if len(options.get("intercepts", ())) == 1:
         for key in ("coefficients", "intercepts"):
             options[key] = [-value for value in options[key]] + options[key]
@@ -66,7 +66,8 @@ def show_scores(model: onnx.ModelProto) -> ClassOutputs:
             if name not in makers or _kind(makers[name]) not in PASSING:
                 break
             name = makers[name].input[0]
-        return makers.get(name, onnx.NodeProto())
+        node: onnx.NodeProto = makers.get(name, onnx.NodeProto())
+        return node
 
     for output in graph.output:
         if output.name in read:

@@ -88,8 +88,9 @@ class UnsafeCase:
             return self
         limits = dict(self.limits)
         for name, side in self.unbounded:
-            start = max(-other.value, 0) if (other := self.limits.get((name, -side))) else 0
-            limits[name, side] = InputBound(name, side, Fraction(start + radius), False)
+            other = self.limits.get((name, -side))
+            start = max(-other.value, Fraction(0)) if other else Fraction(0)
+            limits[name, side] = InputBound(name, side, start + radius, False)
         return replace(self, limits=limits, unbounded=())
 
     def beyond(self, radius: int) -> Iterator["UnsafeCase"]:

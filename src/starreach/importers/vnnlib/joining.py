@@ -105,8 +105,8 @@ def _input_shapes(graph: onnx.GraphProto, network: NetworkDeclaration) -> dict[P
                 del graph.initializer[k]
     ports = input_ports(graph)
     _check_count("input", network.inputs, len(ports))
-    free = [port for port in ports if port.type_name not in INTEGERS] or ports
-    if odd := [port for port in free if port.kind not in FLOATS or port.kind != free[0].kind]:
+    varying = [port for port in ports if port.type_name not in INTEGERS] or ports
+    if odd := [port for port in varying if port.kind not in FLOATS or port.kind != varying[0].kind]:
         raise UnsupportedError(
             f"the input {odd[0].name!r} has type {odd[0].type_name}; a network's inputs must all "
             "have one float type, apart from integers that the assertions fix"
@@ -242,7 +242,7 @@ def join(
         source = sources[network.source]
         key: tuple[object, ...] = network.source, *(tensor[1:] for tensor in network.tensors)
         with _naming(network):
-            source = read(source) if isinstance(source, str | os.PathLike) else source
+            source = read(os.fspath(source)) if isinstance(source, str | os.PathLike) else source
             is_file = isinstance(source, onnx.ModelProto)
             if is_file and any(Port.of(value).kind not in FLOATS for value in source.graph.input):
                 # A model stores its integer inputs, so a copy with other values is another model.

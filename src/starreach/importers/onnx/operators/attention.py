@@ -85,6 +85,8 @@ def _rotary_embedding(
     heads = split_heads(x, call.get("num_heads")) if x.ndim == 3 else x
     size = call.get("rotary_embedding_dim") or heads.shape[-1]
     cos, sin = ((table if positions is None else table[positions])[:, None] for table in (cos, sin))
+    first: Any
+    second: Any
     first, second = np.s_[..., : size // 2], np.s_[..., size // 2 : size]
     if call.get("interleaved"):
         first, second = np.s_[..., :size:2], np.s_[..., 1:size:2]

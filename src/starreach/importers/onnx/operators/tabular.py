@@ -89,4 +89,4 @@ def _imputer(call: Call, x: Tensor) -> Tensor:
 
 @operator(f"{ML}.Binarizer")
 def _binarizer(call: Call, x: Tensor) -> Tensor:
-    return (x - call.get("threshold", 0.0)).apply(Fn.STEP)
+    return (x - float(call.get("threshold", 0.0))).apply(Fn.STEP)
