@@ -238,9 +238,10 @@ class MeshSplitting:
             return Progress([Branch(lower, branch.content, skipped)], np.inf, 1, candidates)
         if not open_cells.any():
             return Progress([], lower, 1, candidates)
+        edges, open_cells = _in_box(branch.content, ticks, factors, open_cells)
         boxes = (
-            _part(branch.content, ticks, factors, start, stop)
-            for start, stop in _cover(open_cells, np.zeros(len(axes), np.int64))
+            Box(*np.transpose([along[[a, b]] for along, a, b in zip(edges, *block, strict=True)]))
+            for block in _cover(open_cells, np.zeros(len(axes), np.int64))
         )
         dropped = np.inf if open_cells.all() else proved
         return Progress([Branch(lower.copy(), box) for box in boxes], dropped, 1, candidates)
@@ -278,9 +279,22 @@ def _cover(cells: Bools, origin: Ints) -> list[tuple[Ints, Ints]]:
     return _cover(first, origin) + _cover(second, origin + step)
 
 
-def _part(box: Box, ticks: list[Floats], factors: Floats, start: Ints, stop: Ints) -> Box:
-    """Return the part of a box that a block of its mesh's cells may hold."""
-    low, high = np.transpose(
-        [along[[a, b]] for along, a, b in zip(ticks, start, stop, strict=True)]
-    )
-    return Box(np.clip(low * factors, box.lower, box.upper), np.clip(high, box.lower, box.upper))
+def _in_box(
+    box: Box, ticks: list[Floats], factors: Floats, cells: Bools
+) -> tuple[list[Floats], Bools]:
+    """Cut a box into a grid, and mark the parts of it that the marked cells of its mesh may hold.
+
+    The cells of a phasor hold ranges of its amplitude that overlap. The parts must not, since a
+    `Partition` adds up their masses. So that axis is cut at both ends of every cell's range.
+
+    Returns:
+        The grid's edges along each axis, and its marks.
+    """
+    edges = list(ticks)
+    for k in np.flatnonzero(factors < 1):
+        ends = np.r_[ticks[k][:-1] * factors[k], ticks[k][1:]]
+        order = np.argsort(ends, kind="stable")
+        (start, stop), part = np.argsort(order).reshape(2, -1, 1), np.arange(len(ends) - 1)
+        cells = np.moveaxis(np.moveaxis(cells, k, -1) @ ((start <= part) & (part < stop)), -1, k)
+        edges[k] = np.clip(ends[order], box.lower[k], box.upper[k])
+    return edges, cells
