@@ -74,6 +74,20 @@ def test_the_top_two_of_a_softmax_do_not_survive_underflow(tmp_path, arithmetic,
     assert sr.verify(*given, top_k=2, layout="bf", arithmetic=arithmetic).rows[0].verdict == verdict
 
 
+@pytest.mark.parametrize(("lead", "share"), [(150.0, 0.0), (20.0, 0.25)])
+def test_a_class_that_a_tie_keeps_in_the_top_two_is_not_proved_to_fail(tmp_path, lead, share):
+    """The logits are 0, −1 + 2·x₀ and `lead`. If two underflow, the first one wins."""
+    constants = {"w": [[0, 2.0, 0], [0, 0, 0]], "b": [0, -1, lead]}
+    proto = model([node("Gemm", "x w b", "z"), node("Softmax", "z")], [1, 2], constants)
+    onnx.save(proto, path := tmp_path / "m.onnx")
+    first, second, _ = run(proto, np.array([[1.0, 0]], np.float32))[0]
+    assert (second > first) == bool(share)
+    given = path, sr.Dataset([[0.0, 0]], [0]), sr.Directions(1, [[1.0, 0]])
+    (row,) = sr.probability(*given, top_k=2, layout="bf", timeout=2 if lead > 100 else 60).rows
+    assert row.note == ""
+    assert row.low <= share <= 1.01 * row.low
+
+
 def test_one_step_of_a_softmax_over_all_steps_may_underflow():
     """The logits are (150 − 300·|x₀ − 0.5|, 0) at the first step, and (−5, 0) at the second."""
     nodes = [node("Sub", "x at", "d"), node("Abs", "d", "a"), node("MatMul", "a w", "m")]

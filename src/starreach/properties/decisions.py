@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import combinations, pairwise
+from itertools import combinations, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -284,8 +284,23 @@ class TopK(Decision):
             yield from ((Atom(label, rival, self.depth),) for rival in rivals[:strong])
 
     def necessary_clauses(self, held: Held, step: int) -> Iterator[Clause]:
+        """A rival whose score underflows may tie with the label, and so lose to it.
+
+        Each clause therefore also holds if one of its rivals is past the `depth`. Those atoms are
+        many, so only the clauses of the strongest rivals are kept.
+        """
         lenient = replace(self, lead=-self.lead, depth=math.inf)
-        return (clause for clause in lenient.clauses(held, step) if len(clause) == self.k)
+        clauses = (clause for clause in lenient.clauses(held, step) if len(clause) == self.k)
+        if self.depth == math.inf:
+            yield from clauses
+            return
+        for clause in islice(clauses, 1 + 16 * MOST_ATOMS // (self.k * self.scores)):
+            yield clause + tuple(
+                Atom(other, atom.minus, -self.depth)
+                for atom in clause
+                for other in range(self.scores)
+                if other not in (atom.plus, atom.minus)
+            )
 
     @property
     def may_tie(self) -> bool:
