@@ -126,13 +126,20 @@ class Decision(ABC):
 
     def decided_scores(self, classes: Ints, y: Floats) -> Floats:
         """Return the scores [steps, scores] that the steps with these classes are judged on."""
-        return self._against(classes, self.means(y, len(classes)))
+        return self._against(classes, self.means(y, len(classes)), y)
 
-    def _against(self, classes: Ints, y: Floats) -> Floats:
-        """If ties fail, move each score by the least amount, so that all go against `classes`."""
+    def _against(self, classes: Ints, y: Floats, terms: Floats) -> Floats:
+        """If ties fail, move each score by the least amount, so that all go against `classes`.
+
+        Codes with equal sums give means that differ by the rounding of their `terms` to float32.
+        So a mean is moved by more than that.
+        """
         if not self.ties_fail:
             return y
-        return np.nextafter(y, np.where(self._favouring(classes), -np.inf, np.inf))
+        way = np.where(self._favouring(classes), -1.0, 1.0)
+        if self.average > 1:
+            y = y + way * 2.0**-23 * np.abs(terms[np.isfinite(terms)]).max(initial=0)
+        return np.asarray(np.nextafter(y, way * np.inf))
 
     def _favouring(self, classes: Ints) -> Bools:
         """Mark the scores [steps, scores] whose rise favours these classes."""
@@ -155,7 +162,7 @@ class Decision(ABC):
         """
         decided = self.decide(clean)
         labels = decided if labels is None else labels
-        counted = ~self.wrong(labels, self._against(labels, clean))
+        counted = ~self.wrong(labels, self._against(labels, clean, clean))
         return Held(np.where(counted, labels, decided), counted, clean)
 
     def broken(self, expected: Held, y: Floats) -> bool:
