@@ -132,6 +132,8 @@ def test_every_function_has_the_graphs_values():
     x, y = np.linspace(0.05, 3.3, 12), np.linspace(-2, 2, 12)
     for function in Fn:
         at = x if function in (Fn.LOG, Fn.SQRT) else x - 1.7
+        if function in (Fn.ASIN, Fn.ACOS, Fn.ATANH, Fn.ACOSH):
+            at = x + 1 if function is Fn.ACOSH else at / 2
         found = operations.UNARY_FUNCTIONS[function](torch.tensor(at), 0.6, 1.0)
         np.testing.assert_allclose(found, apply(function, at, 0.6, 1.0), atol=1e-12)
     for function in Fn2:

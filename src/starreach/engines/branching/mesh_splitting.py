@@ -27,6 +27,8 @@ from starreach.sets.box import Box
 WIDEST_ANGLE = 1.6
 #: This covers the rounding of a phase's step, of its cosine, and of a product with that.
 CHORD_PAD = 1 - 2.0**-40
+#: A box with at most this share of the whole range on every axis is bounded, whatever its length.
+TINY_SHARE = 2.0**-20
 
 
 class _Axis(NamedTuple):
@@ -143,7 +145,9 @@ class MeshSplitting:
             return Progress([], lower, 0, [])
         axes, margins = self._probe(domain, box, clauses)
         progress = Progress([branch], np.inf, 0, self._candidates(domain, margins))
-        is_short = _length(axes) <= self._longest
+        # Around a kink a box may be as long at every scale, so a tiny one gets its pass anyway.
+        widths, whole = (each.upper / 2 - each.lower / 2 for each in (box, self._whole))
+        is_short = _length(axes) <= self._longest or bool((widths <= TINY_SHARE * whole).all())
         if is_short and not (progress.candidates and box is self._whole):
             progress = self._bound(domain, branch, axes, deadline)
         self._idle.put(domain)

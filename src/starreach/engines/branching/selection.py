@@ -49,7 +49,10 @@ def _input_splitting(findings: Findings, attack: Attack, scale: float) -> list[B
     problem, strategies = findings.problem, list[BranchingStrategy]()
     if _mesh_pays(problem):
         strategies.append(_mesh_splitting(findings, problem, problem.mesh_axes))
-    if strategies and problem.suits_mesh_alone:
+    # A mesh splits where the program bends. A clause of several atoms also needs splits where one
+    # atom takes over from another, and in a small program nothing else leads to those.
+    has_choices = len(problem.prop.bias) > problem.prop.clause_count
+    if strategies and problem.suits_mesh_alone and (not has_choices or pays(pack(problem.program))):
         return strategies
     with clock.paused():
         from starreach.engines.branching.input_splitting import input_splitting_for
