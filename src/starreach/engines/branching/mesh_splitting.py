@@ -215,7 +215,7 @@ class MeshSplitting:
     ) -> Progress:
         """Run a pass on the branch, and contract it to the hull of the cells that stay open."""
         ticks, factors = self._ticks(domain, axes)
-        lower, candidates = branch.lower.copy(), []
+        lower, candidates = branch.lower.copy(), list[Floats]()
         unseen, open_cells = lower <= 0, np.zeros([len(each) - 1 for each in ticks], np.bool_)
         proved, room, is_too_long = np.where(unseen, np.inf, lower), np.inf, None
         for clauses, cells, estimate in domain.bounds(ticks, np.flatnonzero(unseen), deadline):
