@@ -111,10 +111,10 @@ def hour(_):
 
 
 def states(_):
-    """Silero's steps on 30 s, each held to its decision without noise, in up to 200 s."""
+    """Silero's steps on 15 s, each held to its decision without noise, in up to 200 s."""
     common.print_header("Gain", *COUNTS, "CPU s", "Peak MB")
     for gain in (0.01, 0.1):
-        row, _, _, cpu, megabytes = measured("silero_vad", length(30), 200, gain)
+        row, _, _, cpu, megabytes = measured("silero_vad", length(15), 200, gain)
         common.print_row(f"{gain} dB", *counts(row), f"{cpu:.0f}", round(megabytes))
 
 
@@ -153,7 +153,7 @@ def kill(_):
         "frame_length = 640\nframe_step = 640\n"
     )
     command = [sys.executable, "-m", "starreach", "verify", public("kws/arm_gru.onnx")]
-    command += [speech(length(20)), "--front-end", front, "--out", folder]
+    command += [speech(length(15)), "--front-end", front, "--out", folder]
     command += f"--window 16000 --hop 3200 --never {YES} --perturb gain:1 --timeout 600".split()
 
     def steps():
