@@ -17,7 +17,7 @@ import starreach as sr
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=5)
-    parser.add_argument("--timeout", type=float, default=20)
+    parser.add_argument("--timeout", type=float, default=10)
     given = parser.parse_args()
     model = sr.load_model(sr.case_studies.model_path("vowels_lstm"))
     data, start = sr.case_studies.vowels("test"), time.process_time()

@@ -14,6 +14,7 @@ from starreach.cli import main
 from starreach.engines.domains.zonotope.ranges import star_ranges
 from starreach.ir.lowering import lower
 from starreach.ir.uncertain_weights import with_uncertain_weights
+from starreach.model.wrappers import Arranged
 from starreach.sets.box import Box
 
 CASE = Path(__file__).parents[2] / "evidence/cases/weight-noise"
@@ -152,6 +153,16 @@ def test_a_counterexample_is_a_file_that_fails_in_onnxruntime(tmp_path):
         assert np.abs(after[name] - before[name]).max() <= 0.1 * np.abs(before[name]).max()
     ys = [onnxruntime.InferenceSession(f).run(None, {"x": X})[0] for f in (str(path), content)]
     assert np.abs(ys[0] - ys[1]).max() >= 0.02
+
+
+def test_weights_move_behind_a_front_end_and_in_workers():
+    front = sr.Sequential(sr.Dense(np.eye(3), np.ones(3)), sr.Activation("tanh"))
+    model = sr.Sequential(front, Arranged(sr.load_model(file_of("LSTM"))))
+    noise = [sr.Bias(1e-4).then(sr.WeightNoise(eps)) for eps in (1e-5, 0.1)]
+    options = {"tolerance": 0.02, "layout": "btf", "jobs": 2, "timeout": 60}
+    report = sr.verify(model, sr.Dataset([X[0], -X[0]]), noise, **options)
+    assert [row.verdict for row in report.rows] == 2 * ["verified", "falsified"]
+    assert report.weights(report.rows[1]).keys() == {"0.weight", "0.bias", "w0", "w1", "w2"}
 
 
 def test_what_cannot_move_weights_says_so():

@@ -25,6 +25,7 @@ from starreach.model.base import Model, RunResult
 from starreach.model.shapes import Shape
 from starreach.model.stream import Stream
 from starreach.model.trace_cache import is_ours
+from starreach.model.wrappers import Arranged
 from starreach.perturbations.weights import WeightNoise
 from starreach.sets.box import Box
 
@@ -151,7 +152,11 @@ class MovingWeights:
             inside = (x for each in part.submodels() for x in (each, *vars(each).values()))
             if not any(id(x) in memo for x in inside):
                 memo[id(part)] = part
-        return deepcopy(self._model, memo)
+        changed = deepcopy(self._model, memo)
+        for part in self._model.submodels():
+            if isinstance(part, Arranged):  # A symbolic model could not be traced for its layout.
+                vars(memo.get(id(part), part))["_layouts"] = vars(part).setdefault("_layouts", {})
+        return changed
 
     def model_with(self, tensors: Mapping[str, Array]) -> Model:
         """Return the model with these values. An ONNX file is written anew, for its runtime."""
@@ -182,6 +187,7 @@ class WeightsAsInputs(Model):
         self.dtype, self.has_runtime = model.dtype, model.has_runtime
         self._weights, self._shape, self._by_matrix = weights, shape, by_matrix
         self.input_shape = (prod(shape) + len(weights.centre),)
+        model.run(np.abs(probe(shape)))  # This settles the layouts of its parts.
 
     def split(self, x: Array) -> tuple[Array, dict[str, Array]]:
         """Return the data and the tensors in one of this model's inputs."""

@@ -22,9 +22,12 @@ from starreach.engines.problem import Problem
 from starreach.ir.differences import Limits, twins, with_differences
 from starreach.ir.ops import Affine, Program
 from starreach.properties.linear import Property
+from starreach.sets.box import Box
 
 #: The share of the time for branching on the differences, if an exact search is the alternative.
 SHARE_BESIDE_EXACT = 0.3
+#: The width of the branch on which the two bounds are compared, as a share of the whole.
+PROBE = 0.25
 
 
 class _Subtractions(NamedTuple):
@@ -146,10 +149,21 @@ def bound_differences(findings: Findings, attack: Attack, deadline: Deadline) ->
         return
     if np.isneginf(findings.lower).all():
         findings.add(zonotope.bound(findings.problem, deadline))
-    own, before, is_open = _RestatedFindings(findings, *found), findings.lower, findings.open
-    own.add(bounds := zonotope.bound(own.problem, deadline))
-    if own.settled or bounds.lower[is_open].min() <= before[is_open].min():
+    own = _RestatedFindings(findings, *found)
+    before, bounds = findings.lower, zonotope.bound(own.problem, deadline)
+    own.add(bounds)
+    if own.settled:
         return
+    if bounds.lower[own.open].min() <= before[own.open].min():
+        # Both may have blown up. What counts then is which is tighter on a branch.
+        box = problem.box
+        part = Box(*(box.centre * (1 - PROBE) + end * PROBE for end in (box.lower, box.upper)))
+        new, old = (
+            zonotope.bound(replace(each, box=part, ball=None), deadline).lower[own.open].min()
+            for each in (own.problem, problem)
+        )
+        if problem.is_piecewise_linear or new <= old:
+            return
     with clock.paused():
         from starreach.engines.branching.selection import search_for
     if findings.problem.is_piecewise_linear:

@@ -39,6 +39,9 @@ ATTACK_SHARE = 0.5
 class WeightContext(Context):
     """The context of a study in which some perturbation moves weights."""
 
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_weights"}
+
     def _under_weight_noise(
         self, case: Case, perturbation: Perturbation, settings: Settings, stages: Sequence[Stage]
     ) -> Outcome:
@@ -58,8 +61,8 @@ class _WeightQueries:
         if vars(context).get("_weights", (None,))[0] != key:  # The last is kept, for its graph.
             with clock.paused():
                 weights = MovingWeights(self._model, noise)
-            by_matrix = len(weights.centre) > FEW_WEIGHTS
-            joint = WeightsAsInputs(self._model, weights, self._shape, by_matrix)
+                by_matrix = len(weights.centre) > FEW_WEIGHTS
+                joint = WeightsAsInputs(self._model, weights, self._shape, by_matrix)
             vars(context)["_weights"] = key, weights, joint
         self._weights: MovingWeights = vars(context)["_weights"][1]
         self._joint: WeightsAsInputs = vars(context)["_weights"][2]

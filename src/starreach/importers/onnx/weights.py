@@ -115,6 +115,7 @@ class _SymbolicWeights(OnnxModel):
     def _walk(
         self, builder: Builder, body: Body, feeds: Mapping[str, Any], count: int
     ) -> tuple[Tensor, list[Tensor]]:
+        assert all(symbol.builder is builder for symbol in self.symbols.values())
         return super()._walk(builder, body, {**feeds, **self.symbols}, count)
 
 
