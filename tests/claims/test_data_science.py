@@ -147,6 +147,17 @@ def test_bad_tolerances(tolerance, words):
         verdict(TOTAL, table(), sr.Bias(1), tolerance=tolerance)
 
 
+@pytest.mark.parametrize("tolerance", [{0: 0.5}, {"rul": 0.5}])
+@pytest.mark.parametrize("order", [[0, 1, 2], [0, 2, 1]])
+def test_the_one_output_of_a_sequence_is_held_at_every_step(tolerance, order):
+    # A drift leaves the first step as it is, and moves the last total by 3ε.
+    nodes = [node("MatMul", "x w", "totals"), node("Transpose", "totals", perm=order)]
+    totals = model(nodes, [1, 4, 3], {"w": np.ones((3, 1))})
+    sets = [sr.Drift(0.16), sr.Drift(0.17)]
+    report = sr.verify(totals, table(), sets, tolerance=tolerance, classes=["rul"])
+    assert [row.verdict for row in report.rows if row.sample == 0] == ["verified", "falsified"]
+
+
 def test_the_command_line_and_a_plan_take_the_same_names(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     onnx.save(TOTAL, "m.onnx")

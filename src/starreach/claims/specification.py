@@ -86,11 +86,6 @@ class ValueSpecification:
         watched = selected_values(output.shape, self._step_axis, self._step)
         y, expected = output.astype(float).ravel()[watched.ravel()], None
         if isinstance(self.goal, Within):
-            if self.goal.positions and watched.ndim > 1 and self._step_axis == output.ndim - 1:
-                raise InputError(
-                    "a tolerance by name is for the output's last axis, but that counts steps; "
-                    "give an array of the output's shape, or choose a step with `output_step=`"
-                )
             target = self._target(i, watched)
             if target is not None and np.isfinite(y).all():
                 self._errors.append(y - target.ravel())
@@ -101,9 +96,23 @@ class ValueSpecification:
                     f"the target has the shape {shape} and the output {list(watched.shape)}; if "
                     "the target is that of one step, name it with `output_step=`"
                 )
+            if self.goal.positions and self._step is None:
+                expected = self._outputs_last(expected, output.shape)
         verdict = "error" if not np.isfinite(y).all() else None
         verdict = verdict or ("misclassified" if self.goal.broken(expected, y) else None)
         return Expectation(watched.ravel(), expected, verdict)
+
+    def _outputs_last(self, expected: Floats, shape: tuple[int, ...]) -> Floats:
+        """Give back a last axis of one output, so that no tolerance's position counts steps."""
+        long = [axis for axis, size in enumerate(shape) if size > 1]
+        if long[-1:] == [self._step_axis] and len(long) > 1:
+            raise InputError(
+                "a tolerance by name is for the output's last axis, but that counts steps; "
+                "give an array of the output's shape, or choose a step with `output_step=`"
+            )
+        is_forecast = len(long) == 1 and len(shape) > 2 and shape[-1] == 1
+        is_forecast &= isinstance(self.goal, Within) and list(self.goal.positions) == [0]
+        return expected[:, None] if long == [self._step_axis] or is_forecast else expected
 
     def _target(self, i: int, watched: Ints) -> Floats | None:
         """Return sample i's target in the shape of the selected outputs, if it fits them."""

@@ -101,6 +101,7 @@ class Within(_OnOutputs):
         """Return how far each flat output may fall and rise, [2, outputs]."""
         sizes, shape = self.sizes, centre.squeeze().shape or (1,)
         if self.positions:
+            shape = centre.shape or (1,)
             if self.width not in (0, shape[-1]) or max(self.positions) >= shape[-1]:
                 raise InputError(
                     f"the tolerance names outputs among {self.width or max(self.positions) + 1}, "
