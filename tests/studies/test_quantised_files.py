@@ -57,3 +57,15 @@ def test_a_variable_that_only_a_branch_reads_is_refused(tmp_path):
     assert run(path, np.ones((2, 2)))[:, 0, 0].tolist() == [1, 2]
     with pytest.raises(sr.UnsupportedError, match="state inside a loop or a branch"):
         sr.load_model(path)
+
+
+@pytest.mark.parametrize(("value", "verdict"), [(1e3, "verified"), (1e9, "falsified")])
+def test_a_value_that_overflows_the_quantiser_is_not_taken_to_saturate(tmp_path, value, verdict):
+    graph = Graph()
+    codes = graph.op("QUANTIZE", [graph.input((1, 3, 1))], **CODES)
+    path = scored(graph, codes, np.ones(3), tmp_path / "m.tflite")
+    if run(path, [[1.08e9] * 3], "reference").argmax():
+        pytest.skip("this processor's cast saturates")
+    sample, bias = np.full((3, 1), value), sr.Bias(0.075 * value)
+    (row,) = sr.verify(path, [sample], bias, layout="btf", timeout=60).rows
+    assert row.verdict == verdict

@@ -11,7 +11,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -60,6 +60,7 @@ NO_POINT = (
     "an input that the model fails on lies within the slack of the set, but no point of the set "
     "was found that gives it"
 )
+WRAPS = "the set may give the quantiser a value so large that LiteRT wraps it around"
 TOO_AMBIGUOUS = "too many combinations of codes are possible at once"
 NOISY = f"{TOO_AMBIGUOUS}, as the set has noise or more than {PARAMETERS} parameters"
 MISSED = f"{CROSS_CHECK}: at an input of the set, the model's output is not one that was enumerated"
@@ -171,6 +172,10 @@ class Enumeration:
             limits = np.column_stack([np.pad(matrix, [(0, 0), (0, PARAMETERS - count)]), bound])
         _, self._program = programs = scalar_programs(runner.graph, listed)
         self._enumerator = Enumerator(programs, runner.thresholds, limits)
+        #: It lists in the same way, between thresholds that it is given.
+        self._new_enumerator = partial(Enumerator, programs, limits=limits)
+        #: Whether every feature is known to stay in the range where the quantiser saturates.
+        self._saturates = False
         #: By its digest, where each vector that has been run fails. None stands for nowhere.
         self._known: dict[bytes, Bools | None] = {}
         #: The least margins so far, each with parameters near which it is met.
@@ -196,6 +201,9 @@ class Enumeration:
             keys = [hashlib.sha256(row).digest() for row in vectors.levels]
             new = {key: k for k, key in enumerate(keys) if key not in self._known}
             self._uncovered += int((~vectors.covered).sum())
+            if self._may_wrap(vectors.levels, deadline):
+                self._stopped = WRAPS if not deadline.passed else "the time was up"
+                return
             if len(self._known) + len(new) > MAX_VECTORS:
                 self._stopped = f"the set gives more than {MAX_VECTORS:,} different inputs"
             elif self._uncovered > MAX_UNCOVERED:
@@ -209,6 +217,19 @@ class Enumeration:
                 if (parts := self._known[key]) is not None:
                     doubtful[k] = parts
             yield _Judged(vectors, doubtful)
+
+    def _may_wrap(self, levels: Array, deadline: Deadline) -> bool:
+        """Once a code saturates, check that no feature of the set can overflow the quantiser."""
+        limit, top = self._runner.front.limit, len(self._runner.thresholds)
+        if self._saturates or limit == math.inf or not ((levels == 0) | (levels == top)).any():
+            return False
+        precision = Precision(self._runner.band, limit / 4, 0.0, self._precisions[0].depth)
+        batches = self._new_enumerator(np.array([-limit, limit])).vectors(self._root, precision)
+        self._saturates = all(
+            (each.levels == 1).all() and each.covered.all() and not deadline.passed
+            for each in batches
+        )
+        return not self._saturates
 
     def _run(self, vectors: Vectors, new: dict[bytes, int], deadline: Deadline) -> bool:
         """Run the vectors in these rows, in chunks, and say whether there was time for all."""
