@@ -181,3 +181,49 @@ def test_what_cannot_move_weights_says_so():
 def test_a_kernel_may_be_an_input_in_vnnlib(answer):
     result = sr.verify_vnnlib(CASE / "conv.onnx", CASE / f"conv-{answer}.vnnlib", timeout=20)
     assert result.answer == answer
+
+
+def parsed(lines, shape, **arrays):
+    graph = helper.make_graph(
+        [onnx.parser.parse_node(line) for line in lines.split(";")],
+        "g",
+        [helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape)],
+        [helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, None)],
+        [numpy_helper.from_array(np.float32(array), name) for name, array in arrays.items()],
+    )
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("ai.onnx.ml", 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=9)
+
+
+@pytest.mark.parametrize(
+    ("lines", "w", "b"),
+    [
+        ("c = Gemm(x, w); y = Add(c, b)", [[1], [1]], [50]),
+        ('c = Einsum<equation="ij,jk->ik">(x, w); y = Add(c, b)', [[1], [1]], [50]),
+        ("c = Gemm(x, w); y = PRelu(c, b)", [[-1], [-1]], [0.5]),
+        ("c = MatMul(x, w); d = Clip(b); y = Add(c, d)", [[1, 1], [1, 1]], [50, 1]),
+    ],
+)
+def test_no_trained_weight_is_left_out(lines, w, b):
+    model, data = parsed(lines, [1, 2], w=w, b=b), sr.Dataset([[[1.0, 1.0]]])
+    sets = [sr.WeightNoise(0.1, ["w"]), sr.WeightNoise(0.1)]
+    tolerance = 0.15 if "PRelu" in lines else 0.3
+    verdicts = [
+        sr.verify(model, data, [each], tolerance=tolerance).rows[0].verdict for each in sets
+    ]
+    assert verdicts == ["verified", "falsified"]
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        "y = ai.onnx.ml.LinearRegressor<coefficients=[1.0, 1.0], intercepts=[50.0]>(c)",
+        "b = Constant<value_floats=[50.0, 1.0]>(); y = Add(c, b)",
+    ],
+)
+def test_weights_that_cannot_move_are_not_passed_over(last):
+    model, data = parsed(f"c = MatMul(x, w); {last}", [1, 2], w=np.eye(2)), sr.Dataset([[[1.0, 1]]])
+    with pytest.raises(sr.UnsupportedError, match="not stored as a plain tensor"):
+        sr.verify(model, data, [sr.WeightNoise(0.1)], tolerance=1)
+    (row,) = sr.verify(model, data, [sr.WeightNoise(0.1, ["w"])], tolerance=1).rows
+    assert row.verdict == "verified"

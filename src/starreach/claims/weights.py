@@ -94,6 +94,9 @@ class MovingWeights:
 
     def __init__(self, model: Model, noise: Sequence[WeightNoise]) -> None:
         self._model, (self._stored, self._trained) = model, _tensors(model)
+        for part in model.submodels():
+            if isinstance(part, OnnxModel) and not all(each.tensors for each in noise):
+                onnx_weights.check_all_are_tensors(part)
         asked = {name for part in noise for name in part.tensors or self._trained}
         if unknown := asked - self._stored.keys():
             raise InputError(

@@ -21,13 +21,17 @@ FLOATS = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16
 _BYTES = TensorProto.INT8, TensorProto.UINT8, TensorProto.INT4, TensorProto.UINT4
 #: An operator's inputs that hold the statistics of a normalisation.
 STATISTICS = {"BatchNormalization": (3, 4), "Sub": (1,), "Div": (1,)}
-#: These operators' constants are settings, such as limits, sizes and windows.
+#: These operators' constants are settings, such as masks and sizes.
 _SETTINGS = {
-    *("Resize", "Upsample", "Clip", "Pad", "Pow", "STFT", "Where", "Shape", "ConstantOfShape"),
+    *("Where", "Shape", "ConstantOfShape"),
     *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
 }
+#: So are these operators' constants, but for the first input, which is their data.
+_SETTINGS_AFTER_DATA = {"Resize", "Upsample", "Clip", "Pad", "Pow", "STFT"}
+#: A number that is added to the result of one of these is a bias.
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum")
 #: In these, even a tensor of one value is a weight.
-_LAYERS = ("MatMul", "Gemm", "Conv", "Einsum", "Normalization", "LSTM", "GRU", "RNN")
+_LAYERS = (*_PRODUCTS, "Normalization", "LSTM", "GRU", "RNN", "PRelu")
 
 
 def stored(proto: onnx.ModelProto) -> Iterator[tuple[str, TensorProto]]:
@@ -56,7 +60,7 @@ def quantised_weight(proto: onnx.ModelProto) -> str | None:
 
 
 def sources(proto: onnx.ModelProto) -> Iterator[tuple[onnx.NodeProto, list[str], bool]]:
-    """Yield each node, its inputs traced back past reshapes and casts, and if a MatMul made one."""
+    """Yield each node, its inputs traced back past reshapes and casts, and if one is a product."""
     makers = {name: node for node in nodes(proto) for name in node.output}
 
     def source(name: str) -> str:
@@ -68,7 +72,7 @@ def sources(proto: onnx.ModelProto) -> Iterator[tuple[onnx.NodeProto, list[str],
 
     for node in nodes(proto):
         inputs = list(map(source, node.input))
-        yield node, inputs, any(makers[n].op_type == "MatMul" for n in makers.keys() & inputs)
+        yield node, inputs, any(makers[n].op_type in _PRODUCTS for n in makers.keys() & inputs)
 
 
 def float_tensors(model: OnnxModel) -> tuple[dict[str, Array], list[str]]:
@@ -86,10 +90,27 @@ def float_tensors(model: OnnxModel) -> tuple[dict[str, Array], list[str]]:
     for node, inputs, follows_product in sources(proto):
         op = node.op_type
         in_layer = any(word in op for word in _LAYERS) or (op == "Add" and follows_product)
-        for k, name in enumerate(inputs if op not in (*_SETTINGS, *PASSING) else ()):
+        data = inputs[:1] if op in _SETTINGS_AFTER_DATA else inputs
+        for k, name in enumerate(data if op not in (*_SETTINGS, *PASSING) else ()):
             if name in arrays and k not in STATISTICS.get(op, ()):
                 trained.update([name] if in_layer or arrays[name].size > 1 else [])
     return arrays, [name for name in arrays if name in trained]
+
+
+def check_all_are_tensors(model: OnnxModel) -> None:
+    """Refuse a file that keeps some weights where they cannot move, as skl2onnx's does."""
+    proto = model._file.flat
+    fixed = [sparse.values.name for g in graphs(proto.graph) for sparse in g.sparse_initializer]
+    for node in nodes(proto):
+        for a in node.attribute:
+            is_list = a.name == "value_floats" and len(a.floats) > 1
+            if is_list or a.name in ("coefficients", "sparse_value"):
+                fixed.append(node.name or node.op_type)
+    if fixed:
+        raise UnsupportedError(
+            f"the weights of {fixed[0]!r} are not stored as a plain tensor, so they cannot move; "
+            "store them as an initializer, or move only others with `tensors=`"
+        )
 
 
 def _with_content(model: OnnxModel, proto: onnx.ModelProto) -> OnnxModel:

@@ -233,8 +233,11 @@ def _clip(call: Call, x: Any, low: Any = None, high: Any = None) -> Tensor:
     return clip(x, low.item(), high.item())
 
 
-@operator("PRelu")
-def _parametric_relu(call: Call, x: Tensor, slope: Array) -> Tensor:
+@operator("PRelu", variable=(0, 1))
+def _parametric_relu(call: Call, operand: Any, slope: Tensor | Array) -> Tensor:
+    x = call.builder.tensor(operand)
+    if isinstance(slope, Tensor):
+        return x.relu() - slope * (-x).relu()
     return _by_value(x, slope, leaky_relu)
 
 
