@@ -10,7 +10,7 @@ import scipy.sparse
 import starreach as sr
 from starreach import cli
 from starreach.properties import decisions
-from starreach.properties.decisions import Accepted, Detector, Held, NeverTop, TopK
+from starreach.properties.decisions import Accepted, Detector, ExpectedClasses, NeverTop, TopK
 from tests.studies.models import save_onnx
 
 pytestmark = pytest.mark.filterwarnings("ignore:(the data has no labels|the clean acc)")
@@ -42,7 +42,10 @@ def test_the_property_holds_exactly_where_the_rule_is_right(rule):
         classes = rule.decide(clean) * (not isinstance(rule, NeverTop))
         if isinstance(rule, Detector) and (classes < 0).any():
             continue
-        held, y = Held(classes, np.ones(3, bool), clean), clean + random.normal(size=clean.shape)
+        held, y = (
+            ExpectedClasses(classes, np.ones(3, bool), clean),
+            clean + random.normal(size=clean.shape),
+        )
         holds = rule.prop(held, np.arange(y.size), y.size).margin(y) > 0
         assert holds != rule.broken(held, y.ravel())
         seen.add(holds)
@@ -55,7 +58,7 @@ def test_a_step_counts_as_proved_only_if_every_history_gets_it_right():
     )
     random, count = np.random.default_rng(0), 0
     for clean in random.normal(size=(60, 6, 1)):
-        held = Held(rule.decide(clean), np.ones(6, bool), clean)
+        held = ExpectedClasses(rule.decide(clean), np.ones(6, bool), clean)
         prop = rule.prop(held, np.arange(6), 6)
         proved = rule.step_margins(held, prop.weight @ clean[:, 0] + prop.bias - 0.4) > 0
         for signs in itertools.product((-0.4, 0.4), repeat=6):

@@ -132,7 +132,7 @@ def test_each_way_to_fail_breaks_the_goal_however_the_sigmoid_rounds(rule):
         classes = rule.decide(clean)
         if isinstance(rule, decisions.NeverTop | decisions.Detector):
             classes = classes * isinstance(rule, decisions.Detector) * (classes > 0)
-        held = decisions.Held(classes, np.ones(steps, bool), clean)
+        held = decisions.ExpectedClasses(classes, np.ones(steps, bool), clean)
         ways = rule.failures(held, np.arange(clean.size), clean.size)
         for z in 3 * rng.normal(size=(60, clean.size)):
             atoms = ways.weight @ (z if rule.logits else shown(z)) + ways.bias

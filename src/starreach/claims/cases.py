@@ -8,7 +8,7 @@ import numpy as np
 
 from starreach.base.arrays import Array, Ints
 from starreach.base.text import one_line
-from starreach.claims.pieces import DividedRecording, Piece
+from starreach.claims.pieces import DividedRecording, RecordingPiece
 from starreach.engines.settings import Settings
 from starreach.perturbations import Perturbation, Sample
 from starreach.perturbations.signal import Signal
@@ -29,7 +29,7 @@ class Case:
     #: The data has one axis, which the model takes as one step's features.
     flat: bool = False
     #: Which of the model's `outputs` flattened outputs the goal is about.
-    watched: Ints
+    selected: Ints
     outputs: int
     #: What the goal holds this sample to, such as its class or the centre of a tolerance.
     expected: Any
@@ -45,7 +45,7 @@ class Case:
     excerpt: Sample | None = None
     first_step: int = 0
 
-    def cut(self, piece: Piece, perturbation: Perturbation) -> "Case":
+    def cut(self, piece: RecordingPiece, perturbation: Perturbation) -> "Case":
         """Return a piece of the recording, for one perturbation. It is held to nothing yet."""
         assert self.recording is not None
         whole = self.recording.whole

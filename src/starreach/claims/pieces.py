@@ -30,7 +30,7 @@ def short_length(stream: Stream, features: int, average: int) -> int:
 
 
 @dataclass(frozen=True)
-class Piece:
+class RecordingPiece:
     """Some consecutive windows of a recording, and the part of it that they read.
 
     Attributes:
@@ -86,22 +86,22 @@ class DividedRecording:
     def steps(self) -> int:
         return self.windows * len(self.table)
 
-    def piece(self, first: int, count: int) -> Piece:
+    def piece(self, first: int, count: int) -> RecordingPiece:
         """Return the piece that decides so many windows from this one on, or all that are left."""
         stop, lead = min(first + count, self.windows), min(first, self.lead)
         start = (first - lead) * self.hop - self.pad
         end = (stop - 1) * self.hop - self.pad + self.window
-        return Piece(first, stop, lead, max(start, 0), max(end, 1), max(-start, 0))
+        return RecordingPiece(first, stop, lead, max(start, 0), max(end, 1), max(-start, 0))
 
-    def steps_of(self, piece: Piece) -> slice:
+    def steps_of(self, piece: RecordingPiece) -> slice:
         return slice(piece.first * len(self.table), piece.stop * len(self.table))
 
-    def watched(self, piece: Piece) -> Ints:
+    def selected(self, piece: RecordingPiece) -> Ints:
         """Return the flat positions of the scores in the output for a piece, with its lead."""
         windows = np.arange(piece.lead + piece.stop - piece.first)
         return np.ravel(windows[:, None, None] * self.outputs + self.table)
 
-    def for_piece(self, piece: Piece) -> "DividedRecording":
+    def for_piece(self, piece: RecordingPiece) -> "DividedRecording":
         """Return a copy with the labels of one piece alone, which is light enough to travel."""
         return replace(
             self, labels=None if self.labels is None else self.labels[self.steps_of(piece)]

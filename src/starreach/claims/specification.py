@@ -45,7 +45,7 @@ _SOFTMAX_ERROR = 2
 class Expectation:
     """What one sample's run without noise showed. Its fields go into the sample's `Case`."""
 
-    watched: Ints
+    selected: Ints
     expected: Any
     verdict: str | None
     label: int | None = None
@@ -83,24 +83,24 @@ class ValueSpecification:
 
     def expect(self, i: int, output: Array) -> Expectation:
         """Return what sample i is held to, given the model's whole output without noise."""
-        watched = selected_values(output.shape, self._step_axis, self._step)
-        y, expected = output.astype(float).ravel()[watched.ravel()], None
+        selected = selected_values(output.shape, self._step_axis, self._step)
+        y, expected = output.astype(float).ravel()[selected.ravel()], None
         if isinstance(self.goal, Within):
-            target = self._target(i, watched)
+            target = self._target(i, selected)
             if target is not None and np.isfinite(y).all():
                 self._errors.append(y - target.ravel())
-            expected = y.reshape(watched.shape) if self.goal.around == "output" else target
+            expected = y.reshape(selected.shape) if self.goal.around == "output" else target
             if expected is None:
                 shape = list(np.squeeze((self._data.targets or [])[i]).shape)
                 raise InputError(
-                    f"the target has the shape {shape} and the output {list(watched.shape)}; if "
+                    f"the target has the shape {shape} and the output {list(selected.shape)}; if "
                     "the target is that of one step, name it with `output_step=`"
                 )
             if self.goal.positions and self._step is None:
                 expected = self._outputs_last(expected, output.shape)
         verdict = "error" if not np.isfinite(y).all() else None
         verdict = verdict or ("misclassified" if self.goal.broken(expected, y) else None)
-        return Expectation(watched.ravel(), expected, verdict)
+        return Expectation(selected.ravel(), expected, verdict)
 
     def _outputs_last(self, expected: Floats, shape: tuple[int, ...]) -> Floats:
         """Give back a last axis of one output, so that no tolerance's position counts steps."""
@@ -114,15 +114,15 @@ class ValueSpecification:
         is_forecast &= isinstance(self.goal, Within) and list(self.goal.positions) == [0]
         return expected[:, None] if long == [self._step_axis] or is_forecast else expected
 
-    def _target(self, i: int, watched: Ints) -> Floats | None:
+    def _target(self, i: int, selected: Ints) -> Floats | None:
         """Return sample i's target in the shape of the selected outputs, if it fits them."""
         if self._data.targets is None:
             return None
         target = np.asarray(self._data.targets[i], np.float64).squeeze()
         step, steps = self._step, len(self._data.sequences[i])
-        if step is not None and target.shape == (steps, *watched.shape) and -steps <= step < steps:
+        if step is not None and target.shape == (steps, *selected.shape) and -steps <= step < steps:
             target = target[step]
-        return next((t for t in (target, target.T) if t.shape == watched.shape), None)
+        return next((t for t in (target, target.T) if t.shape == selected.shape), None)
 
     def regression_error(self) -> str | None:
         """Say how far the outputs that `expect` has seen were from their targets."""

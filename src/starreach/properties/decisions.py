@@ -49,7 +49,7 @@ class Atom(NamedTuple):
 Clause = tuple[Atom, ...]
 
 
-class Held(NamedTuple):
+class ExpectedClasses(NamedTuple):
     """The decisions that one sample must keep, at each step."""
 
     classes: Ints
@@ -105,7 +105,7 @@ class Decision(ABC):
         """Return the class at each step, from the real scores [steps, scores]."""
 
     @abstractmethod
-    def clauses(self, held: Held, step: int) -> Iterator[Clause]:
+    def clauses(self, held: ExpectedClasses, step: int) -> Iterator[Clause]:
         """Yield clauses that all hold only if the decision at this step is the expected one."""
 
     @property
@@ -113,7 +113,7 @@ class Decision(ABC):
         """Whether scores that it compares can round to one although their logits are far apart."""
         return self.scores > 1 and bool(self.sigmoid_error)
 
-    def necessary_clauses(self, held: Held, step: int) -> Iterator[Clause]:
+    def necessary_clauses(self, held: ExpectedClasses, step: int) -> Iterator[Clause]:
         """Yield those of `clauses` without which this step or an earlier one is wrong."""
         return self.clauses(held, step)
 
@@ -121,7 +121,7 @@ class Decision(ABC):
         """Tell at which steps the scores [steps, scores] do not give `classes` [steps]."""
         return np.asarray(self.decide(y) != classes)
 
-    def wrong_steps(self, held: Held, y: Floats) -> Bools:
+    def wrong_steps(self, held: ExpectedClasses, y: Floats) -> Bools:
         return self.wrong(held.classes, self.decided_scores(held.classes, y)) & held.counted
 
     def decided_scores(self, classes: Ints, y: Floats) -> Floats:
@@ -153,7 +153,7 @@ class Decision(ABC):
         counts = np.minimum(np.arange(1, len(y) + 1), self.average)
         return np.asarray(total / counts[:, None])[len(y) - steps :]
 
-    def hold(self, labels: Ints | None, clean: Floats) -> Held:
+    def hold(self, labels: Ints | None, clean: Floats) -> ExpectedClasses:
         """Return what a sample is held to.
 
         Args:
@@ -163,23 +163,23 @@ class Decision(ABC):
         decided = self.decide(clean)
         labels = decided if labels is None else labels
         counted = ~self.wrong(labels, self._against(labels, clean, clean))
-        return Held(np.where(counted, labels, decided), counted, clean)
+        return ExpectedClasses(np.where(counted, labels, decided), counted, clean)
 
-    def broken(self, expected: Held, y: Floats) -> bool:
+    def broken(self, expected: ExpectedClasses, y: Floats) -> bool:
         return bool(self.wrong_steps(expected, y).any())
 
-    def check(self, graph: Graph, watched: Ints) -> None:
-        rows = watched.reshape(-1, self.scores)
+    def check(self, graph: Graph, selected: Ints) -> None:
+        rows = selected.reshape(-1, self.scores)
         if self.logits and not (graph.head == self.head and all(map(graph.keeps_order, rows))):
             raise UnsupportedError(
                 "the model ends in another function here than for the other samples; export the "
                 "same kind of score on every branch"
             )
 
-    def prop(self, expected: Held, watched: Ints, outputs: int) -> Property:
-        return self._property(self._all_clauses(expected), expected, watched, outputs)
+    def prop(self, expected: ExpectedClasses, selected: Ints, outputs: int) -> Property:
+        return self._property(self._all_clauses(expected), expected, selected, outputs)
 
-    def failures(self, expected: Held, watched: Ints, outputs: int) -> Property:
+    def failures(self, expected: ExpectedClasses, selected: Ints, outputs: int) -> Property:
         """A way to fail is a necessary clause with each atom reversed.
 
         It too must survive the rounding of a sigmoid, which now counts in the other direction.
@@ -196,16 +196,20 @@ class Decision(ABC):
             for step in np.flatnonzero(expected.counted).tolist()
             for clause in lenient.necessary_clauses(expected, step)
         )
-        return self._property(ways, expected, watched, outputs)
+        return self._property(ways, expected, selected, outputs)
 
     def _property(
-        self, listed: Iterator[tuple[int, Clause]], held: Held, watched: Ints, outputs: int
+        self,
+        listed: Iterator[tuple[int, Clause]],
+        held: ExpectedClasses,
+        selected: Ints,
+        outputs: int,
     ) -> Property:
         steps, clauses = zip(*listed, strict=True)
         sizes = list(map(len, clauses))
         plus, minus, bias, slope = map(np.array, zip(*(a for c in clauses for a in c), strict=True))
         # A last column of NONE maps NONE to itself.
-        table = np.pad(watched.reshape(-1, self.scores), [(0, 0), (0, 1)], constant_values=NONE)
+        table = np.pad(selected.reshape(-1, self.scores), [(0, 0), (0, 1)], constant_values=NONE)
         step, clause = np.repeat(steps, sizes), np.repeat(np.arange(len(sizes)), sizes)
         step += len(table) - len(held.classes)
         count, entries = np.minimum(step + 1, self.average), []
@@ -216,17 +220,17 @@ class Decision(ABC):
         atoms, places, weights = map(np.concatenate, zip(*entries, strict=True))
         return Property.from_entries(atoms, places, weights / count[atoms], outputs, bias, clause)
 
-    def clause_steps(self, held: Held) -> Ints:
+    def clause_steps(self, held: ExpectedClasses) -> Ints:
         """Return the step of each clause of `prop`."""
         return np.array([step for step, _ in self._all_clauses(held)])
 
-    def step_margins(self, held: Held, margins: Floats) -> Floats:
+    def step_margins(self, held: ExpectedClasses, margins: Floats) -> Floats:
         """Turn lower bounds on the clauses of `prop` into one for each step, positive if proved."""
         least = np.where(held.counted, np.inf, -np.inf)
         np.minimum.at(least, self.clause_steps(held), margins)
         return least
 
-    def _all_clauses(self, held: Held) -> Iterator[tuple[int, Clause]]:
+    def _all_clauses(self, held: ExpectedClasses) -> Iterator[tuple[int, Clause]]:
         for step in np.flatnonzero(held.counted).tolist():
             clauses = (each for c in self.clauses(held, step) for each in self._after_rounding(c))
             yield from ((step, clause) for clause in dict.fromkeys(clauses))
@@ -271,7 +275,7 @@ class TopK(Decision):
         top = np.argsort(-y, axis=1, kind="stable")[:, : self.k]
         return np.asarray((top != classes[:, None]).all(axis=1))
 
-    def clauses(self, held: Held, step: int) -> Iterator[Clause]:
+    def clauses(self, held: ExpectedClasses, step: int) -> Iterator[Clause]:
         """The label must beat one of any k rivals.
 
         If there are too many such sets, they are drawn from the rivals that are strongest without
@@ -290,7 +294,7 @@ class TopK(Decision):
         if self.depth < math.inf:
             yield from ((Atom(label, rival, self.depth),) for rival in rivals[:strong])
 
-    def necessary_clauses(self, held: Held, step: int) -> Iterator[Clause]:
+    def necessary_clauses(self, held: ExpectedClasses, step: int) -> Iterator[Clause]:
         """A rival whose score underflows may tie with the label, and so lose to it.
 
         Each clause therefore also holds if one of its rivals is past the `depth`. Those atoms are
@@ -328,7 +332,7 @@ class Accepted(Decision):
     def decide(self, y: Floats) -> Ints:
         return np.where(y.max(axis=1) > self.threshold, y.argmax(axis=1), NONE)
 
-    def clauses(self, held: Held, step: int) -> Iterator[Clause]:
+    def clauses(self, held: ExpectedClasses, step: int) -> Iterator[Clause]:
         label = int(held.classes[step])
         rivals = [r for r in range(self.scores) if r != label]
         if label == NONE:
@@ -351,7 +355,7 @@ class NeverTop(Decision):
     def _favouring(self, classes: Ints) -> Bools:
         return np.asarray((np.arange(self.scores) == self.barred) == (classes[:, None] == 1))
 
-    def clauses(self, held: Held, step: int) -> Iterator[Clause]:
+    def clauses(self, held: ExpectedClasses, step: int) -> Iterator[Clause]:
         yield tuple(Atom(r, self.barred) for r in range(self.scores) if r != self.barred)
 
 
@@ -386,23 +390,23 @@ class Detector(Decision):
     def _favouring(self, classes: Ints) -> Bools:
         return np.asarray(classes[:, None] == 1)
 
-    def hold(self, labels: Ints | None, clean: Floats) -> Held:
+    def hold(self, labels: Ints | None, clean: Floats) -> ExpectedClasses:
         held = super().hold(labels, clean)
         return held._replace(counted=held.counted & (held.classes != NONE))
 
-    def check(self, graph: Graph, watched: Ints) -> None:
-        super().check(graph, watched)
-        if self.by_default and not output_kind(graph, watched).in_unit_range:
+    def check(self, graph: Graph, selected: Ints) -> None:
+        super().check(graph, selected)
+        if self.by_default and not output_kind(graph, selected).in_unit_range:
             raise UnsupportedError(
                 "the output is a probability for other samples, but may be none here; say where "
                 "class 1 starts with `threshold=`"
             )
 
-    def clauses(self, held: Held, step: int) -> Iterator[Clause]:
+    def clauses(self, held: ExpectedClasses, step: int) -> Iterator[Clause]:
         """The step before is taken to be right, so only a switch must cross the whole band."""
         yield (self._atom(int(held.classes[step]), self._switches(held, step)),)
 
-    def step_margins(self, held: Held, margins: Floats) -> Floats:
+    def step_margins(self, held: ExpectedClasses, margins: Floats) -> Floats:
         """After a step that is not proved, a step must clear the whole band."""
         least = super().step_margins(held, margins)
         for step in range(len(least)):
@@ -412,7 +416,7 @@ class Detector(Decision):
                 least[step] -= (near - far) * (1 + 4 * UNIT)
         return least
 
-    def _switches(self, held: Held, step: int) -> bool:
+    def _switches(self, held: ExpectedClasses, step: int) -> bool:
         before = held.classes[step - 1] if step else self.before
         return not self.stream or held.classes[step] != before
 

@@ -2,7 +2,7 @@
 
 A goal has two sides that share no code: a `Property` for the engines to prove, and a judgement of
 the deployed model's real output. `expected` is what it holds one sample to, such as the centre of
-a tolerance. `watched` has the flat positions of the outputs that it is about.
+a tolerance. `selected` has the flat positions of the outputs that it is about.
 """
 
 import hashlib
@@ -26,13 +26,13 @@ class Goal(Protocol):
     def logits(self) -> bool:
         """Whether the property is about the values before a trailing softmax or sigmoid."""
 
-    def check(self, graph: Graph, watched: Ints) -> None:
+    def check(self, graph: Graph, selected: Ints) -> None:
         """Refuse a graph whose outputs do not mean what the property takes them for."""
 
-    def prop(self, expected: Any, watched: Ints, outputs: int) -> Property:
+    def prop(self, expected: Any, selected: Ints, outputs: int) -> Property:
         """Return a property of all `outputs` values that implies the goal for one sample."""
 
-    def failures(self, expected: Any, watched: Ints, outputs: int) -> Property:
+    def failures(self, expected: Any, selected: Ints, outputs: int) -> Property:
         """Return the ways in which the goal is sure to fail, each in the place of a clause.
 
         The goal fails wherever *all* the atoms of one way are above 0. That may say less than the
@@ -62,11 +62,11 @@ class _OnOutputs:
 
     logits = False
 
-    def check(self, graph: Graph, watched: Ints) -> None:
+    def check(self, graph: Graph, selected: Ints) -> None:
         """Any output will do."""
 
-    def failures(self: Goal, expected: Any, watched: Ints, outputs: int) -> Property:
-        prop = self.prop(expected, watched, outputs)
+    def failures(self: Goal, expected: Any, selected: Ints, outputs: int) -> Property:
+        prop = self.prop(expected, selected, outputs)
         return replace(prop, weight=-prop.weight, bias=-prop.bias)
 
 
@@ -123,9 +123,9 @@ class Within(_OnOutputs):
         below, above = self._each(centre)
         return centre.ravel() - below, centre.ravel() + above
 
-    def prop(self, expected: Floats, watched: Ints, outputs: int) -> Property:
-        (lower, upper), none = self.limits(expected), np.full(len(watched), -1)
-        plus, minus, bias = np.r_[watched, none], np.r_[none, watched], np.r_[-lower, upper]
+    def prop(self, expected: Floats, selected: Ints, outputs: int) -> Property:
+        (lower, upper), none = self.limits(expected), np.full(len(selected), -1)
+        plus, minus, bias = np.r_[selected, none], np.r_[none, selected], np.r_[-lower, upper]
         held = bias != np.inf
         return differences(plus[held], minus[held], bias[held], np.arange(held.sum()), outputs)
 
@@ -168,8 +168,8 @@ class Holds(_OnOutputs):
         digest = hashlib.sha256(repr([part.tolist() for part in parts]).encode()).hexdigest()
         return f"the given property ({digest[:12]}) holds"
 
-    def prop(self, expected: None, watched: Ints, outputs: int) -> Property:
-        return self.given.at_outputs(watched, outputs)
+    def prop(self, expected: None, selected: Ints, outputs: int) -> Property:
+        return self.given.at_outputs(selected, outputs)
 
     def broken(self, expected: None, y: Floats) -> bool:
         if (width := self.given.weight.shape[1]) != y.size:

@@ -139,8 +139,8 @@ def _clean(study: Study, case: Case) -> Floats:
 
 
 def _names(study: Study, case: Case) -> list[str]:
-    named = study.labels is not None and len(study.labels.names) == case.watched.size
-    names = study.labels.names if study.labels and named else range(case.watched.size)
+    named = study.labels is not None and len(study.labels.names) == case.selected.size
+    names = study.labels.names if study.labels and named else range(case.selected.size)
     return [plain(str(name)) for name in names]
 
 
@@ -184,14 +184,14 @@ def plot_output_ranges(
     """
     study, case = one_sample(model, data, [perturbation], sample, options)
     ends = _reach(study, _queries(study, case)).bounds()
-    lower, upper = (end.ravel()[case.watched] for end in ends)
+    lower, upper = (end.ravel()[case.selected] for end in ends)
     figure, (ax,) = panels(ax=ax)
-    at = np.arange(case.watched.size)
+    at = np.arange(case.selected.size)
     own = (at == case.label) & (len(at) > 1)
     ax.vlines(at[~own], lower[~own], upper[~own], color=BLUE, lw=7, label="proved range")
     if own.any():
         ax.vlines(at[own], lower[own], upper[own], color=GREEN, lw=7, label="of the right class")
-    ax.plot(at, _clean(study, case).ravel()[case.watched], "k_", ms=14, label="without noise")
+    ax.plot(at, _clean(study, case).ravel()[case.selected], "k_", ms=14, label="without noise")
     names = _names(study, case)
     ax.set_xticks(at, names, rotation=90 if len(names) * max(map(len, names)) > 40 else 0)
     for k in at[own]:  # A narrow range is too thin to show its colour.
@@ -233,13 +233,13 @@ def plot_reach_set(
         'logit of class 1'
     """
     study, case = one_sample(model, data, [perturbation], sample, options)
-    clean = _clean(study, case).ravel()[case.watched]
+    clean = _clean(study, case).ravel()[case.selected]
     pair = list(np.argsort(-clean)[:2] if outputs is None else outputs)
     if len(set(pair)) != 2 or not all(0 <= k < len(clean) for k in pair):
         raise InputError(
             f"a reach set needs two outputs, and this model's are 0 to {len(clean) - 1}"
         )
-    dims = case.watched[pair]
+    dims = case.selected[pair]
     figure, (ax,) = panels(ax=ax, height=4.4)
     style = {"facecolor": BLUE, "edgecolor": BLUE, "alpha": 0.25, "label": "reach set (proved)"}
     queries = _queries(study, case)
@@ -308,14 +308,14 @@ def plot_reach_tube(
     curves = []
     for case in cases:
         clean = _clean(study, case)
-        at: Ints = np.arange(case.watched.size)[None]
+        at: Ints = np.arange(case.selected.size)[None]
         if stepped:
             at = np.moveaxis(at.reshape(clean.shape), study.step_axis or 0, 0)
             at = at.reshape(len(at), -1)
         if not 0 <= output < at.shape[1]:
             raise InputError(f"there is no output {output}: they are 0 to {at.shape[1] - 1}")
         ends = _reach(study, _queries(study, case)).bounds()
-        values = [y.ravel()[case.watched] for y in (*ends, clean)]
+        values = [y.ravel()[case.selected] for y in (*ends, clean)]
         values += [*study.goal.limits(case.expected), case.expected.ravel()]
         curves.append(np.array(values)[:, at[:, output]])
     lower, upper, clean, least, most, centre = np.hstack(curves)

@@ -203,7 +203,7 @@ class StateScan(PieceTask):
                 results.append(result := stream.resumed(run.x, states, self._until))
             goal = self._goal(context, k)
             case = case if k else self._held_to(goal, result.output)
-            y = np.asarray(result.output, np.float64).ravel()[case.watched]
+            y = np.asarray(result.output, np.float64).ravel()[case.selected]
             decided = goal.decide(goal.means(y, len(self.known)))
             wrong = goal.wrong_steps(case.expected, y) & ~np.isnan(y).any()
             if wrong.any() and not refuted.any() and run.member and run.theta is not None:
@@ -255,7 +255,7 @@ class StateProof(StateScan):
             graph, slots = stream.resumed_graph(runs[0].x.shape, self._until)
         case, results, refuted, found, following = self._follow(context, runs)
         goal, held = self._goal(context, 0), case.expected
-        goal.check(graph, case.watched)
+        goal.check(graph, case.selected)
         if isinstance(goal, Detector):
             goal = replace(goal, before_is_proved=self.before_is_proved)
         exact = self.carried.exact if len(self.carried.last) else np.tile(first, (len(runs), 1))
@@ -264,7 +264,7 @@ class StateProof(StateScan):
         ours, exact = np.hsplit(replace(graph, output=both).evaluate(points), [case.outputs])
         prop, steps, wanted = None, np.empty(0, np.int64), np.empty(0, bool)
         if held.counted.any():
-            prop, steps = goal.prop(held, case.watched, case.outputs), goal.clause_steps(held)
+            prop, steps = goal.prop(held, case.selected, case.outputs), goal.clause_steps(held)
             prop = _with_clearance(prop, context, ours, results, bool(graph.head))
             wanted = (self._has("u") & ~refuted)[steps]
 

@@ -188,8 +188,8 @@ class Context:
 
     def _query(self, case: Case, inputs: InputSet, graph: Graph) -> Query:
         with clock.paused():
-            self.goal.check(graph, case.watched)
-        prop, dtype = self.goal.prop(case.expected, case.watched, case.outputs), case.x.dtype.type
+            self.goal.check(graph, case.selected)
+        prop, dtype = self.goal.prop(case.expected, case.selected, case.outputs), case.x.dtype.type
         replayer, logits = self.replayer(case), self.goal.logits
         return Query(
             graph, inputs, prop, replayer.violates, dtype, logits, failing=replayer.failing
@@ -388,7 +388,7 @@ class Context:
             UnsupportedError: The runtime cross-check doubts the graph on this member.
         """
         query = self.query(case, member)
-        failures = self.goal.failures(case.expected, case.watched, case.outputs)
+        failures = self.goal.failures(case.expected, case.selected, case.outputs)
         check = self._cross_check(case, member, query)
         holds, failures = check.with_clearance([query.prop, failures], self.settings)
         if doubt := check.doubt():
@@ -412,11 +412,11 @@ class Context:
 
     def _contradicts(self, case: Case, each_step: bool, _: Array, y: Array, lower: Floats) -> bool:
         """Whether the deployed output y breaks the goal where the clause bounds claim it holds."""
-        watched, goal = np.asarray(y, np.float64).ravel()[case.watched], cast(Decision, self.goal)
+        selected, goal = np.asarray(y, np.float64).ravel()[case.selected], cast(Decision, self.goal)
         if not each_step:
-            return self.goal.broken(case.expected, watched)
+            return self.goal.broken(case.expected, selected)
         proved = goal.step_margins(case.expected, lower) > 0
-        return bool((goal.wrong_steps(case.expected, watched) & proved).any())
+        return bool((goal.wrong_steps(case.expected, selected) & proved).any())
 
     def _by_step(self, case: Case, outcome: Outcome) -> Outcome:
         """Turn the outcome's entries for each clause into entries for each step."""

@@ -86,7 +86,7 @@ def _within(limit: float, outputs: int) -> Property:
     return Property.from_entries(*entries, 2 * outputs, np.full(len(atoms), limit), atoms)
 
 
-class _Search:
+class _DifferenceSearch:
     """The search on one star, which keeps the largest difference that any replay has shown."""
 
     def __init__(self, pair: _SideBySide, star: Star, known: Difference, precision: float) -> None:
@@ -183,7 +183,7 @@ def difference(
     start, deadline, best = clock.now(), clock.Deadline(timeout), Difference(0.0, 0.0, None)
     with unchanging(object()):
         for k, star in enumerate(stars):
-            search = _Search(pair, star, best, precision)
+            search = _DifferenceSearch(pair, star, best, precision)
             proved = search.run(settings, deadline.share(1 / (len(stars) - k)))
             best = replace(search.best, proved=max(best.proved, proved))
     # A replay outranks a proof, as everywhere.

@@ -363,7 +363,7 @@ class Enumeration:
             levels = np.zeros(len(self._program.features), np.uint16)
             levels[self._program.copies] = least[0]
             ours = runner.front.outputs(runner.codes(least), replayer.kernel_sets[0])[0]
-            same = np.allclose(ours[replayer.case.watched], replayer.output(x), 1e-5, 1e-7)
+            same = np.allclose(ours[replayer.case.selected], replayer.output(x), 1e-5, 1e-7)
             if not (same and hashlib.sha256(levels.data).digest() in self._known):
                 evidence.replay(x, theta, self._member, CROSS_CHECK)
                 evidence.doubted[:] = True

@@ -54,7 +54,7 @@ class Evidence:
 
     def __init__(self, replayer: Replayer, each_step: bool) -> None:
         self.replayer, self._each_step, case = replayer, each_step, replayer.case
-        self._prop = replayer.goal.prop(case.expected, case.watched, case.outputs)
+        self._prop = replayer.goal.prop(case.expected, case.selected, case.outputs)
         self._counted = case.expected.counted if each_step else np.ones(1, np.bool_)
         self.refuted, self.doubted = np.zeros((2, len(self._counted)), np.bool_)
         self.least = np.inf
@@ -72,13 +72,13 @@ class Evidence:
         values = logits.reshape(ys.shape) if goal.logits and logits is not None else ys
         with np.errstate(invalid="ignore", over="ignore"):
             margins = self._prop.clause_margins((self._prop.weight @ values.T).T + self._prop.bias)
-        watched = ys[:, case.watched]
+        selected = ys[:, case.selected]
         wrong = cast(Decision, goal).wrong_steps if self._each_step else goal.broken
         # A quantised model gives the same few outputs many times over.
-        keys = [y.tobytes() for y in watched]
+        keys = [y.tobytes() for y in selected]
         known = {key: wrong(case.expected, np.frombuffer(key)) for key in set(keys)}
         doubtful = np.reshape([known[key] for key in keys], (len(ys), -1))
-        undefined = ~np.isfinite(watched).all(axis=1, keepdims=True)
+        undefined = ~np.isfinite(selected).all(axis=1, keepdims=True)
         return Judgement((doubtful | undefined) & self._counted, margins.min(axis=1))
 
     def rounding(self, error: Floats) -> Floats:

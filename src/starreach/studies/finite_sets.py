@@ -42,7 +42,7 @@ class Runs(NamedTuple):
     is_final: bool
 
 
-class _Candidate(NamedTuple):
+class _Point(NamedTuple):
     position: int
     member: Signal
     x: Array
@@ -69,17 +69,17 @@ def judge_points(evidence: Evidence, points: Array, *, has_graph: bool) -> Judge
 
 def _candidate(
     position: int, member: Signal, arrange: Callable[[Array], Array], dtype: type[np.floating]
-) -> _Candidate | None:
+) -> _Point | None:
     """Return a member's only point or else its centre, if the model's type can hold it."""
     if (point := member.point) is not None:
         with np.errstate(over="ignore"):
             x = arrange(point).astype(dtype)
-        return _Candidate(position, member, x, np.empty(0), True) if np.isfinite(x).all() else None
+        return _Point(position, member, x, np.empty(0), True) if np.isfinite(x).all() else None
     inputs = member.inputs(arrange)
     if (theta := inputs.allowed(inputs.parameters.centre)) is None:
         return None
     centre = inputs.point(theta, inputs.offset.centre, dtype)
-    return None if centre is None else _Candidate(position, member, centre, theta, False)
+    return None if centre is None else _Point(position, member, centre, theta, False)
 
 
 def run_members(

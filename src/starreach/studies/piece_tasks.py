@@ -17,7 +17,7 @@ from starreach.base.arrays import Array, Bools, Floats
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.base.text import one_line
 from starreach.claims.cases import Case
-from starreach.claims.pieces import DividedRecording, Piece
+from starreach.claims.pieces import DividedRecording, RecordingPiece
 from starreach.engines.query import Outcome
 from starreach.model.trace_cache import unchanging
 from starreach.perturbations.inputs import InputSet
@@ -64,7 +64,7 @@ class PieceResult:
     """
 
     key: Key
-    piece: Piece
+    piece: RecordingPiece
     is_scan: bool
     letters: str = ""
     outcome: Outcome = field(default_factory=Outcome)
@@ -87,7 +87,7 @@ class PieceTask(ABC):
     is_scan: ClassVar[bool] = False
 
     case: Case
-    piece: Piece
+    piece: RecordingPiece
     key: Key
     known: str
     seconds: float
@@ -128,12 +128,12 @@ class PieceTask(ABC):
 
     def _held_to(self, goal: Decision, clean: Array) -> Case:
         """Return the piece's case, held to what the model's output without noise shows."""
-        watched = self.recording.watched(self.piece)
-        y = np.asarray(clean, np.float64).ravel()[watched]
+        selected = self.recording.selected(self.piece)
+        y = np.asarray(clean, np.float64).ravel()[selected]
         if not np.isfinite(y).all():
             raise InputError(NOT_FINITE)
         held = goal.hold(self.recording.labels, goal.means(y, len(self.known)))
-        return replace(self.case, watched=watched, outputs=clean.size, expected=held)
+        return replace(self.case, selected=selected, outputs=clean.size, expected=held)
 
     def _run_clean(self, context: Context) -> Case:
         x, model = context.layout.to_model(self.case.x), context.model_for(self.case)

@@ -18,7 +18,7 @@ from starreach import __version__
 from starreach.base import clock
 from starreach.base.arrays import Array
 from starreach.claims.cases import Case
-from starreach.claims.pieces import SHORT, DividedRecording, Piece
+from starreach.claims.pieces import SHORT, DividedRecording, RecordingPiece
 from starreach.engines.settings import TEST
 from starreach.results.folder import Folder
 from starreach.results.rows import Key, Result, Row
@@ -101,7 +101,7 @@ class RecordingRow(ABC):
         self._spent, self._scan_spent = min(prepared, most), 0.0
         self._stage = stored.stage if stored else ""
         self._note, self._is_error = "", False
-        self._running: list[Piece] = []
+        self._running: list[RecordingPiece] = []
         self._workers = 1
         self._at, self._is_over, self._has_timed_out = _Position(), False, False
         arrays = folder.checkpoint(self.key) if folder else {}
@@ -155,7 +155,9 @@ class RecordingRow(ABC):
     def _advance(self, result: PieceResult) -> None:
         """Move the position on, after a task."""
 
-    def _task(self, kind: type[PieceTask], piece: Piece, seconds: float, *more: Any) -> PieceTask:
+    def _task(
+        self, kind: type[PieceTask], piece: RecordingPiece, seconds: float, *more: Any
+    ) -> PieceTask:
         known = self._letters[self._recording.steps_of(piece)].decode()
         case = self._case.cut(piece, self._perturbation)
         return kind(case, piece, self._key, known, min(seconds, self._left), *more)
@@ -343,7 +345,7 @@ class SequentialWindows(RecordingRow):
         return super()._arrays() | {n + k: v for n, own in both.items() for k, v in own.items()}
 
 
-class Schedule:
+class PieceSchedule:
     """The tasks of a study, as an iterator that may have more after it has once had none.
 
     Args:
@@ -358,7 +360,7 @@ class Schedule:
         self._started: dict[Key, RecordingRow] = {}
         self._ended: deque[RecordingRow] = deque()
 
-    def __iter__(self) -> "Schedule":
+    def __iter__(self) -> "PieceSchedule":
         return self
 
     def __next__(self) -> Task:

@@ -42,20 +42,20 @@ class Replayer:
         return kernel_sets(self.model) or (None,)
 
     def output(self, x: Array, kernels: str | None = None) -> Floats:
-        """Return the watched values of the output at one point, by default under the first set."""
+        """Return the selected values of the output at one point, by default under the first set."""
         with unchanging(self.run), under(kernels):
             y = self.model.replay(x, logits=False)
-        return np.asarray(y, np.float64).ravel()[self.case.watched]
+        return np.asarray(y, np.float64).ravel()[self.case.selected]
 
     def is_wrong(self, y: Floats) -> bool:
-        """Tell whether these watched values break the goal. NaN is no answer, right or wrong."""
+        """Tell whether these selected values break the goal. NaN is no answer, right or wrong."""
         return not np.isnan(y).any() and self.goal.broken(self.case.expected, y)
 
     def violates(self, x: Array) -> bool:
         return any(self.is_wrong(self.output(x, kernels)) for kernels in self.kernel_sets)
 
     def wrong_outputs(self, x: Array) -> dict[str | None, Floats]:
-        """Return the watched values under each kernel set that breaks the goal at x."""
+        """Return the selected values under each kernel set that breaks the goal at x."""
         outputs = {kernels: self.output(x, kernels) for kernels in self.kernel_sets}
         return {kernels: y for kernels, y in outputs.items() if self.is_wrong(y)}
 
@@ -73,7 +73,7 @@ class Replayer:
         """
         failed = np.zeros(len(points), np.bool_)
         for run in self.batches(points):
-            ys = np.asarray(run.output, np.float64).reshape(len(points), -1)[:, self.case.watched]
+            ys = np.asarray(run.output, np.float64).reshape(len(points), -1)[:, self.case.selected]
             failed |= [*map(self.is_wrong, ys)]
         failed[failed] = [*map(self.violates, points[failed])]
         return failed

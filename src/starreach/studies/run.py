@@ -28,7 +28,7 @@ from starreach.results.migrations import FORMAT, doubted_rows
 from starreach.results.rows import UNCHECKED, AnyRow, Key, RadiusRow, Result
 from starreach.studies.context import Context
 from starreach.studies.radii import is_too_coarse
-from starreach.studies.recordings import Schedule, recording_row
+from starreach.studies.recordings import PieceSchedule, recording_row
 from starreach.studies.study import Study
 from starreach.studies.workers.pool import ProcessPool, Task, WorkerPool, run_here, run_on
 
@@ -202,7 +202,7 @@ def _results(
         for case, key in divided
     )
     # A cluster has two slots for each of its threads.
-    schedule = Schedule(tasks, recordings, pool.count // (1 + pool.shared) if pool else 1)
+    schedule = PieceSchedule(tasks, recordings, pool.count // (1 + pool.shared) if pool else 1)
     with closing(run_on(pool, context, schedule) if pool else run_here(context, schedule)) as done:
         yield from schedule.rows(done)
 

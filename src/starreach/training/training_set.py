@@ -29,7 +29,7 @@ from starreach.model.trace_cache import graph_digest
 from starreach.perturbations import Perturbation
 from starreach.perturbations.inputs import InputSet
 from starreach.perturbations.signal import Signal
-from starreach.properties.decisions import Decision, Held
+from starreach.properties.decisions import Decision, ExpectedClasses
 from starreach.properties.linear import Property
 from starreach.relaxations.norms import Norm
 from starreach.sets.ball import Ball
@@ -186,7 +186,7 @@ class TrainingSet:
         goal, wrong = self._study.goal, []
         for case in map(self._whole.__getitem__, positions):
             output = model.given(case.extras).replay(self._example(case).x, logits=False)
-            y = np.asarray(output, np.float64).ravel()[case.watched]
+            y = np.asarray(output, np.float64).ravel()[case.selected]
             if isinstance(goal, Decision):
                 steps = goal.wrong_steps(case.expected, y) | np.isnan(y).any()
                 wrong += steps[case.expected.counted].tolist()
@@ -227,7 +227,7 @@ class TrainingSet:
     def _item(self, position: int, member: Signal) -> TrainingItem:
         case, to_model = self.cases[position], self._study.layout.to_model
         front, network = self._network(position)
-        prop: Property = self._study.goal.prop(case.expected, case.watched, case.outputs)
+        prop: Property = self._study.goal.prop(case.expected, case.selected, case.outputs)
         return TrainingItem(
             network, prop, **_item_fields(front, member.inputs(to_model), to_model(case.x))
         )
@@ -235,14 +235,14 @@ class TrainingSet:
 
 def _as_labelled(case: Case) -> Case:
     """Holds a sample to its label, even if it is misclassified and a query would ask nothing."""
-    if not isinstance(case.expected, Held) or case.label is None:
+    if not isinstance(case.expected, ExpectedClasses) or case.label is None:
         return case
     held = case.expected._replace(classes=np.array([case.label]), counted=np.array([True]))
     return replace(case, expected=held)
 
 
 def _is_trainable(case: Case) -> bool:
-    asks = not isinstance(case.expected, Held) or bool(case.expected.counted.any())
+    asks = not isinstance(case.expected, ExpectedClasses) or bool(case.expected.counted.any())
     return asks and case.verdict != "error"
 
 

@@ -24,7 +24,7 @@ from starreach.solvers.matrices import row_sizes
 #: Time for a branch's range LPs, relative to the rest of its pass.
 LP_EFFORT = 1.0
 #: The sites of one pass may hold this many generators; later operations are then not split.
-MAX_WATCHED = 8_000_000
+MAX_SITE_ENTRIES = 8_000_000
 
 
 class _Region(NamedTuple):
@@ -37,15 +37,15 @@ class Splitter:
 
     def __init__(self, walk: Walk, settings: Settings) -> None:
         self.walk, self._pass_seconds = walk, 0.0
-        self.watched: set[int] = set()
+        self.split_ops: set[int] = set()
         width, held = len(walk.source.forms.variables), 0
         for i, errors in walk.errors.items():
             op = self._op(i)
             width += errors
             if (settings.split_gates or is_piecewise(op)) and (
-                held < MAX_WATCHED or is_piecewise(op)
+                held < MAX_SITE_ENTRIES or is_piecewise(op)
             ):
-                self.watched.add(i)
+                self.split_ops.add(i)
                 held += 3 * op.size * width
 
     def _op(self, i: int) -> Unary | Binary:
@@ -57,7 +57,7 @@ class Splitter:
         self, cuts: tuple[Cut, ...], ranges: tuple[Floats, Floats], deadline: Deadline
     ) -> Trace | None:
         began, effort = clock.now(), LP_EFFORT * self._pass_seconds
-        trace = self.walk.run(deadline, effort, ranges, cuts, self.watched)
+        trace = self.walk.run(deadline, effort, ranges, cuts, self.split_ops)
         self._pass_seconds = self._pass_seconds or clock.now() - began
         return trace
 

@@ -101,7 +101,7 @@ def refined_pieces(
         heapq.heappush(heap, (-width if sides else np.inf, next(order), cuts, sides, entry))
         return output.entries + 2 * len(trace.lower)
 
-    held = add((), root) if splitter.watched else 0
+    held = add((), root) if splitter.split_ops else 0
     while heap and heap[0][3] and not deadline.passed and held < MAX_ENTRIES:
         if len(heap) + len(final) >= (settings.max_stars or np.inf):
             break

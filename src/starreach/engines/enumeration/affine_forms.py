@@ -51,7 +51,7 @@ Cell: TypeAlias = tuple[float, float, float, float]
 
 
 @by_address
-class Forms(NamedTuple):
+class FeatureForms(NamedTuple):
     """The values of a program, which kernels change in place.
 
     Attributes:
@@ -69,18 +69,20 @@ class Forms(NamedTuple):
     workspace: Floats
 
 
-def new_forms(program: ScalarProgram) -> Forms:
+def new_forms(program: ScalarProgram) -> FeatureForms:
     """Make room for a program's values. Only the parameters are known."""
     size = len(program.functions)
     values, stamps = np.zeros(size, FORM), np.zeros(size, np.int64)
     values[:PARAMETERS] = [(0, 1, 0, 0, 0, 0, 0, 1, 0), (0, 0, 1, 0, 0, 0, 0, 0, 1)]
     stamps[:PARAMETERS] = SETTLED
     trail, stack = np.zeros(size + 1, np.int64), np.empty((size, 2), np.int64)
-    return Forms(values, stamps, trail, stack, np.empty(WORKSPACE))
+    return FeatureForms(values, stamps, trail, stack, np.empty(WORKSPACE))
 
 
 @kernel
-def enter(forms: Forms, low0: float, high0: float, low1: float, high1: float, kept: int) -> Cell:
+def enter(
+    forms: FeatureForms, low0: float, high0: float, low1: float, high1: float, kept: int
+) -> Cell:
     """Move to a box, and unsettle all but the first `kept` slots of the trail."""
     for k in range(kept, forms.trail[0]):
         forms.stamps[forms.trail[k + 1]] = 0
@@ -206,7 +208,7 @@ def _relaxation(
 
 
 @kernel
-def _elementwise(program: ScalarProgram, forms: Forms, slot: int, cell: Cell) -> None:
+def _elementwise(program: ScalarProgram, forms: FeatureForms, slot: int, cell: Cell) -> None:
     f, values, operands = program.functions[slot], forms.values, program.operands
     x, y = values[operands[program.starts[slot]]], values[operands[program.starts[slot + 1] - 1]]
     if f == Fn2.HYPOT:
@@ -245,7 +247,7 @@ def substitute(result: Any, v: Any, x: Any, y: Any, cell: Cell) -> None:
 
 
 @kernel
-def bound(program: ScalarProgram, forms: Forms, slot: int, cell: Cell, now: int) -> int:
+def bound(program: ScalarProgram, forms: FeatureForms, slot: int, cell: Cell, now: int) -> int:
     """Bound a slot in the box with the number `now`, after any operands that still need it.
 
     Returns:

@@ -17,7 +17,7 @@ from starreach.base.rounding import UNIT
 from starreach.engines.enumeration.affine_forms import (
     FORM_FIELDS,
     Cell,
-    Forms,
+    FeatureForms,
     bound,
     enter,
     middle,
@@ -123,7 +123,7 @@ class _Bounded(NamedTuple):
     """A program with its values."""
 
     program: ScalarProgram
-    forms: Forms
+    forms: FeatureForms
 
 
 @kernel

@@ -95,7 +95,7 @@ class TensorInfo(NamedTuple):
         return self.quantiser.values(held) if self.quantiser else held
 
 
-class Operation(NamedTuple):
+class TfliteOperator(NamedTuple):
     """One operator of a subgraph. An input that is left out is -1."""
 
     kind: str
@@ -104,7 +104,7 @@ class Operation(NamedTuple):
     options: Any
 
 
-class State(NamedTuple):
+class TfliteState(NamedTuple):
     """A value that one run leaves for the next, by the tensors that hold it before and after."""
 
     before: int
@@ -121,7 +121,7 @@ class Subgraph:
         codes = [max(c.builtinCode, c.deprecatedBuiltinCode) for c in model.operatorCodes or ()]
         kinds = [enum_name("BuiltinOperator", code) for code in codes]
         self.operations = [
-            Operation(
+            TfliteOperator(
                 kinds[op.opcodeIndex], indices(op.inputs), indices(op.outputs), op.builtinOptions
             )
             for op in self._raw.operators or ()
@@ -174,7 +174,7 @@ class Subgraph:
                 index = inputs[0]
         return False
 
-    def _readers(self, index: int) -> tuple[list[Operation], set[int]]:
+    def _readers(self, index: int) -> tuple[list[TfliteOperator], set[int]]:
         """Return the operators that read a tensor's values, and the tensors that they move to."""
         holding, readers = {index}, []
         for op in self.operations:
@@ -221,7 +221,7 @@ class TfliteFile:
         self.main = self.subgraph(0)
         self.inputs, self.outputs = self.main.inputs, self.main.outputs
         self.states = [
-            State(k, k, np.zeros(tensor.shape, np.float32))
+            TfliteState(k, k, np.zeros(tensor.shape, np.float32))
             for k, tensor in enumerate(self.main.tensors)
             if tensor.is_variable
         ]
@@ -288,7 +288,7 @@ class TfliteFile:
             before, after, Interpreter(reader, "optimised")({}, before), strict=True
         ):
             graph.tensors[old].shape = list(held.shape)
-            self.states.append(State(old, new, self.main.tensors[old].decoded(held)))
+            self.states.append(TfliteState(old, new, self.main.tensors[old].decoded(held)))
         own, self.outputs = self.outputs, [same.get(k, k) for k in self.outputs]
         graph.operators, graph.inputs = kept, self.inputs + before
         graph.outputs = list(dict.fromkeys(self.outputs + after))

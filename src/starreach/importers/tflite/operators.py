@@ -11,7 +11,7 @@ from onnx import helper
 
 from starreach.base.errors import UnsupportedError
 from starreach.importers.tflite.file import indices
-from starreach.importers.tflite.writer import CLIPS, Call, Operand, Writer, translates
+from starreach.importers.tflite.writer import CLIPS, Operand, OperatorCall, Writer, translates
 
 __all__ = ["Writer"]
 
@@ -35,83 +35,83 @@ _LEAST_NORM, _VARIANCE_FLOOR = 1e-6, 1e-8
 
 
 @translates(*SAME)
-def _same(call: Call) -> str:
+def _same(call: OperatorCall) -> str:
     return call(SAME[call.operation.kind], *call.all())
 
 
 @translates(*CLIPS)
-def _clip(call: Call) -> str:
+def _clip(call: OperatorCall) -> str:
     return call.writer.activated(call[0], call.operation.kind)
 
 
 @translates("LEAKY_RELU")
-def _leaky_relu(call: Call) -> str:
+def _leaky_relu(call: OperatorCall) -> str:
     return call("LeakyRelu", call[0], alpha=float(call.option("alpha")))
 
 
 @translates("GELU")
-def _gelu(call: Call) -> str:
+def _gelu(call: OperatorCall) -> str:
     return call("Gelu", call[0], approximate="tanh" if call.option("approximate") else "none")
 
 
 @translates("SQUARE", "SQUARED_DIFFERENCE")
-def _square(call: Call) -> str:
+def _square(call: OperatorCall) -> str:
     x = call("Sub", call[0], call[1]) if call.has(1) else call[0]
     return call("Mul", x, x)
 
 
 @translates("RSQRT")
-def _reciprocal_root(call: Call) -> str:
+def _reciprocal_root(call: OperatorCall) -> str:
     return call("Reciprocal", call("Sqrt", call[0]))
 
 
 @translates("NOT_EQUAL")
-def _not_equal(call: Call) -> str:
+def _not_equal(call: OperatorCall) -> str:
     return call("Not", call("Equal", call[0], call[1]))
 
 
 @translates("SELECT")
-def _select(call: Call) -> str:
+def _select(call: OperatorCall) -> str:
     """Unlike in SELECT_V2, a condition of one axis chooses along the first."""
     spare = list(range(1, len(call.shape(1)))) if len(call.shape(0)) == 1 else []
     return call("Where", call("Unsqueeze", call[0], spare) if spare else call[0], call[1], call[2])
 
 
 @translates("SOFTMAX")
-def _softmax(call: Call) -> str:
+def _softmax(call: OperatorCall) -> str:
     beta = float(call.option("beta"))
     return call("Softmax", call[0] if beta == 1 else call("Mul", call[0], beta))
 
 
 @translates("L2_NORMALIZATION")
-def _normalise(call: Call) -> str:
+def _normalise(call: OperatorCall) -> str:
     return call("Div", call[0], call("Max", call("ReduceL2", call[0], [-1]), _LEAST_NORM))
 
 
 @translates(*REDUCTIONS)
-def _reduce(call: Call) -> str:
+def _reduce(call: OperatorCall) -> str:
     op, keep = REDUCTIONS[call.operation.kind], int(call.option("keepDims"))
     return call(op, call[0], call.integers(1), keepdims=keep, noop_with_empty_axes=1)
 
 
 @translates("CUMSUM")
-def _cumulative_sum(call: Call) -> str:
+def _cumulative_sum(call: OperatorCall) -> str:
     options = {name: int(call.option(name)) for name in ("exclusive", "reverse")}
     return call("CumSum", call[0], call.array(1).item(), **options)
 
 
 @translates("CAST")
-def _cast(call: Call) -> str:
+def _cast(call: OperatorCall) -> str:
     return _as_output_type(call, call[0])
 
 
-def _as_output_type(call: Call, x: str) -> str:
+def _as_output_type(call: OperatorCall, x: str) -> str:
     dtype = call.graph.tensors[call.operation.outputs[0]].dtype
     return call("Cast", x, to=helper.np_dtype_to_tensor_dtype(dtype))
 
 
 @translates("FULLY_CONNECTED")
-def _dense(call: Call) -> str:
+def _dense(call: OperatorCall) -> str:
     if call.option("weightsFormat"):
         raise UnsupportedError("its weights are shuffled")
     x = call[0] if call.option("keepNumDims") else call("Reshape", call[0], [-1, call.shape(1)[1]])
@@ -120,7 +120,7 @@ def _dense(call: Call) -> str:
 
 
 @translates("BATCH_MATMUL")
-def _product(call: Call) -> str:
+def _product(call: OperatorCall) -> str:
     def side(k: int, adjoint: bool) -> str:
         *leading, rows, columns = range(len(call.shape(k)))
         return call.transposed(k, *leading, columns, rows) if adjoint else call[k]
@@ -128,12 +128,12 @@ def _product(call: Call) -> str:
     return call("MatMul", side(0, call.option("adjX")), side(1, call.option("adjY")))
 
 
-def _pair(call: Call, name: str) -> list[int]:
+def _pair(call: OperatorCall, name: str) -> list[int]:
     """Read an option for the height and the width, whose name has {} for H or W."""
     return [call.option(name.format(axis), 1) for axis in "HW"]
 
 
-def _windowed(call: Call, op: str, *weights: str, **attributes: object) -> str:
+def _windowed(call: OperatorCall, op: str, *weights: str, **attributes: object) -> str:
     padding = "VALID" if call.option("padding") else "SAME_UPPER"
     x, strides = call.transposed(0, 0, 3, 1, 2), _pair(call, "stride{}")
     y = call(op, x, *weights, auto_pad=padding, strides=strides, **attributes)
@@ -141,7 +141,7 @@ def _windowed(call: Call, op: str, *weights: str, **attributes: object) -> str:
 
 
 @translates("CONV_2D", "DEPTHWISE_CONV_2D")
-def _convolve(call: Call) -> str:
+def _convolve(call: OperatorCall) -> str:
     if call.operation.kind == "CONV_2D":  # Its weights are [out, height, width, in].
         weight, groups = call.transposed(1, 0, 3, 1, 2), call.shape(0)[3] // call.shape(1)[3]
     else:  # Its weights are [1, height, width, out].
@@ -151,7 +151,7 @@ def _convolve(call: Call) -> str:
 
 
 @translates("AVERAGE_POOL_2D", "MAX_POOL_2D")
-def _pool(call: Call) -> str:
+def _pool(call: OperatorCall) -> str:
     op = "MaxPool" if call.operation.kind == "MAX_POOL_2D" else "AveragePool"
     return _windowed(
         call, op, kernel_shape=[call.option("filterHeight"), call.option("filterWidth")]
@@ -159,7 +159,7 @@ def _pool(call: Call) -> str:
 
 
 @translates("TRANSPOSE_CONV")
-def _convolve_transposed(call: Call) -> str:
+def _convolve_transposed(call: OperatorCall) -> str:
     strides, wanted = np.array(_pair(call, "stride{}")), call.array(0)[1:3].astype(np.int64)
     full = (np.array(call.fixed_shape(2)[1:3]) - 1) * strides + call.shape(1)[1:3]
     cut = np.maximum(full - wanted, 0)
@@ -176,55 +176,55 @@ def _convolve_transposed(call: Call) -> str:
 
 
 @translates("RESHAPE")
-def _reshape(call: Call) -> str:
+def _reshape(call: OperatorCall) -> str:
     if call.has(1) and len(call.shape(1)) == 1:
         return call("Reshape", call[0], call.integers(1))
     return call("Reshape", call[0], np.array(indices(call.option("newShape", None)), np.int64))
 
 
 @translates("SQUEEZE")
-def _squeeze(call: Call) -> str:
+def _squeeze(call: OperatorCall) -> str:
     axes = indices(call.option("squeezeDims", None))
     return call("Squeeze", call[0], *([axes] if axes else []))
 
 
 @translates("EXPAND_DIMS", "TILE", "BROADCAST_TO")
-def _with_sizes(call: Call) -> str:
+def _with_sizes(call: OperatorCall) -> str:
     op = {"EXPAND_DIMS": "Unsqueeze", "TILE": "Tile", "BROADCAST_TO": "Expand"}[call.operation.kind]
     return call(op, call[0], call.integers(1))
 
 
 @translates("TRANSPOSE")
-def _transpose(call: Call) -> str:
+def _transpose(call: OperatorCall) -> str:
     order = call.array(1)
     return call("Transpose", call[0], perm=(order % len(order)).tolist())
 
 
 @translates("CONCATENATION")
-def _concatenate(call: Call) -> str:
+def _concatenate(call: OperatorCall) -> str:
     return call("Concat", *call.all(), axis=call.option("axis"))
 
 
 @translates("PACK")
-def _stack(call: Call) -> str:
+def _stack(call: OperatorCall) -> str:
     axis = call.option("axis")
     return call("Concat", *(call("Unsqueeze", x, [axis]) for x in call.all()), axis=axis)
 
 
 @translates("UNPACK")
-def _unstack(call: Call) -> list[str]:
+def _unstack(call: OperatorCall) -> list[str]:
     steps = range(len(call.operation.outputs))
     return [call("Gather", call[0], k, axis=call.option("axis")) for k in steps]
 
 
 @translates("SPLIT")
-def _split(call: Call) -> list[str]:
+def _split(call: OperatorCall) -> list[str]:
     count = len(call.operation.outputs)
     return call.several("Split", count, call[1], axis=call.array(0).item(), num_outputs=count)
 
 
 @translates("SPLIT_V")
-def _split_unevenly(call: Call) -> list[str]:
+def _split_unevenly(call: OperatorCall) -> list[str]:
     sizes, axis = call.array(1).astype(np.int64), call.array(2).item()
     if (sizes < 0).any():
         sizes[sizes < 0] = call.fixed_shape(0)[axis] - sizes[sizes >= 0].sum()
@@ -232,21 +232,21 @@ def _split_unevenly(call: Call) -> list[str]:
 
 
 @translates("GATHER")
-def _gather(call: Call) -> str:
+def _gather(call: OperatorCall) -> str:
     if call.option("batchDims"):
         raise UnsupportedError("batch_dims is not supported")
     return call("Gather", call[0], call[1], axis=call.option("axis"))
 
 
 @translates("SLICE")
-def _slice(call: Call) -> str:
+def _slice(call: OperatorCall) -> str:
     begin, size = call.integers(1), call.integers(2)
     end = call("Where", call("Less", size, 0), _END, call("Add", begin, size))
     return call("Slice", call[0], begin, end)
 
 
 @translates("STRIDED_SLICE")
-def _strided_slice(call: Call) -> str:
+def _strided_slice(call: OperatorCall) -> str:
     """Follow Python's indexing, which the five masks spell out with a bit for each entry."""
     strides, begin, end = call.array(3).astype(np.int64), call.integers(1), call.integers(2)
     whole_begin, whole_end, ellipsis, new, shrink = (
@@ -272,13 +272,13 @@ def _strided_slice(call: Call) -> str:
 
 
 @translates("REVERSE_V2")
-def _reverse(call: Call) -> str:
+def _reverse(call: OperatorCall) -> str:
     axes = call.array(1).astype(np.int64).ravel()
     return call("Slice", call[0], [-1] * len(axes), [-_END] * len(axes), axes, [-1] * len(axes))
 
 
 @translates("PAD", "PADV2", "MIRROR_PAD")
-def _pad(call: Call) -> str:
+def _pad(call: OperatorCall) -> str:
     if call.option("mode"):
         raise UnsupportedError("symmetric padding is not supported")
     mode = "reflect" if call.operation.kind == "MIRROR_PAD" else "constant"
@@ -287,7 +287,7 @@ def _pad(call: Call) -> str:
 
 
 @translates("SPACE_TO_BATCH_ND")
-def _space_to_batch(call: Call) -> str:
+def _space_to_batch(call: OperatorCall) -> str:
     """With BATCH_TO_SPACE_ND, this is how TensorFlow writes a dilated convolution."""
     blocks, pads = call.array(1).astype(np.int64), np.pad(call.array(2), ((1, 1), (0, 0)))
     batch, *lengths, channels = call.fixed_shape(0) + pads.sum(axis=1)
@@ -299,7 +299,7 @@ def _space_to_batch(call: Call) -> str:
 
 
 @translates("BATCH_TO_SPACE_ND")
-def _batch_to_space(call: Call) -> str:
+def _batch_to_space(call: OperatorCall) -> str:
     blocks, crops = call.array(1).astype(np.int64), call.array(2).astype(np.int64)
     (_, *counts, channels), n = call.fixed_shape(0), len(blocks)
     x = call("Reshape", call[0], [*blocks, -1, *counts, channels])
@@ -310,7 +310,7 @@ def _batch_to_space(call: Call) -> str:
 
 
 @translates("RESIZE_NEAREST_NEIGHBOR")
-def _repeat(call: Call) -> str:
+def _repeat(call: OperatorCall) -> str:
     x = call[0]
     for axis, (old, new) in enumerate(zip(call.fixed_shape(0)[1:3], call.array(1), strict=True), 1):
         if new % old or call.option("alignCorners") or new > old * 2**10:
@@ -320,22 +320,22 @@ def _repeat(call: Call) -> str:
 
 
 @translates("SHAPE")
-def _shape(call: Call) -> str:
+def _shape(call: OperatorCall) -> str:
     return _as_output_type(call, call("Shape", call[0]))
 
 
 @translates("FILL")
-def _fill(call: Call) -> str:
+def _fill(call: OperatorCall) -> str:
     return call("Expand", call[1], call.integers(0))
 
 
 @translates("ZEROS_LIKE")
-def _zeros_like(call: Call) -> str:
+def _zeros_like(call: OperatorCall) -> str:
     return _as_output_type(call, call("ConstantOfShape", call("Shape", call[0])))
 
 
 @translates("WHILE")
-def _while(call: Call) -> list[str]:
+def _while(call: OperatorCall) -> list[str]:
     """Write a Loop, with the condition both before it and at the end of its body."""
 
     def called(writer: Writer, which: str, names: list[str]) -> list[str]:
@@ -353,7 +353,7 @@ def _while(call: Call) -> list[str]:
 
 
 @translates("UNIDIRECTIONAL_SEQUENCE_LSTM")
-def _lstm(call: Call) -> str:
+def _lstm(call: OperatorCall) -> str:
     """Write a Scan, since ONNX's LSTM can neither clip its cell state nor project its output.
 
     The inputs are the sequence; four weights for it and four for h, in the order input, forget,

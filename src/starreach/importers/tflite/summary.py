@@ -7,7 +7,7 @@ from typing import Any
 
 from starreach.base.errors import InputError
 from starreach.importers.onnx.summary import MAX_LINES, facts
-from starreach.importers.tflite.file import Operation, Subgraph, TensorInfo
+from starreach.importers.tflite.file import Subgraph, TensorInfo, TfliteOperator
 from starreach.importers.tflite.model import load_tflite
 from starreach.model.base import Model
 from starreach.model.shapes import show
@@ -41,7 +41,7 @@ def _value(tensor: TensorInfo) -> str:
     return f"{tensor.name!r}, {tensor.type_name} {show(tensor.declared)}{scale}"
 
 
-def _describe(operation: Operation, graph: Subgraph) -> str:
+def _describe(operation: TfliteOperator, graph: Subgraph) -> str:
     read = (graph.tensors[k] for k in operation.inputs if k >= 0)
     weights = [f"{t.type_name} {show(t.shape)}" for t in read if t.is_constant and t.shape[1:]]
     return operation.kind + (f": weights {', '.join(weights)}" if weights else "")

@@ -1,8 +1,8 @@
 """The table of TFLite operators, and what the function that translates one is given.
 
 To add an operator, write a function in `operators.py` with `@translates("NAME")` above it. It takes
-a `Call`, adds ONNX nodes through it, and returns the name of its result, or a list of several. A
-fused activation is then added for it.
+a `OperatorCall`, adds ONNX nodes through it, and returns the name of its result, or a list of
+several. A fused activation is then added for it.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from onnx import helper, numpy_helper
 
 from starreach.base.arrays import Array
 from starreach.base.errors import UnsupportedError
-from starreach.importers.tflite.file import Operation, Subgraph, TfliteFile, enum_name
+from starreach.importers.tflite.file import Subgraph, TfliteFile, TfliteOperator, enum_name
 
 #: The name of an ONNX value, or a constant. Python floats are float32, and integers are int64.
 Operand: TypeAlias = Any
-Translation: TypeAlias = Callable[["Call"], str | list[str]]
+Translation: TypeAlias = Callable[["OperatorCall"], str | list[str]]
 
 TRANSLATIONS: dict[str, Translation] = {}
 #: The bounds of each activation that clips. As operators, they have the same names.
@@ -119,12 +119,12 @@ class Writer:
             try:
                 if depth > MAX_DEPTH or next(self.operations) > MAX_OPERATIONS:
                     raise UnsupportedError("the model's loops are past the limit on their size")
-                self._translate(Call(self, graph, values, operation, depth))
+                self._translate(OperatorCall(self, graph, values, operation, depth))
             except UnsupportedError as error:
                 raise UnsupportedError(f"{operation.kind} {name[-60:]!r}: {error}") from error
         return values
 
-    def _translate(self, call: Call) -> None:
+    def _translate(self, call: OperatorCall) -> None:
         (kind, inputs, outputs, _), tensors = call.operation, call.graph.tensors
         if kind == "DEQUANTIZE" and tensors[inputs[0]].is_constant:
             call.values.widened[outputs[0]] = call.graph.dequantised(inputs[0])
@@ -164,13 +164,13 @@ class Writer:
 
 
 @dataclass(frozen=True)
-class Call:
+class OperatorCall:
     """An operator being translated. `call[k]` is the ONNX name of its input k."""
 
     writer: Writer
     graph: Subgraph
     values: Values
-    operation: Operation
+    operation: TfliteOperator
     depth: int
 
     def __getitem__(self, k: int) -> str:

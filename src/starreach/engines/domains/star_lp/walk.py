@@ -215,7 +215,7 @@ class Walk:
         lp_seconds: float = 0.0,
         start: tuple[Floats, Floats] | None = None,
         cuts: Sequence[Cut] = (),
-        watched: Container[int] = (),
+        split_ops: Container[int] = (),
     ) -> Trace | None:
         """Make one pass, or return None if the deadline comes first.
 
@@ -225,7 +225,7 @@ class Walk:
                 they are solved only from the newest cut onward.
             start: Bounds on every slot that are known already.
             cuts: The half-spaces that the branch is restricted to.
-            watched: The operations for which the trace keeps a `Site`.
+            split_ops: The operations for which the trace keeps a `Site`.
         """
         lower, upper = (bound.copy() for bound in start or self.ranges[:2])
         values: Values = {}
@@ -251,7 +251,7 @@ class Walk:
                     np.minimum.at(upper, slots, x.upper)
                 room = rows * self.errors[i] / max(errors, 1)
                 site = self._elementwise(i, operands, here, room)
-                sites += [site] if i in watched else []
+                sites += [site] if i in split_ops else []
                 result, to_come, errors = site.result, to_come - 1, errors - self.errors[i]
                 rows -= max(len(result.predicate) - len(known), 0)
             else:
