@@ -28,7 +28,7 @@ RECURRENT = ("LSTM", "GRU", "RNN", "Loop", "Scan")
 
 
 @dataclass(frozen=True, eq=False)
-class Subgraph:
+class LayerGraph:
     """The part of a graph from one cut to the next.
 
     Attributes:
@@ -49,7 +49,7 @@ class Subgraph:
         return tuple(n if isinstance(n, int) else sizes.get(n, 1) for n in measured.shape or ())
 
 
-def cut(model: onnx.ModelProto, body: Body, inputs: Inputs) -> list[Subgraph]:
+def cut(model: onnx.ModelProto, body: Body, inputs: Inputs) -> list[LayerGraph]:
     """Cut a model's parsed graph into pieces that compute it when they are applied in turn."""
     graph = _Dataflow(body, inputs, _inferred(model, inputs))
     ends, layers = [inputs.data.name], list[list[Node]]()
@@ -197,14 +197,14 @@ class _Dataflow:
             return _normalises(nodes)
         return all(map(self._has_constant, nodes if _normalises(layer) else [*layer, *nodes]))
 
-    def piece(self, start: str, outputs: list[str], computing: Sequence[Node]) -> Subgraph:
+    def piece(self, start: str, outputs: list[str], computing: Sequence[Node]) -> LayerGraph:
         nodes, measured = self._between(start, outputs)
         read = set(outputs).union(*(node.reads for node in nodes))
         constants = {name: value for name, value in self.body.constants.items() if name in read}
         used = [start, *sorted(read & (measured | self.inputs.others.keys()) - constants.keys())]
         body = Body(used, outputs, constants, nodes, set(), used)
         ports = tuple(self.ports[name] for name in sorted(measured))
-        return Subgraph(body, self.ports[start], ports, self._title(computing))
+        return LayerGraph(body, self.ports[start], ports, self._title(computing))
 
     def _shape(self, name: str) -> Declared:
         return (self.ports[name].shape or ()) if name in self.ports else ()

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, NoBoundError, UnsupportedError
-from starreach.importers.onnx.cuts import Subgraph
+from starreach.importers.onnx.cuts import LayerGraph
 from starreach.importers.onnx.parsed_file import Tail
 from starreach.importers.onnx.runtime import Runtime
 from starreach.ir.tensor import Tensor
@@ -45,8 +45,8 @@ class OnnxLayer(Wrapper):
         return self._piece.title
 
     @property
-    def _piece(self) -> Subgraph:
-        piece: Subgraph = self.model.pieces[self.position]
+    def _piece(self) -> LayerGraph:
+        piece: LayerGraph = self.model.pieces[self.position]
         return piece
 
     @property

@@ -25,7 +25,7 @@ from starreach.base.errors import (
     TooLargeError,
     UnsupportedError,
 )
-from starreach.importers.onnx.cuts import Subgraph, cut
+from starreach.importers.onnx.cuts import LayerGraph, cut
 from starreach.importers.onnx.file import fingerprint, naming_damage
 from starreach.importers.onnx.inputs import listed, read_inputs
 from starreach.importers.onnx.layer import OnnxLayer
@@ -159,11 +159,11 @@ class OnnxModel(RuntimeModel):
         return other
 
     @cached_property
-    def _cuts(self) -> dict[tuple[str, ...], list[Subgraph]]:
+    def _cuts(self) -> dict[tuple[str, ...], list[LayerGraph]]:
         return {}
 
     @property
-    def pieces(self) -> list[Subgraph]:
+    def pieces(self) -> list[LayerGraph]:
         """The parts of the graph that `layers` stand for."""
         if self.outputs not in self._cuts:
             self._cuts[self.outputs] = cut(
