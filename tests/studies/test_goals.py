@@ -151,6 +151,15 @@ def test_a_step_is_proved_only_on_every_member_of_a_union():
     assert steps(sr.Dataset([clip]), sr.Shift(1)).rows[0].steps == "vvffvv"
 
 
+def test_a_false_wake_without_noise_fails_the_gate(tmp_path, capsys):
+    model = save_onnx(tmp_path / "m.onnx", [("Sigmoid", "x", "y", {})], (1, "time", 1))
+    np.savez(tmp_path / "d.npz", x=[[[-3.0], [-3.0]], [[-3.0], [3.0]]])
+    words = f"verify {model} {tmp_path}/d.npz --perturb linf:0.1 --never 1 --out {tmp_path}/r"
+    assert cli.main([*words.split(), "--require-pr", "50"]) == 0
+    assert cli.main([*words.split(), "--require-pr", "100"]) == 3
+    assert "1 wrong without noise" in capsys.readouterr().err
+
+
 def test_steps_with_labels_on_the_command_line(tmp_path, capsys):
     model = save_onnx(tmp_path / "m.onnx", [("Sigmoid", "x", "y", {})], (1, "time", 1))
     # The second row could be read as one-hot.

@@ -97,15 +97,18 @@ def tally(cell: PRCell) -> str:
     return ", ".join(filter(None, [proved, *others]))
 
 
-def gates(report: Any, floors: Mapping[str, float], *, counts_all: bool = False) -> list[Gate]:
+def gates(report: Any, floors: Mapping[str, float]) -> list[Gate]:
     """Hold every line of a `Report` to each floor.
+
+    PR leaves out the samples that the model misclassifies anyway. Where there are no labels, a
+    sample that breaks the goal without noise is no such sample, but the very failure that the gate
+    forbids, such as a false wake in a clean recording. So it counts.
 
     Args:
         report: The verdicts.
         floors: Percentages, by the keys of `SHARES`.
-        counts_all: Whether PR too is a share of all samples, as certified accuracy always is.
     """
-    names = report.names
+    names, counts_all = report.names, not report.claim.has_accuracy
     return [
         Gate(share, floor, cell, names.heading(*cell.key), counts_all or share == "accuracy")
         for cell in report.cells
@@ -131,15 +134,8 @@ class Requirement:
 
     @cached_property
     def gates(self) -> list[Gate]:
-        """Each floor on each line of the report.
-
-        PR leaves out the samples that the model misclassifies anyway. Where there are no labels,
-        a sample that breaks the goal without noise is no such sample, but the very failure that
-        the requirement forbids, such as a false wake in a clean recording. So it counts.
-        """
-        if not self.floors:
-            return []
-        return gates(self.report, self.floors, counts_all=not self.report.claim.has_accuracy)
+        """Each floor on each line of the report."""
+        return gates(self.report, self.floors) if self.floors else []
 
     @property
     def outcome(self) -> str:
