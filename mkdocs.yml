@@ -88,7 +88,7 @@ nav:
       - Enumeration and finite sets: enumeration.md
       - Shares and probabilities: probability.md
       - Convolutions and slopes: convolutions.md
-      - Norms and budgets: norms.md
+      - Norm balls and budgets: norms.md
       - Attention: attention.md
       - Two runs, and uncertain weights: differences.md
       - rounding.md
