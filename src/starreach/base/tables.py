@@ -11,8 +11,9 @@ import unicodedata
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ MISSING = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null"}
 #: Marks of a missing value that are also names: of a null class, North America, Min Nan.
 _ALSO_NAMES = {"na", "nan", "null"}
 _NUMBER = re.compile(r"[-+−]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?")
+#: Of texts with only these characters, `float` reads just those that `_NUMBER` matches.
+_PLAIN = re.compile(r"[-+.0-9eE]*")
 _GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_ROWS = 100
@@ -105,6 +108,9 @@ class Cells:
 
     def numbers(self) -> Floats:
         """Read the cells as numbers, with one decimal mark for all."""
+        if self.separator != ";" and _PLAIN.fullmatch("".join(self.texts)):
+            with suppress(ValueError):  # `plain_numbers` then names the cell.
+                return np.fromiter(map(float, self.texts), np.float64, len(self.texts))
         return np.array(list(map(float, self.plain_numbers())))
 
     def plain_numbers(self) -> Sequence[str]:
@@ -195,19 +201,20 @@ class TextTable:
     @classmethod
     def of(cls, header: list[str], rows: Iterable[NumberedRow], separator: str) -> "TextTable":
         """Arrange rows under a header. A row that repeats the header is left out."""
-        lines, body, width = [], [], len(header)
+        lines, width = [], len(header)
+        body: list[str] = []  # With a list for each row, the garbage collector takes the most time.
         for line, cells in rows:
             if len(cells) < width or any(cells[width:]):
                 raise InputError(
                     f"line {line} has {len(cells)} cells and the header has {width}; remove "
                     f"notes and totals, and quote any cell that contains {separator!r}"
                 )
-            if cells[:width] != header:
+            if (cells := cells[:width]) != header:
                 lines.append(line)
-                body.append(cells[:width])
+                body += cells
         if not body:
             raise InputError("there are no rows under the header")
-        return cls(header, [Cells(texts, lines, separator) for texts in zip(*body, strict=True)])
+        return cls(header, [Cells(body[c::width], lines, separator) for c in range(width)])
 
     @classmethod
     def find(cls, text: str, score: Callable[[list[str]], int]) -> "TextTable | None":
@@ -286,7 +293,7 @@ class TextTable:
     def block(self, columns: Sequence[int]) -> Cells:
         """Return the cells of some columns, one column after another."""
         first = self.columns[0]
-        texts = [cell for c in columns for cell in self.columns[c].texts]
+        texts = list(chain.from_iterable(self.columns[c].texts for c in columns))
         return replace(first, texts=texts, lines=list(first.lines) * len(columns))
 
     def take(self, rows: Sequence[int]) -> "TextTable":

@@ -335,8 +335,8 @@ def _check_order(names: list[str], options: ReadOptions) -> None:
 
 
 def _is_remarks(column: Cells) -> bool:
-    filled = [cell for cell in set(column.texts) if cell.casefold() not in MISSING]
-    return bool(filled) and all(cell[0].isalpha() for cell in filled)
+    is_word = (cell[0].isalpha() for cell in column.texts if cell.casefold() not in MISSING)
+    return next(is_word, False) and all(is_word)
 
 
 def _wide_order(
