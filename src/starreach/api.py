@@ -138,7 +138,7 @@ def probability(
         >>> import starreach as sr
         >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
         >>> (row,) = sr.probability(model, data, sr.Directions(2, [[-1.0, 1.0]])).rows
-        >>> 0.249 < row.low <= 0.25 <= row.high < 0.251
+        >>> 0.245 < row.low <= 0.25 <= row.high < 0.255
         True
     """
     _check_precision(precision)

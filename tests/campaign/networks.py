@@ -100,7 +100,9 @@ def unary(function, draw, x):
     elif function is Fn.ACOSH:
         x = _positive(draw, x) + 1
     elif function in (Fn.ASIN, Fn.ACOS, Fn.ATANH, Fn.TAN) and draw.chance(0.9):
-        x = x.tanh() * draw.pick([0.5, 0.999]) + (function is Fn.TAN) * draw.pick([0, 0.5, -3])
+        # Behind tanh, the slack of that relaxation would hide a fault in atanh's.
+        x = x.apply(Fn.CLIP, -1, 1) if function is Fn.ATANH else x.tanh()
+        x = x * draw.pick([0.5, 0.999]) + (function is Fn.TAN) * draw.pick([0, 0.5, -3])
     return x.apply(function, p, q)
 
 

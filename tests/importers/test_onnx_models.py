@@ -280,7 +280,7 @@ def test_metadata():
         (node("ArgMin", "x"), "export the scores"),
         (node("RandomNormalLike", "x"), "is random"),
         (node("Dropout", "x half true"), "training mode"),
-        (node("Conv", "w x"), "input 'x' depends on the model's input"),
+        (node("Reshape", "w x"), "input 'x' depends on the model's input"),
         (node("Div", "x zero"), "constant zero"),
         (node("Expand", "x huge"), "Expand node 'y'.*past the limit"),
         (node("Tile", "x huge"), "Tile node 'y'.*past the limit"),

@@ -139,7 +139,7 @@ def test_the_manual_takes_a_module_to_a_pr_table(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     scope = {}
     for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        if "keras" not in block and "silero" not in block:
+        if not re.search("keras|silero|okay_nabu", block):  # These need a third party.
             exec(block, scope)
     assert "MFAI" in capsys.readouterr().out
     for command in re.findall(r"^starreach ((?:inspect|verify) .*)", page, re.MULTILINE):

@@ -65,7 +65,9 @@ def map_labels(
     elif data.class_names is not None:
         names, reason = _by_name(data.class_names, used, outputs, model_classes)
         doubt = "order" if reason == _BY_POSITION else None
-    elif len(stated) == outputs and set(used) <= set(stated):
+    elif len(stated) == outputs and set(used) <= set(stated) and stated != _numbered(1, outputs)[0]:
+        # Names that count from 1 are left to the cases below, as labels may count from 0 beside
+        # them.
         names, reason = stated, "by the model's class names"
         # Labels that could also be the outputs' positions are checked against the answers.
         doubt = "order" if present[-1] < outputs and names != _numbered(0, outputs)[0] else None

@@ -11,7 +11,7 @@ for some z with ‖z‖₂ ≤ 1.
 One zonotope pass over the piece takes the symbols of θ for both the recording and the states, and
 z as symbols in a ball. Its result is reduced to the same form: the generators of θ stay, and all
 others are enclosed in one ellipsoid. A box in its place would grow at every piece, which is the
-wrapping effect, while a linear map takes an ellipsoid to another with no loss. docs/recordings.md
+wrapping effect, while a linear map takes an ellipsoid to another with no loss. docs/parameters.md
 has the derivation.
 """
 

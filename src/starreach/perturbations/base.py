@@ -428,7 +428,7 @@ class Perturbation(ABC):
         Example:
             >>> import starreach as sr
             >>> sr.Hum(-20).identity()["parts"]
-            [{'kind': 'hum', 'hz': [50.0]}]
+            [{'hz': [50.0], 'kind': 'hum'}]
         """
         parts = [part._record() for part in _kinds(self)]
         for record, part in zip(parts[:-1], _kinds(self), strict=False):

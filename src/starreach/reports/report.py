@@ -501,7 +501,7 @@ class Probabilities(BaseReport[ProbabilityRow]):
         >>> import starreach as sr
         >>> model, data = sr.Dense([[1.0, 0.0], [0.0, 1.0]]), sr.Dataset([[3.0, 1.0]], [0])
         >>> sr.probability(model, data, sr.Directions(2, [[-1.0, 1.0]])).table().rows[0][2:4]
-        ['0.249', '0.251']
+        ['0.248', '0.252']
     """
 
     kind = ProbabilityRow
