@@ -14,6 +14,7 @@ from starreach.base.errors import InputError
 from starreach.claims.options import VerifyOptions
 from starreach.datasets import Dataset, LabelMap, map_labels
 from starreach.datasets.labels import listed_classes
+from starreach.model.base import Model
 
 #: How many samples of each class are run to check their order, beside the chosen ones.
 _EVIDENCE_PER_CLASS = 5
@@ -27,7 +28,7 @@ class Labelling:
     Args:
         data: The samples, with any labels.
         scores: How many scores the model gives at each step. One score has two classes.
-        stated: The class names in the model's own metadata.
+        model: The model, for the class names that it states.
         options: What the user asked for.
 
     Attributes:
@@ -35,16 +36,14 @@ class Labelling:
         names: The name of each class, in the order of the outputs.
     """
 
-    def __init__(
-        self, data: Dataset, scores: int, stated: Sequence[str] | None, options: VerifyOptions
-    ) -> None:
+    def __init__(self, data: Dataset, scores: int, model: Model, options: VerifyOptions) -> None:
         self._data, self._classes, self._options = data, max(scores, 2), options
         self.remarks: list[str] = []
         self.warnings: list[str] = []
-        self.labels = self._map_labels(stated)
+        self.labels = self._map_labels(model)
         #: The match that gave the classes their names, also where the goal uses only those.
         self._match = self.labels
-        self.names = self.labels.names if self.labels else self._names(stated)
+        self.names = self.labels.names if self.labels else self._names(model.class_names)
 
     def of(self, i: int, steps: int) -> Ints | None:
         """Return the output that sample i is labelled with, at each of its steps."""
@@ -59,7 +58,7 @@ class Labelling:
             )
         return self.labels.labels[np.searchsorted(self._values, given)]
 
-    def _map_labels(self, stated: Sequence[str] | None) -> LabelMap | None:
+    def _map_labels(self, model: Model) -> LabelMap | None:
         data, options = self._data, self._options
         if options.never is not None:
             return None
@@ -73,7 +72,13 @@ class Labelling:
         elif data.labels is None:
             self.warnings.append("the data has no labels, so each sample's is the model's answer")
             return None
-        labels = map_labels(data, self._classes, classes=options.classes, model_classes=stated)
+        labels = map_labels(
+            data,
+            self._classes,
+            classes=options.classes,
+            model_classes=model.class_names,
+            outputs_labels=model.picks_class,
+        )
         self.remarks.append(str(labels))
         return labels
 

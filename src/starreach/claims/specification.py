@@ -175,7 +175,7 @@ class ClassSpecification:
         self.threshold: list[float] | None = None
         table = self._table(graph.output.shape)
         self._scores = table.shape[1]
-        self.labelling = classes = Labelling(data, self._scores, model.class_names, options)
+        self.labelling = classes = Labelling(data, self._scores, model, options)
         self.labels, self.names = classes.labels, classes.names
         self.remarks, self.warnings = classes.remarks, classes.warnings
         #: The one output that is compared with a threshold, of several.

@@ -40,12 +40,14 @@ def map_labels(
     *,
     classes: str | Sequence[object] | None = None,
     model_classes: Sequence[str] | None = None,
+    outputs_labels: bool = False,
 ) -> LabelMap:
     """Match the labels of `data` to a classifier of `outputs` classes (2 for a single logit).
 
     `classes` lists the labels in the order of the outputs, also as "no,yes" or "1..9", and
     settles the matter. `model_classes` are the names that the model states. Names are matched by
     position only where there is one for every output, so an absent class shifts nothing.
+    `outputs_labels` says that the deployed model answers with those names, as scikit-learn's do.
 
     >>> print(map_labels(Dataset(np.zeros((2, 4, 1)), [3, 1]), 3))
     labels -> outputs (numbered from 1): 1 -> 0, 2 -> 1, 3 -> 2
@@ -59,15 +61,15 @@ def map_labels(
     present, inverse = np.unique(data.labels, return_inverse=True)
     used = [str(i) if data.class_names is None else data.class_names[i] for i in present]
     stated = tuple(map(class_name, model_classes or ()))
+    # Beside names that merely number the outputs from 1, labels may well count from 0.
+    only_numbered = stated == _numbered(1, outputs)[0] and not outputs_labels
     doubt: Doubt = None
     if classes is not None:
         names, reason = listed_classes(classes, outputs), "as given"
     elif data.class_names is not None:
         names, reason = _by_name(data.class_names, used, outputs, model_classes)
         doubt = "order" if reason == _BY_POSITION else None
-    elif len(stated) == outputs and set(used) <= set(stated) and stated != _numbered(1, outputs)[0]:
-        # Names that count from 1 are left to the cases below, as labels may count from 0 beside
-        # them.
+    elif len(stated) == outputs and set(used) <= set(stated) and not only_numbered:
         names, reason = stated, "by the model's class names"
         # Labels that could also be the outputs' positions are checked against the answers.
         doubt = "order" if present[-1] < outputs and names != _numbered(0, outputs)[0] else None
