@@ -141,5 +141,4 @@ class Optimiser:
         bounds, points = self.minimise_all(
             np.array([row]), np.ones(1), deadline, np.array([enough])
         )
-        found = bounds[0] < np.inf and not np.isnan(points).any()
-        return Solution(float(bounds[0]), points[0] if found else None)
+        return Solution.of(bounds, points)

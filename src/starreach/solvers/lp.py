@@ -41,6 +41,12 @@ class Solution(NamedTuple):
     bound: float
     point: Floats | None = None
 
+    @classmethod
+    def of(cls, bounds: Floats, points: Floats) -> Solution:
+        """Unpack what `minimise_all` gives for a single objective."""
+        found = bounds[0] < np.inf and not np.isnan(points).any()
+        return cls(float(bounds[0]), points[0] if found else None)
+
 
 @cache
 def _simplex() -> ModuleType:
@@ -168,9 +174,7 @@ class LinearProgram:
         self, cost: Floats, deadline: Deadline | None = None, enough: float = np.inf
     ) -> Solution:
         """Bound one objective from below, as `minimise_all` does."""
-        bounds, points = self.minimise_all(cost[None], deadline, np.array([enough], float))
-        found = bounds[0] < np.inf and not np.isnan(points).any()
-        return Solution(float(bounds[0]), points[0] if found else None)
+        return Solution.of(*self.minimise_all(cost[None], deadline, np.array([enough], float)))
 
     def is_empty(self) -> bool:
         """Return True only if a checked ray proves that no point is feasible."""
