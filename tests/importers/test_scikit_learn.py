@@ -26,6 +26,7 @@ X = (50 + 4 * np.eye(3, 4)[KINDS] + RNG.normal(size=(90, 4))).astype(np.float32)
 LABELS = {
     "numbers": np.array([30, 10, 20])[KINDS],
     "from 1": KINDS + 1,
+    "signed": KINDS - 1,
     "words": np.array(["worn", "good", "Broken"])[KINDS],
     "two": KINDS % 2,
     "two words": np.array(["yes", "no"])[KINDS % 2],

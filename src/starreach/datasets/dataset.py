@@ -258,13 +258,14 @@ def _encode(
         return np.array([position[word] for word in words], np.int64), tuple(position)
 
     y = numbers(y, "the list of labels")
-    if classes is None and (y == -1).any() and (abs(y) == 1).all():
-        return (y > 0).astype(np.int64), ("-1", "1")
     if (y != np.round(y)).any():
         raise InputError(
             f"the label {y[y != np.round(y)][0]:g} is not a whole number; give a regression's "
             "values as `targets`"
         )
+    if classes is None and (y < 0).any():  # These are no positions, so they are names.
+        values = np.array([-1, 1]) if (abs(y) == 1).all() else np.unique(y)
+        return np.searchsorted(values, y), tuple(str(int(value)) for value in values)
     outside = np.flatnonzero((y < 0) | (y >= (2**31 if classes is None else len(classes))))
     if outside.size:
         top = "" if classes is None else f" to {len(classes) - 1}"

@@ -103,7 +103,7 @@ def _by_name(
             return matched, "by the model's class names"
     if len(declared) == outputs:
         return declared, _BY_POSITION
-    if numeric and "-1" not in declared:
+    if numeric and not any(name.startswith("-") for name in declared):
         return _numbered(0 if "0" in declared else 1, outputs)
     raise InputError(
         f"the data has {len(declared)} classes ({_some(declared)}) and the model has {outputs}, "
