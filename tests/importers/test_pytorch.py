@@ -298,3 +298,21 @@ def test_the_usual_exports_of_a_step_show_their_states(cell, shapes, dynamo, tmp
     for row, found in zip(clip, sr.Stream(sr.load_model(path), 1).evaluate(clip), strict=True):
         y, *states = step(row.reshape(x.shape), *states)
         np.testing.assert_allclose(found, y.detach()[0], atol=1e-6)
+
+
+def test_a_module_with_no_bound_is_only_run():
+    module = Network(lambda x: x.sort(dim=1).values[:, 1:] * torch.tensor([2.0, 1.0]))
+    model, data = sr.load_model(module, torch.zeros(1, 3)), sr.Dataset([[3.0, 1.0, 2.0]], [0])
+    with pytest.raises(sr.UnsupportedError, match=r"TopK.*test"):
+        sr.verify(model, data, sr.Linf(0.1))
+    report = sr.verify(model, data, [sr.Linf(0.1), sr.Linf(1)], method="test")
+    assert [row.verdict for row in report.rows] == ["unknown", "falsified"]
+    x = torch.tensor(report.counterexample(report.rows[1]))
+    assert module(x).argmax() == 1
+    assert model.provenance()["files"][0]["runtime"] == "PyTorch"
+
+
+def test_a_module_that_quantises_is_refused():
+    module = Network(lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, -128, 127))
+    with pytest.raises(sr.UnsupportedError, match="QuantizeLinear"):
+        sr.load_model(module, torch.zeros(1, 3))

@@ -80,8 +80,6 @@ def load_model(
         from starreach.importers.pytorch import from_module
 
         model, example = from_module(source, example)
-        model.check(example)
-        return model
     else:
         raise InputError(
             f"cannot load a model from a {type(source).__name__}; pass the path of an ONNX file "

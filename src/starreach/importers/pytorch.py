@@ -11,7 +11,7 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, Self
 
 import cloudpickle
 import numpy as np
@@ -85,6 +85,12 @@ class TorchModel(OnnxModel):
         named = dict(zip((port.name for port in self._file.outputs), ys, strict=False))
         logits = super()._execute(feeds, carried)[1] if self._file.tail(self.outputs) else None
         return [named[name] for name in self.outputs], logits
+
+    def _without_graph(self, reason: str) -> Self:
+        model = super()._without_graph(reason)
+        if model.has_kernel_sets:  # Its codes would go to onnxruntime, and not to the module.
+            raise UnsupportedError(reason)
+        return model
 
     def _add_provenance(self, record: dict[str, Any]) -> None:
         super()._add_provenance(record)
