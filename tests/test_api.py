@@ -77,3 +77,10 @@ def test_help_shows_every_option(function):
     assert set(names) <= set(parameters)
     assert parameters["timeout"].default == Settings().timeout
     assert all(f"\n    {name}: " in function.__doc__ for name in names if name != "method")
+
+
+@pytest.mark.parametrize("ask", [sr.verify, sr.radius, sr.probability])
+def test_a_warning_points_at_the_caller(ask):
+    with pytest.warns(UserWarning, match="no labels") as raised:
+        ask(sr.Dense([[1.0, 0], [0, 1], [0, 0]]), sr.Dataset([[3.0, 1.0]]), sr.Linf(0.1))
+    assert [warning.filename for warning in raised] == [__file__]

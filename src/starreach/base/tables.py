@@ -8,7 +8,6 @@ import csv
 import io
 import re
 import unicodedata
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -22,6 +21,7 @@ import numpy as np
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError
 from starreach.base.reading import MAX_BYTES, check_size
+from starreach.base.text import warn
 
 MISSING = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null"}
 #: Marks of a missing value that are also names: of a null class, North America, Min Nan.
@@ -167,7 +167,7 @@ class Cells:
                 f"{place} has the only label that is not a number, {cell!r}; correct it"
             )
         for name in sorted(doubtful):
-            warnings.warn(f"the label {name!r} is read as a class, not as missing", stacklevel=2)
+            warn(f"the label {name!r} is read as a class, not as missing")
         return np.array(self.respelt().texts)
 
     def respelt(self) -> "Cells":

@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ from starreach import __version__
 from starreach.base.arrays import Array
 from starreach.base.files import check_replaceable, write_atomically
 from starreach.base.reading import damaged
+from starreach.base.text import warn
 from starreach.cli import Parser, reporting
 from starreach.cli.arguments import named_values
 from starreach.cli.vnnlib import add_query_flags
@@ -105,7 +105,7 @@ def _verify(arguments: argparse.Namespace) -> int:
         result = replace(result, x=None, assignment={})
     print("timed-out" if result.answer == "timeout" else result, flush=True)
     if result.note:
-        warnings.warn(result.note, stacklevel=1)
+        warn(result.note)
     return 0
 
 

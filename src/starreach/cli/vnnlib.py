@@ -2,11 +2,11 @@
 
 import argparse
 import re
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
 from starreach.base.files import check_replaceable, head, write_atomically
+from starreach.base.text import warn
 from starreach.cli.arguments import add_model_choices, model_choices, named_values
 from starreach.engines.settings import ARITHMETICS, METHODS, Settings
 
@@ -70,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
     )
     print(result, flush=True)
     if result.note:
-        warnings.warn(result.note, stacklevel=1)
+        warn(result.note)
     if out:
         write_atomically(out, f"{result}\n")
     return 0

@@ -5,7 +5,6 @@ on. `from_parts` then builds the data set.
 """
 
 import re
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ import numpy as np
 from starreach.base.errors import InputError
 from starreach.base.reading import open_npz
 from starreach.base.tables import Cells
+from starreach.base.text import warn
 from starreach.datasets.dataset import Dataset, as_text, numbers
 from starreach.datasets.options import SPLIT_NAMES, NoSuchSplitError, ReadOptions
 
@@ -62,7 +62,7 @@ class ArrayRoles:
             message += f" (but a model's input can take {_some(dict.fromkeys(kept))} by name)"
             if "lengths" not in self.known:
                 message += "; padding is removed only by an array called lengths"
-        warnings.warn(message, stacklevel=2)
+        warn(message)
 
 
 def find_parts(counts: Mapping[str, int | None], options: ReadOptions) -> ArrayRoles:

@@ -4,12 +4,12 @@ This module decides which files belong to a split and what their labels are. `au
 """
 
 import re
-import warnings
 from pathlib import Path
 
 from starreach.base.audio import SUFFIXES
 from starreach.base.errors import InputError
 from starreach.base.tables import read_text
+from starreach.base.text import warn
 from starreach.datasets.audio import is_hidden, is_results_folder, list_clips, read_clips
 from starreach.datasets.dataset import Dataset, class_name
 from starreach.datasets.options import SPLIT_OF, NoSuchSplitError, ReadOptions
@@ -92,7 +92,7 @@ def read_speech_commands(folder: Path, options: ReadOptions) -> Dataset:
         absent = {n for n in listed if n.split("/")[0] in words} - set(map(class_name, names))
         if absent:
             message = f"{len(absent)} clips of {_LISTS[split]} are missing, such as {min(absent)}"
-            warnings.warn(message, stacklevel=2)
+            warn(message)
     labels = [name.split("/")[0] for name in names]
     return read_clips(folder, names, options, labels=labels, class_names=words)
 

@@ -1,7 +1,6 @@
 """The .ts format of aeon and sktime: a header of @ lines, then one sample a line."""
 
 import re
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from starreach.base.arrays import Floats
 from starreach.base.errors import InputError
 from starreach.base.tables import Cells, is_number, read_text
+from starreach.base.text import warn
 from starreach.datasets.dataset import Dataset, class_name
 from starreach.datasets.options import ReadOptions
 from starreach.datasets.times import UnreadableTimeError, in_order
@@ -115,7 +115,7 @@ def _sequence(n: int, line: str, timestamps: bool) -> Floats:
             values = values.ravel()[np.array(order)]
         except UnreadableTimeError:
             message = "some time stamps cannot be read, so their steps keep the file's order"
-            warnings.warn(message, stacklevel=1)
+            warn(message)
     return np.ascontiguousarray(values.T)
 
 

@@ -1,12 +1,11 @@
 """A verification problem, together with the context in which its queries are asked."""
 
-import warnings
 from functools import cached_property
 from typing import Any
 
 from starreach.base import clock
 from starreach.base.errors import UnsupportedError
-from starreach.base.text import one_line
+from starreach.base.text import one_line, warn
 from starreach.claims.claim import Claim, claim_lines
 from starreach.claims.problem import VerificationProblem
 from starreach.engines.settings import TEST
@@ -74,4 +73,4 @@ class Study(VerificationProblem):
             lines = claim_lines(claim.sentences(), claim.not_covered()) if claim else []
             print(*lines, *map(one_line, self.remarks), sep="\n", flush=True)
         for warning in self.warnings:
-            warnings.warn(warning, stacklevel=4)
+            warn(warning)

@@ -3,7 +3,6 @@
 import threading
 import time
 import uuid
-import warnings
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from types import SimpleNamespace
@@ -12,6 +11,7 @@ from typing import Any
 import joblib
 
 from starreach.base.errors import InputError
+from starreach.base.text import warn
 from starreach.studies.context import Context
 from starreach.studies.workers.pool import Task, Turn, WorkerDied, advance, one_blas_thread
 
@@ -118,7 +118,7 @@ class ClusterPool:
             )
         elif now - self._staffed_at > WARN_AFTER and not self._warned:
             self._warned = True
-            warnings.warn(f"{empty}; waiting up to {GIVE_UP_AFTER:g} s for one", stacklevel=1)
+            warn(f"{empty}; waiting up to {GIVE_UP_AFTER:g} s for one")
 
     def _lost(self) -> InputError:
         return InputError(
