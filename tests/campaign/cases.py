@@ -7,6 +7,7 @@ import numpy as np
 
 from starreach.engines.settings import Settings
 from starreach.perturbations import Sample
+from starreach.perturbations.conversion import input_set
 from starreach.properties.linear import Property
 from starreach.sets.box import Box
 from starreach.sets.star import Star
@@ -117,7 +118,7 @@ class Shaken:
     @cached_property
     def members(self):
         sample = Sample(self.disturbed.x, RATE)
-        return [signal.inputs() for signal in self.disturbed.perturbation.signals(sample)]
+        return [input_set(signal) for signal in self.disturbed.perturbation.signals(sample)]
 
     def at(self, alpha):
         """Just inside the set, since these points are rounded."""

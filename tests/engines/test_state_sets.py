@@ -8,6 +8,7 @@ import starreach as sr
 from starreach.base.clock import Deadline
 from starreach.engines.settings import Settings
 from starreach.engines.state_sets import PieceBounds, StateSet, hull_of
+from starreach.perturbations.conversion import input_set
 from starreach.perturbations.whole import WholeSample
 from tests.importers.oracles import model, node, recurrent_weights
 
@@ -31,13 +32,15 @@ def test_the_true_states_stay_in_the_set_through_splits(kind):
     )
     stream = sr.Stream(sr.load_model(proto), 2, layout="bt")
     (graph, slots), whole = stream.resumed_graph((10,), 5), WholeSample(CLIP)
-    everything = next(kind.signals(sr.Sample(CLIP, 100))).inputs()
+    everything = input_set(next(kind.signals(sr.Sample(CLIP, 100))))
     cell, box = StateSet.first(everything.parameters, np.zeros(6)), everything.offset
     for start in range(0, 120, 10):
         (member,) = kind.signals(kind.excerpt(whole, 100, start, start + 10))
         if len(cell.start) and start % 30 == 10:
             cell = cell.halves(start % len(cell.start), np.inf)[start % 20 // 10]
-        bounds = PieceBounds(graph, slots, member.inputs(), hull_of([cell]), None, True, Settings())
+        bounds = PieceBounds(
+            graph, slots, input_set(member), hull_of([cell]), None, True, Settings()
+        )
         _, cell = bounds.bound(cell, Deadline())
         for _ in range(6):
             theta = cell.start + RNG.uniform(-1, 2, len(cell.start)).clip(0, 1) * (

@@ -7,6 +7,7 @@ import soundfile
 
 import starreach as sr
 from starreach.perturbations import audio
+from starreach.perturbations.conversion import input_set
 from tests.perturbations import definitions as d
 
 RNG = np.random.default_rng(0)
@@ -15,7 +16,7 @@ CLIP, FAN = RNG.uniform(-0.1, 0.1, 10), RNG.normal(size=200)
 
 def added(kind, rate=10):
     """What each recording adds in each case, at 0 dB."""
-    return [member.inputs().basis for member in kind.signals(sr.Sample(CLIP, rate))]
+    return [input_set(member).basis for member in kind.signals(sr.Sample(CLIP, rate))]
 
 
 def scaled(*parts):

@@ -10,6 +10,8 @@ import soundfile
 from scipy.optimize import linprog
 
 import starreach as sr
+from starreach.perturbations.containment import beyond, holds
+from starreach.perturbations.conversion import input_set
 from starreach.sets.box import Box
 from tests.perturbations import definitions as d
 
@@ -67,7 +69,7 @@ def check_holds(x, *stages, draws):
             return np.abs(np.clip(y, box.lower, box.upper) - y).max() < 1e-12
 
         assert all(map(near, filter(None, boxes))), perturbation.options
-        found = (distance(part.inputs(), y) < 1e-7 for part in parts if near(part.box()))
+        found = (distance(input_set(part), y) < 1e-7 for part in parts if near(part.box()))
         assert any(found), (perturbation.name, perturbation.options)
 
 
@@ -87,7 +89,10 @@ def test_any_two_kinds_chain_in_any_order(x, stages):
 
 def test_a_chain_gives_the_exact_point_for_its_parameters():
     (member,) = members(sr.Mix(-10, FAN).then(sr.Gain(6)).then(sr.Hum(-20, 400)), CLIP)
-    inputs, theta = member.inputs(), np.array([0.25, 0.55, 0.1, 2 * np.pi + np.arctan2(-0.8, 0.6)])
+    inputs, theta = (
+        input_set(member),
+        np.array([0.25, 0.55, 0.1, 2 * np.pi + np.arctan2(-0.8, 0.6)]),
+    )
     fan = np.resize(FAN, 24) / d.rms(np.resize(FAN, 24)) * d.rms(CLIP)
     angle = 2 * np.pi * 400 * np.arange(24) / d.RATE + np.arctan2(-0.8, 0.6)
     expected = 0.55 * (CLIP + 0.25 * fan) + 0.1 * np.sqrt(2) * d.rms(CLIP) * np.sin(angle)
@@ -99,23 +104,23 @@ def test_a_chain_gives_the_exact_point_for_its_parameters():
         "mix -12.04 dB, gain -5.19 dB, hum 400 Hz -20.0 dB at a phase of 307 degrees"
     )
     (other,) = members(sr.Mix(-30, RAIN, 0).then(sr.Gain(1)).then(sr.Hum(-25)), CLIP[:20])
-    assert other.inputs().coefficient_graph is inputs.coefficient_graph
+    assert input_set(other).coefficient_graph is inputs.coefficient_graph
 
 
 def test_points_behind_scaled_or_moved_noise_are_true_points():
     rng = np.random.default_rng(3)
     (member,) = members(sr.Linf(0.1).then(sr.Gain(6)), CLIP)
-    inputs = member.inputs()
+    inputs = input_set(member)
     assert inputs.offset.upper.max() == pytest.approx(0.1 * 10**0.3)
     assert np.allclose(
         inputs.point(np.array([0.6]), inputs.offset.upper, float), 0.6 * (CLIP + 0.1)
     )
     for lost, member in enumerate(members(sr.Linf(0.1).then(sr.Drop(1)), SERIES)[1:], 1):
-        y = member.inputs().point(np.empty(0), rng.normal(size=SERIES.shape), float)
+        y = input_set(member).point(np.empty(0), rng.normal(size=SERIES.shape), float)
         assert (y[lost] == y[lost - 1]).all()
         assert np.abs(y - d.dropped(SERIES, [lost])).max() == pytest.approx(0.1)
     (member,) = members(sr.Gain(0.5).then(sr.Linf(0.5, clip=(-1, 1))), 8 * CLIP)
-    inputs = member.inputs()
+    inputs = input_set(member)
     y = inputs.point(inputs.parameters.upper, inputs.offset.upper, float)
     assert y.max() == 1
 
@@ -135,7 +140,7 @@ def test_the_error_covers_the_rounding_of_the_basis(steps):
     ]
     for kind, exact in ((sr.Hum(-20, 3999), tone), (sr.Equaliser(7, [1000]), louder)):
         (member,) = members(kind, x)
-        inputs = member.inputs()
+        inputs = input_set(member)
         first = 1 if kind.name == "eq" else mp.mpf(1) / 10
         assert first <= inputs.parameters.upper[0]
         gaps = [abs(x[t] + first * mp.mpf(inputs.basis[0, t]) - exact[t]) for t in range(steps)]
@@ -151,7 +156,7 @@ def test_finite_kinds_list_every_case_once():
         (sr.Shift(2), SERIES, [d.shifted(SERIES, k) for k in (0, 1, -1, 2, -2)]),
         (sr.Shift(1), CLIP, [d.shifted(CLIP, k) for k in (0, 1, -1)]),
     ):
-        boxes = [member.inputs().offset for member in members(kind, x)]
+        boxes = [input_set(member).offset for member in members(kind, x)]
         assert np.array_equal([box.lower for box in boxes], expected)
         assert np.array_equal([box.upper for box in boxes], expected)
         assert kind.combinations(sr.Sample(x)) == len(expected)
@@ -164,9 +169,9 @@ def test_a_larger_eps_holds_a_smaller_one_and_not_the_reverse(x, stage):
     first = sr.Gain(1) if x is CLIP else sr.Scale(0.01)
     for wide in (stage[0], first.then(stage[0])):
         outer, inner = members(wide, x), members(wide.scaled(0.4), x)
-        assert not all(any(a.holds(b) for a in inner) for b in outer)
+        assert not all(any(holds(a, b) for a in inner) for b in outer)
         if stage[0].name != "star":  # whose directions grow, and not its ranges
-            assert all(any(a.holds(b) for a in outer) for b in inner)
+            assert all(any(holds(a, b) for a in outer) for b in inner)
 
 
 def test_recordings_and_bases_are_part_of_the_identity(tmp_path):
@@ -247,14 +252,14 @@ def test_bad_input_gets_one_line(make, message):
 def test_what_lies_beyond_a_smaller_set_is_covered_by_slabs():
     kind = sr.Mix(-10, FAN).then(sr.Equaliser(6, [1000]))
     (outer,), (inner,) = members(kind, CLIP), members(kind.at(2), CLIP)
-    slabs = [part.inputs().parameters for part in outer.beyond(inner, 4)]
-    whole, known = outer.inputs().parameters, inner.inputs().parameters
+    slabs = [input_set(part).parameters for part in beyond(outer, inner, 4)]
+    whole, known = input_set(outer).parameters, input_set(inner).parameters
     for theta in np.random.default_rng(4).uniform(whole.lower, whole.upper, (500, 3)):
         assert sum(box.contains(theta) for box in (known, *slabs)) == 1
-    assert outer.beyond(inner, 3) == [outer]
+    assert beyond(outer, inner, 3) == [outer]
     (outer,), (inner,) = members(sr.Hum(-20), CLIP), members(sr.Hum(-40), CLIP)
-    (ring,) = [part.inputs().parameters for part in outer.beyond(inner, 4)]
+    (ring,) = [input_set(part).parameters for part in beyond(outer, inner, 4)]
     assert np.allclose([ring.lower, ring.upper], [[0.01, 0], [0.1, 2 * np.pi]])
     for other in (sr.Gain(1).then(sr.Linf(0.1)), sr.Linf(0.1).then(sr.Gain(2))):
         (outer,), (inner,) = members(other, CLIP), members(other.scaled(0.5), CLIP)
-        assert outer.beyond(inner, 99) == [outer]
+        assert beyond(outer, inner, 99) == [outer]

@@ -8,6 +8,7 @@ import pytest
 
 import starreach as sr
 from starreach.base import spool
+from starreach.perturbations.conversion import input_set
 from starreach.perturbations.whole import WholeSample
 
 RNG = np.random.default_rng(0)
@@ -35,7 +36,7 @@ def test_an_excerpt_has_the_whole_samples_set(monkeypatch, x, kind, start, stop)
     sample = pickle.loads(pickle.dumps(kind.excerpt(whole, rate, start, stop)))
     assert (len(sample.x) == len(x)) == (kind.name == "eq") or kind.name == "reverb"
     for part, member in zip(kind.signals(sample), expected, strict=True):
-        ours, theirs = part.inputs(), member.inputs()
+        ours, theirs = input_set(part), input_set(member)
         np.testing.assert_allclose(part.box().lower, member.box().lower[start:stop], atol=1e-6)
         np.testing.assert_allclose(part.box().upper, member.box().upper[start:stop], atol=1e-6)
         theta = RNG.uniform(theirs.parameters.lower, theirs.parameters.upper)

@@ -10,6 +10,8 @@ import starreach as sr
 from starreach.engines.domains.zonotope.passes import ZonotopePass
 from starreach.engines.parameterisation import composed
 from starreach.ir.lowering import lower
+from starreach.perturbations.containment import holds
+from starreach.perturbations.conversion import input_set
 from starreach.sets.box import Box
 from tests.networks import log_bands
 from tests.perturbations import definitions as d
@@ -41,7 +43,7 @@ def test_only_the_audio_kinds_saturate_and_only_after_the_last():
     assert sr.Decibel(-6).box(x).upper[0] > 1.2
     assert sr.Gain(6).then(sr.Linf(0.25)).box(x).upper[0] == pytest.approx(1.25)
     (member,) = members(sr.Gain(20).then(sr.Gain(20)), x)
-    inputs = member.inputs()
+    inputs = input_set(member)
     there_and_back = inputs.point(np.array([10, 0.1]), inputs.offset.centre, float)
     assert there_and_back == pytest.approx(x)
     assert inputs.point(np.array([2, 2]), inputs.offset.centre, float).tolist() == [1, -1, 0.4]
@@ -69,7 +71,7 @@ def test_a_clip_that_cannot_reach_full_scale_has_the_program_of_no_saturation():
     programs = []
     for level in (1, np.inf):
         (member,) = members(sr.Gain(6).bound([x], None, level), x)
-        inputs = member.inputs(lambda y: y.reshape(graph.input_shape))
+        inputs = input_set(member, lambda y: y.reshape(graph.input_shape))
         assert (inputs.saturation, inputs.realise) == (None, None)
         programs.append(composed(lower(graph), inputs, "real").program)
     assert np.array_equal(programs[0].first, programs[1].first)
@@ -93,7 +95,7 @@ def test_the_program_at_each_point_is_the_model_on_the_clipped_audio(stages, ari
     x[len(x) // 2 :] /= 8  # Some frames then stay linear in the parameters.
     kind = d.chain(*stages)[0]
     member, linear = (members(kind.bound([x], None, level), x)[-1] for level in (1, np.inf))
-    inputs, plain = (m.inputs(lambda y: y.reshape(graph.input_shape)) for m in (member, linear))
+    inputs, plain = (input_set(m, lambda y: y.reshape(graph.input_shape)) for m in (member, linear))
     program = composed(lower(graph), inputs, arithmetic).program
     whole = ZonotopePass(program, inputs.parameters, arithmetic=arithmetic)
     assert whole.run()
@@ -122,11 +124,11 @@ def test_a_louder_set_holds_a_quieter_one_only_at_the_same_full_scale():
     def member(eps, level):
         return members(sr.Gain(eps).bound([LOUD], None, level), LOUD)[0]
 
-    assert member(6, 1).holds(member(3, 1))
-    assert member(6, 1).holds(member(0.1, 1))
-    assert not member(6, 1).holds(member(3, np.inf))
-    assert not member(6, np.inf).holds(member(3, 1))
-    assert not member(6, 1).holds(member(3, 1.1))
+    assert holds(member(6, 1), member(3, 1))
+    assert holds(member(6, 1), member(0.1, 1))
+    assert not holds(member(6, 1), member(3, np.inf))
+    assert not holds(member(6, np.inf), member(3, 1))
+    assert not holds(member(6, 1), member(3, 1.1))
 
 
 @pytest.mark.parametrize("method", ["auto", "star", "deeppoly", "star-lp", "exact-star"])

@@ -15,6 +15,7 @@ import soundfile
 
 import starreach as sr
 from starreach.claims import pieces
+from starreach.perturbations.conversion import input_set
 from starreach.results.steps import count_wakes, decoded, encoded, wakes_an_hour
 from starreach.studies import recordings
 from tests.importers.oracles import model, node
@@ -94,7 +95,7 @@ def test_a_proved_step_holds_at_points_of_the_whole_recordings_set(stateful, kin
     clean, letters = decisions(stateful, x), np.array(list(row.steps))
     random = np.random.default_rng(0)
     for member in kind.signals(sr.Sample(x, RATE)):
-        inputs = member.inputs()
+        inputs = input_set(member)
         for _ in range(12):
             theta = random.uniform(inputs.parameters.lower, inputs.parameters.upper)
             delta = np.where(random.random(len(x)) < 0.5, inputs.offset.lower, inputs.offset.upper)

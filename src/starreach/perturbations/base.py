@@ -285,6 +285,7 @@ class Perturbation(ABC):
             array([2., 2.])
         """
         from starreach.engines.reach import star_around
+        from starreach.perturbations.conversion import input_set
         from starreach.sets.algebra import numbers
         from starreach.sets.star import StarUnion
 
@@ -298,7 +299,7 @@ class Perturbation(ABC):
             raise InputError(
                 f"the sample must be [time, feature] or [samples], not {list(given.shape)}"
             )
-        sets = [signal.inputs() for signal in self.signals(Sample(sample, sample_rate))]
+        sets = [input_set(signal) for signal in self.signals(Sample(sample, sample_rate))]
         stars = [star_around(inputs).reshape(given.shape) for inputs in sets]
         if len(stars) == 1:
             return stars[0]

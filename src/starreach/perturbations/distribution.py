@@ -118,7 +118,8 @@ class Distribution:
         >>> from starreach import Gain, Sample
         >>> (member,) = Gain(20).signals(Sample(np.array([0.01, -0.01])))
         >>> quieter = Box(np.array([0.1]), np.array([1.0]))
-        >>> round(Distribution(member, member.inputs()).mass(quieter).low, 9)
+        >>> from starreach.perturbations.conversion import input_set
+        >>> round(Distribution(member, input_set(member)).mass(quieter).low, 9)
         0.5
     """
 

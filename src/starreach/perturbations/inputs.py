@@ -1,7 +1,7 @@
 """A set of inputs in the form that the engines take: bounded parameters, and a map to the input.
 
-`Signal.inputs` makes an `InputSet`, and `engines.parameterisation` puts its map in front of the
-model's program. docs/parameters.md has the formulas.
+`conversion.input_set` makes an `InputSet`, and `engines.parameterisation` puts its map in front of
+the model's program. docs/parameters.md has the formulas.
 """
 
 from collections.abc import Callable

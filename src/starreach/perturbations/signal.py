@@ -7,7 +7,7 @@ far. Every operation returns a signal that holds each exact result.
 
 Noise and excess are only enclosed once they have been scaled or filtered. So a signal also keeps
 `value`, which repeats the operations on numbers and gives the true points that counterexamples
-need. `Signal.inputs` hands the finished set to the engines.
+need. `conversion.input_set` hands the finished set to the engines.
 """
 
 from __future__ import annotations
@@ -17,21 +17,25 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from starreach.base.arrays import Array, Bools, Floats, Ints
+from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.base.rounding import UNIT, down, gamma, up
 from starreach.perturbations.description import in_decibels, number_text
+from starreach.perturbations.polynomials import (
+    magnitude,
+    monomial_size,
+    passes,
+    polynomial_bounds,
+    product_bounds,
+    sum_up,
+)
 from starreach.relaxations.norms import Norm
-from starreach.sets.ball import Ball
 from starreach.sets.box import Box
-
-if TYPE_CHECKING:
-    from starreach.perturbations.inputs import InputSet
 
 #: The limits on a signal's monomials, and on the values in all of their terms.
 MOST_TERMS, MOST_VALUES = 10_000, 50_000_000
@@ -134,7 +138,7 @@ class Label:
         return self.name
 
 
-class _BallNoise(Label):
+class BallNoise(Label):
     """A source of noise in a ball. Its value is a point of the unit ball."""
 
 
@@ -148,60 +152,9 @@ def filter_error(factors: Array, steps: int) -> float:
     return FFT_ERROR * max(steps / FFT_STEPS, 1) * float(np.abs(factors).max())
 
 
-def _size(monomial: Monomial) -> float:
-    return math.prod(parameter.size for parameter in monomial)
-
-
-def _magnitude(terms: Mapping[Monomial, Floats]) -> Floats:
-    """Returns an upper bound on the magnitude of a polynomial over its parameters' ranges."""
-    parts = (_size(monomial) * np.abs(term) for monomial, term in terms.items())
-    return sum(parts, np.zeros(())) * (1 + gamma(len(terms) + 16))
-
-
-def _add(a: Floats, b: Floats) -> Floats:
-    """Returns an upper bound on a + b, which is exact where the sum is."""
-    if not (a.any() and b.any()):
-        return a + b
-    from starreach.sets.intervals import add_up
-
-    return add_up(a, b)
-
-
 def _padded(error: Floats) -> Floats:
     """Widens an error bound by the rounding of the few operations that computed it."""
     return error * (1 + gamma(16))
-
-
-def _scaled(low: Floats, high: Floats, *factors: Floats | float) -> tuple[Floats, Floats]:
-    """Returns bounds on n·f, for n from `low` to `high` and f among or between the factors."""
-    products = np.array([end * factor for end in (low, high) for factor in factors])
-    least, most = products.min(axis=0), products.max(axis=0)
-    return np.where(least, down(least), 0.0), np.where(most, up(most), 0.0)
-
-
-@np.errstate(over="ignore", invalid="ignore")
-def _bounds(terms: Mapping[Monomial, Floats], low: Floats, high: Floats) -> Box:
-    """Returns a box around a polynomial plus anything from `low` to `high`."""
-    for monomial, term in terms.items():
-        if monomial:
-            least = most = np.ones(())
-            for parameter in monomial:
-                least, most = _scaled(least, most, parameter.low, parameter.high)
-            least, most = _scaled(least, most, term)
-            low, high = -_add(-low, -least), _add(high, most)
-    fixed = terms.get((), np.zeros(low.shape))
-    lower, upper = -_add(-fixed, -low), _add(fixed, high)
-    if not (np.isfinite(lower).all() and np.isfinite(upper).all()):
-        raise InputError("the set is infinite or holds a NaN; lower eps")
-    return Box(lower, upper)
-
-
-def _equal(a: Mapping[Monomial, Floats], b: Mapping[Monomial, Floats]) -> bool:
-    return a.keys() == b.keys() and all(np.array_equal(term, b[m]) for m, term in a.items())
-
-
-def _past(level: float, box: Box) -> Bools:
-    return (box.lower < -level) | (box.upper > level)
 
 
 @dataclass(frozen=True, eq=False)
@@ -222,7 +175,8 @@ class Signal:
         exact: Whether every noise from `low` to `high` can occur.
         limits: Rows (weights, bound), each of which says Σ weight·parameter ≤ bound.
         given: The set itself, if it was given as a box. No rounding then widens it.
-        window: The part of the parameters' ranges that is still in question. See `beyond`.
+        window: The part of the parameters' ranges that is still in question after
+            `containment.beyond`.
         ball: The ball around any noise that shares a norm over the whole array.
         saturation: If a value can reach full scale, that level and the terms u as they were when
             they saturated. The excess is u − clip(u, −level, level).
@@ -271,28 +225,28 @@ class Signal:
     @cached_property
     def parameters(self) -> list[Parameter]:
         """The open parameters, in the order of θ. A phasor has its amplitude and its phase."""
-        polar = {p.cos: p.amplitude for p in self._phasors}
-        polar |= {p.sin: p.phase for p in self._phasors}
-        return [polar.get(factor, factor) for factor in self._factors]
+        polar = {p.cos: p.amplitude for p in self.phasors}
+        polar |= {p.sin: p.phase for p in self.phasors}
+        return [polar.get(factor, factor) for factor in self.factors]
 
     @cached_property
-    def _factors(self) -> list[Parameter]:
+    def factors(self) -> list[Parameter]:
         """What the monomials are products of, in the order of `parameters`."""
         found = self._paired | {cause for cause in self.causes if isinstance(cause, Parameter)}
         return sorted(found, key=lambda parameter: parameter.serial)
 
     @property
-    def _phasors(self) -> list[Phasor]:
+    def phasors(self) -> list[Phasor]:
         return [cause for cause in self.causes if isinstance(cause, Phasor)]
 
     @property
     def _paired(self) -> set[Parameter]:
-        return {part for phasor in self._phasors for part in (phasor.cos, phasor.sin)}
+        return {part for phasor in self.phasors for part in (phasor.cos, phasor.sin)}
 
-    def _values(self, theta: ArrayLike) -> dict[Any, Any]:
+    def values_at(self, theta: ArrayLike) -> dict[Any, Any]:
         """Returns the value of each parameter and of each factor at θ."""
         values = dict(zip(self.parameters, np.asarray(theta), strict=True))
-        for each in self._phasors:
+        for each in self.phasors:
             size, angle = values[each.amplitude], values[each.phase]
             values |= {each.cos: size * math.cos(angle), each.sin: size * math.sin(angle)}
         return values
@@ -331,14 +285,18 @@ class Signal:
                 if (first := terms.get(monomial)) is not None:
                     total = first + term
                     rounded = (first != 0) & (term != 0)
-                    error = error + UNIT * _size(monomial) * np.abs(total) * rounded
+                    error = error + UNIT * monomial_size(monomial) * np.abs(total) * rounded
                 terms[monomial] = total
             if len(terms) > MOST_TERMS or len(terms) * low.size > MOST_VALUES:
                 raise UnsupportedError(
                     f"the set has too many combinations of parameters: the limit is "
                     f"{MOST_TERMS:,}, and {MOST_VALUES:,} values in all"
                 )
-            low, high, error = -_add(-low, -other.low), _add(high, other.high), error + other.error
+            low, high, error = (
+                -sum_up(-low, -other.low),
+                sum_up(high, other.high),
+                error + other.error,
+            )
             exact &= other.exact and not sources.keys() & other.sources.keys()
             exact &= not (ball and other.ball)
             ball = ball.plus(other.ball) if ball and other.ball else ball or other.ball
@@ -381,8 +339,10 @@ class Signal:
             return self._enclosed() * weight
         w = np.asarray(weight, np.float64)
         _check_broadcast(w.shape, self.shape)
-        rounding = UNIT * _magnitude(self.terms) * ((w != 0) & (np.abs(w) != 1))
-        low, high = _scaled(self.low, self.high, w) if self._has_noise else (self.low, self.high)
+        rounding = UNIT * magnitude(self.terms) * ((w != 0) & (np.abs(w) != 1))
+        low, high = (
+            product_bounds(self.low, self.high, w) if self._has_noise else (self.low, self.high)
+        )
         return self._with(
             terms={m: scaled for m, term in self.terms.items() if (scaled := term * w).any()},
             low=low,
@@ -404,7 +364,7 @@ class Signal:
             return (self * factor.low).labelled(factor.text(factor.low))
         low, high = self.low, self.high
         if self._has_noise:
-            low, high = _scaled(low, high, factor.low, factor.high)
+            low, high = product_bounds(low, high, factor.low, factor.high)
         return self._with(
             terms={
                 tuple(sorted((*monomial, factor), key=lambda p: p.serial)): term
@@ -454,7 +414,7 @@ class Signal:
         def value(values: Values) -> Floats:
             wide = dict(values)
             for source, where in self.sources.items():
-                wide[source] = np.full(self.shape, 0.0 if isinstance(source, _BallNoise) else 0.5)
+                wide[source] = np.full(self.shape, 0.0 if isinstance(source, BallNoise) else 0.5)
                 read = where[steps] >= 0
                 wide[source].ravel()[where[steps][read]] = values[source][read]
             return self.value(wide)[steps]
@@ -503,7 +463,9 @@ class Signal:
         # No value grows by more than the 1-norm of the impulse response.
         growth = (np.abs(np.fft.irfft(factors, steps)).sum() + steps * slack) * (1 + gamma(steps))
         noise = np.zeros(self.shape) + growth * np.maximum(-self.low, self.high).max(axis=0)
-        rounding = slack * sum(_size(m) * np.linalg.norm(t, axis=0) for m, t in self.terms.items())
+        rounding = slack * sum(
+            monomial_size(m) * np.linalg.norm(t, axis=0) for m, t in self.terms.items()
+        )
         return self._with(
             terms={monomial: filtered(term) for monomial, term in self.terms.items()},
             low=-noise,
@@ -550,8 +512,8 @@ class Signal:
             return np.asarray(np.clip(z, np.minimum(floor, y), np.maximum(ceiling, y)))
 
         return self._with(
-            low=-_add(-self.low, -least),
-            high=_add(self.high, most),
+            low=-sum_up(-self.low, -least),
+            high=sum_up(self.high, most),
             value=value,
             causes=(*self.causes, source),
             sources={**self.sources, source: np.arange(least.size).reshape(self.shape)},
@@ -560,7 +522,7 @@ class Signal:
 
     def within(self, norm: Norm, *, name: str = "noise") -> Signal:
         """Adds any noise in this ball."""
-        source, zero = _BallNoise(name), np.zeros(self.shape)
+        source, zero = BallNoise(name), np.zeros(self.shape)
 
         def value(values: Values) -> Floats:
             return norm.nearest(norm.radius * values[source].ravel()).reshape(self.shape)
@@ -576,7 +538,7 @@ class Signal:
         rounding n, clip(u + n) = clip(u) + λ·n, with each λ in [0, 1]. The polynomial saturates
         exactly, and a box or a ball that holds n and 0 also holds λ·n.
         """
-        if math.isinf(level) or not (past := _past(level, self.box())).any():
+        if math.isinf(level) or not (past := passes(level, self.box())).any():
             return self
         signal = self._enclosed()
         terms, zero = signal.terms, np.zeros(self.shape)
@@ -589,7 +551,9 @@ class Signal:
             high=np.where(past, np.maximum(signal.high, 0), signal.high),
             value=lambda values: signal.value(values).clip(-level, level),
             exact=signal.exact and not noisy,
-            saturation=(level, terms) if _past(level, _bounds(terms, zero, zero)).any() else None,
+            saturation=(level, terms)
+            if passes(level, polynomial_bounds(terms, zero, zero)).any()
+            else None,
             peak=level,
         )
 
@@ -598,9 +562,9 @@ class Signal:
         if self.saturation is None:
             return self
         (level, before), zero = self.saturation, np.zeros(self.shape)
-        reach = _bounds(before, zero, zero)
+        reach = polynomial_bounds(before, zero, zero)
         over, under = (np.where(u > level, up(u - level), 0) for u in (reach.upper, -reach.lower))
-        low, high = -_add(-self.low, over), _add(self.high, under)
+        low, high = -sum_up(-self.low, over), sum_up(self.high, under)
         return self._with(low=low, high=high, exact=False, saturation=None)
 
     def labelled(self, text: str) -> Signal:
@@ -608,8 +572,8 @@ class Signal:
         return replace(self, causes=(*self.causes, Label(text)))
 
     def words(self, theta: ArrayLike = ()) -> str:
-        """Says what the θ of `inputs` does, as in "gain -5.2 dB"."""
-        values, paired = self._values(theta), self._paired
+        """Says what the θ of its `InputSet` does, as in "gain -5.2 dB"."""
+        values, paired = self.values_at(theta), self._paired
         phrases = [cause.words(values) for cause in self.causes if cause not in paired]
         if len(phrases) > MOST_WORDS:
             phrases[MOST_WORDS:] = [f"and {len(phrases) - MOST_WORDS} more"]
@@ -626,11 +590,11 @@ class Signal:
             # The set is clip(u), plus whatever has been added to u since.
             (level, before), zero = self.saturation, np.zeros(self.shape)
             rest = self.plus([replace(Signal.of(zero), terms={m: -u for m, u in before.items()})])
-            reach = _bounds(before, zero, zero)
-            low = -_add(-low, -reach.lower.clip(-level, level))
-            high = _add(high, reach.upper.clip(-level, level))
-        slack = _add(rest.error, np.full(self.shape, self.ball.radius if self.ball else 0.0))
-        box = _bounds(rest.terms, -_add(-low, slack), _add(high, slack))
+            reach = polynomial_bounds(before, zero, zero)
+            low = -sum_up(-low, -reach.lower.clip(-level, level))
+            high = sum_up(high, reach.upper.clip(-level, level))
+        slack = sum_up(rest.error, np.full(self.shape, self.ball.radius if self.ball else 0.0))
+        box = polynomial_bounds(rest.terms, -sum_up(-low, slack), sum_up(high, slack))
         return Box(box.lower.clip(-self.peak, self.peak), box.upper.clip(-self.peak, self.peak))
 
     @property
@@ -646,152 +610,17 @@ class Signal:
         """Whether `box` is the set itself, but for the rounding of its sides."""
         if self.given is not None:
             return True
-        return self._is_plain and self.ball is None
+        return self.is_plain and self.ball is None
 
     @property
-    def _is_plain(self) -> bool:
+    def is_plain(self) -> bool:
+        """Whether the set is nothing but noise in a box or a ball."""
         return self.exact and not (self.parameters or self.error[self.low == self.high].any())
 
     @property
-    def _ranges(self) -> Box:
+    def ranges(self) -> Box:
+        """The range of each of its `parameters`."""
         return Box(*np.array([(p.low, p.high) for p in self.parameters]).reshape(-1, 2).T)
-
-    def _extends(self, other: Signal) -> bool:
-        """Whether the other has the same formula and limits, over ranges that are no wider."""
-        if self.outline != other.outline or self.window is not None:
-            return False
-        twin = dict(zip(self._factors, other._factors, strict=True))
-
-        def as_others(terms: Mapping[Monomial, Floats]) -> dict[Monomial, Floats]:
-            return {tuple(twin[p] for p in monomial): term for monomial, term in terms.items()}
-
-        level, before = self.saturation or (math.inf, {})
-        if other.saturation:
-            alike = level == other.saturation[0] and _equal(as_others(before), other.saturation[1])
-        else:  # Then this signal must not saturate within the other's ranges.
-            zero = np.zeros(self.shape)
-            alike = not (before and _past(level, _bounds(as_others(before), zero, zero)).any())
-        limits = [({twin[p]: w for p, w in row.items()}, bound) for row, bound in self.limits]
-        return (
-            alike
-            and all(wide.low <= p.low and p.high <= wide.high for wide, p in twin.items())
-            and _equal(as_others(self.terms), other.terms)
-            and limits == list(other.limits)
-        )
-
-    def holds(self, other: Signal) -> bool:
-        """Returns True only if the other signal lies inside this one."""
-        if self.is_box:
-            box, inner = self.box(), other.box()
-            return box.contains(inner.lower) and box.contains(inner.upper)
-        noise = (self.low <= other.low) & (other.high <= self.high) & (other.error <= self.error)
-        ball = other.ball is None or (self.ball is not None and self.ball.holds(other.ball))
-        return bool(noise.all()) and ball and self._extends(other)
-
-    def beyond(self, inner: Signal, most: int) -> list[Signal]:
-        """Lists parts of this set that together hold all of it that lies outside `inner`.
-
-        Args:
-            inner: The same member at a smaller ε, which is already proved.
-            most: The whole set is returned in place of more parts than this.
-        """
-        same_noise = np.array_equal([self.low, self.high], [inner.low, inner.high])
-        same_noise &= self.ball == inner.ball
-        if not (same_noise and self._extends(inner)):
-            return [self]
-        # Peel a slab off each side of each range in turn, until the inner box is left.
-        low, high, goal, windows = self._ranges.lower, self._ranges.upper, inner._ranges, []
-        for here in np.eye(len(low), dtype=bool):
-            if (cut := np.where(here, goal.lower, low)) @ here > low @ here:
-                windows.append(Box(low, np.where(here, cut, high)))
-            low = cut
-            if (cut := np.where(here, goal.upper, high)) @ here < high @ here:
-                windows.append(Box(np.where(here, cut, low), high))
-            high = cut
-        if not 0 < len(windows) <= most or self.limits:  # a slab might hold no allowed point
-            return [self]
-        return [replace(self, window=window) for window in windows]
-
-    def inputs(self, arrange: Callable[[Array], Array] = np.asarray) -> InputSet:
-        """Returns the set for an engine. Its θ are the values of `parameters`.
-
-        Args:
-            arrange: Moves an array of the sample's shape into the model's input shape.
-        """
-        from starreach.perturbations.inputs import InputSet, Limits, Saturation, coefficient_graph
-
-        def arranged(box: Box) -> Box:
-            return Box(arrange(box.lower), arrange(box.upper))
-
-        hull = self.box()  # This refuses an infinite set.
-        if self.is_box:
-            return InputSet(arranged(hull))
-        parameters, zero = self.parameters, np.zeros(self.shape)
-        index = {factor: i for i, factor in enumerate(self._factors)}
-        phasors = tuple((index[each.cos], index[each.sin]) for each in self._phasors)
-        keys = {tuple(map(index.__getitem__, m)): m for m in self.terms if m}
-        if linear := all(len(key) == 1 for key in keys):
-            keys = {(i,): (factor,) for factor, i in index.items()}
-        monomials, graph = tuple(sorted(keys)), None
-        if phasors or not linear:
-            graph = coefficient_graph(len(index), monomials, phasors)
-        order = arrange(np.arange(zero.size).reshape(self.shape))
-
-        def basis(terms: Mapping[Monomial, Floats], at: Ints) -> Floats:
-            rows = [terms.get(keys[m], zero).ravel()[at] for m in monomials]
-            return np.reshape(rows, (len(monomials), *at.shape))
-
-        (level, before), error, saturation = self.saturation or (math.inf, {}), self.error, None
-        if before:
-            positions = np.flatnonzero(arrange(_past(level, _bounds(before, zero, zero))))
-            at = order.ravel()[positions]
-            centre = before.get((), zero).ravel()[at]
-            saturation = Saturation(level, positions, centre, basis(before, at))
-        slack, offset = zero if parameters else error, hull
-        fixed: dict[Monomial, Floats] = {(): self.terms.get((), zero)}
-        if parameters or self.ball:
-            offset = _bounds(fixed, -_add(-self.low, slack), _add(self.high, slack))
-        ball = self.ball and Ball(arranged(offset), self.ball)
-        limits = None
-        if self.limits:
-            matrix = [[row.get(p, 0.0) for p in parameters] for row, _ in self.limits]
-            limits = Limits(np.array(matrix), np.array([bound for _, bound in self.limits]))
-
-        def realise(theta: Floats, delta: Floats) -> Floats:
-            x = np.empty(self.shape)
-            x.ravel()[order] = delta
-            return arrange(self._point(theta, x, offset))
-
-        # The formula would miss full scale by a rounding, which `value` does not.
-        by_formula = (self.exact and parameters and math.isinf(self.peak)) or self._is_plain
-        return InputSet(
-            ball.hull if ball else arranged(offset),
-            self.window or self._ranges,
-            basis(self.terms, order),
-            coefficient_graph=graph,
-            error=arrange(error) if parameters and error.any() else 0.0,
-            limits=limits,
-            phasors=phasors,
-            knees=np.array([parameter.knee for parameter in parameters]),
-            realise=None if by_formula else realise,
-            ball=ball,
-            saturation=saturation if before and len(positions) else None,
-        )
-
-    def _point(self, theta: Floats, delta: Floats, offset: Box) -> Floats:
-        """Returns a true point, whose sources of noise lean as δ does within the offset."""
-        width = offset.upper - offset.lower
-        share = np.divide(delta - offset.lower, width, np.full(self.shape, 0.5), where=width > 0)
-        values = self._values(theta)
-        beyond = delta - np.clip(delta, offset.lower, offset.upper)
-        direction = beyond / (self.ball.radius if self.ball else 1.0)
-        for source, where in self.sources.items():
-            rest, lean = (
-                (0.0, direction) if isinstance(source, _BallNoise) else (0.5, share.clip(0, 1))
-            )
-            values[source] = np.full(self.shape, rest)
-            values[source].ravel()[where[where >= 0]] = lean[where >= 0]
-        return self.value(values)
 
 
 def _check_broadcast(shape: tuple[int, ...], onto: tuple[int, ...]) -> None:

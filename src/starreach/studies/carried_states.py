@@ -25,6 +25,7 @@ from starreach.engines.state_sets import PieceBounds, StateSet, hull_of
 from starreach.model.base import RunResult
 from starreach.model.runtimes import kernel_sets, under
 from starreach.model.stream import Stream
+from starreach.perturbations.conversion import input_set
 from starreach.perturbations.inputs import InputSet
 from starreach.perturbations.signal import Signal
 from starreach.properties.decisions import Decision, Detector
@@ -145,7 +146,7 @@ class StateScan(PieceTask):
         kernels, arrange = kernel_sets(context.model) or (None,), context.layout.to_model
         runs = [_Run(arrange(self.case.x), kernels[0])]
         for member in islice(self.case.members(context.perturbations[self.key]), SCANNED_MEMBERS):
-            inputs = member.inputs(arrange)
+            inputs = input_set(member, arrange)
             for number, name in product(self._numbers(), kernels):
                 if (theta := scan_point(inputs, number)) is None:
                     continue
@@ -250,7 +251,7 @@ class StateProof(StateScan):
                 f"a proof carries up to {MOST_STATES:,} values of states through a long recording, "
                 f"for up to {MOST_MEMBERS} cases of a set"
             )
-        sets, runs = [member.inputs(arrange) for member in members], self._runs(context)
+        sets, runs = [input_set(member, arrange) for member in members], self._runs(context)
         with clock.paused():
             graph, slots = stream.resumed_graph(runs[0].x.shape, self._until)
         case, results, refuted, found, following = self._follow(context, runs)

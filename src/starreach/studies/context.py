@@ -32,6 +32,7 @@ from starreach.model.stream import Stream
 from starreach.model.trace_cache import graph_digest, is_ours, unchanging
 from starreach.model.tracer import UndecidedError
 from starreach.perturbations import Perturbation
+from starreach.perturbations.conversion import input_set
 from starreach.perturbations.distribution import Distribution
 from starreach.perturbations.inputs import InputSet
 from starreach.perturbations.signal import Signal
@@ -178,7 +179,7 @@ class Context:
 
     def query(self, case: Case, member: Signal) -> Query:
         """The question about one member of a set. Its graph holds on all of that member."""
-        inputs = member.inputs(self.layout.to_model)
+        inputs = input_set(member, self.layout.to_model)
         with clock.paused(), unchanging(self.run):
             self._check_copy()
             graph = self.model_for(case).graph(inputs.shape, self._hull(member))
@@ -312,7 +313,7 @@ class Context:
             from starreach.studies.evidence import Evidence
 
         evidence = Evidence(self.replayer(case), each_step)
-        inputs = member.inputs(self.layout.to_model)
+        inputs = input_set(member, self.layout.to_model)
         with unchanging(self.run):
             return Enumeration(evidence, member, inputs, self._hull(member), self.settings.slack)
 
@@ -324,7 +325,7 @@ class Context:
             from starreach.studies.evidence import TEST_POINTS, Evidence
 
         evidence = Evidence(self.replayer(case), each_step)
-        inputs = member.inputs(self.layout.to_model)
+        inputs = input_set(member, self.layout.to_model)
         sampler = Sampler(
             Distribution(member, inputs), case.x.dtype.type, evidence.replayer.failing
         )
@@ -447,7 +448,7 @@ class Context:
         with clock.paused():
             from starreach.engines.decide import decide
 
-        inputs = member.inputs(self.layout.to_model)
+        inputs = input_set(member, self.layout.to_model)
 
         def attack(graph: Graph, seconds: float) -> Outcome | None:
             outcome = decide(self._query(case, inputs, graph), replace(settings, timeout=seconds))

@@ -22,6 +22,7 @@ from starreach.ir.tensor import Tensor
 from starreach.model.base import Model, RunResult
 from starreach.model.trace_cache import unchanging
 from starreach.perturbations import Description, UserStar
+from starreach.perturbations.conversion import input_set
 from starreach.properties.linear import Property
 from starreach.sets.box import Box
 from starreach.sets.star import Star, StarUnion
@@ -94,7 +95,7 @@ class _DifferenceSearch:
             raise InputError("the input set is empty")
         self._pair, self.best, self._precision = pair, known, precision
         signal = UserStar(star).offsets(np.zeros(star.size))
-        self._inputs, hull = signal.inputs(lambda x: x.reshape(star.shape)), signal.box()
+        self._inputs, hull = input_set(signal, lambda x: x.reshape(star.shape)), signal.box()
         hull = Box(hull.lower.reshape(star.shape), hull.upper.reshape(star.shape))
         self._graph = pair.graph(star.shape, hull)
 

@@ -18,6 +18,7 @@ from starreach.base.clock import Deadline
 from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.query import Outcome
 from starreach.model.agreement import rounding_allowance
+from starreach.perturbations.conversion import input_set
 from starreach.perturbations.signal import Signal
 from starreach.studies.evidence import Evidence, Judgement
 from starreach.studies.unions import REPLAY_SHARE
@@ -75,7 +76,7 @@ def _candidate(
         with np.errstate(over="ignore"):
             x = arrange(point).astype(dtype)
         return _Point(position, member, x, np.empty(0), True) if np.isfinite(x).all() else None
-    inputs = member.inputs(arrange)
+    inputs = input_set(member, arrange)
     if (theta := inputs.allowed(inputs.parameters.centre)) is None:
         return None
     centre = inputs.point(theta, inputs.offset.centre, dtype)

@@ -20,6 +20,7 @@ from starreach.claims.cases import Case
 from starreach.claims.pieces import DividedRecording, RecordingPiece
 from starreach.engines.query import Outcome
 from starreach.model.trace_cache import unchanging
+from starreach.perturbations.conversion import input_set
 from starreach.perturbations.inputs import InputSet
 from starreach.properties.decisions import Decision
 from starreach.results.rows import Key
@@ -187,7 +188,7 @@ class WindowScan(PieceTask):
         refuted, replayer = np.zeros(len(self.known), bool), context.replayer(case)
         members = list(islice(case.members(context.perturbations[self.key]), SCANNED_MEMBERS))
         for member in members:
-            inputs = member.inputs(context.layout.to_model)
+            inputs = input_set(member, context.layout.to_model)
             for number in range(2 if len(members) == 1 else 1):
                 signs = np.random.default_rng(number).random(inputs.shape) < 0.5
                 delta = np.where(signs, inputs.offset.lower, inputs.offset.upper)

@@ -25,6 +25,7 @@ from starreach.engines.query import Outcome
 from starreach.engines.sampling import Sampler
 from starreach.engines.settings import TEST
 from starreach.perturbations import Perturbation
+from starreach.perturbations.conversion import input_set
 from starreach.perturbations.distribution import Distribution, Mass
 from starreach.perturbations.signal import Signal
 from starreach.results.rows import Key, ProbabilityRow, Result
@@ -97,7 +98,7 @@ class FailureProbability:
 
     def _members(self) -> Iterator[tuple[Signal, Distribution]]:
         for member in self._case.members(self._perturbation):
-            inputs = member.inputs(self._context.layout.to_model)
+            inputs = input_set(member, self._context.layout.to_model)
             yield member, Distribution(member, inputs, self._normal)
 
     def is_tight(self, bracket: Mass) -> bool:

@@ -16,6 +16,8 @@ from starreach.claims.cases import Case
 from starreach.engines.query import Outcome
 from starreach.engines.settings import TEST
 from starreach.perturbations import Perturbation, Sample
+from starreach.perturbations.containment import beyond, holds
+from starreach.perturbations.conversion import input_set
 from starreach.perturbations.signal import Signal
 from starreach.perturbations.weights import weight_noise
 from starreach.results.rows import Key, RadiusRow, Result
@@ -87,9 +89,9 @@ class SetDifference(Perturbation):
         proved, new = self._inner.signals(sample), False
         for member in self._outer.signals(sample):
             inner = next(proved, None)
-            if inner is None or not inner.holds(member):
+            if inner is None or not holds(inner, member):
                 new = True
-                yield from [member] if inner is None else member.beyond(inner, MOST_SLABS)
+                yield from [member] if inner is None else beyond(member, inner, MOST_SLABS)
         if not new:
             yield member  # Nothing is new, but a query needs a set.
 
@@ -205,7 +207,7 @@ class Bracket:
         found, wide, arrange = outcome.counterexample, outcome.member, self._context.layout.to_model
         if found is None or wide is None or outcome.parameters is None:
             return
-        violates, inputs = self._context.violates(self._case), wide.inputs(arrange)
+        violates, inputs = self._context.violates(self._case), input_set(wide, arrange)
         delta = found.astype(float)
         if outcome.parameters.size:
             delta -= inputs.moved(outcome.parameters)
@@ -215,7 +217,7 @@ class Bracket:
             member = _counterpart(wide, self._case.members(self._levels.at(level)))
             theta = point = None
             if member is not None:
-                inputs = member.inputs(arrange)
+                inputs = input_set(member, arrange)
                 theta = inputs.allowed(outcome.parameters)
                 point = None if theta is None else inputs.point(theta, delta, found.dtype)
             if point is not None and violates(point):

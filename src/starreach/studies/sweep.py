@@ -14,6 +14,8 @@ from starreach.base.arrays import Bools
 from starreach.claims.cases import Case
 from starreach.engines.query import Outcome
 from starreach.perturbations import Perturbation
+from starreach.perturbations.containment import holds
+from starreach.perturbations.conversion import input_set
 from starreach.perturbations.signal import Signal
 from starreach.perturbations.weights import weight_noise
 from starreach.results.rows import COUNTEREXAMPLE_AT, PROOF_AT, Key, Result, Row
@@ -27,7 +29,7 @@ _STAGE_SHARE, _MEMBER_SHARE = 0.1, 0.5
 
 def _inside(inner: Iterator[Signal], outer: Iterator[Signal]) -> bool:
     """Whether each inner member lies in an outer one of its own, in the same order."""
-    return all(any(wide.holds(member) for wide in outer) for member in inner)
+    return all(any(holds(wide, member) for wide in outer) for member in inner)
 
 
 def _timed_out(context: Context, outcome: Outcome) -> int:
@@ -111,8 +113,8 @@ class Sweep:
 
         def holds_counterexample(member: Signal) -> bool:
             if member.is_box and found is not None:
-                return member.inputs(context.layout.to_model).offset.contains(found)
-            return outcome.member is not None and member.holds(outcome.member)
+                return input_set(member, context.layout.to_model).offset.contains(found)
+            return outcome.member is not None and holds(member, outcome.member)
 
         if outcome.verdict == "verified":
             implied = Outcome(outcome.margin_lower, f"{PROOF_AT} {asked.eps!r}")

@@ -22,6 +22,7 @@ from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
 from starreach.ir.uncertain_weights import with_uncertain_weights
 from starreach.perturbations import Perturbation
+from starreach.perturbations.conversion import input_set
 from starreach.perturbations.inputs import InputSet
 from starreach.perturbations.signal import Signal
 from starreach.perturbations.weights import WeightNoise, weight_noise
@@ -118,7 +119,7 @@ class _WeightQueries:
     ) -> Outcome:
         """Decide one member of the set of inputs, as `Context.decide_member` does."""
         context, case, weights = self._context, self._case, self._weights
-        inputs = member.inputs(context.layout.to_model)
+        inputs = input_set(member, context.layout.to_model)
         with clock.paused():
             context._check_copy()
             hull = self._with_weights(context._hull(member))

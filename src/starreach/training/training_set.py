@@ -27,6 +27,7 @@ from starreach.ir.nodes import Graph
 from starreach.model.base import Model
 from starreach.model.trace_cache import graph_digest
 from starreach.perturbations import Perturbation
+from starreach.perturbations.conversion import input_set
 from starreach.perturbations.inputs import InputSet
 from starreach.perturbations.signal import Signal
 from starreach.properties.decisions import Decision, ExpectedClasses
@@ -229,7 +230,7 @@ class TrainingSet:
         front, network = self._network(position)
         prop: Property = self._study.goal.prop(case.expected, case.selected, case.outputs)
         return TrainingItem(
-            network, prop, **_item_fields(front, member.inputs(to_model), to_model(case.x))
+            network, prop, **_item_fields(front, input_set(member, to_model), to_model(case.x))
         )
 
 

@@ -18,6 +18,7 @@ from starreach.engines.domains.mesh.passes import MeshPass
 from starreach.engines.findings import Findings
 from starreach.engines.query import Query
 from starreach.engines.settings import Settings
+from starreach.perturbations.conversion import input_set
 from starreach.properties.linear import Property
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.interpolation import interpolation_gap, slope_range
@@ -49,7 +50,7 @@ def magnitudes():
 def disturbed(graph, kind, share, arithmetic="real"):
     """Findings for clauses that fail on this share of the set, with points and their margins."""
     (member,) = kind.signals(sr.Sample(CLIP, RATE))
-    inputs = member.inputs()
+    inputs = input_set(member)
     box = inputs.parameters
     shares = np.random.default_rng(1).random((4000, len(box.lower))).clip(0.02, 0.98)
     theta = box.lower + (shares - 0.02) / 0.96 * (box.upper - box.lower)

@@ -16,6 +16,7 @@ from starreach.engines.settings import Settings
 from starreach.ir.levels import with_levels
 from starreach.ir.lowering import lower
 from starreach.ir.tensor import Builder
+from starreach.perturbations.conversion import input_set
 from starreach.properties.linear import Property
 from starreach.relaxations.functions import Fn
 from starreach.relaxations.norms import Norm
@@ -27,7 +28,7 @@ KINDS = [(sr.L1, 1, np.inf), (sr.L2, 2, 2)]
 
 def inputs_of(perturbation, x):
     (signal,) = perturbation.signals(sr.Sample(x, d.RATE if x.ndim == 1 else None))
-    return signal.inputs()
+    return input_set(signal)
 
 
 def outcome(model, x, perturbation, weight, bias=0.0, violates=lambda _: False, **settings):
@@ -107,7 +108,7 @@ def test_a_ball_chains_with_any_kind(audio):
     for first, second in itertools.product(balls, [*others, d.shift(2), d.linf(0.1), *balls]):
         perturbation, draw = d.chain(first, second)
         sample = sr.Sample(x, d.RATE if audio else None)
-        sets = [signal.inputs().ball for signal in perturbation.signals(sample)]
+        sets = [input_set(signal).ball for signal in perturbation.signals(sample)]
         for y in (draw(x, rng) for _ in range(20)):
             gaps = [y - np.clip(y, each.core.lower, each.core.upper) for each in sets]
             assert any(

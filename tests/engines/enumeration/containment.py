@@ -13,6 +13,7 @@ import numpy as np
 
 import starreach as sr
 from starreach.engines.enumeration import affine_forms, cells, scalar_program
+from starreach.perturbations.conversion import input_set
 
 RATE = 800
 SMALL = {"sample_rate": RATE, "frame_length": 8, "frame_step": 4, "filters": 2}
@@ -55,7 +56,7 @@ def escapes(front_end, name, seed=0, *, step=0.25, band=2e-3, tolerance=0.02, co
     rng = np.random.default_rng(seed)
     x = rng.uniform(-0.3, 0.3, 12) * (np.arange(12) < (4 if seed % 4 == 3 else 12))
     (member,) = SETS[name].signals(sr.Sample(x, RATE))
-    inputs, graph = member.inputs(lambda a: a[None]), FRONT_ENDS[front_end]().graph((1, 12))
+    inputs, graph = input_set(member, lambda a: a[None]), FRONT_ENDS[front_end]().graph((1, 12))
     box, k = np.zeros((2, 2)), len(inputs.parameters.lower)
     box[:k] = np.column_stack([inputs.parameters.lower, inputs.parameters.upper])
     thresholds = (np.arange(255) - 200 + rng.random()) * step

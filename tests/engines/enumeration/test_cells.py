@@ -10,6 +10,7 @@ import pytest
 import starreach as sr
 from starreach.engines.enumeration.cells import Enumerator, Precision
 from starreach.engines.enumeration.scalar_program import scalar_programs
+from starreach.perturbations.conversion import input_set
 from tests.engines.enumeration import containment
 
 THRESHOLDS = np.arange(255) - 127.5
@@ -40,7 +41,7 @@ def test_each_mutant_of_the_kernels_is_caught():
 def listed(x, perturbation, band, limits=()):
     """The distinct vectors of a series with no front end, less the codes of 0, and any left out."""
     (member,) = perturbation.signals(sr.Sample(np.array(x)))
-    inputs, box = member.inputs(lambda a: a[None]), np.zeros((2, 2))
+    inputs, box = input_set(member, lambda a: a[None]), np.zeros((2, 2))
     ranges = inputs.parameters
     box[: len(ranges.lower)] = np.column_stack([ranges.lower, ranges.upper])
     programs = scalar_programs(containment.Identity().graph(inputs.shape), inputs)
