@@ -8,6 +8,7 @@ together with the earlier ones.
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -44,6 +45,7 @@ CODOMAINS: dict[str | None, tuple[float, float]] = {
     "sigmoid": (0.0, 1.0),
     "log-softmax": (-np.inf, 0.0),
 }
+_hashed: WeakKeyDictionary[Graph, tuple[tuple[Array, int], ...]] = WeakKeyDictionary()
 
 
 def _sources(parts: Enclosure) -> tuple[Array, Floats, Variables]:
@@ -132,9 +134,8 @@ def _zonotope(program: Program, parts: Enclosure, arithmetic: str) -> Enclosure 
         forward = OutputPass(program, sources, **options)
         return _enclosure(forward, inherited, parts.predicate)
 
-    single = pack(program).work[-1] >= HEURISTICS.reach_float32_work and not is_deep_and_wide(
-        program
-    )
+    large = pack(program).work[-1] >= HEURISTICS.reach_float32_work
+    single = large and not is_deep_and_wide(program)
     if not rows.size and single and (found := plain(np.float32)):
         return found
     if 0 < rows.shape[1] <= HEURISTICS.max_precomputed_coefficients and pack(program).gradient_size:
@@ -188,7 +189,7 @@ def _deeppoly(
     return outer
 
 
-def _has_blown_up(result: Enclosure, source: Enclosure, deep: bool) -> bool:
+def _has_blown_up(result: Enclosure, source: Enclosure, program: Program, deep: bool) -> bool:
     """Tell whether relaxation errors make up too much of the width (the wrapping effect)."""
     forms = result.forms
     linear = abs(forms.generators) @ np.isin(forms.variables, source.forms.variables).astype(float)
@@ -196,18 +197,26 @@ def _has_blown_up(result: Enclosure, source: Enclosure, deep: bool) -> bool:
         widths = result.upper / 2 - result.lower / 2
         return not (linear >= HEURISTICS.reach_deep_linear_share * widths).all()
     errors = forms.spread + forms.error - NEGLIGIBLE * forms.size
-    return not linear.sum() >= HEURISTICS.reach_linear_share * errors.sum()
+    share = HEURISTICS.reach_linear_share[
+        bool(pack(program).work[-1] >= HEURISTICS.reach_costly_work)
+    ]
+    return not linear.sum() >= share * errors.sum()
 
 
 def _weights(graph: Graph) -> tuple[tuple[Array, int], ...]:
-    """Return the arrays that hold a graph's coefficients, each with a hash of its content."""
-    arrays = {}
-    for node in graph.nodes:
-        for value in vars(node).values():
-            if isinstance(value, np.ndarray) and value.dtype.kind == "f":
-                whole = value.base if isinstance(value.base, np.ndarray) else value
-                arrays[id(whole)] = whole
-    return tuple((array, hash(array.tobytes())) for array in arrays.values())
+    """Return the arrays that hold a graph's coefficients, each with a hash of its content.
+
+    A model whose weights are edited gives a new graph, so each graph is hashed only once.
+    """
+    if graph not in _hashed:
+        arrays = {}
+        for node in graph.nodes:
+            for value in vars(node).values():
+                if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+                    whole = value.base if isinstance(value.base, np.ndarray) else value
+                    arrays[id(whole)] = whole
+        _hashed[graph] = tuple((array, hash(array.tobytes())) for array in arrays.values())
+    return _hashed[graph]
 
 
 def _chained(first: Graph, rows: Ints, graph: Graph) -> Graph:
@@ -258,39 +267,56 @@ def side_by_side(*parts: Enclosure) -> Enclosure:
     return replace(joined, origin=Origin(source, graph, np.arange(len(output)), layers, weights))
 
 
+def _remembers(settings: Settings) -> bool:
+    return settings.arithmetic == "real" and settings.method != "interval"
+
+
+def _origin(graph: Graph, source: Enclosure, settings: Settings) -> Origin:
+    """Return the image's origin: the graph, after any earlier ones that the source remembers."""
+    own = Origin(source, graph, np.arange(graph.output.size), 1, _weights(graph))
+    earlier = source.origin if _remembers(settings) else None
+    if not (earlier and earlier.layers < HEURISTICS.reach_max_layers and earlier.is_current):
+        return own
+    chain = _chained(earlier.graph, earlier.rows, graph)
+    return Origin(
+        earlier.source, chain, own.rows, earlier.layers + 1, earlier.weights + own.weights
+    )
+
+
+def _narrowed(
+    result: Enclosure, origin: Origin, settings: Settings, deadline: Deadline
+) -> Enclosure:
+    """Narrow a forward pass's set by DeepPoly, if the method asks for that or the pass blew up."""
+    program = program_for(origin.graph, False, settings)
+    deep = settings.uses_star and is_deep_and_wide(program)
+    may_go_on = deep or settings.method == "auto"
+    if settings.method == "deeppoly" or (
+        may_go_on and _has_blown_up(result, origin.source, program, deep)
+    ):
+        return _deeppoly(program, origin.source, result, settings, deadline)
+    return result
+
+
 def _one_star(graph: Graph, source: Enclosure, settings: Settings, deadline: Deadline) -> Enclosure:
     """Return one star around the image of another, by any method but `exact-star`."""
     source = source.settled(settings.solver, deadline.share(0.5))
-    result, layers, own = _forward(graph, source, settings), 1, (graph, source)
-    remembers = settings.arithmetic == "real" and settings.method != "interval"
-    origin, weights = source.origin, _weights(graph) if remembers else ()
-    if remembers and origin and origin.layers < HEURISTICS.reach_max_layers and origin.is_current:
-        graph, source = _chained(origin.graph, origin.rows, graph), origin.source
-        layers, weights = origin.layers + 1, origin.weights + weights
-    program = program_for(graph, False, settings)
-    if layers > 1 and pack(program).gradient_size:
+    result, origin = _forward(graph, source, settings), _origin(graph, source, settings)
+    chain = program_for(origin.graph, False, settings)
+    if origin.layers > 1 and pack(chain).gradient_size:
         # A vector operation's remainder is an ellipsoid within a pass, but a box in a star.
-        whole = _forward(graph, source, settings)
+        whole = _forward(origin.graph, origin.source, settings)
         result = result.within(whole.lower, whole.upper)
-    deep = settings.uses_star and is_deep_and_wide(program)
-    may_go_on = deep or settings.method == "auto"
-    if settings.method == "deeppoly" or (may_go_on and _has_blown_up(result, source, deep)):
-        result = _deeppoly(program, source, result, settings, deadline)
+    result = _narrowed(result, origin, settings, deadline)
     if settings.method == "star-lp":
-        star_lp = load("domains.star_lp")
         # Constraints carry over to the next layer, but DeepPoly's bounds for smooth functions do
         # not.
-        direct = program_for(own[0], False, settings)
-        inputs = (direct, own[1]) if direct.is_piecewise_linear() else (program, source)
-        walk = star_lp.walk_from(*inputs, settings, deadline)
-        found = star_lp.enclose(walk, deadline).output
+        own, star_lp = program_for(graph, False, settings), load("domains.star_lp")
+        inputs = (own, source) if own.is_piecewise_linear() else (chain, origin.source)
+        found = star_lp.enclose(star_lp.walk_from(*inputs, settings, deadline), deadline).output
         # A pass that the time-out has stopped leaves only a box, and the zonotope says more.
         best, other = (found, result) if len(found.forms.variables) else (result, found)
         result = best.within(other.lower, other.upper)
-    if remembers:
-        origin = Origin(source, graph, np.arange(len(result)), layers, weights)
-        result = replace(result, origin=origin)
-    return result
+    return replace(result, origin=origin) if _remembers(settings) else result
 
 
 def _pieces(
