@@ -10,6 +10,7 @@ import numpy as np
 
 from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
+from starreach.base.rounding import TINY
 from starreach.engines.findings import Findings
 from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.concrete import Evaluator
@@ -40,15 +41,20 @@ class Attack:
         self._batch = int(np.clip(fitting, 1, HEURISTICS.attack_batch))
         self._evaluator = Evaluator(program, self._batch)
         centre = np.repeat(self._box.centre[:, None], self._batch, 1)
-        self.best = self._margins(centre)[1][:, 0].copy()
+        y = self._evaluator.outputs(centre)[:, :1]
+        self.best = self._margins(y)[1][:, 0]
+        with np.errstate(all="ignore"):
+            sizes = abs(self._prop.weight) @ np.abs(y[:, 0])
+        #: How large the values are that each clause compares.
+        self._sizes = np.nan_to_num(self._prop.clause_margins(sizes), posinf=0.0)
         self._points: dict[int, Floats] = {}
         self._rounds = 0
 
     @np.errstate(all="ignore")
-    def _margins(self, x: Floats) -> tuple[Floats, Floats]:
-        """Return the atoms, [atoms, batch], and the clauses' margins, [clauses, batch]."""
+    def _margins(self, y: Floats) -> tuple[Floats, Floats]:
+        """Return the atoms, [atoms, batch], and the margins, [clauses, batch], of these outputs."""
         prop = self._prop
-        atoms = prop.weight @ self._evaluator.outputs(x) + prop.bias[:, None]
+        atoms = prop.weight @ y + prop.bias[:, None]
         margins = prop.clause_margins(atoms.T).T
         return atoms, np.where(np.isnan(margins), np.inf, margins)
 
@@ -88,7 +94,7 @@ class Attack:
         x, targeted = self._inside(x, box), prop.clause[:, None] == targets
         velocity = np.zeros_like(x)
         for size in [*np.geomspace(*HEURISTICS.attack_step_sizes, steps), 0.0]:
-            atoms, margins = self._margins(x)
+            atoms, margins = self._margins(self._evaluator.outputs(x))
             for clause in targets[margins[targets].min(axis=1) < self.best[targets]].tolist():
                 self._points[clause] = x[:, margins[clause].argmin()].copy()
             self.best = np.minimum(self.best, margins.min(axis=1))
@@ -101,6 +107,18 @@ class Attack:
             norm = (np.abs(gradient) * (high - low)).sum(axis=0)
             velocity = HEURISTICS.attack_momentum * velocity + np.nan_to_num(gradient / norm)
             x = self._inside(x - size * (high - low) * self._steepest(velocity), box)
+        self._note_ties()
+
+    def _note_ties(self) -> None:
+        """Tell the findings of each clause that has a point on its very edge, and so no proof.
+
+        Input constraints give edges of their own, which say nothing of the property.
+        """
+        findings = self._findings
+        if findings.problem is findings.unguarded:
+            is_tie = (self.best <= 0) & (self.best > -HEURISTICS.tie_depth * (1 + self._sizes))
+            rounding = 8 * float(np.finfo(np.float32).eps) * self._sizes + np.sqrt(TINY)
+            findings.tied_from = np.where(is_tie, self.best - rounding, np.inf)
 
     @np.errstate(all="ignore")
     def sensitivities(self) -> Floats:
@@ -108,7 +126,7 @@ class Attack:
         prop, box, targets = self._prop, self._box, np.resize(self._ranked()[:2], self._batch)
         share = self._rng.random((len(box.lower), self._batch))
         x = box.lower[:, None] * (1 - share) + box.upper[:, None] * share
-        atoms, _ = self._margins(self._inside(x, box))
+        atoms, _ = self._margins(self._evaluator.outputs(self._inside(x, box)))
         atom = np.where(prop.clause[:, None] == targets, atoms, -np.inf).argmax(axis=0)
         gradient = np.nan_to_num(self._evaluator.gradients(dense(prop.weight[atom]).T))
         return np.asarray(np.abs(gradient).mean(axis=1) * (box.upper - box.lower))

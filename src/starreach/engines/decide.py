@@ -33,4 +33,5 @@ def decide(query: Query, settings: Settings, stages: Sequence[Stage] = ()) -> Ou
     if work.search is not None and not findings.settled:
         work.search.measure()
     note = METHODS[settings.method].enclosure if findings.problem.ball and not stages else ""
-    return replace(findings.outcome(deadline.passed), note=note)
+    outcome = findings.outcome(deadline.passed)
+    return replace(outcome, note=outcome.note or note)

@@ -14,7 +14,7 @@ from starreach.base.clock import Deadline
 from starreach.engines.domains import Bounds
 from starreach.engines.parameterisation import composed
 from starreach.engines.problem import Problem, program_for
-from starreach.engines.query import Outcome, Query
+from starreach.engines.query import TIE, Outcome, Query
 from starreach.engines.sampling import Sampler
 from starreach.engines.settings import Settings
 from starreach.ir.lowering import lower
@@ -35,6 +35,8 @@ class Findings:
         unguarded: The same without its input constraints.
         lower: The best bound on each clause of `problem`, of shape [clauses].
         refuted: Whether a counterexample breaks each clause. It is kept only if `per_clause`.
+        tied_from: For each clause with a point at which it ties, the bound that shows that no
+            other point is lower by more than rounding. It is ∞ for the other clauses.
         per_clause: Whether each clause gets a verdict of its own, as the steps of a stream may.
         stage: The name of the stage that ran last.
         branches: How many branches have been bounded.
@@ -68,6 +70,7 @@ class Findings:
             self.problem = self.unguarded.guarded(whole.constraints)
         self.lower = np.full(prop.clause_count, -np.inf)
         self.refuted = np.zeros(prop.clause_count, np.bool_)
+        self.tied_from = np.full(prop.clause_count, np.inf)
         self.per_clause = query.broken is not None
         self.stage, self.branches, self.proved_share = "", 0, 0.0
         self.sampler = query.distribution and Sampler(query.distribution, query.dtype, query.fails)
@@ -82,7 +85,10 @@ class Findings:
 
     @property
     def settled(self) -> bool:
-        return (self._found is not None and not self.per_clause) or not self.open.any()
+        """Whether the query is refuted, or every clause is proved, refuted or tied."""
+        if self._found is not None and not self.per_clause:
+            return True
+        return not (self.open & (self.lower < self.tied_from)).any()
 
     def concrete_program(self) -> Program:
         """Return the program without fused vector operations, which serve only for bounds."""
@@ -151,8 +157,9 @@ class Findings:
             raise ArithmeticError(f"stage {self.stage} found no input in the set")
         if (self._own_lower > 0).any() and self._corner is not None:
             weakest, _ = self._input(self.problem.at_corner(self._corner), np.float64)
+        note = TIE if self.settled and self.open.any() else ""
         return replace(
-            self._found or Outcome(margin, self.stage),
+            self._found or Outcome(margin, self.stage, note=note),
             margin_lower=margin,
             timed_out=timed_out and not self.settled,
             weakest=weakest,

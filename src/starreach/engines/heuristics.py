@@ -137,8 +137,14 @@ class Heuristics:
     lp_range_time: float = 0.6
     #: With this many multiplications, `reach` keeps a box's generators in float32.
     reach_float32_work: int = 50_000_000
-    #: `auto` goes on to DeepPoly if the input's variables make up less of the outputs' width.
-    reach_linear_share: float = 0.5
+    #: `auto` goes on to DeepPoly if the input's variables make up less of the outputs' width. The
+    #: second share holds from `reach_costly_work` multiplications on, where DeepPoly is slow.
+    reach_linear_share: tuple[float, float] = (1 / 2, 1 / 3)
+    reach_costly_work: int = 200_000
+    #: It then tries about this many bounds of an operation that has over four times as many,
+    reach_trials: int = 8
+    #: and leaves the others of an operand if those kept over this share of their width.
+    reach_kept_width: float = 0.98
     #: A deep, wide network does so by any method, unless they make up this much of every output.
     reach_deep_linear_share: float = 0.9
     #: A reachable set remembers at most this many calls of `reach`, as each repeats the earlier
@@ -176,6 +182,9 @@ class Heuristics:
     attack_step_sizes: tuple[float, float] = (0.5, 0.01)
     #: Each step keeps this share of the direction of the one before.
     attack_momentum: float = 0.6
+    #: A margin this far under 0, beside the size of the outputs, may be a tie: the room that the
+    #: cross-check asks for lowers it.
+    tie_depth: float = 1e-3
     #: The first attack of `auto` takes this many steps.
     first_attack_steps: int = 10
     #: An attack that runs alone, or inside a branch, takes this many steps.

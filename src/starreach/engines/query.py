@@ -18,6 +18,9 @@ from starreach.perturbations.signal import Signal
 from starreach.properties.linear import Property
 from starreach.sets.box import Box
 
+#: The note of a query that ends because nothing can prove or refute it.
+TIE = "the least margin in the set is 0, to within rounding, so it is a tie and has no proof"
+
 
 @dataclass(frozen=True, eq=False)
 class Query:

@@ -24,7 +24,7 @@ from starreach.base import clock
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError
 from starreach.base.rounding import down
-from starreach.engines.query import Outcome, Query
+from starreach.engines.query import TIE, Outcome, Query
 from starreach.engines.settings import Settings
 from starreach.model.agreement import NO_CHECK, disagreements, rounding_allowance
 from starreach.perturbations.inputs import InputSet
@@ -149,6 +149,7 @@ class CrossCheck:
         lower = np.where(asked.any(), down(lower + self._least(asked)), lower)
         lower = np.where(cleared, lower, np.minimum(lower, 0.0))
         note = TOO_NARROW if proved.all() and not cleared.all() else outcome.note
+        note = "" if note == TIE and cleared.all() else note  # It tied only with the headroom.
         if outcome.proved_share and (proved.all() or (not cleared.all() and self.doubt())):
             outcome = replace(outcome, proved_share=0.0)
         return replace(outcome, margin_lower=float(lower.min()), clause_lower=lower, note=note)
