@@ -1,4 +1,4 @@
-"""What all readers of users' files share, and the one reader of numpy's files.
+"""What all readers of users' files share, and the one reader of their arrays and numpy's files.
 
 `reading` turns whatever goes wrong with a file into one line that names it, and `check_size`
 refuses a file before it is unpacked. `base.audio` and `base.tables` build on both. Nothing here
@@ -6,15 +6,17 @@ unpickles.
 """
 
 import os
+import sys
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from starreach.base.arrays import Array
+from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError, UnsupportedError
 
 #: The default limit on the size of a file's content once it is decompressed or decoded.
@@ -61,6 +63,31 @@ def damaged(kind: str) -> Iterator[None]:
     except Exception as error:
         cause = " ".join(str(error).split())[:120] or type(error).__name__
         raise InputError(f"it is damaged or not {kind} ({cause})") from error
+
+
+def real_array(
+    values: ArrayLike, name: str, ndim: int | None = None, *, infinite: bool = False
+) -> Floats:
+    """Copy a user's array or tensor as float64, so that a later change to it changes nothing.
+
+    Args:
+        values: What the user passed.
+        name: What messages call it.
+        ndim: The number of axes that it must have, if that matters.
+        infinite: Whether an entry may be infinite. None may be NaN.
+    """
+    try:
+        if "torch" in sys.modules and isinstance(values, sys.modules["torch"].Tensor):
+            tensor = cast(Any, values).detach().cpu()
+            values = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
+        array = np.asarray(values).astype(np.float64, order="C", casting="same_kind")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} must be an array of real numbers") from error
+    if ndim is not None and array.ndim != ndim:
+        raise InputError(f"{name} must have {ndim} axes, but its shape is {list(array.shape)}")
+    if np.isnan(array).any() if infinite else not np.isfinite(array).all():
+        raise InputError(f"{name} holds a NaN{'' if infinite else ' or an infinite value'}")
+    return array
 
 
 def read_npy(path: str | os.PathLike[str], max_bytes: int = MAX_BYTES) -> Array:

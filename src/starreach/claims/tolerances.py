@@ -14,7 +14,7 @@ import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.errors import InputError
-from starreach.model.base import real_array
+from starreach.base.reading import real_array
 from starreach.perturbations.description import Description
 from starreach.properties.goals import Within
 

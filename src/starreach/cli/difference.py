@@ -32,8 +32,8 @@ def run(arguments: argparse.Namespace) -> int:
     import numpy as np
 
     from starreach.base.files import write_atomically
+    from starreach.base.reading import real_array
     from starreach.importers import load_model
-    from starreach.model.base import real_array
     from starreach.model.shapes import check_size
     from starreach.sets.star import Star
     from starreach.studies.differences import difference

@@ -21,11 +21,11 @@ from torch.utils._pytree import tree_leaves
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.reading import real_array
 from starreach.importers.onnx.file import first_line
 from starreach.importers.onnx.model import OnnxModel
 from starreach.importers.pytorch_audit import audit, data_as_detach
 from starreach.model.agreement import probe
-from starreach.model.base import real_array
 
 #: The operator behind `item`, `bool`, `int` and `float`.
 SINGLE_VALUE = "_local_scalar_dense"

@@ -5,8 +5,9 @@ from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Array
 from starreach.base.errors import InputError
+from starreach.base.reading import real_array
 from starreach.ir.tensor import Tensor
-from starreach.model.base import Model, real_array
+from starreach.model.base import Model
 
 
 def split_heads(x: Tensor, heads: int) -> Tensor:

@@ -5,10 +5,11 @@ from dataclasses import replace
 from numpy.typing import ArrayLike
 
 from starreach.base.errors import InputError
+from starreach.base.reading import real_array
 from starreach.ir.tensor import Tensor
 from starreach.layers.dense import bias_vector
 from starreach.layers.windows import Window, average_pool, convolve, kernel_matrix, max_pool
-from starreach.model.base import Model, real_array
+from starreach.model.base import Model
 
 Padding = str | int | tuple[int, int]
 

@@ -14,10 +14,11 @@ from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Floats
 from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.reading import real_array
 from starreach.ir.tensor import Tensor
 from starreach.layers.mfcc_presets import SCALINGS, choose
 from starreach.layers.windows import Window, patches
-from starreach.model.base import Model, Sequential, real_array
+from starreach.model.base import Model, Sequential
 from starreach.model.shapes import zero_filled
 from starreach.model.wrappers import Arranged
 from starreach.relaxations.functions import Fn

@@ -7,8 +7,9 @@ from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Floats
 from starreach.base.errors import InputError
+from starreach.base.reading import real_array
 from starreach.ir.tensor import Tensor
-from starreach.model.base import Model, real_array
+from starreach.model.base import Model
 from starreach.relaxations.functions import Fn
 
 

@@ -6,12 +6,12 @@ from typing import Any, ClassVar
 from numpy.typing import ArrayLike
 
 from starreach.base.errors import InputError
+from starreach.base.reading import real_array
 from starreach.ir.tensor import Tensor
 from starreach.layers import cells
 from starreach.layers.activations import Activation
 from starreach.layers.dense import bias_vector
 from starreach.layers.states import Stateful
-from starreach.model.base import real_array
 
 
 class Recurrent(Stateful):

@@ -15,10 +15,11 @@ from numpy.typing import ArrayLike
 from starreach.base.arrays import Ints
 from starreach.base.errors import InputError
 from starreach.base.options import lists_options
+from starreach.base.reading import real_array
 from starreach.engines.settings import Settings
 from starreach.ir.tensor import Builder, Tensor
 from starreach.layers.cells import State
-from starreach.model.base import Model, real_array
+from starreach.model.base import Model
 from starreach.model.shapes import Shape, show
 from starreach.sets.algebra import StarSet
 from starreach.sets.star import Star

@@ -8,7 +8,6 @@ runtime cross-check use. Each new graph is compared with `run` before it is kept
 from __future__ import annotations
 
 import hashlib
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from copy import copy
@@ -16,7 +15,7 @@ from dataclasses import replace
 from functools import cached_property
 from textwrap import indent
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,6 +23,7 @@ from numpy.typing import ArrayLike
 from starreach.base.arrays import Array, Floats
 from starreach.base.errors import InputError, UnsupportedError
 from starreach.base.options import check_names, lists_options
+from starreach.base.reading import real_array
 from starreach.engines.settings import Settings
 from starreach.ir.nodes import Graph
 from starreach.ir.tensor import Tensor
@@ -524,22 +524,6 @@ def _numbered(states: Mapping[str, Any], position: int) -> dict[str, Any]:
 def _own(states: Mapping[str, Any], position: int) -> dict[str, Any]:
     prefix = f"{position}/"
     return {k.removeprefix(prefix): value for k, value in states.items() if k.startswith(prefix)}
-
-
-def real_array(values: ArrayLike, name: str, ndim: int | None = None) -> Floats:
-    """Copy what a user passed as `name` into a float64 array, which must be finite."""
-    try:
-        if "torch" in sys.modules and isinstance(values, sys.modules["torch"].Tensor):
-            tensor = cast(Any, values).detach().cpu()
-            values = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
-        array = np.asarray(values).astype(np.float64, order="C", casting="same_kind")
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"{name} must be an array of real numbers") from error
-    if ndim is not None and array.ndim != ndim:
-        raise InputError(f"{name} must have {ndim} axes, but its shape is {list(array.shape)}")
-    if not np.isfinite(array).all():
-        raise InputError(f"{name} holds a NaN or an infinite value")
-    return array
 
 
 def _check_not_empty(shape: Shape) -> None:

@@ -25,6 +25,7 @@ from numpy.typing import ArrayLike
 from starreach.base import spool
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.reading import real_array
 from starreach.base.rounding import down, gamma, up
 from starreach.perturbations.description import Description
 from starreach.perturbations.identity import content_digest, digest
@@ -286,12 +287,11 @@ class Perturbation(ABC):
         """
         from starreach.engines.reach import star_around
         from starreach.perturbations.conversion import input_set
-        from starreach.sets.algebra import numbers
         from starreach.sets.star import StarUnion
 
         if any(part.name == "weights" for part in _kinds(self)):
             raise InputError("weights disturbs the model, so it gives no set of inputs")
-        given = sample = numbers(x, "the sample")
+        given = sample = real_array(x, "the sample")
         is_clip = self.description.audio or sample_rate is not None
         while sample.ndim > (1 if is_clip else 2) and len(sample) == 1:
             sample = sample[0]

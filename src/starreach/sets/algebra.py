@@ -19,6 +19,7 @@ from numpy.typing import ArrayLike
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.clock import Deadline
 from starreach.base.errors import InputError
+from starreach.base.reading import real_array
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.sets import geometry, intervals, nonlinear, storage
 from starreach.sets.enclosure import Enclosure
@@ -134,7 +135,7 @@ class StarSet(ABC):
     ) -> Any:
         """Apply a function of two flat sets, after broadcasting as in numpy."""
         if not isinstance(other, StarSet):
-            point = numbers(other, "the operand")
+            point = real_array(other, "the operand")
             other = cast(
                 StarSet, self._assembled([Enclosure.point(point.ravel())], point.shape, True, None)
             )
@@ -186,7 +187,7 @@ class StarSet(ABC):
 
     def within(self, lower: ArrayLike, upper: ArrayLike) -> Self:
         """Return the part inside a box, whose sides may be infinite."""
-        sides = numbers(lower, "lower", infinite=True), numbers(upper, "upper", infinite=True)
+        sides = real_array(lower, "lower", infinite=True), real_array(upper, "upper", infinite=True)
         low, high = (side.ravel() for side in broadcast(*sides, shape=self.shape))
         return self.with_members([x.within(low, high) for x in self.members])
 
@@ -236,7 +237,7 @@ class StarSet(ABC):
 
     def __pow__(self, exponent: float) -> Self:
         """Raise each coordinate to a power. One that is not whole needs a base of at least 0."""
-        power = numbers(exponent, "the exponent")
+        power = real_array(exponent, "the exponent")
         if power.ndim:
             raise InputError("the exponent must be one number")
         members = [nonlinear.power(x, float(power)) for x in self.members]
@@ -255,7 +256,7 @@ class StarSet(ABC):
 
     def leaky_relu(self, slope: float = 0.01) -> Self:
         """Enclose max(x, 0) + slope·min(x, 0)."""
-        return self._image(Fn.LEAKY_RELU, float(numbers(slope, "the slope")))
+        return self._image(Fn.LEAKY_RELU, float(real_array(slope, "the slope")))
 
     def __abs__(self) -> Self:
         return self.leaky_relu(-1.0).within(0.0, np.inf)
@@ -294,7 +295,7 @@ class StarSet(ABC):
             >>> sr.Star.from_bounds([-1, -1], [1, 1]).split_relu()
             StarUnion(4 stars of shape (2,), exact)
         """
-        return self._split(Fn.LEAKY_RELU, float(numbers(slope, "the slope")), 0.0, max_stars)
+        return self._split(Fn.LEAKY_RELU, float(real_array(slope, "the slope")), 0.0, max_stars)
 
     def split_clip(
         self, low: float = -np.inf, high: float = np.inf, *, max_stars: int = 10_000
@@ -348,7 +349,7 @@ class StarSet(ABC):
 
     def contains(self, x: ArrayLike, *, solver: str = "highs") -> bool:
         """Return False only with a proof that the point x is outside, as in `is_empty`."""
-        point = numbers(x, "the point")
+        point = real_array(x, "the point")
         if point.size != self.size:
             raise InputError(f"the point has shape {point.shape}, but the star has {self.shape}")
         return any(member.may_contain(point.ravel(), solver) for member in self.members)
@@ -408,17 +409,6 @@ def _limits(low: float, high: float) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def numbers(values: ArrayLike, name: str, *, infinite: bool = False) -> Floats:
-    """Return a float64 copy, so that a later change to the user's array cannot change a set."""
-    try:
-        array = np.asarray(values).astype(np.float64, casting="same_kind")
-    except (TypeError, ValueError):
-        raise InputError(f"{name} must be an array of real numbers") from None
-    if np.isnan(array).any() if infinite else not np.isfinite(array).all():
-        raise InputError(f"{name} has a NaN{'' if infinite else ' or infinite'} entry")
-    return array
-
-
 def broadcast(a: Array, b: Array, shape: tuple[int, ...] | None = None) -> tuple[Array, Array]:
     """Broadcast two arrays to each other, or to a shape."""
     try:
@@ -433,7 +423,7 @@ def rows_of(
     matrix: ArrayLike, vector: ArrayLike, columns: int, matrix_name: str, vector_name: str
 ) -> tuple[Floats, Floats]:
     """Check a matrix with this many columns, and a vector with a number for each of its rows."""
-    rows, values = numbers(matrix, matrix_name), numbers(vector, vector_name).ravel()
+    rows, values = real_array(matrix, matrix_name), real_array(vector, vector_name).ravel()
     rows = rows.reshape(1, -1) if rows.ndim < 2 else rows
     if rows.ndim != 2 or rows.shape[1] != columns:
         raise InputError(f"{matrix_name} has shape {rows.shape}, but needs {columns} columns")

@@ -15,8 +15,9 @@ from numpy.typing import ArrayLike
 
 from starreach.base.arrays import Floats
 from starreach.base.errors import InputError
+from starreach.base.reading import real_array
 from starreach.sets import geometry, storage
-from starreach.sets.algebra import StarSet, broadcast, numbers, rows_of
+from starreach.sets.algebra import StarSet, broadcast, rows_of
 from starreach.sets.enclosure import Enclosure
 from starreach.solvers.matrices import dense
 
@@ -64,7 +65,7 @@ class Star(StarSet):
     def __init__(
         self, c: ArrayLike, V: ArrayLike, C: ArrayLike | None = None, d: ArrayLike | None = None
     ) -> None:
-        centre, basis = numbers(c, "c"), numbers(V, "V")
+        centre, basis = real_array(c, "c"), real_array(V, "V")
         if basis.shape[:-1] not in (centre.shape, (centre.size,)) or not basis.ndim:
             raise InputError(
                 f"V has shape {basis.shape}, but c has {centre.shape}; "
@@ -90,7 +91,7 @@ class Star(StarSet):
     @classmethod
     def from_bounds(cls, lower: ArrayLike, upper: ArrayLike) -> Star:
         """Return the box lower ≤ x ≤ upper, of any shape. A side of width 0 costs no variable."""
-        low, high = broadcast(numbers(lower, "lower"), numbers(upper, "upper"))
+        low, high = broadcast(real_array(lower, "lower"), real_array(upper, "upper"))
         if (low > high).any():
             raise InputError("a lower bound is above its upper bound")
         return cls.from_parts(Enclosure.box(low.flatten(), high.flatten()), low.shape)

@@ -25,6 +25,7 @@ from starreach.base.errors import (
     TooLargeError,
     UnsupportedError,
 )
+from starreach.base.reading import real_array
 from starreach.importers.onnx.cuts import LayerGraph, cut
 from starreach.importers.onnx.file import fingerprint, naming_damage
 from starreach.importers.onnx.inputs import listed, read_inputs
@@ -41,7 +42,7 @@ from starreach.ir.nodes import Graph
 from starreach.ir.tensor import Builder, Tensor
 from starreach.model.agreement import probe
 from starreach.model.axes import batch_axis
-from starreach.model.base import Model, RunResult, listing, real_array
+from starreach.model.base import Model, RunResult, listing
 from starreach.model.batches import rows_are_independent
 from starreach.model.runtimes import ONLY_RUNS, Quantiser, RuntimeModel
 from starreach.model.shapes import Shape, check_size, conform, fits, show, trial_lengths
