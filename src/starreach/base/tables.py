@@ -10,9 +10,8 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +25,10 @@ from starreach.base.text import warn
 MISSING = {"", "?", "-", "na", "n/a", "#n/a", "nan", "null"}
 #: Marks of a missing value that are also names: of a null class, North America, Min Nan.
 _ALSO_NAMES = {"na", "nan", "null"}
-_NUMBER = re.compile(r"[-+−]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+]?\d+)?")
-#: Of texts with only these characters, `float` reads just those that `_NUMBER` matches.
-_PLAIN = re.compile(r"[-+.0-9eE]*")
+_NUMBER = re.compile(r"[-+−]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][-+−]?\d+)?")
+#: Of texts with only these characters, `float` reads just those that `_NUMBER` matches, once they
+#: have a plain minus sign and a decimal point.
+_NUMERALS = re.compile(r"[-+−.,0-9eE\d]*")
 _GROUPED = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_ROWS = 100
@@ -53,7 +53,7 @@ def split_rows(text: str, separator: str) -> Iterator[NumberedRow]:
     try:
         for cells in reader:
             cells = list(map(str.strip, cells))
-            if any(cells) and not (cells[0].startswith("#") and not any(cells[1:])):
+            if any(cells) and (cells[0][:1] != "#" or any(cells[1:])):
                 yield reader.line_num, cells
     except csv.Error as error:
         raise InputError(f"line {reader.line_num} cannot be read: {error}") from error
@@ -89,7 +89,7 @@ class Cells:
     """
 
     texts: Sequence[str]
-    lines: Sequence[int]
+    lines: Sequence[int] | Array
     separator: str = ","
     unit: str = "line"
 
@@ -103,33 +103,23 @@ class Cells:
         return f"{self.unit} {self.lines[i]}"
 
     def take(self, positions: Sequence[int] | Array) -> "Cells":
-        texts, lines = [self.texts[i] for i in positions], [self.lines[i] for i in positions]
-        return replace(self, texts=texts, lines=lines)
+        at = np.asarray(positions).tolist()
+        return replace(self, texts=[self.texts[i] for i in at], lines=[self.lines[i] for i in at])
 
     def numbers(self) -> Floats:
-        """Read the cells as numbers, with one decimal mark for all."""
-        if self.separator != ";" and _PLAIN.fullmatch("".join(self.texts)):
-            with suppress(ValueError):  # `plain_numbers` then names the cell.
-                return np.fromiter(map(float, self.texts), np.float64, len(self.texts))
-        return np.array(list(map(float, self.plain_numbers())))
-
-    def plain_numbers(self) -> Sequence[str]:
-        """Return the cells as Python spells numbers.
+        """Read the cells as numbers, with one decimal mark for all.
 
         Raises:
             InputError: A cell is no number, or its mark may be a thousands separator.
         """
-        if not all(map(_NUMBER.fullmatch, self.texts)):
-            i, cell = next((i, c) for i, c in enumerate(self.texts) if not is_number(c))
-            if cell.casefold() in MISSING:
-                raise InputError(
-                    f"{self.place(i)} has a missing value or NaN ({cell!r}); fill or remove it"
-                )
-            raise InputError(
-                f"{self.place(i)} has {cell[:40]!r} where a number belongs; write it like -1234.5, "
-                "with no thousands separators"
-            )
-        joined = " ".join(self.texts)
+        joined = "".join(self.texts)
+        try:
+            if not _NUMERALS.fullmatch(joined):
+                raise ValueError
+            plain = self.plain_numbers() if "," in joined or "−" in joined else self.texts
+            values = np.fromiter(map(float, plain), np.float64, len(plain))
+        except ValueError:
+            raise self._not_a_number() from None
         if "." in joined and "," in joined:
             raise InputError(
                 f"{self._first_with('.')} but {self._first_with(',')}; use one decimal mark and no "
@@ -142,8 +132,22 @@ class Cells:
                 f"{self._first_with(mark)}, which may be a decimal or thousands; save with commas "
                 "between cells, decimal points and no thousands separators"
             )
-        plain = joined.replace(",", ".").replace("−", "-")
-        return self.texts if plain == joined else plain.split(" ")
+        return values
+
+    def plain_numbers(self) -> list[str]:
+        """Return cells that are numbers as Python spells them."""
+        return " ".join(self.texts).replace(",", ".").replace("−", "-").split(" ")
+
+    def _not_a_number(self) -> InputError:
+        i, cell = next((i, c) for i, c in enumerate(self.texts) if not is_number(c))
+        if cell.casefold() in MISSING:
+            return InputError(
+                f"{self.place(i)} has a missing value or NaN ({cell!r}); fill or remove it"
+            )
+        return InputError(
+            f"{self.place(i)} has {cell[:40]!r} where a number belongs; write it like -1234.5, "
+            "with no thousands separators"
+        )
 
     def _first_with(self, mark: str) -> str:
         return next(f"{self.place(i)} has {c!r}" for i, c in enumerate(self.texts) if mark in c)
@@ -204,12 +208,14 @@ class TextTable:
         lines, width = [], len(header)
         body: list[str] = []  # With a list for each row, the garbage collector takes the most time.
         for line, cells in rows:
-            if len(cells) < width or any(cells[width:]):
-                raise InputError(
-                    f"line {line} has {len(cells)} cells and the header has {width}; remove "
-                    f"notes and totals, and quote any cell that contains {separator!r}"
-                )
-            if (cells := cells[:width]) != header:
+            if len(cells) != width:
+                if len(cells) < width or any(cells[width:]):
+                    raise InputError(
+                        f"line {line} has {len(cells)} cells and the header has {width}; remove "
+                        f"notes and totals, and quote any cell that contains {separator!r}"
+                    )
+                cells = cells[:width]
+            if cells != header:
                 lines.append(line)
                 body += cells
         if not body:
@@ -243,7 +249,7 @@ class TextTable:
         while not header[-1]:
             header.pop()
         rows = split_rows(text, _SEPARATORS[order])
-        return cls.of(header, (row for row in rows if row[0] > start), _SEPARATORS[order])
+        return cls.of(header, dropwhile(lambda row: row[0] <= start, rows), _SEPARATORS[order])
 
     @classmethod
     def from_frame(cls, frame: Any) -> "TextTable":
@@ -291,10 +297,10 @@ class TextTable:
         return ", ".join(names if len(names) <= 30 else [*names[:24], "...", *names[-4:]])
 
     def block(self, columns: Sequence[int]) -> Cells:
-        """Return the cells of some columns, one column after another."""
-        first = self.columns[0]
-        texts = list(chain.from_iterable(self.columns[c].texts for c in columns))
-        return replace(first, texts=texts, lines=list(first.lines) * len(columns))
+        """Return the cells of some columns row by row, which is their order in memory too."""
+        first, rows = self.columns[0], zip(*(self.columns[c].texts for c in columns), strict=True)
+        lines = np.repeat(first.lines, len(columns))
+        return replace(first, texts=list(chain.from_iterable(rows)), lines=lines)
 
     def take(self, rows: Sequence[int]) -> "TextTable":
         return TextTable(self.header, [column.take(rows) for column in self.columns])

@@ -63,7 +63,7 @@ def answers_from_table(
     if len(kept) < len(data):
         data = data.subset(kept)
     if len(others) > 1:  # a column for each step, or for each output
-        values = table.block(others).labels().reshape(len(others), -1).T
+        values = table.block(others).labels().reshape(-1, len(others))
         return data, options.answers([values[at].squeeze() for at in samples.values()], steps)
     return data, table_answers(table, (*others, roles.label)[0], samples, classes, options)
 

@@ -163,7 +163,7 @@ def read_table(table: TextTable, folder: Path, options: ReadOptions) -> Dataset:
         roles = replace(roles, time=_date_column(table, roles.id))
     columns = _feature_columns(table, roles, options)
     header = [table.header[c] for c in columns]
-    values = table.block(columns).numbers().reshape(len(columns), -1).T
+    values = table.block(columns).numbers().reshape(-1, len(columns))
     samples = group_rows(table, roles.id, None if roles.id is None else roles.time)
     names: list[str] | None = header
     if len(samples) == len(table) and (wide := _wide_order(header, roles, options)) is not None:
@@ -203,13 +203,15 @@ def group_rows(table: TextTable, identity: int | None, time: int | None) -> dict
     """Return each sample's rows in the order of their times. With no id, each row is a sample."""
     if identity is None:
         return {str(i): np.array([i]) for i in range(len(table))}
-    groups: dict[str, list[int]] = {}
-    for i, name in enumerate((column := table.columns[identity]).texts):
-        if not name:
-            what = table.header[identity]
-            raise InputError(f"{column.place(i)} has no {what}; fill it on every row")
-        groups.setdefault(composed(name), []).append(i)
-    rows = list(map(np.array, groups.values()))
+    column, groups = table.columns[identity], dict[str, int]()
+    group_of = {
+        name: groups.setdefault(composed(name), len(groups)) for name in dict.fromkeys(column.texts)
+    }
+    if "" in groups:
+        place, what = column.place(column.texts.index("")), table.header[identity]
+        raise InputError(f"{place} has no {what}; fill it on every row")
+    group = np.fromiter(map(group_of.__getitem__, column.texts), np.int64, len(table))
+    rows = np.split(np.argsort(group, kind="stable"), np.cumsum(np.bincount(group))[:-1])
     rows = rows if time is None else in_order(table.columns[time], rows)
     return dict(zip(groups, rows, strict=True))
 
@@ -236,7 +238,8 @@ def table_answers(
     if label is None:
         return {}
     cells = table.columns[label]
-    filled = [[i for i in at if cells.texts[i]] or at[:1] for at in samples.values()]
+    has_label = np.fromiter(map(bool, cells.texts), np.bool_, len(table))
+    filled = [own if len(own := at[has_label[at]]) else at[:1] for at in samples.values()]
     values = cells.take(np.concatenate(filled)).labels()
     each = np.split(values, np.cumsum(list(map(len, filled)))[:-1])
     on_every_row = len(values) == sum(map(len, samples.values())) > len(samples)

@@ -82,12 +82,14 @@ def _readings(cells: Cells) -> tuple[list[Array], list[int]]:
         marked = [match for cell in cells.texts if (match := _WITH_UNIT.fullmatch(cell))]
         if len(marked) == len(cells.texts) and len({(m[1], m[3]) for m in marked}) == 1:
             cells = replace(cells, texts=[match[2] for match in marked])  # 20 ms, or step_3
+    if all(map(is_number, set(cells.texts))):
+        values = cells.numbers()
+        if (
+            max(map(len, cells.texts)) > 15
+        ):  # Decimals keep the nanoseconds that a float would lose.
+            values = np.array(list(map(Decimal, cells.plain_numbers())))
+        return [values], []
     numeric = list(map(is_number, cells.texts))
-    if all(numeric):
-        plain = cells.plain_numbers()
-        # Decimals keep the nanoseconds that a float would lose.
-        number = float if max(map(len, plain)) <= 15 else Decimal
-        return [np.array(list(map(number, plain)))], []
     clocks = [_CLOCK.match(cell) is not None for cell in cells.texts]
     if any(numeric) or len(set(clocks)) > 1:
         raise _unreadable(
