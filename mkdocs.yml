@@ -91,5 +91,7 @@ nav:
       - Norm balls and budgets: norms.md
       - Attention: attention.md
       - Two runs, and uncertain weights: differences.md
+      - vnnlib-methods.md
+      - training-methods.md
       - rounding.md
       - Soundness campaigns: soundness.md

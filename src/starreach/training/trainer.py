@@ -2,7 +2,7 @@
 
 A `TrainingItem` is one input with its set and its property. Items that share a network make a
 `TrainingBatch`, a loss turns a batch into `LossAndMargins`, and `Trainer` takes AdamW steps on the
-weights of the ONNX file. Nothing here is a proof. docs/training.md has the formulas of the losses.
+weights of the ONNX file. Nothing here is a proof. docs/training-methods.md has the losses.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
