@@ -4,7 +4,6 @@ The first three prepare a problem and its claim (`claims`), have its queries ans
 (`studies`), and return a report (`reports`).
 """
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
@@ -21,7 +20,7 @@ from starreach.results.rows import ProbabilityRow, RadiusRow, Row
 from starreach.sets.algebra import StarSet
 from starreach.sets.star import Star, StarUnion
 from starreach.studies.probabilities import ProbabilitySearch
-from starreach.studies.radii import RadiusSearch
+from starreach.studies.radii import RadiusSearch, check_precision
 from starreach.studies.run import run_study
 from starreach.studies.study import Study
 from starreach.studies.sweep import StepSweep, Sweep
@@ -95,18 +94,13 @@ def radius(
         >>> 0.99 < row.proved < 1 <= row.refuted < 1.01
         True
     """
-    _check_precision(precision)
+    check_precision(precision)
     study = Study(
         model, data, first_guesses(perturbations), *split_options(options), moves_weights=True
     )
     asked = {(p.name, p.options): p for p in study.perturbations}
     search = partial(RadiusSearch, precision=precision)
     return Radii(*run_study(study, study.claim("radius", precision), RadiusRow, asked, search))
-
-
-def _check_precision(precision: float) -> None:
-    if not 1e-9 <= precision < math.inf:
-        raise InputError(f"the precision must be at least 1e-9, not {precision}")
 
 
 @lists_options(Settings, VerifyOptions)
@@ -141,7 +135,7 @@ def probability(
         >>> 0.245 < row.low <= 0.25 <= row.high < 0.255
         True
     """
-    _check_precision(precision)
+    check_precision(precision)
     if distribution not in ("uniform", "normal"):
         raise InputError(f"the distribution must be uniform or normal, not {distribution!r}")
     study = Study(model, data, listed(perturbations), *split_options(options))

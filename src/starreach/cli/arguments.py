@@ -101,6 +101,17 @@ def add_settings(parser: argparse.ArgumentParser, method: str = "auto") -> None:
     _add_options(parser, names, method=method)
 
 
+def add_precision(parser: argparse.ArgumentParser, ends: str) -> None:
+    """Add --precision, for a search that closes in from two `ends`, such as "radii"."""
+    group(parser, "the method")(
+        "--precision",
+        type=float,
+        default=0.01,
+        metavar="P",
+        help=f"stop when the two {ends} are within the ratio 1 + P (default: 0.01)",
+    )
+
+
 def add_inputs(parser: argparse.ArgumentParser, split: str = "test") -> None:
     """Add MODEL and DATA, with the flags that say how to read them and what to prove."""
     parser.add_argument("model", metavar="MODEL", help="an ONNX or TFLite file")

@@ -12,21 +12,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_inputs(parser)
     shared.add_settings(parser)
     shared.add_running(parser, out_required=False)
-    add = shared.group(parser, "the method")
-    add(
+    shared.group(parser, "the method")(
         "--distribution",
         choices=("uniform", "normal"),
         default="uniform",
         help="of each parameter; normal has the ends of a range at three deviations "
         "(default: uniform)",
     )
-    add(
-        "--precision",
-        type=float,
-        default=0.01,
-        metavar="P",
-        help="stop when the two bounds are within the ratio 1 + P (default: 0.01)",
-    )
+    shared.add_precision(parser, "bounds")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -12,13 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shared.add_inputs(parser)
     shared.add_settings(parser)
     shared.add_running(parser, out_required=False)
-    shared.group(parser, "the method")(
-        "--precision",
-        type=float,
-        default=0.01,
-        metavar="P",
-        help="stop when the two radii are within the ratio 1 + P (default: 0.01)",
-    )
+    shared.add_precision(parser, "radii")
 
 
 def run(arguments: argparse.Namespace) -> int:

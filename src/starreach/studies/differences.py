@@ -27,6 +27,7 @@ from starreach.properties.linear import Property
 from starreach.sets.box import Box
 from starreach.sets.star import Star, StarUnion
 from starreach.studies.cross_check import CrossCheck, Execution
+from starreach.studies.radii import check_precision
 
 #: The share of the time for the attacks that come before any proof.
 ATTACK_SHARE = 0.15
@@ -174,8 +175,7 @@ def difference(
     """
     if not isinstance(inputs, Star | StarUnion):
         raise InputError("the input set must be a Star, as in Star.from_bounds(lower, upper)")
-    if not 1e-9 <= precision < math.inf:
-        raise InputError(f"the precision must be at least 1e-9, not {precision}")
+    check_precision(precision)
     settings = Settings(timeout=timeout, arithmetic=arithmetic)
     pair = _SideBySide(load_model(model), load_model(other))
     if arithmetic == "float32" and pair.dtype is np.float16:

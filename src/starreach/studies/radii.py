@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from starreach.base import clock
+from starreach.base.errors import InputError
 from starreach.claims.cases import Case
 from starreach.engines.query import Outcome
 from starreach.engines.settings import TEST
@@ -29,6 +30,12 @@ LOWEST, HIGHEST = -24.0, 12.0
 MOST_SLABS = 4
 #: The methods that can take long and can refute, with the cheap ones to try before each.
 _CHEAP = {"auto": ("star", "attack"), "exact-star": ("star",), TEST: ()}
+
+
+def check_precision(precision: float) -> None:
+    """Refuse a ratio 1 + `precision` that no search between two bounds could reach."""
+    if not 1e-9 <= precision < math.inf:
+        raise InputError(f"the precision must be at least 1e-9, not {precision}")
 
 
 class GeometricLevels:

@@ -65,11 +65,15 @@ def summarise(
     except InputError as error:
         others = (line for line in unsupported(body, variable) if line not in str(error))
         problems = list(dict.fromkeys([str(error), *others]))
-    layers = list(_layers(body, variable, {}, "  "))
-    lines += ["layers:", *(line for _, line in layers[:MAX_LINES])]
+    return lines + layer_lines(list(_layers(body, variable, {}, "  "))), problems
+
+
+def layer_lines(layers: list[tuple[str, str]]) -> list[str]:
+    """List the first of a file's layers, each given as (operator, line), and count the rest."""
+    lines = ["layers:", *(line for _, line in layers[:MAX_LINES])]
     if rest := Counter(op for op, _ in layers[MAX_LINES:]):
         lines.append(f"  and {', '.join(f'{n} {op}' for op, n in rest.most_common())}")
-    return lines, problems
+    return lines
 
 
 def _value(port: Port) -> str:

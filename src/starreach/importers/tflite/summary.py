@@ -1,12 +1,11 @@
 """What `starreach inspect` prints of a TFLite file."""
 
 import os
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from starreach.base.errors import InputError
-from starreach.importers.onnx.summary import MAX_LINES, facts
+from starreach.importers.onnx.summary import facts, layer_lines
 from starreach.importers.tflite.file import Subgraph, TensorInfo, TfliteOperator
 from starreach.importers.tflite.model import load_tflite
 from starreach.model.base import Model
@@ -29,10 +28,8 @@ def summarise(
         lines += facts(model, deploy)
     except InputError as error:
         problems.append(str(error))
-    lines += ["layers:", *(f"  {_describe(op, main)}" for op in main.operations[:MAX_LINES])]
-    if rest := Counter(op.kind for op in main.operations[MAX_LINES:]):
-        lines.append(f"  and {', '.join(f'{n} {kind}' for kind, n in rest.most_common())}")
-    return lines, problems
+    layers = [(op.kind, f"  {_describe(op, main)}") for op in main.operations]
+    return lines + layer_lines(layers), problems
 
 
 def _value(tensor: TensorInfo) -> str:
