@@ -228,3 +228,10 @@ def test_rows_are_not_taken_for_samples_if_the_model_joins_them():
     frame = pd.DataFrame({"age": [1.0, 5.0], "dose": [3.0, 2.0]})
     with pytest.raises(sr.InputError, match="says which sample or step a row is"):
         verdict(model([node("ReduceMax", "x")], [None, 2]), frame, sr.Bias(1), tolerance=1)
+
+
+def test_a_target_at_each_step_of_a_model_with_one_answer_is_named():
+    total = sr.RNN([[1.0]], [[1.0]], activation="relu")
+    data = sr.Dataset([np.ones((3, 1))], targets=[[1, 2, 3]])
+    with pytest.raises(sr.InputError, match="give each sample one target"):
+        sr.verify(total, data, sr.Bias(0.1), tolerance=1, around="target")

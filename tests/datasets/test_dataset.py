@@ -96,6 +96,7 @@ def test_digest_follows_the_content_alone():
         (labelled([-2, -10, 5]), {}, [1, 0, 2]),
         (labelled([0, -1]), {"model_classes": ["1", "0", "-1"]}, [1, 2]),
         (labelled([0, -1]), {"classes": "-1,0,1"}, [1, 0]),
+        (labelled([0, -1]), {"classes": "-1..1"}, [1, 0]),
         (labelled(["1", "3"]), {}, [0, 2]),
         (labelled(["0", "2"]), {}, [0, 2]),
         (labelled(["1", "2"], "123"), {"model_classes": "012"}, [0, 1]),

@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import starreach as sr
@@ -15,6 +16,7 @@ from sklearn.base import clone  # noqa: E402
 from sklearn.compose import make_column_transformer  # noqa: E402
 from sklearn.decomposition import PCA  # noqa: E402
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis  # noqa: E402
+from sklearn.ensemble import RandomForestClassifier  # noqa: E402
 from sklearn.impute import SimpleImputer  # noqa: E402
 from sklearn.neural_network import MLPClassifier, MLPRegressor  # noqa: E402
 from sklearn.pipeline import make_pipeline  # noqa: E402
@@ -118,3 +120,17 @@ def test_the_small_pipeline_has_ten_proofs(evidence):
     files = (evidence / "cases" / "sklearn-pipeline" / name for name in ("model.onnx", "data.npz"))
     rows = sr.verify(*files, sr.Linf(0.001), timeout=60).rows
     assert [row.verdict for row in rows] == ["verified"] * 10
+
+
+@pytest.mark.parametrize("labels", ["numbers", "words"])
+def test_a_forest_is_run_on_a_table_of_features(labels):
+    pipeline, proto = exported([RandomForestClassifier(5, random_state=0)], LABELS[labels])
+    with pytest.raises(sr.UnsupportedError, match='with `output="output_probability"`'):
+        sr.load_model(proto)
+    model = sr.load_model(proto, output="output_probability")
+    frame = pd.DataFrame(X[:3], columns=list("abcd")).assign(label=pipeline.predict(X[:3]))
+    report = sr.verify(model, frame, sr.Linf(6), method="test")
+    assert [row.verdict for row in report.rows] == ["falsified"] * 3
+    for row in report.rows:
+        x = report.counterexample(row).reshape(1, -1)
+        assert pipeline.predict(x)[0] != frame.label[row.sample]

@@ -173,7 +173,9 @@ class Claim:
     stream: dict[str, Any] | None = _fact("stream", _stream)
     fixed_inputs: dict[str, Any] = _fact("choice of other inputs", _fixed_inputs, empty=dict)
     outputs: list[str] = _fact(
-        "choice of outputs", lambda v: f"The goal is about the output {', '.join(v)}.", empty=list
+        "choice of outputs",
+        lambda v: f"The goal is about the output {', '.join(map(repr, v))}.",
+        empty=list,
     )
     #: `Model.digest()`, which also covers what was put around the file, and models with no file.
     model_digest: str | None = _fact("model")

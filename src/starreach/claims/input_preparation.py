@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from starreach.base.arrays import Array
-from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.errors import InputError, NoBoundError, UnsupportedError
 from starreach.claims.options import VerifyOptions
 from starreach.claims.pieces import short_length
 from starreach.claims.stream_steps import stream_advice
@@ -39,8 +39,13 @@ def _takes_rows(model: Model) -> bool:
         case (1, int()):
             return True
         case (None | str(), int(features)):
+            x = probe((2, features))
             with suppress(InputError):
-                return not couples(model.graph_at(probe((2, features))), 0)
+                try:
+                    return not couples(model.graph_at(x), 0)
+                except NoBoundError:  # With no graph, only runs can show it.
+                    both, second = model(x), model(x[1:])
+                    return both[1:].shape == second.shape and np.allclose(both[1:], second)
     return False
 
 

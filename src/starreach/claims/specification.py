@@ -92,9 +92,12 @@ class ValueSpecification:
             expected = y.reshape(selected.shape) if self.goal.around == "output" else target
             if expected is None:
                 shape = list(np.squeeze((self._data.targets or [])[i]).shape)
+                advice = "if the target is that of one step, name it with `output_step=`"
+                if np.prod(shape) > selected.size:
+                    advice = "give each sample one target, such as that of its last step"
                 raise InputError(
-                    f"the target has the shape {shape} and the output {list(selected.shape)}; if "
-                    "the target is that of one step, name it with `output_step=`"
+                    f"the target has the shape {shape} and the output {list(selected.shape)}; "
+                    + advice
                 )
             if self.goal.positions and self._step is None:
                 expected = self._outputs_last(expected, output.shape)

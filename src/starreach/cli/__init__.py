@@ -34,7 +34,7 @@ COMMANDS = {
     "report": "write a results folder or a sign-off as one HTML page, or as a table",
     "table": "lay out results folders for a paper, with eps by perturbation",
     "compare": "set two results folders or sign-offs side by side, with the proofs lost and gained",
-    "plot": "draw output ranges, a reach set, a reach tube or a map of radii",
+    "plot": "draw what the model can output around one sample",
     "inspect": "show a model's input axes and layers, and anything unsupported",
     "vnnlib": "decide a VNN-LIB property",
     "harden": "fine-tune a model so that its robustness can be proved",

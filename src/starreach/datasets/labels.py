@@ -117,7 +117,7 @@ def _numbered(first: int, outputs: int) -> tuple[tuple[str, ...], str]:
 
 def listed_classes(classes: str | Sequence[object], outputs: int) -> tuple[str, ...]:
     if isinstance(classes, str):
-        span = re.fullmatch(r"(\d{1,9})\.\.(\d{1,9})", classes.strip())
+        span = re.fullmatch(r"(-?\d{1,9})\.\.(-?\d{1,9})", classes.strip())
         classes = range(int(span[1]), int(span[2]) + 1) if span else classes.split(",")
     if len(classes) != outputs:
         raise InputError(f"{len(classes)} classes are listed, but the model has {outputs}")

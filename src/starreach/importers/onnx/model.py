@@ -49,7 +49,7 @@ from starreach.model.shapes import Shape, check_size, conform, fits, show, trial
 from starreach.model.tracer import Tracer, deployed_in
 
 #: An output of these types is a class or a count, which a goal would take for a score.
-INDICES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64)
+CLASS_TYPES = (onnx.TensorProto.INT32, onnx.TensorProto.INT64, onnx.TensorProto.STRING)
 #: From this many points on, they are run `BATCH` at a time, which pays for checking that they may.
 LEAST_BATCHED, BATCH = 256, 32
 #: A model with more values than this in a batch gains little from one.
@@ -467,9 +467,10 @@ class OnnxModel(RuntimeModel):
             if isinstance(error, TooLargeError) and example is not None:
                 raise
             reason = self.no_bound or str(error)
-            if any(
-                port.name in self.outputs and port.kind in INDICES for port in self._file.outputs
-            ):
+            scores = [port.name for port in self._file.outputs if port.kind not in CLASS_TYPES]
+            if not set(self.outputs) <= set(scores):
+                if scores:
+                    reason += f'; `method="test"` can run it with `output="{scores[0]}"`'
                 raise UnsupportedError(reason) from None
             try:
                 return self._without_graph(reason)
