@@ -14,6 +14,7 @@ import time
 from collections import Counter
 from contextlib import chdir
 from functools import cache, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -28,14 +29,18 @@ from onnx.helper import make_node, make_tensor_value_info
 from onnxruntime.quantization import quantize_static
 
 import starreach as sr
+from starreach.importers.tflite.trial import interpreter
 from starreach.model.quantised import QuantisedInput
 from starreach.studies.evidence import TEST_POINTS
 
+ROOT = Path(__file__).resolve().parents[1]
 CLASSES, SAMPLES, EPS = 4, 5, 0.002
 #: A call is repeated until it has had this much time.
 LEAST_SECONDS = 0.2
 #: The seconds for a search that need not end by itself.
 TIMEOUT = 2
+#: The samples of audio in a second, and from one frame to the next.
+RATE, FRAME_STEP = 16000, 320
 
 
 class Size(NamedTuple):
@@ -52,7 +57,18 @@ _folders = map("out{}".format, itertools.count())
 
 
 def session(path):
-    """Return the function that runs a file in onnxruntime alone."""
+    """Return the function that runs a file in onnxruntime or LiteRT alone."""
+    if path.endswith(".tflite"):
+        net = interpreter(Path(path).read_bytes(), "xnnpack")
+        net.allocate_tensors()
+        (port,), (result,) = net.get_input_details(), net.get_output_details()
+
+        def invoke(x):
+            net.set_tensor(port["index"], x)
+            net.invoke()
+            return net.get_tensor(result["index"])
+
+        return invoke
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     run = onnxruntime.InferenceSession(path, options).run
@@ -94,12 +110,36 @@ def sequences(size, count):
     return np.random.default_rng(2).normal(size=(count, *size[:2])).astype(np.float32)
 
 
+def clips(size, count):
+    """Noise that the front end turns into so many steps."""
+    return sequences(((size.steps + 1) * FRAME_STEP, 1), count)[..., 0] / 10
+
+
 @cache
-def labelled(path, size, count):
-    """Write sequences with the model's own answers as labels, and return the file's name."""
-    xs, run, name = sequences(size, count), session(path), f"{Path(path).stem}-{count}.npz"
-    np.savez(name, x=xs, y=[run(x[None]).argmax() for x in xs])
+def mfcc(path):
+    return sr.MFCC.from_toml(path)
+
+
+def on_clip(front_end, run, clip):
+    """Run a front end in numpy, and then the network."""
+    return run(mfcc(front_end)(clip)[None].astype(np.float32))
+
+
+@cache
+def labelled(path, size, count, front_end=None):
+    """Write samples with the model's own answers as labels, and return the file's name."""
+    run, name = session(path), f"{path}-{count}{'-clips' if front_end else ''}.npz"
+    if front_end:
+        xs = clips(size, count)
+        np.savez(name, x=xs, y=[on_clip(front_end, run, x).argmax() for x in xs], sample_rate=RATE)
+    else:
+        xs = sequences(size, count)
+        np.savez(name, x=xs, y=[run(x[None]).argmax() for x in xs])
     return name
+
+
+def as_toml(**keys):
+    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items())
 
 
 def seconds(function):
@@ -138,13 +178,16 @@ def header():
     common.print_header(*names)
 
 
-def study(feature, given, path, size, count, noise, flags, runs=1, **options):
+def study(feature, given, path, size, count, noise, flags, runs=1, front_end=None, **options):
     """Time `verify`, `radius` or `probability`, beside so many runs of the model on each sample."""
-    name, file = feature.split()[0].strip("`"), labelled(path, size, count)
+    name, file = feature.split()[0].strip("`"), labelled(path, size, count, front_end)
     model, data, run, reports = sr.load_model(path), sr.load_dataset(file), session(path), []
+    points = list(sequences(size, count)[:, None]) * runs
+    if front_end:
+        model, points = mfcc(front_end).before(model), list(clips(size, count)) * runs
+        run, flags = partial(on_clip, front_end, run), f"{flags} --front-end {front_end}"
     call = partial(getattr(sr, name), model, data, noise, **options)
     call(samples=slice(SAMPLES))
-    points = list(sequences(size, count)[:, None]) * runs
     row(
         feature,
         given,
@@ -225,19 +268,52 @@ def queries(_):
             study(feature, *task[:-1], 1, *bias, timeout=TIMEOUT)
 
 
+def audio(_):
+    """An LSTM behind an MFCC front end, under a gain, beside numpy and onnxruntime."""
+    header()
+    for name, size in SIZES.items():
+        keys = {"version": 2, "preset": "tensorflow", "sample_rate": RATE}
+        keys |= {"frame_length": 2 * FRAME_STEP, "frame_step": FRAME_STEP}
+        Path(toml := f"mfcc-{name}.toml").write_text(as_toml(**keys, coefficients=size.features))
+        task = name, network("lstm", size), size, SAMPLES
+        study("`verify` on audio", *task, sr.Gain(1), "gain:1", front_end=toml)
+
+
+def enumerated(feature, given, path, size):
+    """Time an int8 model under a bias on one feature, beside as many runs as its proofs make."""
+    bias, outputs = (sr.Bias(0.1, features=[0]), "bias:0.1 --feature 0"), QuantisedInput.outputs
+    with patch.object(QuantisedInput, "outputs", autospec=True, side_effect=outputs) as spy:
+        sr.verify(path, labelled(path, size, SAMPLES), bias[0])
+    runs = sum(len(call.args[1]) for call in spy.call_args_list) // SAMPLES
+    study(feature, given, path, size, SAMPLES, *bias, runs)
+
+
 def quantised(_):
-    """An int8 model under a bias on one feature, beside as many runs as its proofs make."""
+    """An int8 ONNX file."""
     header()
     for name, size in SIZES.items():
         feeds, path = ({"x": x[None]} for x in sequences(size, 50)), f"int8-{name}.onnx"
         reader = type("Reader", (), {"get_next": partial(next, feeds, None)})
         quantize_static(network("mlp", size), path, reader())
-        bias = sr.Bias(0.1, features=[0]), "bias:0.1 --feature 0"
-        outputs = QuantisedInput.outputs
-        with patch.object(QuantisedInput, "outputs", autospec=True, side_effect=outputs) as spy:
-            sr.verify(path, labelled(path, size, SAMPLES), bias[0])
-        runs = sum(len(call.args[1]) for call in spy.call_args_list) // SAMPLES
-        study("`verify` in int8", name, path, size, SAMPLES, *bias, runs)
+        enumerated("`verify` in int8", name, path, size)
+
+
+def tflite(_):
+    """An int8 .tflite file under each of LiteRT's kernel sets, beside XNNPACK alone."""
+    if not find_spec("ai_edge_litert"):
+        print("skipped: install starreach[tflite]")
+        return
+    sys.path.append(str(ROOT))
+    from tests.importers.tflite_files import perceptron
+
+    header()
+    for name, size in SIZES.items():
+        w, b, v, c = map(
+            onnx.numpy_helper.to_array, onnx.load(network("mlp", size)).graph.initializer
+        )
+        path = f"int8-{name}.tflite"
+        perceptron(Path(path), (1, *size[:2]), (w, v), (b, c), step=1 / 32, float_ends=True)
+        enumerated("`verify` of int8 .tflite", name, path, size)
 
 
 def sets(_):
@@ -263,9 +339,8 @@ def stored(samples):
     for count in (SAMPLES, samples or 2000):
         path, plan, out = network("mlp", TINY), Path(f"plan-{count}.toml"), next(_folders)
         keys = {"version": 1, "model": path, "data": labelled(path, TINY, count)}
-        lines = [f"{key} = {json.dumps(value)}" for key, value in keys.items()]
-        lines += ["[[requirement]]", 'name = "noise"', f'perturb = "linf:{EPS}"', "pr = 50"]
-        plan.write_text("\n".join(lines))
+        requirement = as_toml(name="noise", perturb=f"linf:{EPS}", pr=50)
+        plan.write_text(f"{as_toml(**keys)}[[requirement]]\n{requirement}")
         signoff = partial(sr.signoff, plan, out)
         signoff()
         (table,) = Path(out).rglob("results.csv")
@@ -281,4 +356,6 @@ def stored(samples):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        common.run_sections(__doc__, models, files, tiny, queries, quantised, sets, stored)
+        common.run_sections(
+            __doc__, models, files, tiny, queries, audio, quantised, tflite, sets, stored
+        )
