@@ -209,7 +209,8 @@ class Decision(ABC):
         sizes = list(map(len, clauses))
         plus, minus, bias, slope = map(np.array, zip(*(a for c in clauses for a in c), strict=True))
         # A last column of NONE maps NONE to itself.
-        table = np.pad(selected.reshape(-1, self.scores), [(0, 0), (0, 1)], constant_values=NONE)
+        table = np.full((selected.size // self.scores, self.scores + 1), NONE)
+        table[:, :-1] = selected.reshape(-1, self.scores)
         step, clause = np.repeat(steps, sizes), np.repeat(np.arange(len(sizes)), sizes)
         step += len(table) - len(held.classes)
         count, entries = np.minimum(step + 1, self.average), []

@@ -35,9 +35,7 @@ def to_csv(kind: type[AnyRow], rows: Iterable[AnyRow]) -> str:
 
 def _number(text: str) -> float:
     # A spreadsheet takes -inf for a formula, and may write a decimal comma.
-    if re.fullmatch(r"=-inf|#NAME\?", text, re.IGNORECASE):
-        return -math.inf
-    return float(text.replace(",", "."))
+    return -math.inf if text.lower() in ("=-inf", "#name?") else float(text.replace(",", "."))
 
 
 def _whole(text: str) -> int:

@@ -27,7 +27,7 @@ from starreach.engines.settings import TEST, Settings
 from starreach.ir.nodes import Graph
 from starreach.model.base import Model
 from starreach.model.layout import Layout
-from starreach.model.runtimes import ONLY_RUNS, has_graph, under
+from starreach.model.runtimes import ONLY_RUNS, has_graph, kernel_sets, under
 from starreach.model.stream import Stream
 from starreach.model.trace_cache import graph_digest, is_ours, unchanging
 from starreach.model.tracer import UndecidedError
@@ -123,6 +123,10 @@ class Context:
         return has_graph(self.model)
 
     @cached_property
+    def _kernel_sets(self) -> tuple[str | None, ...]:
+        return kernel_sets(self.model) or (None,)
+
+    @cached_property
     def _is_the_callers_model(self) -> bool:
         if self.trace is None:
             return True
@@ -136,7 +140,7 @@ class Context:
             )
 
     def replayer(self, case: Case) -> Replayer:
-        return Replayer(self.model_for(case), self.goal, case, self.run)
+        return Replayer(self.model_for(case), self.goal, case, self.run, self._kernel_sets)
 
     def violates(self, case: Case) -> Callable[[Array], bool]:
         """Whether the deployed model answers wrongly on an input in its own shape and type."""

@@ -6,7 +6,6 @@ A point fails if it does under any of the runtime's kernel sets that the claim c
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import cast
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from starreach.base.arrays import Array, Bools, Floats
 from starreach.claims.cases import Case
 from starreach.model.base import Model, RunResult
-from starreach.model.runtimes import kernel_sets, under
+from starreach.model.runtimes import under
 from starreach.model.trace_cache import unchanging
 from starreach.properties.decisions import Decision
 from starreach.properties.goals import Goal
@@ -29,17 +28,14 @@ class Replayer:
         goal: What must hold of its output.
         case: The sample, with what the goal holds it to.
         run: The model is taken not to change while this object is in use.
+        kernel_sets: The kernel sets to run, or just None for a model that has no file.
     """
 
     model: Model
     goal: Goal
     case: Case
     run: object
-
-    @cached_property
-    def kernel_sets(self) -> tuple[str | None, ...]:
-        """The kernel sets to run, or just None for a model that has no file."""
-        return kernel_sets(self.model) or (None,)
+    kernel_sets: tuple[str | None, ...]
 
     def output(self, x: Array, kernels: str | None = None) -> Floats:
         """Return the selected values of the output at one point, by default under the first set."""
