@@ -6,6 +6,7 @@ query. Nothing here needs the model's graph.
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from itertools import count, islice
 from typing import NamedTuple
 
@@ -57,8 +58,19 @@ class Sampler:
         self._points = self._sequence(corners)
         self._tried, self.draws, self.failed_draws, self.seconds = 0, 0, 0, 0.0
 
+    @cached_property
+    def _ends(self) -> tuple[Array, Array] | None:
+        """A box's outermost points of the model's type. What lies between them rounds into it."""
+        if not (inputs := self._distribution.inputs).is_box:
+            return None
+        box = inputs.offset
+        low, high = box.snap(box.lower, self._dtype), box.snap(box.upper, self._dtype)
+        return None if low is None or high is None else (low, high)
+
     def _point(self, theta: Floats, delta: Floats, is_draw: bool) -> SampledPoint | None:
         inputs = self._distribution.inputs
+        if self._ends is not None:
+            return SampledPoint(delta.clip(*self._ends).astype(self._dtype), theta, is_draw)
         if (allowed := inputs.allowed(theta)) is None:
             return None
         x = inputs.point(allowed, delta, self._dtype)

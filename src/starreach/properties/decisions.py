@@ -148,6 +148,8 @@ class Decision(ABC):
     def means(self, y: Floats, steps: int) -> Floats:
         """Return the scores [steps, scores] that the last steps are decided on, from real ones."""
         y = total = y.reshape(-1, self.scores)
+        if self.average == 1:
+            return y[len(y) - steps :].astype(np.float64)
         for lag in range(1, min(self.average, len(y))):
             total = np.concatenate([total[:lag], total[lag:] + y[:-lag]])
         counts = np.minimum(np.arange(1, len(y) + 1), self.average)
