@@ -83,6 +83,8 @@ class Heuristics:
     ellipsoid_period: int = 4
     #: It first runs after this many new noise symbols.
     ellipsoid_first: int = 800
+    #: It waits for the point with the fewest live values in this many time steps.
+    ellipsoid_wait: int = 4
     #: It no longer runs once only this share of the program's multiplications is left.
     ellipsoid_last_share: float = 0.04
     #: It pays once a program's multiplications, times its noise symbols, come to this.

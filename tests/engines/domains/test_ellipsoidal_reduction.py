@@ -12,7 +12,7 @@ from starreach.engines.domains.zonotope.passes import ZonotopePass
 from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.lowering import lower
 from starreach.sets.box import Box
-from tests.networks import around, lstm, points
+from tests.networks import around, gru, heuristics, lstm, points
 
 
 def two_inputs(graph):
@@ -67,3 +67,15 @@ def test_an_ellipsoidal_pass_holds_every_output(monkeypatch):
     v = forward.state.values[forward.packed.outputs]
     y = graph.evaluate(points(box, 500).reshape(-1, *graph.input_shape)).reshape(-1, len(v))
     assert ((v["lower"] <= y) & (y <= v["upper"])).all()
+
+
+@pytest.mark.parametrize("first", range(40, 56, 3))
+def test_the_reduction_waits_until_a_steps_gates_are_no_longer_alive(first):
+    """Only the state fits in the ellipsoid, wherever in a step the reduction first falls due."""
+    graph = gru(pytorch_spelling=True, steps=40, units=8)
+    limits = {"ellipsoid_max_values": 20, "reduction_payback": 0}
+    with heuristics(ellipsoid_first=first, **limits):
+        forward = EllipsoidalPass(lower(graph), two_inputs(graph))
+        assert forward.run()
+    assert forward.reductions == 0  # Nothing was boxed.
+    assert len(forward.balls) == 1

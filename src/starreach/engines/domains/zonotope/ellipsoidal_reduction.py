@@ -45,10 +45,29 @@ class EllipsoidalPass(ZonotopePass):
         ):
             control["reduce_at"] = 2 * self.columns
             return
+        if status == REDUCE and self._fewer_values_follow():
+            control["excess"] = 2**60  # The kernel then pauses again at the next product.
+            return
         with np.errstate(all="ignore"):
             reduced = status == REDUCE and reduce_to_ellipsoid(self.packed, self.state)
         if not reduced:
             super().serve(status)
+
+    def _fewer_values_follow(self) -> bool:
+        """Tell whether to wait for as large a product, a few time steps on, with fewer live values.
+
+        In the middle of a step all its gates are alive, which may be too many for an ellipsoid.
+        """
+        ops, work, i = self.packed.ops, np.diff(self.packed.work), self.op
+        if self.state.blocks["width"][i] >= 2 * self.state.control["reduce_at"][0]:
+            return False
+        sizes = ops["size"] * (ops["read_count"] > 0)  # Any other operation has no generators.
+        alive = np.cumsum(sizes - np.bincount(ops["last_use"], sizes, len(ops) + 1)[:-1])
+        ahead = np.arange(
+            i + 1, np.searchsorted(ops["step"], ops["step"][i] + HEURISTICS.ellipsoid_wait)
+        )
+        fewest = alive[ahead[work[ahead] >= work[i] / 2] - 1].min(initial=np.inf)
+        return bool(fewest < alive[i - 1] and fewest <= HEURISTICS.ellipsoid_max_values)
 
 
 def _rows(program: Packed, state: State, ops: Ints) -> Array:
