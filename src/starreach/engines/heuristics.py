@@ -159,6 +159,8 @@ class Heuristics:
 
     #: This many corners and draws are run before the first attack.
     first_samples: int = 32
+    #: A set with few parameters gets only this many of them for each parameter.
+    samples_per_parameter: int = 8
     #: At most this many corners of a set are run.
     sampled_corners: int = 96
     #: Batches grow from the first to the second of these numbers of points.

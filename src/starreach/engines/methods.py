@@ -139,7 +139,8 @@ def _attack(work: SharedWork, deadline: Deadline, steps: int, batches: int = 1) 
 
 
 def _sample(work: SharedWork, deadline: Deadline) -> None:
-    work.findings.sample(deadline, HEURISTICS.first_samples)
+    enough = HEURISTICS.samples_per_parameter * max(len(work.findings.problem.free), 1)
+    work.findings.sample(deadline, min(enough, HEURISTICS.first_samples))
 
 
 def _first_attack(work: SharedWork, deadline: Deadline) -> None:
