@@ -5,6 +5,7 @@ which values are read more than once, and where each time step starts.
 """
 
 from bisect import bisect_left, insort
+from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -76,12 +77,12 @@ class _FreeRows:
         insort(self._runs, (end - start, start))
 
 
-def _homes(ops: Array) -> Ints:
-    """Allocate a row to each slot, as registers are: it is used again after its last reader.
+@lru_cache(4)  # The programs of one sweep differ only in their coefficients.
+def _first_rows(sizes: tuple[int, ...], last_uses: tuple[int, ...]) -> list[int]:
+    """Allocate rows to each operation, as registers are: they are used again after its last reader.
 
     An operation's rows are adjacent. DeepPoly keeps its coefficients in these rows.
     """
-    sizes, last_uses = ops["size"].tolist(), ops["last_use"].tolist()
     # Twice the rows, so that the untouched ones are always the longest run.
     free, homes = _FreeRows(2 * sum(sizes)), []
     dying = np.argsort(last_uses, stable=True)[::-1].tolist()
@@ -89,7 +90,7 @@ def _homes(ops: Array) -> Ints:
         homes.append(free.take(size))
         while dying and last_uses[dead := dying[-1]] == i:
             free.give(homes[dead], homes[dead] + sizes[dying.pop()])
-    return np.asarray(np.repeat(homes - ops["first"], sizes) + np.arange(sum(sizes)))
+    return homes
 
 
 def _set_floors(ops: Array, slots: Array, used: Ints, readers: Ints) -> None:
@@ -195,6 +196,7 @@ def _pack(program: Program) -> Packed:
     table = np.array(terms, TERM)
     table["signed"] = weights.signed(plain, table["weights"])
     work = ops["size"] * np.where(ops["dense"], ops["read_count"], 4)
+    first_rows = _first_rows(tuple(ops["size"].tolist()), tuple(last_use.tolist()))
     return Packed(
         ops=ops,
         terms=table,
@@ -204,7 +206,7 @@ def _pack(program: Program) -> Packed:
         transposed=transposed,
         outputs=outputs,
         work=np.r_[0, np.cumsum(work)],
-        homes=_homes(ops),
+        homes=np.repeat(first_rows - ops["first"], ops["size"]) + np.arange(len(slots)),
         elementwise_count=int(elements.sum()),
         gradient_size=gradients,
         widest=int(max(ops["size"].max(), ops["read_count"].max())),
