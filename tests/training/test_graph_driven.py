@@ -38,10 +38,10 @@ ZOO = {
 DESIGN = RECIPES["dac_fsdd"].front_end
 
 
-def training_set(model, sequences, perturbation, labels=None, **options):
+def training_set(model, sequences, perturbation, labels=None, device="cpu", **options):
     options = split_options(options or {"tolerance": 1.0})
     study = Study(model, sr.Dataset(sequences, labels), [perturbation], *options)
-    return TrainingSet(study, study.perturbations[0], [], torch.device("cpu"))
+    return TrainingSet(study, study.perturbations[0], [], torch.device(device))
 
 
 def batch(samples, position=0):
@@ -61,14 +61,35 @@ def check_other_weights(samples, inputs):
         np.testing.assert_allclose(output.ravel(), expected, atol=2e-5)
 
 
-@pytest.mark.parametrize("name", ZOO)
-def test_the_zoo_follows_its_weights_and_keeps_its_front_ends(evidence, name):
+def from_the_zoo(evidence, name, device="cpu"):
     path = next((evidence / "zoo").rglob(f"{name}.onnx"))
     model, inputs = sr.load_model(path), np.load(path.with_suffix(".npz"))["x"][2:]
     axes = model.layouts()[0]
     own = "".join(axis for axis in "tf" if axis in axes)
     sequences = [np.einsum(f"{axes.replace('1', 'u')}->{own}", x) for x in inputs]
-    samples = training_set(model, sequences, sr.Linf(1e-3), tolerance=1.0, layout=axes)
+    options = {"device": device, "tolerance": 1.0, "layout": axes}
+    return path, inputs, training_set(model, sequences, sr.Linf(1e-3), **options)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no CUDA GPU")
+@pytest.mark.parametrize("name", ZOO)
+def test_a_gpu_gives_the_cpus_loss_and_gradient(evidence, name):
+    results = []
+    for device in "cpu", "cuda":
+        *_, samples = from_the_zoo(evidence, name, device)
+        change = samples.coefficients.tensor(0.1 * samples.weights.values).requires_grad_()
+        samples.coefficients.set(change)
+        loss = TangentLoss(strength=0.1)(batch(samples)).loss.sum()
+        results.append(
+            [each.numpy(force=True) for each in (loss, *torch.autograd.grad(loss, change))]
+        )
+    for expected, found in zip(*results, strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-3 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_the_zoo_follows_its_weights_and_keeps_its_front_ends(evidence, name):
+    path, inputs, samples = from_the_zoo(evidence, name)
     check_other_weights(samples, inputs)
     varied = {
         tensor.name
