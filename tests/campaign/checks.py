@@ -241,7 +241,7 @@ def _margins(prop, y):
     return np.transpose([reduce(larger, atoms[prop.clause == k]) for k in np.unique(prop.clause)])
 
 
-def _clauses_hold(case, name, bounds):
+def clauses_hold(case, name, bounds):
     def under(v, lift):
         return outside(_margins(case.prop, v[:, case.slots]), bounds, np.inf) & (bounds != -np.inf)
 
@@ -265,7 +265,7 @@ def decided(method, case):
         if x is not None and not (violates(x) and (box is None or box.contains(x))):
             raise Escape(f"{method}: a false counterexample")
         bounds = np.minimum(bounds, np.maximum(outcome.margin_lower, outcome.clause_lower))
-    return _clauses_hold(case, f"{method} ({outcome.stage})", bounds)
+    return clauses_hold(case, f"{method} ({outcome.stage})", bounds)
 
 
 def optimised_slopes(case):
@@ -286,7 +286,7 @@ def optimised_slopes(case):
             enough = atoms[k] + case.draw.pick([0.1, 0.5, 1.0]) * gaps[k]
             strategy = DeepPolyReluSplitting(analysis, k, enough)
             atoms[k] = explored(strategy, prop.clause_count, 16)[prop.clause[k]]
-    return _clauses_hold(case, "optimised slopes", prop.clause_margins(atoms))
+    return clauses_hold(case, "optimised slopes", prop.clause_margins(atoms))
 
 
 def as_if_deep(check, case):
@@ -307,7 +307,7 @@ def relu_search(case):
     bounded = None
     for strategy in compiled_strategies(walk, problem):
         bounds = explored(strategy, case.prop.clause_count, case.draw.count(1, 4))
-        bounded = _clauses_hold(case, "a ReLU search", bounds)
+        bounded = clauses_hold(case, "a ReLU search", bounds)
     return bounded
 
 
@@ -390,4 +390,4 @@ SET_CHECKS = {
         **{"interval": 0.2, "star": 1.0, "deeppoly": 0.2},
         **{"star-lp": 0.03, "exact-star": 0.03, "auto": 0.1},
     }.items()
-} | {"disturbed, mesh": (partial(mesh_search, _clauses_hold), 0.5)}
+} | {"disturbed, mesh": (partial(mesh_search, clauses_hold), 0.5)}

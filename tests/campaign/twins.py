@@ -4,12 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from starreach.base.clock import Deadline
+from starreach.engines.domains.trace_partitioning import TracePartitioning
 from starreach.engines.domains.zonotope.ranges import star_ranges
+from starreach.engines.problem import Problem
 from starreach.ir.differences import with_differences
 from starreach.ir.lowering import lower
 from starreach.ir.nodes import Graph, Linear, Vector
 from starreach.ir.uncertain_weights import with_uncertain_weights
 from starreach.relaxations.vectors.attention import MatrixProduct
+from starreach.sets.box import Box
+from tests.campaign.checks import clauses_hold
 from tests.campaign.execution import execute
 from tests.campaign.oracle import Oracle
 
@@ -77,4 +82,18 @@ def uncertain_weights(case):
     return _holds(case, "weights", other, program, program.outputs, lambda v: v[:, case.slots])
 
 
-TWIN_CHECKS = {"two runs": (two_runs, 0.2), "uncertain weights": (uncertain_weights, 0.1)}
+def partitioned_traces(case):
+    """The domain that bounds two runs of a sequence takes any program of scalar operations."""
+    program, box = lower(case.graph, logits=case.logits), case.inputs.box
+    if any(isinstance(op, Vector) for op in program.ops):
+        return None
+    problem = Problem(program, Box(box.lower.ravel(), box.upper.ravel()), case.prop, case.settings)
+    bounds = TracePartitioning(problem).bound(Deadline(), case.draw.count(2, 6))
+    return clauses_hold(case, "trace partitioning", bounds.lower)
+
+
+TWIN_CHECKS = {
+    "two runs": (two_runs, 0.2),
+    "uncertain weights": (uncertain_weights, 0.1),
+    "trace partitioning": (partitioned_traces, 0.1),
+}

@@ -10,6 +10,7 @@ from onnx import numpy_helper
 
 import starreach as sr
 from starreach.cli import main
+from tests.studies.test_runs import dense
 
 CASE = Path(__file__).parents[2] / "evidence/cases/lipschitz-pair"
 
@@ -43,6 +44,26 @@ def test_the_bounds_close_on_the_largest_difference_of_a_grid():
     assert 0.95 * largest < found.reached <= found.proved
     assert largest <= found.proved < 1.07 * largest
     assert found.reached == np.abs(models[0](found.x) - models[1](found.x)).max()
+
+
+def test_a_longer_sequence_with_large_weights_gets_a_near_bound():
+    """Input splitting alone stays over 100 times the attack's difference."""
+    rng, box = np.random.default_rng(0), sr.Star.from_bounds(-np.ones((6, 2)), np.ones((6, 2)))
+    weights = [rng.uniform(-0.7, 0.7, shape) for shape in [(32, 2), (32, 8), 32, (1, 8)]]
+    versions = weights, [w.round(2) for w in weights]
+    models = [sr.Sequential(sr.LSTM(*w[:3]), sr.Dense(w[3])) for w in versions]
+    found = sr.difference(*models, box, precision=39, timeout=60)
+    xs = rng.uniform(-2, 2, (2000, 6, 2)).clip(-1, 1)
+    drawn = np.abs(models[0].run_batch(xs).output - models[1].run_batch(xs).output).max()
+    assert drawn <= found.proved < 40.1 * found.reached
+
+
+@pytest.mark.parametrize("kind", ["static", "dynamic"])
+def test_a_quantised_file_is_refused_with_advice_that_applies(kind):
+    models = (dense(np.eye(2), [0, 0], kind=each) for each in ("float", kind))
+    with pytest.raises(sr.UnsupportedError, match=r"quantised.*only its weights rounded") as caught:
+        sr.difference(*models, sr.Star.from_bounds(np.zeros((1, 1, 2)), np.ones((1, 1, 2))))
+    assert "method" not in str(caught.value)
 
 
 def test_constraints_and_unions_and_unlike_models_are_taken():

@@ -1,12 +1,13 @@
 """The stage that bounds two runs by their difference, for a property that subtracts their outputs.
 
-It restates the problem with `ir.differences`, and then bounds and branches as on any other. The
-attack and the replays stay with the problem as it was given.
+It restates the problem with `ir.differences`, and then bounds and branches as on any other. On a
+sequence, trace partitioning takes turns with that search. The attack and the replays stay with the
+problem as it was given.
 """
 
 import math
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from starreach.base.clock import Deadline
 from starreach.base.rounding import TINY, up
 from starreach.engines.attack import Attack
 from starreach.engines.domains import Bounds, zonotope
+from starreach.engines.domains.trace_partitioning import TracePartitioning
 from starreach.engines.domains.zonotope.ranges import star_ranges
 from starreach.engines.findings import Findings
 from starreach.engines.problem import Problem
@@ -24,10 +26,17 @@ from starreach.ir.ops import Affine, Program
 from starreach.properties.linear import Property
 from starreach.sets.box import Box
 
+if TYPE_CHECKING:
+    from starreach.engines.branching.driver import BranchAndBound
+
 #: The share of the time for branching on the differences, if an exact search is the alternative.
 SHARE_BESIDE_EXACT = 0.3
 #: The width of the branch on which the two bounds are compared, as a share of the whole.
 PROBE = 0.25
+#: The seconds of the first turn of trace partitioning, and how many times longer each next one is.
+FIRST_TURN, TURN_GROWTH = 0.25, 6
+#: A bound has not blown up if it lacks under this share of what the runs side by side lack.
+LEAD = 0.1
 
 
 class _Subtractions(NamedTuple):
@@ -140,6 +149,34 @@ class _RestatedFindings(Findings):
         return is_new
 
 
+def _take_turns(own: Findings, search: "BranchAndBound", apart: float, deadline: Deadline) -> None:
+    """Give the search and trace partitioning ever longer turns, unless the search takes the lead.
+
+    The search can end a query with few inputs, and it finds counterexamples. Trace partitioning
+    gives the better bound on a longer sequence, but starts afresh at each turn. While the bounds
+    blow up, neither leads.
+
+    Args:
+        own: The findings on the restated problem.
+        search: The search that adds to them.
+        apart: The weakest bound from the two runs side by side.
+        deadline: When to stop.
+    """
+    search.run(Deadline(min(FIRST_TURN, deadline.left / TURN_GROWTH)))
+    if own.settled or not (partitioning := TracePartitioning(own.problem)).suits:
+        return
+    turn = FIRST_TURN
+    while not (own.settled or deadline.passed):
+        is_last = deadline.left < (1 + TURN_GROWTH / 2) * turn
+        bounds = partitioning.bound(deadline if is_last else Deadline(turn))
+        search_leads = own.lower[own.open].min() > max(bounds.lower[own.open].min(), LEAD * apart)
+        own.add(bounds)
+        if is_last or (search_leads and deadline.left < TURN_GROWTH**2 * turn):
+            return
+        search.run(Deadline(turn * TURN_GROWTH if search_leads else turn / TURN_GROWTH))
+        turn *= TURN_GROWTH
+
+
 def bound_differences(findings: Findings, attack: Attack, deadline: Deadline) -> None:
     """Bound the restated problem, and branch on it if it is the tighter one."""
     problem = findings.problem
@@ -154,7 +191,7 @@ def bound_differences(findings: Findings, attack: Attack, deadline: Deadline) ->
     own.add(bounds)
     if own.settled:
         return
-    if bounds.lower[own.open].min() <= before[own.open].min():
+    if bounds.lower[own.open].min() <= (apart := before[own.open].min()):
         # Both may have blown up. What counts then is which is tighter on a branch.
         box = problem.box
         part = Box(*(box.centre * (1 - PROBE) + end * PROBE for end in (box.lower, box.upper)))
@@ -168,5 +205,7 @@ def bound_differences(findings: Findings, attack: Attack, deadline: Deadline) ->
         from starreach.engines.branching.selection import search_for
     if findings.problem.is_piecewise_linear:
         deadline = deadline.share(SHARE_BESIDE_EXACT)
-    search_for(own, attack, deadline).run(deadline)
+    search = search_for(own, attack, deadline)
+    _take_turns(own, search, apart, deadline)
+    search.run(deadline)
     findings.branches += own.branches

@@ -13,13 +13,14 @@ import numpy as np
 
 from starreach.base import clock
 from starreach.base.arrays import Array
-from starreach.base.errors import InputError, UnsupportedError
+from starreach.base.errors import InputError, NoBoundError, UnsupportedError
 from starreach.base.rounding import up
 from starreach.engines.query import Query
 from starreach.engines.settings import Settings
 from starreach.importers import load_model
 from starreach.ir.tensor import Tensor
 from starreach.model.base import Model, RunResult
+from starreach.model.runtimes import ONLY_RUNS
 from starreach.model.trace_cache import unchanging
 from starreach.perturbations import Description, UserStar
 from starreach.perturbations.conversion import input_set
@@ -31,6 +32,11 @@ from starreach.studies.radii import check_precision
 
 #: The share of the time for the attacks that come before any proof.
 ATTACK_SHARE = 0.15
+#: The end of the refusal of a model that can only be run.
+BOTH_BOUNDED = (
+    "`difference` needs bounds on both models, so compare a copy that computes in floating point, "
+    "with only its weights rounded"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +76,11 @@ class _SideBySide(Model):
         self.dtype = min((model.dtype for model in models), key=lambda t: np.finfo(t).bits)
 
     def build(self, x: Tensor) -> Tensor:
-        rows = [model.build(x).slots.ravel() for model in self.models]
+        try:
+            rows = [model.build(x).slots.ravel() for model in self.models]
+        except NoBoundError as error:  # The advice for `verify` does not apply here.
+            reason = str(error).removesuffix(f"; {ONLY_RUNS}")
+            raise NoBoundError(f"{reason}; {BOTH_BOUNDED}") from None
         if len(rows[0]) != len(rows[1]):
             raise InputError(f"the models have {len(rows[0])} and {len(rows[1])} outputs")
         return Tensor(x.builder, np.stack(rows))

@@ -2,6 +2,7 @@
 
 `zonotope`, `deeppoly` and `star_lp` are each an `AbstractDomain`. `relu` is the bound that is
 compiled into ReLU splitting, and `mesh` the one that input splitting uses for few parameters.
+`trace_partitioning` holds a sequence's states as a union of zonotopes, for the bound on two runs.
 """
 
 from typing import Any, NamedTuple, Protocol
