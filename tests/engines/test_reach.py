@@ -84,19 +84,6 @@ def test_the_default_goes_on_to_deeppoly_when_the_zonotope_blows_up():
     assert default < 0.9 * zonotope
 
 
-def test_the_default_keeps_most_of_deeppolys_gain_on_wide_layers():
-    rng = np.random.default_rng(1)
-    dense = [sr.Dense(rng.normal(size=(96, n)) * (2 / n) ** 0.5) for n in (8, 96, 96, 96, 96)]
-    model = sr.Sequential(*(x for layer in dense for x in (layer, sr.Activation("relu"))))
-    x = rng.normal(size=8)
-    star = sr.Star.from_bounds(x - 0.4, x + 0.4)
-    default, full = model.reach(star), width(model.reach(star, "deeppoly"))
-    assert width(default) < 1.05 * full < 0.8 * width(model.reach(star, "star"))
-    low, high = default.bounds()
-    for y in map(model, x + rng.choice([-0.4, 0.4], (100, 8))):
-        assert ((low <= y) & (y <= high)).all()
-
-
 def test_a_reached_set_stands_for_the_true_outputs_through_indexing():
     star = sr.Star.from_bounds(X - 0.15, X + 0.15)
     hidden = through(CNN_LSTM[:2], star, "deeppoly")[::-1][:6]

@@ -143,10 +143,6 @@ class Heuristics:
     #: second share holds from `reach_costly_work` multiplications on, where DeepPoly is slow.
     reach_linear_share: tuple[float, float] = (1 / 2, 1 / 3)
     reach_costly_work: int = 200_000
-    #: It then tries about this many bounds of an operation that has over four times as many,
-    reach_trials: int = 8
-    #: and leaves the others of an operand if those kept over this share of their width.
-    reach_kept_width: float = 0.98
     #: A deep, wide network does so by any method, unless they make up this much of every output.
     reach_deep_linear_share: float = 0.9
     #: A reachable set remembers at most this many calls of `reach`, as each repeats the earlier

@@ -20,9 +20,7 @@ from starreach.properties.linear import Property
 from starreach.sets.box import Box
 
 
-def analyse(
-    problem: Problem, deadline: Deadline, narrowing: Deadline | None = None, frugal: bool = False
-) -> DeepPoly:
+def analyse(problem: Problem, deadline: Deadline, narrowing: Deadline | None = None) -> DeepPoly:
     """Relax the whole program. The result is not `finished` on overflow, or if time ran out.
 
     Args:
@@ -30,14 +28,13 @@ def analyse(
         deadline: When to give up.
         narrowing: When to stop tightening pre-activation bounds. The default is a share of the
             time.
-        frugal: As for `DeepPoly`.
     """
     program = problem.program
     narrowing = narrowing or deadline.share(HEURISTICS.tightening_share)
     # Depth magnifies the rounding of float32 generators until it hides a small radius.
     deep = is_deep_and_wide(program)
     for dtype in [np.float64] if deep else generator_types(program):
-        analysis = DeepPoly(problem, dtype, Triage(depths(program)) if deep else None, frugal)
+        analysis = DeepPoly(problem, dtype, Triage(depths(program)) if deep else None)
         if analysis.run(deadline, narrowing) or deadline.passed:
             break
     return analysis
@@ -61,6 +58,5 @@ def output_bounds(
     if settings.uses_star and is_deep_and_wide(program):
         # This stands in for the zonotope's pass, which `reach` never cuts short.
         deadline, narrowing = Deadline(), Deadline(settings.timeout)
-    analysis = analyse(problem, deadline, narrowing, frugal=settings.method == "auto")
-    lower, upper = analysis.bound(deadline, np.inf).reshape(2, -1)
+    lower, upper = analyse(problem, deadline, narrowing).bound(deadline, np.inf).reshape(2, -1)
     return lower, -upper

@@ -63,7 +63,6 @@ class DeepPoly:
         problem: The program, the set and the property.
         dtype: The type of the zonotope's generators.
         triage: Chooses which pre-activation bounds to tighten. Without it, all are that can gain.
-        frugal: Whether an operation's bounds are tightened only if a few of them gain by it.
 
     Attributes:
         forward: The zonotope pass.
@@ -72,13 +71,9 @@ class DeepPoly:
     """
 
     def __init__(
-        self,
-        problem: Problem,
-        dtype: type[np.floating],
-        triage: Triage | None = None,
-        frugal: bool = False,
+        self, problem: Problem, dtype: type[np.floating], triage: Triage | None = None
     ) -> None:
-        self._triage, self._frugal = triage, frugal
+        self._triage = triage
         settings = self._settings = problem.settings
         self.prop, self._clauses = problem.prop, Clauses(problem.program, problem.prop)
         self._sources = problem_sources(problem)
@@ -253,13 +248,6 @@ class DeepPoly:
             wide = widths > HEURISTICS.substitution_min_width
             if (chosen := straddles(op, preactivations)) is not None:
                 wide &= chosen[:, None]
-            rows = np.flatnonzero(wide.any(axis=1))
-            if self._frugal and (stride := len(rows) // HEURISTICS.reach_trials) > 4:
-                tried = wide & np.isin(np.arange(len(wide)), rows[::stride])[:, None]
-                self._tighten(op, preactivations, tried, deadline)
-                kept = preactivations[:, [XU, YU]] - preactivations[:, [XL, YL]]
-                before, after = (each.sum(axis=0, where=tried) for each in (widths, kept))
-                wide &= ~tried & (after < HEURISTICS.reach_kept_width * before)
             self._tighten(op, preactivations, wide, deadline)
         elif (chosen := self._triage.choose(i, op, preactivations)) is not None:
             wide = (preactivations[:, [XU, YU]] > preactivations[:, [XL, YL]]) & chosen[:, None]
