@@ -35,8 +35,10 @@ SHARE_BESIDE_EXACT = 0.3
 PROBE = 0.25
 #: The seconds of the first turn of trace partitioning, and how many times longer each next one is.
 FIRST_TURN, TURN_GROWTH = 0.25, 6
-#: A bound has not blown up if it lacks under this share of what the runs side by side lack.
-LEAD = 0.1
+#: A bound has blown up if it lacks over this share of what the runs side by side lack.
+BLOWN_UP = 0.1
+#: The search leads if it lacks under this many times as much, as it closes the last gap faster.
+HANDICAP = 2
 
 
 class _Subtractions(NamedTuple):
@@ -165,12 +167,15 @@ def _take_turns(own: Findings, search: "BranchAndBound", apart: float, deadline:
     search.run(Deadline(min(FIRST_TURN, deadline.left / TURN_GROWTH)))
     if own.settled or not (partitioning := TracePartitioning(own.problem)).suits:
         return
-    turn = FIRST_TURN
+    turn, earlier = FIRST_TURN, -math.inf
     while not (own.settled or deadline.passed):
         is_last = deadline.left < (1 + TURN_GROWTH / 2) * turn
         bounds = partitioning.bound(deadline if is_last else Deadline(turn))
-        search_leads = own.lower[own.open].min() > max(bounds.lower[own.open].min(), LEAD * apart)
+        known, new = own.lower[own.open].min(), bounds.lower[own.open].min()
+        # A turn that ran out of time shows nothing, and nor does a bound from an earlier turn.
+        search_leads = new > -math.inf and known > max(HANDICAP * new, BLOWN_UP * apart, earlier)
         own.add(bounds)
+        earlier = max(earlier, new)
         if is_last or (search_leads and deadline.left < TURN_GROWTH**2 * turn):
             return
         search.run(Deadline(turn * TURN_GROWTH if search_leads else turn / TURN_GROWTH))
