@@ -41,6 +41,16 @@ def test_fmas_agrees_with_its_rows(tmp_path, monkeypatch):
     assert cli.main(["reproduce", "fmas", "--quick", "--jobs", "1", "--out", str(tmp_path)]) == 0
 
 
+def test_the_estimates_are_drawn_at_the_places_of_the_proofs():
+    model, data = sr.case_studies.model_path("vowels_lstm"), sr.case_studies.vowels()
+    report = sr.verify(model, data, [sr.SFSI(eps) for eps in fmas.EPSILONS], samples=[0])
+    estimate = {(kind, eps): 50.0 for kind in fmas.FRACTIONS for eps in fmas.EPSILONS}
+    ours, theirs, _ = fmas._figure(report, estimate, "vowels_lstm").axes
+    points = [(eps, 50.0) for eps in fmas.EPSILONS]
+    places = [(ax.transData - ax.transAxes).transform(points) for ax in (ours, theirs)]
+    assert places[1] == pytest.approx(places[0])
+
+
 def test_two_corners_gives_the_recorded_estimate(evidence):
     model, data = sr.load_model(evidence / "reference/vowels_lstm.onnx"), sr.case_studies.vowels()
     pairs = zip(data.sequences, data.labels, strict=True)

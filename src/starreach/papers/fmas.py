@@ -156,7 +156,7 @@ def _estimates(report: Report, estimate: Mapping[tuple[str, float], float], name
 
 def _figure(report: Report, estimate: Mapping[tuple[str, float], float], name: str) -> Figure:
     figure, (ours, theirs, runtime) = panels(1, 3, height=4.2)
-    figure.set_figwidth(12)
+    figure.set_figwidth(13)
     report.plot_pr(ours)
     report.plot_runtime(runtime)
     for k, (kind, colour) in enumerate(zip(FRACTIONS, COLOURS, strict=False)):
@@ -165,6 +165,8 @@ def _figure(report: Report, estimate: Mapping[tuple[str, float], float], name: s
         theirs.plot(*np.transpose(published), "x", color=colour, markersize=12 - 2 * k)
     theirs.plot([], [], ":", color=GREY, label="two corners")
     theirs.plot([], [], "x", color=GREY, label="paper")
+    spacing = ours.xaxis.get_transform()  # Sharing an axis copies its ticks, but not its spacing.
+    theirs.set_xscale("function", functions=(spacing.transform, spacing.inverted().transform))
     theirs.sharex(ours)
     theirs.set(xlabel=ours.get_xlabel(), ylabel="estimated PR (%)", ylim=ours.get_ylim())
     titles = ("Proved, and up to not refuted", "Estimates, which are not proofs", "Runtime")
