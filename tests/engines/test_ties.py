@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from onnx import helper
+from onnx.numpy_helper import from_array
 
 import starreach as sr
 from starreach.engines.query import TIE
@@ -42,3 +44,24 @@ def test_scores_that_tie_at_a_corner(eps, verdict, note):
 def test_a_tie_with_one_rival_does_not_hide_a_counterexample_with_another():
     model = sr.Sequential(sr.Activation("tanh"), sr.Dense([[1, 0], [1, 0], [0, 1]]))
     assert row(model, [1.0, 0.0], 0.6).verdict == "falsified"
+
+
+def test_a_dip_that_float64_can_show_is_no_tie():
+    """The scores are equal but for a corner, which neither a draw nor a gradient finds."""
+    signs = RNG.choice([-1.0, 1.0], 40)
+    corner = sr.Dense([signs], [-39]), sr.Activation("relu")
+    model = sr.Sequential(*corner, sr.Dense([[0], [1e-7]], [50, 50]))
+    assert row(model, np.zeros(40), 1).verdict == "falsified"
+
+
+def test_a_tie_in_a_large_output_does_not_hide_a_failure_in_a_small_one():
+    """The room for the large output's rounding puts its margin under the small one's."""
+    weight = np.float32([[0], [1e-6]] * RNG.choice([-1, 1], 40))
+    ports = [[helper.make_tensor_value_info(n, 1, [1, size])] for n, size in (("x", 40), ("y", 2))]
+    stored = [from_array(weight, "w"), from_array(np.float32([100, 1e-4]), "b")]
+    node = helper.make_node("Gemm", ["x", "w", "b"], ["y"], transB=1)
+    graph = helper.make_graph([node], "two scales", *ports, stored)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    below = sr.Property(-np.eye(2), np.array([100.0001, 1.39e-4]), np.arange(2))
+    found = sr.verify(model, sr.Dataset([np.zeros(40)]), sr.Linf(1), prop=below).rows[0]
+    assert (found.verdict, found.stage) == ("falsified", "attack")

@@ -10,7 +10,6 @@ import numpy as np
 
 from starreach.base.arrays import Floats, Ints
 from starreach.base.clock import Deadline
-from starreach.base.rounding import TINY
 from starreach.engines.findings import Findings
 from starreach.engines.heuristics import HEURISTICS
 from starreach.ir.concrete import Evaluator
@@ -47,6 +46,8 @@ class Attack:
             sizes = abs(self._prop.weight) @ np.abs(y[:, 0])
         #: How large the values are that each clause compares.
         self._sizes = np.nan_to_num(self._prop.clause_margins(sizes), posinf=0.0)
+        #: Each clause's lowest margin at a point that the deployed model has run.
+        self._replayed = np.full_like(self.best, np.inf)
         self._points: dict[int, Floats] = {}
         self._rounds = 0
 
@@ -80,12 +81,18 @@ class Attack:
         return clauses[np.argsort(self.best[clauses], kind="stable")]
 
     def _replay(self, x: Floats, margins: Floats) -> None:
-        """Replay the lowest point, and the next for as long as each refutes a further clause."""
-        findings = self._findings
+        """Replay the lowest point of each clause that reaches 0, starting with the lowest of all.
+
+        Every such clause gets its turn, since the lowest may only tie.
+        """
+        findings, lowest, points = self._findings, margins.min(axis=1), margins.argmin(axis=1)
         while not findings.settled:
-            lowest = margins[~findings.refuted].min(axis=0)
-            if lowest.min() > 0 or not findings.replay(x[:, lowest.argmin()]):
+            lowest[findings.refuted] = np.inf
+            if lowest.min() > 0:
                 break
+            findings.replay(x[:, k := points[lowest.argmin()]])
+            self._replayed = np.minimum(self._replayed, margins[:, k])
+            lowest[points == k] = np.inf
 
     @np.errstate(all="ignore")
     def _descend(self, x: Floats, targets: Ints, steps: int, deadline: Deadline, box: Box) -> None:
@@ -107,18 +114,7 @@ class Attack:
             norm = (np.abs(gradient) * (high - low)).sum(axis=0)
             velocity = HEURISTICS.attack_momentum * velocity + np.nan_to_num(gradient / norm)
             x = self._inside(x - size * (high - low) * self._steepest(velocity), box)
-        self._note_ties()
-
-    def _note_ties(self) -> None:
-        """Tell the findings of each clause that has a point on its very edge, and so no proof.
-
-        Input constraints give edges of their own, which say nothing of the property.
-        """
-        findings = self._findings
-        if findings.problem is findings.unguarded:
-            is_tie = (self.best <= 0) & (self.best > -HEURISTICS.tie_depth * (1 + self._sizes))
-            rounding = 8 * float(np.finfo(np.float32).eps) * self._sizes + np.sqrt(TINY)
-            findings.tied_from = np.where(is_tie, self.best - rounding, np.inf)
+        self._findings.note_ties(self._replayed, self._sizes)
 
     @np.errstate(all="ignore")
     def sensitivities(self) -> Floats:

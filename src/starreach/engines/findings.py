@@ -11,7 +11,9 @@ import numpy as np
 
 from starreach.base.arrays import Array, Bools, Floats
 from starreach.base.clock import Deadline
+from starreach.base.rounding import TINY
 from starreach.engines.domains import Bounds
+from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.parameterisation import composed
 from starreach.engines.problem import Problem, program_for
 from starreach.engines.query import TIE, Outcome, Query
@@ -35,8 +37,6 @@ class Findings:
         unguarded: The same without its input constraints.
         lower: The best bound on each clause of `problem`, of shape [clauses].
         refuted: Whether a counterexample breaks each clause. It is kept only if `per_clause`.
-        tied_from: For each clause with a point at which it ties, the bound that shows that no
-            other point is lower by more than rounding. It is ∞ for the other clauses.
         per_clause: Whether each clause gets a verdict of its own, as the steps of a stream may.
         stage: The name of the stage that ran last.
         branches: How many branches have been bounded.
@@ -70,7 +70,9 @@ class Findings:
             self.problem = self.unguarded.guarded(whole.constraints)
         self.lower = np.full(prop.clause_count, -np.inf)
         self.refuted = np.zeros(prop.clause_count, np.bool_)
-        self.tied_from = np.full(prop.clause_count, np.inf)
+        #: For each clause with a point at which it ties, the bound that shows that no other point
+        #: is lower by more than rounding. It is ∞ for the other clauses.
+        self._tied_from = np.full(prop.clause_count, np.inf)
         self.per_clause = query.broken is not None
         self.stage, self.branches, self.proved_share = "", 0, 0.0
         self.sampler = query.distribution and Sampler(query.distribution, query.dtype, query.fails)
@@ -88,7 +90,7 @@ class Findings:
         """Whether the query is refuted, or every clause is proved, refuted or tied."""
         if self._found is not None and not self.per_clause:
             return True
-        return not (self.open & (self.lower < self.tied_from)).any()
+        return not (self.open & (self.lower < self._tied_from)).any()
 
     def concrete_program(self) -> Program:
         """Return the program without fused vector operations, which serve only for bounds."""
@@ -110,6 +112,20 @@ class Findings:
         valid = np.where(own | (bounds.lower > 0), bounds.lower, -np.inf)
         self._own_lower = np.maximum(self._own_lower, valid)
         self._corner = self._corner if bounds.corner is None else bounds.corner
+
+    def note_ties(self, margins: Floats, sizes: Floats) -> None:
+        """Note each clause that has a point on its very edge, and so no proof.
+
+        Input constraints give edges of their own, which say nothing of the property.
+
+        Args:
+            margins: Each clause's lowest margin at a point that has been replayed.
+            sizes: How large the values are that each clause compares.
+        """
+        if self.problem is self.unguarded:
+            is_tie = (margins <= 0) & (margins > -HEURISTICS.tie_depth * (1 + sizes))
+            width = HEURISTICS.tie_width[self._query.dtype == np.float64] * sizes + np.sqrt(TINY)
+            self._tied_from = np.where(is_tie, margins - width, np.inf)
 
     def _input(self, point: Floats, dtype: type[np.floating]) -> tuple[Array | None, Floats | None]:
         theta, delta = self._composed.split(point)

@@ -185,6 +185,9 @@ class Heuristics:
     #: A margin this far under 0, beside the size of the outputs, may be a tie: the room that the
     #: cross-check asks for lowers it.
     tie_depth: float = 1e-3
+    #: The bound must then be this near to that margin, which is one float32 rounding. The second
+    #: figure is for a model in float64, and leaves room for the rounding of the bound itself.
+    tie_width: tuple[float, float] = (2.0**-24, 2.0**-36)
     #: The first attack of `auto` takes this many steps.
     first_attack_steps: int = 10
     #: An attack that runs alone, or inside a branch, takes this many steps.
