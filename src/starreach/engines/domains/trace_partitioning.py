@@ -86,9 +86,8 @@ class _PassError(Exception):
 def _time_steps(program: Program, wanted: Ints) -> Iterator[_TimeStep]:
     """Cut a program before each run of loads. `wanted` holds the slots of the outputs."""
     ops, first = program.ops, program.first
-    cuts = [
-        i for i in range(1, len(ops)) if isinstance(ops[i], Load) > isinstance(ops[i - 1], Load)
-    ]
+    loads = [isinstance(op, Load) for op in ops]
+    cuts = [i for i in range(1, len(ops)) if loads[i] and not loads[i - 1]]
     last_read, slot = np.full((2, first[-1]), -1)
     for i, op in enumerate(ops):
         last_read[reads(op)] = i
@@ -177,6 +176,7 @@ class _StepPasses:
             arithmetic=problem.settings.arithmetic,
             source_rows=np.zeros((states + inputs, before.rows.shape[2]), before.rows.dtype),
         )
+        #: All that a pass changes and the next one reads, so that one `ZonotopePass` serves all.
         self._start = self._forward.state.control.copy(), self._forward.state.origins.copy()
         # One pass on the whole box tells which inputs move the results most.
         low, high = problem.box.lower[None, step.positions], problem.box.upper[None, step.positions]
@@ -192,20 +192,16 @@ class _StepPasses:
             effects[here] /= 2
         self._parts = box_sources(low, high).reshape(low.shape)
         self.digits = (members * len(low)).bit_length() - 1
-        self.lower, self.upper = (
-            np.full(len(step.outputs), np.inf),
-            np.full(len(step.outputs), -np.inf),
-        )
+        self.lower = np.full(len(step.outputs), np.inf)
+        self.upper = -self.lower
 
     def _run(self, index: int) -> tuple[Array, Array]:
         """Make one pass, and return the VALUE records and the generators of its results."""
         forward, (member, part) = self._forward, divmod(index, len(self._parts))
         state, states = forward.state, self._before.sources.shape[1]
         state.control[:], state.origins[:] = self._start
-        state.sources[:states], state.sources[states:] = (
-            self._before.sources[member],
-            self._parts[part],
-        )
+        state.sources[:states] = self._before.sources[member]
+        state.sources[states:] = self._parts[part]
         state.source_rows[:states] = self._before.rows[member]
         if self._deadline.passed or not forward.finish(self._deadline):
             raise _PassError
@@ -227,14 +223,12 @@ class _StepPasses:
             values, rows = self._run(index)
             sizes[:, : rows.shape[1]] += np.abs(rows[:states])
             for digit, flip in enumerate(flips.tolist()):
-                moves[:, digit] += np.abs(self._run(index ^ flip)[0]["centre"] - values["centre"])[
-                    :states
-                ]
+                other, _ = self._run(index ^ flip)
+                moves[:, digit] += np.abs(other["centre"] - values["centre"])[:states]
         shares = _shares(sizes)
         worth = shares.sum(axis=0) - shares.max(axis=0, initial=0.0)
-        return np.argsort(_shares(moves).sum(axis=0)), np.argsort(worth)[
-            np.count_nonzero(worth <= 0) :
-        ]
+        symbols = np.argsort(worth)[np.count_nonzero(worth <= 0) :]
+        return np.argsort(_shares(moves).sum(axis=0)), symbols
 
     def after(self, kept: int) -> Zonotopes:
         """Make every pass, and join their states so that only this many splits are kept."""
@@ -251,7 +245,8 @@ class _StepPasses:
             for k, index in enumerate((base + group).tolist()):
                 values[k], own = self._run(index)
                 own, held = own[:states], symbols[symbols < own.shape[1]]
-                rows[k, :, : len(held)], own[:, held] = own[:, held], 0
+                rows[k, :, : len(held)] = own[:, held]
+                own[:, held] = 0  # What is left is boxed.
                 error = values["error"][k, :states]
                 error += np.abs(own).sum(axis=1, dtype=np.float64)
                 error *= 1 + gamma(own.shape[1])
