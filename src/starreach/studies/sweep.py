@@ -12,7 +12,7 @@ import numpy as np
 
 from starreach.base.arrays import Bools
 from starreach.claims.cases import Case
-from starreach.engines.query import Outcome
+from starreach.engines.query import TIE, Outcome
 from starreach.perturbations import Perturbation
 from starreach.perturbations.containment import holds
 from starreach.perturbations.conversion import input_set
@@ -139,6 +139,8 @@ class Sweep:
         case = self._case
         # A verdict on the sample alone says much if the weights move.
         remark = "" if weight_noise(perturbation) and not case.verdict else case.note(perturbation)
+        # A set that is all but one point, such as a silent clip, explains a tie.
+        note = remark if remark and outcome.note in ("", TIE) else outcome.note
         row = Row(
             **case.identity(perturbation, context.settings),
             eps=perturbation.eps,
@@ -149,7 +151,7 @@ class Sweep:
             timed_out=_timed_out(context, outcome),
             proved_share=outcome.proved_share,
             draws=outcome.draws,
-            note=context.note(case, perturbation, outcome.note or remark),
+            note=context.note(case, perturbation, note),
             **context.finding(case, outcome),
         )
         if outcome.counterexample is None:
