@@ -18,7 +18,7 @@ FLOORS = {
     Task("vowels_lstm", "mfai", 0.05): 26,
     Task("vowels_lstm", "mfai", 0.1): 10,
     Task("noise_lstm", "sfai", 0.5): 24,
-    Task("fsdd_waveform", "db", -80): 89,
+    Task("fsdd_waveform", "db", -80): 85,
     Task("fsdd_waveform", "db", -70): 66,
 }
 

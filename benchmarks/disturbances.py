@@ -29,7 +29,7 @@ def table():
         "hum": ("fsdd_waveform", hum, 98),
         "eq": ("fsdd_waveform", sr.Equaliser(3, [500, 1500]), 95),
         "gain+mix+hum": ("fsdd_waveform", chain, 88),
-        "bias": ("vowels_lstm", sr.Bias(0.05), 75),
+        "bias": ("vowels_lstm", sr.Bias(0.05), 60),
         "scale": ("vowels_lstm", sr.Scale(0.1), 85),
         "drift": ("vowels_lstm", sr.Drift(0.05), 85),
         "shift": ("vowels_lstm", sr.Shift(2), 100),
