@@ -7,6 +7,7 @@ from onnx.numpy_helper import from_array
 
 import starreach as sr
 from starreach.engines.query import TIE
+from tests.campaign.files import runner
 
 RNG = np.random.default_rng(0)
 HIDDEN, ROW, X = sr.Dense(RNG.normal(size=(8, 6))), RNG.normal(size=8), RNG.normal(size=6)
@@ -30,6 +31,7 @@ def row(model, x, eps):
 def test_scores_that_tie_everywhere(activation, head):
     found = row(sr.Sequential(HIDDEN, sr.Activation(activation), *head), X, 0.1)
     assert (found.verdict, found.stage, found.note) == ("unknown", "attack", TIE)
+    assert found.draws > 900
 
 
 @pytest.mark.parametrize(
@@ -65,3 +67,11 @@ def test_a_tie_in_a_large_output_does_not_hide_a_failure_in_a_small_one():
     below = sr.Property(-np.eye(2), np.array([100.0001, 1.39e-4]), np.arange(2))
     found = sr.verify(model, sr.Dataset([np.zeros(40)]), sr.Linf(1), prop=below).rows[0]
     assert (found.verdict, found.stage) == ("falsified", "attack")
+
+
+@pytest.mark.parametrize("number", [3358, 8487, 8900])
+def test_a_vnnlib_search_goes_on_beside_a_tie(number):
+    """These files of the campaign have witnesses within rounding of a point that is none."""
+    tally = runner.run(0, [number])
+    assert tally.findings == []
+    assert tally.answers["vnnlib", True, "sat"] + tally.answers["vnnlib", True, "timeout"] == 1

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from starreach.base.clock import Deadline
 from starreach.engines.findings import Findings
+from starreach.engines.heuristics import HEURISTICS
 from starreach.engines.methods import METHODS, SharedWork, Stage
 from starreach.engines.query import Outcome, Query
 from starreach.engines.settings import Settings
@@ -30,7 +31,9 @@ def decide(query: Query, settings: Settings, stages: Sequence[Stage] = ()) -> Ou
         if stage.suits(work):
             findings.stage = stage.name or settings.method
             stage.run(work, deadline.share(stage.share))
-    if work.search is not None and not findings.settled:
+    if findings.is_tied and not deadline.passed:  # The model's rounding may still break the tie.
+        findings.sample(deadline.share(HEURISTICS.branch_sampling_share), HEURISTICS.tie_draws)
+    if work.search is not None and (findings.is_tied or not findings.settled):
         work.search.measure()
     note = METHODS[settings.method].enclosure if findings.problem.ball and not stages else ""
     outcome = findings.outcome(deadline.passed)

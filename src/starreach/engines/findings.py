@@ -92,6 +92,11 @@ class Findings:
             return True
         return not (self.open & (self.lower < self._tied_from)).any()
 
+    @property
+    def is_tied(self) -> bool:
+        """Whether the query is settled with neither a proof nor a counterexample of some clause."""
+        return self.settled and self.open.any() and (self.per_clause or self._found is None)
+
     def concrete_program(self) -> Program:
         """Return the program without fused vector operations, which serve only for bounds."""
         if self._concrete.is_fused:
@@ -116,13 +121,14 @@ class Findings:
     def note_ties(self, margins: Floats, sizes: Floats) -> None:
         """Note each clause that has a point on its very edge, and so no proof.
 
-        Input constraints give edges of their own, which say nothing of the property.
+        Input constraints give edges of their own, which say nothing of the property. A query with
+        no sampler, as in VNN-LIB, has only its search to find a failure beside the edge.
 
         Args:
             margins: Each clause's lowest margin at a point that has been replayed.
             sizes: How large the values are that each clause compares.
         """
-        if self.problem is self.unguarded:
+        if self.sampler and self.problem is self.unguarded:
             is_tie = (margins <= 0) & (margins > -HEURISTICS.tie_depth * (1 + sizes))
             width = HEURISTICS.tie_width[self._query.dtype == np.float64] * sizes + np.sqrt(TINY)
             self._tied_from = np.where(is_tie, margins - width, np.inf)
@@ -173,7 +179,7 @@ class Findings:
             raise ArithmeticError(f"stage {self.stage} found no input in the set")
         if (self._own_lower > 0).any() and self._corner is not None:
             weakest, _ = self._input(self.problem.at_corner(self._corner), np.float64)
-        note = TIE if self.settled and self.open.any() else ""
+        note = TIE if self.is_tied else ""
         return replace(
             self._found or Outcome(margin, self.stage, note=note),
             margin_lower=margin,

@@ -167,6 +167,8 @@ class Heuristics:
     branch_sampling_share: float = 0.04
     #: No more points are drawn for a query once this many have been.
     max_draws: int = 20_000
+    #: A query that ends in a tie gets this many more points.
+    tie_draws: int = 1000
     #: The estimate of a probability gets about this share of the time.
     estimate_share: float = 0.2
     #: It takes at most this many draws if the proved bracket is already tight.
