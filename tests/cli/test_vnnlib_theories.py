@@ -1,5 +1,7 @@
 """VNN-LIB beyond boxes and linear terms: contradictions, products, infinite sides and integers."""
 
+import gc
+import weakref
 from fractions import Fraction
 from itertools import product
 
@@ -192,3 +194,19 @@ def test_equal_networks_may_fix_different_integers(ask):
     )
     text += "(assert (and (== N 1) (== M 2) (== U[0] X[0]) (>= (- V[0] Y[0]) 0.5)))"
     assert ask(onnx_model(SCALED), text).answer == "sat"
+
+
+def test_a_query_lets_go_of_its_weights_without_the_garbage_collector(tmp_path):
+    (path := tmp_path / "p.vnnlib").write_text(HEAD + BOX + "(assert (>= Y_0 3))")
+    model = sr.Sequential(sr.Dense([[1.0, 1.0]]), sr.Activation("tanh"))
+    sr.verify_vnnlib(SUM, path)  # Loading kernels leaves cycles that hold their callers' frames.
+    sr.verify_vnnlib(model, path)
+    gc.collect()
+    gc.disable()
+    try:
+        assert sr.verify_vnnlib(model, path).answer == "unsat"
+        left = [weakref.ref(each) for each in (model, model.graph((2,)).nodes[0])]
+        del model
+        assert [each() for each in left] == [None, None]
+    finally:
+        gc.enable()

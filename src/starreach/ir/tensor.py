@@ -59,7 +59,12 @@ class Builder:
         self._matrices: dict[Any, tuple[Array, Floats]] = {}
         self._repeats: list[Repeat] = []
         self._size = 0
-        self.input = Tensor(self, self._reserve(int(np.prod(input_shape))).reshape(input_shape))
+        self._input_slots = self._reserve(int(np.prod(input_shape))).reshape(input_shape)
+
+    @property
+    def input(self) -> Tensor:
+        """The graph's input. Storing it would make a cycle, which keeps the weights in memory."""
+        return Tensor(self, self._input_slots)
 
     def _reserve(self, size: int, nodes: int = 1) -> Ints:
         self._check_room(size, nodes)

@@ -236,15 +236,18 @@ def _decide_cases(model: Model, whole: vnnlib.VnnlibFile, settings: Settings) ->
                 return Outcome(counterexample=near)
         return None
 
-    def decide(case: UnsafeCase, seconds: float) -> Outcome:
+    def decide_bounded(case: UnsafeCase, seconds: float) -> Outcome:
         clock.check()
-        if case.unbounded:
-            return decide_unbounded(case, binding, settings, decide, Deadline(seconds))
         query = _CaseQuery(binding, case, whole, settings)
         outcome = query.decide(seconds)
         if outcome.counterexample is not None and (found := query.witness(outcome.counterexample)):
             witnesses.append(found)
         return outcome
+
+    def decide(case: UnsafeCase, seconds: float) -> Outcome:
+        if case.unbounded:
+            return decide_unbounded(case, binding, settings, decide_bounded, Deadline(seconds))
+        return decide_bounded(case, seconds)
 
     first = replay if settings.method == "auto" else None
     outcome = decide_union(lambda: cases, len(cases), decide, Deadline().left, replay=first)
