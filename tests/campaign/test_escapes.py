@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import starreach as sr
 from starreach.engines.decide import decide
 from starreach.engines.query import Query
 from starreach.engines.reach import reach
@@ -96,3 +97,15 @@ def test_a_root_of_a_deep_sum_of_squares_is_lowered():
     for _ in range(1500):
         total = builder.combine([(0.5, total), (0.5, total)])
     assert lower(builder.finish(total.apply(Fn.SQRT).apply(Fn.SQUARE))).outputs.shape == (1,)
+
+
+@pytest.mark.parametrize("method", ["star", "deeppoly", "auto"])
+def test_a_ball_keeps_its_radius_where_its_squares_would_underflow_in_float32(method):
+    rng = np.random.default_rng(0)
+    small, large = 1e-25 * rng.normal(size=(200, 200)), 1e25 * np.eye(200)[:1]
+    model = sr.Sequential(sr.Dense(small), sr.Activation("tanh"), sr.Dense(large))
+    most = np.linalg.norm(large @ small)  # This is the output's largest value in the unit ball.
+    data = sr.Dataset([np.zeros(200)])
+    for tolerance, is_proved in (0.9 * most, False), (1.1 * most, True):
+        (row,) = sr.verify(model, data, sr.L2(1), tolerance=tolerance, method=method).rows
+        assert (row.verdict == "verified") == is_proved

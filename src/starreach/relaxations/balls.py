@@ -11,6 +11,8 @@ run lies in the unit 2-ball, so code that reads only the first two columns is so
 
 import math
 
+import numpy as np
+
 from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.rounding import UNIT
 from starreach.jit.compiler import kernel, summing_kernel
@@ -26,8 +28,9 @@ def _sums(row: Array) -> tuple[float, float]:
     """Return the row's sum of magnitudes and its sum of squares."""
     magnitudes = squares = 0.0
     for k in range(len(row)):
-        magnitudes += abs(float(row[k]))
-        squares += float(row[k]) * float(row[k])
+        entry = np.float64(row[k])  # In a kernel, `float` would leave a float32 as it is.
+        magnitudes += abs(entry)
+        squares += entry * entry
     return magnitudes, squares
 
 
@@ -35,7 +38,7 @@ def _sums(row: Array) -> tuple[float, float]:
 def _peak(row: Array) -> float:
     peak = 0.0
     for k in range(len(row)):
-        peak = max(peak, abs(float(row[k])))
+        peak = max(peak, abs(row[k]))
     return peak
 
 

@@ -95,7 +95,7 @@ def _weigh(rows: Array, balls: Ints, factors: Array, squares: Array, total: Floa
                 size, square = size + sizes[k], square + squares[k]
             if size != 0:
                 factor = rows.dtype.type(1 / math.sqrt(math.sqrt(square + FLOOR)))
-                total[r] += 1 / (float(factor) * float(factor))
+                total[r] += 1 / np.float64(factor) ** 2
                 for k in range(start, stop):
                     sizes[k] = factor
             start = stop
