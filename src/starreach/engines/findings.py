@@ -95,7 +95,7 @@ class Findings:
     @property
     def is_tied(self) -> bool:
         """Whether the query is settled with neither a proof nor a counterexample of some clause."""
-        return self.settled and self.open.any() and (self.per_clause or self._found is None)
+        return self.settled and bool(self.open.any()) and (self.per_clause or self._found is None)
 
     def concrete_program(self) -> Program:
         """Return the program without fused vector operations, which serve only for bounds."""
