@@ -70,6 +70,33 @@ def test_a_network_that_flips_only_in_float32(tmp_path, monkeypatch, name, metho
     assert covered.margin_lower <= min(margins)
 
 
+#: Single nodes whose true result is in float32's range, though a step on the way is not.
+OUT_OF_RANGE = {
+    "a product underflows before alpha": (node("Gemm", "x w", alpha=1e30), [[1e-30]], 1e-20),
+    "a product overflows before alpha": (node("Gemm", "x w", alpha=1e-30), [[1e30]], 1e20),
+    "a gain underflows": (node("BatchNormalization", "x w zero zero large"), [1e-35], 1e25),
+    "a gain overflows": (
+        node("BatchNormalization", "x w zero zero small", epsilon=0.0),
+        [1e35],
+        1e-25,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OUT_OF_RANGE)
+def test_a_step_that_leaves_the_range_of_float32_is_covered_or_refused(tmp_path, name):
+    step, weight, size = OUT_OF_RANGE[name]
+    constants = {"w": weight, "zero": [0.0], "large": [1e30], "small": [1e-8]}
+    proto, x = model([step], [1, 1], constants), np.full((1, 1), size, np.float32)
+    path, point = save(proto, tmp_path / "model.onnx"), sr.Star.from_bounds(x, x)
+    if "gain" in name:
+        with pytest.raises(sr.UnsupportedError, match="underflows or overflows"):
+            sr.reach(path, point, method="star", arithmetic="float32")
+    else:
+        low, high = sr.reach(path, point, method="star", arithmetic="float32").bounds()
+        assert low <= run(proto, x) <= high
+
+
 TRUTHS = {
     "Sigmoid": expit,
     "Tanh": np.tanh,

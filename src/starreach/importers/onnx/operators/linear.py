@@ -13,9 +13,9 @@ from starreach.ir.tensor import SHORT_SUM, Tensor
 from starreach.model.shapes import check_size
 
 
-def _matrices(weight: Array, transposed: bool, factor: float = 1.0) -> Floats:
+def _matrices(weight: Array, transposed: bool) -> Floats:
     matrices = np.atleast_2d(weight) if weight.ndim < 2 or not transposed else weight.mT
-    return np.asarray(np.multiply(matrices, factor, dtype=np.float64, order="C"))
+    return np.array(matrices, np.float64, order="C")
 
 
 def _swap(x: Tensor) -> Tensor:
@@ -66,15 +66,16 @@ def _gemm(call: Call, a: Any, b: Any, c: Any = None) -> Tensor:
         raise ValueError(f"it takes matrices, not shapes {list(a.shape)} and {list(b.shape)}")
     a = a.transpose(1, 0) if call.get("transA") else a
     alpha, beta = call.get("alpha", 1.0), call.get("beta", 1.0)
-    # A kernel may add the products onto C. With α in the weights, lowering makes that one sum.
     if isinstance(b, Tensor):
-        product = scaled(matmul(call, a, _swap(b) if call.get("transB") else b), alpha)
-        if c is not None and a.shape[1] > SHORT_SUM:
-            c = call.builder.partial_sum([c], a.shape[1] + 1)
+        product = matmul(call, a, _swap(b) if call.get("transB") else b)
     else:
-        weight = call.walker.prepared(b, _matrices, not call.get("transB"), alpha)
+        weight = call.walker.prepared(b, _matrices, not call.get("transB"))
         product = _apply(call.builder.tensor(a), weight)
-    return shifted(product, c if c is None or beta == 1 else c * np.float64(beta))
+    # A kernel may add the products onto C. Lowering makes that one sum only for a plain matrix.
+    if c is not None and a.shape[1] > SHORT_SUM and (isinstance(b, Tensor) or alpha != 1):
+        c = call.builder.partial_sum([c], a.shape[1] + 1)
+    # α stays out of the weights, since the product may underflow or overflow before it is scaled.
+    return shifted(scaled(product, alpha), c if c is None or beta == 1 else c * np.float64(beta))
 
 
 @operator("Einsum", variable=ANY)
