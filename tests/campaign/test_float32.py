@@ -70,31 +70,76 @@ def test_a_network_that_flips_only_in_float32(tmp_path, monkeypatch, name, metho
     assert covered.margin_lower <= min(margins)
 
 
-#: Single nodes whose true result is in float32's range, though a step on the way is not.
+GEMM = {alpha: [node("Gemm", "x w", alpha=alpha)] for alpha in (1e30, 1e-30)}
+NORM = [node("BatchNormalization", "x w zero zero k", epsilon=0.0)]
+BEFORE = [node("Mul", "x k", "a"), node("MatMul", "a w")]
+AFTER = [node("Conv", "x w", "a"), node("Mul", "a k")]
+DEPTHWISE = [node("Conv", "x w", "a", group=2), node("Mul", "a k")]
+SQUARE = [node("Mul", "x k", "a"), node("MatMul", "a a")]
+#: Nodes, the weight w, the scale k and the input. The true result is in float32's range, but a step
+#: on the way is not, in the file's order or in the one that onnxruntime chooses.
 OUT_OF_RANGE = {
-    "a product underflows before alpha": (node("Gemm", "x w", alpha=1e30), [[1e-30]], 1e-20),
-    "a product overflows before alpha": (node("Gemm", "x w", alpha=1e-30), [[1e30]], 1e20),
-    "a gain underflows": (node("BatchNormalization", "x w zero zero large"), [1e-35], 1e25),
-    "a gain overflows": (
-        node("BatchNormalization", "x w zero zero small", epsilon=0.0),
-        [1e35],
-        1e-25,
+    "a product underflows before alpha": (GEMM[1e30], [[1e-30]], 1.0, [[1e-20]]),
+    "a product overflows before alpha": (GEMM[1e-30], [[1e30]], 1.0, [[1e20]]),
+    "a gain underflows": (NORM, [1e-35], [1e30], [[1e25]]),
+    "a gain underflows, on a small input": (NORM, [1e-35], [1e30], [[1e20]]),
+    "a product underflows without its scale": (BEFORE, [[1e-20]], 1e15, [[1e-30]]),
+    "a product overflows without its scale": (BEFORE, [[1e10]], 1e-10, [[1e30]]),
+    "both operands lose their scales": (SQUARE, 1.0, 1e10, np.full((2, 2), 1e-25)),
+    "a folded weight underflows": (AFTER, [[[1e-35]]], [[1e-12]], [[[1e20]]]),
+    "a folded weight overflows": (AFTER, [[[1e30]]], [[1e10]], [[[1e-10]]]),
+    "a depthwise weight overflows": (
+        DEPTHWISE,
+        np.full((2, 1, 2), 1e30),
+        [[1e10], [1e10]],
+        np.full((1, 2, 2), 1e-10),
     ),
 }
 
 
 @pytest.mark.parametrize("name", OUT_OF_RANGE)
-def test_a_step_that_leaves_the_range_of_float32_is_covered_or_refused(tmp_path, name):
-    step, weight, size = OUT_OF_RANGE[name]
-    constants = {"w": weight, "zero": [0.0], "large": [1e30], "small": [1e-8]}
-    proto, x = model([step], [1, 1], constants), np.full((1, 1), size, np.float32)
-    path, point = save(proto, tmp_path / "model.onnx"), sr.Star.from_bounds(x, x)
-    if "gain" in name:
-        with pytest.raises(sr.UnsupportedError, match="underflows or overflows"):
-            sr.reach(path, point, method="star", arithmetic="float32")
-    else:
-        low, high = sr.reach(path, point, method="star", arithmetic="float32").bounds()
-        assert low <= run(proto, x) <= high
+def test_bounds_cover_a_step_that_leaves_the_range_of_float32(tmp_path, name):
+    nodes, w, k, x = OUT_OF_RANGE[name]
+    x = np.array(x, np.float32)
+    proto = model(nodes, list(x.shape), {"w": w, "k": k, "zero": [0.0]})
+    path, point, y = save(proto, tmp_path / "model.onnx"), sr.Star.from_bounds(x, x), run(proto, x)
+    low, high = sr.reach(path, point, method="star", arithmetic="float32").bounds()
+    assert ((low <= y) & (y <= high)).all()
+    low, high = sr.reach(path, point, method="star").bounds()
+    assert not ((low / 2 <= y) & (y <= 2 * high)).any()
+
+
+def test_a_gain_that_overflows_is_refused(tmp_path):
+    proto = model(NORM, [1, 1], {"w": [1e35], "k": [1e-8], "zero": [0.0]})
+    point = sr.Star.from_bounds([[1e-25]], [[1e-25]])
+    with pytest.raises(sr.UnsupportedError, match="overflows in float32"):
+        sr.reach(save(proto, tmp_path / "model.onnx"), point, arithmetic="float32")
+
+
+@pytest.mark.parametrize("noise", [sr.Linf(10), sr.Bias(10)], ids=["linf", "bias"])
+def test_a_moved_scale_that_underflows_gives_no_proof(tmp_path, monkeypatch, noise):
+    monkeypatch.setattr(cross_check.CrossCheck, "confirm", lambda self, proof: proof)
+    nodes = [node("Mul", "x small", "a"), node("Mul", "a k", "b"), node("MatMul", "b w", "c")]
+    nodes += [node("Mul", "c large", "d"), node("Sub", "x d", "e")]  # That is 0 over the reals.
+    nodes += [node("Sub", "e five", "f"), node("Relu", "f")]
+    constants = {"small": [1e-30] * 2, "k": 1e20, "w": 1e-20 * np.eye(2), "large": [1e30] * 2}
+    proto = model(nodes, [1, 1, 2], constants | {"five": 5.0})
+    assert run(proto, np.full((1, 1, 2), 10, np.float32)).max() == 5
+    path, data = save(proto, tmp_path / "model.onnx"), sr.Dataset([np.zeros((1, 2))])
+    (row,) = sr.verify(path, data, noise, tolerance=0.5, arithmetic="float32", timeout=1).rows
+    assert row.verdict != "verified"
+
+
+def test_a_dead_channel_costs_a_float32_proof_nothing(tmp_path):
+    nodes = [node("Conv", "x w", "a"), node("BatchNormalization", "a gain zero zero one")]
+    box, widths = sr.Star.from_bounds(np.zeros((1, 1, 1)), np.ones((1, 1, 1))), []
+    for dead in 1.0, 1e-42:
+        constants = {"w": np.ones((2, 1, 1)), "gain": [1.0, dead]}
+        proto = model(nodes, [1, 1, 1], constants | {"zero": [0.0, 0.0], "one": [1.0, 1.0]})
+        path = save(proto, tmp_path / f"{dead}.onnx")
+        low, high = sr.reach(path, box, method="star", arithmetic="float32").bounds()
+        widths.append((high - low).ravel())
+    assert widths[1] == pytest.approx([widths[0][0], 0], abs=1e-12)
 
 
 TRUTHS = {

@@ -17,7 +17,7 @@ from starreach.base.arrays import Bools, Floats, Ints
 from starreach.base.errors import UnsupportedError
 from starreach.base.rounding import TINY, down, gamma, up
 from starreach.engines.amplitudes import Amplitudes, amplitudes
-from starreach.engines.domains.zonotope.passes import LIMITS, ZonotopePass
+from starreach.engines.domains.zonotope.passes import LIMITS, ZonotopePass, model_limits
 from starreach.engines.domains.zonotope.ranges import star_ranges
 from starreach.engines.domains.zonotope.state import SOURCE
 from starreach.engines.heuristics import HEURISTICS
@@ -115,7 +115,7 @@ def _linear_prefix(program: Program, maps: bool, energies: bool, clipped: Bools)
             (framed if frames[i] else wanted)[x] = True
     wanted[program.outputs] = True
     kept = (slot >= 0) & (wanted | framed)
-    part = writer.program(clipped.shape, slot[kept])
+    part = writer.program(clipped.shape, slot[kept], program.fused_scale)
     cache[maps, energies] = _LinearPrefix(precomputed, frames, wanted, part, np.cumsum(kept) - 1)
     return cache[maps, energies]
 
@@ -325,7 +325,7 @@ def _with_ball(given: Parameterisation, ball: Ball) -> Parameterisation:
             weight = np.vstack([np.pad(dense(atoms.weight), ((0, 0), (0, len(sizes)))), weight])
             bias = np.r_[atoms.bias, bias]
         atoms = Property(weight, bias, np.zeros(len(bias), np.int64))
-    program = writer.program(given.box.lower.shape, outputs, old.parameter_ops)
+    program = writer.program(given.box.lower.shape, outputs, old.fused_scale, old.parameter_ops)
     return given._replace(program=program, constraints=atoms)
 
 
@@ -360,7 +360,7 @@ def _over_box(program: Program, inputs: InputSet, arithmetic: str) -> Parameteri
     frames = amplitudes(
         [op for i in np.flatnonzero(prefix.frames) if isinstance(op := program.ops[i], Energy)],
         lambda x: (forms[prefix.place[x]], errors[prefix.place[x]], noise_size[x]),
-        LIMITS[np.float32] if arithmetic == "float32" else (0.0, 0.0),
+        model_limits(program, arithmetic),
         None if inputs.ball is None else inputs.ball.norm,
     )
 
@@ -395,5 +395,5 @@ def _over_box(program: Program, inputs: InputSet, arithmetic: str) -> Parameteri
     if noisy:
         box = Box(np.concatenate([box.lower, low]), np.concatenate([box.upper, high]))
     outputs = np.concatenate([slot[program.outputs.ravel()], extra])
-    composition = writer.program(box.lower.shape, outputs, head)
+    composition = writer.program(box.lower.shape, outputs, program.fused_scale, head)
     return Parameterisation(composition, box, k, centre, constraints)

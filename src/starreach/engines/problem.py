@@ -18,6 +18,7 @@ from starreach.ir.lowering import lower
 from starreach.ir.nodes import Graph, Vector
 from starreach.ir.ops import Program
 from starreach.ir.packing import pack
+from starreach.ir.scale_fusion import with_fused_scale
 from starreach.properties.linear import Property
 from starreach.relaxations.vectors import Primitive
 from starreach.sets.ball import Ball
@@ -46,6 +47,8 @@ def program_for(graph: Graph, logits: bool, settings: Settings, *, levels: bool 
         raise UnsupportedError(graph.not_float32)
     baseline = settings.method == "deeppoly" and settings.transformers == "dac"
     program = lower(graph, logits=logits, bands=not baseline, real=settings.arithmetic == "real")
+    if settings.arithmetic == "float32":
+        program = with_fused_scale(program, graph)
     return with_levels(program) if levels and not baseline else program
 
 

@@ -253,4 +253,4 @@ def with_differences(
     for i in range(len(program.ops)):
         writer.include(i)
     outputs = np.append(writer.slot[program.outputs], writer.delta(first, second))
-    return writer.program(program.input_shape, outputs, program.parameter_ops)
+    return writer.program(program.input_shape, outputs, program.fused_scale, program.parameter_ops)

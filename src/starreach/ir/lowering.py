@@ -119,7 +119,7 @@ def _program(draft: Draft, outputs: Ints) -> Program:
         else:
             writer.source = draft.sources[rank] if rank >= 0 else "input"
             slot[out] = writer.copy(op, slot)
-    return writer.program(draft.input_shape, slot[outputs])
+    return writer.program(draft.input_shape, slot[outputs], fused_scale=1.0)
 
 
 def lower(graph: Graph, *, logits: bool = True, bands: bool = True, real: bool = False) -> Program:

@@ -92,6 +92,8 @@ class Program:
     parameter_ops: int = 0
     #: For each slot of an `Affine`: how far its true value may be from the formula's.
     slack: Floats | None = None
+    #: A float32 proof narrows that type's range by this factor at both ends (`ir.scale_fusion`).
+    fused_scale: float = 1.0
 
     @cached_property
     def is_fused(self) -> bool:
@@ -121,7 +123,7 @@ class Program:
         for i in sorted({*live(steps, self.outputs), *loads}):
             writer.source = self.sources[i]
             slot[self.first[i] : self.first[i + 1]] = writer.copy(ops[i], slot)
-        return writer.program(self.input_shape, slot[self.outputs])
+        return writer.program(self.input_shape, slot[self.outputs], self.fused_scale)
 
 
 class ProgramWriter:
@@ -173,7 +175,11 @@ class ProgramWriter:
         return self.add(Affine(used, bias, np.abs(bias)))
 
     def program(
-        self, input_shape: tuple[int, ...], outputs: Ints, parameter_ops: int = 0
+        self,
+        input_shape: tuple[int, ...],
+        outputs: Ints,
+        fused_scale: float,
+        parameter_ops: int = 0,
     ) -> Program:
         """Return the finished program. The arguments are its fields."""
         slack = np.zeros(self.size) if self._slack else None
@@ -181,4 +187,5 @@ class ProgramWriter:
             assert slack is not None
             slack[start : start + len(values)] = values
         ops, sources, first = tuple(self.ops), tuple(self._sources), np.array(self._first)
-        return Program(input_shape, ops, sources, first, np.asarray(outputs), parameter_ops, slack)
+        outputs = np.asarray(outputs)
+        return Program(input_shape, ops, sources, first, outputs, parameter_ops, slack, fused_scale)

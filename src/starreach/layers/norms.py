@@ -12,20 +12,13 @@ from starreach.ir.tensor import Tensor
 from starreach.model.base import Model
 from starreach.relaxations.functions import Fn
 
-#: These leave room for rounding at both ends of float32's normal range, and for a sum at the top.
-LEAST_GAIN, LARGEST_GAIN = 1e-37, 1e37
+#: This leaves room under the largest float32 for rounding, and for a sum.
+LARGEST_GAIN = 1e37
 
 
 def unit_power(x: Tensor, axes: Sequence[int], epsilon: float) -> Tensor:
     """Compute x / √(mean x² + epsilon), with the mean over these axes."""
     return x / (x.apply(Fn.SQUARE).mean(axes, True) + epsilon).apply(Fn.SQRT)
-
-
-def _fits_float32(gain: Floats, mean: Floats) -> bool:
-    """Tell whether a runtime can work out the gain, and its product with the mean, in float32."""
-    size = np.abs(gain)
-    is_normal = (size == 0) | (size >= LEAST_GAIN)
-    return bool((is_normal & (size * np.maximum(np.abs(mean), 1) <= LARGEST_GAIN)).all())
 
 
 def standardised(
@@ -34,10 +27,11 @@ def standardised(
     # Two nodes: one merged bias would be a coefficient computed with cancellation.
     with np.errstate(all="ignore"):
         gain = scale / np.sqrt(variance + epsilon)
-        if not (isinstance(gain, Tensor) or _fits_float32(gain, mean)):
+        # A runtime works out the gain, and its product with the mean, in float32.
+        if not isinstance(gain, Tensor) and (abs(gain) * (1 + abs(mean)) > LARGEST_GAIN).any():
             x.builder.not_float32 = (
                 f"{x.builder.source}: float32 proofs do not cover a gain, scale / √variance, that "
-                "underflows or overflows in float32; rescale the layer"
+                "overflows in float32; rescale the layer"
             )
     return x.builder.combine([(gain, x - mean)], bias)
 

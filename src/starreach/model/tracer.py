@@ -14,6 +14,7 @@ from starreach.base.arrays import Floats, Ints
 from starreach.base.errors import UnsupportedError
 from starreach.ir.lowering import lower
 from starreach.ir.nodes import Graph, Linear, Node, Sum, Unary
+from starreach.ir.scale_fusion import with_fused_scale
 from starreach.ir.tensor import Builder, Tensor
 from starreach.model.agreement import probe
 from starreach.relaxations.functions import Fn
@@ -139,7 +140,8 @@ class Tracer(Builder):
             from starreach.engines.domains.zonotope.ranges import star_ranges
 
             # A comparison must come out the same way over the reals and in the deployed model.
-            program = lower(self.finish(x), logits=False)
+            graph = self.finish(x)
+            program = with_fused_scale(lower(graph, logits=False), graph)
             for variables in (False, True):
                 ranges = star_ranges(program, self.box, "float32", symbols=variables)
                 yield ranges.lower[program.outputs], ranges.upper[program.outputs]

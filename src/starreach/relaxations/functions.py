@@ -42,8 +42,9 @@ class Family(IntEnum):
 Pair = tuple[float, float]
 #: A float32 activation is taken to be within this many roundoffs, 2⁻²⁰: docs/guarantees.md.
 ACTIVATION = 16.0
-#: A float32 value past this may overflow, since a partial sum may be larger: docs/rounding.md.
-FLOAT32_MAX = 3e38
+#: A float32 value may overflow if its product with the model's `tiny` is past this. For a `tiny` of
+#: 2⁻¹²⁵ that is from 3e38 on, since a partial sum may be larger: docs/rounding.md.
+FLOAT32_RANGE = 3e38 * 2.0**-125
 #: Keeps a guess away from a division by zero, or a logarithm of it.
 SMALL = 1e-300
 

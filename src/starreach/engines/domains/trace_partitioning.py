@@ -110,7 +110,8 @@ def _time_steps(program: Program, wanted: Ints) -> Iterator[_TimeStep]:
         states = states[last_read[states] >= stop]
         outputs = np.flatnonzero((first[start] <= wanted) & (wanted < first[stop]))
         results = slot[np.append(states, wanted[outputs])]
-        yield _TimeStep(writer.program(shape, results), positions, len(states), outputs)
+        step = writer.program(shape, results, program.fused_scale)
+        yield _TimeStep(step, positions, len(states), outputs)
 
 
 def _digits(count: int) -> Ints:

@@ -11,7 +11,7 @@ import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.rounding import TINY
-from starreach.relaxations.functions import ACTIVATION, FLOAT32_MAX
+from starreach.relaxations.functions import ACTIVATION, FLOAT32_RANGE
 from starreach.relaxations.vectors import (
     Linearisation,
     OperandSet,
@@ -42,7 +42,7 @@ def _product_error(mass: Floats, terms: int, unit: float, tiny: float) -> Floats
     if not unit:
         return np.zeros_like(mass)
     relative = 2 * (terms + 32) * unit if terms * unit < 0.05 else np.inf
-    return np.where(mass < FLOAT32_MAX, relative * mass + 2 * terms * tiny, np.inf)
+    return np.where(mass * tiny < FLOAT32_RANGE, relative * mass + 2 * terms * tiny, np.inf)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from starreach.base import clock
 from starreach.base.arrays import Floats
 from starreach.base.rounding import TINY, gamma
 from starreach.jit.compiler import summing_kernel
-from starreach.relaxations.functions import FLOAT32_MAX
+from starreach.relaxations.functions import FLOAT32_RANGE
 from starreach.relaxations.norms import Norm, diagonal_majorant, length, spectral_norm
 from starreach.relaxations.vectors import Linearisation, OperandSet, VectorFunction
 
@@ -141,7 +141,7 @@ def execution_error(bands: Bands, sizes: Floats, unit: float, tiny: float) -> Ex
     exact = gamma(bands.roundings + bins + samples + 64)
     relative = exact + 2 * bands.roundings * unit if bands.roundings * unit < 0.05 else np.inf
     size, growth = 1 + sizes.max(), bands.map_growth**2 * bands.gain_growth
-    if unit and growth * size**2 > FLOAT32_MAX:
+    if growth * size**2 * tiny > FLOAT32_RANGE:
         relative = np.inf  # a step inside might overflow float32
     # Underflow in the model's own steps, and in composing them.
     lost = bands.roundings * bins * (tiny + TINY * samples * size**2 * growth)

@@ -9,7 +9,7 @@ import numpy as np
 
 from starreach.base.arrays import Floats
 from starreach.base.rounding import TINY
-from starreach.relaxations.functions import FLOAT32_MAX
+from starreach.relaxations.functions import FLOAT32_RANGE
 from starreach.relaxations.vectors import (
     Linearisation,
     OperandSet,
@@ -79,7 +79,7 @@ class Normalisation(VectorFunction):
         steps = x.terms * self.roundings
         relative = 2 * self.roundings * unit + steps * tiny * MAX_GROWTH / self.epsilon
         total = self.weight * (x.size**2).sum(axis=1, keepdims=True) + self.epsilon
-        safe = (relative < 0.1) & (total * MAX_GROWTH < FLOAT32_MAX)
+        safe = (relative < 0.1) & (total * MAX_GROWTH * tiny < FLOAT32_RANGE)
         lost = tiny * MAX_GAIN * (1 + x.size + self.epsilon**-0.5)  # in a product with a gain
         return np.where(safe, relative * size + lost, np.inf)
 

@@ -30,9 +30,9 @@ from starreach.engines.domains.zonotope import ellipsoidal_reduction
 from starreach.engines.domains.zonotope.clauses import Clauses
 from starreach.engines.domains.zonotope.driver import run
 from starreach.engines.domains.zonotope.passes import (
-    LIMITS,
     ZonotopePass,
     generator_types,
+    model_limits,
     problem_sources,
 )
 from starreach.engines.domains.zonotope.state import DONE, VECTOR
@@ -180,8 +180,8 @@ class MeshPass:
         self._vectors = np.flatnonzero(packed.ops["kind"] == OpKind.VECTOR).tolist()
         self._reduces = problem.has_few_parameters and ellipsoidal_reduction.pays(packed)
         control = np.zeros(1, CONTROL)
-        if problem.settings.arithmetic == "float32":
-            control["model_unit"], control["model_tiny"] = LIMITS[np.float32]
+        limits = model_limits(program, problem.settings.arithmetic)
+        control["model_unit"], control["model_tiny"] = limits
         control["symbol_share"] = HEURISTICS.mesh_symbol_share
         control["blow_up"] = HEURISTICS.mesh_blow_up
         self._memory, none = np.empty(0), np.empty((0, 0))

@@ -20,7 +20,7 @@ from starreach.ir.matrices import apply_terms
 from starreach.ir.packed import OpKind, Packed
 from starreach.jit.compiler import kernel, summing_kernel
 from starreach.relaxations import lookup
-from starreach.relaxations.functions import FLOAT32_MAX, TWO
+from starreach.relaxations.functions import FLOAT32_RANGE, TWO
 from starreach.relaxations.unary import VALUE_ERROR, image
 
 
@@ -122,7 +122,7 @@ def _affine(program: Packed, deviations: Packed, mesh: Mesh, i: int) -> bool:
     lost = count * (control.model_tiny + TINY)
     for r in range(op.size):
         v, slot, row = results[r], program.slots[op.first + r], program.homes[op.first + r]
-        if control.model_unit and v.size > FLOAT32_MAX:
+        if v.size * control.model_tiny > FLOAT32_RANGE:
             return False
         slack = ((executed + exact) * v.size + lost + slot.slack) * (1 + exact)
         least, v.lower, v.upper = v.lower, -math.inf, math.inf
@@ -168,7 +168,7 @@ def _elementwise(program: Packed, deviations: Packed, mesh: Mesh, i: int) -> boo
             sx, sy = max(-x.lower, x.upper), max(-y.lower, y.upper)
             units = lookup.float32_error(f, sx, sy, size, op.p)
             slack = 1.01 * (control.model_unit * units + (control.model_tiny if units else 0.0))
-            if not (slack < math.inf and size <= FLOAT32_MAX):
+            if not (slack < math.inf and size * control.model_tiny <= FLOAT32_RANGE):
                 return False
             floor = 0.0 if v.lower >= 0 and lookup.never_negative(f) else -math.inf
             v.lower, v.upper, error = max(v.lower - slack, floor), v.upper + slack, error + slack
@@ -199,6 +199,8 @@ def transform(program: Packed, deviations: Packed, mesh: Mesh, i: int) -> int:
         if mesh.roles[i].local:
             deviations.slots[slot].slack = v.deviation
         if not math.isfinite(v.low + v.high + deviations.slots[slot].slack):
+            return FAILED
+        if max(-v.low, v.high) * mesh.control[0].model_tiny > FLOAT32_RANGE:
             return FAILED
     return DONE
 

@@ -13,7 +13,7 @@ from starreach.base.arrays import Array, Floats, Ints
 from starreach.base.rounding import TINY, down, gamma, up
 from starreach.engines.domains.mesh.state import Mesh
 from starreach.ir.nodes import Vector
-from starreach.relaxations.functions import FLOAT32_MAX
+from starreach.relaxations.functions import FLOAT32_RANGE
 from starreach.relaxations.vectors import Linearisation, OperandSet, VectorFunction
 
 
@@ -82,7 +82,7 @@ class DeviationFunction(VectorFunction):
         v = mesh.values[self._own].reshape(op.shape)
         v["low"], v["high"] = out.min(axis=2), out.max(axis=2)
         v["lower"], v["upper"] = linear.lower, linear.upper
-        if control["model_unit"] and np.max([size, -linear.lower, linear.upper]) > FLOAT32_MAX:
+        if np.max([size, -linear.lower, linear.upper]) * control["model_tiny"] > FLOAT32_RANGE:
             error = error + np.inf
         lower, upper = down(linear.lower - v["high"]), up(linear.upper - v["low"])
         return linear._replace(low=-error, high=error, lower=lower, upper=upper)

@@ -46,7 +46,7 @@ from starreach.engines.domains.zonotope.state import (
 from starreach.ir.packed import OpKind, Packed
 from starreach.jit.compiler import kernel
 from starreach.jit.simd import TILE
-from starreach.relaxations.functions import FLOAT32_MAX
+from starreach.relaxations.functions import FLOAT32_RANGE
 
 #: An error under this share of the operation's values is rounding, and not yet worth a symbol.
 #: The second figure is for float32 generators.
@@ -116,8 +116,8 @@ def _place(program: Packed, state: State, i: int) -> bool:
 
 
 @kernel
-def _load(program: Packed, state: State, i: int) -> None:
-    """Start the values of a load from their sources, with a noise symbol for each that varies."""
+def _load(program: Packed, state: State, i: int) -> bool:
+    """Start a load's values, with a noise symbol for each that varies. False means overflow."""
     op, control, block = program.ops[i], state.control[0], state.blocks[i]
     for r in range(op.size):
         position = program.reads[op.reads + r]
@@ -125,6 +125,8 @@ def _load(program: Packed, state: State, i: int) -> None:
         v.centre, v.own, v.error = source.centre, source.own, source.error
         v.lower, v.upper, v.radius, v.slack = source.lower, source.upper, PENDING, 0.0
         v.mass = max(-v.lower, v.upper)
+        if v.mass * control.model_tiny > FLOAT32_RANGE:
+            return False
         if v.own != 0:
             v.own_column, state.origins[control.columns] = control.columns, position
             if source.order:
@@ -138,6 +140,7 @@ def _load(program: Packed, state: State, i: int) -> None:
         for _ in range(k * (k + 1) // 2):
             state.origins[control.columns] = FRESH
             control.columns += 1
+    return True
 
 
 @kernel
@@ -150,9 +153,11 @@ def _finish(program: Packed, state: State, i: int) -> bool:
         v = values[slot]
         if not math.isfinite(v.centre + v.error + v.lower + v.upper):
             return False
-        if control.model_unit and max(v.mass, -v.lower, v.upper) > FLOAT32_MAX:
+        if max(v.mass, -v.lower, v.upper) * control.model_tiny > FLOAT32_RANGE:
             bias = abs(program.slots[slot].bias)
-            if not (op.kind == OpKind.AFFINE and v.mass - ABSORBED < bias <= LARGEST):
+            rest = v.mass - bias * (1 - 4 * UNIT)
+            is_mask = op.kind == OpKind.AFFINE and bias <= LARGEST and rest < ABSORBED
+            if not (is_mask and rest * control.model_tiny <= FLOAT32_RANGE):
                 return False
         v.own, v.radius = (
             0.0,
@@ -217,7 +222,8 @@ def run(program: Packed, state: State, stop: int, measure: bool) -> int:
                 narrow(program, state, program.reads[op.reads : op.reads + op.read_count])
         locate(arena[tiles_at(blocks[i], op.size)], state.scratch.places)
         if op.kind == OpKind.LOAD:
-            _load(program, state, i)
+            if not _load(program, state, i):
+                return FAILED
         elif op.kind == OpKind.VECTOR:
             if control.measured != i:
                 control.measured = i

@@ -96,6 +96,12 @@ def problem_sources(problem: Problem, box: Box | None = None) -> Array:
     return sources
 
 
+def model_limits(program: Program, arithmetic: str) -> tuple[float, float]:
+    """Return the model's unit roundoff and its loss to underflow, or zeros over the reals."""
+    unit, tiny = LIMITS[np.float32] if arithmetic == "float32" else (0.0, 0.0)
+    return unit, tiny * program.fused_scale
+
+
 def generator_types(program: Program) -> list[type[np.floating]]:
     """List the types of generators to try in turn. float32 is faster, but may overflow."""
     return (
@@ -160,7 +166,6 @@ class ZonotopePass:
                 _single_weights[program] = packed.weights.astype(np.float32)
         rows = np.empty((len(sources), 0), dtype) if source_rows is None else source_rows
         columns, slots = rows.shape[1], len(packed.slots)
-        model = LIMITS[np.float32] if arithmetic == "float32" else (0.0, 0.0)
         control = np.zeros(1, CONTROL)
         record = control[0]
         record["columns"] = record["head"] = columns
@@ -174,7 +179,7 @@ class ZonotopePass:
         record["crowded"] = HEURISTICS.reduction_max_entries
         record["sweep"] = HEURISTICS.reduction_sweep
         record["unit"], record["tiny"] = self.limits
-        record["model_unit"], record["model_tiny"] = model
+        record["model_unit"], record["model_tiny"] = model_limits(program, arithmetic)
         self.lower = np.full(0 if clauses is None else len(clauses.table.ready), -np.inf)
         self.corner, self._lowest = np.zeros(len(sources), np.int8), np.inf
         rounded = (

@@ -1,0 +1,98 @@
+"""How much a runtime's optimiser can change the size of a product's partial results.
+
+onnxruntime moves constant scales from either side of a matrix product to its end, and folds a scale
+that follows a convolution into the weights. The result is the same up to rounding, but the partial
+results have other sizes, so they can underflow or overflow where those of the file do not. A
+float32 proof covers that by narrowing float32's range at both ends by one factor, which this
+analysis finds. docs/rounding.md has the derivation.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from starreach.base.arrays import Floats, Ints
+from starreach.ir.nodes import Binary, Graph, Linear, Node, Sum, Vector
+from starreach.ir.ops import Program
+from starreach.relaxations.functions import Fn2
+from starreach.relaxations.vectors.attention import MatrixProduct
+
+#: Float32's normal numbers lie between these, with room for the rounding of a folded weight.
+LEAST_WEIGHT, LARGEST_WEIGHT = 2.0**-125, 3e38
+#: These factors cover the underflow of products with folded weights, and of those weights.
+FOR_PRODUCTS, FOR_WEIGHTS = 2.0**12, 2.0**58
+#: Under this factor no value is in range.
+OUT_OF_RANGE = 2.0**200
+
+
+class _Scales:
+    """The analysis. A chain is a run of sums with one term each, which scale and shift a value."""
+
+    def __init__(self, size: int) -> None:
+        self.factor = 1.0
+        #: For each slot, the product of max(s, 1/s) over the scales s of the chain that it ends.
+        self._chain = np.ones(size)
+        #: The same for the operands of the product that the chain starts from, or 0 without one.
+        self._operands = np.zeros(size)
+        #: The least nonzero weight and the largest, if any end of the chain is folded into one.
+        self._least, self._largest = np.ones((2, size))
+        self._ranges: dict[int, tuple[Floats, Floats]] = {}
+
+    def _note(self, factor: float) -> None:
+        self.factor = min(max(self.factor, factor), OUT_OF_RANGE)
+
+    def product(self, node: Node, own: slice) -> None:
+        sides = [node.left, node.right] if isinstance(node, Vector) else [node.x]
+        sides = list(node.x) if isinstance(node, Binary) else sides
+        self._operands[own] = factor = np.prod([self._chain[x].max(initial=1) for x in sides])
+        self._note(float(factor))
+
+    def linear(self, node: Linear, own: slice) -> None:
+        self.product(node, own)
+        if (key := id(node.weight)) not in self._ranges:
+            self._ranges[key] = _extremes(node.weight)
+        self._least[own], self._largest[own] = np.tile(self._ranges[key], len(node.x))
+
+    def sum(self, node: Sum, own: slice) -> None:
+        self._operands[own] = self._operands[node.x].max(axis=0, initial=0)
+        if len(node.x) == 1:
+            self._scale(node.x[0], np.abs(node.scale[0]), own)
+        elif (np.abs(node.scale) != 1).any():  # A depthwise convolution is written so.
+            self.product(node, own)
+            self._least[own], self._largest[own] = _extremes(node.scale.T)
+
+    def _scale(self, x: Ints, sizes: Floats, own: slice) -> None:
+        # Only a scalar is moved across a product, so one tiny gain among others counts for nothing.
+        scale = float(sizes.max()) or 1.0
+        self._chain[own] = np.minimum(self._chain[x] * max(scale, 1 / scale), OUT_OF_RANGE)
+        self._note(float((self._chain[own] * self._operands[own]).max()))
+        if self._operands[own][sizes != 1].any():
+            self._note(FOR_PRODUCTS)
+        self._least[own] = np.minimum(self._least[x], 1) * np.where(sizes > 0, sizes, 1.0)
+        self._largest[own] = np.maximum(self._largest[x], 1) * sizes
+        if ((self._least[own] < LEAST_WEIGHT) & (sizes != 1)).any():
+            self._note(FOR_WEIGHTS)
+        # A weight or a scale that is this large by itself, as a mask is, is stored and so finite.
+        if (self._largest[own] > np.maximum(self._largest[x], sizes).clip(LARGEST_WEIGHT)).any():
+            self._note(OUT_OF_RANGE)
+
+
+def _extremes(weight: Floats) -> tuple[Floats, Floats]:
+    """Return each row's least nonzero magnitude, or 1 if that is less, and its largest."""
+    sizes = np.abs(weight)
+    return sizes.min(axis=1, initial=1, where=sizes > 0), sizes.max(axis=1, initial=0)
+
+
+def with_fused_scale(program: Program, graph: Graph) -> Program:
+    """Return a graph's program with its `fused_scale`, as a float32 proof needs it."""
+    if (key := ("fused scale", program)) not in graph.programs:
+        scales = _Scales(graph.starts[-1])
+        products = dict.fromkeys([Fn2.PRODUCT, MatrixProduct], scales.product)
+        with np.errstate(all="ignore"):
+            graph.traverse(
+                products | {Linear: scales.linear, Sum: scales.sum, object: lambda *_: None}
+            )
+        factor = scales.factor
+        graph.programs[key] = program if factor == 1 else replace(program, fused_scale=factor)
+    scaled: Program = graph.programs[key]
+    return scaled
