@@ -86,7 +86,7 @@ def test_a_vector_remainder_that_is_left_out_is_caught(monkeypatch):
 
 
 def test_a_float32_proof_over_the_reals_is_caught(monkeypatch):
-    monkeypatch.setattr(passes, "LIMITS", dict.fromkeys(passes.LIMITS, (0.0, 0.0)))
+    monkeypatch.setattr(passes, "model_limits", lambda *_: (0.0, 0.0))
     assert_caught(monkeypatch, range(4000), "mesh pass")
 
 
