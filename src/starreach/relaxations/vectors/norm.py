@@ -77,10 +77,13 @@ class Normalisation(VectorFunction):
         if not unit:
             return np.zeros_like(size)
         steps = x.terms * self.roundings
-        relative = 2 * self.roundings * unit + steps * tiny * MAX_GROWTH / self.epsilon
+        # Underflow is weighed against the least total under the root. Half covers its rounding.
+        squares = (np.clip(0, x.lower, x.upper) ** 2).sum(axis=1, keepdims=True)
+        least = self.epsilon + (0 if self.less_mean else self.weight / 2) * squares
+        relative = 2 * self.roundings * unit + steps * tiny * MAX_GROWTH / least
         total = self.weight * (x.size**2).sum(axis=1, keepdims=True) + self.epsilon
         safe = (relative < 0.1) & (total * MAX_GROWTH * tiny < FLOAT32_RANGE)
-        lost = tiny * MAX_GAIN * (1 + x.size + self.epsilon**-0.5)  # in a product with a gain
+        lost = tiny * MAX_GAIN * (1 + x.size + least**-0.5)  # in a product with a gain
         return np.where(safe, relative * size + lost, np.inf)
 
     def _growth(self, x: OperandSet, unit: float, tiny: float) -> Floats:
