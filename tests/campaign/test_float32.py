@@ -76,6 +76,9 @@ BEFORE = [node("Mul", "x k", "a"), node("MatMul", "a w")]
 AFTER = [node("Conv", "x w", "a"), node("Mul", "a k")]
 DEPTHWISE = [node("Conv", "x w", "a", group=2), node("Mul", "a k")]
 SQUARE = [node("Mul", "x k", "a"), node("MatMul", "a a")]
+DOT = [node("Transpose", "x", "t"), node("Mul", "x k", "a"), node("MatMul", "a t", "b")]
+BIASED = [node("Conv", "x w million", "a"), node("Mul", "a k")]
+PADDED = [node("Concat", "x huge", "p", axis=1), node("Conv", "p w", "a"), node("Mul", "a k")]
 #: Nodes, the weight w, the scale k and the input. The true result is in float32's range, but a step
 #: on the way is not, in the file's order or in the one that onnxruntime chooses.
 OUT_OF_RANGE = {
@@ -88,6 +91,14 @@ OUT_OF_RANGE = {
     "both operands lose their scales": (SQUARE, 1.0, 1e10, np.full((2, 2), 1e-25)),
     "a folded weight underflows": (AFTER, [[[1e-35]]], [[1e-12]], [[[1e20]]]),
     "a folded weight overflows": (AFTER, [[[1e30]]], [[1e10]], [[[1e-10]]]),
+    "the scales of a dot product overflow together": (
+        [*DOT, node("Mul", "b k")],
+        1.0,
+        1e20,
+        np.full((1, 16), 1e-15),
+    ),
+    "a weight overflows next to a huge bias": (BIASED, [[[1e30]]], [[1e10]], [[[1e-20]]]),
+    "the weight of a huge constant underflows": (PADDED, [[[1e-35], [1e-35]]], [[1e-12]], [[[1]]]),
     "a depthwise weight overflows": (
         DEPTHWISE,
         np.full((2, 1, 2), 1e30),
@@ -101,7 +112,8 @@ OUT_OF_RANGE = {
 def test_bounds_cover_a_step_that_leaves_the_range_of_float32(tmp_path, name):
     nodes, w, k, x = OUT_OF_RANGE[name]
     x = np.array(x, np.float32)
-    proto = model(nodes, list(x.shape), {"w": w, "k": k, "zero": [0.0]})
+    constants = {"w": w, "k": k, "zero": [0.0], "million": [1e6], "huge": [[[1e30]]]}
+    proto = model(nodes, list(x.shape), constants)
     path, point, y = save(proto, tmp_path / "model.onnx"), sr.Star.from_bounds(x, x), run(proto, x)
     low, high = sr.reach(path, point, method="star", arithmetic="float32").bounds()
     assert ((low <= y) & (y <= high)).all()
@@ -140,6 +152,24 @@ def test_a_dead_channel_costs_a_float32_proof_nothing(tmp_path):
         low, high = sr.reach(path, box, method="star", arithmetic="float32").bounds()
         widths.append((high - low).ravel())
     assert widths[1] == pytest.approx([widths[0][0], 0], abs=1e-12)
+
+
+def test_a_dead_channel_costs_a_later_norm_little(tmp_path):
+    nodes = [node("Conv", "x w", "a"), node("BatchNormalization", "a gain zero zero one", "b")]
+    nodes += [node("Flatten", "b", "c"), node("LayerNormalization", "c one", epsilon=1e-12)]
+    constants = {"w": np.ones((3, 1, 1)), "gain": [1, 3, 1e-42], "zero": [0.0] * 3}
+    path = save(model(nodes, [1, 1, 1], constants | {"one": [1.0] * 3}), tmp_path / "model.onnx")
+    point = sr.Star.from_bounds([[[1.0]]], [[[1.0]]])
+    low, high = sr.reach(path, point, method="star", arithmetic="float32").bounds()
+    assert (high - low < 1e-3).all()
+
+
+def test_a_huge_mask_that_depends_on_the_input_leaves_finite_bounds(tmp_path):
+    nodes = [node("Less", "x zero", "hidden"), node("Where", "hidden mask x", "a")]
+    nodes += [node("Relu", "a")]
+    path = save(model(nodes, [1, 2], {"zero": 0.0, "mask": -1e30}), tmp_path / "model.onnx")
+    box = sr.Star.from_bounds(-np.ones((1, 2)), np.ones((1, 2)))
+    assert np.isfinite(sr.reach(path, box, method="star", arithmetic="float32").bounds()).all()
 
 
 TRUTHS = {

@@ -12,9 +12,9 @@ from dataclasses import replace
 import numpy as np
 
 from starreach.base.arrays import Floats, Ints
-from starreach.ir.nodes import Binary, Graph, Linear, Node, Sum, Vector
+from starreach.ir.nodes import Binary, Graph, Linear, Node, Sum, Unary, Vector
 from starreach.ir.ops import Program
-from starreach.relaxations.functions import Fn2
+from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.vectors.attention import MatrixProduct
 
 #: Float32's normal numbers lie between these, with room for the rounding of a folded weight.
@@ -23,6 +23,8 @@ LEAST_WEIGHT, LARGEST_WEIGHT = 2.0**-125, 3e38
 FOR_PRODUCTS, FOR_WEIGHTS = 2.0**12, 2.0**58
 #: Under this factor no value is in range.
 OUT_OF_RANGE = 2.0**200
+#: A constant may lie past the narrowed range, as a mask does. `FOR_WEIGHTS` covers it up to this.
+LARGEST_CONSTANT = 2.0**60
 
 
 class _Scales:
@@ -36,10 +38,23 @@ class _Scales:
         self._operands = np.zeros(size)
         #: The least nonzero weight and the largest, if any end of the chain is folded into one.
         self._least, self._largest = np.ones((2, size))
+        #: The largest constant in each slot, as far back as the sums and matrices before it go.
+        self._constant = np.zeros(size)
+        #: Whether a slot is 0 in the model, like the error terms that `Builder.either` makes.
+        self._is_error = np.zeros(size, np.bool_)
         self._ranges: dict[int, tuple[Floats, Floats]] = {}
 
     def _note(self, factor: float) -> None:
         self.factor = min(max(self.factor, factor), OUT_OF_RANGE)
+
+    def step(self, node: Unary, own: slice) -> None:
+        self._is_error[own] = self._is_error[node.x] & (node.p == 1)
+
+    def elementwise_product(self, node: Binary, own: slice) -> None:
+        if self._is_error[node.x].all(axis=1).any():
+            self._is_error[own] = True
+        else:
+            self.product(node, own)
 
     def product(self, node: Node, own: slice) -> None:
         sides = [node.left, node.right] if isinstance(node, Vector) else [node.x]
@@ -52,12 +67,20 @@ class _Scales:
         if (key := id(node.weight)) not in self._ranges:
             self._ranges[key] = _extremes(node.weight)
         self._least[own], self._largest[own] = np.tile(self._ranges[key], len(node.x))
+        self._constant[own] = self._constant[node.x].max(initial=0)
+        if len(node.weight) == 1 and (node.weight == 1).all():  # A long dot product ends so.
+            self._operands[own] = np.maximum(self._operands[own], self._operands[node.x].max())
 
     def sum(self, node: Sum, own: slice) -> None:
         self._operands[own] = self._operands[node.x].max(axis=0, initial=0)
-        if len(node.x) == 1:
-            self._scale(node.x[0], np.abs(node.scale[0]), own)
-        elif (np.abs(node.scale) != 1).any():  # A depthwise convolution is written so.
+        sizes, is_error = np.abs(node.scale), self._is_error[node.x]
+        constants = (self._constant[node.x] * np.maximum(sizes, 1)).max(axis=0, initial=0)
+        self._constant[own] = np.maximum(constants, np.abs(node.bias))
+        if is_error.all() and not node.bias.any():
+            self._is_error[own] = True
+        elif len(node.x) and is_error[1:].all():  # An error term does not end a chain.
+            self._scale(node.x[0], sizes[0], own)
+        elif (sizes != 1).any():  # A depthwise convolution is written so.
             self.product(node, own)
             self._least[own], self._largest[own] = _extremes(node.scale.T)
 
@@ -70,8 +93,9 @@ class _Scales:
             self._note(FOR_PRODUCTS)
         self._least[own] = np.minimum(self._least[x], 1) * np.where(sizes > 0, sizes, 1.0)
         self._largest[own] = np.maximum(self._largest[x], 1) * sizes
-        if ((self._least[own] < LEAST_WEIGHT) & (sizes != 1)).any():
-            self._note(FOR_WEIGHTS)
+        if (underflows := (self._least[own] < LEAST_WEIGHT) & (sizes != 1)).any():
+            is_covered = self._constant[x[underflows]].max() <= LARGEST_CONSTANT
+            self._note(FOR_WEIGHTS if is_covered else OUT_OF_RANGE)
         # A weight or a scale that is this large by itself, as a mask is, is stored and so finite.
         if (self._largest[own] > np.maximum(self._largest[x], sizes).clip(LARGEST_WEIGHT)).any():
             self._note(OUT_OF_RANGE)
@@ -87,10 +111,16 @@ def with_fused_scale(program: Program, graph: Graph) -> Program:
     """Return a graph's program with its `fused_scale`, as a float32 proof needs it."""
     if (key := ("fused scale", program)) not in graph.programs:
         scales = _Scales(graph.starts[-1])
-        products = dict.fromkeys([Fn2.PRODUCT, MatrixProduct], scales.product)
         with np.errstate(all="ignore"):
             graph.traverse(
-                products | {Linear: scales.linear, Sum: scales.sum, object: lambda *_: None}
+                {
+                    Fn.STEP: scales.step,
+                    Fn2.PRODUCT: scales.elementwise_product,
+                    MatrixProduct: scales.product,
+                    Linear: scales.linear,
+                    Sum: scales.sum,
+                    object: lambda *_: None,
+                }
             )
         factor = scales.factor
         graph.programs[key] = program if factor == 1 else replace(program, fused_scale=factor)
