@@ -142,6 +142,25 @@ def test_a_moved_scale_that_underflows_gives_no_proof(tmp_path, monkeypatch, noi
     assert row.verdict != "verified"
 
 
+@pytest.mark.parametrize("channels", [2, 80])
+def test_a_moving_weight_that_underflows_gives_no_proof(tmp_path, monkeypatch, channels):
+    monkeypatch.setattr(cross_check.CrossCheck, "confirm", lambda self, proof: proof)
+    nodes = [node("Conv", "x w", "a", group=channels), node("Mul", "a k", "b")]
+    nodes += [node("Relu", "b", "c"), node("Flatten", "c", "d"), node("Gemm", "d large bias")]
+    constants = {"k": np.full((channels, 1), 1e-10), "bias": [0, 0.1]}
+    constants["large"] = np.full((channels, 2), [1e25 / channels, 0])
+    stored, moved = (
+        model(nodes, [1, channels, 1], constants | {"w": np.full((channels, 1, 1), w)})
+        for w in (1.05e-35, 0.65e-35)
+    )
+    x = np.full((1, channels, 1), 1e20, np.float32)
+    assert (run(stored, x).argmax(), run(moved, x).argmax()) == (0, 1)
+    path, data = save(stored, tmp_path / "model.onnx"), sr.Dataset([x[0].T], [0])
+    noise = sr.WeightNoise(0.4, tensors=["w"])
+    (row,) = sr.verify(path, data, noise, method="star", arithmetic="float32").rows
+    assert row.verdict != "verified"
+
+
 def test_a_dead_channel_costs_a_float32_proof_nothing(tmp_path):
     nodes = [node("Conv", "x w", "a"), node("BatchNormalization", "a gain zero zero one")]
     box, widths = sr.Star.from_bounds(np.zeros((1, 1, 1)), np.ones((1, 1, 1))), []

@@ -200,6 +200,7 @@ class WeightsAsInputs(Model):
     def build(self, x: Tensor) -> Tensor:
         n = prod(self._shape)
         x.builder.first_weight = n if self._by_matrix else None
+        x.builder.weights_move = True
         return self._weights.symbolic(x[n:]).build(x[:n].reshape(*self._shape))
 
     def run(self, x: Array, states: Mapping[str, Array] | None = None) -> RunResult:

@@ -241,6 +241,8 @@ class Graph:
     #: Why proofs cannot cover float32, if runtimes do not compute some node as it is written here.
     not_float32: str | None = None
     rows: Ints | None = None
+    #: Whether some weights vary over the set, so that the nodes do not show how small they can be.
+    weights_move: bool = False
     #: Programs lowered from this graph, which live as long as it does.
     programs: dict[Any, Any] = field(default_factory=dict, repr=False)
     #: Runs of nodes that need lowering only once.

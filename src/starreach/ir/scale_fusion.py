@@ -122,7 +122,7 @@ def with_fused_scale(program: Program, graph: Graph) -> Program:
                     object: lambda *_: None,
                 }
             )
-        factor = scales.factor
+        factor = max(scales.factor, FOR_WEIGHTS if graph.weights_move else 1.0)
         graph.programs[key] = program if factor == 1 else replace(program, fused_scale=factor)
     scaled: Program = graph.programs[key]
     return scaled

@@ -54,6 +54,7 @@ class Builder:
         self.attends = False
         #: The inputs from this slot on are weights. A product with a matrix of them is one node.
         self.first_weight: int | None = None
+        self.weights_move = False
         self._nodes: list[Node] = []
         self._sources: list[str] = []
         self._matrices: dict[Any, tuple[Array, Floats]] = {}
@@ -205,6 +206,7 @@ class Builder:
             head=head.name if head else None,
             rows=head.rows if head else None,
             not_float32=self.not_float32,
+            weights_move=self.weights_move,
             repeats=tuple(self._repeats),
         )
 
