@@ -115,14 +115,8 @@ class PieceBounds:
         self._count, self._arithmetic = len(states), settings.arithmetic
         if (key := ("with states", logits)) not in graph.programs:
             slots = np.concatenate([(graph.logits if logits else graph.output).ravel(), states])
-            graph.programs[key] = Graph(
-                graph.input_shape,
-                graph.nodes,
-                graph.sources,
-                slots,
-                slots,
-                not_float32=graph.not_float32,
-                repeats=graph.repeats,
+            graph.programs[key] = replace(
+                graph, output=slots, logits=slots, head=None, rows=None, programs={}
             )
         program = program_for(graph.programs[key], False, replace(settings, method="star"))
         self._whole = whole = composed(program, _with_states(inputs, hull), settings.arithmetic)

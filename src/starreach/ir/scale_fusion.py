@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from starreach.base.arrays import Floats, Ints
-from starreach.ir.nodes import Binary, Graph, Linear, Node, Sum, Unary, Vector
+from starreach.ir.nodes import Binary, Graph, Linear, Sum, Unary, Vector
 from starreach.ir.ops import Program
 from starreach.relaxations.functions import Fn, Fn2
 from starreach.relaxations.vectors.attention import MatrixProduct
@@ -54,16 +54,17 @@ class _Scales:
         if self._is_error[node.x].all(axis=1).any():
             self._is_error[own] = True
         else:
-            self.product(node, own)
+            self._product(own, *node.x)
 
-    def product(self, node: Node, own: slice) -> None:
-        sides = [node.left, node.right] if isinstance(node, Vector) else [node.x]
-        sides = list(node.x) if isinstance(node, Binary) else sides
+    def matrix_product(self, node: Vector, own: slice) -> None:
+        self._product(own, node.left, node.right)
+
+    def _product(self, own: slice, *sides: Ints) -> None:
         self._operands[own] = factor = np.prod([self._chain[x].max(initial=1) for x in sides])
         self._note(float(factor))
 
     def linear(self, node: Linear, own: slice) -> None:
-        self.product(node, own)
+        self._product(own, node.x)
         if (key := id(node.weight)) not in self._ranges:
             self._ranges[key] = _extremes(node.weight)
         self._least[own], self._largest[own] = np.tile(self._ranges[key], len(node.x))
@@ -81,7 +82,7 @@ class _Scales:
         elif len(node.x) and is_error[1:].all():  # An error term does not end a chain.
             self._scale(node.x[0], sizes[0], own)
         elif (sizes != 1).any():  # A depthwise convolution is written so.
-            self.product(node, own)
+            self._product(own, node.x)
             self._least[own], self._largest[own] = _extremes(node.scale.T)
 
     def _scale(self, x: Ints, sizes: Floats, own: slice) -> None:
@@ -116,7 +117,7 @@ def with_fused_scale(program: Program, graph: Graph) -> Program:
                 {
                     Fn.STEP: scales.step,
                     Fn2.PRODUCT: scales.elementwise_product,
-                    MatrixProduct: scales.product,
+                    MatrixProduct: scales.matrix_product,
                     Linear: scales.linear,
                     Sum: scales.sum,
                     object: lambda *_: None,

@@ -36,7 +36,8 @@ def with_uncertain_weights(
     """
     builder, slot = Builder(shape), np.zeros(graph.starts[-1], np.int64)
     first, end = builder.input.slots.size, graph.input_size
-    slot[:first], builder.weights_move = builder.input.slots.ravel(), True
+    slot[:first] = builder.input.slots.ravel()
+    builder.weights_move = True
 
     def is_linear(node: Node) -> bool:
         is_product = isinstance(node, Vector) and isinstance(node.function, MatrixProduct)

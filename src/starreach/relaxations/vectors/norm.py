@@ -72,14 +72,18 @@ class Normalisation(VectorFunction):
         value = upper / np.sqrt(self.weight * (upper**2 + rest) + self.epsilon)
         return np.asarray(value + exact * np.abs(value) + TINY)
 
+    def _least_power(self, x: OperandSet) -> Floats:
+        """Return each row's least weighted sum of squares within its bounds, up to rounding."""
+        squares = np.clip(0, x.lower, x.upper) ** 2
+        return np.asarray(self.weight * squares.sum(axis=1, keepdims=True))
+
     def _execution_error(self, x: OperandSet, size: Floats, unit: float, tiny: float) -> Floats:
         """Bound the model's rounding. All terms are positive, so it is relative to the result."""
         if not unit:
             return np.zeros_like(size)
         steps = x.terms * self.roundings
         # Underflow is weighed against the least total under the root. Half covers its rounding.
-        squares = (np.clip(0, x.lower, x.upper) ** 2).sum(axis=1, keepdims=True)
-        least = self.epsilon + (0 if self.less_mean else self.weight / 2) * squares
+        least = self.epsilon + (0.0 if self.less_mean else 0.5) * self._least_power(x)
         relative = 2 * self.roundings * unit + steps * tiny * MAX_GROWTH / least
         total = self.weight * (x.size**2).sum(axis=1, keepdims=True) + self.epsilon
         safe = (relative < 0.1) & (total * MAX_GROWTH * tiny < FLOAT32_RANGE)
@@ -92,7 +96,7 @@ class Normalisation(VectorFunction):
         total = np.abs(x.centre.sum(axis=1, keepdims=True)) + x.support(ones[:, None])
         total += loose * (x.size + np.abs(x.centre)).sum(axis=1, keepdims=True)
         square = (self.weight * total + x.terms * self.roundings * tiny * MAX_GROWTH) ** 2 + tiny
-        least = self.weight * (np.clip(0, x.lower, x.upper) ** 2).sum(axis=1, keepdims=True)
+        least = self._least_power(x)
         # Halving the squares and doubling the mean's is ample for their rounding.
         share = 2 * square / (np.maximum(least / 2 - 2 * square, 0) + self.epsilon)
         return np.asarray(np.minimum(share / 2, np.sqrt(share)))  # ≥ √(1 + share) − 1
